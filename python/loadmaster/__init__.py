@@ -1,0 +1,1 @@
+"""Plans machine-learning work onto hardware."""

@@ -1,0 +1,1 @@
+"""Descriptions of models and hardware, each with its readers."""

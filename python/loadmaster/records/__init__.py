@@ -1,0 +1,1 @@
+"""Errors, units and plain records. Imports nothing else of loadmaster."""
