@@ -1,0 +1,13 @@
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of published measurements and configs, which is kept beside the checkout and not in it."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the reference data in ../shared/data")
+    return SHARED_DATA
