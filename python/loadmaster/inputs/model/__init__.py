@@ -1,0 +1,5 @@
+"""A model as a list of layers, and its readers."""
+
+from loadmaster.inputs.model.model import Model
+
+__all__ = ["Model"]
