@@ -1,0 +1,121 @@
+"""CSV and TSV files as people and spreadsheets save them."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+from loadmaster.inputs.reading.fields import fold
+from loadmaster.inputs.reading.rows import Row, Sheet
+from loadmaster.inputs.reading.text import file_label, read_text
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+
+_DELIMITERS = ",;\t|"
+_DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
+_LINES_SEARCHED_FOR_HEADER = 100
+
+
+class Table(NamedTuple):
+    """The rows below the header, and the headers that are none of the columns asked for."""
+
+    rows: tuple[Row, ...]
+    other_columns: tuple[str, ...]
+
+
+class _Header(NamedTuple):
+    names: list[str]
+    line: int
+    delimiter: str
+
+
+def read_table(path: Path, *, columns: Collection[str], required: Collection[str]) -> Table:
+    """The table at `path`, which has at least one row and a header with every `required` column."""
+    text, label = read_text(path), file_label(path)
+    spellings = {fold(column): column for column in (*columns, *required)}
+    header = _find_header(text, spellings)
+    index_of: dict[str, int] = {}
+    others = []
+    for index, name in enumerate(header.names):
+        column = spellings.get(fold(name))
+        if column in index_of:
+            raise InputError(f"{label}, line {header.line}: the header has the column {column!r} twice")
+        if column:
+            index_of[column] = index
+        elif name:
+            others.append(name)
+    if missing := [column for column in required if column not in index_of]:
+        raise _missing_columns(label, missing, others)
+    if not index_of:
+        raise InputError(f"{label} has no header with any of the columns {', '.join(columns)}")
+    lines = dict(_body(text, header, label))
+    if not lines:
+        raise InputError(f"{label} has a header but no rows")
+    sheet = Sheet(label, index_of, header.delimiter, list(lines.values()))
+    return Table(tuple(Row(sheet, line, cells) for line, cells in lines.items()), tuple(others))
+
+
+def _find_header(text: str, known: Collection[str]) -> _Header:
+    """The line and the delimiter that give the most known names. Knowing them is what beats `csv.Sniffer`."""
+    declared = _DECLARED_DELIMITER.match(text)
+    delimiters = declared[1] if declared and declared[1] != '"' else _DELIMITERS
+    best, best_score = _Header([], 0, ","), (0, 0)
+    for number, line in enumerate(itertools.islice(io.StringIO(text), _LINES_SEARCHED_FOR_HEADER), start=1):
+        for delimiter in delimiters:
+            try:
+                names = _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+            except csv.Error:
+                continue
+            if names:
+                names[0] = names[0].lstrip("# ")  # As numpy.savetxt writes a header.
+            score = (len({fold(name) for name in names}.intersection(known)), len(names))
+            if score > best_score:
+                best, best_score = _Header(names, number, delimiter), score
+        if best_score[0] > len(known) / 2:
+            break
+    return best
+
+
+def _body(text: str, header: _Header, label: str) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cells, as many as the header has, of each row of data."""
+    lines = text.split("\n")[header.line :]
+    # The reader takes a quote that is never closed to run to the end, so only then does it swallow this line.
+    reader = csv.reader((f"{line}\n" for line in [*lines, ""]), delimiter=header.delimiter, skipinitialspace=True)
+    width = len(header.names)
+    line = header.line + 1
+    try:
+        for raw in reader:
+            if raw and reader.line_num > len(lines):
+                raise InputError(f"{label}, line {line}: a quote is opened and never closed")
+            cells = _trimmed(raw)
+            is_comment = bool(cells) and cells[0].startswith("#") and (len(cells) == 1 or cells[0].startswith("# "))
+            if cells and not is_comment and cells != header.names:  # Joined files repeat the header.
+                if len(cells) > width:
+                    raise InputError(
+                        f"{label}, line {line}: {len(cells)} cells under a header of {width}: "
+                        f"put quotes around a value that contains {header.delimiter!r}"
+                    )
+                yield line, cells + [""] * (width - len(cells))
+            line = header.line + reader.line_num + 1
+    except csv.Error:
+        raise InputError(f"{label}, line {line}: a cell is too long, or its quote is never closed") from None
+
+
+def _trimmed(raw: list[str]) -> list[str]:
+    cells = list(map(str.strip, raw))
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
+
+
+def _missing_columns(label: str, missing: list[str], others: list[str]) -> InputError:
+    message = f"{label} has no {'column' if len(missing) == 1 else 'columns'} {', '.join(map(repr, missing))}"
+    by_folded = {fold(name): name for name in others}
+    for column in missing:
+        if close := get_close_matches(fold(column), by_folded, n=1):
+            return InputError(f"{message}: is {shown(by_folded[close[0]])} meant to be {column!r}?")
+    return InputError(message)
