@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Collection, Mapping
+from typing import TypeVar
 
 from loadmaster.records.errors import InputError, did_you_mean
 from loadmaster.records.units import shown
+
+Choice = TypeVar("Choice", bound=str)
 
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "t", "on", "1", "1.0", "1,0"), True),
@@ -26,7 +29,7 @@ def known_fields(mapping: object, keys: Collection[str], what: str) -> dict[str,
     for written, value in mapping.items():
         key = spellings.get(fold(written)) if isinstance(written, str) else None
         if key is None:
-            raise InputError(f"{what} has an unknown key {shown(written)}: {did_you_mean(shown(written)[1:-1], keys)}")
+            raise InputError(f"{what} has an unknown key {shown(written)}: {_nearest(written, keys)}")
         if key in fields:
             raise InputError(f"{what} has the key {key!r} twice")
         fields[key] = value
@@ -43,6 +46,15 @@ def parse_flag(value: object, what: str) -> bool:
     return flag
 
 
+def parse_choice(value: object, what: str, choices: Collection[Choice]) -> Choice:
+    """One of `choices`, in any letter case and with any of space, hyphen and underscore."""
+    if isinstance(value, str):
+        for choice in choices:
+            if choice == value or fold(choice) == fold(value):
+                return choice
+    raise InputError(f"{what} cannot be {shown(value)}: {_nearest(value, choices)}")
+
+
 def check_format(value: object, kind: str, newest: int) -> None:
     """Refuses a `format` entry other than `loadmaster.<kind>/1` up to `loadmaster.<kind>/<newest>`."""
     expected = f"loadmaster.{kind}/{newest}"
@@ -53,3 +65,7 @@ def check_format(value: object, kind: str, newest: int) -> None:
         raise InputError(
             f"format {parts[0]!r} is newer than {expected!r}, which this version reads: upgrade loadmaster"
         )
+
+
+def _nearest(value: object, choices: Collection[str]) -> str:
+    return did_you_mean(value[:100] if isinstance(value, str) else shown(value), choices)

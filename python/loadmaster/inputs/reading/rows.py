@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Collection
-from typing import TypeVar
 
-from loadmaster.inputs.reading.fields import fold, parse_flag
+from loadmaster.inputs.reading.fields import Choice, parse_choice, parse_flag
 from loadmaster.inputs.reading.numerals import decimal_marks, readings
-from loadmaster.records.errors import InputError, did_you_mean
+from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, shown
-
-Choice = TypeVar("Choice", bound=str)
 
 # Not "none", which is a real answer in a column of choices.
 _EMPTY = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014"))
@@ -105,10 +102,7 @@ class Row:
         for choice in choices:
             if choice == cell:
                 return choice
-        for choice in choices:
-            if fold(choice) == fold(cell):
-                return choice
-        raise InputError(f"{self._what(column)} cannot be {shown(cell)}: {did_you_mean(cell[:100], choices)}")
+        return parse_choice(cell, self._what(column), choices)
 
     def _what(self, column: str) -> str:
         return f"{self.where}: {column}"

@@ -1,0 +1,118 @@
+"""A type of GPU, with the node and the links around it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from loadmaster.inputs import gpu_catalogue
+from loadmaster.inputs.gpu_fields import KEYS, check_field, read_fields
+from loadmaster.inputs.reading import known_fields
+from loadmaster.records.errors import InputError
+from loadmaster.records.record import Record
+
+_DEFAULTS = {
+    "architecture": "other",
+    "fp8_flops": None,
+    "matmul_flops": None,
+    "power_w": None,
+    "full_mesh": False,
+}
+_REQUIRED = {
+    "name": "name",
+    "memory_bytes": "memory",
+    "peak_flops": "peak",
+    "memory_bytes_s": "memory_bandwidth",
+    "gpus_per_node": "gpus_per_node",
+    "scale_up_bytes_s": "scale_up",
+    "nic_bytes_s": "nic",
+}
+
+
+class Gpu(Record, frozen=True):
+    """One accelerator. Rates are per GPU and per direction, and speeds are without sparsity."""
+
+    name: str
+    architecture: str
+    memory_bytes: int
+    """All that a program can see, which is less than the size on the box."""
+    peak_flops: float
+    """The datasheet's 16-bit matmul speed."""
+    fp8_flops: float | None
+    matmul_flops: float | None
+    """The best 16-bit matmul that has been measured."""
+    has_bf16: bool
+    memory_bytes_s: float
+    power_w: float | None
+    gpus_per_node: int
+    scale_up_domain: int
+    """How many GPUs reach each other over the scale-up link: usually a node, but a whole rack of GB200."""
+    scale_up_bytes_s: float
+    full_mesh: bool
+    """Whether the domain has no switch, so that a pair of GPUs gets one of `scale_up_domain - 1` links."""
+    nic_bytes_s: float
+
+    def __post_init__(self) -> None:
+        for field in self.__struct_fields__:
+            force_setattr(self, field, check_field(field, getattr(self, field)))
+        if self.matmul_flops is not None and self.matmul_flops > self.peak_flops:
+            raise InputError(
+                f"a measured matmul of {self.matmul_flops / 1e12:g} TFLOP/s "
+                f"cannot be above the peak of {self.peak_flops / 1e12:g} TFLOP/s"
+            )
+        if self.scale_up_domain % self.gpus_per_node and self.gpus_per_node % self.scale_up_domain:
+            raise InputError(
+                f"scale_up_domain is {self.scale_up_domain}, but must be whole nodes or an equal part of one, "
+                f"and gpus_per_node is {self.gpus_per_node}"
+            )
+
+    def __str__(self) -> str:
+        return self.name
+
+    @classmethod
+    def load(cls, source: "Gpu | str | Mapping[str, object]") -> "Gpu":
+        """A catalogue entry by any of its usual names, such as `h100`, or what `from_dict` makes of a mapping."""
+        if isinstance(source, Gpu):
+            return source
+        if isinstance(source, Mapping):
+            return cls.from_dict(source)
+        return cls.from_dict(gpu_catalogue.find(source))
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, object]) -> "Gpu":
+        """A GPU as a cluster file describes it: from scratch, or as changes to the catalogue entry `base`."""
+        entries = known_fields(mapping, ("base", *KEYS), "gpu")
+        base = entries.pop("base", None)
+        fields = read_fields(entries)
+        if base is not None:
+            return cls.from_dict(gpu_catalogue.find(base))._changed(fields)
+        if missing := [key for field, key in _REQUIRED.items() if field not in fields]:
+            raise InputError(f"gpu needs {', '.join(missing)}, or a base to take them from, such as 'base: H100'")
+        implied = {"scale_up_domain": fields["gpus_per_node"], "has_bf16": fields.get("architecture") != "volta"}
+        return cls(**(_DEFAULTS | implied | fields))
+
+    @classmethod
+    def catalogue(cls) -> tuple["Gpu", ...]:
+        """Every built-in GPU."""
+        return tuple(cls.from_dict(figures) for figures in gpu_catalogue.all_figures())
+
+    def changed(self, **changes: object) -> "Gpu":
+        """A copy with some fields, or keys of a cluster file, changed, and what depends on them kept in step."""
+        return self._changed(read_fields(known_fields(changes, KEYS, "gpu")))
+
+    def _changed(self, changes: dict[str, Any]) -> "Gpu":
+        fields = msgspec.structs.asdict(self)
+        if "peak_flops" in changes:
+            for speed in ("fp8_flops", "matmul_flops"):
+                if fields[speed] is not None:
+                    fields[speed] *= changes["peak_flops"] / self.peak_flops
+        node = changes.get("gpus_per_node", self.gpus_per_node)
+        if node != self.gpus_per_node:
+            is_rack = self.scale_up_domain > self.gpus_per_node
+            fields["scale_up_domain"] = max(self.scale_up_domain // node, 1) * node if is_rack else node
+        domain = changes.get("scale_up_domain", fields["scale_up_domain"])
+        if changes.get("full_mesh", self.full_mesh) and self.full_mesh and 1 < domain < self.scale_up_domain:
+            # The links to the missing GPUs lead nowhere.
+            fields["scale_up_bytes_s"] *= (domain - 1) / (self.scale_up_domain - 1)
+        return Gpu(**(fields | changes))

@@ -1,0 +1,68 @@
+"""The built-in GPUs of `data/gpus.json`, found by the names that people and drivers give them."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from loadmaster.inputs.reading import read_builtin
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+
+_LONGEST_NAME = 80
+
+
+def all_figures() -> Iterator[Mapping[str, object]]:
+    """Each entry, as `Gpu.from_dict` takes it."""
+    return (entry["figures"] for entry in _entries())
+
+
+def find(name: object) -> Mapping[str, object]:
+    """The first entry of which every word of `name` is true.
+
+    Likeness never makes a match, since H20 and H200, or A10 and A100, are different GPUs.
+    """
+    if type(name) is int:  # YAML reads 4090 as a number.
+        name = shown(name)
+    if not isinstance(name, str):
+        raise InputError(f"a GPU's name must be text such as 'H100', not {shown(name)}")
+    squeezed = _squeeze(name[: _LONGEST_NAME + 1])
+    if len(name) <= _LONGEST_NAME:
+        for entry in _entries():
+            if _pattern(entry["model"], entry["words"]).fullmatch(squeezed):
+                figures: Mapping[str, object] = entry["figures"]
+                return figures
+    raise InputError(f"unknown GPU {shown(name)}: {_advice(squeezed)}")
+
+
+def _entries() -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = read_builtin("gpus.json")["gpus"]
+    return entries
+
+
+def _squeeze(name: str) -> str:
+    """Lower case with no punctuation, and `80G` and `80 GiB` as `80gb`."""
+    spaced = re.sub(r"[\W_]+", " ", unicodedata.normalize("NFKC", name).casefold())
+    return re.sub(r"(?<=\d) ?gi?b?\b", "gb", spaced).replace(" ", "")
+
+
+@functools.cache
+def _pattern(model: str, words: str) -> re.Pattern[str]:
+    any_words = f"(?:{'|'.join(words.lower().split())}|gpus?)*"
+    return re.compile(any_words + model.lower() + any_words)
+
+
+def _advice(squeezed: str) -> str:
+    own = "describe it in a cluster file"
+    entries = _entries()
+    # A known model with a word that fits none of its entries, such as H100 NVL, is a part that is not listed.
+    if models := [entry["model"] for entry in entries if re.search(rf"{entry['model']}(?!\d$)", squeezed.upper())]:
+        parts = [repr(entry["figures"]["name"]) for entry in entries if entry["model"] == max(models, key=len)]
+        return f"did you mean {' or '.join(parts)}? If not, {own}"
+    by_squeezed = {_squeeze(name): name for entry in entries for name in (entry["model"], entry["figures"]["name"])}
+    typed = squeezed.removeprefix("nvidia").replace("o", "0")
+    if close := get_close_matches(typed, by_squeezed, n=1, cutoff=0.7):
+        return f"did you mean {by_squeezed[close[0]]!r}? If not, {own}"
+    return f"choose from {', '.join(entry['figures']['name'] for entry in entries)}, or {own}"

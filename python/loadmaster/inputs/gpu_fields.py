@@ -1,0 +1,120 @@
+"""The keys that describe a GPU in a file, and the values that each field of `Gpu` may take.
+
+A quantity has two keys. People write the short one, with the unit in the value (`nic: 400Gbps`).
+Saved plans hold the field itself, with the unit in its name (`nic_bytes_s: 5e10`).
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from loadmaster.inputs.reading import parse_choice, parse_flag
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import (
+    GIB,
+    parse_bytes,
+    parse_count,
+    parse_flops,
+    parse_number,
+    parse_power,
+    parse_rate,
+    shown,
+)
+
+MAX_GPUS = 1_000_000
+ARCHITECTURES = ("volta", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra", "cdna", "other")
+
+# The driver keeps the rest: programs see 31.7 GiB of a 32 GB V100, 79.2 of an 80 GB H100, 139.8 of a 141 GB H200.
+VISIBLE_SHARE = 0.99
+
+_LONGEST_NAME = 80
+
+
+def _visible_bytes(nominal: object, what: str) -> int:
+    return round(parse_bytes(nominal, what, binary=True) * VISIBLE_SHARE)
+
+
+def _exact_bytes(size: object, what: str) -> int:
+    return parse_bytes(size, what, binary=True)
+
+
+_SHORT_KEYS: dict[str, tuple[str, Callable[[object, str], object]]] = {
+    "memory": ("memory_bytes", _visible_bytes),
+    "visible_memory": ("memory_bytes", _exact_bytes),
+    "peak": ("peak_flops", parse_flops),
+    "fp8": ("fp8_flops", parse_flops),
+    "matmul": ("matmul_flops", parse_flops),
+    "memory_bandwidth": ("memory_bytes_s", parse_rate),
+    "power": ("power_w", parse_power),
+    "scale_up": ("scale_up_bytes_s", parse_rate),
+    "nic": ("nic_bytes_s", parse_rate),
+}
+
+# Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
+_FLOPS = (1e10, 1e19, "10 GFLOP/s to 10,000 PFLOP/s")
+_LINK = (1e6, 1e15, "1 MB/s to 1 PB/s")
+_RANGES = {
+    "memory_bytes": (GIB // 4, 2**46, "256 MiB to 64 TiB"),
+    "peak_flops": _FLOPS,
+    "fp8_flops": _FLOPS,
+    "matmul_flops": _FLOPS,
+    "memory_bytes_s": (1e9, 1e17, "1 GB/s to 100 PB/s"),
+    "power_w": (1, 1e5, "1 W to 100 kW"),
+    "scale_up_bytes_s": _LINK,
+    "nic_bytes_s": _LINK,
+}
+_OPTIONAL = ("fp8_flops", "matmul_flops", "power_w")
+_COUNTS = ("gpus_per_node", "scale_up_domain")
+_FLAGS = ("has_bf16", "full_mesh")
+
+KEYS = ("name", "architecture", *_SHORT_KEYS, *_COUNTS, *_FLAGS, *_RANGES)
+SYSTEM_KEYS = (*_COUNTS, "scale_up", "full_mesh", "nic", "scale_up_bytes_s", "nic_bytes_s")
+
+
+def field_of(key: str) -> str:
+    """The field of `Gpu` that a key sets."""
+    return _SHORT_KEYS[key][0] if key in _SHORT_KEYS else key
+
+
+def read_fields(entries: Mapping[str, object]) -> dict[str, Any]:
+    """The checked fields of `Gpu` that `entries`, whose keys are among `KEYS`, give."""
+    fields: dict[str, Any] = {}
+    for key, written in entries.items():
+        field = field_of(key)
+        if field in fields:
+            keys = [other for other in entries if field_of(other) == field]
+            raise InputError(f"{' and '.join(keys)} set the same thing: keep one")
+        if key in _SHORT_KEYS and not (written is None and field in _OPTIONAL):
+            fields[field] = _in_range(field, _SHORT_KEYS[key][1](written, key), key, written)
+        else:
+            fields[field] = check_field(field, written)
+    return fields
+
+
+def check_field(field: str, value: object) -> object:
+    """`value` as the plain type of its field."""
+    if field == "name":
+        return _check_name(value)
+    if field == "architecture":
+        return parse_choice(value, field, ARCHITECTURES)
+    if field in _FLAGS:
+        return parse_flag(value, field)
+    if field in _COUNTS:
+        return parse_count(value, field, most=MAX_GPUS)
+    if value is None and field in _OPTIONAL:
+        return None
+    number = parse_count(value, field, most=2**63) if field == "memory_bytes" else parse_number(value, field)
+    return _in_range(field, number, field, value)
+
+
+def _in_range(field: str, number: Any, key: str, written: object) -> object:
+    least, most, in_words = _RANGES[field]
+    if not least <= number <= most:
+        raise InputError(f"{key} must be from {in_words}, not {shown(written)}")
+    return number
+
+
+def _check_name(value: object) -> str:
+    name = shown(value) if type(value) is int else value  # YAML reads 5090 as a number.
+    if not isinstance(name, str) or not 0 < len(name.strip()) <= _LONGEST_NAME or not name.strip().isprintable():
+        raise InputError(f"name must be one line of at most {_LONGEST_NAME} characters, not {shown(value)}")
+    return name.strip()
