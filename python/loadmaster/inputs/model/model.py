@@ -1,27 +1,94 @@
 """The description of a model that every planner takes."""
 
+import inspect
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
 import msgspec
 
 from loadmaster import _core
+from loadmaster.inputs.model.builtin import builtin_names
+from loadmaster.inputs.model.config import read_config
+from loadmaster.inputs.model.limits import check_model, wrong
+from loadmaster.inputs.model.saved import FORMAT, is_saved, read_saved
+from loadmaster.inputs.model.sources import find_config
+from loadmaster.records.errors import InputError, LoadmasterWarning
 from loadmaster.records.record import Record
 from loadmaster.records.shapes import Layer, VisionTower
 
 
 class Model(Record, frozen=True):
-    """A decoder-only language model, with its vision tower if it has one."""
+    """A decoder-only language model, with its vision tower if it has one. Get one from `Model.load`."""
 
     name: str
     family: str
+    """The `model_type` of its config."""
     hidden: int
     vocab: int
     tied: bool
+    """Whether the output head shares the input embedding's matrix."""
     layer_kinds: tuple[Layer, ...]
+    """The distinct layers."""
     layer_order: tuple[int, ...]
+    """For each layer in order, its index in `layer_kinds`."""
     learned_positions: int = 0
+    """Rows of a learned position embedding; 0 for rotary or no positions."""
     dropout: bool = False
+    """Whether training applies dropout."""
     other_parameters: int = 0
+    """Parameters outside the layers, the embeddings and the head's matrix: the last norm, a head bias."""
     mtp_layers: int = 0
+    """Multi-token-prediction depths."""
     vision: VisionTower | None = None
+
+    def __post_init__(self) -> None:
+        check_model(self)
+
+    @classmethod
+    def load(cls, model: "ModelLike") -> "Model":
+        """The model with this built-in name, Hub id (`org/name[@revision]`), config file or folder, or config.
+
+        Raises InputError if it cannot be read or priced, and warns of anything that had to be guessed.
+        """
+        if isinstance(model, Model):
+            return model
+        if isinstance(model, Mapping):
+            return cls.from_dict(model)
+        if not isinstance(model, str | os.PathLike):
+            raise wrong("the model", model, "a built-in name, a path, a Hub id, a config mapping or a Model")
+        return cls._read(*find_config(model))
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any]) -> "Model":
+        """The model that a Hugging Face config describes, or that `to_dict` wrote."""
+        return cls._read(config, "", "model config")
+
+    @staticmethod
+    def builtin_names() -> tuple[str, ...]:
+        """The names that `load` knows."""
+        return builtin_names()
+
+    @classmethod
+    def _read(cls, config: object, name: str, origin: str) -> "Model":
+        try:
+            if not isinstance(config, Mapping):
+                raise wrong("the content", config, "a mapping of fields")
+            if is_saved(config):
+                return read_saved(config, cls)
+            shape, caveats = read_config(config)
+            given = config.get("_name_or_path")
+            model = cls(name=_printable(name or (isinstance(given, str) and given) or shape["family"]), **shape)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+        if caveats:
+            warnings.warn(f"{origin}: {'; '.join(caveats)}", LoadmasterWarning, stacklevel=_levels_to_caller())
+        return model
+
+    def to_dict(self) -> dict[str, Any]:
+        """The resolved shapes as plain JSON values, which `from_dict` reads back."""
+        return {"format": FORMAT, **msgspec.json.decode(msgspec.json.encode(self))}
 
     @property
     def layers(self) -> tuple[Layer, ...]:
@@ -30,15 +97,53 @@ class Model(Record, frozen=True):
 
     @property
     def parameters(self) -> int:
-        """Every parameter, tied ones once."""
-        return _core.count_parameters(msgspec.json.encode(self))[0]
+        """Every parameter, tied ones once. Multi-token prediction is left out, as published counts leave it out."""
+        return self._counts()[0]
 
     @property
     def active_parameters(self) -> int:
         """The parameters less the routed experts that a token does not visit."""
-        return _core.count_parameters(msgspec.json.encode(self))[1]
+        return self._counts()[1]
 
     @property
     def vision_parameters(self) -> int:
-        """The part of the parameters that belongs to the vision tower."""
-        return _core.count_parameters(msgspec.json.encode(self))[2]
+        """The part of the parameters that belongs to the vision tower and its projector."""
+        return self._counts()[2]
+
+    def _counts(self) -> tuple[int, int, int]:
+        return _core.count_parameters(msgspec.json.encode(self))
+
+    def __repr__(self) -> str:
+        total, active, vision = self._counts()
+        parts = [self.family, f"{len(self.layer_order)} layers", f"{_rounded(total)} parameters"]
+        if active != total:
+            parts.append(f"{_rounded(active)} active")
+        if vision:
+            parts.append(f"{_rounded(vision)} in the vision tower")
+        return f"<Model {self.name!r}: {', '.join(parts)}>"
+
+    # msgspec's own would have rich and IPython list every layer.
+    __rich_repr__ = None  # type: ignore[assignment]
+
+
+ModelLike: TypeAlias = Model | Mapping[str, Any] | str | os.PathLike[str]
+"""Anything that `Model.load` takes."""
+
+
+def _rounded(count: int) -> str:
+    for unit, size in (("T", 10**12), ("B", 10**9), ("M", 10**6)):
+        if count >= size:
+            return f"{count / size:.4g}{unit}"
+    return f"{count:,}"
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def _levels_to_caller() -> int:
+    """The `stacklevel` of the first frame outside loadmaster, so that a warning points at the user's line."""
+    frame, levels = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "loadmaster":
+        frame, levels = frame.f_back, levels + 1
+    return levels

@@ -1,0 +1,38 @@
+"""Fetching a model's config from the Hugging Face Hub."""
+
+from pathlib import Path
+
+from loadmaster.inputs.model.builtin import find_builtin
+from loadmaster.records.errors import InputError
+
+
+def download_config(repository: str, revision: str | None) -> Path:
+    """The `config.json` of a repository, in the Hub client's cache. Nothing else is downloaded."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        advice = 'reading from the Hub needs the hub extra: run pip install ".[hub]" in the loadmaster checkout'
+        raise _failure(repository, advice) from None
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision))
+    except errors.GatedRepoError as error:
+        raise _failure(repository, "it is gated: accept its terms on its Hub page and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise _failure(repository, "the Hub has no such model (for a private one, set HF_TOKEN)") from error
+    except errors.RevisionNotFoundError as error:
+        raise _failure(repository, f"it has no revision {revision!r}") from error
+    except errors.LocalEntryNotFoundError as error:
+        raise _failure(repository, "the Hub is out of reach or refused, and the config is not cached") from error
+    except errors.EntryNotFoundError as error:
+        raise _failure(repository, "it has no config.json") from error
+    # The client lets its HTTP library's errors through, and which library that is depends on its version.
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        raise _failure(repository, f"the download failed ({type(error).__name__}: {first_line})") from error
+
+
+def _failure(repository: str, reason: str) -> InputError:
+    message = f"{repository!r} is not a file or folder here, so it was taken as a Hub id, but {reason}"
+    if name := find_builtin(repository.partition("/")[2]):
+        message += f"; or use the built-in model {name!r}"
+    return InputError(message)
