@@ -151,14 +151,13 @@ def _read_group(entries: dict[str, Any]) -> GpuGroup:
     if missing := [key for key in ("gpu", "count") if entries.get(key) is None]:
         raise InputError(f"no {' and no '.join(missing)}: a group needs both, such as 'gpu: H100' and 'count: 64'")
     system = {key: value for key, value in entries.items() if key in SYSTEM_KEYS}
-    if isinstance(entries["gpu"], Mapping):
-        # Read together, so that a GPU described from scratch can leave its node and links to the group.
-        own = known_fields(entries["gpu"], ("base", *KEYS), "gpu")
-        replaced = set(map(field_of, system))
-        gpu = Gpu.from_dict({key: value for key, value in own.items() if field_of(key) not in replaced} | system)
-    else:
-        gpu = Gpu.load(entries["gpu"]).changed(**system)
-    return GpuGroup(gpu, entries["count"], entries.get("price_per_gpu_hour"))
+    gpu = entries["gpu"]
+    if isinstance(gpu, Mapping):
+        gpu = known_fields(gpu, ("base", *KEYS), "gpu")
+        if "base" not in gpu:  # A GPU described from scratch may leave its node and links to the group.
+            lacking = {"gpus_per_node", "scale_up_bytes_s", "nic_bytes_s"} - set(map(field_of, gpu))
+            gpu |= {key: value for key, value in system.items() if field_of(key) in lacking}
+    return GpuGroup(Gpu.load(gpu).changed(**system), entries["count"], entries.get("price_per_gpu_hour"))
 
 
 def _parse_price(value: object) -> float | None:

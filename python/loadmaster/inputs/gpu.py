@@ -12,7 +12,7 @@ from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "architecture": "other",
     "fp8_flops": None,
     "matmul_flops": None,
@@ -66,6 +66,8 @@ class Gpu(Record, frozen=True):
                 f"scale_up_domain is {self.scale_up_domain}, but must be whole nodes or an equal part of one, "
                 f"and gpus_per_node is {self.gpus_per_node}"
             )
+        if self.scale_up_domain == 1:
+            force_setattr(self, "full_mesh", False)  # It would have no links to divide its rate among.
 
     def __str__(self) -> str:
         return self.name

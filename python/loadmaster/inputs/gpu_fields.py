@@ -114,7 +114,9 @@ def _in_range(field: str, number: Any, key: str, written: object) -> object:
 
 
 def _check_name(value: object) -> str:
-    name = shown(value) if type(value) is int else value  # YAML reads 5090 as a number.
-    if not isinstance(name, str) or not 0 < len(name.strip()) <= _LONGEST_NAME or not name.strip().isprintable():
-        raise InputError(f"name must be one line of at most {_LONGEST_NAME} characters, not {shown(value)}")
-    return name.strip()
+    text = shown(value) if type(value) is int else value  # YAML reads 5090 as a number.
+    name = " ".join(text.split()) if isinstance(text, str) else ""
+    # A zero-width joiner is part of some scripts and emoji, though not printable alone.
+    if not 0 < len(name) <= _LONGEST_NAME or not name.replace("\u200d", "").isprintable():
+        raise InputError(f"name must be printable text of 1 to {_LONGEST_NAME} characters, not {shown(value)}")
+    return name

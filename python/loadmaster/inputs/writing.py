@@ -12,6 +12,7 @@ from loadmaster.records.errors import InputError
 def write_whole(path: Path, data: bytes) -> None:
     """Replaces the file at `path`, so that a reader or a crash finds either the old contents or the new."""
     try:
+        path = path.expanduser()
         if path.is_dir():
             raise InputError(f"cannot write {file_label(path)}: it is a folder")
         if path.exists() and not path.is_file():
@@ -22,7 +23,7 @@ def write_whole(path: Path, data: bytes) -> None:
         raise
     except FileNotFoundError:
         raise InputError(f"cannot write {file_label(path)}: its folder does not exist") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         raise InputError(f"cannot write {file_label(path)}: {cause.lower()}") from None
 

@@ -3,6 +3,7 @@
 Each parser takes the value and `what`, the words by which its message names the value.
 """
 
+import contextlib
 import math
 import numbers
 import operator
@@ -159,10 +160,10 @@ def _split(value: object, what: str, expected: str, *, whole: bool = False) -> t
             if _UNGROUPED.fullmatch(digits):
                 return Fraction(digits.replace("_", "") + exponent), unit
     elif type(value).__name__ not in ("bool", "bool_"):  # By name, to catch NumPy's without importing it.
-        try:
+        with contextlib.suppress(TypeError):
             return Fraction(operator.index(value)), ""  # type: ignore[arg-type]
-        except TypeError:
-            if isinstance(value, numbers.Real) and math.isfinite(value):
+        if isinstance(value, numbers.Real):
+            with contextlib.suppress(ValueError, OverflowError):  # NaN and infinity.
                 return Fraction(float(value)), ""
     raise _must_be(what, expected, value)
 

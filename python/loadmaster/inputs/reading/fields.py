@@ -16,8 +16,8 @@ _FLAGS = {
 
 
 def fold(name: str) -> str:
-    """One spelling for `Seq Len`, `seq-len`, `seqLen` and `seq_len`."""
-    return re.sub(r"[\s_-]+", "", name.casefold())
+    """One spelling for `Step (s)`, `step-s` and `step_s`. Words stay apart, since `steps` is something else."""
+    return re.sub(r"[\s_()\[\]-]+", "_", name.casefold()).strip("_")
 
 
 def known_fields(mapping: object, keys: Collection[str], what: str) -> dict[str, object]:

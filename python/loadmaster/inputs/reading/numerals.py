@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 _SPACERS = "_' \u2019\u00a0\u202f\u2009"
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789.,+-"}  # As East Asian keyboards type them.
 
 
 def _numeral(decimal_mark: str, thousands_mark: str) -> re.Pattern[str]:
@@ -17,6 +18,8 @@ _NUMERALS = {".": _numeral(".", ","), ",": _numeral(",", ".")}
 
 def readings(cell: str) -> dict[str, str]:
     """What `cell` says, in Python's spelling, under each decimal mark with which it is a number at all."""
+    if not cell.isascii():
+        cell = cell.translate(_FULL_WIDTH)
     found = {}
     for mark, numeral in _NUMERALS.items():
         parts = numeral.fullmatch(cell)

@@ -33,7 +33,9 @@ class Sheet:
     def _marks_in(self, column: str) -> set[str]:
         if column not in self._marks:
             index = self.index_of[column]
-            self._marks[column] = decimal_marks(cells[index].rstrip("% ") for cells in self._cells)
+            self._marks[column] = decimal_marks(
+                _without_unit(row[index], column) for row in self._cells if index < len(row)
+            )
         return self._marks[column]
 
 
@@ -55,7 +57,7 @@ class Row:
     def text(self, column: str) -> str | None:
         """The cell without its padding."""
         index = self._sheet.index_of.get(column)
-        if index is None:
+        if index is None or index >= len(self._cells):
             return None
         cell = self._cells[index]
         return None if cell.lower() in _EMPTY else cell
@@ -76,13 +78,12 @@ class Row:
         return parse_count(self._settle(column, cell, found) or cell, self._what(column), least=least, most=most)
 
     def number(self, column: str) -> float | None:
-        """A finite number above zero. `45%` is 0.45."""
+        """A finite number above zero. `45%` is 0.45, and a cell may repeat its column's unit: `3 s` in `step_s`."""
         cell = self.text(column)
         if cell is None or cell.lower() == "none":
             return None
-        digits = cell.removesuffix("%").rstrip()
-        numeral = self._settle(column, cell, readings(digits))
-        number = float(numeral or "nan") / (1 if digits == cell else 100)
+        numeral = self._settle(column, cell, readings(_without_unit(cell, column)))
+        number = float(numeral or "nan") / (100 if cell.endswith("%") else 1)
         if not 0 < number < math.inf:
             raise InputError(f"{self._what(column)} must be a number above zero, not {shown(cell)}")
         return number
@@ -119,3 +120,8 @@ class Row:
                 f"thousands or decimals: write {whole} or {fraction}0"
             )
         return found[mark]
+
+
+def _without_unit(cell: str, column: str) -> str:
+    unit = column.rpartition("_")[2] if "_" in column and not cell.endswith("%") else "%"
+    return cell[: -len(unit)].rstrip() if cell.lower().endswith(unit) else cell

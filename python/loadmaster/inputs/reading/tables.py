@@ -18,6 +18,7 @@ from loadmaster.records.units import shown
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 _LINES_SEARCHED_FOR_HEADER = 100
+_SUMMARY_LABEL = re.compile(r"((grand )?totals?|sum|average):?", re.IGNORECASE)
 
 
 class Table(NamedTuple):
@@ -53,6 +54,8 @@ def read_table(path: Path, *, columns: Collection[str], required: Collection[str
     if not index_of:
         raise InputError(f"{label} has no header with any of the columns {', '.join(columns)}")
     lines = dict(_body(text, header, label))
+    while lines and _SUMMARY_LABEL.fullmatch(lines[next(reversed(lines))][0]):
+        lines.popitem()
     if not lines:
         raise InputError(f"{label} has a header but no rows")
     sheet = Sheet(label, index_of, header.delimiter, list(lines.values()))
@@ -81,7 +84,7 @@ def _find_header(text: str, known: Collection[str]) -> _Header:
 
 
 def _body(text: str, header: _Header, label: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells, as many as the header has, of each row of data."""
+    """The line number and the cells, up to the last that is not empty, of each row of data."""
     lines = text.split("\n")[header.line :]
     # The reader takes a quote that is never closed to run to the end, so only then does it swallow this line.
     reader = csv.reader((f"{line}\n" for line in [*lines, ""]), delimiter=header.delimiter, skipinitialspace=True)
@@ -99,7 +102,7 @@ def _body(text: str, header: _Header, label: str) -> Iterator[tuple[int, list[st
                         f"{label}, line {line}: {len(cells)} cells under a header of {width}: "
                         f"put quotes around a value that contains {header.delimiter!r}"
                     )
-                yield line, cells + [""] * (width - len(cells))
+                yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error:
         raise InputError(f"{label}, line {line}: a cell is too long, or its quote is never closed") from None

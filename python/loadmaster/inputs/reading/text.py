@@ -1,6 +1,7 @@
 """From a path to its text, whichever way the file was encoded."""
 
 import codecs
+import os
 import re
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer: fetch the file itself with `git lfs pull`",
 }
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
+_CODE_FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _LONGEST_LABEL = 300
 
 
@@ -42,6 +44,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"{file_label(path)} {error}") from None
     # Joining files leaves marks in the middle, and some Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    if fenced := _CODE_FENCE.fullmatch(text):  # Pasted from Markdown. Lines keep their numbers.
+        text = fenced[1] + fenced[2]
     if not text or text.isspace():
         raise InputError(f"{file_label(path)} is empty")
     return text
@@ -54,7 +58,7 @@ def _read_bytes(path: Path) -> bytes:
     except (FileNotFoundError, NotADirectoryError):
         raise InputError("does not exist") from None
     except OSError as error:
-        if isinstance(error, IsADirectoryError):
+        if os.path.isdir(path.expanduser()):  # noqa: PTH112 (Path.is_dir raises on a long name)
             raise InputError("is a folder, not a file") from None
         raise InputError(f"cannot be read: {(error.strerror or str(error)).lower()}") from None
     except (ValueError, RuntimeError):  # A null character, or the home of a user who does not exist.

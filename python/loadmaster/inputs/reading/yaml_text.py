@@ -1,7 +1,7 @@
 """YAML 1.2, parsed with bounds on the time and memory that a file can cost."""
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
 
 from loadmaster.records.errors import InputError
 
@@ -25,9 +25,9 @@ def parse_yaml(text: str, label: str, *, max_depth: int) -> object:
         mark = error.problem_mark or error.context_mark
         where = f"{label}, line {mark.line + 1}, column {mark.column + 1}" if mark else label
         raise InputError(f"{where}: not YAML: {_cause(error)}") from None
-    # The parser lets Python's own errors through for such things as the date 2024-13-01 and `!!bool maybe`.
-    except (YAMLError, ValueError, TypeError, LookupError, AttributeError, AssertionError, RecursionError) as error:
-        raise InputError(f"{label}: not YAML: {_one_line(str(error))}") from None
+    # The parser lets errors of any type through for such things as the date 2024-13-01 and `!!bool maybe`.
+    except Exception as error:
+        raise InputError(f"{label}: not YAML: {_one_line(str(error)) or 'a value does not fit its tag'}") from None
     if len(documents) > 1:
         raise InputError(f"{label} holds {len(documents)} YAML documents, separated by ---: keep one")
     if not documents:

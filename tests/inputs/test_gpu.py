@@ -1,0 +1,146 @@
+import csv
+import math
+import re
+from pathlib import Path
+
+import msgspec
+import pytest
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.reading import read_builtin
+from loadmaster.records.errors import InputError
+
+GIB = 2**30
+H100 = Gpu.load("H100")
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("h100", "H100-SXM"),
+        ("NVIDIA H100 80GB HBM3", "H100-SXM"),
+        ("h100_sxm5_80g", "H100-SXM"),
+        ("H100 80GB PCIe", "H100-PCIe"),
+        ("H100 96 GiB", "H100-96GB-HBM2e"),
+        ("a100", "A100-SXM-80GB"),
+        ("A100-40GB", "A100-SXM-40GB"),
+        ("NVIDIA A100-SXM4-40GB", "A100-SXM-40GB"),
+        ("NVIDIA A100 80GB PCIe", "A100-PCIe-80GB"),
+        ("Tesla V100-SXM2-32GB", "V100-SXM2-32GB"),
+        ("NVIDIA GH200 480GB", "GH200-96GB"),
+        ("H20", "H20"),
+        ("H200", "H200"),
+        ("B200", "B200"),
+        ("GB200 NVL72", "GB200"),
+        ("NVIDIA GeForce RTX 4090", "RTX-4090"),
+        (4090, "RTX-4090"),
+        ("AMD Instinct MI300X", "MI300X"),
+    ],
+)
+def test_names(typed, name):
+    assert Gpu.load(typed).name == name
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("H10O", "did you mean 'H100'"),
+        ("A10", "did you mean 'A100'"),
+        ("L40", "did you mean 'L40S'"),
+        ("H1000", "did you mean 'H100'"),
+        ("H100 NVL", "did you mean 'H100-SXM' or 'H100-PCIe'"),
+        ("A100-PCIE-40GB", "did you mean 'A100-SXM-80GB' or"),
+        ("V100-16GB", "did you mean 'V100-SXM2-32GB'"),
+        ("GH200 144GB", r"did you mean 'GH200-96GB'\?"),
+        ("RTX 4090 D", "did you mean 'RTX-4090'"),
+        ("MI300A", "did you mean 'MI300X'"),
+        ("TPU", "choose from V100"),
+        ("", "choose from"),
+        (None, "must be text"),
+    ],
+)
+def test_a_like_name_is_never_a_match(typed, advice):
+    with pytest.raises(InputError, match=advice):
+        Gpu.load(typed)
+
+
+def test_every_entry_is_found_by_its_name():
+    assert tuple(Gpu.load(gpu.name) for gpu in Gpu.catalogue()) == Gpu.catalogue()
+
+
+def test_every_entry_cites_listed_sources():
+    catalogue = read_builtin("gpus.json")
+    assert all(entry["sources"] for entry in catalogue["gpus"])
+    assert {source for entry in catalogue["gpus"] for source in entry["sources"]} == set(catalogue["sources"])
+
+
+def test_the_manual_lists_the_catalogue():
+    manual = (Path(__file__).parents[2] / "docs" / "hardware.md").read_text(encoding="utf-8")
+    listed = re.findall(r"^\| `([A-Z].*?)` \| ([\d.]+) \| ([\d.]+) \|", manual, re.MULTILINE)
+    assert listed == [
+        (gpu.name, f"{gpu.memory_bytes / GIB:.1f}", f"{gpu.peak_flops / 1e12:g}") for gpu in Gpu.catalogue()
+    ]
+
+
+def test_the_catalogue_restates_the_reference_table(shared):
+    columns = {
+        "bf16_tflops": ("peak_flops", 1e12),
+        "fp8_tflops": ("fp8_flops", 1e12),
+        "measured_bf16_matmul_tflops": ("matmul_flops", 1e12),
+        "memory_gb_s": ("memory_bytes_s", 1e9),
+        "scale_up_gb_s": ("scale_up_bytes_s", 1e9),
+        "scale_up_domain": ("scale_up_domain", 1),
+        "nic_gbps_per_gpu": ("nic_bytes_s", 1e9 / 8),
+        "tdp_w": ("power_w", 1),
+    }
+    with (shared / "hardware.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert rows
+    for row in rows:
+        gpu = Gpu.load(row["gpu"])
+        assert gpu.name == row["gpu"]
+        assert 0.9 < gpu.memory_bytes / (float(row["memory_gb"]) * GIB) < 1
+        for column, (field, scale) in columns.items():
+            if row[column]:
+                assert getattr(gpu, field) == pytest.approx(float(row[column]) * scale), (gpu.name, column)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "domain", "scale_up"),
+    [
+        ("H100", {"gpus_per_node": 4}, 4, 450e9),
+        ("H100", {"gpus_per_node": 16}, 16, 450e9),
+        ("H100", {"scale_up_domain": 2}, 2, 450e9),
+        ("H100", {"gpus_per_node": 4, "scale_up_domain": 32}, 32, 450e9),
+        ("GB200", {"gpus_per_node": 2}, 72, 900e9),
+        ("GB200", {"gpus_per_node": 16}, 64, 900e9),
+        ("MI300X", {"gpus_per_node": 4}, 4, 3 * 64e9),
+        ("MI300X", {"gpus_per_node": 4, "scale_up": "400GB/s"}, 4, 400e9),
+    ],
+)
+def test_the_domain_follows_the_node(name, changes, domain, scale_up):
+    gpu = Gpu.load(name).changed(**changes)
+    assert (gpu.scale_up_domain, gpu.scale_up_bytes_s) == (domain, pytest.approx(scale_up))
+
+
+def test_one_gpu_is_no_mesh():
+    assert not Gpu.load("MI300X").changed(gpus_per_node=1).full_mesh
+
+
+def test_a_new_peak_scales_the_other_speeds():
+    gpu = Gpu.from_dict({"base": "H100", "peak": "494.5 TFLOP/s", "fp8": None})
+    assert (gpu.matmul_flops, gpu.fp8_flops) == (H100.matmul_flops / 2, None)
+
+
+@pytest.mark.parametrize(
+    ("change", "gib"),
+    [({"memory": "80GB"}, 79.2), ({"memory": "80 GiB"}, 79.2), ({"visible_memory": "93.1GiB"}, 93.1)],
+)
+def test_memory_on_the_box_and_as_seen(change, gib):
+    assert H100.changed(**change).memory_bytes == round(gib * GIB)
+
+
+@pytest.mark.parametrize("field", Gpu.__struct_fields__)
+@pytest.mark.parametrize("value", [math.nan, math.inf, -1.0, 1e30, "", [1]])
+def test_a_record_checks_itself(field, value):
+    with pytest.raises(InputError, match=field):
+        Gpu(**(msgspec.structs.asdict(H100) | {field: value}))
