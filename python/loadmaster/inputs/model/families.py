@@ -30,7 +30,7 @@ _ATTENTION_BIAS = Traits(qkv_bias="attention_bias", output_bias="attention_bias"
 _LLAMA = _like(_ATTENTION_BIAS, mlp_bias="mlp_bias")
 _MISTRAL = Traits(_heads(8), windows=patterns.periodic_windows)
 _QWEN2 = Traits({**_heads(32), **_OPTIONAL_WINDOW}, qkv_bias=True, windows=patterns.late_windows)
-_QWEN2_VL = _like(_QWEN2, {**_heads(8), "max_window_layers": 80})
+_QWEN2_VL = _like(_QWEN2, {**_heads(8), "max_window_layers": 80}, derived={"head_dim": None})
 _QWEN3 = _like(_ATTENTION_BIAS, _heads(32, 128), qk_norm=True)
 _GEMMA = _like(_ATTENTION_BIAS, {**_TIED, **_heads(16, 256)})
 _GEMMA2 = _like(
@@ -54,18 +54,20 @@ def _bitnet(fields: Fields) -> Traits:
 
 def _dbrx(fields: Fields) -> Traits:
     attention, mlp = fields.section("attn_config"), fields.section("ffn_config")
+    mlp = mlp.with_defaults({"intermediate_size": 3584})
     derived = {name: mlp.size(name) for name in ("intermediate_size", "num_experts", "num_experts_per_tok")}
     return Traits(derived={**derived, "num_key_value_heads": attention.size("kv_n_heads", 1)}, experts=True)
 
 
 def _falcon(fields: Fields) -> Traits:
     new = fields.flag("new_decoder_architecture")
-    old_kv_heads = 1 if fields.flag("multi_query", True) else fields.size("num_attention_heads")
+    heads = fields.size("num_attention_heads")
+    kv_heads = fields.size("num_kv_heads", heads) if new else 1 if fields.flag("multi_query", True) else heads
     parallel_norms = fields.size("num_ln_in_parallel_attn", 2 if new else 1, most=2)
     return _like(
         _GPT,
         _TIED,
-        derived={} if new else {"num_key_value_heads": old_kv_heads},
+        derived={"num_key_value_heads": kv_heads},
         norms=parallel_norms if fields.flag("parallel_attn", True) else 2,
         mlp_ratio=4,
         mlp_bias="bias",
@@ -81,9 +83,7 @@ def _gpt_bigcode(fields: Fields) -> Traits:
 
 def _granite_hybrid(fields: Fields) -> Traits:
     if not fields.has("layer_types"):
-        raise fields.wrong(
-            "layer_types", "all 'attention': by default the layers are state-space, and cannot be priced"
-        )
+        raise fields.wrong("layer_types", "all 'attention': the default, state-space layers, cannot be priced")
     # Without experts, the shared MLP is the dense one.
     derived = {"dense_intermediate_size": fields.size("shared_expert_intermediate_size")}
     return _like(_ATTENTION_BIAS, derived=derived, experts=fields.size("num_experts", least=0) > 0)

@@ -55,8 +55,8 @@ class Fields:
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
-        """The same section, with more values for absent fields."""
-        return replace(self, defaults={**self.defaults, **defaults})
+        """The same section, with values for the absent fields that have no default yet."""
+        return replace(self, defaults={**defaults, **self.defaults})
 
     def with_values(self, values: Mapping[str, Any]) -> "Fields":
         """The same section, with some fields overridden."""

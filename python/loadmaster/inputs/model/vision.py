@@ -117,9 +117,11 @@ def _mistral3(config: Fields, vision: Fields, text_hidden: int) -> VisionTower:
 
 
 def _llama4(config: Fields, vision: Fields, text_hidden: int) -> VisionTower:
-    tower = _clip(vision.with_values({name: vision.size(name) for name in (*_BASE_SIZES, "image_size", "patch_size")}))
-    adapter = tower.layer.mlp_width * vision.size("projector_input_dim") + vision.size("projector_output_dim") ** 2
-    return _plus(tower, adapter + vision.size("vision_output_dim") * text_hidden)
+    sizes = {"intermediate_size": 5632, "num_hidden_layers": 34, "num_attention_heads": 16}
+    tower = _clip(vision.with_defaults({**sizes, "image_size": 448, "patch_size": 14}))
+    inner, outer = vision.size("projector_input_dim", 4096), vision.size("projector_output_dim", 4096)
+    adapter = tower.layer.mlp_width * inner + outer**2
+    return _plus(tower, adapter + vision.size("vision_output_dim", 7680) * text_hidden)
 
 
 def _qwen2(config: Fields, vision: Fields, text_hidden: int) -> VisionTower:
@@ -180,7 +182,7 @@ MULTIMODAL = {
     "gemma3": Multimodal("gemma3_text", _gemma3, "outer", tied=True),
     "llama4": Multimodal("llama4_text", _llama4, "text"),
     "llava": Multimodal("llama", _llava, "either"),
-    "llava_next": Multimodal("llama", _llava_next, "either"),
+    "llava_next": Multimodal("llama", _llava_next, "outer"),
     "mistral3": Multimodal("mistral", _mistral3, "outer", tied=True),
     "qwen2_5_vl": Multimodal("qwen2_5_vl_text", _qwen2_5, "either"),
     "qwen2_vl": Multimodal("qwen2_vl_text", _qwen2, "either"),

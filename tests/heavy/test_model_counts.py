@@ -1,0 +1,180 @@
+"""Parameter counts and attention windows, against the models that transformers builds on the meta device."""
+
+import copy
+import random
+import re
+
+import pytest
+from loadmaster.inputs.model import Model
+from loadmaster.inputs.model.builtin import builtin_config
+from loadmaster.inputs.model.families import FAMILIES
+from loadmaster.inputs.model.vision import MULTIMODAL
+from loadmaster.records.errors import LoadmasterWarning
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+VARIATIONS = 24
+
+# Kimi K2 ships a copy of DeepSeek-V3's code under its own name.
+BUILT_AS = {"kimi_k2": "deepseek_v3"}
+# These have no class of their own, and are tested inside their vision-language models.
+ONLY_NESTED = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text"}
+
+# Sizes that every config of a family states, and the values to draw them from.
+SIZES = {
+    "hidden_size|n_embd|d_model|word_embed_proj_dim": [96, 192],
+    "num_hidden_layers|n_layers?|num_layers|depth": [3, 4, 7],
+    "num_attention_heads|n_heads?|num_heads|attention_heads": [4, 8],
+    "intermediate_size|ffn_dim": [40, 72],
+    "intermediate_size_mlp": [88],
+    "moe_intermediate_size": [24, 56],
+    "shared_intermediate_size": [48, 80],
+    "num_experts|num_local_experts|n_routed_experts|moe_num_experts": [8, 16],
+    "num_experts_per_tok|moe_k|moe_topk|moe_top_k": [1, 2],
+    "vocab_size": [300_000, 300_001],
+    "max_position_embeddings|n_positions": [64, 512],
+}
+# Options, which are also left out at random. Every true-or-false field that SWITCHES matches is one too.
+OPTIONS = {
+    "num_key_value_heads|num_kv_heads|kv_n_heads": [1, 2, 4, None],
+    "head_dim": [16, 32, None],
+    "n_inner|ffn_hidden_size": [40, 72],
+    "q_lora_rank": [20, 36, None],
+    "kv_lora_rank|qk_nope_head_dim|v_head_dim|index_head_dim": [16, 24, 40],
+    "qk_rope_head_dim|index_n_heads": [8, 12],
+    "n_shared_experts|num_shared_experts|moe_num_shared_experts": [0, 1, 3],
+    "shared_expert_intermediate_size": [48, 80],
+    "first_k_dense_replace|num_dense_layers|moe_layer_start_index|max_window_layers": [0, 1, 2],
+    "moe_layer_end_index": [-1, 2],
+    "decoder_sparse_step|interleave_moe_layer_step|moe_layer_interval": [1, 2, 3],
+    "no_rope_layer_interval|sliding_window_pattern|global_attn_every_n_layers": [2, 3],
+    "mlp_only_layers": [[], [0], [1, 2]],
+    "num_ln_in_parallel_attn": [None, 1, 2],
+    "sliding_window|attention_chunk_size": [32, 128],
+    "patch_size": [14, 16],
+    "image_size": [112, 224],
+    "spatial_merge_size|temporal_patch_size|in_channels|num_channels|mlp_ratio": [1, 2, 3],
+    "embed_dim|out_hidden_size|num_position_embeddings": [64, 256],
+    "deepstack_visual_indexes": [[], [0], [0, 1]],
+    "vision_feature_layer": [-1, [-1, -2]],
+}
+SWITCHES = r".*bias|tie_word.*|use_(qk_norm|sliding_window|parallel_residual)|qk_layernorm|multi_query|parallel_attn"
+SWITCHES += r"|new_decoder_architecture|do_layer_norm_before|_remove_final.*|layer_norm_elem.*|vision_use_head"
+# Fields that transformers works out from the others, and that would contradict new sizes.
+DERIVED = r".*layer_types|indexer_types|moe_layers|no_rope_layers|attention_layers|qk_head_dim|_sliding_window_pattern"
+
+
+def built(config):
+    """The model that transformers builds from `config`."""
+    config = copy.deepcopy(config)
+    family = config.pop("model_type")
+    config = transformers.CONFIG_MAPPING[BUILT_AS.get(family, family)].from_dict(config)
+    auto = transformers.AutoModelForImageTextToText if family in MULTIMODAL else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        return auto.from_config(config)
+
+
+def assert_same(model, reference, config):
+    sizes = {name: parameter.numel() for name, parameter in reference.named_parameters()}
+    assert model.parameters == sum(sizes.values()), config
+    vision = sum(size for name, size in sizes.items() if re.search("vis(ion|ual)|projector|image_newline", name))
+    assert model.vision_parameters == vision, config
+    text = reference.config.get_text_config()
+    window = getattr(text, "sliding_window", None) or getattr(text, "attention_chunk_size", None)
+    if kinds := getattr(text, "layer_types", None):
+        windows = [window if kind in ("sliding_attention", "chunked_attention") else None for kind in kinds]
+        assert [layer.attention.window for layer in model.layers] == windows, config
+
+
+def default_config(family):
+    config = transformers.AutoConfig.for_model(BUILT_AS.get(family, family))
+    return {**config.to_diff_dict(), "model_type": family}
+
+
+def varied(config, generator, drawn):
+    """`config` with small random sizes and random options. `drawn` makes the names of one size agree."""
+    result = {}
+    for name, value in config.items():
+        if isinstance(value, dict) and name.endswith("_config"):
+            result[name] = varied(value, generator, {} if name in ("text_config", "vision_config") else drawn)
+        elif names := next((names for names in SIZES if re.fullmatch(names, name)), None):
+            result[name] = drawn.setdefault(names, generator.choice(SIZES[names]))
+        elif choices := choices_for(name, value):
+            if generator.random() < 0.75:
+                result[name] = generator.choice(choices)
+        elif not re.fullmatch(DERIVED, name):
+            result[name] = value
+    return result
+
+
+def choices_for(name, value):
+    if isinstance(value, bool) and re.fullmatch(SWITCHES, name):
+        return [False, True]
+    return next((choices for names, choices in OPTIONS.items() if re.fullmatch(names, name)), None)
+
+
+def complete(config, seed):
+    """Sets the fields that a family needs to agree with the new sizes."""
+    match config["model_type"]:
+        case "dbrx":
+            config["attn_config"]["rope_theta"] = 10_000
+        case "deepseek_v2" if config.get("n_shared_experts") == 0:
+            config["mlp_bias"] = False  # Or transformers gives a bias to the shared MLP that is not there.
+        case "gpt_neo":
+            config["attention_types"] = [[["global"], 1], [["local"], config["num_layers"] - 1]]
+            config["attention_layers"] = ["global"] + ["local"] * (config["num_layers"] - 1)
+        case "granitemoehybrid":
+            config |= {"layer_types": ["attention"] * config["num_hidden_layers"], "mamba_n_heads": 4}
+            config |= {"mamba_d_head": "auto", "num_local_experts": config["num_local_experts"] * (seed % 2)}
+
+
+def variations(family):
+    """Seeded configs of the family, each with the model built from it. Those that would not run are dropped."""
+    base = default_config(family)
+    for seed in range(20 * VARIATIONS):
+        generator = random.Random(f"{family}{seed}")
+        config = varied(base, generator, {})
+        text = config.get("text_config", config)
+        # Many families read a head_dim though their default config has none. OLMoE builds with one but cannot run.
+        if "rms_norm_eps" in text and "kv_lora_rank" not in base and family != "olmoe" and seed % 3 == 0:
+            text.setdefault("head_dim", 16)
+        if family in MULTIMODAL and generator.random() < 0.5:
+            text["tie_word_embeddings"] = generator.random() < 0.5
+        complete(config, seed)
+        try:
+            reference = built(config)
+        except Exception:  # Each family refuses a combination in its own way.
+            continue
+        shapes = reference.config.get_text_config()
+        if shapes.num_attention_heads % (getattr(shapes, "num_key_value_heads", None) or 1) == 0:
+            yield config, reference
+
+
+@pytest.mark.parametrize("name", Model.builtin_names())
+def test_built_in_model(name):
+    config = builtin_config(name)
+    assert_same(Model.load(name), built(config), config)
+
+
+@pytest.mark.parametrize("family", sorted({*FAMILIES, *MULTIMODAL} - ONLY_NESTED))
+def test_family_under_varied_options(family):
+    cases = variations(family)
+    for _ in range(VARIATIONS):
+        config, reference = next(cases)
+        assert_same(Model.from_dict(config), reference, config)
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["aria_text", "axk1", "exaone", "exaone_moe", "helium", "hy_v3", "jais2", "sarvam_mla", "solar_open", "youtu"],
+)
+def test_unknown_family_is_within_a_thousandth(family):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {family}")
+    config = default_config(family)
+    with pytest.warns(LoadmasterWarning, match="unknown"):
+        model = Model.from_dict(config)
+    assert model.parameters == pytest.approx(built(config).num_parameters(), rel=1e-3)
