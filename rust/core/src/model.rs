@@ -148,7 +148,13 @@ impl Attention {
         let output = matrix(self.heads * self.value_dim, hidden, Split::Rows);
         let Some(Latent { q_rank, kv_rank, rope_dim }) = self.latent else {
             let keys_and_values = self.kv_heads * (self.head_dim + self.value_dim);
-            return [matrix(hidden, queries + keys_and_values, Split::Columns), output, absent, absent, absent];
+            return [
+                matrix(hidden, queries + keys_and_values, Split::Columns),
+                output,
+                absent,
+                absent,
+                absent,
+            ];
         };
         [
             matrix(hidden, q_rank, Split::Whole),
@@ -158,12 +164,20 @@ impl Attention {
             output,
         ]
     }
+
+    /// The matrices that widen the latents into queries, keys and values.
+    pub fn up_projections(&self) -> impl Iterator<Item = Matrix> + use<> {
+        let is_latent = self.latent.is_some();
+        // With no hidden width, only the matrices that read a latent have any size.
+        self.matrices(0).into_iter().filter(move |m| is_latent && m.size() > 0)
+    }
 }
 
 impl Layer {
     /// The matrices that every token passes: attention, the dense or shared MLP, and the router.
     pub fn matrices(&self, hidden: u64) -> impl Iterator<Item = Matrix> + use<> {
-        let router = Matrix { rows: hidden, columns: self.experts.map_or(0, |e| e.count), split: Split::Whole };
+        let router =
+            Matrix { rows: hidden, columns: self.experts.map_or(0, |e| e.count), split: Split::Whole };
         let mlp = mlp_matrices(hidden, self.mlp_width, self.gated);
         self.attention.matrices(hidden).into_iter().chain(mlp).chain([router]).filter(|m| m.size() > 0)
     }

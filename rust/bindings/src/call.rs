@@ -1,0 +1,56 @@
+//! What every binding does around its call into the core.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use loadmaster_core::cancel::Cancel;
+use pyo3::prelude::*;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pyo3::import_exception!(loadmaster.records.errors, InputError);
+pyo3::import_exception!(loadmaster.records.errors, LoadmasterError);
+
+/// How often the calling thread looks for Ctrl-C.
+const SIGNAL_POLL: Duration = Duration::from_millis(50);
+
+pub fn input_error(cause: impl std::fmt::Display) -> PyErr {
+    InputError::new_err(cause.to_string())
+}
+
+pub fn decode<T: DeserializeOwned>(json: &[u8]) -> PyResult<T> {
+    serde_json::from_slice(json).map_err(input_error)
+}
+
+pub fn encode(value: &impl Serialize) -> PyResult<Vec<u8>> {
+    serde_json::to_vec(value).map_err(|cause| LoadmasterError::new_err(cause.to_string()))
+}
+
+/// Runs `work` without the GIL, and stops it when a signal handler raises.
+///
+/// Python delivers signals only to the calling thread, so the work gets a thread of its own. That thread ends
+/// with the call, which leaves nothing behind for a later fork to break.
+pub fn interruptible<T: Send>(py: Python<'_>, work: impl FnOnce(&Cancel) -> T + Send) -> PyResult<T> {
+    let cancel = &Cancel::default();
+    py.detach(|| {
+        std::thread::scope(|scope| {
+            let (sender, receiver) = mpsc::channel();
+            std::thread::Builder::new().spawn_scoped(scope, move || drop(sender.send(work(cancel))))?;
+            loop {
+                match receiver.recv_timeout(SIGNAL_POLL) {
+                    Ok(result) => return Ok(result),
+                    Err(RecvTimeoutError::Disconnected) => {
+                        return Err(LoadmasterError::new_err("the core stopped"));
+                    }
+                    Err(RecvTimeoutError::Timeout) => {
+                        #[expect(
+                            clippy::redundant_closure_for_method_calls,
+                            reason = "the method is not general over lifetimes"
+                        )]
+                        Python::attach(|py| py.check_signals()).inspect_err(|_| cancel.set())?;
+                    }
+                }
+            }
+        })
+    })
+}

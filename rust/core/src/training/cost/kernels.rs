@@ -1,0 +1,164 @@
+//! The time of kernels on one GPU.
+//!
+//! A matrix product pays for its arithmetic at the sustained rate and for part of its memory traffic on top,
+//! so its achieved rate falls as parallelism shrinks the matrices.
+
+use crate::hardware::Architecture;
+use crate::training::job::Job;
+use crate::training::recipe::{AttentionKernel, Precision};
+
+/// TF32 runs at half the 16-bit rate on every GPU that has it.
+const FP32_RATE: f64 = 0.5;
+
+/// Seconds in the forward and in the backward pass.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Passes {
+    /// The forward pass.
+    pub forward: f64,
+    /// The backward pass.
+    pub backward: f64,
+}
+
+impl Passes {
+    /// A forward and a backward figure.
+    pub const fn new(forward: f64, backward: f64) -> Self {
+        Self { forward, backward }
+    }
+
+    /// Both together.
+    pub fn total(self) -> f64 {
+        self.forward + self.backward
+    }
+
+    /// What is left of this traffic when it runs beside `work`. Even traffic that fits is not free, since its
+    /// kernels take cores and memory bandwidth: only the share `hidden` of it vanishes.
+    pub fn exposed(self, work: Self, hidden: f64) -> Self {
+        let left = |traffic_s: f64, work_s: f64| traffic_s - hidden.min(1.0) * traffic_s.min(work_s);
+        Self::new(left(self.forward, work.forward), left(self.backward, work.backward))
+    }
+
+    /// How far each pass exceeds that of `other`.
+    pub fn beyond(self, other: Self) -> Self {
+        Self::new((self.forward - other.forward).max(0.0), (self.backward - other.backward).max(0.0))
+    }
+}
+
+impl std::ops::Add for Passes {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self::new(self.forward + other.forward, self.backward + other.backward)
+    }
+}
+
+impl std::ops::Mul<f64> for Passes {
+    type Output = Self;
+    fn mul(self, factor: f64) -> Self {
+        Self::new(self.forward * factor, self.backward * factor)
+    }
+}
+
+impl std::iter::Sum for Passes {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), std::ops::Add::add)
+    }
+}
+
+/// A linear layer's work on one GPU.
+#[derive(Clone, Copy, Debug)]
+pub struct Linear {
+    /// Tokens over all `copies`.
+    pub tokens: f64,
+    /// Input width.
+    pub inputs: f64,
+    /// Output width.
+    pub outputs: f64,
+    /// Weight matrices that share the tokens: the local experts, or 1.
+    pub copies: f64,
+}
+
+/// The rates that one GPU sustains through a long run.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    matmul_flops: f64,
+    fp8_flops: Option<f64>,
+    attention_flops: f64,
+    memory_bytes_s: f64,
+    matmul_traffic: f64,
+    element_bytes: f64,
+    gradient_bytes: f64,
+}
+
+impl Rates {
+    /// The rates of a job's GPU under its recipe.
+    pub fn new(job: &Job) -> Self {
+        use Architecture::{Ada, Ampere, Blackwell, BlackwellUltra, Cdna, Hopper, Other, Volta};
+        let (gpu, recipe, constants) = (&job.gpu, &job.recipe, &job.constants);
+        // Since Hopper a long run sits at the power limit, so the same chip goes faster with more watts.
+        let powered = |usual_w: f64| {
+            gpu.power_w.map_or(1.0, |watts| libm::pow(watts / usual_w, constants.power_exponent))
+        };
+        // A GPU with no measured product takes the share of its peak that the A100, H100 or B200 reaches.
+        let (usual_share, sustained) = match gpu.architecture {
+            Volta | Ampere | Ada => (0.87, constants.matmul_ampere),
+            Cdna | Other => (0.80, constants.matmul_hopper),
+            Hopper => (0.80, constants.matmul_hopper * powered(700.0)),
+            Blackwell | BlackwellUltra => (0.78, constants.matmul_blackwell * powered(1000.0)),
+        };
+        let half_flops = gpu.matmul_flops.unwrap_or(gpu.peak_flops * usual_share) * sustained;
+        let matmul_flops = half_flops * if recipe.precision == Precision::Fp32 { FP32_RATE } else { 1.0 };
+        // The first two flash kernels were written for Ampere, and leave later GPUs' fastest units idle.
+        let ported =
+            if matches!(gpu.architecture, Volta | Ampere | Ada) { 1.0 } else { constants.attention_ported };
+        let attention_share = match (recipe.attention, gpu.architecture) {
+            (AttentionKernel::Plain | AttentionKernel::FusedSoftmax, _) => 1.0,
+            (AttentionKernel::Flash3, Hopper | Blackwell | BlackwellUltra) => constants.attention_flash3,
+            (AttentionKernel::Flash1, _) => constants.attention_flash1 * ported,
+            _ => constants.attention_flash2 * ported,
+        };
+        let fp8_peak = gpu.fp8_flops.filter(|_| recipe.precision == Precision::Fp8);
+        Self {
+            matmul_flops,
+            fp8_flops: fp8_peak.map(|peak| half_flops * peak / gpu.peak_flops),
+            attention_flops: matmul_flops * attention_share,
+            memory_bytes_s: gpu.memory_bytes_s * constants.memory_efficiency,
+            matmul_traffic: constants.matmul_traffic,
+            element_bytes: recipe.element_bytes(),
+            gradient_bytes: recipe.gradient_bytes(),
+        }
+    }
+
+    /// The same rates for a product that never runs in fp8.
+    pub fn without_fp8(self) -> Self {
+        Self { fp8_flops: None, ..self }
+    }
+
+    /// A kernel that only moves `bytes`.
+    pub fn stream_s(&self, bytes: f64) -> f64 {
+        bytes / self.memory_bytes_s
+    }
+
+    /// Kernels that only move the given numbers of activations.
+    pub fn pointwise(&self, elements: Passes) -> Passes {
+        elements * self.stream_s(self.element_bytes)
+    }
+
+    /// `flops` of attention.
+    pub fn attention_s(&self, flops: f64) -> f64 {
+        flops / self.attention_flops
+    }
+
+    /// A linear layer: one product forward, two backward, and the accumulation of the weight's gradient.
+    pub fn linear(&self, Linear { tokens, inputs, outputs, copies }: Linear) -> Passes {
+        let weights = copies * inputs * outputs;
+        let traffic_s = |bytes| self.matmul_traffic * self.stream_s(bytes);
+        let product_s = 2.0 * tokens * inputs * outputs / self.fp8_flops.unwrap_or(self.matmul_flops)
+            + traffic_s(self.element_bytes * (tokens * (inputs + outputs) + weights));
+        let accumulate_s = traffic_s(weights * (2.0 * self.gradient_bytes - self.element_bytes));
+        let passes = Passes::new(product_s, 2.0 * product_s + accumulate_s);
+        if self.fp8_flops.is_none() {
+            return passes;
+        }
+        // A cast is mostly fused with the kernel before it, and writes its tensor plain and transposed.
+        passes + Passes::new(inputs, outputs) * self.stream_s(3.0 * tokens)
+    }
+}

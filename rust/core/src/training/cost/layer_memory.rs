@@ -1,0 +1,107 @@
+//! The activations that one layer keeps for its backward pass, for one micro-batch.
+//!
+//! Counted tensor by tensor, after Korthikanti et al., arXiv 2205.05198, with gating, grouped and latent
+//! attention and experts added.
+
+use super::slice::Slice;
+use crate::model::{Experts, Layer};
+use crate::training::layout::Recompute;
+use crate::training::recipe::{AttentionKernel, Precision, Selective};
+
+/// A layer's activations in bytes, before the choice of recomputation.
+pub struct LayerMemory {
+    input: f64,
+    everything: f64,
+    selective: f64,
+    /// The gradients that are alive together in the widest part of the backward pass.
+    backward: f64,
+}
+
+impl LayerMemory {
+    pub fn new(slice: &Slice, layer: &Layer) -> Self {
+        let (recipe, attention) = (&slice.job.recipe, &layer.attention);
+        let element = recipe.element_bytes();
+        // Transformer Engine keeps an fp8 product's input as it multiplied it; PyTorch keeps it uncast.
+        let product_input =
+            if recipe.precision == Precision::Fp8 && !recipe.cast_on_gather { 1.0 } else { element };
+        let stream = slice.stream();
+        let [queries, keys, values, output] = slice.attention_tensors(attention);
+        let qkv = (queries + keys + values) * element;
+
+        // An unfused norm keeps its input in fp32, and the normalised tensor before it is weighed.
+        let norm_input = if recipe.fused_norm { element } else { 4.0 + element };
+        let block_inputs =
+            if recipe.holds_gathered_inputs { slice.tokens * slice.hidden as f64 } else { stream };
+        let norm_outputs = 2.0 * block_inputs * product_input;
+        let norms = layer.norms as f64 * stream * norm_input
+            + if attention.qk_norm { (queries + keys) * norm_input } else { 0.0 }
+            + norm_outputs;
+        let ranks = attention.latent.map_or(0, |latent| latent.q_rank + latent.kv_rank);
+        let latents = 2.0 * slice.stream_tokens * ranks as f64 * element;
+        // Outside a fused block, attention's output is copied into the order that the projection reads.
+        let copies = if recipe.fused_pointwise { 0.0 } else { output * element };
+        let masks = if slice.job.model.dropout { 2.0 * stream } else { 0.0 };
+        let scores = slice.scores(attention) * score_bytes(slice);
+
+        let dense_width = slice.tokens * layer.mlp_width as f64 / slice.tp;
+        let (routed_width, routed_stream) =
+            layer.experts.map_or((0.0, 0.0), |experts| routed(slice, experts));
+        let width = dense_width + routed_width;
+        let before_activation = match (layer.gated, recipe.fused_pointwise) {
+            (false, _) => 1.0,
+            (true, true) => 2.0,
+            (true, false) => 3.0,
+        };
+        let mlp = width * (before_activation * element + product_input) + routed_stream * product_input;
+
+        let everything = norms + latents + qkv + copies + output * element + scores + masks + mlp;
+        let selective = match recipe.selective {
+            // The input, queries, values, attention's output, and one product of each MLP half.
+            Selective::Operators => {
+                (2.0 * stream + queries + values + output + width + routed_stream) * element
+            }
+            Selective::Modules if recipe.attention.stores_scores() => everything - scores,
+            Selective::Modules => {
+                let up_projected = if attention.latent.is_some() { qkv } else { 0.0 };
+                everything - norm_outputs - routed_width * product_input - up_projected
+            }
+        };
+        let widest = (3.0 * dense_width).max(3.0 * routed_width + routed_stream) * element;
+        Self { input: stream * element, everything, selective, backward: widest.max(qkv + 2.0 * scores) }
+    }
+
+    /// Bytes kept from the forward pass until the backward pass.
+    pub fn kept_bytes(&self, recompute: Recompute) -> f64 {
+        match recompute {
+            Recompute::None => self.everything,
+            Recompute::Selective => self.selective.min(self.everything),
+            Recompute::Full => self.input,
+        }
+    }
+
+    /// Bytes needed on top while this layer's backward pass runs.
+    pub fn working_bytes(&self, recompute: Recompute) -> f64 {
+        self.everything - self.kept_bytes(recompute) + self.backward
+    }
+}
+
+/// Bytes kept for each attention score.
+fn score_bytes(slice: &Slice) -> f64 {
+    let recipe = &slice.job.recipe;
+    let dropout = f64::from(slice.job.model.dropout);
+    match (recipe.attention, recipe.precision) {
+        (AttentionKernel::Flash1 | AttentionKernel::Flash2 | AttentionKernel::Flash3, _) => 0.0,
+        // The softmax's output; with dropout also a mask and the masked copy.
+        (_, Precision::Fp32) => 4.0 + 5.0 * dropout,
+        // The softmax's output in fp32, and the 16-bit copy that the product reads.
+        (AttentionKernel::Plain, _) => 6.0 + dropout,
+        // Korthikanti's figure. It includes dropout, which stacks with this kernel apply by default.
+        (AttentionKernel::FusedSoftmax, _) => 5.0,
+    }
+}
+
+/// Elements across the experts' width, and across the hidden width of the token copies that they read.
+fn routed(slice: &Slice, experts: Experts) -> (f64, f64) {
+    let tokens = slice.routed(experts);
+    (tokens * experts.width as f64 / slice.expert_tp, tokens * slice.hidden as f64)
+}

@@ -1,0 +1,10 @@
+//! What the parts of a model cost one GPU: from kernels and links up to layers and the model's two ends.
+
+pub mod kernels;
+mod layer_memory;
+mod layer_time;
+pub mod network;
+pub mod part;
+pub mod replicas;
+pub mod slice;
+pub mod states;

@@ -1,0 +1,105 @@
+//! The time of collectives, over the links that a group's ranks really cross.
+//!
+//! A ring moves (k − 1)/k of the data over its slowest link. NCCL runs one ring for each network card that
+//! the group has on a node, but measured runs gain less than q times from q cards, and lose more the
+//! more nodes a collective spans.
+
+use crate::arithmetic::gcd;
+use crate::training::job::Job;
+
+/// Nodes that a collective can span before it competes for the links between switches.
+const UNCONGESTED_NODES: f64 = 8.0;
+
+/// A group of ranks that communicate.
+#[derive(Clone, Copy, Debug)]
+pub struct Group {
+    size: f64,
+    /// Ranks of the group that share a scale-up domain, in its worst-placed part.
+    local: f64,
+    scale_up_bytes_s: f64,
+    /// One rank's share of the network while the whole group uses it.
+    nic_bytes_s: f64,
+    ring_bytes_s: f64,
+    /// The rate of the slowest pair of neighbours.
+    pair_bytes_s: f64,
+    message_s: f64,
+    /// A collective's fixed cost: one message for each doubling of the group.
+    latency_s: f64,
+}
+
+impl Group {
+    /// The group of `size` ranks that lie `stride` apart.
+    pub fn new(job: &Job, size: u64, stride: u64) -> Self {
+        let (gpu, constants) = (&job.gpu, &job.constants);
+        let (size, local) = (size as f64, ranks_sharing_a_domain(job, size, stride) as f64);
+        let all_links = gpu.scale_up_bytes_s * constants.scale_up_efficiency.min(1.0);
+        // Without a switch a rank has one link for each partner.
+        let one_link = if gpu.full_mesh { all_links / (gpu.scale_up_domain - 1) as f64 } else { all_links };
+        let scale_up_bytes_s = all_links.min(one_link * (local - 1.0).max(1.0));
+        let near = Self {
+            size,
+            local,
+            scale_up_bytes_s,
+            nic_bytes_s: gpu.nic_bytes_s * constants.network_efficiency.min(1.0),
+            ring_bytes_s: scale_up_bytes_s,
+            pair_bytes_s: one_link,
+            message_s: constants.message_s,
+            latency_s: if size > 1.0 { constants.message_s * libm::log2(size) } else { 0.0 },
+        };
+        if local >= size {
+            return near;
+        }
+        let nic_bytes_s = near.nic_bytes_s
+            / (1.0 + constants.congestion * libm::log2(size / local / UNCONGESTED_NODES).max(0.0));
+        let rings = libm::pow(local, constants.nic_exponent.min(1.0));
+        let ring_bytes_s = if local > 1.0 { scale_up_bytes_s.min(rings * nic_bytes_s) } else { nic_bytes_s };
+        Self { nic_bytes_s, ring_bytes_s, pair_bytes_s: near.nic_bytes_s, ..near }
+    }
+
+    /// One all-gather or reduce-scatter of a tensor that has `bytes` when whole. An all-reduce is two.
+    pub fn gather_s(&self, bytes: f64) -> f64 {
+        self.gathers_s(bytes, 1.0)
+    }
+
+    /// The same for `bytes` moved in several calls.
+    pub fn gathers_s(&self, bytes: f64, calls: f64) -> f64 {
+        if bytes == 0.0 {
+            return 0.0;
+        }
+        bytes * (self.size - 1.0) / self.size / self.ring_bytes_s + calls * self.latency_s
+    }
+
+    /// An all-to-all in which each rank deals out `bytes`.
+    pub fn all_to_all_s(&self, bytes: f64) -> f64 {
+        let near_s = (self.local - 1.0) / self.scale_up_bytes_s;
+        let far_s = (self.size - self.local) / self.nic_bytes_s;
+        bytes / self.size * near_s.max(far_s) + self.latency_s
+    }
+
+    /// The same when each token of `bytes` is wanted by `top_k` ranks at random, but crosses each link once.
+    pub fn multicast_s(&self, bytes: f64, top_k: f64) -> f64 {
+        let reached = |places: f64| 1.0 - libm::pow(1.0 - 1.0 / places, top_k);
+        let domains = self.size / self.local;
+        let near_s = (self.size - domains) * reached(self.size) / self.scale_up_bytes_s;
+        let far_s = (domains - 1.0) * reached(domains) / self.nic_bytes_s;
+        bytes * near_s.max(far_s) + self.latency_s
+    }
+
+    /// Each rank sends `bytes` to its neighbour.
+    pub fn shift_s(&self, bytes: f64) -> f64 {
+        if self.size > 1.0 { bytes / self.pair_bytes_s + self.message_s } else { 0.0 }
+    }
+}
+
+fn ranks_sharing_a_domain(job: &Job, size: u64, stride: u64) -> u64 {
+    let (domain, span) = (job.gpu.scale_up_domain, size * stride);
+    if job.gpus <= domain {
+        size
+    } else if domain > job.gpu.gpus_per_node {
+        // In a rack, schedulers place whole blocks and leave the odd nodes spare: 64 of 72 GPUs, say.
+        (1..=size.min(domain / stride)).rfind(|&ranks| size.is_multiple_of(ranks)).unwrap_or(1)
+    } else {
+        // Nodes fill in rank order, so some group is cut wherever its span and the node do not line up.
+        (gcd(span, domain) / stride).max(1)
+    }
+}

@@ -1,0 +1,131 @@
+//! One GPU's share of one micro-batch.
+
+use super::kernels::Rates;
+use super::network::Group;
+use crate::model::{Attention, Experts, Matrix, Split};
+use crate::training::job::Job;
+use crate::training::layout::Degrees;
+
+/// What tensor, context and expert parallelism leave to one GPU. It does not depend on the pipeline or on
+/// data parallelism, so the search prices it once for all of those.
+#[derive(Clone, Copy)]
+pub struct Slice<'a> {
+    pub job: &'a Job,
+    pub rates: Rates,
+    /// The width of the residual stream.
+    pub hidden: u64,
+    /// The length of a row, before context parallelism.
+    pub row_len: f64,
+    /// Whether a token sees only earlier ones.
+    pub causal: bool,
+    /// Tokens inside a tensor-parallel block.
+    pub tokens: f64,
+    /// Tokens between those blocks: fewer under sequence parallelism.
+    pub stream_tokens: f64,
+    pub tp: f64,
+    pub cp: f64,
+    pub ep: f64,
+    pub expert_tp: f64,
+    pub sequence_parallel: bool,
+    pub tp_group: Group,
+    pub cp_group: Group,
+    pub ep_group: Group,
+    pub expert_tp_group: Group,
+}
+
+impl<'a> Slice<'a> {
+    /// The language model's slice.
+    pub fn new(job: &'a Job, degrees: &Degrees) -> Self {
+        let &Degrees { tp, cp, ep, expert_tp, sequence_parallel, .. } = degrees;
+        let tokens = degrees.micro_batch as f64 * job.seq_len as f64 / cp as f64;
+        Self {
+            job,
+            rates: Rates::new(job),
+            hidden: job.model.hidden,
+            row_len: job.seq_len as f64,
+            causal: true,
+            tokens,
+            stream_tokens: if sequence_parallel { tokens / tp as f64 } else { tokens },
+            tp: tp as f64,
+            cp: cp as f64,
+            ep: ep as f64,
+            expert_tp: expert_tp as f64,
+            sequence_parallel,
+            tp_group: Group::new(job, tp, 1),
+            cp_group: Group::new(job, cp, tp),
+            ep_group: Group::new(job, ep, expert_tp),
+            expert_tp_group: Group::new(job, expert_tp, 1),
+        }
+    }
+
+    /// The slice of a vision tower `hidden` wide. Context-parallel ranks share out whole images.
+    pub fn for_images(&self, hidden: u64) -> Self {
+        let patches = self.job.image_patches as f64;
+        let tokens = self.tokens * patches / self.row_len;
+        Self {
+            hidden,
+            row_len: patches,
+            causal: false,
+            tokens,
+            stream_tokens: tokens * self.stream_tokens / self.tokens,
+            cp: 1.0,
+            cp_group: Group::new(self.job, 1, 1),
+            ..*self
+        }
+    }
+
+    /// Elements of the residual stream on this GPU.
+    pub fn stream(&self) -> f64 {
+        self.stream_tokens * self.hidden as f64
+    }
+
+    /// Query heads on this GPU.
+    pub fn heads(&self, attention: &Attention) -> f64 {
+        attention.heads as f64 / self.tp
+    }
+
+    /// Elements of the queries, keys, values and attention output on this GPU.
+    pub fn attention_tensors(&self, attention: &Attention) -> [f64; 4] {
+        // With more ranks than key heads, each rank still needs a whole one.
+        let (heads, kv_heads) = (self.heads(attention), (attention.kv_heads as f64 / self.tp).max(1.0));
+        let (key_dim, value_dim) = (attention.head_dim as f64, attention.value_dim as f64);
+        [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim]
+            .map(|width| width * self.tokens)
+    }
+
+    /// Elements of the full score matrix on this GPU.
+    pub fn scores(&self, attention: &Attention) -> f64 {
+        let image_len = attention.window.filter(|_| !self.causal).map_or(f64::MAX, |window| window as f64);
+        self.tokens * self.heads(attention) * self.row_len.min(image_len)
+    }
+
+    /// The input and output width of this GPU's part of a matrix, split `ways` ways.
+    pub fn part(matrix: Matrix, ways: f64) -> (f64, f64) {
+        let (rows, columns) = (matrix.rows as f64, matrix.columns as f64);
+        match matrix.split {
+            Split::Columns => (rows, columns / ways),
+            Split::Rows => (rows / ways, columns),
+            Split::Whole => (rows, columns),
+        }
+    }
+
+    /// Token copies that this GPU sends to experts.
+    pub fn dispatched(&self, experts: Experts) -> f64 {
+        self.stream_tokens * experts.top_k as f64
+    }
+
+    /// Token copies that the busiest GPU's experts work on.
+    pub fn routed(&self, experts: Experts) -> f64 {
+        let imbalance = if self.ep > 1.0 { self.job.recipe.expert_imbalance } else { 1.0 };
+        // Without sequence parallelism the ranks of an expert already hold the same tokens.
+        let gathered_from =
+            if self.sequence_parallel { self.expert_tp } else { (self.expert_tp / self.tp).max(1.0) };
+        self.dispatched(experts) * gathered_from * imbalance.min(self.ep)
+    }
+}
+
+/// The mean number of keys that a query attends to, in a row of `row_len` tokens.
+pub fn keys_seen(attention: &Attention, row_len: f64, causal: bool) -> f64 {
+    let window = attention.window.map_or(row_len, |window| row_len.min(window as f64));
+    if causal { window - window * window / (2.0 * row_len) } else { window }
+}

@@ -1,0 +1,171 @@
+//! The full estimate of one layout, as users see it.
+
+use serde::{Deserialize, Serialize};
+
+use super::cost::part::Parts;
+use super::cost::replicas::Replicas;
+use super::cost::slice::keys_seen;
+use super::cost::states::Sharding;
+use super::job::Job;
+use super::layout::{Degrees, Layout};
+use super::placement::{GivenCounts, Placement};
+use super::recipe::Precision;
+use super::refusal::Illegal;
+use super::request::Request;
+use super::stages::{Memory, Stages, Time};
+use crate::model::{Layer, Matrix, mlp_matrices};
+
+const HOUR_S: f64 = 3600.0;
+
+/// What turns the time of a step into the figures of a whole run.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Outlook {
+    /// The factors of a predicted time between which most measured times lie.
+    pub likely_range: (f64, f64),
+    /// Tokens to train on, if known.
+    pub tokens: Option<f64>,
+    /// The share of the run that makes progress: the rest goes to failures, checkpoints and evaluation.
+    pub goodput: f64,
+    /// The price of one GPU for an hour, if known.
+    pub price_per_gpu_hour: Option<f64>,
+}
+
+/// The memory of one GPU of a stage.
+#[derive(Clone, Copy, Debug, Serialize)]
+struct StageMemory {
+    weights_bytes: u64,
+    gradients_bytes: u64,
+    optimizer_bytes: u64,
+    activations_bytes: u64,
+    logits_bytes: u64,
+    workspace_bytes: u64,
+    reserve_bytes: u64,
+    total_bytes: u64,
+}
+
+/// A layout with its time and memory. The fields are documented on the Python class.
+#[derive(Clone, Debug, Serialize)]
+pub struct Estimate {
+    /// The layout, with every field filled in.
+    pub layout: Layout,
+    /// Seconds for one optimizer step.
+    pub step_s: f64,
+    /// Memory needed on the fullest GPU.
+    pub peak_bytes: u64,
+    /// Whether that is within the GPU's memory.
+    pub fits: bool,
+    step_range_s: (f64, f64),
+    capacity_bytes: u64,
+    tokens_per_s: f64,
+    mfu: f64,
+    micro_batches: u64,
+    time: Time,
+    memory: Vec<StageMemory>,
+    days: Option<f64>,
+    gpu_hours: Option<f64>,
+    cost: Option<f64>,
+    energy_j: Option<f64>,
+}
+
+/// The cost of one layout, before it is dressed as an [`Estimate`].
+pub(super) struct Priced {
+    pub placement: Placement,
+    pub step_s: f64,
+    pub time: Time,
+    pub memory: Vec<Memory>,
+}
+
+impl Priced {
+    pub fn new(job: &Job, degrees: &Degrees, counts: &GivenCounts) -> Self {
+        let (parts, replicas) = (Parts::new(job, degrees), Replicas::new(job, degrees));
+        let placement = Placement::new(job, degrees.pp, degrees.vpp, counts);
+        let stages = Stages::new(job, &parts, &placement, degrees);
+        let timing = stages.timing(&replicas);
+        let step_s = timing.step_s();
+        Self {
+            step_s,
+            time: timing.breakdown(step_s),
+            memory: stages.memory(&Sharding::new(degrees)).collect(),
+            placement,
+        }
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.memory.iter().map(Memory::total).max().unwrap_or(0)
+    }
+}
+
+/// Estimates the layout that a user states.
+///
+/// # Errors
+/// If the framework would not accept it.
+pub fn estimate(job: &Job, outlook: &Outlook, request: &Request) -> Result<Estimate, Illegal> {
+    Ok(Estimate::new(job, outlook, request.legal(job)?, &request.counts))
+}
+
+impl Estimate {
+    pub(super) fn new(job: &Job, outlook: &Outlook, degrees: Degrees, counts: &GivenCounts) -> Self {
+        let priced = Priced::new(job, &degrees, counts);
+        let (step_s, peak_bytes, gpus) = (priced.step_s, priced.peak_bytes(), job.gpus as f64);
+        let tokens_per_s = job.step_tokens() / step_s;
+        let run_s = outlook.tokens.map(|tokens| tokens / tokens_per_s / outlook.goodput);
+        let gpu_hours = run_s.map(|run_s| gpus * run_s / HOUR_S);
+        let fp8_peak = job.gpu.fp8_flops.filter(|_| job.recipe.precision == Precision::Fp8);
+        Self {
+            layout: priced.placement.layout(degrees),
+            step_s,
+            peak_bytes,
+            fits: peak_bytes <= job.gpu.memory_bytes,
+            step_range_s: (step_s * outlook.likely_range.0, step_s * outlook.likely_range.1),
+            capacity_bytes: job.gpu.memory_bytes,
+            tokens_per_s,
+            mfu: tokens_per_s * model_flops_per_token(job) / (gpus * fp8_peak.unwrap_or(job.gpu.peak_flops)),
+            micro_batches: degrees.micro_batches(job.global_batch),
+            time: priced.time,
+            memory: priced.memory.iter().map(StageMemory::new).collect(),
+            days: run_s.map(|run_s| run_s / (24.0 * HOUR_S)),
+            gpu_hours,
+            cost: gpu_hours.zip(outlook.price_per_gpu_hour).map(|(hours, price)| hours * price),
+            energy_j: run_s.zip(job.gpu.power_w).map(|(run_s, power_w)| gpus * power_w * run_s),
+        }
+    }
+}
+
+impl StageMemory {
+    fn new(memory: &Memory) -> Self {
+        let [weights, gradients, optimizer, activations, logits, workspace, reserve] = memory.terms();
+        Self {
+            weights_bytes: weights,
+            gradients_bytes: gradients,
+            optimizer_bytes: optimizer,
+            activations_bytes: activations,
+            logits_bytes: logits,
+            workspace_bytes: workspace,
+            reserve_bytes: reserve,
+            total_bytes: memory.total(),
+        }
+    }
+}
+
+/// The arithmetic that the model needs, forward and backward: no recomputation, padding or masked attention.
+fn model_flops_per_token(job: &Job) -> f64 {
+    let (model, seq_len) = (&job.model, job.seq_len as f64);
+    let multiplies = |layer: &Layer, hidden: u64, row_len: f64, causal: bool| {
+        let attention = &layer.attention;
+        let routed = layer.experts.map_or(0, |experts| {
+            experts.top_k
+                * mlp_matrices(hidden, experts.width, layer.gated).map(Matrix::size).iter().sum::<u64>()
+        });
+        let widths = attention.heads * (attention.head_dim + attention.value_dim);
+        (layer.matrices(hidden).map(Matrix::size).sum::<u64>() + routed) as f64
+            + widths as f64 * keys_seen(attention, row_len, causal)
+    };
+    let text = |layer: &Layer| multiplies(layer, model.hidden, seq_len, true);
+    let head = (model.vocab * model.hidden) as f64;
+    let further = text(job.last_layer()) + head + (2 * model.hidden * model.hidden) as f64;
+    let patches = job.image_patches as f64;
+    let vision = model.vision.map_or(0.0, |tower| {
+        tower.depth as f64 * multiplies(&tower.layer, tower.hidden, patches, false) * patches / seq_len
+    });
+    6.0 * (model.layers().map(text).sum::<f64>() + head + model.mtp_layers as f64 * further + vision)
+}

@@ -1,0 +1,186 @@
+//! Fitting the constants to measured runs.
+//!
+//! Levenberg–Marquardt on the constants' logarithms. Each is pulled toward a prior, so one that the runs say
+//! little about stays where physics put it. Errors count by a Cauchy loss, so a faulty run has little say.
+
+use serde::Deserialize;
+
+use super::constants::Constants;
+use super::layout::Degrees;
+use super::runs::Run;
+use crate::cancel::{Cancel, Cancelled};
+
+/// The relative error beyond which a run counts for less and less.
+const USUAL_ERROR: f64 = 0.1;
+/// A run that is known only to fit, or not to, should clear the GPU's memory by this share.
+const FIT_MARGIN: f64 = 0.02;
+/// Calling a run that fails "fitting" wastes a launch; the opposite only passes over a layout.
+const FALSE_FIT_WEIGHT: f64 = 2.0;
+const ITERATIONS: usize = 30;
+const DIFFERENCE: f64 = 1e-3;
+
+/// A run with what was measured, and how much each measurement counts.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Observation {
+    /// What ran.
+    pub run: Run,
+    /// The step time and its weight.
+    pub step_s: Option<(f64, f64)>,
+    /// The memory reading and its weight.
+    pub peak_bytes: Option<(f64, f64)>,
+    /// Whether it fitted, and the weight of that.
+    pub ran: Option<(bool, f64)>,
+}
+
+/// What is believed before any run is seen.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Prior {
+    /// The likeliest values.
+    pub centre: Constants,
+    /// The standard deviations of their logarithms.
+    pub spread: Constants,
+}
+
+/// A relative error and its weight.
+type Residual = (f64, f64);
+
+struct Problem<'a> {
+    observations: &'a mut [Observation],
+    layouts: Vec<Degrees>,
+    centre: Vec<f64>,
+    spread: Vec<f64>,
+}
+
+/// The constants that explain the observations best.
+///
+/// # Errors
+/// If cancelled.
+pub fn fit(observations: &mut [Observation], prior: &Prior, cancel: &Cancel) -> Result<Constants, Cancelled> {
+    let (centre, spread) = (prior.centre.to_vec(), prior.spread.to_vec());
+    // The unknowns are distances from the prior, in its standard deviations.
+    let mut point = vec![0.0; centre.len()];
+    let mut problem = Problem { observations, layouts: Vec::new(), centre, spread };
+    let mut damping = 1.0;
+    for _ in 0..ITERATIONS {
+        cancel.check()?;
+        problem.fill_layouts(&point);
+        let residuals = problem.residuals(&point);
+        let (curvature, gradient) = problem.normal_equations(&point, &residuals);
+        let before = loss(&point, &residuals);
+        let improved = (0..12).find_map(|_| {
+            let step = solve(&curvature, &gradient, damping);
+            let next: Vec<f64> = point.iter().zip(step).map(|(at, step)| at - step).collect();
+            let after = loss(&next, &problem.residuals(&next));
+            damping *= if after < before { 0.3 } else { 5.0 };
+            (after < before).then_some((next, after))
+        });
+        let Some((next, after)) = improved else { break };
+        point = next;
+        if before - after < 1e-5 * before {
+            break;
+        }
+    }
+    Ok(problem.constants(&point))
+}
+
+impl Problem<'_> {
+    fn constants(&self, point: &[f64]) -> Constants {
+        let value = |i: usize| self.centre[i] * libm::exp(self.spread[i] * point[i]);
+        Constants::from_slice(&(0..point.len()).map(value).collect::<Vec<_>>())
+    }
+
+    /// What a log leaves blank depends on the constants. It is held still within a step, to keep that smooth.
+    fn fill_layouts(&mut self, point: &[f64]) {
+        let constants = self.constants(point);
+        let fill = |observation: &mut Observation| {
+            observation.run.job.constants = constants;
+            observation.run.degrees()
+        };
+        self.layouts = self.observations.iter_mut().map(fill).collect();
+    }
+
+    fn residuals(&mut self, point: &[f64]) -> Vec<Residual> {
+        let constants = self.constants(point);
+        let mut residuals = Vec::new();
+        for (observation, &degrees) in self.observations.iter_mut().zip(&self.layouts) {
+            observation.run.job.constants = constants;
+            let predicted = observation.run.predict_as(degrees);
+            let against = |predicted: f64| {
+                move |(measured, weight): (f64, f64)| (libm::log(predicted / measured), weight)
+            };
+            residuals.extend(observation.step_s.map(against(predicted.step_s)));
+            residuals.extend(observation.peak_bytes.map(against(predicted.peak_bytes)));
+            let over = libm::log(predicted.needed_bytes as f64 / observation.run.job.gpu.memory_bytes as f64);
+            residuals.extend(observation.ran.map(|(ran, weight)| {
+                if ran {
+                    ((over + FIT_MARGIN).max(0.0), weight)
+                } else {
+                    ((over - FIT_MARGIN).min(0.0), weight * FALSE_FIT_WEIGHT)
+                }
+            }));
+        }
+        residuals
+    }
+
+    /// The curvature and gradient of the loss, with the Cauchy loss taken as reweighted squares.
+    fn normal_equations(&mut self, point: &[f64], residuals: &[Residual]) -> (Vec<Vec<f64>>, Vec<f64>) {
+        let slopes: Vec<Vec<f64>> = (0..point.len())
+            .map(|i| {
+                let mut moved = point.to_vec();
+                moved[i] += DIFFERENCE;
+                self.residuals(&moved)
+                    .iter()
+                    .zip(residuals)
+                    .map(|(to, from)| (to.0 - from.0) / DIFFERENCE)
+                    .collect()
+            })
+            .collect();
+        let errors: Vec<f64> = residuals.iter().map(|residual| residual.0).collect();
+        let weights: Vec<f64> = residuals
+            .iter()
+            .map(|(error, weight)| weight / (USUAL_ERROR * USUAL_ERROR + error * error))
+            .collect();
+        let dot = |a: &[f64], b: &[f64]| {
+            a.iter().zip(b).zip(&weights).map(|((a, b), weight)| a * b * weight).sum::<f64>()
+        };
+        let row =
+            |i: usize| (0..point.len()).map(|j| dot(&slopes[i], &slopes[j]) + f64::from(i == j)).collect();
+        (
+            (0..point.len()).map(row).collect(),
+            slopes.iter().zip(point).map(|(slope, at)| dot(slope, &errors) + at).collect(),
+        )
+    }
+}
+
+fn loss(point: &[f64], residuals: &[Residual]) -> f64 {
+    let cauchy =
+        |(error, weight): &Residual| weight * libm::log1p(error * error / (USUAL_ERROR * USUAL_ERROR));
+    residuals.iter().map(cauchy).sum::<f64>() + point.iter().map(|at| at * at).sum::<f64>()
+}
+
+/// Solves (matrix + damping × I) x = right by elimination. The matrix is positive definite, so no pivot is small.
+fn solve(matrix: &[Vec<f64>], right: &[f64], damping: f64) -> Vec<f64> {
+    let size = right.len();
+    let mut rows: Vec<Vec<f64>> =
+        matrix.iter().zip(right).map(|(row, &right)| [row.as_slice(), &[right]].concat()).collect();
+    for (i, row) in rows.iter_mut().enumerate() {
+        row[i] += damping;
+    }
+    for i in 0..size {
+        let pivot = rows[i].clone();
+        for row in rows.iter_mut().enumerate().filter_map(|(j, row)| (j != i).then_some(row)) {
+            let factor = row[i] / pivot[i];
+            row.iter_mut().zip(&pivot).for_each(|(value, pivot)| *value -= factor * pivot);
+        }
+    }
+    rows.iter().enumerate().map(|(i, row)| row[size] / row[i]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn solve_inverts_a_damped_system() {
+        let solution = super::solve(&[vec![3.0, 1.0], vec![1.0, 2.0]], &[6.0, 7.0], 1.0);
+        assert!((solution[0] - 1.0).abs() < 1e-12 && (solution[1] - 2.0).abs() < 1e-12, "{solution:?}");
+    }
+}

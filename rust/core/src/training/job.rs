@@ -1,0 +1,59 @@
+//! Everything about a training run except its layout.
+
+use serde::Deserialize;
+
+use super::constants::Constants;
+use super::recipe::Recipe;
+use super::rules::Rules;
+use crate::hardware::Gpu;
+use crate::model::{Experts, Layer, Model};
+
+/// A model, a cluster, a batch and the software. Every size is positive and bounded by the caller.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Job {
+    /// What is trained.
+    pub model: Model,
+    /// The type of every GPU.
+    pub gpu: Gpu,
+    /// How many there are.
+    pub gpus: u64,
+    /// Tokens in a row.
+    pub seq_len: u64,
+    /// Rows in a step.
+    pub global_batch: u64,
+    /// Patches that the vision tower encodes for each row.
+    pub image_patches: u64,
+    /// How the framework runs a step.
+    pub recipe: Recipe,
+    /// What the framework accepts.
+    pub rules: Rules,
+    /// The calibration.
+    pub constants: Constants,
+}
+
+impl Job {
+    /// The number of layers, without multi-token prediction.
+    pub fn layers(&self) -> u64 {
+        self.model.layer_order.len() as u64
+    }
+
+    /// The routed experts of each kind of layer that has any.
+    pub fn experts(&self) -> impl Iterator<Item = Experts> {
+        self.model.layer_kinds.iter().filter_map(|layer| layer.experts)
+    }
+
+    /// Whether any layer has routed experts.
+    pub fn has_experts(&self) -> bool {
+        self.experts().next().is_some()
+    }
+
+    /// The layer that multi-token prediction repeats.
+    pub fn last_layer(&self) -> &Layer {
+        &self.model.layer_kinds[self.model.layer_order[self.model.layer_order.len() - 1]]
+    }
+
+    /// Tokens in a step.
+    pub fn step_tokens(&self) -> f64 {
+        self.global_batch as f64 * self.seq_len as f64
+    }
+}

@@ -1,0 +1,21 @@
+//! Which parallel layout trains a model fastest on a cluster, and does it fit?
+//!
+//! One chain of functions prices a layout, for the search, a single estimate and a logged run alike:
+//! `cost` gives each part of the model on one GPU, `placement` lays the parts over a pipeline's slots,
+//! `stages` adds them up, and `schedule` runs the step.
+
+pub mod constants;
+mod cost;
+pub mod estimate;
+pub mod fit;
+pub mod job;
+pub mod layout;
+mod placement;
+pub mod recipe;
+pub mod refusal;
+pub mod request;
+mod rules;
+pub mod runs;
+mod schedule;
+pub mod search;
+mod stages;

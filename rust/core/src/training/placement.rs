@@ -1,0 +1,219 @@
+//! Which layers each slot of a pipeline holds, and which of them are recomputed.
+
+use serde::Deserialize;
+
+use super::job::Job;
+use super::layout::{Degrees, Layout, Recompute, SlotCounts};
+use super::refusal::Illegal;
+use super::rules::{RecomputeCounts, StageSplit};
+
+/// The matrices that a user fixed.
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct GivenCounts {
+    /// Layers in each slot.
+    pub layer_counts: Option<SlotCounts>,
+    /// Fully recomputed layers in each slot.
+    pub recompute_counts: Option<SlotCounts>,
+}
+
+/// The layers of one kind in one slot.
+#[derive(Clone, Copy, Debug)]
+pub struct Share {
+    pub slot: usize,
+    pub kind: usize,
+    pub layers: f64,
+    /// Whether they are among the slot's first layers, which full recomputation applies to.
+    pub first: bool,
+}
+
+/// The layers of every slot, in model order.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    stages: usize,
+    counts: Vec<u64>,
+    recomputable: Vec<u64>,
+    pub shares: Vec<Share>,
+}
+
+impl GivenCounts {
+    /// The stages and chunks that the matrices imply.
+    pub fn shape(&self) -> Option<(u64, u64)> {
+        let matrix = self.layer_counts.as_ref().or(self.recompute_counts.as_ref())?;
+        Some((matrix.first().map_or(0, Vec::len) as u64, matrix.len() as u64))
+    }
+
+    /// Whether any layer is marked for recomputation.
+    pub fn recomputes(&self) -> Option<bool> {
+        self.recompute_counts.as_ref().map(|matrix| matrix.iter().flatten().any(|&count| count > 0))
+    }
+
+    /// Checks the matrices against a layout, the model and the framework.
+    ///
+    /// # Errors
+    /// Names the matrix and what is wrong with it.
+    pub fn check(&self, job: &Job, degrees: &Degrees) -> Result<(), Illegal> {
+        let &Degrees { pp, vpp, .. } = degrees;
+        let refuse = |text: String| Err(Illegal(text));
+        for (name, matrix) in
+            [("layer_counts", &self.layer_counts), ("recompute_counts", &self.recompute_counts)]
+        {
+            if matrix
+                .as_ref()
+                .is_some_and(|rows| rows.len() as u64 != vpp || rows.iter().any(|row| row.len() as u64 != pp))
+            {
+                return refuse(format!("{name} must be [chunk][stage]: vpp={vpp} rows of pp={pp} counts"));
+            }
+        }
+        let usual = usual_counts(job, pp, vpp);
+        let counts = self.layer_counts.as_ref().map_or_else(|| usual.clone(), |rows| rows.concat());
+        let placed: u64 = counts.iter().sum();
+        if placed != job.layers() {
+            return refuse(format!(
+                "layer_counts places {placed} layers, but the model has {}",
+                job.layers()
+            ));
+        }
+        match job.rules.stage_split {
+            StageSplit::BySize if counts != usual => {
+                return refuse(format!(
+                    "the framework splits the layers itself, as {usual:?}; leave layer_counts out"
+                ));
+            }
+            StageSplit::EmptyEnds if counts.iter().skip(1).rev().skip(1).any(|&count| count == 0) => {
+                return refuse(
+                    "layer_counts has an empty slot; the framework allows that only first and last".into(),
+                );
+            }
+            _ => {}
+        }
+        let Some(recomputed) = self.recompute_counts.as_ref().map(|rows| rows.concat()) else {
+            return Ok(());
+        };
+        if let Some((wanted, held)) = recomputed.iter().zip(&counts).find(|(wanted, held)| wanted > held) {
+            return refuse(format!("recompute_counts asks for {wanted} layers of a slot that holds {held}"));
+        }
+        let most = recomputed.iter().copied().max().unwrap_or(0);
+        if (most > 0) != (degrees.recompute == Recompute::Full) {
+            let recompute = degrees.recompute.name();
+            return refuse(format!(
+                "recompute_counts must be above zero exactly when recompute is full, and it is {recompute}"
+            ));
+        }
+        match job.rules.recompute_counts {
+            RecomputeCounts::AllOrNone if most > 0 && recomputed != counts => refuse(
+                "the framework recomputes all layers or none, so recompute_counts cannot name some".into(),
+            ),
+            RecomputeCounts::OneCount
+                if recomputed.iter().zip(&counts).any(|(&k, &held)| k != most.min(held)) =>
+            {
+                refuse(format!(
+                    "the framework recomputes the same number of layers in every slot, not {recomputed:?}"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Placement {
+    /// The given counts, which have been checked, or else the usual ones.
+    pub fn new(job: &Job, stages: u64, chunks: u64, given: &GivenCounts) -> Self {
+        let counts = given
+            .layer_counts
+            .as_ref()
+            .map_or_else(|| usual_counts(job, stages, chunks), |rows| rows.concat());
+        let recomputable =
+            given.recompute_counts.as_ref().map_or_else(|| counts.clone(), |rows| rows.concat());
+        let mut kinds = job.model.layer_order.iter();
+        let mut shares: Vec<Share> = Vec::with_capacity(counts.len());
+        for (slot, (&count, &recomputed)) in counts.iter().zip(&recomputable).enumerate() {
+            let start = shares.len();
+            for (index, &kind) in (0..count).zip(&mut kinds) {
+                let first = index < recomputed;
+                match shares[start..].iter_mut().find(|share| share.kind == kind && share.first == first) {
+                    Some(share) => share.layers += 1.0,
+                    None => shares.push(Share { slot, kind, layers: 1.0, first }),
+                }
+            }
+        }
+        Self { stages: stages as usize, counts, recomputable, shares }
+    }
+
+    pub fn slots(&self) -> usize {
+        self.counts.len()
+    }
+
+    /// The complete layout.
+    pub fn layout(&self, degrees: Degrees) -> Layout {
+        let rows = |flat: &[u64]| flat.chunks(self.stages).map(<[u64]>::to_vec).collect();
+        let none = vec![0; self.slots()];
+        let recomputed = if degrees.recompute == Recompute::Full { &self.recomputable } else { &none };
+        Layout { degrees, layer_counts: rows(&self.counts), recompute_counts: rows(recomputed) }
+    }
+}
+
+fn usual_counts(job: &Job, stages: u64, chunks: u64) -> Vec<u64> {
+    if job.rules.stage_split == StageSplit::BySize && chunks == 1 {
+        counts_by_size(job, stages)
+    } else {
+        even_counts(job.layers(), stages, chunks)
+    }
+}
+
+/// As even as whole layers allow. The last stage is spared first, since it has the head; then the early ones,
+/// which hold most activations. Short slots share a chunk where they can, so that the stages keep in step.
+fn even_counts(layers: u64, stages: u64, chunks: u64) -> Vec<u64> {
+    let slots = stages * chunks;
+    let mut counts = vec![layers.div_ceil(slots); slots as usize];
+    for short in 0..layers.next_multiple_of(slots) - layers {
+        let (turn, place) = (short / stages, short % stages);
+        let slot = if place == 0 {
+            (turn + chunks - 1) % chunks * stages + stages - 1
+        } else {
+            turn * stages + place - 1
+        };
+        counts[slot as usize] -= 1;
+    }
+    counts
+}
+
+/// nanotron's split: a stage ends with the layer that takes it past its share of the weights.
+fn counts_by_size(job: &Job, stages: u64) -> Vec<u64> {
+    let model = &job.model;
+    let sizes = || model.layers().map(|layer| layer.parameters(model.hidden).1 as f64);
+    let share = (sizes().sum::<f64>() + (model.vocab * model.hidden) as f64) / stages as f64;
+    let mut counts = vec![0; stages as usize];
+    let (mut stage, mut passed) = (0, 0.0);
+    for size in sizes() {
+        counts[stage] += 1;
+        passed += size;
+        if passed > share * (stage + 1) as f64 && stage + 1 < counts.len() {
+            stage += 1;
+        }
+    }
+    counts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::even_counts;
+
+    #[test]
+    fn even_counts_place_every_layer_and_balance_slots_and_stages() {
+        for layers in 1..130 {
+            for (stages, chunks) in (1..=16).flat_map(|stages| (1..=8).map(move |chunks| (stages, chunks))) {
+                let counts = even_counts(layers, stages, chunks);
+                let totals: Vec<u64> =
+                    (0..stages as usize).map(|i| counts[i..].iter().step_by(stages as usize).sum()).collect();
+                let spread = |values: &[u64]| values.iter().max().unwrap() - values.iter().min().unwrap();
+                assert_eq!(counts.iter().sum::<u64>(), layers);
+                assert!(spread(&counts) <= 1 && spread(&totals) <= 1, "{counts:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_ends_are_spared_first() {
+        assert_eq!(even_counts(14, 4, 2), [1, 2, 2, 2, 2, 2, 2, 1]);
+    }
+}

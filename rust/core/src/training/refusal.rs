@@ -1,0 +1,135 @@
+//! The rules that can refuse a layout, and their words.
+
+use super::job::Job;
+use super::layout::Degrees;
+
+macro_rules! rules {
+    ($($variant:ident $name:literal $statement:literal,)*) => {
+        /// A reason to refuse a layout. Later ones are checked later.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        pub enum Rule { $(#[doc = $statement] $variant),* }
+
+        impl Rule {
+            /// Its name in a plan.
+            pub fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name),* }
+            }
+
+            /// What it asks for.
+            pub fn statement(self) -> &'static str {
+                match self { $(Self::$variant => $statement),* }
+            }
+        }
+    };
+}
+
+rules! {
+    GpuCount "gpu-count" "`dp` x `tp` x `cp` x `pp` must equal the number of GPUs",
+    NoTensor "no-tensor-parallel" "the framework has no tensor parallelism",
+    NoContext "no-context-parallel" "the framework has no context parallelism",
+    NoPipeline "no-pipeline" "the framework has no pipeline parallelism",
+    Heads "heads" "`tp` must divide the attention heads",
+    KvHeads "kv-heads" "`tp` must divide the key heads, or be a multiple where the framework copies them",
+    MlpWidth "mlp-width" "`tp` must divide the MLP width",
+    ContextLength "context-length" "2 x `cp` must divide the sequence length",
+    ContextKernel "context-kernel" "context parallelism needs a flash attention kernel",
+    TiedPipeline "tied-pipeline" "the framework cannot split tied embeddings over a pipeline",
+    Slots "slots" "`pp` x `vpp` must not exceed the number of layers",
+    Batch "batch" "`dp` x `micro_batch` must divide the global batch",
+    NoSequence "no-sequence-parallel" "the framework has no sequence parallelism",
+    SequenceNeedsTensor "sequence-needs-tp" "sequence parallelism needs `tp` above 1",
+    SequenceLength "sequence-length" "with sequence parallelism `tp` (times 2 x `cp`, if used) must divide the sequence length",
+    ExpertsNeedSequence "experts-need-sequence" "experts with `tp` above 1 need sequence parallelism",
+    NoExperts "no-experts" "`ep` and `expert_tp` must be 1 for a model without experts",
+    NoExpertParallel "no-expert-parallel" "the framework has no expert parallelism",
+    FixedExpertTensor "fixed-expert-tp" "in this framework `expert_tp` is `tp` when `ep` is 1, and otherwise 1",
+    ExpertCount "expert-count" "`ep` must divide the number of experts",
+    ExpertWidth "expert-width" "`expert_tp` must divide the experts' width",
+    ExpertMesh "expert-mesh" "`ep` x `expert_tp` must divide the GPUs of a stage",
+    ZeroStage "zero-stage" "the framework does not have this ZeRO stage",
+    ZeroPipeline "zero-pipeline" "the framework cannot use this ZeRO stage with a pipeline",
+    ZeroExperts "zero-experts" "the framework cannot use this ZeRO stage with expert parallelism",
+    ZeroTensor "zero-tensor" "the framework cannot use this ZeRO stage with `tp` or `cp` on this GPU",
+    ShardGroup "shard-group" "`dp_shard` must be 1 without ZeRO and `dp` with it, or divide `dp` where the framework has hybrid sharding",
+    ExpertShards "expert-shards" "`ep` must divide `dp_shard` x `cp` x `tp`",
+    FewMicroBatches "few-micro-batches" "the framework's pipeline needs a micro-batch for each stage",
+    ScheduleChunks "schedule-chunks" "`vpp` above 1 goes with the interleaved schedule, and only with it",
+    ScheduleNeedsPipeline "schedule-needs-pp" "`vpp` and schedules need `pp` above 1",
+    NoSchedule "no-schedule" "the framework does not have this schedule",
+    InterleavingOverlap "interleaving-overlap" "interleaving on two stages needs overlapped communication",
+    Rounds "rounds" "interleaving needs the micro-batches of a step to form whole rounds of the stages",
+    NoRecompute "no-recompute" "the framework does not have this kind of recomputation",
+}
+
+/// A layout that cannot run. The text is one line that names the cause and the values.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Illegal(pub String);
+
+impl Rule {
+    /// The rule's words for a reader of plain text.
+    pub fn plain_statement(self) -> String {
+        self.statement().replace('`', "")
+    }
+
+    /// The rule, with the values that break it.
+    pub fn broken_by(self, job: &Job, degrees: &Degrees) -> Illegal {
+        Illegal(format!("{} ({}; rule {})", self.plain_statement(), self.values(job, degrees), self.name()))
+    }
+
+    fn values(self, job: &Job, degrees: &Degrees) -> String {
+        let &Degrees { tp, cp, pp, dp, ep, expert_tp, micro_batch, vpp, zero, dp_shard, .. } = degrees;
+        let Job { gpus, seq_len, global_batch, .. } = job;
+        let of_layers = |size: fn(&crate::model::Layer) -> u64| {
+            let layers =
+                job.model.layer_kinds.iter().chain(job.model.vision.as_ref().map(|tower| &tower.layer));
+            let mut sizes: Vec<u64> = layers.map(size).filter(|&size| size > 0).collect();
+            sizes.sort_unstable();
+            sizes.dedup();
+            sizes.iter().map(u64::to_string).collect::<Vec<_>>().join(" and ")
+        };
+        let schedule = degrees.schedule.name();
+        match self {
+            Self::GpuCount => format!("dp={dp}, tp={tp}, cp={cp}, pp={pp} on {gpus} GPUs"),
+            Self::NoTensor | Self::NoSequence | Self::SequenceNeedsTensor | Self::ExpertsNeedSequence => {
+                format!("tp={tp}")
+            }
+            Self::NoContext | Self::ContextKernel => format!("cp={cp}"),
+            Self::NoPipeline | Self::TiedPipeline | Self::InterleavingOverlap => format!("pp={pp}"),
+            Self::Heads => format!("tp={tp}, {} heads", of_layers(|layer| layer.attention.heads)),
+            Self::KvHeads => format!("tp={tp}, {} key heads", of_layers(|layer| layer.attention.kv_heads)),
+            Self::MlpWidth => format!("tp={tp}, width {}", of_layers(|layer| layer.mlp_width)),
+            Self::ContextLength | Self::SequenceLength => format!("tp={tp}, cp={cp}, seq_len={seq_len}"),
+            Self::Slots => format!("pp={pp}, vpp={vpp}, {} layers", job.layers()),
+            Self::Batch => format!("dp={dp}, micro_batch={micro_batch}, global_batch={global_batch}"),
+            Self::NoExperts | Self::NoExpertParallel | Self::FixedExpertTensor => {
+                format!("ep={ep}, expert_tp={expert_tp}, tp={tp}")
+            }
+            Self::ExpertCount => {
+                format!("ep={ep}, {} experts", of_layers(|layer| layer.experts.map_or(0, |e| e.count)))
+            }
+            Self::ExpertWidth => {
+                format!(
+                    "expert_tp={expert_tp}, width {}",
+                    of_layers(|layer| layer.experts.map_or(0, |e| e.width))
+                )
+            }
+            Self::ExpertMesh => {
+                format!("ep={ep}, expert_tp={expert_tp}, {} GPUs a stage", degrees.stage_gpus())
+            }
+            Self::ZeroStage => format!("zero={zero}, it has {:?}", job.rules.zero),
+            Self::ZeroPipeline => format!("zero={zero}, pp={pp}"),
+            Self::ZeroExperts => format!("zero={zero}, ep={ep}"),
+            Self::ZeroTensor => format!("zero={zero}, tp={tp}, cp={cp}"),
+            Self::ShardGroup => format!("zero={zero}, dp_shard={dp_shard}, dp={dp}"),
+            Self::ExpertShards => format!("ep={ep}, dp_shard={dp_shard}, cp={cp}, tp={tp}"),
+            Self::FewMicroBatches | Self::Rounds => {
+                format!("{} micro-batches, pp={pp}", degrees.micro_batches(*global_batch))
+            }
+            Self::ScheduleChunks | Self::ScheduleNeedsPipeline | Self::NoSchedule => {
+                format!("schedule={schedule}, pp={pp}, vpp={vpp}")
+            }
+            Self::NoRecompute => format!("recompute={}", degrees.recompute.name()),
+        }
+    }
+}

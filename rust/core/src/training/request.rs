@@ -1,0 +1,73 @@
+//! A layout with fields left out, and what the framework would put there.
+
+use serde::Deserialize;
+
+use super::job::Job;
+use super::layout::{Degrees, Recompute, Schedule};
+use super::placement::GivenCounts;
+use super::refusal::{Illegal, Rule};
+use super::rules;
+
+/// A layout as a user states it. The fields are those of [`Degrees`].
+#[derive(Clone, Debug, Default, Deserialize)]
+#[expect(missing_docs, reason = "documented on Degrees")]
+pub struct Request {
+    pub tp: Option<u64>,
+    pub cp: Option<u64>,
+    pub pp: Option<u64>,
+    pub dp: Option<u64>,
+    pub ep: Option<u64>,
+    pub expert_tp: Option<u64>,
+    pub micro_batch: Option<u64>,
+    pub vpp: Option<u64>,
+    pub schedule: Option<Schedule>,
+    pub zero: Option<u64>,
+    pub dp_shard: Option<u64>,
+    pub sequence_parallel: Option<bool>,
+    pub recompute: Option<Recompute>,
+    #[serde(flatten)]
+    pub counts: GivenCounts,
+}
+
+impl Request {
+    /// Fills in what was left out. The result may break the rules.
+    pub fn filled(&self, job: &Job) -> Degrees {
+        let (stages, chunks) = self.counts.shape().unwrap_or((1, 1));
+        let (tp, cp) = (self.tp.unwrap_or(1), self.cp.unwrap_or(1));
+        let (pp, vpp) = (self.pp.unwrap_or(stages), self.vpp.unwrap_or(chunks));
+        let recomputes = self.counts.recomputes().unwrap_or(false);
+        let mut degrees = Degrees {
+            tp,
+            cp,
+            pp,
+            vpp,
+            dp: self.dp.unwrap_or((job.gpus / tp / cp / pp).max(1)),
+            ep: self.ep.unwrap_or(1),
+            micro_batch: self.micro_batch.unwrap_or(1),
+            schedule: self.schedule.unwrap_or(Schedule::usual(vpp)),
+            zero: self.zero.unwrap_or(job.rules.zero[0]),
+            sequence_parallel: true,
+            recompute: self.recompute.unwrap_or(if recomputes { Recompute::Full } else { Recompute::None }),
+            ..Degrees::SINGLE
+        };
+        degrees.sequence_parallel = self.sequence_parallel.unwrap_or(rules::sequence(job, &degrees).is_ok());
+        degrees.expert_tp = self.expert_tp.unwrap_or(rules::usual_expert_tp(job, &degrees));
+        degrees.dp_shard = self.dp_shard.unwrap_or(rules::usual_dp_shard(&degrees));
+        degrees
+    }
+
+    /// Fills in what was left out, and checks the result.
+    ///
+    /// # Errors
+    /// Names the first rule that the layout breaks.
+    pub fn legal(&self, job: &Job) -> Result<Degrees, Illegal> {
+        let degrees = self.filled(job);
+        rules::check(job, &degrees).map_err(|rule| rule.broken_by(job, &degrees))?;
+        // A slot is left empty only when the user says so.
+        if self.counts.layer_counts.is_none() && degrees.pp * degrees.vpp > job.layers() {
+            return Err(Rule::Slots.broken_by(job, &degrees));
+        }
+        self.counts.check(job, &degrees)?;
+        Ok(degrees)
+    }
+}

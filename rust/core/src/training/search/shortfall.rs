@@ -1,0 +1,86 @@
+//! The fewest GPUs on which a job fits.
+//!
+//! More GPUs are not always better (a prime count may have no legal mesh), so counts are tried in order.
+
+use super::goals::AnyFit;
+use super::space::{Choices, MOST_STAGES, allows};
+use super::walk::Walk;
+use crate::arithmetic::divisors;
+use crate::cancel::{Cancel, Cancelled};
+use crate::training::job::Job;
+
+const MOST_GPUS: u64 = 1_000_000;
+/// Bounds a hopeless search to a second or two.
+const MOST_WORK: u64 = 500_000;
+/// No recipe trains with less for a parameter: an fp32 weight, a 16-bit gradient and two moments.
+const LEAST_STATE_BYTES: u64 = 14;
+
+/// Cluster sizes that would do.
+#[derive(Clone, Copy, Debug, Default, serde::Serialize)]
+pub struct Remedy {
+    /// The fewest GPUs on which some allowed layout fits.
+    pub fewest_gpus: Option<u64>,
+    /// The same among whole nodes.
+    pub fewest_in_whole_nodes: Option<u64>,
+    /// The largest count that was tried.
+    pub tried_up_to: u64,
+}
+
+pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, Cancelled> {
+    let least = job.model.counts().total * LEAST_STATE_BYTES / job.gpu.memory_bytes;
+    let mut resized = job.clone();
+    let (mut remedy, mut work) = (Remedy::default(), 0);
+    for gpus in reachable_counts(job, choices).filter(|&gpus| gpus >= least) {
+        let whole_nodes = gpus.is_multiple_of(job.gpu.gpus_per_node);
+        if remedy.fewest_gpus.is_some() && !whole_nodes {
+            continue;
+        }
+        resized.gpus = gpus;
+        let walk = Walk::run(
+            &resized,
+            choices,
+            AnyFit { capacity_bytes: job.gpu.memory_bytes, found: false },
+            cancel,
+        )?;
+        work += walk.work;
+        remedy.tried_up_to = gpus;
+        if walk.goal.found {
+            remedy.fewest_gpus.get_or_insert(gpus);
+            remedy.fewest_in_whole_nodes = whole_nodes.then_some(gpus);
+        }
+        if remedy.fewest_in_whole_nodes.is_some() || work > MOST_WORK {
+            return Ok(remedy);
+        }
+    }
+    Ok(Remedy { tried_up_to: MOST_GPUS, ..remedy })
+}
+
+/// Ascending: every product of a `tp`, `cp`, `pp` and `dp` that could each be legal.
+fn reachable_counts(job: &Job, choices: &Choices) -> impl Iterator<Item = u64> + use<> {
+    let rules = &job.rules;
+    let factors = [
+        (&choices.tp, rules.tensor, divisors(job.last_layer().attention.heads)),
+        (&choices.cp, rules.context, divisors(job.seq_len)),
+        (
+            &choices.pp,
+            !rules.schedules.is_empty(),
+            choices.pp.clone().unwrap_or((1..=job.layers().min(MOST_STAGES)).collect()),
+        ),
+        (&choices.dp, true, divisors(job.global_batch)),
+    ];
+    let mut counts = vec![1];
+    for (chosen, supported, values) in factors {
+        let mut reached = vec![false; MOST_GPUS as usize + 1];
+        for value in
+            values.into_iter().filter(|&value| allows(chosen.as_ref(), value) && (supported || value == 1))
+        {
+            for product in
+                counts.iter().map(|count| count * value).take_while(|&product| product <= MOST_GPUS)
+            {
+                reached[product as usize] = true;
+            }
+        }
+        counts = (1..=MOST_GPUS).filter(|&count| reached[count as usize]).collect();
+    }
+    counts.into_iter()
+}

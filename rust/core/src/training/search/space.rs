@@ -1,0 +1,283 @@
+//! The grid of layouts, axis by axis, and a count of those that each rule refuses.
+//!
+//! The grid holds every way to factor the GPUs into a mesh. Under a mesh the other axes are independent,
+//! so its layouts can be counted by multiplying, without visiting them.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use crate::arithmetic::divisors;
+use crate::training::job::Job;
+use crate::training::layout::{Degrees, Recompute, Schedule};
+use crate::training::placement::GivenCounts;
+use crate::training::refusal::Rule;
+use crate::training::rules::{self, Verdict};
+
+/// The most stages, and the most chunks, that a layout may have.
+pub const MOST_STAGES: u64 = 512;
+
+/// The values that a user allows for each field of [`Degrees`]; `None` allows all.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[expect(missing_docs, reason = "documented on Degrees")]
+pub struct Choices {
+    pub tp: Option<Vec<u64>>,
+    pub cp: Option<Vec<u64>>,
+    pub pp: Option<Vec<u64>>,
+    pub dp: Option<Vec<u64>>,
+    pub ep: Option<Vec<u64>>,
+    pub expert_tp: Option<Vec<u64>>,
+    pub micro_batch: Option<Vec<u64>>,
+    pub vpp: Option<Vec<u64>>,
+    pub schedule: Option<Vec<Schedule>>,
+    pub zero: Option<Vec<u64>>,
+    pub dp_shard: Option<Vec<u64>>,
+    pub sequence_parallel: Option<Vec<bool>>,
+    pub recompute: Option<Vec<Recompute>>,
+    #[serde(flatten)]
+    pub counts: GivenCounts,
+}
+
+pub fn allows(chosen: Option<&Vec<u64>>, value: u64) -> bool {
+    chosen.is_none_or(|values| values.contains(&value))
+}
+
+fn chosen_or<T: Clone>(chosen: Option<&Vec<T>>, all: impl FnOnce() -> Vec<T>) -> Vec<T> {
+    chosen.cloned().unwrap_or_else(all)
+}
+
+/// How many layouts each rule refused, and the first of them.
+pub type Refusals = BTreeMap<Rule, (u128, Degrees)>;
+
+/// The values of one axis that pass its rules, and the count of those that do not.
+pub struct Axis<T> {
+    pub legal: Vec<T>,
+    refused: Refusals,
+}
+
+impl<T> Axis<T> {
+    fn new() -> Self {
+        Self { legal: Vec::new(), refused: Refusals::new() }
+    }
+
+    fn refuse(&mut self, rule: Rule, layouts: usize, example: Degrees) {
+        self.refused.entry(rule).or_insert((0, example)).0 += layouts as u128;
+    }
+
+    fn sift(values: impl IntoIterator<Item = T>, judge: impl Fn(&T) -> (Degrees, Verdict)) -> Self {
+        let mut axis = Self::new();
+        for value in values {
+            match judge(&value) {
+                (_, Ok(())) => axis.legal.push(value),
+                (degrees, Err(rule)) => axis.refuse(rule, 1, degrees),
+            }
+        }
+        axis
+    }
+}
+
+/// An (`ep`, `expert_tp`), with each (`zero`, `dp_shard`) that is legal beside it.
+type Spread = ((u64, u64), Vec<(u64, u64)>);
+/// A `micro_batch`, with each (`vpp`, `schedule`) that is legal beside it.
+type Batch = (u64, Vec<(u64, Schedule)>);
+
+/// A mesh with its axes.
+pub struct Mesh {
+    pub degrees: Degrees,
+    pub sequence: Axis<bool>,
+    pub experts: Axis<Spread>,
+    pub batches: Axis<Batch>,
+    pub recompute: Axis<Recompute>,
+}
+
+/// The grid of one job.
+pub struct Space<'a> {
+    job: &'a Job,
+    choices: &'a Choices,
+    gpu_divisors: Vec<u64>,
+    batch_divisors: Vec<u64>,
+}
+
+impl<'a> Space<'a> {
+    pub fn new(job: &'a Job, choices: &'a Choices) -> Self {
+        Self { job, choices, gpu_divisors: divisors(job.gpus), batch_divisors: divisors(job.global_batch) }
+    }
+
+    fn dividing(&self, gpus: u64) -> impl Iterator<Item = u64> {
+        self.gpu_divisors.iter().copied().filter(move |&divisor| gpus.is_multiple_of(divisor))
+    }
+
+    /// Every mesh that the user allows, in columns of equal `tp` and `cp`, narrowest first.
+    pub fn columns(&self) -> Vec<Vec<Degrees>> {
+        let (choices, gpus) = (self.choices, self.job.gpus);
+        let mut columns = Vec::new();
+        for width in self.dividing(gpus) {
+            for (tp, cp) in self.dividing(width).map(|cp| (width / cp, cp)) {
+                let meshes = self.dividing(gpus / width).map(|pp| Degrees {
+                    tp,
+                    cp,
+                    pp,
+                    dp: gpus / width / pp,
+                    ..Degrees::SINGLE
+                });
+                if allows(choices.tp.as_ref(), tp) && allows(choices.cp.as_ref(), cp) {
+                    let allowed = |mesh: &Degrees| {
+                        allows(choices.pp.as_ref(), mesh.pp) && allows(choices.dp.as_ref(), mesh.dp)
+                    };
+                    columns.push(meshes.filter(allowed).collect());
+                }
+            }
+        }
+        columns
+    }
+
+    /// The axes of a mesh.
+    ///
+    /// # Errors
+    /// With the rule that refuses the mesh itself.
+    pub fn mesh(&self, degrees: Degrees) -> Result<Mesh, Rule> {
+        let (job, choices) = (self.job, self.choices);
+        self.slots(&degrees).and(rules::mesh(job, &degrees))?;
+        let judged = |degrees: Degrees, rule: fn(&Job, &Degrees) -> Verdict| (degrees, rule(job, &degrees));
+        let sequence = chosen_or(choices.sequence_parallel.as_ref(), || {
+            if degrees.tp > 1 { vec![true, false] } else { vec![false] }
+        });
+        let recompute = chosen_or(choices.recompute.as_ref(), || Recompute::ALL.to_vec());
+        Ok(Mesh {
+            degrees,
+            sequence: Axis::sift(sequence, |&sequence_parallel| {
+                judged(Degrees { sequence_parallel, ..degrees }, rules::sequence)
+            }),
+            experts: self.experts(degrees),
+            batches: self.batches(degrees),
+            recompute: Axis::sift(recompute, |&recompute| {
+                judged(Degrees { recompute, ..degrees }, rules::recompute)
+            }),
+        })
+    }
+
+    /// A slot is left empty only when the user says so.
+    fn slots(&self, degrees: &Degrees) -> Verdict {
+        let has_layers =
+            self.choices.counts.layer_counts.is_some() || degrees.pp * degrees.vpp <= self.job.layers();
+        if has_layers && degrees.pp <= MOST_STAGES { Ok(()) } else { Err(Rule::Slots) }
+    }
+
+    fn experts(&self, mesh: Degrees) -> Axis<Spread> {
+        let (job, choices) = (self.job, self.choices);
+        let spread = if job.has_experts() { mesh.stage_gpus() } else { 1 };
+        let shardings = self.shardings(mesh);
+        let mut axis = Axis::new();
+        for ep in chosen_or(choices.ep.as_ref(), || self.dividing(spread).collect()) {
+            let all = || match (job.rules.free_expert_tp, spread.is_multiple_of(ep)) {
+                (true, true) => self.dividing(spread / ep).collect(),
+                (true, false) => vec![1],
+                (false, _) => vec![rules::usual_expert_tp(job, &Degrees { ep, ..mesh })],
+            };
+            for expert_tp in chosen_or(choices.expert_tp.as_ref(), all) {
+                let degrees = Degrees { ep, expert_tp, ..mesh };
+                if let Err(rule) = rules::experts(job, &degrees) {
+                    axis.refuse(rule, shardings.len(), degrees);
+                    continue;
+                }
+                let mut legal = shardings.clone();
+                legal.retain(|&(zero, dp_shard)| {
+                    let degrees = Degrees { zero, dp_shard, ..degrees };
+                    rules::sharding(job, &degrees).map_err(|rule| axis.refuse(rule, 1, degrees)).is_ok()
+                });
+                axis.legal.push(((ep, expert_tp), legal));
+            }
+        }
+        axis
+    }
+
+    /// Shard groups smaller than `dp` are tried where they save traffic with every micro-batch: from ZeRO-2 on.
+    fn shardings(&self, mesh: Degrees) -> Vec<(u64, u64)> {
+        let groups = |zero: u64| {
+            if zero >= 2 && mesh.dp > 1 && self.job.rules.hybrid_from_zero.is_some() {
+                self.dividing(mesh.dp).skip(1).collect()
+            } else {
+                vec![rules::usual_dp_shard(&Degrees { zero, ..mesh })]
+            }
+        };
+        let with_groups = |zero| {
+            chosen_or(self.choices.dp_shard.as_ref(), || groups(zero))
+                .into_iter()
+                .map(move |size| (zero, size))
+        };
+        chosen_or(self.choices.zero.as_ref(), || vec![0, 1, 2, 3]).into_iter().flat_map(with_groups).collect()
+    }
+
+    fn batches(&self, mesh: Degrees) -> Axis<Batch> {
+        let (job, choices) = (self.job, self.choices);
+        let most_chunks = if mesh.pp == 1 { 1 } else { (job.layers() / mesh.pp).min(MOST_STAGES) };
+        let with_schedules = |vpp| {
+            chosen_or(choices.schedule.as_ref(), || vec![Schedule::usual(vpp)])
+                .into_iter()
+                .map(move |schedule| (vpp, schedule))
+        };
+        let chunkings: Vec<_> = chosen_or(choices.vpp.as_ref(), || (1..=most_chunks).collect())
+            .into_iter()
+            .flat_map(with_schedules)
+            .collect();
+        let rows = job.global_batch / mesh.dp;
+        let sizes =
+            || self.batch_divisors.iter().copied().filter(|&size| rows.is_multiple_of(size)).collect();
+        let mut axis = Axis::new();
+        for micro_batch in chosen_or(choices.micro_batch.as_ref(), sizes) {
+            let degrees = Degrees { micro_batch, ..mesh };
+            if let Err(rule) = rules::batch(job, &degrees) {
+                axis.refuse(rule, chunkings.len(), degrees);
+                continue;
+            }
+            let mut legal = chunkings.clone();
+            legal.retain(|&(vpp, schedule)| {
+                let degrees = Degrees { vpp, schedule, ..degrees };
+                self.slots(&degrees)
+                    .and(rules::chunks(job, &degrees))
+                    .map_err(|rule| axis.refuse(rule, 1, degrees))
+                    .is_ok()
+            });
+            axis.legal.push((micro_batch, legal));
+        }
+        axis
+    }
+}
+
+/// The legal layouts of a grid, and the refused ones by rule.
+#[derive(Default)]
+pub struct Census {
+    pub legal: u128,
+    /// A refused mesh counts once, since nothing under it was laid out. Any other count is of whole layouts.
+    pub refusals: Refusals,
+}
+
+impl Census {
+    pub fn refuse(&mut self, rule: Rule, layouts: u128, example: Degrees) {
+        if layouts > 0 {
+            self.refusals.entry(rule).or_insert((0, example)).0 += layouts;
+        }
+    }
+
+    /// Counts each layout of a mesh as legal, or against the first rule that it breaks.
+    pub fn add(&mut self, mesh: &Mesh) {
+        let axes = [
+            (mesh.sequence.legal.len(), &mesh.sequence.refused),
+            (mesh.experts.legal.iter().map(|(_, shardings)| shardings.len()).sum(), &mesh.experts.refused),
+            (mesh.batches.legal.iter().map(|(_, chunkings)| chunkings.len()).sum(), &mesh.batches.refused),
+            (mesh.recompute.legal.len(), &mesh.recompute.refused),
+        ];
+        let size = |&(legal, refused): &(usize, &Refusals)| {
+            legal as u128 + refused.values().map(|(count, _)| count).sum::<u128>()
+        };
+        let mut passed = 1;
+        for (index, &(legal, refused)) in axes.iter().enumerate() {
+            let later: u128 = axes[index + 1..].iter().map(size).product();
+            for (&rule, &(count, example)) in refused {
+                self.refuse(rule, passed * count * later, example);
+            }
+            passed *= legal as u128;
+        }
+        self.legal += passed;
+    }
+}

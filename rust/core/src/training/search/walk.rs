@@ -1,0 +1,197 @@
+//! Branch and bound over the grid.
+//!
+//! The loops nest in the order in which costs become known, and each level drops a branch only on a bound
+//! that holds for every layout under it:
+//!
+//! | Known | Time is at least | Memory is at least |
+//! |---|---|---|
+//! | the parts | all work, spread evenly over the stages | |
+//! | the mesh and sharding | | all states and one micro-batch, spread evenly; one layer's backward pass |
+//! | the stages | the busiest stage's work | exact |
+//! | the traffic | that, with its traffic and its wait for the first micro-batch | |
+//!
+//! Only what survives all four has its schedule run.
+
+use std::collections::BTreeMap;
+
+use super::goals::Goal;
+use super::space::{Census, Choices, Mesh, Space};
+use crate::cancel::{Cancel, Cancelled};
+use crate::training::cost::part::{Part, Parts};
+use crate::training::cost::replicas::Replicas;
+use crate::training::cost::states::Sharding;
+use crate::training::job::Job;
+use crate::training::layout::{Degrees, Recompute, Schedule};
+use crate::training::placement::Placement;
+use crate::training::stages::{Stages, least_bytes};
+
+/// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
+const ROUNDING: f64 = 1.0 - 1e-9;
+
+/// A walk and what it has seen.
+pub struct Walk<'a, G> {
+    job: &'a Job,
+    choices: &'a Choices,
+    cancel: &'a Cancel,
+    /// The layers of each kind.
+    kind_counts: Vec<f64>,
+    placements: BTreeMap<(u64, u64), Placement>,
+    pub goal: G,
+    pub census: Census,
+    /// Layouts dropped for their memory. The other legal ones were dropped for their time, or kept.
+    pub too_large: u128,
+    /// Parts and stages priced, as a measure of the work done.
+    pub work: u64,
+}
+
+/// The layouts of one mesh that share their parts.
+struct Branch<'a> {
+    mesh: &'a Mesh,
+    shardings: &'a [(u64, u64)],
+    chunkings: &'a [(u64, Schedule)],
+}
+
+impl<'a, G: Goal> Walk<'a, G> {
+    /// Offers `goal` every layout that could interest it.
+    pub fn run(job: &'a Job, choices: &'a Choices, goal: G, cancel: &'a Cancel) -> Result<Self, Cancelled> {
+        let mut kind_counts = vec![0.0; job.model.layer_kinds.len()];
+        job.model.layer_order.iter().for_each(|&kind| kind_counts[kind] += 1.0);
+        let (placements, census) = (BTreeMap::new(), Census::default());
+        let mut walk =
+            Self { job, choices, cancel, kind_counts, placements, goal, census, too_large: 0, work: 0 };
+        let space = Space::new(job, choices);
+        for column in space.columns() {
+            cancel.check()?;
+            let mut meshes = Vec::new();
+            for degrees in column {
+                match space.mesh(degrees) {
+                    Ok(mesh) => meshes.push(mesh),
+                    Err(rule) => walk.census.refuse(rule, 1, degrees),
+                }
+            }
+            for mesh in &meshes {
+                walk.census.add(mesh);
+            }
+            walk.work += meshes.len() as u64;
+            walk.column(&meshes)?;
+            if walk.goal.is_met() {
+                break;
+            }
+        }
+        Ok(walk)
+    }
+
+    /// Meshes of equal `tp` and `cp`, which share their parts whatever their `pp` and `dp`.
+    fn column(&mut self, meshes: &[Mesh]) -> Result<(), Cancelled> {
+        let Some(first) = meshes.first() else { return Ok(()) };
+        let sizes = union(meshes.iter().flat_map(|mesh| mesh.batches.legal.iter().map(|(size, _)| *size)));
+        let spreads =
+            union(meshes.iter().flat_map(|mesh| mesh.experts.legal.iter().map(|(spread, _)| *spread)));
+        let mut branches = Vec::new();
+        for &micro_batch in &sizes {
+            for &(ep, expert_tp) in &spreads {
+                self.cancel.check()?;
+                branches.clear();
+                branches.extend(meshes.iter().filter_map(|mesh| {
+                    let shardings = under(&mesh.experts.legal, (ep, expert_tp))?;
+                    Some(Branch { mesh, shardings, chunkings: under(&mesh.batches.legal, micro_batch)? })
+                }));
+                for &sequence_parallel in first.sequence.legal.iter().filter(|_| !branches.is_empty()) {
+                    let degrees = Degrees { ep, expert_tp, micro_batch, sequence_parallel, ..first.degrees };
+                    self.with_parts(&degrees, &first.recompute.legal, &branches);
+                }
+                if self.goal.is_met() {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn with_parts(&mut self, degrees: &Degrees, recomputes: &[Recompute], branches: &[Branch]) {
+        let (job, parts) = (self.job, Parts::new(self.job, degrees));
+        self.work += 1;
+        // Micro-batches over stages, which is the same for every mesh of the column.
+        let turns = job.global_batch as f64 * (degrees.tp * degrees.cp) as f64
+            / (degrees.micro_batch * job.gpus) as f64;
+        for &recompute in recomputes {
+            let whole = self.whole_model(&parts, recompute);
+            let least_s = turns * whole.busy.total_s() * ROUNDING;
+            for branch in branches {
+                let Degrees { pp, dp, .. } = branch.mesh.degrees;
+                let degrees = Degrees { pp, dp, recompute, ..*degrees };
+                if least_s <= self.goal.most_s() && least_s <= self.goal.most_s_for(&degrees) {
+                    self.with_mesh(&degrees, &parts, &whole, branch);
+                }
+            }
+        }
+    }
+
+    /// A part that costs no more than the whole model does, in time or in memory.
+    fn whole_model(&self, parts: &Parts, recompute: Recompute) -> Part {
+        let mut whole = parts.front[recompute];
+        whole += parts.back[recompute];
+        for (layer, &count) in parts.layers.iter().zip(&self.kind_counts) {
+            let mut least = layer[recompute];
+            if self.choices.counts.recompute_counts.is_some() {
+                // Only some layers are recomputed, so take the less of each cost.
+                least = Part { kept_bytes: least.kept_bytes, ..layer[Recompute::None] };
+            }
+            whole += least.times(count);
+        }
+        whole
+    }
+
+    fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, whole: &Part, branch: &Branch) {
+        let job = self.job;
+        let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
+        let may_fit = |degrees: &Degrees| {
+            least_bytes(job, parts, whole, degrees) * ROUNDING <= self.goal.most_bytes() as f64
+        };
+        let sharded: Vec<_> = sharded.filter(may_fit).collect();
+        self.too_large += ((branch.shardings.len() - sharded.len()) * branch.chunkings.len()) as u128;
+        if sharded.is_empty() {
+            return;
+        }
+        for &(vpp, schedule) in branch.chunkings {
+            let place = || Placement::new(job, degrees.pp, vpp, &self.choices.counts);
+            let placement = self.placements.entry((degrees.pp, vpp)).or_insert_with(place);
+            let stages = Stages::new(job, parts, placement, &Degrees { vpp, schedule, ..*degrees });
+            self.work += 1;
+            for degrees in sharded.iter().map(|sharded| Degrees { vpp, schedule, ..*sharded }) {
+                self.with_stages(degrees, &stages);
+            }
+        }
+    }
+
+    fn with_stages(&mut self, degrees: Degrees, stages: &Stages) {
+        let most_s = self.goal.most_s_for(&degrees);
+        if stages.least_s() * ROUNDING > most_s {
+            return;
+        }
+        let peak_bytes = stages.peak_bytes(&Sharding::new(&degrees));
+        if peak_bytes > self.goal.most_bytes() {
+            self.too_large += 1;
+        } else if !G::TIMED {
+            self.goal.offer(degrees, 0.0, peak_bytes);
+        } else {
+            let timing = stages.timing(&Replicas::new(self.job, &degrees));
+            if timing.least_s() <= most_s {
+                self.goal.offer(degrees, timing.step_s(), peak_bytes);
+            }
+        }
+    }
+}
+
+fn union<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
+    let mut values: Vec<T> = values.collect();
+    values.sort_unstable();
+    values.dedup();
+    values
+}
+
+/// The values that depend on `key`, on an axis that is sorted by key. `None` if there are none.
+fn under<K: Ord + Copy, V>(axis: &[(K, Vec<V>)], key: K) -> Option<&[V]> {
+    let index = axis.binary_search_by_key(&key, |(key, _)| *key).ok()?;
+    Some(axis[index].1.as_slice()).filter(|values| !values.is_empty())
+}

@@ -1,0 +1,259 @@
+//! A model laid over a pipeline: the memory of each stage and the time of a step.
+
+use serde::Serialize;
+
+use super::cost::kernels::Passes;
+use super::cost::network::Group;
+use super::cost::part::{Part, Parts};
+use super::cost::replicas::{Replicas, Synchronisation};
+use super::cost::states::Sharding;
+use super::job::Job;
+use super::layout::{Degrees, Recompute, Schedule};
+use super::placement::Placement;
+use super::schedule::Pipeline;
+
+const GIB: f64 = (1_u64 << 30) as f64;
+/// The CUDA context, loaded kernels and library workspaces of a process that has not yet communicated.
+const CONTEXT_GIB: f64 = 1.0;
+
+/// The memory of one GPU of a stage at its peak, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub weights: f64,
+    pub gradients: f64,
+    pub optimizer: f64,
+    pub activations: f64,
+    pub logits: f64,
+    /// Gathered weights, gradients on their way, and the layer whose backward pass is running.
+    pub workspace: f64,
+    /// The CUDA context and communication buffers.
+    pub runtime: f64,
+    /// What the allocator holds in blocks that no tensor fills.
+    pub fragmentation: f64,
+}
+
+impl Memory {
+    /// What comes and goes during a step, and so fragments the allocator's blocks.
+    pub fn transient(&self) -> f64 {
+        self.activations + self.logits + self.workspace
+    }
+
+    /// What tensors take.
+    pub fn allocated(&self) -> f64 {
+        self.weights + self.gradients + self.optimizer + self.transient()
+    }
+
+    /// What the GPU must have.
+    pub fn total(&self) -> u64 {
+        self.terms().iter().fold(0, |sum, &term| sum.saturating_add(term))
+    }
+
+    /// Every term in whole bytes, in the order of the fields.
+    pub fn terms(&self) -> [u64; 7] {
+        let Self { weights, gradients, optimizer, activations, logits, workspace, runtime, fragmentation } =
+            *self;
+        [weights, gradients, optimizer, activations, logits, workspace, runtime + fragmentation]
+            .map(|bytes| bytes as u64)
+    }
+}
+
+/// Memory that the fullest stage needs wherever the layers go, given the `whole` model as one part.
+pub fn least_bytes(job: &Job, parts: &Parts, whole: &Part, degrees: &Degrees) -> f64 {
+    let tied = if job.model.tied { parts.head_parameters } else { 0.0 };
+    let once = Part { dense_parameters: whole.dense_parameters - tied, ..*whole };
+    let states = Sharding::new(degrees).states(&job.recipe, &once, 0.0);
+    // Every stage holds at least one micro-batch of all its layers, and the mean is no more than the most.
+    let mean = (states.weights + states.gradients + states.optimizer + whole.kept_bytes) / degrees.pp as f64;
+    let passing = whole.working_bytes.max(parts.logits_kept_bytes + parts.loss_working_bytes);
+    (mean + passing / degrees.pp as f64).max(passing)
+}
+
+/// Where the time of a step goes, on the busiest stage. Traffic counts only where it is exposed.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Time {
+    compute_s: f64,
+    recompute_s: f64,
+    launch_s: f64,
+    tp_s: f64,
+    cp_s: f64,
+    ep_s: f64,
+    pp_s: f64,
+    dp_s: f64,
+    bubble_s: f64,
+    optimizer_s: f64,
+}
+
+/// The cost of every slot and stage. It holds for any ZeRO stage, so the search shares it among them.
+pub struct Stages<'a> {
+    job: &'a Job,
+    parts: &'a Parts,
+    pipeline: Pipeline,
+    micro_batches: f64,
+    /// Micro-batches whose logits are held at once.
+    logits_in_flight: f64,
+    /// The CUDA context and the buffers of each communicator.
+    runtime_bytes: f64,
+    fragmentation: f64,
+    slots: Vec<Part>,
+    stages: Vec<Part>,
+    /// What one message between stages costs its sender, and how much later it arrives.
+    send_s: f64,
+    delay_s: f64,
+    /// Summing the gradient of an embedding that both end stages hold.
+    shared_embedding_s: f64,
+}
+
+/// The times of one layout, ready for its schedule to be run.
+pub struct Timing<'a> {
+    stages: &'a Stages<'a>,
+    synchronisation: Vec<Synchronisation>,
+    slots: Vec<Passes>,
+    /// The traffic and optimizer step of the stage that takes longest over them.
+    closing: Synchronisation,
+}
+
+impl<'a> Stages<'a> {
+    pub fn new(job: &'a Job, parts: &'a Parts, placement: &Placement, degrees: &Degrees) -> Self {
+        let (count, recompute) = (degrees.pp as usize, degrees.recompute);
+        let mut slots = vec![Part::default(); placement.slots()];
+        slots[0] = parts.front[recompute];
+        slots[placement.slots() - 1] += parts.back[recompute];
+        for share in &placement.shares {
+            let recompute =
+                if recompute == Recompute::Full && !share.first { Recompute::None } else { recompute };
+            slots[share.slot] += parts.layers[share.kind][recompute].times(share.layers);
+        }
+        let mut stages = slots[..count].to_vec();
+        for row in slots[count..].chunks(count) {
+            stages.iter_mut().zip(row).for_each(|(stage, slot)| *stage += *slot);
+        }
+
+        // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
+        let (tied, predicts_further) = (job.model.tied, job.model.mtp_layers > 0);
+        let copies = if count == 1 { -f64::from(tied) } else { f64::from(predicts_further && !tied) };
+        stages[count - 1].dense_parameters += copies * parts.head_parameters;
+        stages[count - 1].vocab_parameters += copies * parts.head_parameters;
+
+        let neighbours = Group::new(job, degrees.pp, degrees.stage_gpus());
+        let message_s = neighbours.shift_s(parts.boundary_bytes);
+        let hidden =
+            if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
+        let shared_bytes = parts.head_parameters * job.recipe.gradient_bytes();
+        // Eager code makes temporaries of many sizes, and communication frees them out of order.
+        let scatters = !job.recipe.fused_pointwise && degrees.tp * degrees.pp > 1;
+        let groups = [degrees.dp, degrees.tp, degrees.cp, degrees.pp, degrees.ep, degrees.expert_tp];
+        let communicators = groups.iter().filter(|&&size| size > 1).count();
+        let micro_batches = degrees.micro_batches(job.global_batch);
+        Self {
+            job,
+            parts,
+            pipeline: Pipeline::new(degrees, micro_batches),
+            micro_batches: micro_batches as f64,
+            logits_in_flight: if degrees.schedule == Schedule::Gpipe { micro_batches as f64 } else { 1.0 },
+            runtime_bytes: (CONTEXT_GIB + communicators as f64 * job.constants.communicator_gib) * GIB,
+            fragmentation: if scatters {
+                job.constants.fragmentation_eager
+            } else {
+                job.constants.fragmentation
+            },
+            slots,
+            stages,
+            send_s: message_s * (1.0 - hidden),
+            delay_s: message_s * hidden,
+            shared_embedding_s: if tied || predicts_further { neighbours.shift_s(shared_bytes) } else { 0.0 },
+        }
+    }
+
+    /// A time that no ZeRO stage can beat: the busiest stage's own work.
+    pub fn least_s(&self) -> f64 {
+        self.micro_batches * self.stages.iter().map(|stage| stage.busy.total_s()).fold(0.0, f64::max)
+    }
+
+    /// The memory of each stage.
+    pub fn memory(&self, sharding: &Sharding) -> impl Iterator<Item = Memory> {
+        let count = self.stages.len();
+        self.stages.iter().enumerate().map(move |(index, stage)| {
+            let last = f64::from(index + 1 == count);
+            let states = sharding.states(&self.job.recipe, stage, last * self.parts.head_parameters);
+            let logits =
+                last * (self.logits_in_flight * self.parts.logits_kept_bytes + self.parts.loss_working_bytes);
+            let mut memory = Memory {
+                weights: states.weights,
+                gradients: states.gradients,
+                optimizer: states.optimizer,
+                activations: self
+                    .pipeline
+                    .peak_held(index, |chunk| self.slots[chunk * count + index].kept_bytes),
+                logits,
+                // The logits are gone by the time that the first layer's backward pass starts.
+                workspace: states.workspace + (stage.working_bytes - logits).max(0.0),
+                runtime: self.runtime_bytes,
+                fragmentation: 0.0,
+            };
+            memory.fragmentation = self.fragmentation * memory.transient();
+            memory
+        })
+    }
+
+    /// The memory of the fullest stage.
+    pub fn peak_bytes(&self, sharding: &Sharding) -> u64 {
+        self.memory(sharding).map(|memory| memory.total()).max().unwrap_or(0)
+    }
+
+    pub fn timing(&'a self, replicas: &Replicas) -> Timing<'a> {
+        let synchronisation: Vec<_> =
+            self.stages.iter().map(|stage| replicas.synchronisation(stage)).collect();
+        let sending = Passes::new(self.send_s, self.send_s);
+        let slots = self.slots.iter().zip(synchronisation.iter().cycle());
+        let closing_s = |stage: &Synchronisation| stage.traffic_s + stage.optimizer_s;
+        let slowest = synchronisation.iter().max_by(|a, b| closing_s(a).total_cmp(&closing_s(b)));
+        let mut closing = slowest.copied().unwrap_or_default();
+        closing.traffic_s += self.shared_embedding_s;
+        Timing {
+            stages: self,
+            slots: slots.map(|(slot, stage)| slot.busy.passes() + sending + stage.each_micro_batch).collect(),
+            synchronisation,
+            closing,
+        }
+    }
+}
+
+impl Timing<'_> {
+    fn closing_s(&self) -> f64 {
+        self.closing.traffic_s + self.closing.optimizer_s
+    }
+
+    /// A time that [`Self::step_s`] is never below, found without running the schedule.
+    pub fn least_s(&self) -> f64 {
+        self.stages.pipeline.least_s(&self.slots, self.stages.delay_s) + self.closing_s()
+    }
+
+    pub fn step_s(&self) -> f64 {
+        self.stages.pipeline.step_s(&self.slots, self.stages.delay_s) + self.closing_s()
+    }
+
+    /// Divides `step_s` into its terms.
+    pub fn breakdown(&self, step_s: f64) -> Time {
+        let Stages { stages, slots, micro_batches, send_s, .. } = self.stages;
+        let busiest =
+            (0..stages.len()).max_by(|&a, &b| stages[a].busy.total_s().total_cmp(&stages[b].busy.total_s()));
+        let busiest = busiest.unwrap_or(0);
+        let busy = stages[busiest].times(*micro_batches).busy;
+        let pp_s = micro_batches * 2.0 * send_s * (slots.len() / stages.len()) as f64;
+        let dp_s =
+            micro_batches * self.synchronisation[busiest].each_micro_batch.total() + self.closing.traffic_s;
+        let idle_s = step_s - busy.total_s() - pp_s - dp_s - self.closing.optimizer_s;
+        Time {
+            compute_s: busy.compute_s,
+            recompute_s: busy.recompute_s,
+            launch_s: busy.launch_s,
+            tp_s: busy.tp_s,
+            cp_s: busy.cp_s,
+            ep_s: busy.ep_s,
+            pp_s,
+            dp_s,
+            bubble_s: if stages.len() == 1 { 0.0 } else { idle_s.max(0.0) },
+            optimizer_s: self.closing.optimizer_s,
+        }
+    }
+}
