@@ -7,7 +7,6 @@ Saved plans hold the field itself, with the unit in its name (`nic_bytes_s: 5e10
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from loadmaster.inputs.reading import parse_choice, parse_flag
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import (
     GIB,
@@ -19,6 +18,7 @@ from loadmaster.records.units import (
     parse_rate,
     shown,
 )
+from loadmaster.records.words import parse_choice, parse_flag
 
 MAX_GPUS = 1_000_000
 ARCHITECTURES = ("volta", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra", "cdna", "other")

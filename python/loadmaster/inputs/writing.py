@@ -1,12 +1,23 @@
 """Writes a file whole or not at all."""
 
 import contextlib
+import json
 import os
 import stat
 from pathlib import Path
 
 from loadmaster.inputs.reading.text import file_label
 from loadmaster.records.errors import InputError
+
+
+def json_text(values: object) -> str:
+    """Indented JSON in ASCII, which survives any terminal's encoding."""
+    return json.dumps(values, indent=2, allow_nan=False)
+
+
+def write_json(path: Path, values: object) -> None:
+    """Writes plain values as JSON."""
+    write_whole(path, f"{json_text(values)}\n".encode())
 
 
 def write_whole(path: Path, data: bytes) -> None:

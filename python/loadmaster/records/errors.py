@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class LoadmasterError(Exception):
@@ -10,6 +11,21 @@ class LoadmasterError(Exception):
 
 class InputError(LoadmasterError, ValueError):
     """An input is wrong. The message is one line: what, its value, and what would be right."""
+
+
+class InfeasibleError(LoadmasterError):
+    """The inputs are right, but nothing fits. The message says what came closest and what to change."""
+
+    def __init__(
+        self, message: str, *, nearest: Any = None, overshoot_bytes: int | None = None, fewest_gpus: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.nearest = nearest
+        """What came closest: for training, the estimate of the layout that needs least memory."""
+        self.overshoot_bytes = overshoot_bytes
+        """How much more memory than a GPU has it needs."""
+        self.fewest_gpus = fewest_gpus
+        """The fewest GPUs of the same type that would do, if any were found."""
 
 
 class LoadmasterWarning(UserWarning):

@@ -1,7 +1,7 @@
 """The one layer through which every user's file is read. Whatever is wrong with a file is an `InputError`."""
 
 from loadmaster.inputs.reading.documents import read_builtin, read_document, read_json
-from loadmaster.inputs.reading.fields import check_format, known_fields, parse_choice, parse_flag
+from loadmaster.inputs.reading.fields import check_format, known_fields
 from loadmaster.inputs.reading.rows import Row
 from loadmaster.inputs.reading.tables import Table, read_table
 from loadmaster.inputs.reading.text import file_label
@@ -12,8 +12,6 @@ __all__ = [
     "check_format",
     "file_label",
     "known_fields",
-    "parse_choice",
-    "parse_flag",
     "read_builtin",
     "read_document",
     "read_json",

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection
 
-from loadmaster.inputs.reading.fields import Choice, parse_choice, parse_flag
 from loadmaster.inputs.reading.numerals import decimal_marks, readings
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, shown
+from loadmaster.records.words import Choice, parse_choice, parse_flag
 
 # Not "none", which is a real answer in a column of choices.
 _EMPTY = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014"))

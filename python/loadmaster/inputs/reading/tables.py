@@ -9,11 +9,11 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
 
-from loadmaster.inputs.reading.fields import fold
 from loadmaster.inputs.reading.rows import Row, Sheet
 from loadmaster.inputs.reading.text import file_label, read_text
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
+from loadmaster.records.words import fold
 
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)

@@ -1,0 +1,17 @@
+"""`loadmaster predict`."""
+
+import argparse
+
+from loadmaster.inputs.writing import json_text
+from loadmaster.training.predictions import predict_runs
+
+HELP = "Price a table of training runs, and compare with what was measured."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUNS.csv", help="one run a row: the model's shape, the GPUs and the layout")
+
+
+def run(options: argparse.Namespace) -> str:
+    predictions = predict_runs(options.runs)
+    return json_text(predictions.to_dict()) if options.json else str(predictions)

@@ -1,0 +1,56 @@
+"""What loadmaster knows of a training framework at one version."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.records.layout import Recompute, Schedule
+from loadmaster.records.recipe import Recipe
+from loadmaster.records.record import Record
+
+
+class Rules(Record, frozen=True, kw_only=True):
+    """The layouts that it accepts. `rust/core/src/training/rules.rs` explains each field and applies it."""
+
+    tensor: bool = True
+    sequence: bool = True
+    context: bool = True
+    expert: bool = True
+    schedules: tuple[Schedule, ...] = ("1f1b", "interleaved")
+    zero: tuple[int, ...] = (1, 0, 2, 3)
+    zero_with_pipeline: int = 3
+    zero_with_experts: int = 3
+    zero_with_tensor: int = 3
+    hybrid_from_zero: int | None = None
+    replicates_with_tensor: bool = True
+    recompute: tuple[Recompute, ...] = ("none", "selective", "full")
+    recompute_counts: Literal["all-or-none", "one-count", "per-slot"] = "all-or-none"
+    copies_kv_heads: bool = False
+    free_expert_tp: bool = False
+    experts_within_shards: bool = False
+    experts_need_sequence: bool = False
+    tied_with_pipeline: bool = True
+    least_micro_batches: Literal["one", "stages-less-one", "stages"] = "one"
+    rounds: Literal["of-stages", "equal"] = "of-stages"
+    stage_split: Literal["free", "empty-ends", "by-size"] = "free"
+    vocab_multiple: int = 1
+
+
+class Framework(Record, frozen=True, kw_only=True):
+    """Its rules, and the recipe that a tuned run of it uses."""
+
+    name: str
+    version: str
+    rules: Rules
+    recipe: Recipe
+    fsdp_with_tensor_needs_blackwell: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    def rules_on(self, gpu: Gpu) -> Rules:
+        """The rules that hold on this GPU."""
+        if self.fsdp_with_tensor_needs_blackwell and not gpu.architecture.startswith("blackwell"):
+            return replace(self.rules, zero_with_tensor=1)
+        return self.rules

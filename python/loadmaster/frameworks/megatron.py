@@ -1,0 +1,30 @@
+"""Megatron-LM and megatron-core, with Transformer Engine. NeMo and Megatron Bridge run on it."""
+
+from msgspec.structs import replace
+
+from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.records.recipe import Recipe
+
+_CURRENT = Framework(
+    name="megatron",
+    version="0.21",
+    rules=Rules(
+        # ZeRO-2 and ZeRO-3 are Megatron-FSDP, whose documented partners are tensor, context and expert parallelism.
+        zero_with_pipeline=1,
+        hybrid_from_zero=1,
+        recompute_counts="one-count",
+        copies_kv_heads=True,
+        free_expert_tp=True,
+        experts_need_sequence=True,
+        vocab_multiple=128,
+    ),
+    recipe=Recipe(attention="flash3", loss="fused", fused_pointwise=True, overlap_tp=True),
+    # Before Blackwell, tp and cp want CUDA_DEVICE_MAX_CONNECTIONS=1, and FSDP refuses that value.
+    fsdp_with_tensor_needs_blackwell=True,
+)
+
+VERSIONS = (
+    replace(_CURRENT, version="0.15", rules=replace(_CURRENT.rules, copies_kv_heads=False)),
+    replace(_CURRENT, version="0.16"),
+    _CURRENT,
+)

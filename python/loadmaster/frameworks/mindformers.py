@@ -1,0 +1,19 @@
+"""MindFormers, as of its source of July 2026."""
+
+from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.records.recipe import Recipe
+
+VERSIONS = (
+    Framework(
+        name="mindformers",
+        version="2026.7",
+        rules=Rules(
+            zero=(1, 0),
+            recompute_counts="per-slot",
+            experts_need_sequence=True,
+            least_micro_batches="stages",
+            stage_split="empty-ends",
+        ),
+        recipe=Recipe(fused_pointwise=True),
+    ),
+)

@@ -1,0 +1,138 @@
+"""What one training layout costs."""
+
+from itertools import groupby
+
+from msgspec.structs import asdict
+
+from loadmaster.records.layout import Layout
+from loadmaster.records.recipe import TrainingSettings
+from loadmaster.records.record import Record
+from loadmaster.records.text import Printable, table
+from loadmaster.records.units import GIB, format_bytes, format_count, format_duration
+
+_TIME_LABELS = {
+    "launch_s": "kernel launches",
+    "tp_s": "TP traffic",
+    "cp_s": "CP traffic",
+    "ep_s": "EP traffic",
+    "pp_s": "PP traffic",
+    "dp_s": "DP traffic",
+    "bubble_s": "pipeline bubble",
+}
+_MOST_STAGE_ROWS = 8
+
+
+class StepTime(Record, frozen=True, kw_only=True):
+    """Where a step's time goes on the busiest stage. The terms add up to the step; hidden traffic is in none."""
+
+    compute_s: float
+    recompute_s: float
+    launch_s: float
+    """The GPU waiting for the host to launch kernels."""
+    tp_s: float
+    cp_s: float
+    ep_s: float
+    pp_s: float
+    dp_s: float
+    bubble_s: float
+    """The stage waiting for other stages."""
+    optimizer_s: float
+
+
+class StageMemory(Record, frozen=True, kw_only=True):
+    """The memory of one GPU of a pipeline stage, at its peak."""
+
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    """Kept for the micro-batches in flight."""
+    logits_bytes: int
+    workspace_bytes: int
+    """Gathered weights, gradients on their way, and the layer whose backward pass is running."""
+    reserve_bytes: int
+    """The CUDA context, communication buffers and fragmentation."""
+    total_bytes: int
+
+
+class TrainingEstimate(Printable, frozen=True, kw_only=True):
+    """A layout with its predicted time and memory."""
+
+    layout: Layout
+    """With every field filled in."""
+    settings: TrainingSettings
+    step_s: float
+    step_range_s: tuple[float, float]
+    """Four in five measured runs that were left out of the fit lie within such a range."""
+    tokens_per_s: float
+    """Over the whole cluster."""
+    mfu: float
+    """The arithmetic that the model needs (masked attention and recomputation excluded) over the GPUs' peak."""
+    micro_batches: int
+    time: StepTime
+    memory: tuple[StageMemory, ...]
+    """One for each stage."""
+    peak_bytes: int
+    """What the fullest GPU needs, reserve included."""
+    capacity_bytes: int
+    fits: bool
+    days: float | None
+    """For the token budget, at the goodput. This and the rest are None without a budget."""
+    gpu_hours: float | None
+    cost: float | None
+    """None without a price."""
+    energy_j: float | None
+    """Of the GPUs alone, at their power limit. None where that is unknown."""
+
+    def __repr__(self) -> str:
+        return f"<TrainingEstimate {self.layout}: {self.step_s:.3g} s a step, {self._verdict()}>"
+
+    def __str__(self) -> str:
+        low, high = map(format_duration, self.step_range_s)
+        lines = [
+            str(self.layout),
+            f"  Step    {format_duration(self.step_s)} (likely {low} to {high}), "
+            f"{format_count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}",
+            f"  Time    {self._time_shares()}",
+        ]
+        if self.days is not None and self.gpu_hours is not None:
+            figures = [format_duration(self.days * 86_400), f"{format_count(self.gpu_hours)} GPU hours"]
+            figures.append(
+                "no price given" if self.cost is None else f"cost {self.cost:,.{0 if self.cost >= 100 else 2}f}"
+            )
+            if self.energy_j is not None:
+                figures.append(f"at most {format_count(self.energy_j / 3.6e6)} kWh in the GPUs")
+            lines.append(f"  Run     {', '.join(figures)}")
+        return "\n".join([*lines, f"  Memory  {self._verdict()}; GiB on each GPU:", self._memory_table()])
+
+    def _verdict(self) -> str:
+        sizes = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.capacity_bytes)}"
+        return sizes if self.fits else f"{sizes}, which does not fit"
+
+    def _time_shares(self) -> str:
+        shares = sorted(((seconds / self.step_s, name) for name, seconds in asdict(self.time).items()), reverse=True)
+        named = ((share, _TIME_LABELS.get(name, name.removesuffix("_s"))) for share, name in shares)
+        return ", ".join(f"{name} {share:.1%}" for share, name in named if share >= 0.0005)
+
+    def _memory_table(self) -> str:
+        """A row for each run of equal stages. Of a long pipeline, only the ends and the fullest."""
+        layers = [sum(column) for column in zip(*(self.layout.layer_counts or ()), strict=True)]
+        cells = [
+            [str(count), *(f"{size / GIB:.1f}" for size in asdict(stage).values())]
+            for count, stage in zip(layers, self.memory, strict=True)
+        ]
+        runs = [list(stages) for _, stages in groupby(range(len(cells)), key=cells.__getitem__)]
+        if len(runs) > _MOST_STAGE_ROWS:
+            fullest = max(runs, key=lambda stages: self.memory[stages[0]].total_bytes)
+            runs = [stages for stages in runs if stages in (runs[0], runs[1], fullest, runs[-2], runs[-1])]
+        header = ["stage", "layers", *(name.removesuffix("_bytes") for name in StageMemory.__struct_fields__)]
+        rows = [[f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]), *cells[run[0]]] for run in runs]
+        return table([header, *rows], indent=10)
+
+
+class Rejection(Record, frozen=True, kw_only=True):
+    """The layouts that one rule kept out of a ranking."""
+
+    rule: str
+    count: int
+    reason: str

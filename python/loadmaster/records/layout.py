@@ -1,0 +1,106 @@
+"""A parallel layout, and the checks on each of its fields."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args
+
+from msgspec.structs import asdict, force_setattr
+
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.record import Record
+from loadmaster.records.units import parse_count, shown
+from loadmaster.records.words import parse_choice, parse_flag
+
+Recompute = Literal["none", "selective", "full"]
+Schedule = Literal["1f1b", "interleaved", "gpipe"]
+SlotCounts = tuple[tuple[int, ...], ...]
+
+MATRICES = ("layer_counts", "recompute_counts")
+
+
+class Layout(Record, frozen=True, kw_only=True):
+    """How a training run is spread over its GPUs. A field left out takes what the framework would do."""
+
+    dp: int | None = None
+    """Data parallelism: the GPUs over `tp * cp * pp`."""
+    tp: int | None = None
+    """Tensor parallelism."""
+    pp: int | None = None
+    """Pipeline stages."""
+    vpp: int | None = None
+    """Chunks of the model on each stage."""
+    cp: int | None = None
+    """Context parallelism."""
+    ep: int | None = None
+    """Expert parallelism. It reuses the GPUs of a stage."""
+    expert_tp: int | None = None
+    """Tensor parallelism inside each routed expert."""
+    micro_batch: int | None = None
+    """Rows in one forward pass."""
+    zero: int | None = None
+    """What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."""
+    dp_shard: int | None = None
+    """How many of the `dp` ranks share one copy of what is sharded."""
+    sequence_parallel: bool | None = None
+    recompute: Recompute | None = None
+    schedule: Schedule | None = None
+    layer_counts: SlotCounts | None = None
+    """Layers in each slot, as `[chunk][stage]`. A flat list is one chunk."""
+    recompute_counts: SlotCounts | None = None
+    """How many of each slot's first layers are fully recomputed."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if value is not None:
+                force_setattr(self, name, parse_field(name, value))
+        if (self.pp or 1) * (self.vpp or 1) > limits.SLOTS:
+            raise InputError(f"pp x vpp must be at most {limits.SLOTS:,}, not {self.pp} x {self.vpp}")
+
+    def __repr__(self) -> str:
+        return f"Layout({', '.join(f'{name}={value!r}' for name, value in asdict(self).items() if value is not None)})"
+
+    def __str__(self) -> str:
+        """Without the matrices, and without what is at its plainest."""
+        plainest = {"vpp": 1, "cp": 1, "ep": 1, "sequence_parallel": False, "recompute": "none"}
+        implied = {
+            "expert_tp": 1,
+            "dp_shard": self.dp if self.zero else 1,
+            "schedule": "interleaved" if (self.vpp or 1) > 1 else "1f1b",
+        }
+        fields = {name: value for name, value in asdict(self).items() if value is not None and name not in MATRICES}
+        return " ".join(f"{name}={value}" for name, value in fields.items() if value != (plainest | implied).get(name))
+
+
+def parse_field(name: str, value: object) -> Any:
+    """One field's value in its plain form."""
+    if name in limits.LAYOUT:
+        return parse_count(value, name, least=int(name != "zero"), most=limits.LAYOUT[name])
+    if name in MATRICES:
+        return _parse_matrix(name, value)
+    if name == "sequence_parallel":
+        return parse_flag(value, name)
+    return parse_choice(value, name, get_args(Recompute if name == "recompute" else Schedule))
+
+
+def as_list(value: object) -> list[object] | None:
+    """The items of a list, tuple, range, set or array; None for a single value."""
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0:
+        return None
+    items = [item for item, _ in zip(value, range(limits.SLOTS + 1), strict=False)]
+    if len(items) > limits.SLOTS:
+        raise InputError(f"a list may have at most {limits.SLOTS:,} values, and {shown(value)} has more")
+    return items
+
+
+def _parse_matrix(name: str, value: object) -> SlotCounts:
+    items = as_list(value) or []
+    nested = [as_list(item) for item in items]
+    rows = [row or [] for row in nested] if any(row is not None for row in nested) else [items]
+    stages, chunks = len(rows[0]), len(rows)
+    if not stages or any(len(row) != stages for row in rows):
+        raise InputError(f"{name} must be equal rows of counts, one row for each chunk, not {shown(value)}")
+    if stages > limits.LAYOUT["pp"] or chunks > limits.LAYOUT["vpp"] or stages * chunks > limits.SLOTS:
+        raise InputError(f"{name} has {chunks} rows of {stages}, which is more than a pipeline may have")
+    return tuple(
+        tuple(parse_count(count, f"a count in {name}", least=0, most=limits.SLOTS) for count in row) for row in rows
+    )

@@ -1,0 +1,79 @@
+"""How a framework runs a step. Mirrors `rust/core/src/training/recipe.rs`."""
+
+from typing import Literal, get_args
+
+from loadmaster.records.record import Record
+
+Precision = Literal["bf16", "fp16", "fp8", "fp32"]
+AttentionKernel = Literal["plain", "fused-softmax", "flash1", "flash2", "flash3"]
+Loss = Literal["plain", "fused", "chunked"]
+Dispatcher = Literal["alltoall", "deepep"]
+GradPrecision = Literal["fp32", "bf16", "fp16"]
+
+CHOICES = {
+    "precision": get_args(Precision),
+    "attention": get_args(AttentionKernel),
+    "loss": get_args(Loss),
+    "grad_precision": get_args(GradPrecision),
+    "dispatcher": get_args(Dispatcher),
+}
+"""The settings that are one of a few words."""
+OVERLAPS = ("overlap_dp", "overlap_tp", "overlap_cp", "overlap_ep", "overlap_pp")
+
+
+class TrainingSettings(Record, frozen=True, kw_only=True):
+    """The settings that an estimate assumes and a user can change. Each is an argument of the planner."""
+
+    precision: Precision
+    """The number format. With `fp8`, only the layers' matrix products are in eight bits."""
+    attention: AttentionKernel
+    """`flash3` stands for any kernel written for the GPU's generation, cuDNN's included."""
+    loss: Loss
+    grad_precision: GradPrecision
+    """The format in which gradients are accumulated and reduced."""
+    dispatcher: Dispatcher
+    """How tokens reach their experts."""
+    overlap: bool
+    """Whether traffic runs beside computation, wherever the framework can do that."""
+    expert_imbalance: float
+    """Tokens on the busiest expert-parallel rank over the mean."""
+
+
+class Recipe(Record, frozen=True, kw_only=True):
+    """The settings, and the habits of a framework that change a cost. The defaults are plain PyTorch's."""
+
+    precision: Precision = "bf16"
+    attention: AttentionKernel = "flash2"
+    loss: Loss = "plain"
+    grad_precision: GradPrecision = "fp32"
+    dispatcher: Dispatcher = "alltoall"
+    selective: Literal["modules", "operators"] = "modules"
+    """What `recompute="selective"` means: Megatron's cheap modules, or PyTorch's every second product."""
+    fused_norm: bool = True
+    fused_pointwise: bool = False
+    """Whether rotary embedding and the activation function are one kernel each."""
+    cast_on_gather: bool = False
+    """Whether sharded weights exist in fp32 only, as in PyTorch's FSDP."""
+    stops_recompute_early: bool = False
+    """Whether recomputation skips a layer's last product, as PyTorch's non-reentrant checkpoint does."""
+    holds_gathered_inputs: bool = False
+    """Whether sequence parallelism holds a layer's two gathered inputs, or gathers them again."""
+    gathers_logits: bool = False
+    """Whether every tensor-parallel rank computes the whole loss."""
+    all_reduces_gradients: bool = False
+    """Whether ZeRO-1 all-reduces the gradients in fp32, where scattering them would do."""
+    scatters_messages: bool = False
+    """Whether tensor-parallel ranks that hold the same activation each send the next stage only a piece."""
+    overlap_dp: bool = True
+    overlap_tp: bool = False
+    overlap_cp: bool = True
+    overlap_ep: bool = False
+    overlap_pp: bool = True
+    expert_imbalance: float = 1.2
+    """An allowance, not a measurement."""
+
+    @property
+    def settings(self) -> TrainingSettings:
+        """The part that users see."""
+        shared = {name: getattr(self, name) for name in TrainingSettings.__struct_fields__ if name != "overlap"}
+        return TrainingSettings(**shared, overlap=any(getattr(self, name) for name in OVERLAPS))

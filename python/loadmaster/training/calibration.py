@@ -1,0 +1,55 @@
+"""The fitted constants of the cost model, and how far its predictions have been from measured runs."""
+
+from functools import cache
+
+import msgspec
+
+from loadmaster.frameworks.framework import Framework
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.reading import read_builtin
+from loadmaster.records.record import Record
+
+
+class Constant(Record, frozen=True, kw_only=True):
+    """One fitted constant."""
+
+    value: float
+    prior: float
+    """Where physics or published microbenchmarks put it. The fit is pulled toward this."""
+    spread: float
+    """How far it may stray from the prior: a standard deviation of its logarithm."""
+    meaning: str
+
+
+class Calibration(Record, frozen=True, kw_only=True):
+    """The contents of `data/constants.json`."""
+
+    fitted_by: str
+    constants: dict[str, Constant]
+    likely_ranges: dict[str, tuple[float, float]]
+    """Measured over predicted time, at the 10th and 90th percentile, for runs of a source left out of the fit:
+    `dense`, `experts`, and `unfamiliar`, where the framework's name was hidden too."""
+    measured_architectures: tuple[str, ...]
+    measured_frameworks: tuple[str, ...]
+
+    @property
+    def values(self) -> dict[str, float]:
+        """The constants as the core takes them."""
+        return {name: constant.value for name, constant in self.constants.items()}
+
+    def unmeasured(self, gpu: Gpu, framework: Framework) -> list[str]:
+        """Which of the two no measured run has been compared with."""
+        known = (gpu.architecture in self.measured_architectures, framework.name in self.measured_frameworks)
+        return [name for name, is_known in zip((gpu.name, framework.name), known, strict=True) if not is_known]
+
+    def likely_range(self, *, experts: bool, unfamiliar: bool) -> tuple[float, float]:
+        """The widest of the ranges that apply, as factors of a predicted time."""
+        kinds = {"dense": True, "experts": experts, "unfamiliar": unfamiliar}
+        lows, highs = zip(*(self.likely_ranges[kind] for kind, applies in kinds.items() if applies), strict=True)
+        return min(lows), max(highs)
+
+
+@cache
+def shipped_calibration() -> Calibration:
+    """The calibration that comes with the package."""
+    return msgspec.convert(read_builtin("constants.json"), Calibration)

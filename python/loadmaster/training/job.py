@@ -1,0 +1,137 @@
+"""A training run without its layout: the checked inputs, as the core and a saved plan take them."""
+
+from typing import Any, TypedDict
+
+import msgspec
+
+from loadmaster.frameworks import load_framework
+from loadmaster.frameworks.framework import Framework
+from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.estimate import TrainingEstimate
+from loadmaster.records.recipe import (
+    AttentionKernel,
+    Dispatcher,
+    GradPrecision,
+    Loss,
+    Precision,
+    Recipe,
+    TrainingSettings,
+)
+from loadmaster.records.record import Record
+from loadmaster.records.units import parse_count, parse_number
+from loadmaster.training.calibration import shipped_calibration
+from loadmaster.training.recipes import chosen
+
+USUAL_GOODPUT = 0.9
+
+
+class JobOptions(TypedDict, total=False):
+    """The options that `plan_training` and `estimate_training` share. None takes the default."""
+
+    precision: Precision | None
+    attention: AttentionKernel | None
+    loss: Loss | None
+    grad_precision: GradPrecision | None
+    dispatcher: Dispatcher | None
+    overlap: bool | None
+    expert_imbalance: float | None
+    image_patches: int | None
+    tokens: int | float | str | None
+    goodput: float | None
+    price_per_gpu_hour: float | None
+
+
+class Job(Record, frozen=True, kw_only=True):
+    """Everything that an estimate depends on except the layout."""
+
+    model: Model
+    cluster: Cluster
+    seq_len: int
+    global_batch: int
+    image_patches: int
+    framework: Framework
+    recipe: Recipe
+    tokens: int | None
+    goodput: float
+
+    @classmethod
+    def read(
+        cls,
+        model: ModelLike,
+        cluster: ClusterLike,
+        seq_len: object,
+        global_batch: object,
+        framework: object,
+        options: JobOptions,
+    ) -> "Job":
+        """Loads and checks a user's arguments."""
+        model, known = Model.load(model), load_framework(framework)
+        cluster = _one_group(Cluster.load(cluster), options.get("price_per_gpu_hour"))
+        settings = {name: options.get(name) for name in TrainingSettings.__struct_fields__}
+        patches, tokens, goodput = options.get("image_patches"), options.get("tokens"), options.get("goodput")
+        job = cls(
+            model=model,
+            cluster=cluster,
+            seq_len=parse_count(seq_len, "seq_len", most=limits.SEQ_LEN),
+            global_batch=parse_count(global_batch, "global_batch", most=limits.GLOBAL_BATCH),
+            image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
+            framework=known,
+            recipe=chosen(known.recipe, cluster.groups[0].gpu, settings),
+            tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
+            goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
+        )
+        if job.image_patches and model.vision is None:
+            raise InputError(f"image_patches is {job.image_patches}, but {model.name} has no vision tower")
+        return job
+
+    @property
+    def gpu(self) -> Gpu:
+        """The type of every GPU."""
+        return self.cluster.groups[0].gpu
+
+    @property
+    def has_experts(self) -> bool:
+        """Whether any layer has routed experts."""
+        return any(layer.experts for layer in self.model.layer_kinds)
+
+    def for_core(self) -> tuple[bytes, bytes]:
+        """The core's `Job` and `Outlook`."""
+        calibration = shipped_calibration()
+        job = {
+            "model": self.model,
+            "gpu": self.gpu,
+            "gpus": self.cluster.gpus,
+            "seq_len": self.seq_len,
+            "global_batch": self.global_batch,
+            "image_patches": self.image_patches,
+            "recipe": self.recipe,
+            "rules": self.framework.rules_on(self.gpu),
+            "constants": calibration.values,
+        }
+        unfamiliar = bool(calibration.unmeasured(self.gpu, self.framework))
+        outlook = {
+            "likely_range": calibration.likely_range(experts=self.has_experts, unfamiliar=unfamiliar),
+            "tokens": self.tokens,
+            "goodput": self.goodput,
+            "price_per_gpu_hour": self.cluster.groups[0].price_per_gpu_hour,
+        }
+        return msgspec.json.encode(job), msgspec.json.encode(outlook)
+
+    def estimate_from(self, figures: dict[str, Any]) -> TrainingEstimate:
+        """The record for an estimate that the core returned."""
+        return msgspec.convert(figures | {"settings": self.recipe.settings}, TrainingEstimate)
+
+
+def _one_group(cluster: Cluster, price: float | None) -> Cluster:
+    first = cluster.groups[0]
+    if any(group.gpu != first.gpu for group in cluster.groups):
+        raise InputError(f"cluster {cluster} mixes GPU types or links, and training is planned for one: give one group")
+    if price is None and all(group.price_per_gpu_hour for group in cluster.groups):
+        prices = {group.price_per_gpu_hour for group in cluster.groups}
+        paid = sum(group.count * (group.price_per_gpu_hour or 0) for group in cluster.groups)
+        price = prices.pop() if len(prices) == 1 else paid / cluster.gpus
+    return Cluster((GpuGroup(first.gpu, cluster.gpus, price),))

@@ -1,0 +1,32 @@
+"""Turns a logged run into the run that the core prices."""
+
+from typing import Any
+
+from loadmaster.frameworks.logged import logged_framework
+from loadmaster.inputs.runs import LoggedRun
+from loadmaster.training.recipes import adjusted
+
+
+def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
+    """What the log leaves open takes the value that such runs usually have."""
+    framework = logged_framework(run.framework, sharded=(run.layout.zero or 0) >= 2)
+    # Benchmarks force their routing to be even.
+    usual: dict[str, Any] = {"expert_imbalance": 1.0}
+    if run.flash is False:
+        # Stacks that predate flash attention also predate overlapped traffic and fused losses.
+        usual |= {"attention": "fused-softmax", "overlap": False, "loss": "plain"}
+        usual["scatters_messages"] = framework.name.startswith("megatron")
+    if run.settings.get("overlap"):
+        usual["overlap_dp"] = True
+    job = {
+        "model": run.model,
+        "gpu": run.gpu,
+        "gpus": run.gpus,
+        "seq_len": run.seq_len,
+        "global_batch": run.global_batch,
+        "image_patches": 0,
+        "recipe": adjusted(framework.recipe, run.gpu, usual | run.settings),
+        "rules": framework.rules,
+        "constants": constants,
+    }
+    return {"job": job, "layout": run.layout, "peak_kind": run.peak_kind}

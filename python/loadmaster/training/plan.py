@@ -1,0 +1,106 @@
+"""The ranked layouts of one training run."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loadmaster.inputs.cluster import Cluster
+from loadmaster.inputs.model import Model
+from loadmaster.inputs.reading import check_format
+from loadmaster.inputs.writing import write_json
+from loadmaster.records.errors import InputError
+from loadmaster.records.estimate import Rejection, TrainingEstimate
+from loadmaster.records.recipe import TrainingSettings
+from loadmaster.records.text import Printable
+from loadmaster.training import summary
+
+KIND, _FORMAT_VERSION = "training", 1
+
+
+class TrainingPlan(Printable, frozen=True, kw_only=True):
+    """The fastest layouts that fit, with the resolved inputs that they were found for."""
+
+    candidates: tuple[TrainingEstimate, ...]
+    """Fastest first: the best variant of each (`tp`, `cp`, `pp`, `ep`, `micro_batch`)."""
+    baseline: TrainingEstimate | None
+    """What the usual rule of thumb gives, whatever was pinned. None if it finds nothing that fits."""
+    legal_layouts: int
+    """How many layouts the framework accepts. None of them is estimated faster than `best` and fits."""
+    rejected: tuple[Rejection, ...]
+    assumptions: tuple[str, ...]
+    model: Model
+    cluster: Cluster
+    seq_len: int
+    global_batch: int
+    framework: str
+    """With its version, as in `megatron@0.21`."""
+    image_patches: int
+    tokens: int | None
+    goodput: float
+    pins: tuple[tuple[str, tuple[Any, ...]], ...]
+    """Each field of the layout that was pinned or limited, with its allowed values."""
+    version: str
+    """The loadmaster that made it, which fixes the cost model and its constants."""
+
+    def __post_init__(self) -> None:
+        if not self.candidates:
+            raise InputError("a training plan needs at least one candidate")
+
+    @property
+    def best(self) -> TrainingEstimate:
+        """The fastest layout."""
+        return self.candidates[0]
+
+    @property
+    def settings(self) -> TrainingSettings:
+        """The precision, kernels and the like that every estimate assumes."""
+        return self.best.settings
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, which `load_plan` reads back."""
+        fields = msgspec.structs.asdict(self)
+        fields |= {"model": self.model.to_dict(), "cluster": self.cluster.to_dict(), "pins": dict(self.pins)}
+        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(fields))
+        return {"format": f"loadmaster.{KIND}/{_FORMAT_VERSION}", **plain}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the plan as JSON, whole or not at all."""
+        write_json(Path(path), self.to_dict())
+
+    def __repr__(self) -> str:
+        return (
+            f"<TrainingPlan {self.model.name} on {self.cluster}: {self.best.layout}, {self.best.step_s:.3g} s a step>"
+        )
+
+    def __str__(self) -> str:
+        return "\n\n".join(
+            [
+                summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
+                summary.ranking(self.candidates, self.baseline),
+                f"Best: {self.best}",
+                summary.searched(self.legal_layouts, self.rejected, self.pins),
+                "\n  ".join(["Assumed:", *self.assumptions]),
+            ]
+        )
+
+
+def read_plan(saved: Mapping[str, Any]) -> TrainingPlan:
+    """The plan that `to_dict` wrote."""
+    fields = dict(saved)
+    check_format(fields.pop("format"), KIND, _FORMAT_VERSION)
+    for name, load in (("model", Model.from_dict), ("cluster", Cluster.from_dict)):
+        if name in fields:
+            fields[name] = load(fields[name])
+    if isinstance(pins := fields.get("pins"), dict):
+        fields["pins"] = [(name, _frozen(values)) for name, values in pins.items()]
+    try:
+        return msgspec.convert(fields, TrainingPlan)
+    except msgspec.ValidationError as error:
+        raise InputError(f"not a whole training plan: {error}") from None
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

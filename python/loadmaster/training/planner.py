@@ -1,0 +1,150 @@
+"""Ranks the layouts of a training run, or estimates one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import msgspec
+
+from loadmaster import _core
+from loadmaster.inputs.cluster import ClusterLike
+from loadmaster.inputs.model import ModelLike
+from loadmaster.records import limits
+from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
+from loadmaster.records.estimate import Rejection, TrainingEstimate
+from loadmaster.records.layout import MATRICES, Layout, Recompute, Schedule, as_list, parse_field
+from loadmaster.records.units import format_bytes, parse_count, shown
+from loadmaster.training.assumptions import assumptions
+from loadmaster.training.job import Job, JobOptions
+from loadmaster.training.plan import TrainingPlan
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+T = TypeVar("T")
+Pin: TypeAlias = T | Iterable[T] | None
+
+
+class PlanOptions(JobOptions, total=False):
+    """Those options, and each field of `Layout` as one value or a list of allowed ones."""
+
+    dp: Pin[int]
+    tp: Pin[int]
+    pp: Pin[int]
+    vpp: Pin[int]
+    cp: Pin[int]
+    ep: Pin[int]
+    expert_tp: Pin[int]
+    micro_batch: Pin[int]
+    zero: Pin[int]
+    dp_shard: Pin[int]
+    sequence_parallel: Pin[bool]
+    recompute: Pin[Recompute]
+    schedule: Pin[Schedule]
+    layer_counts: Sequence[Sequence[int]] | Sequence[int] | None
+    recompute_counts: Sequence[Sequence[int]] | Sequence[int] | None
+
+
+def plan_training(
+    model: ModelLike,
+    cluster: ClusterLike,
+    *,
+    seq_len: int,
+    global_batch: int,
+    framework: str = "megatron",
+    top: int = 10,
+    **options: "Unpack[PlanOptions]",
+) -> TrainingPlan:
+    """The `top` fastest layouts that fit, among all that the framework accepts.
+
+    `global_batch` counts rows of `seq_len` tokens. Any field of `Layout` can be pinned (`tp=8`), and any scalar
+    one limited (`tp=[4, 8]`). The other options are those of `estimate_training`.
+
+    Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
+    """
+    _refuse_unknown("plan_training", options, [*PlanOptions.__annotations__, "top"])
+    job = Job.read(model, cluster, seq_len, global_batch, framework, options)
+    pins = {
+        name: _allowed(name, value) for name in Layout.__struct_fields__ if (value := options.get(name)) is not None
+    }
+    choices = {name: values[0] if name in MATRICES else values for name, values in pins.items()}
+    wanted = parse_count(top, "top", most=limits.CANDIDATES)
+    found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), wanted))
+    if found["outcome"] == "infeasible":
+        raise _nothing_fits(job, found, pinned=bool(pins))
+    return TrainingPlan(
+        candidates=tuple(map(job.estimate_from, found["candidates"])),
+        baseline=found["baseline"] and job.estimate_from(found["baseline"]),
+        legal_layouts=found["legal"],
+        rejected=tuple(Rejection(**rejection) for rejection in found["rejected"]),
+        assumptions=assumptions(job),
+        model=job.model,
+        cluster=job.cluster,
+        seq_len=job.seq_len,
+        global_batch=job.global_batch,
+        framework=str(job.framework),
+        image_patches=job.image_patches,
+        tokens=job.tokens,
+        goodput=job.goodput,
+        pins=tuple(pins.items()),
+        version=_core.__version__,
+    )
+
+
+def estimate_training(
+    model: ModelLike,
+    cluster: ClusterLike,
+    layout: Layout,
+    *,
+    seq_len: int,
+    global_batch: int,
+    framework: str = "megatron",
+    **options: "Unpack[JobOptions]",
+) -> TrainingEstimate:
+    """The time and memory of one layout, whether or not it fits.
+
+    `precision`, `attention`, `loss`, `grad_precision`, `dispatcher`, `overlap` and `expert_imbalance` default to
+    the framework's. `image_patches` is the vision tower's work for each row. With a budget of `tokens`, the
+    estimate has days, cost and energy, at `goodput` (0.9) and `price_per_gpu_hour` (the cluster's).
+
+    Raises InputError if an input is wrong or the framework would not accept the layout.
+    """
+    _refuse_unknown("estimate_training", options, JobOptions.__annotations__)
+    if not isinstance(layout, Layout):
+        raise InputError(f"layout must be a Layout, such as Layout(tp=8, pp=4), not {shown(layout)}")
+    job = Job.read(model, cluster, seq_len, global_batch, framework, options)
+    # Built again, since msgspec's `replace` does not check what it is given on every version.
+    checked = Layout(**msgspec.structs.asdict(layout))
+    return job.estimate_from(
+        msgspec.json.decode(_core.estimate_training(*job.for_core(), msgspec.json.encode(checked)))
+    )
+
+
+def _refuse_unknown(function: str, options: Mapping[str, object], known: Iterable[str]) -> None:
+    for name in sorted(options.keys() - set(known)):
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
+
+
+def _allowed(name: str, value: object) -> tuple[Any, ...]:
+    values = None if name in MATRICES else as_list(value)
+    if values == []:
+        raise InputError(f"{name} is an empty list: give at least one value, or leave it out")
+    return tuple(sorted({parse_field(name, each) for each in values or [value]}))
+
+
+def _nothing_fits(job: Job, found: dict[str, Any], *, pinned: bool) -> InfeasibleError:
+    nearest = job.estimate_from(found["nearest"])
+    overshoot = nearest.peak_bytes - nearest.capacity_bytes
+    fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
+    if fewest is None:
+        change = "free a pinned field or shorten the rows" if pinned else "shorten the rows or change the framework"
+        remedy = f"no number of GPUs up to {found['tried_up_to']:,} would do, so {change}"
+    else:
+        rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
+        remedy = f"the fewest GPUs that would do are {fewest:,}{rounded}"
+    return InfeasibleError(
+        f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "
+        f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much; {remedy}",
+        nearest=nearest,
+        overshoot_bytes=overshoot,
+        fewest_gpus=fewest,
+    )

@@ -1,0 +1,153 @@
+"""Prices a table of runs, and compares the predictions with whatever was measured."""
+
+import os
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import Any
+
+import msgspec
+
+from loadmaster import _core
+from loadmaster.inputs.runs import LoggedRun, read_runs
+from loadmaster.records.layout import Layout
+from loadmaster.records.record import Record
+from loadmaster.records.text import Printable, table
+from loadmaster.records.units import GIB
+from loadmaster.training.calibration import shipped_calibration
+from loadmaster.training.logged_jobs import core_run
+
+_MOST_ROWS_BESIDE_ERRORS = 40
+
+
+class RunPrediction(Record, frozen=True, kw_only=True):
+    """One row's prediction. An error is predicted over measured, less one; None if nothing was measured."""
+
+    line: int
+    source: str | None
+    layout: Layout
+    """As it was priced, with empty cells filled in."""
+    step_s: float
+    peak_gib: float
+    """The reading of the row's `peak_kind`; without one, all that the fullest GPU needs."""
+    fits: bool
+    step_error: float | None
+    peak_error: float | None
+    ran: bool | None
+    """False if the run went out of memory."""
+
+
+class SourceErrors(Record, frozen=True, kw_only=True):
+    """The errors on the rows of one source."""
+
+    source: str | None
+    runs: int
+    step_error: float | None
+    """The median absolute error."""
+    step_bias: float | None
+    """The median error with its sign."""
+    peak_error: float | None
+    fit_calls: int
+    """Rows that say whether they ran."""
+    fit_calls_right: int
+    false_fits: int
+    """Rows that went out of memory and were called fitting."""
+
+
+class Predictions(Printable, frozen=True, kw_only=True):
+    """A prediction for each row of a table, in order, and the errors by source."""
+
+    runs: tuple[RunPrediction, ...]
+    errors: tuple[SourceErrors, ...]
+    """Empty if the table has no measurements."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values."""
+        return {"format": "loadmaster.predictions/1", **msgspec.json.decode(msgspec.json.encode(self))}
+
+    def __repr__(self) -> str:
+        return f"<Predictions of {len(self.runs):,} runs>"
+
+    def __str__(self) -> str:
+        if not self.errors:
+            return _runs_table(self.runs)
+        if len(self.runs) > _MOST_ROWS_BESIDE_ERRORS:
+            return f"{_errors_table(self.errors)}\n\nThe JSON form has each of the {len(self.runs):,} runs."
+        return f"{_runs_table(self.runs)}\n\n{_errors_table(self.errors)}"
+
+
+def predict_runs(path: str | os.PathLike[str]) -> Predictions:
+    """Prices every row of a CSV of runs, with the estimate that the search uses. No rule refuses a row."""
+    return predict(read_runs(path), shipped_calibration().values)
+
+
+def predict(runs: Sequence[LoggedRun], constants: dict[str, float]) -> Predictions:
+    """The predictions under some constants."""
+    priced = msgspec.json.decode(_core.predict_runs(msgspec.json.encode([core_run(run, constants) for run in runs])))
+    predictions = tuple(
+        RunPrediction(
+            line=run.line,
+            source=run.source,
+            layout=Layout(**figures["layout"]),
+            step_s=figures["step_s"],
+            peak_gib=figures["peak_bytes"] / GIB,
+            fits=figures["fits"],
+            step_error=run.step_s and figures["step_s"] / run.step_s - 1,
+            peak_error=run.peak_bytes and figures["peak_bytes"] / run.peak_bytes - 1,
+            ran=run.ran,
+        )
+        for run, figures in zip(runs, priced, strict=True)
+    )
+    by_source: dict[str | None, list[RunPrediction]] = {}
+    for prediction in predictions:
+        by_source.setdefault(prediction.source, []).append(prediction)
+    measured = any(run.step_s or run.peak_bytes or run.ran is not None for run in runs)
+    errors = tuple(_errors(source, rows) for source, rows in by_source.items()) if measured else ()
+    return Predictions(runs=predictions, errors=errors)
+
+
+def _errors(source: str | None, rows: Sequence[RunPrediction]) -> SourceErrors:
+    def middle(errors: Iterable[float | None], *, signed: bool = False) -> float | None:
+        known = [error if signed else abs(error) for error in errors if error is not None]
+        return median(known) if known else None
+
+    return SourceErrors(
+        source=source,
+        runs=len(rows),
+        step_error=middle(row.step_error for row in rows),
+        step_bias=middle((row.step_error for row in rows), signed=True),
+        peak_error=middle(row.peak_error for row in rows),
+        fit_calls=sum(row.ran is not None for row in rows),
+        fit_calls_right=sum(row.ran == row.fits for row in rows),
+        false_fits=sum(row.ran is False and row.fits for row in rows),
+    )
+
+
+def _percent(error: float | None, sign: str = "") -> str:
+    return "" if error is None else f"{error:{sign}.1%}"
+
+
+def _runs_table(runs: Sequence[RunPrediction]) -> str:
+    rows = [["line", "layout", "step s", "error", "GiB", "error", "fits", "ran"]]
+    words = {True: "yes", False: "no", None: ""}
+    for run in runs:
+        figures = [
+            f"{run.step_s:,.3f}",
+            _percent(run.step_error, "+"),
+            f"{run.peak_gib:.1f}",
+            _percent(run.peak_error, "+"),
+        ]
+        rows.append([str(run.line), str(run.layout), *figures, words[run.fits], words[run.ran]])
+    return table(_without_empty_columns(rows), left=(1,))
+
+
+def _errors_table(errors: Sequence[SourceErrors]) -> str:
+    rows = [["source", "runs", "time error", "time bias", "memory error", "fit calls right", "false fits"]]
+    for each in errors:
+        calls = [f"{each.fit_calls_right} of {each.fit_calls}", str(each.false_fits)] if each.fit_calls else ["", ""]
+        figures = [_percent(each.step_error), _percent(each.step_bias, "+"), _percent(each.peak_error)]
+        rows.append([each.source or "(no source)", str(each.runs), *figures, *calls])
+    return f"Median errors against what was measured:\n{table(_without_empty_columns(rows), left=(0,))}"
+
+
+def _without_empty_columns(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))

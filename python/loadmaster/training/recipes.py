@@ -1,0 +1,54 @@
+"""Applies a user's or a log's settings to a framework's recipe."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.recipe import CHOICES, OVERLAPS, Recipe
+from loadmaster.records.units import parse_number
+from loadmaster.records.words import parse_choice, parse_flag
+
+
+def adjusted(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
+    """`recipe` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
+    changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
+    if gpu.architecture == "volta":
+        changes["attention"] = "fused-softmax"
+    elif recipe.attention == "flash3" and not _has_flash3(gpu):
+        changes["attention"] = "flash2"
+    changes |= settings
+    if not changes.pop("overlap", True):
+        changes |= dict.fromkeys(OVERLAPS, False)
+    # Gradients are in fp32 or in the working format, whichever 16-bit name they were given.
+    if changes.get("grad_precision", recipe.grad_precision) != "fp32":
+        changes["grad_precision"] = "bf16" if changes["precision"] == "fp8" else changes["precision"]
+    return replace(recipe, **changes)
+
+
+def chosen(recipe: Recipe, gpu: Gpu, given: dict[str, object]) -> Recipe:
+    """`recipe` with a user's settings, which must be possible on this GPU. None keeps a default."""
+    result = adjusted(recipe, gpu, {name: _parse(name, value) for name, value in given.items() if value is not None})
+    if result.precision == "fp8" and gpu.fp8_flops is None:
+        raise InputError(f"precision is fp8, which the {gpu} does not have: use {'bf16' if gpu.has_bf16 else 'fp16'}")
+    if result.precision == "bf16" and not gpu.has_bf16:
+        raise InputError(f"precision is bf16, which the {gpu} does not have: use fp16")
+    if result.attention == "flash3" and not _has_flash3(gpu):
+        raise InputError(f"attention is flash3, which needs Hopper or Blackwell, not the {gpu}: use flash2")
+    if result.attention.startswith("flash") and gpu.architecture == "volta":
+        raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use fused-softmax")
+    return result
+
+
+def _parse(name: str, value: object) -> object:
+    if name == "overlap":
+        return parse_flag(value, name)
+    if name == "expert_imbalance":
+        return parse_number(value, name, least=1, most=limits.EXPERT_IMBALANCE)
+    return parse_choice(value, name, CHOICES[name])
+
+
+def _has_flash3(gpu: Gpu) -> bool:
+    return gpu.architecture.startswith(("hopper", "blackwell"))

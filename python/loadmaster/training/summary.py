@@ -1,0 +1,69 @@
+"""The parts of a training plan as text."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from loadmaster.inputs.cluster import Cluster
+from loadmaster.inputs.model import Model
+from loadmaster.records.estimate import Rejection, TrainingEstimate
+from loadmaster.records.text import table
+from loadmaster.records.units import GIB, format_count
+
+_MOST_REJECTIONS = 6
+
+# A column with a plain value is left out when every row has it.
+_COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
+    "dp": (lambda e: e.layout.dp, None),
+    "tp": (lambda e: e.layout.tp, None),
+    "pp": (lambda e: e.layout.pp, None),
+    "vpp": (lambda e: e.layout.vpp, 1),
+    "cp": (lambda e: e.layout.cp, 1),
+    "ep": (lambda e: e.layout.ep, 1),
+    "etp": (lambda e: e.layout.expert_tp, 1),
+    "micro": (lambda e: e.layout.micro_batch, None),
+    "zero": (lambda e: e.layout.zero, None),
+    "shard": (lambda e: e.layout.dp_shard if e.layout.zero and e.layout.dp_shard != e.layout.dp else "-", "-"),
+    "sp": (lambda e: "yes" if e.layout.sequence_parallel else "no", "no"),
+    "recompute": (lambda e: e.layout.recompute, None),
+    "step s": (lambda e: f"{e.step_s:,.{2 if e.step_s >= 1 else 4}f}", None),
+    "tokens/s": (lambda e: f"{e.tokens_per_s:,.0f}", None),
+    "MFU": (lambda e: f"{e.mfu:.1%}", None),
+    "GiB": (lambda e: f"{e.peak_bytes / GIB:.1f}", None),
+    "days": (lambda e: "" if e.days is None else f"{e.days:,.{1 if e.days >= 1 else 3}f}", ""),
+    "cost": (lambda e: "" if e.cost is None else f"{e.cost:,.0f}", ""),
+}
+
+
+def heading(model: Model, cluster: Cluster, seq_len: int, global_batch: int, framework: str) -> str:
+    """What was planned."""
+    size = format_count(model.parameters)
+    if model.active_parameters != model.parameters:
+        size += f", {format_count(model.active_parameters)} active"
+    return f"{model.name} ({size}) on {cluster}, {global_batch:,} rows of {seq_len:,} tokens a step, {framework}"
+
+
+def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate | None) -> str:
+    """The candidates, and the baseline under them."""
+    named = [(str(rank), estimate) for rank, estimate in enumerate(candidates, start=1)]
+    if baseline:
+        named.append(("usual", baseline))
+    shown = {name: cell for name, (cell, plain) in _COLUMNS.items() if any(cell(e) != plain for _, e in named)}
+    lines = table([["", *shown], *([label, *(str(cell(e)) for cell in shown.values())] for label, e in named)])
+    if not baseline:
+        return f"{lines}\nThe usual rule of thumb (tp within a node, then pp until it fits) finds nothing that fits."
+    ratio = baseline.step_s / candidates[0].step_s
+    return (
+        f"{lines}\nThe usual rule of thumb (tp within a node, then pp until it fits) takes {ratio:.2f} times as long."
+    )
+
+
+def searched(legal: int, rejected: Sequence[Rejection], pins: Sequence[tuple[str, Sequence[Any]]]) -> str:
+    """How much was searched, and what became of it."""
+    limited = ", ".join(f"{name}={' or '.join(map(str, values))}" for name, values in pins)
+    lines = [f"Optimal by this estimate among {legal:,} legal layouts{f' with {limited}' if limited else ''}."]
+    rows = [[f"{each.count:,}", each.rule, each.reason] for each in rejected[:_MOST_REJECTIONS]]
+    if rest := rejected[_MOST_REJECTIONS:]:
+        rows.append([f"{sum(each.count for each in rest):,}", "others", ", ".join(each.rule for each in rest)])
+    if rows:
+        lines = [f"{lines[0]} Rejected:", table(rows, left=(1, 2), indent=2)]
+    return "\n".join(lines)
