@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.inputs.model.families import FAMILIES

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from loadmaster.inputs.cluster import Cluster, GpuGroup
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.gpu_fields import KEYS

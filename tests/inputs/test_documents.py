@@ -2,6 +2,7 @@ import gzip
 import math
 
 import pytest
+
 from loadmaster.inputs.reading import check_format, known_fields, read_document, read_json, text
 from loadmaster.records.errors import InputError
 

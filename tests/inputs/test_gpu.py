@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.errors import InputError

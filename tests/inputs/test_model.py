@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import asdict, replace
+from rich.pretty import pretty_repr
+
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import Attention, Experts, Latent, Layer, VisionTower
-from msgspec.structs import asdict, replace
-from rich.pretty import pretty_repr
 
 ATTENTION = Attention(heads=8, kv_heads=2, head_dim=16, value_dim=16)
 LAYER = Layer(ATTENTION, mlp_width=256, gated=True)

@@ -7,6 +7,7 @@ import warnings
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.inputs.model.families import FAMILIES

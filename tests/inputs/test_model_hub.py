@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.records.errors import InputError

@@ -3,6 +3,7 @@ import csv
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from loadmaster.inputs.reading import read_table
 from loadmaster.records.errors import InputError
 

@@ -2,6 +2,7 @@ import errno
 import os
 
 import pytest
+
 from loadmaster.inputs.writing import write_whole
 from loadmaster.records.errors import InputError
 

@@ -3,6 +3,7 @@ from fractions import Fraction
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from loadmaster.records import units
 from loadmaster.records.errors import InputError
 

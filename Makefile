@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# Environments with large or conflicting packages live outside the checkout, and are built when missing.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loadmaster
+RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
+# The other environments import the package, and its extension, from the checkout.
+FROM_CHECKOUT := PYTHONPATH=python
+RUNTIME := msgspec ruamel.yaml pytest
+
+.PHONY: run test test-all lint bench
+
+run: $(VENV)/built
+	@$(BIN)/loadmaster train llama-3.1-70b --cluster 64xH100 --seq-len 8192 --global-batch 128
+
+test: $(VENV)/built $(VENV)/tools
+	cargo test --locked --quiet
+	$(BIN)/pytest -q -rs --ignore tests/heavy
+
+test-all: test $(CACHE)/heavy/ready
+	$(FROM_CHECKOUT) $(CACHE)/heavy/bin/python -m pytest -q tests/heavy
+
+lint: $(VENV)/built $(VENV)/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy --strict
+	$(BIN)/python -m mypy.stubtest loadmaster._core
+	cargo fmt --all --check
+	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
+
+bench: $(VENV)/built $(CACHE)/llm-analysis/ready
+	$(FROM_CHECKOUT) $(CACHE)/llm-analysis/bin/python -m pytest -q benches
+
+$(BIN)/maturin:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1' 'maturin>=1.9.4,<2'
+
+$(VENV)/built: $(BIN)/maturin pyproject.toml $(RUST)
+	VIRTUAL_ENV=$(abspath $(VENV)) env -u CONDA_PREFIX $(BIN)/maturin develop --release --locked
+	@touch $@
+
+$(VENV)/tools: $(BIN)/maturin pyproject.toml
+	$(BIN)/pip install --quiet --group dev
+	@touch $@
+
+$(CACHE)/heavy/ready: PACKAGES := torch transformers==5.27.1
+$(CACHE)/llm-analysis/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
+$(CACHE)/%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(RUNTIME) $(PACKAGES)
+	@touch $@
