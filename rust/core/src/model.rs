@@ -189,6 +189,12 @@ impl Layer {
         mlp_matrices(hidden, experts.width, self.gated).iter().map(with_bias).sum()
     }
 
+    /// The weights in the matrices of the routed experts that one token visits.
+    pub fn routed_weights(&self, hidden: u64) -> u64 {
+        let Some(experts) = self.experts else { return 0 };
+        experts.top_k * mlp_matrices(hidden, experts.width, self.gated).map(Matrix::size).iter().sum::<u64>()
+    }
+
     /// All parameters, and those that one token uses.
     pub fn parameters(&self, hidden: u64) -> (u64, u64) {
         let common = self.matrices(hidden).map(Matrix::size).sum::<u64>() + self.vector_parameters;

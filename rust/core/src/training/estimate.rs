@@ -13,7 +13,7 @@ use super::recipe::Precision;
 use super::refusal::Illegal;
 use super::request::Request;
 use super::stages::{Memory, Stages, Time};
-use crate::model::{Layer, Matrix, mlp_matrices};
+use crate::model::{Layer, Matrix};
 
 const HOUR_S: f64 = 3600.0;
 
@@ -152,12 +152,8 @@ fn model_flops_per_token(job: &Job) -> f64 {
     let (model, seq_len) = (&job.model, job.seq_len as f64);
     let multiplies = |layer: &Layer, hidden: u64, row_len: f64, causal: bool| {
         let attention = &layer.attention;
-        let routed = layer.experts.map_or(0, |experts| {
-            experts.top_k
-                * mlp_matrices(hidden, experts.width, layer.gated).map(Matrix::size).iter().sum::<u64>()
-        });
         let widths = attention.heads * (attention.head_dim + attention.value_dim);
-        (layer.matrices(hidden).map(Matrix::size).sum::<u64>() + routed) as f64
+        (layer.matrices(hidden).map(Matrix::size).sum::<u64>() + layer.routed_weights(hidden)) as f64
             + widths as f64 * keys_seen(attention, row_len, causal)
     };
     let text = |layer: &Layer| multiplies(layer, model.hidden, seq_len, true);

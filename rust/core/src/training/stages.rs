@@ -95,6 +95,8 @@ pub struct Stages<'a> {
     runtime_bytes: f64,
     fragmentation: f64,
     slots: Vec<Part>,
+    /// Each slot's work, with the sending of its result.
+    passes: Vec<Passes>,
     stages: Vec<Part>,
     /// What one message between stages costs its sender, and how much later it arrives.
     send_s: f64,
@@ -138,6 +140,7 @@ impl<'a> Stages<'a> {
         let message_s = neighbours.shift_s(parts.boundary_bytes);
         let hidden =
             if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
+        let send_s = message_s * (1.0 - hidden);
         let shared_bytes = parts.head_parameters * job.recipe.gradient_bytes();
         // Eager code makes temporaries of many sizes, and communication frees them out of order.
         let scatters = !job.recipe.fused_pointwise && degrees.tp * degrees.pp > 1;
@@ -156,17 +159,18 @@ impl<'a> Stages<'a> {
             } else {
                 job.constants.fragmentation
             },
+            passes: slots.iter().map(|slot| slot.busy.passes() + Passes::new(send_s, send_s)).collect(),
             slots,
             stages,
-            send_s: message_s * (1.0 - hidden),
+            send_s,
             delay_s: message_s * hidden,
             shared_embedding_s: if tied || predicts_further { neighbours.shift_s(shared_bytes) } else { 0.0 },
         }
     }
 
-    /// A time that no ZeRO stage can beat: the busiest stage's own work.
+    /// A time that no ZeRO stage can beat.
     pub fn least_s(&self) -> f64 {
-        self.micro_batches * self.stages.iter().map(|stage| stage.busy.total_s()).fold(0.0, f64::max)
+        self.pipeline.least_s(&self.passes, self.delay_s)
     }
 
     /// The memory of each stage.
@@ -195,23 +199,23 @@ impl<'a> Stages<'a> {
         })
     }
 
-    /// The memory of the fullest stage.
-    pub fn peak_bytes(&self, sharding: &Sharding) -> u64 {
-        self.memory(sharding).map(|memory| memory.total()).max().unwrap_or(0)
+    /// The memory of the fullest stage, or `None` as soon as one needs more than `most_bytes`.
+    pub fn peak_within(&self, sharding: &Sharding, most_bytes: u64) -> Option<u64> {
+        let mut totals = self.memory(sharding).map(|memory| memory.total());
+        totals.try_fold(0, |peak, total| (total <= most_bytes).then_some(peak.max(total)))
     }
 
     pub fn timing(&'a self, replicas: &Replicas) -> Timing<'a> {
         let synchronisation: Vec<_> =
             self.stages.iter().map(|stage| replicas.synchronisation(stage)).collect();
-        let sending = Passes::new(self.send_s, self.send_s);
-        let slots = self.slots.iter().zip(synchronisation.iter().cycle());
+        let slots = self.passes.iter().zip(synchronisation.iter().cycle());
         let closing_s = |stage: &Synchronisation| stage.traffic_s + stage.optimizer_s;
         let slowest = synchronisation.iter().max_by(|a, b| closing_s(a).total_cmp(&closing_s(b)));
         let mut closing = slowest.copied().unwrap_or_default();
         closing.traffic_s += self.shared_embedding_s;
         Timing {
             stages: self,
-            slots: slots.map(|(slot, stage)| slot.busy.passes() + sending + stage.each_micro_batch).collect(),
+            slots: slots.map(|(slot, stage)| *slot + stage.each_micro_batch).collect(),
             synchronisation,
             closing,
         }

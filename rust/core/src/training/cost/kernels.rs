@@ -147,11 +147,16 @@ impl Rates {
         flops / self.attention_flops
     }
 
+    /// Multiplying each of `tokens` by `weights`, at the sustained rate.
+    pub fn arithmetic_s(&self, tokens: f64, weights: f64) -> f64 {
+        2.0 * tokens * weights / self.fp8_flops.unwrap_or(self.matmul_flops)
+    }
+
     /// A linear layer: one product forward, two backward, and the accumulation of the weight's gradient.
     pub fn linear(&self, Linear { tokens, inputs, outputs, copies }: Linear) -> Passes {
         let weights = copies * inputs * outputs;
         let traffic_s = |bytes| self.matmul_traffic * self.stream_s(bytes);
-        let product_s = 2.0 * tokens * inputs * outputs / self.fp8_flops.unwrap_or(self.matmul_flops)
+        let product_s = self.arithmetic_s(tokens, inputs * outputs)
             + traffic_s(self.element_bytes * (tokens * (inputs + outputs) + weights));
         let accumulate_s = traffic_s(weights * (2.0 * self.gradient_bytes - self.element_bytes));
         let passes = Passes::new(product_s, 2.0 * product_s + accumulate_s);

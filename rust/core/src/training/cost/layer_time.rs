@@ -188,6 +188,12 @@ fn launches(slice: &Slice, layer: &Layer) -> f64 {
         + count(layer.experts.is_some(), 40.0)
 }
 
+/// The arithmetic of a layer's routed experts, which no way of spreading them can reduce.
+pub fn least_routed_s(slice: &Slice, layer: &Layer) -> f64 {
+    let weights = layer.routed_weights(slice.hidden) as f64;
+    3.0 * slice.rates.arithmetic_s(slice.tokens / slice.tp, weights)
+}
+
 /// The routed experts of a layer.
 #[derive(Default)]
 struct Routed {

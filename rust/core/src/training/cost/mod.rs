@@ -2,7 +2,7 @@
 
 pub mod kernels;
 mod layer_memory;
-mod layer_time;
+pub mod layer_time;
 pub mod network;
 pub mod part;
 pub mod replicas;

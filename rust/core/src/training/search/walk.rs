@@ -5,21 +5,25 @@
 //!
 //! | Known | Time is at least | Memory is at least |
 //! |---|---|---|
-//! | the parts | all work, spread evenly over the stages | |
+//! | the dense parts | their work and the experts' bare arithmetic, spread evenly over the stages | |
+//! | all parts | all work, spread evenly | |
 //! | the mesh and sharding | | all states and one micro-batch, spread evenly; one layer's backward pass |
-//! | the stages | the busiest stage's work | exact |
-//! | the traffic | that, with its traffic and its wait for the first micro-batch | |
+//! | the stages | any stage's work and its wait for the first micro-batch | exact |
+//! | the data-parallel traffic | the same, with that traffic | |
 //!
-//! Only what survives all four has its schedule run.
+//! Only what survives them all has its schedule run.
 
 use std::collections::BTreeMap;
 
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
+use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::part::{Part, Parts};
 use crate::training::cost::replicas::Replicas;
+use crate::training::cost::slice::Slice;
 use crate::training::cost::states::Sharding;
+use crate::training::estimate::Priced;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
 use crate::training::placement::Placement;
@@ -27,6 +31,9 @@ use crate::training::stages::{Stages, least_bytes};
 
 /// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
 const ROUNDING: f64 = 1.0 - 1e-9;
+
+/// A longer shortlist is better sorted, but delays the bounds that it gives.
+const SHORTLIST: usize = 128;
 
 /// A walk and what it has seen.
 pub struct Walk<'a, G> {
@@ -36,6 +43,10 @@ pub struct Walk<'a, G> {
     /// The layers of each kind.
     kind_counts: Vec<f64>,
     placements: BTreeMap<(u64, u64), Placement>,
+    /// Layouts that fit and await their schedule: least time, memory and layout.
+    shortlist: Vec<(f64, u64, Degrees)>,
+    /// The job without its routed experts, if it has any.
+    without_experts: Option<Job>,
     pub goal: G,
     pub census: Census,
     /// Layouts dropped for their memory. The other legal ones were dropped for their time, or kept.
@@ -57,8 +68,24 @@ impl<'a, G: Goal> Walk<'a, G> {
         let mut kind_counts = vec![0.0; job.model.layer_kinds.len()];
         job.model.layer_order.iter().for_each(|&kind| kind_counts[kind] += 1.0);
         let (placements, census) = (BTreeMap::new(), Census::default());
-        let mut walk =
-            Self { job, choices, cancel, kind_counts, placements, goal, census, too_large: 0, work: 0 };
+        let without_experts = (G::TIMED && job.has_experts()).then(|| {
+            let mut job = job.clone();
+            job.model.layer_kinds.iter_mut().for_each(|layer| layer.experts = None);
+            job
+        });
+        let mut walk = Self {
+            job,
+            choices,
+            cancel,
+            kind_counts,
+            placements,
+            shortlist: Vec::new(),
+            without_experts,
+            goal,
+            census,
+            too_large: 0,
+            work: 0,
+        };
         let space = Space::new(job, choices);
         for column in space.columns() {
             cancel.check()?;
@@ -74,6 +101,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             }
             walk.work += meshes.len() as u64;
             walk.column(&meshes)?;
+            walk.settle()?;
             if walk.goal.is_met() {
                 break;
             }
@@ -89,6 +117,17 @@ impl<'a, G: Goal> Walk<'a, G> {
             union(meshes.iter().flat_map(|mesh| mesh.experts.legal.iter().map(|(spread, _)| *spread)));
         let mut branches = Vec::new();
         for &micro_batch in &sizes {
+            let batched = |&sequence_parallel| Degrees { micro_batch, sequence_parallel, ..first.degrees };
+            let batches: Vec<_> = first
+                .sequence
+                .legal
+                .iter()
+                .map(batched)
+                .filter(|degrees| self.experts_may_pay(degrees))
+                .collect();
+            if batches.is_empty() {
+                continue;
+            }
             for &(ep, expert_tp) in &spreads {
                 self.cancel.check()?;
                 branches.clear();
@@ -96,9 +135,11 @@ impl<'a, G: Goal> Walk<'a, G> {
                     let shardings = under(&mesh.experts.legal, (ep, expert_tp))?;
                     Some(Branch { mesh, shardings, chunkings: under(&mesh.batches.legal, micro_batch)? })
                 }));
-                for &sequence_parallel in first.sequence.legal.iter().filter(|_| !branches.is_empty()) {
-                    let degrees = Degrees { ep, expert_tp, micro_batch, sequence_parallel, ..first.degrees };
-                    self.with_parts(&degrees, &first.recompute.legal, &branches);
+                for &batch in batches.iter().filter(|_| !branches.is_empty()) {
+                    self.with_parts(&Degrees { ep, expert_tp, ..batch }, &first.recompute.legal, &branches);
+                }
+                if self.shortlist.len() >= SHORTLIST {
+                    self.settle()?;
                 }
                 if self.goal.is_met() {
                     return Ok(());
@@ -108,15 +149,32 @@ impl<'a, G: Goal> Walk<'a, G> {
         Ok(())
     }
 
+    /// The time of a step if the stages shared `micro_batch_s` of work evenly and never waited. It is the same
+    /// for every mesh of a column, since more stages mean as many more micro-batches.
+    fn spread_evenly_s(&self, degrees: &Degrees, micro_batch_s: f64) -> f64 {
+        let replicas_and_stages = (self.job.gpus / (degrees.tp * degrees.cp)) as f64;
+        self.job.global_batch as f64 / degrees.micro_batch as f64 / replicas_and_stages
+            * micro_batch_s
+            * ROUNDING
+    }
+
+    /// False if even experts that cost only their arithmetic would be too slow, however they are spread.
+    fn experts_may_pay(&self, degrees: &Degrees) -> bool {
+        let Some(dense_job) = &self.without_experts else { return true };
+        let dense = self.whole_model(&Parts::new(dense_job, degrees), Recompute::None).busy;
+        let slice = Slice::new(self.job, degrees);
+        let kinds = self.job.model.layer_kinds.iter().zip(&self.kind_counts);
+        let experts_s: f64 = kinds.map(|(layer, count)| count * least_routed_s(&slice, layer)).sum();
+        // The experts' work may fill the time spent waiting for the host.
+        self.spread_evenly_s(degrees, dense.total_s() - dense.launch_s + experts_s) <= self.goal.most_s()
+    }
+
     fn with_parts(&mut self, degrees: &Degrees, recomputes: &[Recompute], branches: &[Branch]) {
-        let (job, parts) = (self.job, Parts::new(self.job, degrees));
+        let parts = Parts::new(self.job, degrees);
         self.work += 1;
-        // Micro-batches over stages, which is the same for every mesh of the column.
-        let turns = job.global_batch as f64 * (degrees.tp * degrees.cp) as f64
-            / (degrees.micro_batch * job.gpus) as f64;
         for &recompute in recomputes {
             let whole = self.whole_model(&parts, recompute);
-            let least_s = turns * whole.busy.total_s() * ROUNDING;
+            let least_s = self.spread_evenly_s(degrees, whole.busy.total_s());
             for branch in branches {
                 let Degrees { pp, dp, .. } = branch.mesh.degrees;
                 let degrees = Degrees { pp, dp, recompute, ..*degrees };
@@ -143,7 +201,7 @@ impl<'a, G: Goal> Walk<'a, G> {
     }
 
     fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, whole: &Part, branch: &Branch) {
-        let job = self.job;
+        let (job, most_s) = (self.job, self.goal.most_s_for(degrees));
         let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
         let may_fit = |degrees: &Degrees| {
             least_bytes(job, parts, whole, degrees) * ROUNDING <= self.goal.most_bytes() as f64
@@ -158,28 +216,43 @@ impl<'a, G: Goal> Walk<'a, G> {
             let placement = self.placements.entry((degrees.pp, vpp)).or_insert_with(place);
             let stages = Stages::new(job, parts, placement, &Degrees { vpp, schedule, ..*degrees });
             self.work += 1;
-            for degrees in sharded.iter().map(|sharded| Degrees { vpp, schedule, ..*sharded }) {
-                self.with_stages(degrees, &stages);
+            if stages.least_s() <= most_s {
+                for degrees in sharded.iter().map(|sharded| Degrees { vpp, schedule, ..*sharded }) {
+                    self.with_stages(degrees, &stages, most_s);
+                }
             }
         }
     }
 
-    fn with_stages(&mut self, degrees: Degrees, stages: &Stages) {
-        let most_s = self.goal.most_s_for(&degrees);
-        if stages.least_s() * ROUNDING > most_s {
+    fn with_stages(&mut self, degrees: Degrees, stages: &Stages, most_s: f64) {
+        let Some(peak_bytes) = stages.peak_within(&Sharding::new(&degrees), self.goal.most_bytes()) else {
+            self.too_large += 1;
+            return;
+        };
+        if !G::TIMED {
+            self.goal.offer(degrees, 0.0, peak_bytes);
             return;
         }
-        let peak_bytes = stages.peak_bytes(&Sharding::new(&degrees));
-        if peak_bytes > self.goal.most_bytes() {
-            self.too_large += 1;
-        } else if !G::TIMED {
-            self.goal.offer(degrees, 0.0, peak_bytes);
-        } else {
-            let timing = stages.timing(&Replicas::new(self.job, &degrees));
-            if timing.least_s() <= most_s {
-                self.goal.offer(degrees, timing.step_s(), peak_bytes);
+        let least_s = stages.timing(&Replicas::new(self.job, &degrees)).least_s();
+        if least_s <= most_s {
+            self.shortlist.push((least_s, peak_bytes, degrees));
+        }
+    }
+
+    /// Runs the schedules of the shortlist, most promising first, which lets the early ones rule out the rest.
+    fn settle(&mut self) -> Result<(), Cancelled> {
+        self.shortlist.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for (least_s, peak_bytes, degrees) in self.shortlist.drain(..) {
+            self.cancel.check()?;
+            if least_s <= self.goal.most_s_for(&degrees) {
+                self.goal.offer(
+                    degrees,
+                    Priced::new(self.job, &degrees, &self.choices.counts).step_s,
+                    peak_bytes,
+                );
             }
         }
+        Ok(())
     }
 }
 
