@@ -84,7 +84,9 @@ pub fn search(
 ) -> Result<Outcome, SearchError> {
     let choices = &settled(job, choices)?;
     let estimate = |degrees| Estimate::new(job, outlook, degrees, &choices.counts);
-    let walk = Walk::run(job, choices, Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?;
+    let scouted =
+        Walk::run(job, &promising(choices), Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?.goal;
+    let walk = Walk::run(job, choices, scouted, cancel)?;
     if walk.goal.ranked.is_empty() {
         let Some((_, nearest)) = Walk::run(job, choices, Smallest::default(), cancel)?.goal.0 else {
             return Err(nothing_legal(job, choices, &walk.census).into());
@@ -102,6 +104,15 @@ pub fn search(
         legal: walk.census.legal,
         rejected: rejections(&walk),
     })
+}
+
+/// A small part of the grid that is usually near the best. Walking it first gives the whole walk good bounds.
+fn promising(choices: &Choices) -> Choices {
+    Choices {
+        micro_batch: choices.micro_batch.clone().or(Some(vec![1, 2])),
+        vpp: choices.vpp.clone().or(Some(vec![1, 5])),
+        ..choices.clone()
+    }
 }
 
 /// `choices` with sorted values, and narrowed to what its matrices imply.
