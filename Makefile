@@ -29,7 +29,7 @@ lint: $(VENV)/built $(VENV)/tools
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
 bench: $(VENV)/built $(CACHE)/llm-analysis/ready
-	$(FROM_CHECKOUT) $(CACHE)/llm-analysis/bin/python -m pytest -q benches
+	$(FROM_CHECKOUT) $(CACHE)/llm-analysis/bin/python -m pytest -q benches -W default --benchmark-columns=min,median --benchmark-time-unit=ms
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)

@@ -20,7 +20,6 @@ class Rules(Record, frozen=True, kw_only=True):
     schedules: tuple[Schedule, ...] = ("1f1b", "interleaved")
     zero: tuple[int, ...] = (1, 0, 2, 3)
     zero_with_pipeline: int = 3
-    zero_with_experts: int = 3
     zero_with_tensor: int = 3
     hybrid_from_zero: int | None = None
     replicates_with_tensor: bool = True

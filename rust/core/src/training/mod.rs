@@ -8,6 +8,8 @@ pub mod constants;
 mod cost;
 pub mod estimate;
 pub mod fit;
+#[cfg(test)]
+mod fixtures;
 pub mod job;
 pub mod layout;
 mod placement;

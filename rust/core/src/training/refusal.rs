@@ -48,7 +48,6 @@ rules! {
     ExpertMesh "expert-mesh" "`ep` x `expert_tp` must divide the GPUs of a stage",
     ZeroStage "zero-stage" "the framework does not have this ZeRO stage",
     ZeroPipeline "zero-pipeline" "the framework cannot use this ZeRO stage with a pipeline",
-    ZeroExperts "zero-experts" "the framework cannot use this ZeRO stage with expert parallelism",
     ZeroTensor "zero-tensor" "the framework cannot use this ZeRO stage with `tp` or `cp` on this GPU",
     ShardGroup "shard-group" "`dp_shard` must be 1 without ZeRO and `dp` with it, or divide `dp` where the framework has hybrid sharding",
     ExpertShards "expert-shards" "`ep` must divide `dp_shard` x `cp` x `tp`",
@@ -119,7 +118,6 @@ impl Rule {
             }
             Self::ZeroStage => format!("zero={zero}, it has {:?}", job.rules.zero),
             Self::ZeroPipeline => format!("zero={zero}, pp={pp}"),
-            Self::ZeroExperts => format!("zero={zero}, ep={ep}"),
             Self::ZeroTensor => format!("zero={zero}, tp={tp}, cp={cp}"),
             Self::ShardGroup => format!("zero={zero}, dp_shard={dp_shard}, dp={dp}"),
             Self::ExpertShards => format!("ep={ep}, dp_shard={dp_shard}, cp={cp}, tp={tp}"),

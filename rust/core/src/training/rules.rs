@@ -72,8 +72,6 @@ pub struct Rules {
     pub zero: Vec<u64>,
     /// The highest ZeRO stage that works with a pipeline.
     pub zero_with_pipeline: u64,
-    /// The highest ZeRO stage that works with expert parallelism.
-    pub zero_with_experts: u64,
     /// The highest ZeRO stage that works with tensor or context parallelism on this GPU.
     pub zero_with_tensor: u64,
     /// The lowest ZeRO stage at which shard groups may be smaller than `dp`.
@@ -174,7 +172,6 @@ pub fn sharding(job: &Job, degrees: &Degrees) -> Verdict {
     let (rules, &Degrees { tp, cp, pp, dp, ep, zero, dp_shard, .. }) = (&job.rules, degrees);
     require(rules.zero.contains(&zero), Rule::ZeroStage)?;
     require(pp == 1 || zero <= rules.zero_with_pipeline, Rule::ZeroPipeline)?;
-    require(ep == 1 || zero <= rules.zero_with_experts, Rule::ZeroExperts)?;
     let replicates = dp > 1 && dp_shard == 1;
     let suits_tensor = zero <= rules.zero_with_tensor && (rules.replicates_with_tensor || !replicates);
     require(tp * cp == 1 || suits_tensor, Rule::ZeroTensor)?;

@@ -103,3 +103,44 @@ fn ranks_sharing_a_domain(job: &Job, size: u64, stride: u64) -> u64 {
         (gcd(span, domain) / stride).max(1)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::training::fixtures::job;
+
+    #[test]
+    fn a_group_crosses_the_network_exactly_when_some_copy_of_it_spans_two_nodes() {
+        for gpus in [8, 12, 24, 48, 64] {
+            let job = job(gpus, false);
+            let shapes = (1..=gpus).flat_map(|size| (1..=gpus).map(move |stride| (size, stride)));
+            for (size, stride) in shapes.filter(|&(size, stride)| size > 1 && gpus % (size * stride) == 0) {
+                let firsts = (0..gpus).filter(|rank| rank / stride % size == 0);
+                let spans = firsts.into_iter().any(|first| first / 8 != (first + (size - 1) * stride) / 8);
+                assert_eq!(
+                    ranks_sharing_a_domain(&job, size, stride) < size,
+                    spans,
+                    "{size} x {stride} on {gpus}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_rack_holds_the_largest_whole_block() {
+        let mut job = job(256, false);
+        (job.gpu.gpus_per_node, job.gpu.scale_up_domain) = (4, 72);
+        let sharing = [(64, 1), (128, 1), (32, 4), (2, 128)]
+            .map(|(size, stride)| ranks_sharing_a_domain(&job, size, stride));
+        assert_eq!(sharing, [64, 64, 16, 1]);
+    }
+
+    #[test]
+    fn a_pair_in_a_full_mesh_has_one_link_of_seven() {
+        let mut job = job(8, false);
+        let switched = [2, 8].map(|size| Group::new(&job, size, 1).ring_bytes_s);
+        job.gpu.full_mesh = true;
+        let meshed = [2, 8].map(|size| Group::new(&job, size, 1).ring_bytes_s);
+        assert!((switched[0] / meshed[0] - 7.0).abs() < 1e-9 && (switched[1] / meshed[1] - 1.0).abs() < 1e-9);
+    }
+}

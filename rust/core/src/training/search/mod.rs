@@ -144,8 +144,7 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
 }
 
 fn nothing_legal(job: &Job, choices: &Choices, census: &Census) -> Illegal {
-    // The last rule to refuse anything stopped the layouts that passed every other.
-    if let Some((rule, (_, example))) = census.refusals.last_key_value() {
+    if let Some((_, rule, example)) = &census.furthest {
         return Illegal(format!("no layout is legal on {} GPUs: {}", job.gpus, rule.broken_by(job, example)));
     }
     let fields = [("dp", &choices.dp), ("tp", &choices.tp), ("cp", &choices.cp), ("pp", &choices.pp)];
@@ -166,7 +165,7 @@ fn nothing_legal(job: &Job, choices: &Choices, census: &Census) -> Illegal {
 fn rejections(walk: &Walk<Fastest>) -> Vec<Rejection> {
     let slower = walk.census.legal - walk.too_large - walk.goal.ranked.len() as u128;
     let by_rule =
-        walk.census.refusals.iter().map(|(rule, &(count, _))| (rule.name(), count, rule.plain_statement()));
+        walk.census.refusals.iter().map(|(rule, &count)| (rule.name(), count, rule.plain_statement()));
     let mut rejections: Vec<_> = by_rule
         .chain([
             ("memory", walk.too_large, "does not fit in the GPU's memory".to_owned()),

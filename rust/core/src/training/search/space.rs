@@ -47,7 +47,7 @@ fn chosen_or<T: Clone>(chosen: Option<&Vec<T>>, all: impl FnOnce() -> Vec<T>) ->
 }
 
 /// How many layouts each rule refused, and the first of them.
-pub type Refusals = BTreeMap<Rule, (u128, Degrees)>;
+type Refusals = BTreeMap<Rule, (u128, Degrees)>;
 
 /// The values of one axis that pass its rules, and the count of those that do not.
 pub struct Axis<T> {
@@ -249,13 +249,21 @@ impl<'a> Space<'a> {
 pub struct Census {
     pub legal: u128,
     /// A refused mesh counts once, since nothing under it was laid out. Any other count is of whole layouts.
-    pub refusals: Refusals,
+    pub refusals: BTreeMap<Rule, u128>,
+    /// Of the meshes with no legal layout, the one that came furthest: how many axes it passed, the rule
+    /// that stopped it, and where.
+    pub furthest: Option<(usize, Rule, Degrees)>,
 }
 
 impl Census {
-    pub fn refuse(&mut self, rule: Rule, layouts: u128, example: Degrees) {
-        if layouts > 0 {
-            self.refusals.entry(rule).or_insert((0, example)).0 += layouts;
+    pub fn refuse_mesh(&mut self, rule: Rule, mesh: Degrees) {
+        *self.refusals.entry(rule).or_default() += 1;
+        self.stopped(0, rule, mesh);
+    }
+
+    fn stopped(&mut self, depth: usize, rule: Rule, example: Degrees) {
+        if self.furthest.is_none_or(|(so_far, kept, _)| (so_far, kept) < (depth, rule)) {
+            self.furthest = Some((depth, rule, example));
         }
     }
 
@@ -274,7 +282,10 @@ impl Census {
         for (index, &(legal, refused)) in axes.iter().enumerate() {
             let later: u128 = axes[index + 1..].iter().map(size).product();
             for (&rule, &(count, example)) in refused {
-                self.refuse(rule, passed * count * later, example);
+                *self.refusals.entry(rule).or_default() += passed * count * later;
+                if legal == 0 && passed > 0 {
+                    self.stopped(index + 1, rule, example);
+                }
             }
             passed *= legal as u128;
         }

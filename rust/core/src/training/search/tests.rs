@@ -1,1 +1,195 @@
+//! The search against exhaustive search, which shares only the single estimate with it.
 
+use std::collections::BTreeMap;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::training::estimate::Priced;
+use crate::training::fixtures::{job, seeded};
+use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
+use crate::training::request::Request;
+use crate::training::rules::{LeastMicroBatches, Rounds};
+
+const OUTLOOK: Outlook =
+    Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, price_per_gpu_hour: None };
+
+/// Replaces each request by one for each of `values`.
+fn vary<T: Copy>(requests: &mut Vec<Request>, values: impl Fn(&Request) -> Vec<T>, set: fn(&mut Request, T)) {
+    let varied = |request: &Request| {
+        let with = |value| {
+            let mut request = request.clone();
+            set(&mut request, value);
+            request
+        };
+        values(request).into_iter().map(with).collect::<Vec<_>>()
+    };
+    *requests = requests.iter().flat_map(varied).collect();
+}
+
+/// The time, memory and layout of everything that a single estimate accepts.
+fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<(f64, u64, Degrees)> {
+    let dividing = |n: u64| (1..=n).filter(|&d| n.is_multiple_of(d)).collect::<Vec<_>>();
+    let dp = |r: &Request| r.filled(job).dp;
+    let spread = |r: &Request| if job.has_experts() { job.gpus / r.pp.unwrap() } else { 1 };
+    let mut all = vec![Request { counts: counts.clone(), ..Request::default() }];
+    vary(&mut all, |_| dividing(job.gpus), |r, tp| r.tp = Some(tp));
+    vary(&mut all, |r| dividing(job.gpus / r.tp.unwrap()), |r, cp| r.cp = Some(cp));
+    vary(&mut all, |r| dividing(job.gpus / r.tp.unwrap() / r.cp.unwrap()), |r, pp| r.pp = Some(pp));
+    vary(&mut all, |r| (1..=job.layers() / r.pp.unwrap()).collect(), |r, vpp| r.vpp = Some(vpp));
+    vary(&mut all, |r| dividing(job.global_batch / dp(r)), |r, size| r.micro_batch = Some(size));
+    vary(&mut all, |r| dividing(spread(r)), |r, ep| r.ep = Some(ep));
+    vary(&mut all, |r| dividing(spread(r) / r.ep.unwrap()), |r, ways| r.expert_tp = Some(ways));
+    vary(&mut all, |_| vec![0, 1, 2, 3], |r, zero| r.zero = Some(zero));
+    let groups = |r: &Request| match r.zero {
+        Some(2 | 3) if dp(r) > 1 => dividing(dp(r))[1..].iter().copied().map(Some).collect(),
+        _ => vec![None],
+    };
+    vary(&mut all, groups, |r, size| r.dp_shard = size);
+    vary(&mut all, |_| vec![false, true], |r, on| r.sequence_parallel = Some(on));
+    vary(&mut all, |_| Recompute::ALL.to_vec(), |r, kind| r.recompute = Some(kind));
+    let priced = |degrees: Degrees| {
+        let priced = Priced::new(job, &degrees, counts);
+        (priced.step_s, priced.peak_bytes(), degrees)
+    };
+    all.iter().filter_map(|request| request.legal(job).ok()).map(priced).collect()
+}
+
+fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usize) {
+    let mut all = every_layout(&job, counts);
+    let choices = Choices { counts: counts.clone(), ..Choices::default() };
+    let run = |job: &Job| search(job, &OUTLOOK, &choices, top, &Cancel::default());
+    if all.is_empty() {
+        return assert!(matches!(run(&job), Err(SearchError::Illegal(_))));
+    }
+    all.sort_by_key(|&(_, bytes, degrees)| (bytes, degrees));
+    let smallest = all[0];
+    job.gpu.memory_bytes = all[(fitting_share * (all.len() - 1) as f64) as usize].1;
+
+    let mut fitting: Vec<_> = all.iter().copied().filter(|layout| layout.1 <= job.gpu.memory_bytes).collect();
+    fitting.sort_by(|a, b| a.partial_cmp(b).unwrap());
+    let mut seen = BTreeMap::new();
+    fitting.retain(|(_, _, d)| seen.insert((d.tp, d.cp, d.pp, d.ep, d.micro_batch), ()).is_none());
+    fitting.truncate(top);
+    let Ok(Outcome::Ranked { candidates, legal, .. }) = run(&job) else { panic!("something fits") };
+    assert_eq!(
+        candidates.iter().map(|e| (e.step_s, e.peak_bytes, e.layout.degrees)).collect::<Vec<_>>(),
+        fitting
+    );
+    assert_eq!(legal, all.len() as u128);
+
+    job.gpu.memory_bytes = smallest.1 - 1;
+    let walk = Walk::run(&job, &settled(&job, &choices).unwrap(), Smallest::default(), &Cancel::default())
+        .map(|walk| walk.goal.0);
+    assert_eq!(walk, Ok(Some((smallest.1, smallest.2))));
+}
+
+prop_compose! {
+    fn jobs()(
+        gpus in prop::sample::select(vec![1_u64, 2, 4, 6, 8, 12, 13, 16]),
+        global_batch in prop::sample::select(vec![4_u64, 6, 24, 31, 64]),
+        seq_len in prop::sample::select(vec![384_u64, 6144, 24576]),
+        node in prop::sample::select(vec![2_u64, 4, 8]),
+        switch in prop::array::uniform22(any::<bool>()),
+    ) -> Job {
+        let mut switches = switch.into_iter();
+        let mut on = || switches.next().unwrap();
+        let mut job = Job { global_batch, seq_len, ..job(gpus, on()) };
+        (job.gpu.gpus_per_node, job.gpu.scale_up_domain, job.gpu.full_mesh) = (node, node, on());
+        (job.model.tied, job.model.mtp_layers) = (on(), u64::from(on()));
+        let (recipe, rules) = (&mut job.recipe, &mut job.rules);
+        for habit in [
+            &mut recipe.fused_pointwise, &mut recipe.cast_on_gather, &mut recipe.stops_recompute_early,
+            &mut recipe.gathers_logits, &mut recipe.overlap_dp, &mut recipe.overlap_tp, &mut recipe.overlap_ep,
+            &mut recipe.overlap_pp, &mut rules.copies_kv_heads, &mut rules.free_expert_tp, &mut rules.experts_within_shards,
+        ] {
+            *habit = on();
+        }
+        if on() { recipe.precision = Precision::Fp8 }
+        if on() { recipe.loss = Loss::Plain }
+        if on() { recipe.selective = Selective::Operators }
+        if on() { recipe.dispatcher = Dispatcher::Deepep }
+        if on() { rules.rounds = Rounds::Equal }
+        if on() { rules.least_micro_batches = LeastMicroBatches::Stages }
+        if on() { rules.hybrid_from_zero = None }
+        job
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(60))]
+
+    #[test]
+    fn pruning_loses_nothing(job in jobs(), fitting_share in 0.0..1.0_f64, top in 1..12_usize) {
+        assert_exact(job, &GivenCounts::default(), fitting_share.powi(2), top);
+    }
+
+    #[test]
+    fn pruning_loses_nothing_with_a_given_placement(job in jobs(), first in 0..=12_u64, recomputed in 0..4_u64, fitting_share in 0.0..1.0_f64) {
+        let counts = GivenCounts {
+            layer_counts: Some(vec![vec![first, 12 - first]]),
+            recompute_counts: Some(vec![vec![recomputed.min(first), 0]]),
+        };
+        assert_exact(job, &counts, fitting_share, 3);
+    }
+}
+
+#[test]
+fn the_fewest_gpus_are_the_first_count_on_which_anything_fits() {
+    for (sparse, gib) in [(false, 4.3), (false, 5.0), (true, 5.0), (true, 6.5)] {
+        let sized = |gpus| {
+            let mut job = Job { global_batch: 4, ..job(gpus, sparse) };
+            job.gpu.memory_bytes = (gib * f64::from(1 << 30)) as u64;
+            job
+        };
+        let fits = |&gpus: &u64| {
+            let job = sized(gpus);
+            every_layout(&job, &GivenCounts::default()).iter().any(|layout| layout.1 <= job.gpu.memory_bytes)
+        };
+        let Ok(Outcome::Infeasible { remedy, .. }) =
+            search(&sized(1), &OUTLOOK, &Choices::default(), 1, &Cancel::default())
+        else {
+            panic!("one GPU is too few")
+        };
+        assert!(remedy.fewest_gpus.is_some());
+        assert_eq!(remedy.fewest_gpus, (1..=32).find(fits));
+        assert_eq!(remedy.fewest_in_whole_nodes, (8..=32).step_by(8).find(fits));
+    }
+}
+
+#[test]
+fn each_layout_of_the_grid_is_counted_once() {
+    let mut job = job(8, false);
+    job.rules.zero_with_pipeline = 1;
+    let choices = Choices {
+        tp: Some(vec![2]),
+        cp: Some(vec![1]),
+        pp: Some(vec![4]),
+        vpp: Some(vec![1, 2, 4]),
+        micro_batch: Some(vec![1, 4, 5]),
+        ..Choices::default()
+    };
+    let Ok(Outcome::Ranked { legal, rejected, .. }) = search(&job, &OUTLOOK, &choices, 1, &Cancel::default())
+    else {
+        panic!()
+    };
+    let count = |rule: &str| {
+        rejected.iter().find(|rejection| rejection.rule == rule).map_or(0, |rejection| rejection.count)
+    };
+    // Two of four ZeRO stages go first. Each of the rest comes with two sequence and three recompute settings.
+    let each = 2 * 2 * 3;
+    assert_eq!(count("zero-pipeline"), each * 9);
+    assert_eq!(count("batch"), each * 3, "5 does not divide 24");
+    assert_eq!(count("slots"), each * 2, "16 slots for 12 layers");
+    assert_eq!(count("rounds"), each, "6 micro-batches on 4 stages");
+    assert_eq!(legal, each * 3);
+    assert_eq!(count("memory") + count("slower") + 1, legal);
+}
+
+#[test]
+fn a_cancelled_search_stops() {
+    let cancel = Cancel::default();
+    cancel.set();
+    let outcome = search(&job(8, true), &OUTLOOK, &Choices::default(), 1, &cancel);
+    assert_eq!(outcome.err(), Some(SearchError::Cancelled(Cancelled)));
+}

@@ -93,7 +93,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             for degrees in column {
                 match space.mesh(degrees) {
                     Ok(mesh) => meshes.push(mesh),
-                    Err(rule) => walk.census.refuse(rule, 1, degrees),
+                    Err(rule) => walk.census.refuse_mesh(rule, degrees),
                 }
             }
             for mesh in &meshes {

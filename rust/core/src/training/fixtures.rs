@@ -1,0 +1,60 @@
+//! Small jobs for tests.
+
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Value, json};
+
+use super::job::Job;
+
+/// The same cases on every run, and no files left behind.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() }
+}
+
+/// Twelve layers of width 1,024 on H100s, under rules that allow nearly everything. With `sparse`, all
+/// but the first two layers have eight experts.
+pub fn job(gpus: u64, sparse: bool) -> Job {
+    let attention = json!({"heads": 12, "kv_heads": 2, "head_dim": 128, "value_dim": 128, "qk_norm": false});
+    let layer = |mlp_width: u64, experts: Value| json!({"attention": attention, "mlp_width": mlp_width, "gated": true, "experts": experts, "norms": 2, "vector_parameters": 2048});
+    let mut kinds = vec![layer(6144, Value::Null)];
+    kinds.extend(sparse.then(|| layer(768, json!({"count": 8, "top_k": 2, "width": 1536, "bias": false}))));
+    let order: Vec<usize> = (0..12).map(|index| usize::from(sparse && index >= 2)).collect();
+    let shipped: Value =
+        serde_json::from_str(include_str!("../../../../python/loadmaster/data/constants.json")).unwrap();
+    let constants: Value = shipped["constants"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .map(|(name, constant)| (name.clone(), constant["value"].clone()))
+        .collect();
+    let model = json!({
+        "hidden": 1024, "vocab": 32000, "tied": false, "learned_positions": 0, "dropout": false,
+        "other_parameters": 1024, "layer_kinds": kinds, "layer_order": order, "mtp_layers": 0,
+    });
+    let gpu = json!({
+        "architecture": "hopper", "memory_bytes": 80_u64 << 30, "peak_flops": 989e12, "fp8_flops": 1979e12,
+        "memory_bytes_s": 3.35e12, "gpus_per_node": 8, "scale_up_domain": 8, "scale_up_bytes_s": 450e9,
+        "full_mesh": false, "nic_bytes_s": 50e9,
+    });
+    let recipe = json!({
+        "precision": "bf16", "attention": "flash3", "loss": "fused", "grad_precision": "fp32",
+        "dispatcher": "alltoall", "selective": "modules", "fused_norm": true, "fused_pointwise": true,
+        "cast_on_gather": false, "stops_recompute_early": false, "holds_gathered_inputs": false,
+        "gathers_logits": false, "all_reduces_gradients": false, "scatters_messages": false,
+        "overlap_dp": true, "overlap_tp": true, "overlap_cp": true, "overlap_ep": false, "overlap_pp": true,
+        "expert_imbalance": 1.2,
+    });
+    let rules = json!({
+        "tensor": true, "sequence": true, "context": true, "expert": true,
+        "schedules": ["1f1b", "interleaved", "gpipe"], "zero": [1, 0, 2, 3], "zero_with_pipeline": 3,
+        "zero_with_tensor": 3, "hybrid_from_zero": 2, "replicates_with_tensor": true,
+        "recompute": ["none", "selective", "full"], "recompute_counts": "per-slot", "copies_kv_heads": true,
+        "free_expert_tp": true, "experts_within_shards": false, "experts_need_sequence": false,
+        "tied_with_pipeline": true, "least_micro_batches": "one", "rounds": "of-stages",
+        "stage_split": "free", "vocab_multiple": 128,
+    });
+    serde_json::from_value(json!({
+        "model": model, "gpu": gpu, "gpus": gpus, "seq_len": 6144, "global_batch": 24, "image_patches": 0,
+        "recipe": recipe, "rules": rules, "constants": constants,
+    }))
+    .unwrap()
+}

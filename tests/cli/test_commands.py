@@ -1,0 +1,79 @@
+"""The command line, from arguments to output and exit status."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import loadmaster as lm
+from loadmaster.cli import main
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TRAIN = "train llama-3.1-70b --cluster 64xH100 --seq-len 8192 --global-batch 128"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: (main(shlex.split(line)), *capsys.readouterr())
+
+
+def test_the_main_job_runs_as_a_module():
+    done = subprocess.run(
+        [sys.executable, "-m", "loadmaster", *TRAIN.split()], capture_output=True, text=True, check=True
+    )
+    assert done.stdout == f"{lm.plan_training('llama-3.1-70b', '64xH100', seq_len=8192, global_batch=128)}\n"
+    assert done.stderr == ""
+
+
+def test_flags_mirror_the_arguments(run):
+    flags = "--tp 4,8 --layer-counts 9,11,11,10/10,10,10,9 --sequence-parallel yes --precision fp8 --overlap no"
+    status, out, err = run(f"{TRAIN} {flags} --tokens 15T --price-per-gpu-hour 2.5 --top 3 --json -o plan.json")
+    options = {"tp": [4, 8], "layer_counts": [[9, 11, 11, 10], [10, 10, 10, 9]], "sequence_parallel": True}
+    options |= {"precision": "fp8", "overlap": False, "tokens": 15e12, "price_per_gpu_hour": 2.5, "top": 3}
+    plan = lm.plan_training("llama-3.1-70b", "64xH100", seq_len=8192, global_batch=128, **options)
+    assert (status, json.loads(out), err) == (0, plan.to_dict(), "")
+    assert lm.load_plan("plan.json") == plan
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        (f"{TRAIN} --cluster 0xH100", 2, "the number of GPUs must be at least 1"),
+        (f"{TRAIN} --cluster 64xH10O", 2, "H10O"),
+        (f"{TRAIN} --cluster 97xH100", 2, "must divide the global batch"),
+        (f"{TRAIN} --seq-len 8k", 2, "8000 or 8192"),
+        (f"{TRAIN} --global-batch -1", 2, "global_batch must be at least 1"),
+        (f"{TRAIN} --tp 4,", 2, "tp must be a whole number"),
+        (f"{TRAIN} --micro 2", 2, "unrecognized arguments: --micro"),
+        (f"{TRAIN} -o missing/plan.json", 2, "its folder does not exist"),
+        (TRAIN.replace("llama-3.1-70b", "broken.json"), 2, "hidden_size"),
+        ("train llama-3.1-70b --cluster 64xH100", 2, "required: --seq-len, --global-batch"),
+        ("predict missing.csv", 2, "missing.csv"),
+        ("", 2, "required: COMMAND"),
+        (f"{TRAIN} --cluster 8xH100 --json", 1, "the fewest GPUs that would do are"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_status(run, line, status, message):
+    Path("broken.json").write_text('{"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 4}')
+    got, out, err = run(line)
+    assert (got, out, len(err.splitlines())) == (status, "", 1)
+    assert message in err
+
+
+def test_a_warning_stays_out_of_the_json(run):
+    config = {"model_type": "novel", "hidden_size": 512, "num_hidden_layers": 4, "num_attention_heads": 8}
+    Path("config.json").write_text(json.dumps(config | {"intermediate_size": 2048, "vocab_size": 32000}))
+    status, out, err = run("train . --cluster 8xH100 --seq-len 1024 --global-batch 64 --json")
+    assert (status, json.loads(out)["model"]["family"]) == (0, "novel")
+    assert err.startswith("loadmaster: warning: ")
+
+
+def test_predict_prints_a_row_for_each_run(run):
+    predictions = lm.predict_runs(EXAMPLES / "runs.csv")
+    path = shlex.quote(str(EXAMPLES / "runs.csv"))
+    assert json.loads(run(f"predict {path} --json")[1]) == predictions.to_dict()
+    assert len(run(f"predict {path}")[1].splitlines()) == 1 + len(predictions.runs)

@@ -1,0 +1,71 @@
+"""Saving, loading and printing plans."""
+
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+import loadmaster as lm
+
+SAVED = Path(__file__).with_name("saved")
+
+
+@pytest.fixture(scope="module")
+def plan():
+    cluster = {"gpu": {"base": "H100", "name": "<b>ours</b>"}, "count": 16, "price_per_gpu_hour": 2}
+    pins = {"tp": [1, 2], "layer_counts": [24, 24]}
+    return lm.plan_training("qwen3-30b-a3b", cluster, seq_len=4096, global_batch=64, tokens="1T", top=3, **pins)
+
+
+def test_a_plan_comes_back_equal(plan, tmp_path):
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text()) == plan.to_dict()
+    assert (
+        lm.load_plan(tmp_path / "plan.json") == lm.load_plan(plan.to_dict()) == pickle.loads(pickle.dumps(plan)) == plan
+    )
+
+
+def test_a_plan_holds_what_it_takes_to_plan_again(plan):
+    saved = plan.to_dict()
+    job = {
+        name: saved[name] for name in ("model", "cluster", "seq_len", "global_batch", "framework", "tokens", "goodput")
+    }
+    best = saved["candidates"][0]
+    assert lm.estimate_training(layout=lm.Layout(**best["layout"]), **job, **best["settings"]) == plan.best
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
+def test_each_format_that_was_ever_written_opens_whole(path):
+    assert lm.load_plan(path).to_dict() == json.loads(path.read_text())
+
+
+def test_a_plan_is_immutable(plan):
+    for record, field in ((plan, "seq_len"), (plan.best, "step_s"), (plan.best.layout, "tp")):
+        with pytest.raises(AttributeError):
+            setattr(record, field, 1)
+
+
+def test_a_notebook_shows_the_report_with_names_escaped(plan):
+    assert "16x<b>ours</b>" in str(plan)
+    assert "16x&lt;b&gt;ours&lt;/b&gt;" in plan._repr_html_()
+    assert len(repr(plan).splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": "loadmaster.training/2"}, "'loadmaster.training/2' is newer"),
+        ({"format": "loadmaster.cluster/1"}, "is not a plan"),
+        ({"format": None}, "it has no format"),
+        ({"candidates": []}, "at least one candidate"),
+        ({"seq_len": "long"}, "seq_len"),
+        ({"surprise": 1}, "surprise"),
+        ({"model": 7}, "a mapping"),
+    ],
+)
+def test_a_broken_file_is_named(plan, tmp_path, change, message):
+    path = tmp_path / "plan.json"
+    path.write_text(json.dumps(plan.to_dict() | change))
+    with pytest.raises(lm.InputError, match=rf"plan\.json: .*{message}"):
+        lm.load_plan(path)

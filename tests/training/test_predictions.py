@@ -1,0 +1,131 @@
+"""Pricing tables of runs, and fitting the constants to them."""
+
+import csv
+import itertools
+from statistics import mean
+
+import pytest
+
+import loadmaster as lm
+from loadmaster.inputs.runs import read_runs
+from loadmaster.training.calibration import shipped_calibration
+from loadmaster.training.fitting import fit
+from loadmaster.training.predictions import predict
+
+LLAMA = {"layers": 32, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "head_dim": 128, "vocab": 128256}
+LLAMA |= {"gated": 1, "tied": 0}
+RUN = {"framework": "megatron@0.21", "gpu": "H100-SXM", "gpus": 16, "seq_len": 4096, "global_batch": 64}
+RUN |= {"micro_batch": 1, "dp": 4, "tp": 2, "pp": 2, "vpp": 1, "cp": 1, "zero": 1, "recompute": "none"}
+
+
+@pytest.fixture
+def table(tmp_path):
+    def write(*rows):
+        path = tmp_path / "runs.csv"
+        with path.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+            writer.writeheader()
+            writer.writerows(rows)
+        return path
+
+    return write
+
+
+def test_a_row_is_priced_as_the_single_estimate(table):
+    alone = lm.estimate_training("llama-3.1-8b", "16xH100", lm.Layout(tp=2, pp=2), seq_len=4096, global_batch=64)
+    for run in lm.predict_runs(table(RUN | LLAMA, RUN | {"model": "llama-3.1-8b"})).runs:
+        assert (run.step_s, run.peak_gib * 2**30, run.layout) == (alone.step_s, alone.peak_bytes, alone.layout)
+
+
+def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table):
+    whole = RUN | LLAMA
+    rows = [whole | {name: ""} for name in whole if name not in ("gpu", "layers", "hidden", "tp", "pp")]
+    full, *emptied = lm.predict_runs(table(whole, *rows, {"gpu": "V100", "layers": 2, "hidden": 64})).runs
+    assert len(emptied) == len(rows) + 1
+    assert all(0 < run.step_s < 3 * full.step_s and run.peak_gib > 0 for run in emptied)
+
+
+def test_rows_that_no_framework_would_accept_are_priced(table):
+    changes = [
+        {"global_batch": 61},
+        {"vpp": 40},
+        {"vpp": 2, "global_batch": 4},
+        {"zero": 3},
+        {"ep": 64},
+        {"heads": 33, "kv_heads": 11},
+    ]
+    runs = lm.predict_runs(table(*(RUN | LLAMA | change for change in changes))).runs
+    assert [run.step_s > 0 and run.peak_gib > 0 for run in runs] == [True] * len(changes)
+
+
+def test_each_kind_of_reading_takes_in_more(table):
+    kinds = ["allocated_max", "reserved_rank0", "reserved_max", "device_max"]
+    allocated, first, reserved, device = (
+        run.peak_gib
+        for run in lm.predict_runs(
+            table(*(RUN | LLAMA | {"peak_kind": kind, "loss": "plain", "recompute": "full"} for kind in kinds))
+        ).runs
+    )
+    assert first < allocated < reserved < device
+
+
+def test_errors_are_reported_by_source(table):
+    assert lm.predict_runs(table(RUN | LLAMA)).errors == ()
+    (plain,) = lm.predict_runs(table(RUN | LLAMA)).runs
+    measured = [{"step_s": plain.step_s / factor, "oom": "no"} for factor in (0.7, 0.9, 1.2)]
+    measured += [{"oom": "yes"}, {"oom": "unknown", "peak_gib": plain.peak_gib / 1.05}]
+    predictions = lm.predict_runs(table(*(RUN | LLAMA | {"source": "ours"} | cells for cells in measured)))
+    (errors,) = predictions.errors
+    assert (errors.step_error, errors.step_bias, errors.peak_error) == pytest.approx((0.2, -0.1, 0.05))
+    assert (errors.runs, errors.fit_calls, errors.fit_calls_right, errors.false_fits) == (5, 4, 3, 1)
+    assert "3 of 4" in str(predictions)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gpus": 24}, "line 3: dp x tp x pp x cp is 16, but gpus is 24"),
+        ({"gpu": "H10O"}, "line 3: "),
+        ({"gpu": ""}, "line 3: gpu is empty"),
+        ({"hidden": ""}, "line 3: a run needs layers and hidden"),
+        ({"tp": "two"}, "line 3: tp must be a whole number"),
+        ({"step_s": -1}, "line 3: step_s must be a number above zero"),
+        ({"precision": "int4"}, "line 3: precision cannot be 'int4'"),
+    ],
+)
+def test_a_wrong_cell_is_named(table, change, message):
+    with pytest.raises(lm.InputError, match=message):
+        lm.predict_runs(table(RUN | LLAMA, RUN | LLAMA | change))
+
+
+def test_a_misspelt_column_is_pointed_out_and_others_pass(table):
+    with pytest.warns(lm.LoadmasterWarning, match="'microbatch' is not read; did you mean 'micro_batch'") as caught:
+        lm.predict_runs(table(RUN | LLAMA | {"microbatch": 4, "wandb url": "x"}))
+    assert len(caught) == 1
+
+
+def test_the_fit_recovers_other_hardware_despite_a_wild_run(table):
+    calibration = shipped_calibration()
+    truth = calibration.values | {"matmul_hopper": 0.7, "scale_up_efficiency": 0.5}
+    grid = itertools.product((1, 2, 4, 8), (1, 2), (1, 4), (2048, 16384))
+    rows = [
+        RUN | LLAMA | {"dp": "", "tp": tp, "pp": pp, "micro_batch": size, "seq_len": length}
+        for tp, pp, size, length in grid
+    ]
+    times = [run.step_s for run in predict(read_runs(table(*rows)), truth).runs]
+    times[0] *= 5
+    runs = read_runs(table(*(row | {"step_s": time} for row, time in zip(rows, times, strict=True))))
+
+    before = predict(runs, calibration.values).errors[0].step_error
+    after = predict(runs, fit(runs, calibration, trust_in_time=lambda _: 1)).errors[0].step_error
+    assert after < 0.02 < 0.15 < before
+
+
+def test_published_runs_are_predicted_as_well_as_the_manual_says(shared):
+    errors = {each.source: each for each in lm.predict_runs(shared / "training/measured_runs.csv").errors}
+    times = [each.step_error for name, each in errors.items() if name not in ("sailor", "ultrascale-playbook")]
+    assert mean(times) < 0.06
+    assert max(times) < 0.18
+    assert errors["simumax"].peak_error < 0.01
+    assert mean(each.peak_error for each in errors.values() if each.peak_error) < 0.09
+    assert errors["aleph-alpha"].fit_calls_right / errors["aleph-alpha"].fit_calls > 0.95
