@@ -45,6 +45,13 @@ def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table):
     assert all(0 < run.step_s < 3 * full.step_s and run.peak_gib > 0 for run in emptied)
 
 
+def test_a_run_that_is_silent_on_how_it_fitted_takes_the_least_that_explains_it(table):
+    silent = {"framework": "megatron", "gpu": "H100", "gpus": 64, "micro_batch": 1}
+    rows = [{"model": "llama-3.1-8b"}, {"model": "llama-3.1-8b", "seq_len": 65536}, {"model": "qwen3-32b"}]
+    runs = lm.predict_runs(table(*(silent | row for row in rows))).runs
+    assert [(run.layout.zero, run.layout.recompute) for run in runs] == [(1, "none"), (1, "full"), (3, "none")]
+
+
 def test_rows_that_no_framework_would_accept_are_priced(table):
     changes = [
         {"global_batch": 61},

@@ -28,8 +28,10 @@ _COMPOSER = _priced_only(
 _SCALING = _priced_only(
     "aa-scaling", Recipe(grad_precision="bf16", overlap_dp=False, gathers_logits=True, all_reduces_gradients=True)
 )
-# Whoever publishes a run has fused its kernels and overlapped what is easy to overlap.
-_UNKNOWN = _priced_only("unknown", Recipe(fused_pointwise=True, grad_precision="bf16", loss="fused"))
+# Whoever publishes a run has fused its kernels, and seen to the experts' traffic if there is any.
+_UNKNOWN = _priced_only(
+    "unknown", Recipe(fused_pointwise=True, grad_precision="bf16", dispatcher="deepep", overlap_ep=True)
+)
 
 # The first word that a name contains decides. A log without a version is taken to be from the oldest one known,
 # since what has been published is older than what is installed today.
@@ -38,7 +40,7 @@ _BY_WORD = {
     **dict.fromkeys(("nemo", "bridge"), _NEMO),
     **{name: versions[0] for name, versions in VERSIONS.items()},
     "mcore": _MEGATRON,
-    "accelerate": VERSIONS["transformers"][0],
+    **dict.fromkeys(("accelerate", "hugging"), VERSIONS["transformers"][0]),
     **dict.fromkeys(("composer", "foundry"), _COMPOSER),
     "aa-scaling": _SCALING,
 }

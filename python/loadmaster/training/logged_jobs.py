@@ -17,7 +17,7 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
         usual |= {"attention": "fused-softmax", "overlap": False, "loss": "plain"}
         usual["scatters_messages"] = framework.name.startswith("megatron")
     if run.settings.get("overlap"):
-        usual["overlap_dp"] = True
+        usual |= {"overlap_dp": True, "overlap_tp": True}
     job = {
         "model": run.model,
         "gpu": run.gpu,

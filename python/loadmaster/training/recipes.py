@@ -36,7 +36,7 @@ def chosen(recipe: Recipe, gpu: Gpu, given: dict[str, object]) -> Recipe:
     if result.precision == "bf16" and not gpu.has_bf16:
         raise InputError(f"precision is bf16, which the {gpu} does not have: use fp16")
     if result.attention == "flash3" and not _has_flash3(gpu):
-        raise InputError(f"attention is flash3, which needs Hopper or Blackwell, not the {gpu}: use flash2")
+        raise InputError(f"attention is flash3, which needs Hopper, Blackwell or CDNA, not the {gpu}: use flash2")
     if result.attention.startswith("flash") and gpu.architecture == "volta":
         raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use fused-softmax")
     return result
@@ -51,4 +51,4 @@ def _parse(name: str, value: object) -> object:
 
 
 def _has_flash3(gpu: Gpu) -> bool:
-    return gpu.architecture.startswith(("hopper", "blackwell"))
+    return gpu.architecture.startswith(("hopper", "blackwell", "cdna"))

@@ -28,7 +28,7 @@ pub enum AttentionKernel {
     Flash1,
     /// FlashAttention-2, which is also PyTorch's own.
     Flash2,
-    /// A kernel written for the GPU's generation: cuDNN, or FlashAttention-3 and later.
+    /// A kernel written for the GPU's generation: cuDNN, FlashAttention-3 and later, or AMD's own.
     Flash3,
 }
 

@@ -4,14 +4,16 @@ use serde::{Deserialize, Serialize};
 
 use super::estimate::Priced;
 use super::job::Job;
-use super::layout::{Degrees, Layout, Schedule};
+use super::layout::{Degrees, Layout, Recompute, Schedule};
 use super::request::Request;
 use super::rules;
 use super::stages::{Memory, Time};
 
 /// What people try when they tune a run.
-const USUAL_MICRO_BATCHES: [u64; 4] = [1, 2, 4, 8];
-const USUAL_CHUNKS: [u64; 4] = [1, 2, 4, 8];
+const LARGER_MICRO_BATCHES: [u64; 3] = [2, 4, 8];
+const MORE_CHUNKS: [u64; 3] = [2, 4, 8];
+/// Offloading, leaner optimizers and our own error can explain a run that needs this much of its GPU's memory.
+const PLAUSIBLE_OVERSHOOT: f64 = 1.3;
 
 /// Which memory reading a log holds.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -61,37 +63,57 @@ impl Run {
         self.predict_as(self.degrees())
     }
 
-    /// The run's layout. People tune before they publish, so where the log is silent on the micro-batch or
-    /// the chunks, this takes the fastest usual values, passing over larger micro-batches that do not fit.
+    /// The run's layout. People tune before they publish, so what the log leaves open takes the best of
+    /// the usual values.
     pub(super) fn degrees(&self) -> Degrees {
-        let (job, given) = (&self.job, &self.layout);
-        let mut stated = given.filled(job);
+        let mut stated = self.layout.filled(&self.job);
         // Logs that give ep and not expert_tp come from stacks that lay experts over all of a stage's ranks.
-        if given.expert_tp.is_none() && stated.ep > 1 {
+        if self.layout.expert_tp.is_none() && stated.ep > 1 {
             stated.expert_tp = 1;
         }
-        let mut tried = vec![stated];
-        if given.micro_batch.is_none() {
-            let larger =
-                USUAL_MICRO_BATCHES[1..].iter().map(|&micro_batch| Degrees { micro_batch, ..stated });
-            tried.extend(larger.filter(|degrees| rules::batch(job, degrees).is_ok()));
+        self.tuned(self.made_to_fit(stated))
+    }
+
+    /// A run that is far too large without recomputation or ZeRO-3, and silent on them, must have used one.
+    fn made_to_fit(&self, stated: Degrees) -> Degrees {
+        let mut options = vec![stated];
+        if self.layout.zero.is_none() && stated.pp == 1 {
+            options.push(Degrees { zero: 3, dp_shard: self.layout.dp_shard.unwrap_or(stated.dp), ..stated });
         }
-        if given.vpp.is_none() {
-            let chunked = |vpp| move |degrees| Degrees { vpp, schedule: Schedule::usual(vpp), ..degrees };
-            let all: Vec<_> =
-                USUAL_CHUNKS[1..].iter().flat_map(|&vpp| tried.iter().copied().map(chunked(vpp))).collect();
-            tried.extend(
-                all.into_iter().filter(|d| d.pp * d.vpp <= job.layers() && rules::chunks(job, d).is_ok()),
-            );
+        if self.layout.recompute.is_none() {
+            options = Recompute::ALL
+                .iter()
+                .flat_map(|&recompute| options.iter().map(move |&d| Degrees { recompute, ..d }))
+                .collect();
         }
-        if tried.len() == 1 {
+        let most_bytes = PLAUSIBLE_OVERSHOOT * self.job.gpu.memory_bytes as f64;
+        let plausible = |degrees: &Degrees| {
+            options.len() == 1 || self.predict_as(*degrees).needed_bytes as f64 <= most_bytes
+        };
+        options.iter().copied().find(plausible).unwrap_or(stated)
+    }
+
+    /// With the fastest usual micro-batch and chunks, passing over larger micro-batches that do not fit.
+    fn tuned(&self, stated: Degrees) -> Degrees {
+        let job = &self.job;
+        let mut options = vec![stated];
+        if self.layout.micro_batch.is_none() {
+            let larger = LARGER_MICRO_BATCHES.map(|micro_batch| Degrees { micro_batch, ..stated });
+            options.extend(larger.into_iter().filter(|degrees| rules::batch(job, degrees).is_ok()));
+        }
+        if self.layout.vpp.is_none() {
+            let chunked =
+                |&degrees| MORE_CHUNKS.map(|vpp| Degrees { vpp, schedule: Schedule::Interleaved, ..degrees });
+            let legal = |d: &Degrees| d.pp * d.vpp <= job.layers() && rules::chunks(job, d).is_ok();
+            let interleaved: Vec<_> = options.iter().flat_map(chunked).filter(legal).collect();
+            options.extend(interleaved);
+        }
+        if options.len() == 1 {
             return stated;
         }
-        let priced = tried.into_iter().map(|degrees| self.predict_as(degrees));
-        let over = |run: &Prediction| !run.fits && run.layout.degrees.micro_batch > stated.micro_batch;
-        priced
-            .min_by(|a, b| over(a).cmp(&over(b)).then(a.step_s.total_cmp(&b.step_s)))
-            .map_or(stated, |run| run.layout.degrees)
+        let priced = options.into_iter().map(|degrees| self.predict_as(degrees));
+        let usable = priced.filter(|run| run.fits || run.layout.degrees.micro_batch == stated.micro_batch);
+        usable.min_by(|a, b| a.step_s.total_cmp(&b.step_s)).map_or(stated, |run| run.layout.degrees)
     }
 
     pub(super) fn predict_as(&self, degrees: Degrees) -> Prediction {

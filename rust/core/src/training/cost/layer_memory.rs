@@ -29,7 +29,7 @@ impl LayerMemory {
         let qkv = (queries + keys + values) * element;
 
         // An unfused norm keeps its input in fp32, and the normalised tensor before it is weighed.
-        let norm_input = if recipe.fused_norm { element } else { 4.0 + element };
+        let norm_input = if slice.fuses_norms(layer) { element } else { 4.0 + element };
         let block_inputs =
             if recipe.holds_gathered_inputs { slice.tokens * slice.hidden as f64 } else { stream };
         let norm_outputs = 2.0 * block_inputs * product_input;
@@ -38,8 +38,6 @@ impl LayerMemory {
             + norm_outputs;
         let ranks = attention.latent.map_or(0, |latent| latent.q_rank + latent.kv_rank);
         let latents = 2.0 * slice.stream_tokens * ranks as f64 * element;
-        // Outside a fused block, attention's output is copied into the order that the projection reads.
-        let copies = if recipe.fused_pointwise { 0.0 } else { output * element };
         let masks = if slice.job.model.dropout { 2.0 * stream } else { 0.0 };
         let scores = slice.scores(attention) * score_bytes(slice);
 
@@ -52,9 +50,13 @@ impl LayerMemory {
             (true, true) => 2.0,
             (true, false) => 3.0,
         };
-        let mlp = width * (before_activation * element + product_input) + routed_stream * product_input;
+        // Fused experts weigh a token inside the activation. Otherwise their output is kept, to be weighed.
+        let expert_outputs = if recipe.fused_pointwise { 0.0 } else { routed_stream * element };
+        let mlp = width * (before_activation * element + product_input)
+            + routed_stream * product_input
+            + expert_outputs;
 
-        let everything = norms + latents + qkv + copies + output * element + scores + masks + mlp;
+        let everything = norms + latents + qkv + output * element + scores + masks + mlp;
         let selective = match recipe.selective {
             // The input, queries, values, attention's output, and one product of each MLP half.
             Selective::Operators => {

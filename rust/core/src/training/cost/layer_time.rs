@@ -48,7 +48,7 @@ impl LayerTime {
     pub fn new(slice: &Slice, layer: &Layer) -> Self {
         let linears: Passes = layer.matrices(slice.hidden).map(|matrix| linear(slice, matrix)).sum();
         let attention = attention(slice, layer);
-        let norms = slice.rates.pointwise(norm(slice) * (layer.norms as f64 * slice.stream()));
+        let norms = slice.rates.pointwise(norm(slice, layer) * (layer.norms as f64 * slice.stream()));
         let pointwise = norms + slice.rates.pointwise(other_pointwise(slice, layer));
         let routed = layer.experts.map(|experts| Routed::new(slice, layer, experts)).unwrap_or_default();
 
@@ -106,8 +106,8 @@ pub fn linear(slice: &Slice, matrix: Matrix) -> Passes {
     slice.rates.linear(Linear { tokens, inputs, outputs, copies: 1.0 })
 }
 
-fn norm(slice: &Slice) -> Passes {
-    if slice.job.recipe.fused_norm { FUSED_NORM } else { UNFUSED_NORM }
+fn norm(slice: &Slice, layer: &Layer) -> Passes {
+    if slice.fuses_norms(layer) { FUSED_NORM } else { UNFUSED_NORM }
 }
 
 fn activation(slice: &Slice, layer: &Layer) -> Passes {
@@ -127,7 +127,7 @@ fn other_pointwise(slice: &Slice, layer: &Layer) -> Passes {
         (false, true) => FUSED_ROTARY,
         (false, false) => UNFUSED_ROTARY,
     };
-    let qk_norm = if layer.attention.qk_norm { norm(slice) } else { Passes::default() };
+    let qk_norm = if layer.attention.qk_norm { norm(slice, layer) } else { Passes::default() };
     residual * (2.0 * slice.stream())
         + (rotary + qk_norm) * (queries + keys)
         + COPY * (queries + keys + values)
@@ -181,7 +181,7 @@ fn launches(slice: &Slice, layer: &Layer) -> f64 {
     let products = layer.matrices(slice.hidden).count() as f64 + count(layer.experts.is_some(), 2.0);
     let norms = layer.norms as f64 + count(layer.attention.qk_norm, 2.0);
     products * if recipe.precision == Precision::Fp8 { 2.0 } else { 1.0 }
-        + norms * if recipe.fused_norm { 1.0 } else { 4.0 }
+        + norms * if slice.fuses_norms(layer) { 1.0 } else { 4.0 }
         + if recipe.fused_pointwise { 6.0 } else { 12.0 }
         + count(slice.tp > 1.0, 8.0)
         + 4.0 * (slice.cp - 1.0)

@@ -2,7 +2,7 @@
 
 use super::kernels::Rates;
 use super::network::Group;
-use crate::model::{Attention, Experts, Matrix, Split};
+use crate::model::{Attention, Experts, Layer, Matrix, Split};
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
 
@@ -77,6 +77,11 @@ impl<'a> Slice<'a> {
     /// Elements of the residual stream on this GPU.
     pub fn stream(&self) -> f64 {
         self.stream_tokens * self.hidden as f64
+    }
+
+    /// Whether a layer's norms are one kernel each. Ungated designs use LayerNorm, which PyTorch always fuses.
+    pub fn fuses_norms(&self, layer: &Layer) -> bool {
+        self.job.recipe.fused_norm || !layer.gated
     }
 
     /// Query heads on this GPU.
