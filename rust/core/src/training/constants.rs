@@ -29,6 +29,7 @@ constants! {
     matmul_ampere,
     matmul_hopper,
     matmul_blackwell,
+    matmul_fp8,
     power_exponent,
     matmul_traffic,
     attention_flash1,

@@ -93,19 +93,21 @@ impl Rates {
     pub fn new(job: &Job) -> Self {
         use Architecture::{Ada, Ampere, Blackwell, BlackwellUltra, Cdna, Hopper, Other, Volta};
         let (gpu, recipe, constants) = (&job.gpu, &job.recipe, &job.constants);
-        // Since Hopper a long run sits at the power limit, so the same chip goes faster with more watts.
-        let powered = |usual_w: f64| {
-            gpu.power_w.map_or(1.0, |watts| libm::pow(watts / usual_w, constants.power_exponent))
-        };
         // A GPU with no measured product takes the share of its peak that the A100, H100 or B200 reaches.
-        let (usual_share, sustained) = match gpu.architecture {
-            Volta | Ampere | Ada => (0.87, constants.matmul_ampere),
-            Cdna | Other => (0.80, constants.matmul_hopper),
-            Hopper => (0.80, constants.matmul_hopper * powered(700.0)),
-            Blackwell | BlackwellUltra => (0.78, constants.matmul_blackwell * powered(1000.0)),
+        let (usual_share, sustained, usual_power_w) = match gpu.architecture {
+            Volta | Ampere | Ada => (0.87, constants.matmul_ampere, None),
+            Cdna | Other => (0.80, constants.matmul_hopper, None),
+            Hopper => (0.80, constants.matmul_hopper, Some(700.0)),
+            Blackwell | BlackwellUltra => (0.78, constants.matmul_blackwell, Some(1000.0)),
         };
-        let half_flops = gpu.matmul_flops.unwrap_or(gpu.peak_flops * usual_share) * sustained;
-        let matmul_flops = half_flops * if recipe.precision == Precision::Fp32 { FP32_RATE } else { 1.0 };
+        // Since Hopper a long run sits at the power limit, so the same chip goes faster with more watts.
+        let powered = gpu
+            .power_w
+            .zip(usual_power_w)
+            .map_or(1.0, |(watts, usual)| libm::pow(watts / usual, constants.power_exponent));
+        let best_flops = gpu.matmul_flops.unwrap_or(gpu.peak_flops * usual_share) * powered;
+        let matmul_flops =
+            best_flops * sustained * if recipe.precision == Precision::Fp32 { FP32_RATE } else { 1.0 };
         // The first two flash kernels were written for Ampere, and leave later GPUs' fastest units idle.
         let ported =
             if matches!(gpu.architecture, Volta | Ampere | Ada) { 1.0 } else { constants.attention_ported };
@@ -120,7 +122,7 @@ impl Rates {
         let fp8_peak = gpu.fp8_flops.filter(|_| recipe.precision == Precision::Fp8);
         Self {
             matmul_flops,
-            fp8_flops: fp8_peak.map(|peak| half_flops * peak / gpu.peak_flops),
+            fp8_flops: fp8_peak.map(|peak| best_flops * peak / gpu.peak_flops * constants.matmul_fp8),
             attention_flops: matmul_flops * attention_share,
             memory_bytes_s: gpu.memory_bytes_s * constants.memory_efficiency,
             matmul_traffic: constants.matmul_traffic,

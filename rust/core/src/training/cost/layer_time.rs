@@ -28,6 +28,9 @@ const PLAIN_SOFTMAX: Passes = Passes::new(10.0, 13.0);
 /// A flash kernel skips masked work only in whole blocks of 128 keys, and takes about three more to load
 /// its queries and write its results. That is why its rate falls on short rows.
 const FLASH_OVERHEAD_KEYS: f64 = 512.0;
+/// The newest kernels hide a score's exponential behind its products, which heads narrower than 96 are too
+/// short for: they cost what that width would.
+const SOFTMAX_BOUND_FLOPS: f64 = 4.0 * 96.0;
 /// Flash kernels form the scores again in the backward pass: five products against two.
 const FLASH_BACKWARD: f64 = 2.5;
 /// Each expert's tokens fill their last tile of 128 by half, on average.
@@ -142,10 +145,12 @@ fn attention(slice: &Slice, layer: &Layer) -> Passes {
     let softmax = match slice.job.recipe.attention {
         AttentionKernel::Plain => PLAIN_SOFTMAX,
         AttentionKernel::FusedSoftmax => FUSED_SOFTMAX,
-        _ => {
+        kernel => {
             let keys = keys_seen(attention, slice.row_len, slice.causal) + FLASH_OVERHEAD_KEYS * slice.cp;
             let pairs = slice.tokens * slice.heads(attention) * keys;
-            return Passes::new(1.0, FLASH_BACKWARD) * slice.rates.attention_s(pairs * pair_flops);
+            let least_flops = if kernel == AttentionKernel::Flash3 { SOFTMAX_BOUND_FLOPS } else { 0.0 };
+            return Passes::new(1.0, FLASH_BACKWARD)
+                * slice.rates.attention_s(pairs * pair_flops.max(least_flops));
         }
     };
     let scores = slice.scores(attention);
