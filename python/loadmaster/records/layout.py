@@ -1,6 +1,7 @@
 """A parallel layout, and the checks on each of its fields."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any, Literal, get_args
 
 from msgspec.structs import asdict, force_setattr
@@ -86,7 +87,7 @@ def as_list(value: object) -> list[object] | None:
     """The items of a list, tuple, range, set or array; None for a single value."""
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0:
         return None
-    items = [item for item, _ in zip(value, range(limits.SLOTS + 1), strict=False)]
+    items = list(islice(value, limits.SLOTS + 1))
     if len(items) > limits.SLOTS:
         raise InputError(f"a list may have at most {limits.SLOTS:,} values, and {shown(value)} has more")
     return items
@@ -101,6 +102,5 @@ def _parse_matrix(name: str, value: object) -> SlotCounts:
         raise InputError(f"{name} must be equal rows of counts, one row for each chunk, not {shown(value)}")
     if stages > limits.LAYOUT["pp"] or chunks > limits.LAYOUT["vpp"] or stages * chunks > limits.SLOTS:
         raise InputError(f"{name} has {chunks} rows of {stages}, which is more than a pipeline may have")
-    return tuple(
-        tuple(parse_count(count, f"a count in {name}", least=0, most=limits.SLOTS) for count in row) for row in rows
-    )
+    what = f"a count in {name}"
+    return tuple(tuple([parse_count(count, what, least=0, most=limits.SLOTS) for count in row]) for row in rows)

@@ -42,6 +42,8 @@ def shown(value: object) -> str:
 
 def parse_count(value: object, what: str, *, least: int = 1, most: int) -> int:
     """A whole number, from an integer, an integral float, or text such as `8_192`, `1e9` or `15T`."""
+    if type(value) is int and least <= value <= most:
+        return value
     amount, suffix = _split(value, what, "a whole number", whole=True)
     if suffix.lower() == "k" and 0 < amount <= most:
         raise InputError(

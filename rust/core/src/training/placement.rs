@@ -16,10 +16,10 @@ pub struct GivenCounts {
     pub recompute_counts: Option<SlotCounts>,
 }
 
-/// The layers of one kind in one slot.
+/// The layers of one kind in one slot, or on one stage.
 #[derive(Clone, Copy, Debug)]
 pub struct Share {
-    pub slot: usize,
+    pub place: usize,
     pub kind: usize,
     pub layers: f64,
     /// Whether they are among the slot's first layers, which full recomputation applies to.
@@ -32,7 +32,8 @@ pub struct Placement {
     stages: usize,
     counts: Vec<u64>,
     recomputable: Vec<u64>,
-    pub shares: Vec<Share>,
+    pub by_slot: Vec<Share>,
+    pub by_stage: Vec<Share>,
 }
 
 impl GivenCounts {
@@ -124,19 +125,21 @@ impl Placement {
             .map_or_else(|| usual_counts(job, stages, chunks), |rows| rows.concat());
         let recomputable =
             given.recompute_counts.as_ref().map_or_else(|| counts.clone(), |rows| rows.concat());
-        let mut kinds = job.model.layer_order.iter();
-        let mut shares: Vec<Share> = Vec::with_capacity(counts.len());
-        for (slot, (&count, &recomputed)) in counts.iter().zip(&recomputable).enumerate() {
-            let start = shares.len();
-            for (index, &kind) in (0..count).zip(&mut kinds) {
-                let first = index < recomputed;
-                match shares[start..].iter_mut().find(|share| share.kind == kind && share.first == first) {
-                    Some(share) => share.layers += 1.0,
-                    None => shares.push(Share { slot, kind, layers: 1.0, first }),
-                }
-            }
-        }
-        Self { stages: stages as usize, counts, recomputable, shares }
+        let places = counts.iter().zip(&recomputable).enumerate();
+        let places = places.flat_map(|(slot, (&count, &recomputed))| {
+            (0..count).map(move |index| (slot, index < recomputed))
+        });
+        let layers = places.zip(&job.model.layer_order).map(|((place, first), &kind)| Share {
+            place,
+            kind,
+            layers: 1.0,
+            first,
+        });
+        let by_slot = merged(layers.collect());
+        let by_stage = merged(
+            by_slot.iter().map(|share| Share { place: share.place % stages as usize, ..*share }).collect(),
+        );
+        Self { stages: stages as usize, counts, recomputable, by_slot, by_stage }
     }
 
     pub fn slots(&self) -> usize {
@@ -150,6 +153,13 @@ impl Placement {
         let recomputed = if degrees.recompute == Recompute::Full { &self.recomputable } else { &none };
         Layout { degrees, layer_counts: rows(&self.counts), recompute_counts: rows(recomputed) }
     }
+}
+
+fn merged(mut shares: Vec<Share>) -> Vec<Share> {
+    let key = |share: &Share| (share.place, share.kind, share.first);
+    shares.sort_unstable_by_key(key);
+    let runs = shares.chunk_by(|a, b| key(a) == key(b));
+    runs.map(|run| Share { layers: run.iter().map(|share| share.layers).sum(), ..run[0] }).collect()
 }
 
 fn usual_counts(job: &Job, stages: u64, chunks: u64) -> Vec<u64> {

@@ -205,7 +205,7 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
     require(pp > 2 || job.recipe.overlap_pp, Rule::InterleavingOverlap)?;
     let micro_batches = degrees.micro_batches(job.global_batch);
     let divisor = if job.rules.rounds == Rounds::OfStages { pp } else { (micro_batches / pp).max(1) };
-    require(micro_batches.is_multiple_of(divisor), Rule::Rounds)
+    require(micro_batches >= pp && micro_batches.is_multiple_of(divisor), Rule::Rounds)
 }
 
 /// Reads `recompute`.

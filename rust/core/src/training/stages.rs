@@ -9,7 +9,7 @@ use super::cost::replicas::{Replicas, Synchronisation};
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Recompute, Schedule};
-use super::placement::Placement;
+use super::placement::{Placement, Share};
 use super::schedule::Pipeline;
 
 const GIB: f64 = (1_u64 << 30) as f64;
@@ -94,7 +94,8 @@ pub struct Stages<'a> {
     /// The CUDA context and the buffers of each communicator.
     runtime_bytes: f64,
     fragmentation: f64,
-    slots: Vec<Part>,
+    /// What each slot keeps for one micro-batch.
+    kept_bytes: Vec<f64>,
     /// Each slot's work, with the sending of its result.
     passes: Vec<Passes>,
     stages: Vec<Part>,
@@ -117,17 +118,15 @@ pub struct Timing<'a> {
 impl<'a> Stages<'a> {
     pub fn new(job: &'a Job, parts: &'a Parts, placement: &Placement, degrees: &Degrees) -> Self {
         let (count, recompute) = (degrees.pp as usize, degrees.recompute);
-        let mut slots = vec![Part::default(); placement.slots()];
-        slots[0] = parts.front[recompute];
-        slots[placement.slots() - 1] += parts.back[recompute];
-        for share in &placement.shares {
-            let recompute =
-                if recompute == Recompute::Full && !share.first { Recompute::None } else { recompute };
-            slots[share.slot] += parts.layers[share.kind][recompute].times(share.layers);
-        }
-        let mut stages = slots[..count].to_vec();
-        for row in slots[count..].chunks(count) {
-            stages.iter_mut().zip(row).for_each(|(stage, slot)| *stage += *slot);
+        let layer = |share: &Share| {
+            let spared = recompute == Recompute::Full && !share.first;
+            &parts.layers[share.kind][if spared { Recompute::None } else { recompute }]
+        };
+        let mut stages = vec![Part::default(); count];
+        stages[0] = parts.front[recompute];
+        stages[count - 1] += parts.back[recompute];
+        for share in &placement.by_stage {
+            stages[share.place] += layer(share).times(share.layers);
         }
 
         // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
@@ -141,6 +140,18 @@ impl<'a> Stages<'a> {
         let hidden =
             if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
         let send_s = message_s * (1.0 - hidden);
+        let (mut passes, mut kept_bytes) =
+            (vec![Passes::new(send_s, send_s); placement.slots()], vec![0.0; placement.slots()]);
+        let mut add = |slot: usize, part: &Part, times: f64| {
+            passes[slot] = passes[slot] + part.busy.passes() * times;
+            kept_bytes[slot] += part.kept_bytes * times;
+        };
+        add(0, &parts.front[recompute], 1.0);
+        add(placement.slots() - 1, &parts.back[recompute], 1.0);
+        for share in &placement.by_slot {
+            add(share.place, layer(share), share.layers);
+        }
+
         let shared_bytes = parts.head_parameters * job.recipe.gradient_bytes();
         // Eager code makes temporaries of many sizes, and communication frees them out of order.
         let scatters = !job.recipe.fused_pointwise && degrees.tp * degrees.pp > 1;
@@ -159,8 +170,8 @@ impl<'a> Stages<'a> {
             } else {
                 job.constants.fragmentation
             },
-            passes: slots.iter().map(|slot| slot.busy.passes() + Passes::new(send_s, send_s)).collect(),
-            slots,
+            passes,
+            kept_bytes,
             stages,
             send_s,
             delay_s: message_s * hidden,
@@ -185,9 +196,7 @@ impl<'a> Stages<'a> {
                 weights: states.weights,
                 gradients: states.gradients,
                 optimizer: states.optimizer,
-                activations: self
-                    .pipeline
-                    .peak_held(index, |chunk| self.slots[chunk * count + index].kept_bytes),
+                activations: self.pipeline.peak_held(index, |chunk| self.kept_bytes[chunk * count + index]),
                 logits,
                 // The logits are gone by the time that the first layer's backward pass starts.
                 workspace: states.workspace + (stage.working_bytes - logits).max(0.0),
@@ -238,12 +247,12 @@ impl Timing<'_> {
 
     /// Divides `step_s` into its terms.
     pub fn breakdown(&self, step_s: f64) -> Time {
-        let Stages { stages, slots, micro_batches, send_s, .. } = self.stages;
+        let Stages { stages, micro_batches, send_s, .. } = self.stages;
         let busiest =
             (0..stages.len()).max_by(|&a, &b| stages[a].busy.total_s().total_cmp(&stages[b].busy.total_s()));
         let busiest = busiest.unwrap_or(0);
         let busy = stages[busiest].times(*micro_batches).busy;
-        let pp_s = micro_batches * 2.0 * send_s * (slots.len() / stages.len()) as f64;
+        let pp_s = micro_batches * 2.0 * send_s * (self.slots.len() / stages.len()) as f64;
         let dp_s =
             micro_batches * self.synchronisation[busiest].each_micro_batch.total() + self.closing.traffic_s;
         let idle_s = step_s - busy.total_s() - pp_s - dp_s - self.closing.optimizer_s;

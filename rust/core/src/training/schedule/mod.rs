@@ -4,8 +4,6 @@
 //! warm-ups: a stage runs some forwards, then alternates, then drains. Forwards visit the chunks in rounds
 //! of micro-batches, and backwards visit them in reverse. Slots are numbered `chunk * stages + stage`.
 
-use std::collections::VecDeque;
-
 use super::cost::kernels::Passes;
 use super::layout::{Degrees, Schedule};
 
@@ -19,7 +17,7 @@ pub struct Pipeline {
     stages: u64,
     chunks: u64,
     micro_batches: u64,
-    /// Micro-batches that pass one chunk before the stage turns to the next.
+    /// Micro-batches that pass one chunk before the stage turns to the next. At least one for each stage.
     round: u64,
     schedule: Schedule,
 }
@@ -27,12 +25,9 @@ pub struct Pipeline {
 impl Pipeline {
     pub fn new(degrees: &Degrees, micro_batches: u64) -> Self {
         let stages = degrees.pp;
-        let rounds = (micro_batches / stages).max(1);
-        let round = if degrees.vpp > 1 && micro_batches.is_multiple_of(rounds) {
-            micro_batches / rounds
-        } else {
-            stages
-        };
+        let rounds = micro_batches / stages;
+        let equal = degrees.vpp > 1 && rounds > 0 && micro_batches.is_multiple_of(rounds);
+        let round = if equal { micro_batches / rounds } else { stages };
         Self { stages, chunks: degrees.vpp, micro_batches, round, schedule: degrees.schedule }
     }
 
@@ -87,8 +82,8 @@ impl Pipeline {
             return least_s;
         }
         let simulate = |micro_batches| Self { micro_batches, ..*self }.simulate(slots, delay_s);
-        let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
         let long = SIMULATED_ROUNDS * self.round;
+        let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
         if whole_rounds && self.micro_batches <= long + long / 2 {
             return simulate(self.micro_batches).max(least_s);
         }
@@ -101,87 +96,80 @@ impl Pipeline {
         slots[stage..].iter().step_by(self.stages as usize).map(|slot| slot.total()).sum()
     }
 
-    /// Runs every stage as far as its messages allow, until all are done. Messages arrive in the order in
-    /// which they are needed, so a queue for each stage and direction is all the state there is.
+    /// The tick of a stage's first backward, if a stage's nth forward is at tick `stage + n`.
+    fn first_backward_tick(&self, stage: usize) -> usize {
+        let last = self.stages as usize - 1;
+        match self.schedule {
+            Schedule::Gpipe => last + (self.micro_batches * self.chunks) as usize - 1,
+            _ if self.chunks == 1 => last,
+            _ => 2 * last - stage + ((self.chunks - 1) * self.round) as usize,
+        }
+    }
+
+    /// Runs every operation. Ticks are not times: they are an order in which each operation comes after the
+    /// one that it waits for, when a tick runs one forward and one backward on each stage, last stage first.
     fn simulate(&self, slots: &[Passes], delay_s: f64) -> f64 {
-        let (stages, last_slot) = (self.stages as usize, slots.len() - 1);
-        let all = self.micro_batches * self.chunks;
-        let mut workers: Vec<Worker> = (0..stages).map(|stage| Worker::new(self.in_flight(stage))).collect();
-        let mut runnable = vec![0];
-        while let Some(stage) = runnable.pop() {
-            let (next, previous) = ((stage + 1) % stages, (stage + stages - 1) % stages);
-            loop {
-                let worker = &mut workers[stage];
-                let forward = worker.forwards.done < all.min(worker.backwards.done + worker.in_flight);
-                if !forward && worker.backwards.done == all {
-                    break;
+        let (stages, round) = (self.stages as usize, self.round as usize);
+        let (all, last_row) = ((self.micro_batches * self.chunks) as usize, slots.len() - stages);
+        // The first slot of the nth forward's chunk. Backwards take the chunks in reverse.
+        let rows = (0..slots.len()).step_by(stages).flat_map(|row| std::iter::repeat_n(row, round));
+        let rows: Vec<usize> = rows.cycle().take(all).collect();
+        let mut workers: Vec<_> =
+            (0..stages).map(|stage| Worker::new(self.first_backward_tick(stage))).collect();
+        // A message from one end of the pipeline to the next chunk at the other end waits for a round.
+        let (mut forward_wraps_s, mut backward_wraps_s) = (vec![0.0; all + round], vec![0.0; all + round]);
+
+        for tick in 0..workers[0].first_backward + all {
+            for stage in (0..stages).rev() {
+                let nth = tick.wrapping_sub(stage);
+                if let Some(&row) = rows.get(nth) {
+                    let ready_s = if stage > 0 {
+                        workers[stage - 1].forward_sent_s[nth % 2]
+                    } else {
+                        forward_wraps_s[nth]
+                    };
+                    let sent_s = workers[stage].run(ready_s, slots[row + stage].forward) + delay_s;
+                    workers[stage].forward_sent_s[nth % 2] = sent_s;
+                    if stage + 1 == stages && row != last_row {
+                        forward_wraps_s[nth + round] = sent_s;
+                    }
                 }
-                let direction = if forward { &mut worker.forwards } else { &mut worker.backwards };
-                let chunk = if forward { direction.chunk } else { self.chunks - 1 - direction.chunk };
-                let slot = chunk as usize * stages + stage;
-                let (source, sink) = if forward { (0, last_slot) } else { (last_slot, 0) };
-                let Some(ready_s) = (if slot == source { Some(0.0) } else { direction.inbox.pop_front() })
-                else {
-                    worker.waiting = true;
-                    break;
-                };
-                direction.advance(self);
-                worker.clock_s = worker.clock_s.max(ready_s)
-                    + if forward { slots[slot].forward } else { slots[slot].backward };
-                if slot != sink {
-                    let (arrival_s, to) = (worker.clock_s + delay_s, if forward { next } else { previous });
-                    let receiver = &mut workers[to];
-                    if forward { &mut receiver.forwards } else { &mut receiver.backwards }
-                        .inbox
-                        .push_back(arrival_s);
-                    if std::mem::take(&mut receiver.waiting) {
-                        runnable.push(to);
+                let nth = tick.wrapping_sub(workers[stage].first_backward);
+                if let Some(&row) = rows.get(nth) {
+                    let ready_s = workers
+                        .get(stage + 1)
+                        .map_or(backward_wraps_s[nth], |next| next.backward_sent_s[nth % 2]);
+                    let sent_s =
+                        workers[stage].run(ready_s, slots[last_row - row + stage].backward) + delay_s;
+                    workers[stage].backward_sent_s[nth % 2] = sent_s;
+                    if stage == 0 && row != last_row {
+                        backward_wraps_s[nth + round] = sent_s;
                     }
                 }
             }
         }
-        debug_assert!(workers.iter().all(|worker| worker.backwards.done == all), "{self:?} deadlocks");
         workers[0].clock_s
     }
 }
 
+/// One stage in a simulation.
 struct Worker {
+    first_backward: usize,
     clock_s: f64,
-    in_flight: u64,
-    waiting: bool,
-    forwards: Direction,
-    backwards: Direction,
+    /// When its last two results arrive, by the parity of their number. Its neighbours are never further behind.
+    forward_sent_s: [f64; 2],
+    backward_sent_s: [f64; 2],
 }
 
 impl Worker {
-    fn new(in_flight: u64) -> Self {
-        Self {
-            clock_s: 0.0,
-            in_flight,
-            waiting: true,
-            forwards: Direction::default(),
-            backwards: Direction::default(),
-        }
+    fn new(first_backward: usize) -> Self {
+        Self { first_backward, clock_s: 0.0, forward_sent_s: [0.0; 2], backward_sent_s: [0.0; 2] }
     }
-}
 
-/// A stage's progress through its forwards, or its backwards.
-#[derive(Default)]
-struct Direction {
-    done: u64,
-    chunk: u64,
-    done_in_round: u64,
-    inbox: VecDeque<f64>,
-}
-
-impl Direction {
-    fn advance(&mut self, pipeline: &Pipeline) {
-        self.done += 1;
-        self.done_in_round += 1;
-        if self.done_in_round == pipeline.round {
-            self.done_in_round = 0;
-            self.chunk = if self.chunk + 1 == pipeline.chunks { 0 } else { self.chunk + 1 };
-        }
+    fn run(&mut self, ready_s: f64, duration_s: f64) -> f64 {
+        // Not `max`, which is slower for its care of NaN.
+        self.clock_s = duration_s + if ready_s > self.clock_s { ready_s } else { self.clock_s };
+        self.clock_s
     }
 }
 
