@@ -40,7 +40,7 @@ $(VENV)/built: $(BIN)/maturin pyproject.toml $(RUST)
 	@touch $@
 
 $(VENV)/tools: $(BIN)/maturin pyproject.toml
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --group checks
 	@touch $@
 
 $(CACHE)/heavy/ready: PACKAGES := torch transformers==5.27.1

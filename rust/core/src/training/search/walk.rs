@@ -117,12 +117,13 @@ impl<'a, G: Goal> Walk<'a, G> {
             union(meshes.iter().flat_map(|mesh| mesh.experts.legal.iter().map(|(spread, _)| *spread)));
         let mut branches = Vec::new();
         for &micro_batch in &sizes {
-            let batched = |&sequence_parallel| Degrees { micro_batch, sequence_parallel, ..first.degrees };
+            let with_sequence =
+                |&sequence_parallel| Degrees { micro_batch, sequence_parallel, ..first.degrees };
             let batches: Vec<_> = first
                 .sequence
                 .legal
                 .iter()
-                .map(batched)
+                .map(with_sequence)
                 .filter(|degrees| self.experts_may_pay(degrees))
                 .collect();
             if batches.is_empty() {
