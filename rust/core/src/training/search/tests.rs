@@ -1,6 +1,6 @@
 //! The search against exhaustive search, which shares only the single estimate with it.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use proptest::prelude::*;
 
@@ -68,8 +68,8 @@ fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usi
 
     let mut fitting: Vec<_> = all.iter().copied().filter(|layout| layout.1 <= job.gpu.memory_bytes).collect();
     fitting.sort_by(|a, b| a.partial_cmp(b).unwrap());
-    let mut seen = BTreeMap::new();
-    fitting.retain(|(_, _, d)| seen.insert((d.tp, d.cp, d.pp, d.ep, d.micro_batch), ()).is_none());
+    let mut seen = BTreeSet::new();
+    fitting.retain(|(_, _, d)| seen.insert((d.tp, d.cp, d.pp, d.ep, d.micro_batch)));
     fitting.truncate(top);
     let Ok(Outcome::Ranked { candidates, legal, .. }) = run(&job) else { panic!("something fits") };
     assert_eq!(
@@ -94,7 +94,7 @@ prop_compose! {
     ) -> Job {
         let mut switches = switch.into_iter();
         let mut on = || switches.next().unwrap();
-        let mut job = Job { global_batch, seq_len, ..job(gpus, on()) };
+        let mut job = Job { seq_len, global_batch, ..job(gpus, on()) };
         (job.gpu.gpus_per_node, job.gpu.scale_up_domain, job.gpu.full_mesh) = (node, node, on());
         (job.model.tied, job.model.mtp_layers) = (on(), u64::from(on()));
         let (recipe, rules) = (&mut job.recipe, &mut job.rules);
