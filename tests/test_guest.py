@@ -81,6 +81,7 @@ sizes = st.sampled_from([1, 2, 3, 8, 64, 512, 4096, 2**20, 2**26])
 fields = st.sampled_from([*lm.Layout.__struct_fields__, "tokens", "goodput", "overlap", "precision", "image_patches"])
 
 
+@pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
 @given(
     model=st.sampled_from(["gpt2", "gemma-3-4b", "gpt-oss-20b"]),

@@ -40,6 +40,14 @@ def test_each_format_that_was_ever_written_opens_whole(path):
     assert lm.load_plan(path).to_dict() == json.loads(path.read_text())
 
 
+@pytest.mark.parametrize("change", [{"memory": []}, {"layout": {"tp": 2}}, {"step_s": 0}])
+def test_an_edited_estimate_is_refused_and_not_left_to_fail_later(plan, change):
+    saved = plan.to_dict()
+    saved["candidates"][0] |= change
+    with pytest.raises(lm.InputError, match=r"candidates\[0\]"):
+        lm.load_plan(saved)
+
+
 def test_a_plan_is_immutable(plan):
     for record, field in ((plan, "seq_len"), (plan.best, "step_s"), (plan.best.layout, "tp")):
         with pytest.raises(AttributeError):
@@ -60,7 +68,7 @@ def test_a_notebook_shows_the_report_with_names_escaped(plan):
         ({"format": None}, "it has no format"),
         ({"candidates": []}, "at least one candidate"),
         ({"seq_len": "long"}, "seq_len"),
-        ({"surprise": 1}, "surprise"),
+        ({"seqlen": 1}, "did you mean 'seq_len'"),
         ({"model": 7}, "a mapping"),
     ],
 )

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 import loadmaster
 from loadmaster.frameworks import VERSIONS
-from loadmaster.frameworks.logged import logged_framework
 from loadmaster.inputs.runs import LoggedRun, read_runs
 from loadmaster.inputs.writing import write_json
 from loadmaster.training.calibration import shipped_calibration
 from loadmaster.training.fitting import fit
+from loadmaster.training.logged_jobs import framework_of
 from loadmaster.training.predictions import Predictions, predict
 
 # sailor trains a small model in fp32. The playbook logs one early step, and only its small layouts repeat well.
@@ -62,7 +62,8 @@ def print_table(whole: Predictions, held: dict[str | None, tuple[Predictions, Pr
     rows = {}
     for each in whole.errors:
         named, hidden = (predictions.errors[0] for predictions in held[each.source])
-        rows[each.source] = [each.step_error, named.step_error, hidden.step_error, each.peak_error, named.peak_error]
+        rows[each.source] = [errors.median_step_error for errors in (each, named, hidden)]
+        rows[each.source] += [each.median_peak_error, named.median_peak_error]
         print(
             f"| {each.source} | {each.runs} |",
             " | ".join("" if e is None else f"{e:.1%}" for e in rows[each.source]),
@@ -93,7 +94,7 @@ def main() -> None:
     sparse = {run.line for run in timed if any(layer.experts for layer in run.model.layer_kinds)}
     every = {run.line for run in timed}
     named, hidden = zip(*held.values(), strict=True)
-    frameworks = {logged_framework(run.framework, sharded=False).name for run in timed} & VERSIONS.keys()
+    frameworks = {framework_of(run).name for run in timed} & VERSIONS.keys()
     old = shipped_calibration()
     new = replace(
         old,

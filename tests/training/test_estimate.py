@@ -136,6 +136,16 @@ def test_some_layers_recomputed_lie_between_none_and_all():
     assert kept[1] == pytest.approx(0.75 * kept[0] + 0.25 * kept[2])
 
 
+def test_megatron_selective_saves_only_what_transformer_engine_leaves_unfused():
+    def saved(model):
+        kept = [estimate(model=model, recompute=kind).memory[0].activations_bytes for kind in ("none", "selective")]
+        return kept[0] - kept[1]
+
+    assert saved("llama-3.1-8b") == 0
+    # The norm before the experts, and the activation's output in two of them
+    assert saved("mixtral-8x7b") == 32 * 4096 * 2 * (4096 + 2 * 14336)
+
+
 def test_mfu_counts_causal_attention_and_not_recomputation():
     flops = 6 * (LAYERS * LAYER_WEIGHTS + VOCAB * HIDDEN) + 6 * LAYERS * 4096 * HIDDEN
     for result in (estimate(), estimate(recompute="full")):
@@ -207,7 +217,8 @@ def test_a_budget_gives_days_cost_and_energy():
 def test_what_is_unknown_is_none_and_never_zero():
     assert estimate(options={"tokens": 1e9}).cost is None
     assert estimate("8xH20", options={"tokens": 1e9}).energy_j is None
-    assert estimate(options={"price_per_gpu_hour": 2}).days is None
+    with pytest.warns(lm.LoadmasterWarning, match="only with a budget of tokens"):
+        assert estimate(options={"price_per_gpu_hour": 2}).days is None
     priced = {
         "groups": [{"gpu": "H100", "count": count, "price_per_gpu_hour": price} for count, price in ((6, 2), (2, 4))]
     }

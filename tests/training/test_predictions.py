@@ -37,19 +37,62 @@ def test_a_row_is_priced_as_the_single_estimate(table):
         assert (run.step_s, run.peak_gib * 2**30, run.layout) == (alone.step_s, alone.peak_bytes, alone.layout)
 
 
-def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table):
-    whole = RUN | LLAMA
-    rows = [whole | {name: ""} for name in whole if name not in ("gpu", "layers", "hidden", "tp", "pp")]
-    full, *emptied = lm.predict_runs(table(whole, *rows, {"gpu": "V100", "layers": 2, "hidden": 64})).runs
+@pytest.mark.parametrize("blank", ["", 0])
+def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table, blank):
+    whole = RUN | LLAMA | {"ep": 1, "nic_gbps": 400, "gpus_per_node": 8, "step_s": 1, "peak_gib": 1}
+    needed = ("gpu", "layers", "hidden") + (("gpus", "recompute") if blank == 0 else ())
+    rows = [whole | {name: blank} for name in whole if name not in needed]
+    with pytest.warns(lm.LoadmasterWarning, match="is taken as"):
+        full, *emptied = lm.predict_runs(table(whole, *rows, {"gpu": "V100", "layers": 2, "hidden": 64})).runs
     assert len(emptied) == len(rows) + 1
     assert all(0 < run.step_s < 3 * full.step_s and run.peak_gib > 0 for run in emptied)
+    assert {(run.layout.dp, run.layout.tp, run.layout.pp) for run in emptied[:-1]} == {(4, 2, 2)}
+
+
+def test_shape_cells_change_a_named_model(table):
+    named, restated, cut = lm.predict_runs(
+        table(
+            *(RUN | {"model": "mixtral-8x7b"} | cells for cells in ({}, {"layers": 32, "hidden": 4096}, {"layers": 4}))
+        )
+    ).runs
+    assert (restated.step_s, restated.peak_gib) == (named.step_s, named.peak_gib)
+    assert cut.layout.layer_counts == ((2, 2),)
+
+
+@pytest.mark.parametrize(
+    ("written", "priced_as"),
+    [
+        ("Megatron-LM@main", "megatron@0.21"),
+        ("Megatron DeepSpeed", "megatron-deepspeed"),
+        ("megatron-bridge", "nemo"),
+        ("Torch Titan", "torchtitan"),
+        ("torchtitan@v0.3.1", "torchtitan@0.3"),
+        ("ours", "unknown"),
+    ],
+)
+def test_any_framework_name_is_priced(table, written, priced_as):
+    assert lm.predict_runs(table(RUN | LLAMA | {"framework": written})).runs[0].framework == priced_as
 
 
 def test_a_run_that_is_silent_on_how_it_fitted_takes_the_least_that_explains_it(table):
-    silent = {"framework": "megatron", "gpu": "H100", "gpus": 64, "micro_batch": 1}
-    rows = [{"model": "llama-3.1-8b"}, {"model": "llama-3.1-8b", "seq_len": 65536}, {"model": "qwen3-32b"}]
-    runs = lm.predict_runs(table(*(silent | row for row in rows))).runs
+    silent = {
+        "framework": "megatron",
+        "gpu": "H100",
+        "gpus": 64,
+        "seq_len": 8192,
+        "global_batch": 128,
+        "micro_batch": 1,
+    }
+    rows = [
+        {"model": "llama-3.1-8b"},
+        {"model": "llama-3.1-8b", "seq_len": 65536},
+        {"model": "qwen3-32b", "seq_len": 4096},
+    ]
+    *runs, chunked = lm.predict_runs(
+        table(*(silent | row for row in [*rows, {"model": "llama-3.1-70b", "tp": 4, "pp": 8}]))
+    ).runs
     assert [(run.layout.zero, run.layout.recompute) for run in runs] == [(1, "none"), (1, "full"), (3, "none")]
+    assert chunked.fits, "chunks that do not fit gain too little to be believed"
 
 
 def test_rows_that_no_framework_would_accept_are_priced(table):
@@ -83,7 +126,9 @@ def test_errors_are_reported_by_source(table):
     measured += [{"oom": "yes"}, {"oom": "unknown", "peak_gib": plain.peak_gib / 1.05}]
     predictions = lm.predict_runs(table(*(RUN | LLAMA | {"source": "ours"} | cells for cells in measured)))
     (errors,) = predictions.errors
-    assert (errors.step_error, errors.step_bias, errors.peak_error) == pytest.approx((0.2, -0.1, 0.05))
+    assert (errors.median_step_error, errors.median_step_bias, errors.median_peak_error) == pytest.approx(
+        (0.2, -0.1, 0.05)
+    )
     assert (errors.runs, errors.fit_calls, errors.fit_calls_right, errors.false_fits) == (5, 4, 3, 1)
     assert "3 of 4" in str(predictions)
 
@@ -94,7 +139,7 @@ def test_errors_are_reported_by_source(table):
         ({"gpus": 24}, "line 3: dp x tp x pp x cp is 16, but gpus is 24"),
         ({"gpu": "H10O"}, "line 3: "),
         ({"gpu": ""}, "line 3: gpu is empty"),
-        ({"hidden": ""}, "line 3: a run needs layers and hidden"),
+        ({"hidden": ""}, "line 3: hidden is empty"),
         ({"tp": "two"}, "line 3: tp must be a whole number"),
         ({"step_s": -1}, "line 3: step_s must be a number above zero"),
         ({"precision": "int4"}, "line 3: precision cannot be 'int4'"),
@@ -105,8 +150,10 @@ def test_a_wrong_cell_is_named(table, change, message):
         lm.predict_runs(table(RUN | LLAMA, RUN | LLAMA | change))
 
 
-def test_a_misspelt_column_is_pointed_out_and_others_pass(table):
-    with pytest.warns(lm.LoadmasterWarning, match="'microbatch' is not read; did you mean 'micro_batch'") as caught:
+def test_columns_that_are_not_read_are_named_in_one_warning(table):
+    with pytest.warns(
+        lm.LoadmasterWarning, match=r"'microbatch' \(did you mean 'micro_batch'\?\), 'wandb url'"
+    ) as caught:
         lm.predict_runs(table(RUN | LLAMA | {"microbatch": 4, "wandb url": "x"}))
     assert len(caught) == 1
 
@@ -123,16 +170,16 @@ def test_the_fit_recovers_other_hardware_despite_a_wild_run(table):
     times[0] *= 5
     runs = read_runs(table(*(row | {"step_s": time} for row, time in zip(rows, times, strict=True))))
 
-    before = predict(runs, calibration.values).errors[0].step_error
-    after = predict(runs, fit(runs, calibration, trust_in_time=lambda _: 1)).errors[0].step_error
+    before = predict(runs, calibration.values).errors[0].median_step_error
+    after = predict(runs, fit(runs, calibration, trust_in_time=lambda _: 1)).errors[0].median_step_error
     assert after < 0.02 < 0.15 < before
 
 
 def test_published_runs_are_predicted_as_well_as_the_manual_says(shared):
     errors = {each.source: each for each in lm.predict_runs(shared / "training/measured_runs.csv").errors}
-    times = [each.step_error for name, each in errors.items() if name not in ("sailor", "ultrascale-playbook")]
+    times = [each.median_step_error for name, each in errors.items() if name not in ("sailor", "ultrascale-playbook")]
     assert mean(times) < 0.06
     assert max(times) < 0.18
-    assert errors["simumax"].peak_error < 0.01
-    assert mean(each.peak_error for each in errors.values() if each.peak_error) < 0.09
+    assert errors["simumax"].median_peak_error < 0.01
+    assert mean(each.median_peak_error for each in errors.values() if each.median_peak_error) < 0.09
     assert errors["aleph-alpha"].fit_calls_right / errors["aleph-alpha"].fit_calls > 0.95

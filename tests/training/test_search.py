@@ -79,6 +79,7 @@ def test_a_limited_search_equals_the_best_single_estimate(framework):
         ("recompute", "full", {"full"}),
         ("schedule", "1f1b", {"1f1b"}),
         ("sequence_parallel", False, {False}),
+        ("sequence_parallel", np.True_, {True}),
         ("layer_counts", [10, 12, 10], {((10, 12, 10),)}),
         ("recompute_counts", np.full((2, 2), 3), {((3, 3), (3, 3))}),
     ],
@@ -97,6 +98,13 @@ def test_nothing_fits():
     for gpus in range(1, error.fewest_gpus):
         with pytest.raises(lm.LoadmasterError):
             lm.plan_training("llama-3.1-70b", f"{gpus}xH100", **JOB)
+
+
+def test_a_long_hunt_for_enough_gpus_still_ends_with_a_count_that_works():
+    job = {"seq_len": 131072, "global_batch": 15360}
+    with pytest.raises(lm.InfeasibleError, match="would do") as refusal:
+        lm.plan_training("deepseek-v3", "8xL4", **job)
+    assert lm.plan_training("deepseek-v3", f"{refusal.value.fewest_gpus}xL4", **job).best.fits
 
 
 def test_no_number_of_gpus_helps_a_layout_that_shards_nothing():
@@ -135,6 +143,7 @@ def test_the_plan_says_where_the_evidence_is_thin():
         return [line for line in lm.plan_training(*arguments, **(JOB | options)).assumptions if "measured" in line]
 
     assert notes("llama-3.1-8b", "8xH100") == []
+    assert notes("mistral-7b", "8xH100-PCIe", loss="chunked")[0].startswith("no measured run covers H100-PCIe or ")
     assert notes("qwen3-30b-a3b", "64xH100", seq_len=131072) == [
         "few measured runs cover mixtures of experts or rows this long"
     ]

@@ -3,9 +3,11 @@
 import argparse
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import NoReturn
 
 from loadmaster import __version__
@@ -35,6 +37,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    # People copy `--seq_len` from Python, where it has an underscore.
+    spelt = [re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]
+    options, unknown = _parser().parse_known_args(spelt)
+    if unknown:
+        flags = [f"--{name.replace('_', '-')}" for name in vars(options)]
+        close = get_close_matches(unknown[0].partition("=")[0], flags, n=1, cutoff=0.7)
+        raise InputError(f"unknown argument {unknown[0]!r}: {f'did you mean {close[0]}?' if close else 'see --help'}")
+    return options
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -43,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", LoadmasterWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
-            options = _parser().parse_args(arguments)
+            options = _parse(sys.argv[1:] if arguments is None else arguments)
             print(options.run(options), flush=True)
     except (InfeasibleError, InputError) as error:
         _say(str(error))
@@ -51,10 +64,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes once more on the way out, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()
         return _PIPE_CLOSED
+    except OSError as error:
+        _say(f"cannot write the output: {error.strerror}")
+        _drop_output()
+        return 2
     return 0
+
+
+def _drop_output() -> None:
+    """Python flushes once more on the way out, and would complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _say(message: str) -> None:

@@ -9,7 +9,7 @@ from loadmaster.inputs.writing import json_text
 from loadmaster.records.layout import MATRICES
 from loadmaster.records.recipe import CHOICES
 from loadmaster.training.job import USUAL_GOODPUT
-from loadmaster.training.planner import plan_training
+from loadmaster.training.planner import USUAL_FRAMEWORK, USUAL_TOP, plan_training
 
 HELP = "Rank the parallel layouts that train a model on a cluster."
 
@@ -50,8 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cluster", required=True, help="such as 64xH100, or a cluster file")
     parser.add_argument("--seq-len", required=True, metavar="N", help="tokens in a row")
     parser.add_argument("--global-batch", required=True, metavar="N", help="rows in a step")
-    parser.add_argument("--framework", metavar="NAME[@VERSION]", help=f"{', '.join(VERSIONS)} (default megatron)")
-    parser.add_argument("--top", metavar="N", help="how many layouts to rank (default 10)")
+    parser.add_argument(
+        "--framework", metavar="NAME[@VERSION]", help=f"{', '.join(VERSIONS)} (default {USUAL_FRAMEWORK})"
+    )
+    parser.add_argument("--top", metavar="N", help=f"how many layouts to rank (default {USUAL_TOP})")
     parser.add_argument("-o", "--output", metavar="FILE", help="also save the plan as JSON")
     for title, flags in (
         ("layout (one value pins a field; a list such as 4,8 limits it)", _PINS),

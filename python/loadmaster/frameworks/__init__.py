@@ -14,14 +14,7 @@ VERSIONS: dict[str, tuple[Framework, ...]] = {
 }
 """For each framework, the versions at which something changes, oldest first."""
 
-_OTHER_NAMES = {
-    "megatron-lm": "megatron",
-    "megatron-core": "megatron",
-    "megatron-bridge": "megatron",
-    "nemo": "megatron",
-    "accelerate": "transformers",
-    "fsdp": "transformers",
-}
+_OTHER_NAMES = {"megatron-lm": "megatron", "megatron-core": "megatron", "accelerate": "transformers"}
 
 
 def load_framework(text: object) -> Framework:

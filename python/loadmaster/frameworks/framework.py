@@ -30,6 +30,7 @@ class Rules(Record, frozen=True, kw_only=True):
     experts_within_shards: bool = False
     experts_need_sequence: bool = False
     tied_with_pipeline: bool = True
+    two_stages_need_overlap: bool = False
     least_micro_batches: Literal["one", "stages-less-one", "stages"] = "one"
     rounds: Literal["of-stages", "equal"] = "of-stages"
     stage_split: Literal["free", "empty-ends", "by-size"] = "free"
@@ -46,7 +47,7 @@ class Framework(Record, frozen=True, kw_only=True):
     fsdp_with_tensor_needs_blackwell: bool = False
 
     def __str__(self) -> str:
-        return f"{self.name}@{self.version}"
+        return f"{self.name}@{self.version}" if self.version else self.name
 
     def rules_on(self, gpu: Gpu) -> Rules:
         """The rules that hold on this GPU."""

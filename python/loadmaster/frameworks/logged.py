@@ -1,8 +1,10 @@
 """The framework behind a logged run, which may be one that loadmaster does not plan for."""
 
+import re
+
 from msgspec.structs import replace
 
-from loadmaster.frameworks import VERSIONS, load_framework
+from loadmaster.frameworks import VERSIONS
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.records.recipe import Recipe
 
@@ -11,13 +13,15 @@ def _priced_only(name: str, recipe: Recipe) -> Framework:
     return Framework(name=name, version="", rules=Rules(free_expert_tp=True), recipe=recipe)
 
 
-_MEGATRON = VERSIONS["megatron"][0]
+_MEGATRON, _TORCHTITAN = VERSIONS["megatron"][-1], VERSIONS["torchtitan"][-1]
 # NVIDIA's performance recipes reduce gradients in 16 bits, and dispatch with DeepEP beside other work.
 _NEMO = replace(
     _MEGATRON,
+    name="nemo",
     version="",
     recipe=replace(_MEGATRON.recipe, grad_precision="bf16", dispatcher="deepep", overlap_ep=True),
 )
+_EARLIER_TORCHTITAN = replace(_TORCHTITAN, version="", recipe=replace(_TORCHTITAN.recipe, loss="plain"))
 _MEGATRON_DEEPSPEED = _priced_only("megatron-deepspeed", Recipe(fused_pointwise=True, grad_precision="bf16"))
 # Composer's published runs have the speed of the first flash kernel, which its Triton attention was based on.
 _COMPOSER = _priced_only(
@@ -33,23 +37,29 @@ _UNKNOWN = _priced_only(
     "unknown", Recipe(fused_pointwise=True, grad_precision="bf16", dispatcher="deepep", overlap_ep=True)
 )
 
-# The first word that a name contains decides. A log without a version is taken to be from the oldest one known,
-# since what has been published is older than what is installed today.
+# The first word that a name contains decides.
 _BY_WORD = {
-    "megatron-deepspeed": _MEGATRON_DEEPSPEED,
+    "megatrondeepspeed": _MEGATRON_DEEPSPEED,
     **dict.fromkeys(("nemo", "bridge"), _NEMO),
-    **{name: versions[0] for name, versions in VERSIONS.items()},
+    **{name: versions[-1] for name, versions in VERSIONS.items()},
     "mcore": _MEGATRON,
-    **dict.fromkeys(("accelerate", "hugging"), VERSIONS["transformers"][0]),
+    **dict.fromkeys(("accelerate", "hugging"), VERSIONS["transformers"][-1]),
     **dict.fromkeys(("composer", "foundry"), _COMPOSER),
-    "aa-scaling": _SCALING,
+    "aascaling": _SCALING,
+    "fsdp": replace(
+        _UNKNOWN, rules=replace(_UNKNOWN.rules, zero=(3,)), recipe=replace(_UNKNOWN.recipe, cast_on_gather=True)
+    ),
 }
 
 
 def logged_framework(text: str | None, *, sharded: bool) -> Framework:
     """The nearest known framework, or sensible defaults. `sharded` says that the run used ZeRO-2 or ZeRO-3."""
-    name, at, version = (text or "").casefold().replace("_", "-").partition("@")
-    for word, framework in _BY_WORD.items():
-        if word in name:
-            return load_framework(f"{framework.name}@{version}") if at and framework.version else framework
-    return replace(_UNKNOWN, recipe=replace(_UNKNOWN.recipe, cast_on_gather=sharded))
+    written, _, version = (text or "").casefold().partition("@")
+    name = re.sub(r"[\W_]", "", written)
+    known = next((framework for word, framework in _BY_WORD.items() if word in name), None)
+    if known is None:
+        return replace(_UNKNOWN, recipe=replace(_UNKNOWN.recipe, cast_on_gather=sharded))
+    # Most published logs are older than the chunked loss, so it takes a version to claim it.
+    if known is _TORCHTITAN and not re.match(r"v?(0\.([3-9]|[1-9][0-9])|[1-9][0-9]*\.)", version):
+        return _EARLIER_TORCHTITAN
+    return known

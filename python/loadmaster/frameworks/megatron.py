@@ -16,10 +16,12 @@ _CURRENT = Framework(
         copies_kv_heads=True,
         free_expert_tp=True,
         experts_need_sequence=True,
+        two_stages_need_overlap=True,
         vocab_multiple=128,
     ),
     recipe=Recipe(attention="flash3", loss="fused", fused_pointwise=True, overlap_tp=True),
-    # Before Blackwell, tp and cp want CUDA_DEVICE_MAX_CONNECTIONS=1, and FSDP refuses that value.
+    # Before Blackwell, tp and cp want CUDA_DEVICE_MAX_CONNECTIONS=1, and FSDP refuses that value. Megatron
+    # only warns, but tensor traffic then does not overlap as it is priced.
     fsdp_with_tensor_needs_blackwell=True,
 )
 

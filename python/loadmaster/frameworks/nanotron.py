@@ -8,6 +8,9 @@ VERSIONS = (
         name="nanotron",
         version="0.4",
         rules=Rules(
+            # Its config has both, but its Llama has no context parallelism, and ep above 1 fails to form its groups.
+            context=False,
+            expert=False,
             schedules=("1f1b", "gpipe"),
             zero=(1, 0),
             recompute=("none", "full"),

@@ -1,7 +1,5 @@
 """torchtitan, with `torch.compile`."""
 
-from msgspec.structs import replace
-
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.records.recipe import Recipe
 
@@ -24,4 +22,4 @@ _CURRENT = Framework(
     ),
 )
 
-VERSIONS = (replace(_CURRENT, version="0.1", recipe=replace(_CURRENT.recipe, loss="plain")), _CURRENT)
+VERSIONS = (_CURRENT,)

@@ -1,7 +1,7 @@
 """A table of training runs: what was run and, where known, what was measured."""
 
+import math
 import os
-import warnings
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -9,10 +9,10 @@ from typing import Any, Literal, get_args
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.model import Model
-from loadmaster.inputs.reading import Row, file_label, read_table
+from loadmaster.inputs.reading import Row, Table, file_label, read_table
 from loadmaster.inputs.run_shapes import SHAPE_COLUMNS, read_model
 from loadmaster.records import limits
-from loadmaster.records.errors import InputError, LoadmasterWarning
+from loadmaster.records.errors import InputError, warn
 from loadmaster.records.layout import Layout, Recompute
 from loadmaster.records.recipe import CHOICES
 from loadmaster.records.record import Record
@@ -21,7 +21,8 @@ from loadmaster.records.units import GIB, parse_number
 PeakKind = Literal["allocated_max", "reserved_max", "reserved_rank0", "device_max"]
 
 _USUAL_SEQ_LEN = 4096
-_DEGREES = ("dp", "tp", "pp", "vpp", "cp", "ep", "expert_tp", "dp_shard", "micro_batch")
+_MESH = ("dp", "tp", "pp", "cp")
+_DEGREES = (*_MESH, "vpp", "ep", "expert_tp", "dp_shard", "micro_batch")
 _UNUSED = ("group", "variant", "mfu", "flag", "note")
 _COLUMNS = (
     *("source", "framework", "model", *SHAPE_COLUMNS, "gpu", "gpus", "gpus_per_node", "nic_gbps"),
@@ -55,11 +56,7 @@ class LoggedRun(Record, frozen=True, kw_only=True):
 def read_runs(path: str | os.PathLike[str]) -> list[LoggedRun]:
     """Every row of the table, in order."""
     table = read_table(Path(path), columns=_COLUMNS, required=("gpu",))
-    for other in table.other_columns:
-        # People keep columns of their own in such tables, so only a likely slip is worth a word.
-        for close in get_close_matches(other.casefold(), _COLUMNS, n=1, cutoff=0.75):
-            message = f"{file_label(Path(path))}: the column {other!r} is not read; did you mean {close!r}?"
-            warnings.warn(message, LoadmasterWarning, stacklevel=2)
+    _warn_of_guesses(table, file_label(Path(path)))
     gpus: dict[object, Gpu] = {}
     models: dict[object, Model] = {}
     runs = []
@@ -71,6 +68,28 @@ def read_runs(path: str | os.PathLike[str]) -> list[LoggedRun]:
     return runs
 
 
+def _warn_of_guesses(table: Table, label: str) -> None:
+    def with_hint(column: str) -> str:
+        close = get_close_matches(column.casefold(), _COLUMNS, n=1, cutoff=0.75)
+        return f"{column!r} (did you mean {close[0]!r}?)" if close else repr(column)
+
+    if table.other_columns:
+        warn(f"{label}: these columns are not read: {', '.join(map(with_hint, table.other_columns))}")
+    for column, usual in (("seq_len", f"{_USUAL_SEQ_LEN:,}"), ("global_batch", "one micro-batch for each stage")):
+        if lines := [row.line for row in table.rows if not row.count(column, least=0)]:
+            warn(f"{label}: {column} is taken as {usual} where it is empty, first on line {lines[0]}")
+
+
+def _size(row: Row, column: str, most: int) -> int | None:
+    """People write 0 where a size does not apply."""
+    return row.count(column, least=0, most=most) or None
+
+
+def _amount(row: Row, column: str) -> float | None:
+    """People write 0 where nothing was measured."""
+    return row.number(column) if (row.text(column) or "").strip("0.,") else None
+
+
 def _read_run(row: Row, gpus: dict[object, Gpu], models: dict[object, Model]) -> LoggedRun:
     gpu_key = tuple(map(row.text, ("gpu", "gpus_per_node", "nic_gbps")))
     if gpu_key not in gpus:
@@ -79,15 +98,15 @@ def _read_run(row: Row, gpus: dict[object, Gpu], models: dict[object, Model]) ->
     if model_key not in models:
         models[model_key] = read_model(row)
 
-    degrees: dict[str, Any] = {name: row.count(name, most=limits.LAYOUT[name]) for name in _DEGREES}
-    degrees["dp"], count = _read_mesh(row, degrees)
+    degrees: dict[str, Any] = {name: _size(row, name, limits.LAYOUT[name]) for name in _DEGREES}
+    count = _complete_mesh(degrees, row.count("gpus", most=MAX_GPUS), gpus[gpu_key].gpus_per_node)
     layout = Layout(
         **degrees,
         zero=row.count("zero", least=0, most=3),
         recompute=row.choice("recompute", get_args(Recompute)),
         sequence_parallel=row.flag("sequence_parallel"),
     )
-    peak_gib = row.number("peak_gib")
+    peak_gib = _amount(row, "peak_gib")
     return LoggedRun(
         line=row.line,
         source=row.text("source"),
@@ -95,39 +114,42 @@ def _read_run(row: Row, gpus: dict[object, Gpu], models: dict[object, Model]) ->
         model=models[model_key],
         gpu=gpus[gpu_key],
         gpus=count,
-        seq_len=row.count("seq_len", most=limits.SEQ_LEN) or _USUAL_SEQ_LEN,
-        global_batch=row.count("global_batch", most=limits.GLOBAL_BATCH)
-        or degrees["dp"] * (layout.micro_batch or 1) * (layout.pp or 1),
+        seq_len=_size(row, "seq_len", limits.SEQ_LEN) or _USUAL_SEQ_LEN,
+        global_batch=_size(row, "global_batch", limits.GLOBAL_BATCH)
+        or degrees["dp"] * (layout.micro_batch or 1) * degrees["pp"],
         layout=layout,
         flash=row.flag("flash"),
         settings=_read_settings(row),
         peak_kind=row.choice("peak_kind", get_args(PeakKind)),
-        step_s=row.number("step_s"),
+        step_s=_amount(row, "step_s"),
         peak_bytes=peak_gib and peak_gib * GIB,
         ran=None if (row.text("oom") or "unknown").casefold() == "unknown" else not row.flag("oom"),
     )
 
 
 def _read_gpu(row: Row) -> Gpu:
-    name, node, nic_gbps = row.text("gpu"), row.count("gpus_per_node"), row.number("nic_gbps")
+    name, node, nic_gbps = row.text("gpu"), _size(row, "gpus_per_node", MAX_GPUS), _amount(row, "nic_gbps")
     if name is None:
         raise InputError("gpu is empty, and has no usual value")
     changes = {"gpus_per_node": node, "nic_bytes_s": nic_gbps and nic_gbps * 1e9 / 8}
     return Gpu.load(name).changed(**{field: value for field, value in changes.items() if value})
 
 
-def _read_mesh(row: Row, degrees: dict[str, Any]) -> tuple[int, int]:
-    """`dp` and the number of GPUs, either of which gives the other."""
-    replica = (degrees["tp"] or 1) * (degrees["pp"] or 1) * (degrees["cp"] or 1)
-    gpus = row.count("gpus", most=MAX_GPUS) or replica * (degrees["dp"] or 1)
-    dp = degrees["dp"] or max(gpus // replica, 1)
-    if dp * replica != gpus:
-        raise InputError(f"dp x tp x pp x cp is {dp * replica}, but gpus is {gpus}")
+def _complete_mesh(degrees: dict[str, Any], stated_gpus: int | None, node: int) -> int:
+    """Gives the GPUs that the stated degrees leave over to the empty ones, and returns the number of GPUs."""
+    used = math.prod(degrees[name] or 1 for name in _MESH)
+    gpus = stated_gpus or used
+    left = gpus // used if gpus % used == 0 else 1
+    for name in (name for name in _MESH if degrees[name] is None):
+        degrees[name] = math.gcd(left, node) if name == "tp" and degrees["pp"] is None else left
+        left //= degrees[name]
+    if (product := math.prod(degrees[name] for name in _MESH)) != gpus:
+        raise InputError(f"dp x tp x pp x cp is {product}, but gpus is {gpus}")
     if gpus > MAX_GPUS:
         raise InputError(f"dp x tp x pp x cp must be at most {MAX_GPUS:,}, not {gpus:,}")
-    if dp % (degrees["dp_shard"] or 1):
-        raise InputError(f"dp_shard is {degrees['dp_shard']}, which does not divide dp={dp}")
-    return dp, gpus
+    if degrees["dp"] % (degrees["dp_shard"] or 1):
+        raise InputError(f"dp_shard is {degrees['dp_shard']}, which does not divide dp={degrees['dp']}")
+    return gpus
 
 
 def _read_settings(row: Row) -> dict[str, Any]:

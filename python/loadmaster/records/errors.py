@@ -1,5 +1,7 @@
 """The exceptions and the warning that loadmaster raises."""
 
+import sys
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
@@ -30,6 +32,14 @@ class InfeasibleError(LoadmasterError):
 
 class LoadmasterWarning(UserWarning):
     """An input was read with a guess that the user should know about."""
+
+
+def warn(message: str) -> None:
+    """Issues a `LoadmasterWarning` that points at the user's line: the first frame outside loadmaster."""
+    frame, levels = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "loadmaster":
+        frame, levels = frame.f_back, levels + 1
+    warnings.warn(message, LoadmasterWarning, stacklevel=levels)
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

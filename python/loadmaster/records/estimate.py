@@ -4,7 +4,8 @@ from itertools import groupby
 
 from msgspec.structs import asdict
 
-from loadmaster.records.layout import Layout
+from loadmaster.records.errors import InputError
+from loadmaster.records.layout import Layout, matrix_text
 from loadmaster.records.recipe import TrainingSettings
 from loadmaster.records.record import Record
 from loadmaster.records.text import Printable, table
@@ -84,6 +85,16 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     energy_j: float | None
     """Of the GPUs alone, at their power limit. None where that is unknown."""
 
+    def __post_init__(self) -> None:
+        # Only an edited file can fail these.
+        stages = len(self.memory)
+        if any(value is None for value in asdict(self.layout).values()) or stages != len(
+            (self.layout.layer_counts or [()])[0]
+        ):
+            raise InputError("an estimate needs every field of its layout, and the memory of each stage")
+        if not self.step_s > 0:
+            raise InputError(f"step_s must be above zero, not {self.step_s}")
+
     def __repr__(self) -> str:
         return f"<TrainingEstimate {self.layout}: {self.step_s:.3g} s a step, {self._verdict()}>"
 
@@ -91,6 +102,7 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
         low, high = map(format_duration, self.step_range_s)
         lines = [
             str(self.layout),
+            *self._placement(),
             f"  Step    {format_duration(self.step_s)} (likely {low} to {high}), "
             f"{format_count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}",
             f"  Time    {self._time_shares()}",
@@ -101,9 +113,19 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
                 "no price given" if self.cost is None else f"cost {self.cost:,.{0 if self.cost >= 100 else 2}f}"
             )
             if self.energy_j is not None:
-                figures.append(f"at most {format_count(self.energy_j / 3.6e6)} kWh in the GPUs")
+                figures.append(f"at most {_format_energy(self.energy_j)} in the GPUs")
             lines.append(f"  Run     {', '.join(figures)}")
         return "\n".join([*lines, f"  Memory  {self._verdict()}; GiB on each GPU:", self._memory_table()])
+
+    def _placement(self) -> list[str]:
+        """The matrices, where the layout's one line does not imply them."""
+        layers, recomputed = self.layout.layer_counts or (), self.layout.recompute_counts or ()
+        lines = []
+        if len({count for row in layers for count in row}) > 1:
+            lines.append(f"  Layers  {matrix_text(layers)}")
+        if self.layout.recomputes_some:
+            lines.append(f"  Redone  {matrix_text(recomputed)}")
+        return lines
 
     def _verdict(self) -> str:
         sizes = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.capacity_bytes)}"
@@ -122,12 +144,21 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
             for count, stage in zip(layers, self.memory, strict=True)
         ]
         runs = [list(stages) for _, stages in groupby(range(len(cells)), key=cells.__getitem__)]
-        if len(runs) > _MOST_STAGE_ROWS:
-            fullest = max(runs, key=lambda stages: self.memory[stages[0]].total_bytes)
-            runs = [stages for stages in runs if stages in (runs[0], runs[1], fullest, runs[-2], runs[-1])]
+        fullest = max(runs, key=lambda stages: self.memory[stages[0]].total_bytes)
+        shown = runs if len(runs) <= _MOST_STAGE_ROWS else [*runs[:2], fullest, *runs[-2:]]
         header = ["stage", "layers", *(name.removesuffix("_bytes") for name in StageMemory.__struct_fields__)]
-        rows = [[f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]), *cells[run[0]]] for run in runs]
+        rows: list[list[str]] = []
+        for run in runs:
+            if run in shown:
+                rows.append([f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]), *cells[run[0]]])
+            elif rows[-1][0] != "...":
+                rows.append(["...", *[""] * len(cells[0])])
         return table([header, *rows], indent=10)
+
+
+def _format_energy(joules: float) -> str:
+    kwh = joules / 3.6e6
+    return f"{kwh / 1000:,.1f} MWh" if kwh >= 1000 else f"{kwh:.3g} kWh"
 
 
 class Rejection(Record, frozen=True, kw_only=True):

@@ -57,6 +57,11 @@ class Layout(Record, frozen=True, kw_only=True):
         if (self.pp or 1) * (self.vpp or 1) > limits.SLOTS:
             raise InputError(f"pp x vpp must be at most {limits.SLOTS:,}, not {self.pp} x {self.vpp}")
 
+    @property
+    def recomputes_some(self) -> bool:
+        """Whether full recomputation applies to some layers and not to all."""
+        return self.recompute == "full" and self.recompute_counts not in (None, self.layer_counts)
+
     def __repr__(self) -> str:
         return f"Layout({', '.join(f'{name}={value!r}' for name, value in asdict(self).items() if value is not None)})"
 
@@ -69,7 +74,14 @@ class Layout(Record, frozen=True, kw_only=True):
             "schedule": "interleaved" if (self.vpp or 1) > 1 else "1f1b",
         }
         fields = {name: value for name, value in asdict(self).items() if value is not None and name not in MATRICES}
+        if self.recomputes_some:
+            fields["recompute"] = "some"
         return " ".join(f"{name}={value}" for name, value in fields.items() if value != (plainest | implied).get(name))
+
+
+def matrix_text(counts: SlotCounts) -> str:
+    """As the command line takes it: `9,11/10,10`."""
+    return "/".join(",".join(map(str, row)) for row in counts)
 
 
 def parse_field(name: str, value: object) -> Any:

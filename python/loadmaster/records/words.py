@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from numbers import Integral
 from typing import TypeVar
 
 from loadmaster.records.errors import InputError, did_you_mean
@@ -23,7 +24,8 @@ def fold(name: str) -> str:
 def parse_flag(value: object, what: str) -> bool:
     """True or false, also written as yes or no, or as 1 or 0."""
     flag = _FLAGS.get(value.strip().casefold()) if isinstance(value, str) else None
-    if isinstance(value, int) and value in (0, 1):
+    # NumPy's booleans are known by name, to spare importing it.
+    if (isinstance(value, Integral) or type(value).__name__ in ("bool", "bool_")) and value in (0, 1):
         flag = bool(value)
     if flag is None:
         raise InputError(f"{what} must be true or false (or yes or no, or 1 or 0), not {shown(value)}")

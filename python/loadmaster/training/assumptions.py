@@ -1,56 +1,70 @@
 """What a plan takes for granted, in words."""
 
-from loadmaster.records.recipe import OVERLAPS
+from collections.abc import Iterator
+
 from loadmaster.records.units import format_count, format_rate
 from loadmaster.training.calibration import shipped_calibration
 from loadmaster.training.job import Job
 
-# Only a handful of the measured runs have longer rows and more than one node.
+# Only three of the measured runs have longer rows and more than one node.
 _WELL_MEASURED_SEQ_LEN = 32_768
 
 
 def assumptions(job: Job) -> tuple[str, ...]:
     """One line for each thing that moves the answer, then one for each gap in the evidence."""
+    return (*_of_the_system(job), *_of_the_model(job), *_of_the_budget(job), *_of_the_evidence(job))
+
+
+def _that_apply(applies: dict[str, object]) -> list[str]:
+    return [name for name, holds in applies.items() if holds]
+
+
+def _of_the_system(job: Job) -> Iterator[str]:
     recipe, gpu, rules = job.recipe, job.gpu, job.framework.rules
-    has = (True, rules.tensor, rules.context, job.has_experts, "interleaved" in rules.schedules)
-    overlapped = [name[-2:].upper() for name, used in zip(OVERLAPS, has, strict=True) if used and getattr(recipe, name)]
-    selective = {
-        "operators": "all but attention and every second matrix product",
-        "modules": "norms, expert activations and latent up-projections"
-        if "flash" in recipe.attention
-        else "attention",
+    kernels = f"{recipe.attention} attention, {recipe.loss} loss"
+    yield f"{recipe.precision} with {recipe.grad_precision} gradients, Adam, {kernels}"
+    overlapped: dict[str, object] = {
+        "DP": recipe.overlap_dp,
+        "TP": recipe.overlap_tp,
+        "CP": recipe.overlap_cp and rules.context,
+        "PP": recipe.overlap_pp and "interleaved" in rules.schedules,
     }
-    lines = [
-        f"{recipe.precision} with {recipe.grad_precision} gradients, Adam, "
-        f"{recipe.attention} attention, {recipe.loss} loss",
-        f"overlapped traffic: {', '.join(overlapped) or 'none'}",
-        f"{gpu.gpus_per_node} GPUs a node, {gpu.scale_up_domain} linked at {format_rate(gpu.scale_up_bytes_s)}, "
-        f"{gpu.nic_bytes_s * 8 / 1e9:g} Gb/s of network each",
-    ]
-    if "selective" in rules.recompute:
-        lines.append(f"selective recomputation covers {selective[recipe.selective]}")
+    yield f"overlapped traffic: {', '.join(_that_apply(overlapped)) or 'none'}"
+    links = f"{gpu.scale_up_domain} linked at {format_rate(gpu.scale_up_bytes_s)}"
+    yield f"{gpu.gpus_per_node} GPUs a node, {links}, {gpu.nic_bytes_s * 8 / 1e9:g} Gb/s of network each"
+
+
+def _of_the_model(job: Job) -> Iterator[str]:
+    recipe, model = job.recipe, job.model
     if job.has_experts:
-        lines.append(
-            f"{recipe.dispatcher} dispatcher, grouped products, "
-            f"{recipe.expert_imbalance:g} times the mean tokens on the busiest expert rank"
-        )
-    if job.model.mtp_layers:
-        lines.append(f"multi-token prediction of depth {job.model.mtp_layers} is trained, on the last stage")
-    if job.model.vision:
+        imbalance = f"{recipe.expert_imbalance:g} times the mean tokens on the busiest rank when ep is above 1"
+        yield f"{recipe.dispatcher} dispatcher, grouped products, {imbalance}"
+    if model.mtp_layers:
+        yield f"multi-token prediction of depth {model.mtp_layers} is trained, on the last stage"
+    if model.vision:
         images = f"{job.image_patches:,} image patches a row" if job.image_patches else "no images (see image_patches)"
-        lines.append(f"the vision tower is trained, on the first stage, with {images}")
+        yield f"the vision tower is trained, on the first stage, with {images}"
+
+
+def _of_the_budget(job: Job) -> Iterator[str]:
     if job.tokens:
         price = job.cluster.groups[0].price_per_gpu_hour
-        priced = f", {price:g} a GPU hour" if price else ""
-        lines.append(f"{format_count(job.tokens)} tokens at {job.goodput:.0%} goodput{priced}")
+        priced = f", a price of {price:g} a GPU hour" if price else ""
+        yield f"{format_count(job.tokens)} tokens at {job.goodput:.0%} goodput{priced}"
 
-    thin = {
+
+def _of_the_evidence(job: Job) -> Iterator[str]:
+    thin: dict[str, object] = {
         "mixtures of experts": job.has_experts,
         "rows this long": job.seq_len > _WELL_MEASURED_SEQ_LEN,
     }
-    if few := [name for name, applies in thin.items() if applies]:
-        lines.append(f"few measured runs cover {' or '.join(few)}")
-    unmeasured = shipped_calibration().unmeasured(gpu, job.framework) + ["vision towers"] * bool(job.image_patches)
-    if unmeasured:
-        lines.append(f"no measured run covers {' or '.join(unmeasured)}")
-    return tuple(lines)
+    if few := _that_apply(thin):
+        yield f"few measured runs cover {' or '.join(few)}"
+    features: dict[str, object] = {
+        "vision towers": job.image_patches,
+        "sliding windows": any(layer.attention.window for layer in job.model.layer_kinds),
+        "multi-token prediction": job.model.mtp_layers,
+        "a chunked loss": job.recipe.loss == "chunked",
+    }
+    if none := shipped_calibration().unmeasured(job.gpu, job.framework) + _that_apply(features):
+        yield f"no measured run covers {' or '.join(none)}"

@@ -9,6 +9,9 @@ from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.record import Record
 
+# Every measured run had NVLink.
+_PCIE_BYTES_S = 100e9
+
 
 class Constant(Record, frozen=True, kw_only=True):
     """One fitted constant."""
@@ -39,7 +42,8 @@ class Calibration(Record, frozen=True, kw_only=True):
 
     def unmeasured(self, gpu: Gpu, framework: Framework) -> list[str]:
         """Which of the two no measured run has been compared with."""
-        known = (gpu.architecture in self.measured_architectures, framework.name in self.measured_frameworks)
+        is_like_them = gpu.architecture in self.measured_architectures and gpu.scale_up_bytes_s > _PCIE_BYTES_S
+        known = (is_like_them, framework.name in self.measured_frameworks)
         return [name for name, is_known in zip((gpu.name, framework.name), known, strict=True) if not is_known]
 
     def likely_range(self, *, experts: bool, unfamiliar: bool) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
-from loadmaster.records.errors import InputError
+from loadmaster.records.errors import InputError, warn
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.recipe import (
     AttentionKernel,
@@ -22,11 +22,13 @@ from loadmaster.records.recipe import (
     TrainingSettings,
 )
 from loadmaster.records.record import Record
-from loadmaster.records.units import parse_count, parse_number
+from loadmaster.records.units import parse_count, parse_number, shown
 from loadmaster.training.calibration import shipped_calibration
-from loadmaster.training.recipes import chosen
+from loadmaster.training.core_job import CoreJob
+from loadmaster.training.recipes import with_checked_settings
 
 USUAL_GOODPUT = 0.9
+_MOST_USUAL_STEP_TOKENS = 10**9
 
 
 class JobOptions(TypedDict, total=False):
@@ -76,16 +78,20 @@ class Job(Record, frozen=True, kw_only=True):
         job = cls(
             model=model,
             cluster=cluster,
-            seq_len=parse_count(seq_len, "seq_len", most=limits.SEQ_LEN),
-            global_batch=parse_count(global_batch, "global_batch", most=limits.GLOBAL_BATCH),
+            seq_len=_parse_exact(seq_len, "seq_len", limits.SEQ_LEN),
+            global_batch=_parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
             image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
             framework=known,
-            recipe=chosen(known.recipe, cluster.groups[0].gpu, settings),
+            recipe=with_checked_settings(known.recipe, cluster.groups[0].gpu, settings),
             tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
             goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
         )
         if job.image_patches and model.vision is None:
             raise InputError(f"image_patches is {job.image_patches}, but {model.name} has no vision tower")
+        if tokens is None and (goodput is not None or options.get("price_per_gpu_hour") is not None):
+            warn("goodput and price_per_gpu_hour count only with a budget of tokens, and none was given")
+        if job.seq_len * job.global_batch > _MOST_USUAL_STEP_TOKENS and job.global_batch >= 2**20:
+            warn(f"global_batch is {job.global_batch:,}, and counts rows of seq_len, not tokens")
         return job
 
     @property
@@ -101,17 +107,17 @@ class Job(Record, frozen=True, kw_only=True):
     def for_core(self) -> tuple[bytes, bytes]:
         """The core's `Job` and `Outlook`."""
         calibration = shipped_calibration()
-        job = {
-            "model": self.model,
-            "gpu": self.gpu,
-            "gpus": self.cluster.gpus,
-            "seq_len": self.seq_len,
-            "global_batch": self.global_batch,
-            "image_patches": self.image_patches,
-            "recipe": self.recipe,
-            "rules": self.framework.rules_on(self.gpu),
-            "constants": calibration.values,
-        }
+        job = CoreJob(
+            model=self.model,
+            gpu=self.gpu,
+            gpus=self.cluster.gpus,
+            seq_len=self.seq_len,
+            global_batch=self.global_batch,
+            image_patches=self.image_patches,
+            recipe=self.recipe,
+            rules=self.framework.rules_on(self.gpu),
+            constants=calibration.values,
+        )
         unfamiliar = bool(calibration.unmeasured(self.gpu, self.framework))
         outlook = {
             "likely_range": calibration.likely_range(experts=self.has_experts, unfamiliar=unfamiliar),
@@ -124,6 +130,13 @@ class Job(Record, frozen=True, kw_only=True):
     def estimate_from(self, figures: dict[str, Any]) -> TrainingEstimate:
         """The record for an estimate that the core returned."""
         return msgspec.convert(figures | {"settings": self.recipe.settings}, TrainingEstimate)
+
+
+def _parse_exact(value: object, what: str, most: int) -> int:
+    """A size whose divisors matter, so that `1M` for 1,048,576 would change the plan."""
+    if isinstance(value, str) and value.strip().endswith(("m", "M")):
+        raise InputError(f"{what} is {shown(value)}, which could be decimal or binary: write the number in full")
+    return parse_count(value, what, most=most)
 
 
 def _one_group(cluster: Cluster, price: float | None) -> Cluster:

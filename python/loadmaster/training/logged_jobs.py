@@ -2,31 +2,39 @@
 
 from typing import Any
 
+from loadmaster.frameworks.framework import Framework
 from loadmaster.frameworks.logged import logged_framework
 from loadmaster.inputs.runs import LoggedRun
-from loadmaster.training.recipes import adjusted
+from loadmaster.training.core_job import CoreJob
+from loadmaster.training.recipes import with_settings
+
+
+def framework_of(run: LoggedRun) -> Framework:
+    """The framework that a run is priced as."""
+    return logged_framework(run.framework, sharded=(run.layout.zero or 0) >= 2)
 
 
 def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
     """What the log leaves open takes the value that such runs usually have."""
-    framework = logged_framework(run.framework, sharded=(run.layout.zero or 0) >= 2)
+    framework = framework_of(run)
     # Benchmarks force their routing to be even.
     usual: dict[str, Any] = {"expert_imbalance": 1.0}
-    if run.flash is False:
+    if run.flash:
+        usual["attention"] = framework.recipe.attention
+    elif run.flash is False:
         # Stacks that predate flash attention also predate overlapped traffic and fused losses.
         usual |= {"attention": "fused-softmax", "overlap": False, "loss": "plain"}
         usual["scatters_messages"] = framework.name.startswith("megatron")
     if run.settings.get("overlap"):
         usual |= {"overlap_dp": True, "overlap_tp": True}
-    job = {
-        "model": run.model,
-        "gpu": run.gpu,
-        "gpus": run.gpus,
-        "seq_len": run.seq_len,
-        "global_batch": run.global_batch,
-        "image_patches": 0,
-        "recipe": adjusted(framework.recipe, run.gpu, usual | run.settings),
-        "rules": framework.rules,
-        "constants": constants,
-    }
+    job = CoreJob(
+        model=run.model,
+        gpu=run.gpu,
+        gpus=run.gpus,
+        seq_len=run.seq_len,
+        global_batch=run.global_batch,
+        recipe=with_settings(framework.recipe, run.gpu, usual | run.settings),
+        rules=framework.rules,
+        constants=constants,
+    )
     return {"job": job, "layout": run.layout, "peak_kind": run.peak_kind}

@@ -9,7 +9,7 @@ import msgspec
 
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model
-from loadmaster.inputs.reading import check_format
+from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import Rejection, TrainingEstimate
@@ -28,7 +28,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     baseline: TrainingEstimate | None
     """What the usual rule of thumb gives, whatever was pinned. None if it finds nothing that fits."""
     legal_layouts: int
-    """How many layouts the framework accepts. None of them is estimated faster than `best` and fits."""
+    """How many of the searched layouts the framework accepts. None that fits is estimated faster than `best`."""
     rejected: tuple[Rejection, ...]
     assumptions: tuple[str, ...]
     model: Model
@@ -79,7 +79,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
         return "\n\n".join(
             [
                 summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
-                summary.ranking(self.candidates, self.baseline),
+                summary.ranking(self.candidates, self.baseline, pinned=bool(self.pins)),
                 f"Best: {self.best}",
                 summary.searched(self.legal_layouts, self.rejected, self.pins),
                 "\n  ".join(["Assumed:", *self.assumptions]),
@@ -89,8 +89,9 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
 
 def read_plan(saved: Mapping[str, Any]) -> TrainingPlan:
     """The plan that `to_dict` wrote."""
-    fields = dict(saved)
-    check_format(fields.pop("format"), KIND, _FORMAT_VERSION)
+    check_format(saved["format"], KIND, _FORMAT_VERSION)
+    fields: dict[str, Any] = known_fields(saved, ("format", *TrainingPlan.__struct_fields__), "the plan")
+    del fields["format"]
     for name, load in (("model", Model.from_dict), ("cluster", Cluster.from_dict)):
         if name in fields:
             fields[name] = load(fields[name])

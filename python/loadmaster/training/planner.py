@@ -20,6 +20,8 @@ from loadmaster.training.plan import TrainingPlan
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+USUAL_FRAMEWORK, USUAL_TOP = "megatron", 10
+
 T = TypeVar("T")
 Pin: TypeAlias = T | Iterable[T] | None
 
@@ -50,8 +52,8 @@ def plan_training(
     *,
     seq_len: int,
     global_batch: int,
-    framework: str = "megatron",
-    top: int = 10,
+    framework: str = USUAL_FRAMEWORK,
+    top: int = USUAL_TOP,
     **options: "Unpack[PlanOptions]",
 ) -> TrainingPlan:
     """The `top` fastest layouts that fit, among all that the framework accepts.
@@ -97,7 +99,7 @@ def estimate_training(
     *,
     seq_len: int,
     global_batch: int,
-    framework: str = "megatron",
+    framework: str = USUAL_FRAMEWORK,
     **options: "Unpack[JobOptions]",
 ) -> TrainingEstimate:
     """The time and memory of one layout, whether or not it fits.
@@ -120,7 +122,7 @@ def estimate_training(
 
 
 def _refuse_unknown(function: str, options: Mapping[str, object], known: Iterable[str]) -> None:
-    for name in sorted(options.keys() - set(known)):
+    if name := min(options.keys() - set(known), default=None):
         raise TypeError(f"{function}() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
 
 
@@ -136,8 +138,13 @@ def _nothing_fits(job: Job, found: dict[str, Any], *, pinned: bool) -> Infeasibl
     overshoot = nearest.peak_bytes - nearest.capacity_bytes
     fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
     if fewest is None:
-        change = "free a pinned field or shorten the rows" if pinned else "shorten the rows or change the framework"
-        remedy = f"no number of GPUs up to {found['tried_up_to']:,} would do, so {change}"
+        change = "free a pinned field, " if pinned else ""
+        remedy = (
+            f"no number of GPUs was found that would do with global_batch={job.global_batch}, "
+            f"so {change}raise the batch, shorten the rows or change the framework"
+        )
+    elif found["skipped_counts"]:
+        remedy = f"{fewest:,} GPUs would do, and perhaps a few less"
     else:
         rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
         remedy = f"the fewest GPUs that would do are {fewest:,}{rounded}"

@@ -14,7 +14,7 @@ from loadmaster.records.record import Record
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import GIB
 from loadmaster.training.calibration import shipped_calibration
-from loadmaster.training.logged_jobs import core_run
+from loadmaster.training.logged_jobs import core_run, framework_of
 
 _MOST_ROWS_BESIDE_ERRORS = 40
 
@@ -24,8 +24,11 @@ class RunPrediction(Record, frozen=True, kw_only=True):
 
     line: int
     source: str | None
+    framework: str
+    """This and the next three are as they were priced, with empty cells filled in."""
+    seq_len: int
+    global_batch: int
     layout: Layout
-    """As it was priced, with empty cells filled in."""
     step_s: float
     peak_gib: float
     """The reading of the row's `peak_kind`; without one, all that the fullest GPU needs."""
@@ -41,11 +44,11 @@ class SourceErrors(Record, frozen=True, kw_only=True):
 
     source: str | None
     runs: int
-    step_error: float | None
-    """The median absolute error."""
-    step_bias: float | None
-    """The median error with its sign."""
-    peak_error: float | None
+    median_step_error: float | None
+    """Of the absolute errors."""
+    median_step_bias: float | None
+    """Of the errors with their signs."""
+    median_peak_error: float | None
     fit_calls: int
     """Rows that say whether they ran."""
     fit_calls_right: int
@@ -87,6 +90,9 @@ def predict(runs: Sequence[LoggedRun], constants: dict[str, float]) -> Predictio
         RunPrediction(
             line=run.line,
             source=run.source,
+            framework=str(framework_of(run)),
+            seq_len=run.seq_len,
+            global_batch=run.global_batch,
             layout=Layout(**figures["layout"]),
             step_s=figures["step_s"],
             peak_gib=figures["peak_bytes"] / GIB,
@@ -113,9 +119,9 @@ def _errors(source: str | None, rows: Sequence[RunPrediction]) -> SourceErrors:
     return SourceErrors(
         source=source,
         runs=len(rows),
-        step_error=middle(row.step_error for row in rows),
-        step_bias=middle((row.step_error for row in rows), signed=True),
-        peak_error=middle(row.peak_error for row in rows),
+        median_step_error=middle(row.step_error for row in rows),
+        median_step_bias=middle((row.step_error for row in rows), signed=True),
+        median_peak_error=middle(row.peak_error for row in rows),
         fit_calls=sum(row.ran is not None for row in rows),
         fit_calls_right=sum(row.ran == row.fits for row in rows),
         false_fits=sum(row.ran is False and row.fits for row in rows),
@@ -127,7 +133,7 @@ def _percent(error: float | None, sign: str = "") -> str:
 
 
 def _runs_table(runs: Sequence[RunPrediction]) -> str:
-    rows = [["line", "layout", "step s", "error", "GiB", "error", "fits", "ran"]]
+    rows = [["line", "priced as", "layout", "step s", "error", "GiB", "error", "fits", "ran"]]
     words = {True: "yes", False: "no", None: ""}
     for run in runs:
         figures = [
@@ -136,15 +142,19 @@ def _runs_table(runs: Sequence[RunPrediction]) -> str:
             f"{run.peak_gib:.1f}",
             _percent(run.peak_error, "+"),
         ]
-        rows.append([str(run.line), str(run.layout), *figures, words[run.fits], words[run.ran]])
-    return table(_without_empty_columns(rows), left=(1,))
+        rows.append([str(run.line), run.framework, str(run.layout), *figures, words[run.fits], words[run.ran]])
+    return table(_without_empty_columns(rows), left=(1, 2))
 
 
 def _errors_table(errors: Sequence[SourceErrors]) -> str:
     rows = [["source", "runs", "time error", "time bias", "memory error", "fit calls right", "false fits"]]
     for each in errors:
         calls = [f"{each.fit_calls_right} of {each.fit_calls}", str(each.false_fits)] if each.fit_calls else ["", ""]
-        figures = [_percent(each.step_error), _percent(each.step_bias, "+"), _percent(each.peak_error)]
+        figures = [
+            _percent(each.median_step_error),
+            _percent(each.median_step_bias, "+"),
+            _percent(each.median_peak_error),
+        ]
         rows.append([each.source or "(no source)", str(each.runs), *figures, *calls])
     return f"Median errors against what was measured:\n{table(_without_empty_columns(rows), left=(0,))}"
 

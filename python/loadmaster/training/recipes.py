@@ -12,10 +12,10 @@ from loadmaster.records.units import parse_number
 from loadmaster.records.words import parse_choice, parse_flag
 
 
-def adjusted(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
+def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     """`recipe` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
     changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
-    if gpu.architecture == "volta":
+    if gpu.architecture == "volta" or settings.get("precision") == "fp32":
         changes["attention"] = "fused-softmax"
     elif recipe.attention == "flash3" and not _has_flash3(gpu):
         changes["attention"] = "flash2"
@@ -28,9 +28,14 @@ def adjusted(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     return replace(recipe, **changes)
 
 
-def chosen(recipe: Recipe, gpu: Gpu, given: dict[str, object]) -> Recipe:
+def with_checked_settings(recipe: Recipe, gpu: Gpu, given: dict[str, object]) -> Recipe:
     """`recipe` with a user's settings, which must be possible on this GPU. None keeps a default."""
-    result = adjusted(recipe, gpu, {name: _parse(name, value) for name, value in given.items() if value is not None})
+    settings = {name: _parse(name, value) for name, value in given.items() if value is not None}
+    result = with_settings(recipe, gpu, settings)
+    if result.precision == "fp32" and settings.get("grad_precision", "fp32") != "fp32":
+        raise InputError(f"grad_precision is {settings['grad_precision']}, but with precision fp32 it can only be fp32")
+    if result.precision == "fp32" and result.attention.startswith("flash"):
+        raise InputError(f"attention is {result.attention}, which has no fp32 form: use plain, or a 16-bit precision")
     if result.precision == "fp8" and gpu.fp8_flops is None:
         raise InputError(f"precision is fp8, which the {gpu} does not have: use {'bf16' if gpu.has_bf16 else 'fp16'}")
     if result.precision == "bf16" and not gpu.has_bf16:

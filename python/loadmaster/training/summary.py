@@ -24,7 +24,8 @@ _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
     "zero": (lambda e: e.layout.zero, None),
     "shard": (lambda e: e.layout.dp_shard if e.layout.zero and e.layout.dp_shard != e.layout.dp else "-", "-"),
     "sp": (lambda e: "yes" if e.layout.sequence_parallel else "no", "no"),
-    "recompute": (lambda e: e.layout.recompute, None),
+    "recompute": (lambda e: "some" if e.layout.recomputes_some else e.layout.recompute, None),
+    "gpipe": (lambda e: "yes" if e.layout.schedule == "gpipe" else "no", "no"),
     "step s": (lambda e: f"{e.step_s:,.{2 if e.step_s >= 1 else 4}f}", None),
     "tokens/s": (lambda e: f"{e.tokens_per_s:,.0f}", None),
     "MFU": (lambda e: f"{e.mfu:.1%}", None),
@@ -42,19 +43,17 @@ def heading(model: Model, cluster: Cluster, seq_len: int, global_batch: int, fra
     return f"{model.name} ({size}) on {cluster}, {global_batch:,} rows of {seq_len:,} tokens a step, {framework}"
 
 
-def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate | None) -> str:
+def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate | None, *, pinned: bool) -> str:
     """The candidates, and the baseline under them."""
     named = [(str(rank), estimate) for rank, estimate in enumerate(candidates, start=1)]
     if baseline:
         named.append(("usual", baseline))
     shown = {name: cell for name, (cell, plain) in _COLUMNS.items() if any(cell(e) != plain for _, e in named)}
     lines = table([["", *shown], *([label, *(str(cell(e)) for cell in shown.values())] for label, e in named)])
-    if not baseline:
-        return f"{lines}\nThe usual rule of thumb (tp within a node, then pp until it fits) finds nothing that fits."
-    ratio = baseline.step_s / candidates[0].step_s
-    return (
-        f"{lines}\nThe usual rule of thumb (tp within a node, then pp until it fits) takes {ratio:.2f} times as long."
-    )
+    rule = f"tp within a node, then pp until it fits{'; it ignores your pins' if pinned else ''}"
+    ratio = baseline and baseline.step_s / candidates[0].step_s
+    outcome = f"takes {ratio:.2f} times as long" if ratio else "finds nothing that fits"
+    return f"{lines}\nThe usual rule of thumb ({rule}) {outcome}."
 
 
 def searched(legal: int, rejected: Sequence[Rejection], pins: Sequence[tuple[str, Sequence[Any]]]) -> str:

@@ -1,8 +1,6 @@
 """The description of a model that every planner takes."""
 
-import inspect
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,7 +12,7 @@ from loadmaster.inputs.model.config import read_config
 from loadmaster.inputs.model.limits import check_model, wrong
 from loadmaster.inputs.model.saved import FORMAT, is_saved, read_saved
 from loadmaster.inputs.model.sources import find_config
-from loadmaster.records.errors import InputError, LoadmasterWarning
+from loadmaster.records.errors import InputError, warn
 from loadmaster.records.record import Record
 from loadmaster.records.shapes import Layer, VisionTower
 
@@ -83,7 +81,7 @@ class Model(Record, frozen=True):
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
         if caveats:
-            warnings.warn(f"{origin}: {'; '.join(caveats)}", LoadmasterWarning, stacklevel=_levels_to_caller())
+            warn(f"{origin}: {'; '.join(caveats)}")
         return model
 
     def to_dict(self) -> dict[str, Any]:
@@ -139,11 +137,3 @@ def _rounded(count: int) -> str:
 
 def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
-
-
-def _levels_to_caller() -> int:
-    """The `stacklevel` of the first frame outside loadmaster, so that a warning points at the user's line."""
-    frame, levels = inspect.currentframe(), 0
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "loadmaster":
-        frame, levels = frame.f_back, levels + 1
-    return levels

@@ -49,7 +49,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "zero_with_tensor": 3, "hybrid_from_zero": 2, "replicates_with_tensor": true,
         "recompute": ["none", "selective", "full"], "recompute_counts": "per-slot", "copies_kv_heads": true,
         "free_expert_tp": true, "experts_within_shards": false, "experts_need_sequence": false,
-        "tied_with_pipeline": true, "least_micro_batches": "one", "rounds": "of-stages",
+        "tied_with_pipeline": true, "two_stages_need_overlap": true, "least_micro_batches": "one", "rounds": "of-stages",
         "stage_split": "free", "vocab_multiple": 128,
     });
     serde_json::from_value(json!({

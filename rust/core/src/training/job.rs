@@ -47,6 +47,12 @@ impl Job {
         self.experts().next().is_some()
     }
 
+    /// Whether [`Selective::Modules`](super::recipe::Selective) comes down to the attention core.
+    pub fn selective_is_attention(&self) -> bool {
+        let has_latents = self.model.layer_kinds.iter().any(|layer| layer.attention.latent.is_some());
+        self.recipe.attention.stores_scores() || !(self.has_experts() || has_latents)
+    }
+
     /// The layer that multi-token prediction repeats.
     pub fn last_layer(&self) -> &Layer {
         &self.model.layer_kinds[self.model.layer_order[self.model.layer_order.len() - 1]]

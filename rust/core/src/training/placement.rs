@@ -187,10 +187,16 @@ fn even_counts(layers: u64, stages: u64, chunks: u64) -> Vec<u64> {
     counts
 }
 
-/// nanotron's split: a stage ends with the layer that takes it past its share of the weights.
+/// nanotron's split: a stage ends with the layer that takes it past its share of the weights, counted
+/// as if attention had no shared key heads.
 fn counts_by_size(job: &Job, stages: u64) -> Vec<u64> {
     let model = &job.model;
-    let sizes = || model.layers().map(|layer| layer.parameters(model.hidden).1 as f64);
+    let sizes = || {
+        model.layers().map(|layer| {
+            ((4 * model.hidden + 3 * layer.mlp_width) * model.hidden + layer.routed_weights(model.hidden))
+                as f64
+        })
+    };
     let share = (sizes().sum::<f64>() + (model.vocab * model.hidden) as f64) / stages as f64;
     let mut counts = vec![0; stages as usize];
     let (mut stage, mut passed) = (0, 0.0);

@@ -59,8 +59,8 @@ pub enum GradPrecision {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
 pub enum Selective {
-    /// Written-out attention scores. With a flash kernel there are none, so instead: norms, the
-    /// experts' activation function and the up-projections of latent attention.
+    /// The attention core, which saves memory only if its scores are written out. With a flash kernel and
+    /// experts or latent attention, instead: their norms, activation function and up-projections.
     Modules,
     /// Everything except attention and every second matrix product.
     Operators,

@@ -48,10 +48,10 @@ rules! {
     ExpertMesh "expert-mesh" "`ep` x `expert_tp` must divide the GPUs of a stage",
     ZeroStage "zero-stage" "the framework does not have this ZeRO stage",
     ZeroPipeline "zero-pipeline" "the framework cannot use this ZeRO stage with a pipeline",
-    ZeroTensor "zero-tensor" "the framework cannot use this ZeRO stage with `tp` or `cp` on this GPU",
+    ZeroTensor "zero-tensor" "in this framework, on this GPU, this ZeRO stage does not go with `tp` or `cp`",
     ShardGroup "shard-group" "`dp_shard` must be 1 without ZeRO and `dp` with it, or divide `dp` where the framework has hybrid sharding",
-    ExpertShards "expert-shards" "`ep` must divide `dp_shard` x `cp` x `tp`",
-    FewMicroBatches "few-micro-batches" "the framework's pipeline needs a micro-batch for each stage",
+    ExpertShards "expert-shards" "`ep` x `expert_tp` must divide `dp_shard` x `cp` x `tp`",
+    FewMicroBatches "few-micro-batches" "the framework needs enough micro-batches to fill its pipeline",
     ScheduleChunks "schedule-chunks" "`vpp` above 1 goes with the interleaved schedule, and only with it",
     ScheduleNeedsPipeline "schedule-needs-pp" "`vpp` and schedules need `pp` above 1",
     NoSchedule "no-schedule" "the framework does not have this schedule",
@@ -89,6 +89,9 @@ impl Rule {
         };
         let schedule = degrees.schedule.name();
         match self {
+            Self::GpuCount if !gpus.is_multiple_of(tp * cp * pp) => {
+                format!("tp={tp}, cp={cp}, pp={pp} on {gpus} GPUs")
+            }
             Self::GpuCount => format!("dp={dp}, tp={tp}, cp={cp}, pp={pp} on {gpus} GPUs"),
             Self::NoTensor | Self::NoSequence | Self::SequenceNeedsTensor | Self::ExpertsNeedSequence => {
                 format!("tp={tp}")
@@ -100,7 +103,10 @@ impl Rule {
             Self::MlpWidth => format!("tp={tp}, width {}", of_layers(|layer| layer.mlp_width)),
             Self::ContextLength | Self::SequenceLength => format!("tp={tp}, cp={cp}, seq_len={seq_len}"),
             Self::Slots => format!("pp={pp}, vpp={vpp}, {} layers", job.layers()),
-            Self::Batch => format!("dp={dp}, micro_batch={micro_batch}, global_batch={global_batch}"),
+            Self::Batch => {
+                let next = global_batch.next_multiple_of(dp * micro_batch);
+                format!("dp={dp}, micro_batch={micro_batch}, global_batch={global_batch}; {next} would do")
+            }
             Self::NoExperts | Self::NoExpertParallel | Self::FixedExpertTensor => {
                 format!("ep={ep}, expert_tp={expert_tp}, tp={tp}")
             }
@@ -120,11 +126,17 @@ impl Rule {
             Self::ZeroPipeline => format!("zero={zero}, pp={pp}"),
             Self::ZeroTensor => format!("zero={zero}, tp={tp}, cp={cp}"),
             Self::ShardGroup => format!("zero={zero}, dp_shard={dp_shard}, dp={dp}"),
-            Self::ExpertShards => format!("ep={ep}, dp_shard={dp_shard}, cp={cp}, tp={tp}"),
+            Self::ExpertShards => {
+                format!("ep={ep}, expert_tp={expert_tp}, dp_shard={dp_shard}, cp={cp}, tp={tp}")
+            }
             Self::FewMicroBatches | Self::Rounds => {
                 format!("{} micro-batches, pp={pp}", degrees.micro_batches(*global_batch))
             }
-            Self::ScheduleChunks | Self::ScheduleNeedsPipeline | Self::NoSchedule => {
+            Self::NoSchedule => {
+                let known: Vec<_> = job.rules.schedules.iter().map(|schedule| schedule.name()).collect();
+                format!("schedule={schedule}, it has {}", known.join(" and "))
+            }
+            Self::ScheduleChunks | Self::ScheduleNeedsPipeline => {
                 format!("schedule={schedule}, pp={pp}, vpp={vpp}")
             }
             Self::NoRecompute => format!("recompute={}", degrees.recompute.name()),

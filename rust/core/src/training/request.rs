@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::job::Job;
 use super::layout::{Degrees, Recompute, Schedule};
 use super::placement::GivenCounts;
-use super::refusal::{Illegal, Rule};
+use super::refusal::Illegal;
 use super::rules;
 
 /// A layout as a user states it. The fields are those of [`Degrees`].
@@ -62,11 +62,9 @@ impl Request {
     /// Names the first rule that the layout breaks.
     pub fn legal(&self, job: &Job) -> Result<Degrees, Illegal> {
         let degrees = self.filled(job);
-        rules::check(job, &degrees).map_err(|rule| rule.broken_by(job, &degrees))?;
-        // A slot is left empty only when the user says so.
-        if self.counts.layer_counts.is_none() && degrees.pp * degrees.vpp > job.layers() {
-            return Err(Rule::Slots.broken_by(job, &degrees));
-        }
+        let verdict =
+            rules::check(job, &degrees).and(rules::slots(job, &degrees, self.counts.layer_counts.is_some()));
+        verdict.map_err(|rule| rule.broken_by(job, &degrees))?;
         self.counts.check(job, &degrees)?;
         Ok(degrees)
     }

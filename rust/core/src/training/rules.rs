@@ -9,6 +9,9 @@ use super::job::Job;
 use super::layout::{Degrees, Recompute, Schedule};
 use super::refusal::Rule;
 
+/// The most stages, and the most chunks, that a layout may have.
+pub const MOST_STAGES: u64 = 512;
+
 /// The fewest micro-batches that a pipeline takes.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "kebab-case")]
@@ -86,12 +89,14 @@ pub struct Rules {
     pub copies_kv_heads: bool,
     /// Whether `expert_tp` is a setting. If not, experts follow `tp` until `ep` takes over.
     pub free_expert_tp: bool,
-    /// Whether experts must be spread within one shard group.
+    /// Whether experts must be spread within one shard group even without ZeRO, where that group is one rank.
     pub experts_within_shards: bool,
     /// Whether experts under tensor parallelism need sequence parallelism.
     pub experts_need_sequence: bool,
     /// Whether tied embeddings can be split over a pipeline.
     pub tied_with_pipeline: bool,
+    /// Whether interleaving on two stages needs overlapped messages.
+    pub two_stages_need_overlap: bool,
     /// The fewest micro-batches in a pipeline.
     pub least_micro_batches: LeastMicroBatches,
     /// The rounds of an interleaved pipeline.
@@ -167,7 +172,7 @@ pub fn experts(job: &Job, degrees: &Degrees) -> Verdict {
     require(degrees.stage_gpus().is_multiple_of(ep * expert_tp), Rule::ExpertMesh)
 }
 
-/// Reads the mesh, `ep`, `zero` and `dp_shard`.
+/// Reads the mesh, `ep`, `expert_tp`, `zero` and `dp_shard`.
 pub fn sharding(job: &Job, degrees: &Degrees) -> Verdict {
     let (rules, &Degrees { tp, cp, pp, dp, ep, zero, dp_shard, .. }) = (&job.rules, degrees);
     require(rules.zero.contains(&zero), Rule::ZeroStage)?;
@@ -177,7 +182,8 @@ pub fn sharding(job: &Job, degrees: &Degrees) -> Verdict {
     require(tp * cp == 1 || suits_tensor, Rule::ZeroTensor)?;
     let hybrid = rules.hybrid_from_zero.is_some_and(|least| zero >= least) && dp.is_multiple_of(dp_shard);
     require(hybrid || dp_shard == usual_dp_shard(degrees), Rule::ShardGroup)?;
-    require(!rules.experts_within_shards || (dp_shard * cp * tp).is_multiple_of(ep), Rule::ExpertShards)
+    let confined = zero > 0 || rules.experts_within_shards;
+    require(!confined || (dp_shard * cp * tp).is_multiple_of(ep * degrees.expert_tp), Rule::ExpertShards)
 }
 
 /// Reads the mesh and `micro_batch`.
@@ -202,10 +208,18 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
     if vpp == 1 {
         return Ok(());
     }
-    require(pp > 2 || job.recipe.overlap_pp, Rule::InterleavingOverlap)?;
+    require(
+        pp > 2 || job.recipe.overlap_pp || !job.rules.two_stages_need_overlap,
+        Rule::InterleavingOverlap,
+    )?;
     let micro_batches = degrees.micro_batches(job.global_batch);
     let divisor = if job.rules.rounds == Rounds::OfStages { pp } else { (micro_batches / pp).max(1) };
     require(micro_batches >= pp && micro_batches.is_multiple_of(divisor), Rule::Rounds)
+}
+
+/// Reads `pp` and `vpp`. A slot is left empty only when the user has `placed` the layers.
+pub fn slots(job: &Job, degrees: &Degrees, placed: bool) -> Verdict {
+    require(degrees.pp <= MOST_STAGES && (placed || degrees.pp * degrees.vpp <= job.layers()), Rule::Slots)
 }
 
 /// Reads `recompute`.

@@ -7,13 +7,16 @@ use super::job::Job;
 use super::layout::{Degrees, Layout, Recompute, Schedule};
 use super::request::Request;
 use super::rules;
-use super::stages::{Memory, Time};
+use super::stages::Memory;
 
 /// What people try when they tune a run.
 const LARGER_MICRO_BATCHES: [u64; 3] = [2, 4, 8];
 const MORE_CHUNKS: [u64; 3] = [2, 4, 8];
 /// Offloading, leaner optimizers and our own error can explain a run that needs this much of its GPU's memory.
 const PLAUSIBLE_OVERSHOOT: f64 = 1.3;
+
+/// Chunks that seem not to fit are believed only if they are this many times faster than what does.
+const WORTH_MAKING_ROOM: f64 = 1.2;
 
 /// Which memory reading a log holds.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -50,11 +53,10 @@ pub struct Prediction {
     /// The reading of the run's kind.
     pub peak_bytes: f64,
     /// The memory that it needs, whatever the reading.
+    #[serde(skip)]
     pub needed_bytes: u64,
     /// Whether that is within the GPU's memory.
     pub fits: bool,
-    /// Where its time goes.
-    pub time: Time,
 }
 
 impl Run {
@@ -104,7 +106,7 @@ impl Run {
         if self.layout.vpp.is_none() {
             let chunked =
                 |&degrees| MORE_CHUNKS.map(|vpp| Degrees { vpp, schedule: Schedule::Interleaved, ..degrees });
-            let legal = |d: &Degrees| d.pp * d.vpp <= job.layers() && rules::chunks(job, d).is_ok();
+            let legal = |d: &Degrees| rules::slots(job, d, false).and(rules::chunks(job, d)).is_ok();
             let interleaved: Vec<_> = options.iter().flat_map(chunked).filter(legal).collect();
             options.extend(interleaved);
         }
@@ -113,7 +115,8 @@ impl Run {
         }
         let priced = options.into_iter().map(|degrees| self.predict_as(degrees));
         let usable = priced.filter(|run| run.fits || run.layout.degrees.micro_batch == stated.micro_batch);
-        usable.min_by(|a, b| a.step_s.total_cmp(&b.step_s)).map_or(stated, |run| run.layout.degrees)
+        let score = |run: &Prediction| run.step_s * if run.fits { 1.0 } else { WORTH_MAKING_ROOM };
+        usable.min_by(|a, b| score(a).total_cmp(&score(b))).map_or(stated, |run| run.layout.degrees)
     }
 
     pub(super) fn predict_as(&self, degrees: Degrees) -> Prediction {
@@ -130,7 +133,6 @@ impl Run {
             peak_bytes: ranks.iter().map(|memory| self.reading(memory)).fold(0.0, f64::max),
             needed_bytes,
             fits: needed_bytes <= self.job.gpu.memory_bytes,
-            time: priced.time,
         }
     }
 

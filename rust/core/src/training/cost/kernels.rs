@@ -7,9 +7,6 @@ use crate::hardware::Architecture;
 use crate::training::job::Job;
 use crate::training::recipe::{AttentionKernel, Precision};
 
-/// TF32 runs at half the 16-bit rate on every GPU that has it.
-const FP32_RATE: f64 = 0.5;
-
 /// Seconds in the forward and in the backward pass.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Passes {
@@ -106,8 +103,13 @@ impl Rates {
             .zip(usual_power_w)
             .map_or(1.0, |(watts, usual)| libm::pow(watts / usual, constants.power_exponent));
         let best_flops = gpu.matmul_flops.unwrap_or(gpu.peak_flops * usual_share) * powered;
-        let matmul_flops =
-            best_flops * sustained * if recipe.precision == Precision::Fp32 { FP32_RATE } else { 1.0 };
+        let format_share = match (recipe.precision, gpu.architecture) {
+            // Volta has no TF32, so fp32 runs outside the tensor cores.
+            (Precision::Fp32, Volta) => 0.125,
+            (Precision::Fp32, _) => 0.5,
+            _ => 1.0,
+        };
+        let matmul_flops = best_flops * sustained * format_share;
         // The first two flash kernels were written for Ampere, and leave later GPUs' fastest units idle.
         let ported =
             if matches!(gpu.architecture, Volta | Ampere | Ada) { 1.0 } else { constants.attention_ported };

@@ -3,7 +3,7 @@
 //! Counted tensor by tensor, after Korthikanti et al., arXiv 2205.05198, with gating, grouped and latent
 //! attention and experts added.
 
-use super::slice::Slice;
+use super::slice::{Slice, separate_norms};
 use crate::model::{Experts, Layer};
 use crate::training::layout::Recompute;
 use crate::training::recipe::{AttentionKernel, Precision, Selective};
@@ -64,8 +64,11 @@ impl LayerMemory {
             }
             Selective::Modules if recipe.attention.stores_scores() => everything - scores,
             Selective::Modules => {
-                let up_projected = if attention.latent.is_some() { qkv } else { 0.0 };
-                everything - norm_outputs - routed_width * product_input - up_projected
+                let latent = if attention.latent.is_some() { qkv } else { 0.0 };
+                everything
+                    - separate_norms(layer) / 2.0 * norm_outputs
+                    - routed_width * product_input
+                    - latent
             }
         };
         let widest = (3.0 * dense_width).max(3.0 * routed_width + routed_stream) * element;

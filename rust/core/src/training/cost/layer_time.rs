@@ -5,7 +5,7 @@
 
 use super::kernels::{Linear, Passes};
 use super::part::Busy;
-use super::slice::{Slice, keys_seen};
+use super::slice::{Slice, keys_seen, separate_norms};
 use crate::model::{Experts, Layer, Matrix, Split, mlp_matrices};
 use crate::training::layout::Recompute;
 use crate::training::recipe::{AttentionKernel, Dispatcher, Precision, Selective};
@@ -59,9 +59,10 @@ impl LayerTime {
             Selective::Operators => {
                 (linears + routed.products).forward / 2.0 + (pointwise + routed.activation).forward
             }
-            Selective::Modules if slice.job.recipe.attention.stores_scores() => attention.forward,
+            Selective::Modules if slice.job.selective_is_attention() => attention.forward,
             Selective::Modules => {
                 let up_projections = layer.attention.up_projections().map(|matrix| linear(slice, matrix));
+                let norms = norms * (separate_norms(layer) / layer.norms.max(1) as f64);
                 (norms + routed.activation + up_projections.sum()).forward
             }
         };

@@ -80,6 +80,9 @@ impl<'a> Replicas<'a> {
 
         let (each, once) = if self.sharding.gathers_weights {
             (Passes::new(gather_s, gather_s + scatter_s), Passes::new(0.0, across_s))
+        } else if self.sharding.scatters_gradients && recipe.cast_on_gather {
+            // FSDP frees the gathered weights after every backward pass.
+            (Passes::new(gather_s, scatter_s), Passes::new(0.0, across_s))
         } else if self.sharding.scatters_gradients {
             (Passes::new(0.0, scatter_s), Passes::new(gather_s, across_s))
         } else {

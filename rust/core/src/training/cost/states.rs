@@ -4,7 +4,6 @@
 //! weights, so they shard with the data-parallel ones. Routed experts have fewer copies, and shard apart.
 
 use super::part::Part;
-use crate::arithmetic::gcd;
 use crate::training::layout::Degrees;
 use crate::training::recipe::{Precision, Recipe};
 
@@ -51,7 +50,7 @@ impl Sharding {
         let shards = if zero == 0 { 1 } else { dp_shard * cp };
         let stride = degrees.ep * degrees.expert_tp;
         let ranks = (degrees.stage_gpus() / stride).max(1);
-        let expert_shards = if zero == 0 { 1 } else { gcd(ranks, (shards * tp / stride).max(1)) };
+        let expert_shards = if zero == 0 { 1 } else { (shards * tp / stride).clamp(1, ranks) };
         Self {
             dense: Holders { ranks: dp * cp, shards, stride: tp },
             experts: Holders { ranks, shards: expert_shards, stride },

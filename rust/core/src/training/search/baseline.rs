@@ -1,41 +1,54 @@
 //! The layout that the usual rule of thumb gives, to show beside the best.
 //!
 //! After Narayanan et al., arXiv 2104.04473: split tensors within a node and add stages only as far as the
-//! model needs to fit, and give the rest to data parallelism. Experts spread over one node, micro-batches
-//! have one row, and recomputation and higher ZeRO stages come last.
+//! model needs to fit, give the rest to data parallelism, and then tune the micro-batch. Experts spread over
+//! one node, and the fastest result over the ZeRO stages, with and without recomputation, is taken.
 
 use crate::arithmetic::divisors;
 use crate::training::estimate::Priced;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute};
+use crate::training::placement::GivenCounts;
 use crate::training::request::Request;
-use crate::training::search::space::MOST_STAGES;
+use crate::training::rules::{self, MOST_STAGES};
 
 pub fn rule_of_thumb(job: &Job) -> Option<Degrees> {
+    let tried = [Recompute::None, Recompute::Full]
+        .into_iter()
+        .flat_map(|recompute| [1, 2, 3].map(|zero| (recompute, zero)));
+    fastest(tried.filter_map(|(recompute, zero)| first_that_fits(job, recompute, zero)))
+        .map(|(_, degrees)| degrees)
+}
+
+fn fastest(timed: impl Iterator<Item = (f64, Degrees)>) -> Option<(f64, Degrees)> {
+    timed.min_by(|a, b| a.0.total_cmp(&b.0))
+}
+
+fn first_that_fits(job: &Job, recompute: Recompute, zero: u64) -> Option<(f64, Degrees)> {
     let sizes = divisors(job.gpus);
     let up_to = |most: u64| sizes.iter().copied().filter(move |&size| size <= most);
     let node = job.gpu.gpus_per_node;
-    for recompute in [Recompute::None, Recompute::Full] {
-        for &zero in job.rules.zero.iter().filter(|&&zero| zero > 0) {
-            for (pp, tp) in up_to(MOST_STAGES).flat_map(|pp| up_to(node).map(move |tp| (pp, tp))) {
-                let request = |ep| Request {
-                    tp: Some(tp),
-                    pp: Some(pp),
-                    ep: Some(ep),
-                    expert_tp: (ep > 1).then_some(1),
-                    zero: Some(zero),
-                    recompute: Some(recompute),
-                    ..Request::default()
-                };
-                let legal = up_to(node).rev().find_map(|ep| request(ep).legal(job).ok());
-                let fits = |degrees: &Degrees| {
-                    Priced::new(job, degrees, &request(1).counts).peak_bytes() <= job.gpu.memory_bytes
-                };
-                if let Some(degrees) = legal.filter(fits) {
-                    return Some(degrees);
-                }
-            }
-        }
-    }
-    None
+    up_to(MOST_STAGES).flat_map(|pp| up_to(node).map(move |tp| (pp, tp))).find_map(|(pp, tp)| {
+        let request = |ep| Request {
+            tp: Some(tp),
+            pp: Some(pp),
+            ep: Some(ep),
+            expert_tp: (ep > 1).then_some(1),
+            zero: Some(zero),
+            recompute: Some(recompute),
+            ..Request::default()
+        };
+        with_best_micro_batch(job, up_to(node).rev().find_map(|ep| request(ep).legal(job).ok())?)
+    })
+}
+
+/// The fastest power of two that fits, if one row does.
+fn with_best_micro_batch(job: &Job, degrees: Degrees) -> Option<(f64, Degrees)> {
+    let doubled = std::iter::successors(Some(degrees), |last| {
+        Some(Degrees { micro_batch: 2 * last.micro_batch, ..*last })
+    });
+    fastest(doubled.take_while(|degrees| rules::batch(job, degrees).is_ok()).map_while(|degrees| {
+        let priced = Priced::new(job, &degrees, &GivenCounts::default());
+        (priced.peak_bytes() <= job.gpu.memory_bytes).then_some((priced.step_s, degrees))
+    }))
 }

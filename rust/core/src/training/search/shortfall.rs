@@ -3,35 +3,43 @@
 //! More GPUs are not always better (a prime count may have no legal mesh), so counts are tried in order.
 
 use super::goals::AnyFit;
-use super::space::{Choices, MOST_STAGES, allows};
+use super::space::{Choices, allows};
 use super::walk::Walk;
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::job::Job;
+use crate::training::rules::MOST_STAGES;
 
 const MOST_GPUS: u64 = 1_000_000;
-/// Bounds a hopeless search to a second or two.
-const MOST_WORK: u64 = 500_000;
-/// No recipe trains with less for a parameter: an fp32 weight, a 16-bit gradient and two moments.
-const LEAST_STATE_BYTES: u64 = 14;
+/// After this much work, a second or two, only round counts are tried.
+const WORK_ON_EVERY_COUNT: u64 = 1_000_000;
+/// No recipe trains with less for a parameter, beside its gradient: an fp32 weight and two moments.
+const LEAST_STATE_BYTES: f64 = 12.0;
 
 /// Cluster sizes that would do.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Remedy {
-    /// The fewest GPUs on which some allowed layout fits.
+    /// The fewest GPUs found on which some allowed layout fits.
     pub fewest_gpus: Option<u64>,
     /// The same among whole nodes.
     pub fewest_in_whole_nodes: Option<u64>,
-    /// The largest count that was tried.
-    pub tried_up_to: u64,
+    /// Whether counts below `fewest_gpus` were passed over.
+    pub skipped_counts: bool,
 }
 
 pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, Cancelled> {
-    let least = job.model.counts().total * LEAST_STATE_BYTES / job.gpu.memory_bytes;
+    let state_bytes = job.model.counts().total as f64 * (LEAST_STATE_BYTES + job.recipe.gradient_bytes());
+    let least = (state_bytes / job.gpu.memory_bytes as f64) as u64;
+    let node = job.gpu.gpus_per_node;
     let mut resized = job.clone();
     let (mut remedy, mut work) = (Remedy::default(), 0);
     for gpus in reachable_counts(job, choices).filter(|&gpus| gpus >= least) {
-        let whole_nodes = gpus.is_multiple_of(job.gpu.gpus_per_node);
+        let whole_nodes = gpus.is_multiple_of(node);
+        let round = whole_nodes && matches!((gpus / node) >> (gpus / node).trailing_zeros(), 1 | 3);
+        if work > WORK_ON_EVERY_COUNT && !round {
+            remedy.skipped_counts |= remedy.fewest_gpus.is_none();
+            continue;
+        }
         if remedy.fewest_gpus.is_some() && !whole_nodes {
             continue;
         }
@@ -43,16 +51,14 @@ pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, C
             cancel,
         )?;
         work += walk.work;
-        remedy.tried_up_to = gpus;
         if walk.goal.found {
             remedy.fewest_gpus.get_or_insert(gpus);
-            remedy.fewest_in_whole_nodes = whole_nodes.then_some(gpus);
-        }
-        if remedy.fewest_in_whole_nodes.is_some() || work > MOST_WORK {
-            return Ok(remedy);
+            if whole_nodes {
+                return Ok(Remedy { fewest_in_whole_nodes: Some(gpus), ..remedy });
+            }
         }
     }
-    Ok(Remedy { tried_up_to: MOST_GPUS, ..remedy })
+    Ok(remedy)
 }
 
 /// Ascending: every product of a `tp`, `cp`, `pp` and `dp` that could each be legal.

@@ -12,10 +12,7 @@ use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
 use crate::training::placement::GivenCounts;
 use crate::training::refusal::Rule;
-use crate::training::rules::{self, Verdict};
-
-/// The most stages, and the most chunks, that a layout may have.
-pub const MOST_STAGES: u64 = 512;
+use crate::training::rules::{self, MOST_STAGES, Verdict};
 
 /// The values that a user allows for each field of [`Degrees`]; `None` allows all.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -156,11 +153,8 @@ impl<'a> Space<'a> {
         })
     }
 
-    /// A slot is left empty only when the user says so.
     fn slots(&self, degrees: &Degrees) -> Verdict {
-        let has_layers =
-            self.choices.counts.layer_counts.is_some() || degrees.pp * degrees.vpp <= self.job.layers();
-        if has_layers && degrees.pp <= MOST_STAGES { Ok(()) } else { Err(Rule::Slots) }
+        rules::slots(self.job, degrees, self.choices.counts.layer_counts.is_some())
     }
 
     fn experts(&self, mesh: Degrees) -> Axis<Spread> {

@@ -35,6 +35,9 @@ const ROUNDING: f64 = 1.0 - 1e-9;
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
 
+/// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
+const MOST_PLACED_LAYERS: u64 = 400_000;
+
 /// A walk and what it has seen.
 pub struct Walk<'a, G> {
     job: &'a Job,
@@ -213,6 +216,9 @@ impl<'a, G: Goal> Walk<'a, G> {
             return;
         }
         for &(vpp, schedule) in branch.chunkings {
+            if self.placements.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
+                self.placements.clear();
+            }
             let place = || Placement::new(job, degrees.pp, vpp, &self.choices.counts);
             let placement = self.placements.entry((degrees.pp, vpp)).or_insert_with(place);
             let stages = Stages::new(job, parts, placement, &Degrees { vpp, schedule, ..*degrees });
