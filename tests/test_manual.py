@@ -26,7 +26,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
 
 
 def test_the_readme_shows_real_output(capsys):
-    (session,) = blocks("README.md", "console")
-    command, shown = session.removesuffix("...\n").split("\n", 1)
+    (console,) = blocks("README.md", "console")
+    command, shown = console.removesuffix("...\n").split("\n", 1)
     assert main(shlex.split(command)[2:]) == 0
     assert capsys.readouterr().out.startswith(shown)

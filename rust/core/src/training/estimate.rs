@@ -8,11 +8,12 @@ use super::cost::slice::keys_seen;
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Layout};
+use super::memory::Memory;
 use super::placement::{GivenCounts, Placement};
 use super::recipe::Precision;
 use super::refusal::Illegal;
 use super::request::Request;
-use super::stages::{Memory, Stages, Time};
+use super::stages::{Stages, Time};
 use crate::model::{Layer, Matrix};
 
 const HOUR_S: f64 = 3600.0;

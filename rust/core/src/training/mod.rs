@@ -12,6 +12,7 @@ pub mod fit;
 mod fixtures;
 pub mod job;
 pub mod layout;
+mod memory;
 mod placement;
 pub mod recipe;
 pub mod refusal;

@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::estimate::Priced;
 use super::job::Job;
 use super::layout::{Degrees, Layout, Recompute, Schedule};
+use super::memory::Memory;
 use super::request::Request;
 use super::rules;
-use super::stages::Memory;
 
 /// What people try when they tune a run.
 const LARGER_MICRO_BATCHES: [u64; 3] = [2, 4, 8];

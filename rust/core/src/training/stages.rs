@@ -9,64 +9,9 @@ use super::cost::replicas::{Replicas, Synchronisation};
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Recompute, Schedule};
+use super::memory::{Memory, Reserve};
 use super::placement::{Placement, Share};
 use super::schedule::Pipeline;
-
-const GIB: f64 = (1_u64 << 30) as f64;
-/// The CUDA context, loaded kernels and library workspaces of a process that has not yet communicated.
-const CONTEXT_GIB: f64 = 1.0;
-
-/// The memory of one GPU of a stage at its peak, in bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Memory {
-    pub weights: f64,
-    pub gradients: f64,
-    pub optimizer: f64,
-    pub activations: f64,
-    pub logits: f64,
-    /// Gathered weights, gradients on their way, and the layer whose backward pass is running.
-    pub workspace: f64,
-    /// The CUDA context and communication buffers.
-    pub runtime: f64,
-    /// What the allocator holds in blocks that no tensor fills.
-    pub fragmentation: f64,
-}
-
-impl Memory {
-    /// What comes and goes during a step, and so fragments the allocator's blocks.
-    pub fn transient(&self) -> f64 {
-        self.activations + self.logits + self.workspace
-    }
-
-    /// What tensors take.
-    pub fn allocated(&self) -> f64 {
-        self.weights + self.gradients + self.optimizer + self.transient()
-    }
-
-    /// What the GPU must have.
-    pub fn total(&self) -> u64 {
-        self.terms().iter().fold(0, |sum, &term| sum.saturating_add(term))
-    }
-
-    /// Every term in whole bytes, in the order of the fields.
-    pub fn terms(&self) -> [u64; 7] {
-        let Self { weights, gradients, optimizer, activations, logits, workspace, runtime, fragmentation } =
-            *self;
-        [weights, gradients, optimizer, activations, logits, workspace, runtime + fragmentation]
-            .map(|bytes| bytes as u64)
-    }
-}
-
-/// Memory that the fullest stage needs wherever the layers go, given the `whole` model as one part.
-pub fn least_bytes(job: &Job, parts: &Parts, whole: &Part, degrees: &Degrees) -> f64 {
-    let tied = if job.model.tied { parts.head_parameters } else { 0.0 };
-    let once = Part { dense_parameters: whole.dense_parameters - tied, ..*whole };
-    let states = Sharding::new(degrees).states(&job.recipe, &once, 0.0);
-    // Every stage holds at least one micro-batch of all its layers, and the mean is no more than the most.
-    let mean = (states.weights + states.gradients + states.optimizer + whole.kept_bytes) / degrees.pp as f64;
-    let passing = whole.working_bytes.max(parts.logits_kept_bytes + parts.loss_working_bytes);
-    (mean + passing / degrees.pp as f64).max(passing)
-}
 
 /// Where the time of a step goes, on the busiest stage. Traffic counts only where it is exposed.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -91,9 +36,7 @@ pub struct Stages<'a> {
     micro_batches: f64,
     /// Micro-batches whose logits are held at once.
     logits_in_flight: f64,
-    /// The CUDA context and the buffers of each communicator.
-    runtime_bytes: f64,
-    fragmentation: f64,
+    reserve: Reserve,
     /// What each slot keeps for one micro-batch.
     kept_bytes: Vec<f64>,
     /// Each slot's work, with the sending of its result.
@@ -153,10 +96,6 @@ impl<'a> Stages<'a> {
         }
 
         let shared_bytes = parts.head_parameters * job.recipe.gradient_bytes();
-        // Eager code makes temporaries of many sizes, and communication frees them out of order.
-        let scatters = !job.recipe.fused_pointwise && degrees.tp * degrees.pp > 1;
-        let groups = [degrees.dp, degrees.tp, degrees.cp, degrees.pp, degrees.ep, degrees.expert_tp];
-        let communicators = groups.iter().filter(|&&size| size > 1).count();
         let micro_batches = degrees.micro_batches(job.global_batch);
         Self {
             job,
@@ -164,12 +103,7 @@ impl<'a> Stages<'a> {
             pipeline: Pipeline::new(degrees, micro_batches),
             micro_batches: micro_batches as f64,
             logits_in_flight: if degrees.schedule == Schedule::Gpipe { micro_batches as f64 } else { 1.0 },
-            runtime_bytes: (CONTEXT_GIB + communicators as f64 * job.constants.communicator_gib) * GIB,
-            fragmentation: if scatters {
-                job.constants.fragmentation_eager
-            } else {
-                job.constants.fragmentation
-            },
+            reserve: Reserve::new(job, degrees),
             passes,
             kept_bytes,
             stages,
@@ -200,10 +134,10 @@ impl<'a> Stages<'a> {
                 logits,
                 // The logits are gone by the time that the first layer's backward pass starts.
                 workspace: states.workspace + (stage.working_bytes - logits).max(0.0),
-                runtime: self.runtime_bytes,
+                runtime: self.reserve.runtime_bytes,
                 fragmentation: 0.0,
             };
-            memory.fragmentation = self.fragmentation * memory.transient();
+            memory.fragmentation = self.reserve.fragmentation * memory.transient();
             memory
         })
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
+use crate::model::VisionTower;
 use crate::training::estimate::Priced;
 use crate::training::fixtures::{job, seeded};
 use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
@@ -90,13 +91,16 @@ prop_compose! {
         global_batch in prop::sample::select(vec![4_u64, 6, 24, 31, 64]),
         seq_len in prop::sample::select(vec![384_u64, 6144, 24576]),
         node in prop::sample::select(vec![2_u64, 4, 8]),
-        switch in prop::array::uniform22(any::<bool>()),
+        switch in prop::array::uniform24(any::<bool>()),
     ) -> Job {
         let mut switches = switch.into_iter();
         let mut on = || switches.next().unwrap();
         let mut job = Job { seq_len, global_batch, ..job(gpus, on()) };
         (job.gpu.gpus_per_node, job.gpu.scale_up_domain, job.gpu.full_mesh) = (node, node, on());
         (job.model.tied, job.model.mtp_layers) = (on(), u64::from(on()));
+        let tower = VisionTower { depth: 3, hidden: 768, layer: job.model.layer_kinds[0], other_parameters: 4096 };
+        job.model.vision = on().then_some(tower);
+        job.image_patches = if on() && job.model.vision.is_some() { 4096 } else { 0 };
         let (recipe, rules) = (&mut job.recipe, &mut job.rules);
         for habit in [
             &mut recipe.fused_pointwise, &mut recipe.cast_on_gather, &mut recipe.stops_recompute_early,

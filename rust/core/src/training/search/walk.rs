@@ -26,8 +26,9 @@ use crate::training::cost::states::Sharding;
 use crate::training::estimate::Priced;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
+use crate::training::memory::least_bytes;
 use crate::training::placement::Placement;
-use crate::training::stages::{Stages, least_bytes};
+use crate::training::stages::Stages;
 
 /// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
 const ROUNDING: f64 = 1.0 - 1e-9;

@@ -1,0 +1,85 @@
+//! The terms of a GPU's memory, what is held back beside them, and a bound on their sum.
+
+use super::cost::part::{Part, Parts};
+use super::cost::states::Sharding;
+use super::job::Job;
+use super::layout::Degrees;
+
+const GIB: f64 = (1_u64 << 30) as f64;
+/// The CUDA context, loaded kernels and library workspaces of a process that has not yet communicated.
+const CONTEXT_GIB: f64 = 1.0;
+
+/// The memory of one GPU of a stage at its peak, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub weights: f64,
+    pub gradients: f64,
+    pub optimizer: f64,
+    pub activations: f64,
+    pub logits: f64,
+    /// Gathered weights, gradients on their way, and the layer whose backward pass is running.
+    pub workspace: f64,
+    /// The CUDA context and communication buffers.
+    pub runtime: f64,
+    /// What the allocator holds in blocks that no tensor fills.
+    pub fragmentation: f64,
+}
+
+impl Memory {
+    /// What comes and goes during a step, and so fragments the allocator's blocks.
+    pub fn transient(&self) -> f64 {
+        self.activations + self.logits + self.workspace
+    }
+
+    /// What tensors take.
+    pub fn allocated(&self) -> f64 {
+        self.weights + self.gradients + self.optimizer + self.transient()
+    }
+
+    /// What the GPU must have.
+    pub fn total(&self) -> u64 {
+        self.terms().iter().fold(0, |sum, &term| sum.saturating_add(term))
+    }
+
+    /// Every term in whole bytes, in the order of the fields.
+    pub fn terms(&self) -> [u64; 7] {
+        let Self { weights, gradients, optimizer, activations, logits, workspace, runtime, fragmentation } =
+            *self;
+        [weights, gradients, optimizer, activations, logits, workspace, runtime + fragmentation]
+            .map(|bytes| bytes as u64)
+    }
+}
+
+/// What a layout needs beyond its tensors.
+#[derive(Clone, Copy, Debug)]
+pub struct Reserve {
+    /// The CUDA context and the buffers of each communicator.
+    pub runtime_bytes: f64,
+    /// A share of [`Memory::transient`].
+    pub fragmentation: f64,
+}
+
+impl Reserve {
+    pub fn new(job: &Job, degrees: &Degrees) -> Self {
+        let constants = &job.constants;
+        let groups = [degrees.dp, degrees.tp, degrees.cp, degrees.pp, degrees.ep, degrees.expert_tp];
+        let communicators = groups.iter().filter(|&&size| size > 1).count();
+        // Eager code makes temporaries of many sizes, and communication frees them out of order.
+        let scatters = !job.recipe.fused_pointwise && degrees.tp * degrees.pp > 1;
+        Self {
+            runtime_bytes: (CONTEXT_GIB + communicators as f64 * constants.communicator_gib) * GIB,
+            fragmentation: if scatters { constants.fragmentation_eager } else { constants.fragmentation },
+        }
+    }
+}
+
+/// Memory that the fullest stage needs wherever the layers go, given the `whole` model as one part.
+pub fn least_bytes(job: &Job, parts: &Parts, whole: &Part, degrees: &Degrees) -> f64 {
+    let tied = if job.model.tied { parts.head_parameters } else { 0.0 };
+    let once = Part { dense_parameters: whole.dense_parameters - tied, ..*whole };
+    let states = Sharding::new(degrees).states(&job.recipe, &once, 0.0);
+    // Every stage holds at least one micro-batch of all its layers, and the mean is no more than the most.
+    let mean = (states.weights + states.gradients + states.optimizer + whole.kept_bytes) / degrees.pp as f64;
+    let passing = whole.working_bytes.max(parts.logits_kept_bytes + parts.loss_working_bytes);
+    (mean + passing / degrees.pp as f64).max(passing)
+}
