@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.inputs.reading import file_label, read_json
-from loadmaster.records.errors import InputError
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.training import plan as training
 
@@ -20,10 +20,8 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> training.Tr
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a plan must be a path or a mapping, not {shown(source)}")
     saved = read_json(Path(source))
-    try:
+    with naming(file_label(Path(source))):
         return _read(saved)
-    except InputError as error:
-        raise InputError(f"{file_label(Path(source))}: {error}") from None
 
 
 def _read(saved: object) -> training.TrainingPlan:

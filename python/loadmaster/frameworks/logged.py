@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from loadmaster.frameworks import VERSIONS
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.records.recipe import Recipe
+from loadmaster.records.words import squeeze
 
 
 def _priced_only(name: str, recipe: Recipe) -> Framework:
@@ -55,7 +56,7 @@ _BY_WORD = {
 def logged_framework(text: str | None, *, sharded: bool) -> Framework:
     """The nearest known framework, or sensible defaults. `sharded` says that the run used ZeRO-2 or ZeRO-3."""
     written, _, version = (text or "").casefold().partition("@")
-    name = re.sub(r"[\W_]", "", written)
+    name = squeeze(written)
     known = next((framework for word, framework in _BY_WORD.items() if word in name), None)
     if known is None:
         return replace(_UNKNOWN, recipe=replace(_UNKNOWN.recipe, cast_on_gather=sharded))

@@ -1,10 +1,9 @@
 """The GPUs that a plan may use, from a shorthand such as `64xH100` or from a cluster file."""
 
-import contextlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,7 +13,7 @@ from msgspec.structs import force_setattr
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.gpu_fields import KEYS, MAX_GPUS, SYSTEM_KEYS, field_of
 from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
-from loadmaster.records.errors import InputError
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, parse_number, shown
 
@@ -71,13 +70,13 @@ class Cluster(Record, frozen=True):
         if isinstance(source, Mapping):
             return cls.from_dict(source)
         if isinstance(source, str) and not _names_a_file(source):
-            with _naming(f"cluster {shown(source)}"):
+            with naming(f"cluster {shown(source)}"):
                 return _from_shorthand(source)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"a cluster must be text such as '64xH100', a path or a mapping, not {shown(source)}")
         path = Path(os.fsdecode(source))
         document: Any = read_document(path)
-        with _naming(file_label(path)):
+        with naming(file_label(path)):
             return cls.from_dict(document)
 
     @classmethod
@@ -98,7 +97,7 @@ class Cluster(Record, frozen=True):
         groups = []
         for number, group in enumerate(listed, start=1):
             entries = known_fields(group, _GROUP_KEYS, f"group {number}")
-            with _naming(f"group {number}"):
+            with naming(f"group {number}"):
                 groups.append(_read_group(entries))
         return cls(tuple(groups))
 
@@ -108,14 +107,6 @@ class Cluster(Record, frozen=True):
 
 
 ClusterLike: TypeAlias = Cluster | Mapping[str, object] | str | os.PathLike[str]
-
-
-@contextlib.contextmanager
-def _naming(where: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
 
 
 def _names_a_file(text: str) -> bool:

@@ -2,8 +2,8 @@
 
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import find_builtin
+from loadmaster.inputs.model.limits import MAX_LAYERS
 from loadmaster.inputs.reading import Row
-from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import Attention, Experts, Latent, Layer
 
@@ -30,8 +30,8 @@ def read_model(row: Row) -> Model:
         cells = _cells_of(Model.load(name)) | cells
     if missing := [column for column in ("layers", "hidden") if not cells.get(column)]:
         raise InputError(f"{missing[0]} is empty: a run needs layers and hidden, or a model such as llama-3.1-8b")
-    if cells["layers"] > limits.SLOTS:
-        raise InputError(f"layers must be at most {limits.SLOTS:,}, not {cells['layers']:,}")
+    if cells["layers"] > MAX_LAYERS:
+        raise InputError(f"layers must be at most {MAX_LAYERS:,}, not {cells['layers']:,}")
     return _model_of(name or "model", cells)
 
 

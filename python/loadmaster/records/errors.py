@@ -2,7 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
@@ -32,6 +33,15 @@ class InfeasibleError(LoadmasterError):
 
 class LoadmasterWarning(UserWarning):
     """An input was read with a guess that the user should know about."""
+
+
+@contextmanager
+def naming(where: str) -> Iterator[None]:
+    """Puts `where`, such as a file's name, in front of any `InputError` raised inside."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def warn(message: str) -> None:

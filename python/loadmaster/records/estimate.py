@@ -87,10 +87,8 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         # Only an edited file can fail these.
-        stages = len(self.memory)
-        if any(value is None for value in asdict(self.layout).values()) or stages != len(
-            (self.layout.layer_counts or [()])[0]
-        ):
+        is_filled = None not in asdict(self.layout).values()
+        if not is_filled or len(self.memory) != len((self.layout.layer_counts or [()])[0]):
             raise InputError("an estimate needs every field of its layout, and the memory of each stage")
         if not self.step_s > 0:
             raise InputError(f"step_s must be above zero, not {self.step_s}")

@@ -3,7 +3,7 @@
 SEQ_LEN = 2**26
 GLOBAL_BATCH = 2**26
 SLOTS = 4096
-"""Stages times chunks, and so also layers."""
+"""Stages times chunks."""
 TOKENS = 10**18
 CANDIDATES = 1000
 EXPERT_IMBALANCE = 100

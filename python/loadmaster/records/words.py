@@ -21,6 +21,11 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_()\[\]-]+", "_", name.casefold()).strip("_")
 
 
+def squeeze(name: str) -> str:
+    """Letters and digits alone, for names whose punctuation means nothing: `Llama 3.1`, `Torch-Titan`."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
 def parse_flag(value: object, what: str) -> bool:
     """True or false, also written as yes or no, or as 1 or 0."""
     flag = _FLAGS.get(value.strip().casefold()) if isinstance(value, str) else None

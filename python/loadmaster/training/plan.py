@@ -14,6 +14,7 @@ from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import Rejection, TrainingEstimate
 from loadmaster.records.recipe import TrainingSettings
+from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
 from loadmaster.training import summary
 
@@ -63,8 +64,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
         """Plain JSON values, which `load_plan` reads back."""
         fields = msgspec.structs.asdict(self)
         fields |= {"model": self.model.to_dict(), "cluster": self.cluster.to_dict(), "pins": dict(self.pins)}
-        plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(fields))
-        return {"format": f"loadmaster.{KIND}/{_FORMAT_VERSION}", **plain}
+        return {"format": f"loadmaster.{KIND}/{_FORMAT_VERSION}", **json_values(fields)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON, whole or not at all."""

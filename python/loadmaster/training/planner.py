@@ -56,7 +56,7 @@ def plan_training(
     top: int = USUAL_TOP,
     **options: "Unpack[PlanOptions]",
 ) -> TrainingPlan:
-    """The `top` fastest layouts that fit, among all that the framework accepts.
+    """The `top` fastest layouts that fit, among those that the framework accepts.
 
     `global_batch` counts rows of `seq_len` tokens. Any field of `Layout` can be pinned (`tp=8`), and any scalar
     one limited (`tp=[4, 8]`). The other options are those of `estimate_training`.

@@ -10,7 +10,7 @@ import msgspec
 from loadmaster import _core
 from loadmaster.inputs.runs import LoggedRun, read_runs
 from loadmaster.records.layout import Layout
-from loadmaster.records.record import Record
+from loadmaster.records.record import Record, json_values
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import GIB
 from loadmaster.training.calibration import shipped_calibration
@@ -65,7 +65,7 @@ class Predictions(Printable, frozen=True, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
-        return {"format": "loadmaster.predictions/1", **msgspec.json.decode(msgspec.json.encode(self))}
+        return {"format": "loadmaster.predictions/1", **json_values(self)}
 
     def __repr__(self) -> str:
         return f"<Predictions of {len(self.runs):,} runs>"

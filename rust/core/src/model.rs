@@ -228,6 +228,11 @@ impl Model {
         self.layer_order.iter().map(|&kind| &self.layer_kinds[kind])
     }
 
+    /// The distinct layers, the vision tower's included.
+    pub fn all_layer_kinds(&self) -> impl Iterator<Item = &Layer> {
+        self.layer_kinds.iter().chain(self.vision.as_ref().map(|tower| &tower.layer))
+    }
+
     /// Counts the parameters.
     pub fn counts(&self) -> Counts {
         let vision = self.vision.map_or(0, |tower| tower.parameters());

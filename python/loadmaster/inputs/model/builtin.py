@@ -1,9 +1,9 @@
 """The models that can be asked for by name."""
 
-import re
 from typing import Any
 
 from loadmaster.inputs.reading import read_builtin
+from loadmaster.records.words import squeeze
 
 
 def builtin_names() -> tuple[str, ...]:
@@ -19,9 +19,9 @@ def builtin_config(name: str) -> dict[str, Any]:
 
 def find_builtin(text: str) -> str | None:
     """The built-in model that has this name, here or on the Hub, whatever the case and punctuation."""
-    wanted = _folded(text)
+    wanted = squeeze(text)
     for name, entry in _catalogue().items():
-        if wanted in (_folded(name), _folded(entry["source"].rpartition("/")[2])):
+        if wanted in (squeeze(name), squeeze(entry["source"].rpartition("/")[2])):
             return name
     return None
 
@@ -29,7 +29,3 @@ def find_builtin(text: str) -> str | None:
 def _catalogue() -> dict[str, Any]:
     catalogue: dict[str, Any] = read_builtin("models.json")
     return catalogue
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())

@@ -12,8 +12,8 @@ from loadmaster.inputs.model.config import read_config
 from loadmaster.inputs.model.limits import check_model, wrong
 from loadmaster.inputs.model.saved import FORMAT, is_saved, read_saved
 from loadmaster.inputs.model.sources import find_config
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.record import Record
+from loadmaster.records.errors import naming, warn
+from loadmaster.records.record import Record, json_values
 from loadmaster.records.shapes import Layer, VisionTower
 
 
@@ -70,7 +70,7 @@ class Model(Record, frozen=True):
 
     @classmethod
     def _read(cls, config: object, name: str, origin: str) -> "Model":
-        try:
+        with naming(origin):
             if not isinstance(config, Mapping):
                 raise wrong("the content", config, "a mapping of fields")
             if is_saved(config):
@@ -78,15 +78,13 @@ class Model(Record, frozen=True):
             shape, caveats = read_config(config)
             given = config.get("_name_or_path")
             model = cls(name=_printable(name or (isinstance(given, str) and given) or shape["family"]), **shape)
-        except InputError as error:
-            raise InputError(f"{origin}: {error}") from None
         if caveats:
             warn(f"{origin}: {'; '.join(caveats)}")
         return model
 
     def to_dict(self) -> dict[str, Any]:
         """The resolved shapes as plain JSON values, which `from_dict` reads back."""
-        return {"format": FORMAT, **msgspec.json.decode(msgspec.json.encode(self))}
+        return {"format": FORMAT, **json_values(self)}
 
     @property
     def layers(self) -> tuple[Layer, ...]:

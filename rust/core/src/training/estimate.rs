@@ -10,7 +10,6 @@ use super::job::Job;
 use super::layout::{Degrees, Layout};
 use super::memory::Memory;
 use super::placement::{GivenCounts, Placement};
-use super::recipe::Precision;
 use super::refusal::Illegal;
 use super::request::Request;
 use super::stages::{Stages, Time};
@@ -111,7 +110,7 @@ impl Estimate {
         let tokens_per_s = job.step_tokens() / step_s;
         let run_s = outlook.tokens.map(|tokens| tokens / tokens_per_s / outlook.goodput);
         let gpu_hours = run_s.map(|run_s| gpus * run_s / HOUR_S);
-        let fp8_peak = job.gpu.fp8_flops.filter(|_| job.recipe.precision == Precision::Fp8);
+        let peak_flops = job.fp8_peak_flops().unwrap_or(job.gpu.peak_flops);
         Self {
             layout: priced.placement.layout(degrees),
             step_s,
@@ -120,7 +119,7 @@ impl Estimate {
             step_range_s: (step_s * outlook.likely_range.0, step_s * outlook.likely_range.1),
             capacity_bytes: job.gpu.memory_bytes,
             tokens_per_s,
-            mfu: tokens_per_s * model_flops_per_token(job) / (gpus * fp8_peak.unwrap_or(job.gpu.peak_flops)),
+            mfu: tokens_per_s * model_flops_per_token(job) / (gpus * peak_flops),
             micro_batches: degrees.micro_batches(job.global_batch),
             time: priced.time,
             memory: priced.memory.iter().map(StageMemory::new).collect(),

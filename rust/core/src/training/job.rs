@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::constants::Constants;
-use super::recipe::Recipe;
+use super::recipe::{Precision, Recipe};
 use super::rules::Rules;
 use crate::hardware::Gpu;
 use crate::model::{Experts, Layer, Model};
@@ -56,6 +56,11 @@ impl Job {
     /// The layer that multi-token prediction repeats.
     pub fn last_layer(&self) -> &Layer {
         &self.model.layer_kinds[self.model.layer_order[self.model.layer_order.len() - 1]]
+    }
+
+    /// The GPU's fp8 peak, if the job runs in fp8 and the GPU has one.
+    pub fn fp8_peak_flops(&self) -> Option<f64> {
+        self.gpu.fp8_flops.filter(|_| self.recipe.precision == Precision::Fp8)
     }
 
     /// Tokens in a step.

@@ -80,8 +80,7 @@ impl Rule {
         let &Degrees { tp, cp, pp, dp, ep, expert_tp, micro_batch, vpp, zero, dp_shard, .. } = degrees;
         let Job { gpus, seq_len, global_batch, .. } = job;
         let of_layers = |size: fn(&crate::model::Layer) -> u64| {
-            let layers =
-                job.model.layer_kinds.iter().chain(job.model.vision.as_ref().map(|tower| &tower.layer));
+            let layers = job.model.all_layer_kinds();
             let mut sizes: Vec<u64> = layers.map(size).filter(|&size| size > 0).collect();
             sizes.sort_unstable();
             sizes.dedup();

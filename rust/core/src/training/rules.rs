@@ -128,7 +128,7 @@ pub fn mesh(job: &Job, degrees: &Degrees) -> Verdict {
     require(tp == 1 || rules.tensor, Rule::NoTensor)?;
     require(cp == 1 || rules.context, Rule::NoContext)?;
     require(pp == 1 || !rules.schedules.is_empty(), Rule::NoPipeline)?;
-    for layer in job.model.layer_kinds.iter().chain(job.model.vision.as_ref().map(|tower| &tower.layer)) {
+    for layer in job.model.all_layer_kinds() {
         let kv_heads = layer.attention.kv_heads;
         require(layer.attention.heads.is_multiple_of(tp), Rule::Heads)?;
         require(

@@ -121,10 +121,11 @@ impl Rates {
             (AttentionKernel::Flash1, _) => constants.attention_flash1 * ported,
             _ => constants.attention_flash2 * ported,
         };
-        let fp8_peak = gpu.fp8_flops.filter(|_| recipe.precision == Precision::Fp8);
         Self {
             matmul_flops,
-            fp8_flops: fp8_peak.map(|peak| best_flops * peak / gpu.peak_flops * constants.matmul_fp8),
+            fp8_flops: job
+                .fp8_peak_flops()
+                .map(|peak| best_flops * peak / gpu.peak_flops * constants.matmul_fp8),
             attention_flops: matmul_flops * attention_share,
             memory_bytes_s: gpu.memory_bytes_s * constants.memory_efficiency,
             matmul_traffic: constants.matmul_traffic,

@@ -164,8 +164,7 @@ fn attention(slice: &Slice, layer: &Layer) -> Passes {
 fn tensor_traffic(slice: &Slice, layer: &Layer, linears: Passes) -> Passes {
     let job = slice.job;
     let blocks = if layer.mlp_width > 0 { 2.0 } else { 1.0 };
-    let bytes = slice.tokens * slice.hidden as f64 * job.recipe.element_bytes();
-    let traffic_s = 2.0 * blocks * slice.tp_group.gather_s(bytes);
+    let traffic_s = 2.0 * blocks * slice.stream_gather_s();
     let hidden =
         if job.recipe.overlap_tp && slice.sequence_parallel { job.constants.overlap_tp } else { 0.0 };
     Passes::new(traffic_s, traffic_s).exposed(linears, hidden)

@@ -218,8 +218,7 @@ fn loss_bytes(job: &Job) -> (f64, f64) {
 
 /// An embedding or a head, with the one gather or scatter that tensor parallelism adds in each direction.
 fn vocab_matrix(slice: &Slice, parameters: f64, compute: Passes) -> Part {
-    let traffic_s =
-        slice.tp_group.gather_s(slice.tokens * slice.hidden as f64 * slice.job.recipe.element_bytes());
+    let traffic_s = slice.stream_gather_s();
     let mut part = Part::computing(compute);
     part.busy.forward_s += traffic_s;
     part.busy.tp_s = 2.0 * traffic_s;

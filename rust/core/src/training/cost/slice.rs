@@ -79,6 +79,11 @@ impl<'a> Slice<'a> {
         self.stream_tokens * self.hidden as f64
     }
 
+    /// One gather or scatter of the residual stream among the tensor-parallel ranks.
+    pub fn stream_gather_s(&self) -> f64 {
+        self.tp_group.gather_s(self.tokens * self.hidden as f64 * self.job.recipe.element_bytes())
+    }
+
     /// Whether a layer's norms are one kernel each. Ungated designs use LayerNorm, which PyTorch always fuses.
     pub fn fuses_norms(&self, layer: &Layer) -> bool {
         self.job.recipe.fused_norm || !layer.gated

@@ -39,7 +39,7 @@ pub struct Fastest {
     pub ranked: Vec<(f64, u64, Degrees)>,
 }
 
-pub fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64) {
+fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64) {
     (degrees.tp, degrees.cp, degrees.pp, degrees.ep, degrees.micro_batch)
 }
 
