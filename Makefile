@@ -6,7 +6,7 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loadmaster
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 # The other environments import the package, and its extension, from the checkout.
 FROM_CHECKOUT := PYTHONPATH=python
-RUNTIME := msgspec ruamel.yaml pytest
+RUNTIME := msgspec numpy ruamel.yaml pytest
 
 .PHONY: run test test-all lint bench
 
@@ -43,9 +43,9 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 	$(BIN)/pip install --quiet --group checks
 	@touch $@
 
-$(CACHE)/heavy/ready: PACKAGES := torch transformers==5.27.1
+$(CACHE)/heavy/ready: PACKAGES := accelerate datasets torch torchdata transformers==5.27.1
 $(CACHE)/llm-analysis/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
-$(CACHE)/%/ready:
+$(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(RUNTIME) $(PACKAGES)
 	@touch $@

@@ -1,4 +1,4 @@
-"""The largest training inputs: far above real use, and small enough that no product of them overflows."""
+"""The largest inputs: far above real use, and small enough that no product of them overflows."""
 
 SEQ_LEN = 2**26
 GLOBAL_BATCH = 2**26
@@ -17,3 +17,12 @@ LAYOUT = {
     "zero": 3,
 }
 """The whole-number fields of a layout."""
+
+SAMPLES = 2**31 - 1
+SAMPLE_TOKENS = 2**31 - 1
+"""Tokens in a sample or a row. Offsets into a row are 32-bit in every attention kernel."""
+RANKS = 2**20
+BINS = 2**24
+"""Bins that are balanced in one call."""
+COST = 1e150
+"""Any number of costs up to this can be summed, and the sums multiplied."""

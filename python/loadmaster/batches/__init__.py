@@ -1,0 +1,1 @@
+"""The batch planner: which samples go in which row, on which rank."""

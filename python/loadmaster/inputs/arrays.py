@@ -1,0 +1,95 @@
+"""One number for each sample, from a list, an array, a tensor or an Arrow column."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+
+Counts = NDArray[np.int32] | NDArray[np.int64]
+Amounts = NDArray[np.float64]
+
+
+def whole_numbers(values: object, what: str) -> Counts:
+    """An array that the core can borrow: `values` itself, if it is one. The range is left to be checked."""
+    array = _numbers(values, what)
+    if array.dtype.kind == "f":
+        _refuse_any(array, array != np.floor(array), what, "a whole number")
+    if array.dtype.kind == "f" or array.dtype == np.uint64:
+        _refuse_any(array, abs(array) >= np.float64(2**62), what, f"from 0 to {limits.SAMPLE_TOKENS:,}")
+    narrow = np.can_cast(array.dtype, np.int32)
+    return np.require(array, np.int32 if narrow else np.int64, "CA")
+
+
+def counts(values: object, what: str, *, least: int = 1, most: int = limits.SAMPLE_TOKENS) -> Counts:
+    """Whole numbers from `least` to `most`."""
+    array = whole_numbers(values, what)
+    if len(array) and not least <= array.min() <= array.max() <= most:
+        _refuse_any(array, (array < least) | (array > most), what, f"from {least:,} to {most:,}")
+    return array
+
+
+def amounts(values: object, what: str) -> Amounts:
+    """Finite numbers that are not negative."""
+    array = _numbers(values, what)
+    wide = np.require(array, np.float64, "CA")
+    if len(wide) and not 0 <= wide.min() <= wide.max() <= limits.COST:
+        _refuse_any(array, ~((wide >= 0) & (wide <= limits.COST)), what, f"a number from 0 to {limits.COST:g}")
+    return wide
+
+
+def one_each(array: NDArray[Any], what: str, samples: int) -> None:
+    """Refuses an array that does not have one entry a sample."""
+    if len(array) != samples:
+        raise InputError(f"{what} must have one entry for each of the {samples:,} samples, not {len(array):,}")
+
+
+def as_array(values: object, what: str) -> NDArray[Any]:
+    """A one-dimensional array of any type, with no copy where the source allows that."""
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
+        raise InputError(f"{what} must be a list, an array, a tensor or a column, not {shown(values)}")
+    if np.ma.is_masked(values):
+        raise InputError(f"{what}[{np.argmax(np.ma.getmaskarray(values))}] is masked: every sample needs a value")
+    try:
+        array = np.asarray(_on_the_host(values))
+    except (ValueError, TypeError, RuntimeError):
+        raise InputError(f"{what} must hold one value for each sample, not {shown(values)}") from None
+    if array.ndim != 1:
+        raise InputError(f"{what} must have one dimension, with one value for each sample, not shape {array.shape}")
+    if len(array) > limits.SAMPLES:
+        raise InputError(f"{what} must have at most {limits.SAMPLES:,} entries, not {len(array):,}")
+    return array
+
+
+def _on_the_host(values: Any) -> Any:
+    """What NumPy can read. Tensors are known by their methods, to spare importing torch."""
+    if hasattr(values, "detach") and hasattr(values, "is_floating_point"):
+        return (values.double() if values.is_floating_point() else values).detach().cpu()
+    if isinstance(values, range) and values[limits.SAMPLES :]:
+        raise ValueError
+    return values if hasattr(values, "__len__") or hasattr(values, "__array__") else list(values)
+
+
+def _numbers(values: object, what: str) -> NDArray[Any]:
+    array = as_array(values, what)
+    if array.dtype.kind in "iuf":
+        return array
+    # Only bad input, and numbers kept as objects, come this slow way.
+    items = values if isinstance(values, list | tuple) else array.tolist()
+    for index, value in enumerate(items):
+        if isinstance(value, bool | np.bool_) or not isinstance(value, numbers.Real):
+            raise InputError(f"{what}[{index}] must be a number, not {shown(value)}")
+        if abs(value) > limits.COST:
+            raise InputError(f"{what}[{index}] is too large: {shown(value)}")
+    return array.astype(np.float64)
+
+
+def _refuse_any(array: NDArray[Any], wrong: NDArray[np.bool_], what: str, expected: str) -> None:
+    if wrong.any():
+        index = wrong.argmax()
+        raise InputError(f"{what}[{index}] must be {expected}, not {shown(array[index].item())}")
