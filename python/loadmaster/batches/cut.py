@@ -54,7 +54,7 @@ class CutDataset:
 
 
 def _cut(item: Any, sample: int, start: int, stop: int) -> Any:
-    tokens = item.get("input_ids") if isinstance(item, Mapping) else item
+    tokens: Any = item.get("input_ids") if isinstance(item, Mapping) else item
     if not _is_array(tokens):
         found = list(item) if isinstance(item, Mapping) else item
         raise InputError(f"dataset[{sample}] must be tokens, or a mapping with input_ids, not {shown(found)}")

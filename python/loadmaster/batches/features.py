@@ -1,0 +1,131 @@
+"""Checks the items that a DataLoader hands its collator, and joins their columns end to end."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadmaster.inputs.arrays import as_array, counts, whole_numbers
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+
+IGNORED_LABEL = -100
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
+COLUMNS = ("input_ids", "labels", *_LOSS_MASKS, "attention_mask", "seq_lengths")
+"""The columns that the collator understands."""
+RESERVED = frozenset(
+    ("input_ids", "labels", "attention_mask", "seq_lengths", "position_ids", "seq_idx", "loss_mask", "tokens")
+)
+"""The columns that cannot be kept, since the collator writes them or they would be wrong in a packed batch."""
+
+
+class Samples(NamedTuple):
+    """A batch without padding. Every array but `lengths` has one entry a token."""
+
+    lengths: NDArray[np.int64]
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    kept: dict[str, NDArray[Any]]
+
+
+class _Item(NamedTuple):
+    """One sample, or one row of `pack_dataset`."""
+
+    name: str
+    columns: Mapping[str, Any]
+    input_ids: NDArray[Any]
+    lengths: NDArray[Any]
+
+
+def read_samples(features: Sequence[Mapping[str, Any]], keep: Sequence[str] | None) -> Samples:
+    """The samples in `features` that have tokens, with their masks applied to their labels."""
+    if not isinstance(features, Sequence) or isinstance(features, str):
+        raise InputError(f"a batch must be a list of samples, not {shown(features)}")
+    read = (_item(columns, f"batch[{index}]") for index, columns in enumerate(features))
+    items = [item for item in read if len(item.input_ids)]
+    if not items:
+        raise InputError("a batch needs at least one sample that has tokens")
+    present = {name: item for item in items for name, value in item.columns.items() if value is not None}
+    if keep is None:
+        _refuse_unread_arrays(present)
+
+    input_ids = np.concatenate([item.input_ids for item in items], dtype=np.int64)
+    labels = _joined(items, "labels") if "labels" in present else input_ids
+    if labels.dtype.kind not in "iu":
+        raise InputError(f"labels must be token ids, not values of type {labels.dtype}")
+    labels = labels.astype(np.int64)
+    for mask in _LOSS_MASKS:
+        if mask in present:
+            labels[_joined(items, mask) == 0] = IGNORED_LABEL
+    if "attention_mask" in present and not _joined(items, "attention_mask").all():
+        raise InputError("attention_mask has zeros, so the samples are padded already: tokenize with padding=False")
+    lengths = np.concatenate([item.lengths for item in items], dtype=np.int64)
+    return Samples(lengths, input_ids, labels, {name: _kept(items, name) for name in keep or ()})
+
+
+def _item(columns: object, name: str) -> _Item:
+    if not isinstance(columns, Mapping) or "input_ids" not in columns:
+        found = list(columns) if isinstance(columns, Mapping) else columns
+        raise InputError(f"{name} must be a mapping with input_ids, not {shown(found)}")
+    input_ids = whole_numbers(columns["input_ids"], f"{name}['input_ids']")
+    if columns.get("seq_lengths") is None:
+        return _Item(name, columns, input_ids, np.array([len(input_ids)]))
+    lengths = counts(columns["seq_lengths"], f"{name}['seq_lengths']")
+    if (total := lengths.sum(dtype=np.int64)) != len(input_ids):
+        raise InputError(f"{name}['seq_lengths'] sums to {total:,}, but there are {len(input_ids):,} input_ids")
+    return _Item(name, columns, input_ids, lengths)
+
+
+def _refuse_unread_arrays(present: Mapping[str, _Item]) -> None:
+    """Text and single numbers describe a sample. An array of numbers is likely an input that the model would miss."""
+    for name, item in present.items():
+        value = first = item.columns[name]
+        if name in COLUMNS or not _size(value):
+            continue
+        # Rows of pack_dataset hold what describes their samples as lists.
+        describes = "seq_lengths" in item.columns and _size(value) == len(item.lengths)
+        while _size(first):
+            first = first[0]
+        if _is_number(first) and not (describes and _size(value[0]) is None):
+            advice = "remove it, or pass" if name in RESERVED else f"pass keep=[{name!r}] to flatten it, or"
+            raise InputError(
+                f"{item.name} has a column {name!r} that the collator would lose: {advice} keep=[] to leave it out"
+            )
+
+
+def _size(value: Any) -> int | None:
+    """The length of a list, an array or a tensor."""
+    return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value.item() if hasattr(value, "item") and _size(value) is None else value, numbers.Number)
+
+
+def _joined(items: list[_Item], column: str, *, per_sample: bool = False) -> NDArray[Any]:
+    """One number for each token. With `per_sample`, one number for a sample stands for all its tokens."""
+    parts = []
+    for item in items:
+        what, value = f"{item.name}[{column!r}]", item.columns.get(column)
+        if value is None:
+            raise InputError(f"{what} is missing: every sample of a batch needs it")
+        single = per_sample and _is_number(value)
+        values = as_array([value.item() if hasattr(value, "item") else value] if single else value, what)
+        if values.dtype.kind not in "biuf":
+            raise InputError(f"{what} must hold numbers, not {shown(value)}")
+        if (single or (per_sample and "seq_lengths" in item.columns)) and len(values) == len(item.lengths):
+            values = np.repeat(values, item.lengths)
+        if len(values) != len(item.input_ids):
+            raise InputError(
+                f"{what} must have one entry for each of the {len(item.input_ids):,} tokens, not {len(values):,}"
+            )
+        parts.append(values)
+    return np.concatenate(parts)
+
+
+def _kept(items: list[_Item], column: str) -> NDArray[Any]:
+    """In the types that torch gives Python's own numbers, whatever format the dataset has."""
+    values = _joined(items, column, per_sample=True)
+    return values.astype({"b": np.bool_, "f": np.float32}.get(values.dtype.kind, np.int64), copy=False)
