@@ -4,7 +4,9 @@ import contextlib
 import json
 import os
 import stat
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from loadmaster.inputs.reading.text import file_label
 from loadmaster.records.errors import InputError
@@ -22,14 +24,34 @@ def write_json(path: Path, values: object) -> None:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Replaces the file at `path`, so that a reader or a crash finds either the old contents or the new."""
-    try:
+    with whole_file(path) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write piece by piece, which replaces the one at `path` only if the block ends without an error."""
+    check_writable(path)
+    with _reported(path):
         path = path.expanduser()
-        if path.is_dir():
+        # A pipe or /dev/stdout must be written to, not replaced. A link is followed, so that it stays a link.
+        is_stream = path.exists() and not path.is_file()
+        with path.open("wb") if is_stream else _replacing(Path(os.path.realpath(path))) as file:
+            yield file
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a folder, and a file in a folder that does not exist."""
+    with _reported(path):
+        if path.expanduser().is_dir():
             raise InputError(f"cannot write {file_label(path)}: it is a folder")
-        if path.exists() and not path.is_file():
-            path.write_bytes(data)  # A pipe or /dev/stdout must be written to, not replaced.
-        else:
-            _replace(Path(os.path.realpath(path)), data)  # Through a link, so that it stays a link.
+        path.expanduser().parent.stat()
+
+
+@contextlib.contextmanager
+def _reported(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
     except FileNotFoundError:
@@ -39,7 +61,8 @@ def write_whole(path: Path, data: bytes) -> None:
         raise InputError(f"cannot write {file_label(path)}: {cause.lower()}") from None
 
 
-def _replace(target: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[BinaryIO]:
     # Not tempfile, whose files only their owner can read.
     draft = target.with_name(f".loadmaster-{os.urandom(8).hex()}.tmp")
     try:
@@ -47,7 +70,7 @@ def _replace(target: Path, data: bytes) -> None:
             # A new file has no permissions to keep, and some file systems have none to set.
             with contextlib.suppress(OSError):
                 draft.chmod(stat.S_IMODE(target.stat().st_mode))
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
