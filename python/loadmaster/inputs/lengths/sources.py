@@ -1,19 +1,62 @@
-"""From a path to the reader of its format."""
+"""From a path to the reader of its format, which its contents show better than its name."""
 
+import contextlib
+import itertools
 import os
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.reading import read_table
-from loadmaster.records import limits
+from loadmaster.inputs.lengths.arrow import ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC, PARQUET_MAGIC, read_arrow
+from loadmaster.inputs.lengths.delimited import read_delimited
+from loadmaster.inputs.lengths.json_files import LINES_SUFFIXES, read_json_file
+from loadmaster.inputs.lengths.npy import read_npy
+from loadmaster.inputs.lengths.shards import find_shards
+from loadmaster.inputs.reading.blocks import read_blocks
+from loadmaster.inputs.reading.text import file_label, opened
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+
+_NPY_MAGIC = b"\x93NUMPY"
+_BINARY_FORMATS = {".npy": "a .npy file", ".parquet": "Parquet", ".arrow": "Arrow"}
 
 
 def load_lengths(path: str | os.PathLike[str], *, column: str | None = None) -> NDArray[np.int32]:
-    """One length for each sample, in the order of the file."""
-    name = column or "length"
-    rows = read_table(Path(path), columns=(name, "count"), required=(name,)).rows
-    lengths = [row.count(name, most=limits.SAMPLE_TOKENS) for row in rows]
-    counts = [1 if (count := row.count("count", least=0, most=2**30)) is None else count for row in rows]
-    return np.repeat(np.array(lengths, np.int32), counts)
+    """The length of each sample in a file, in the file's order. A histogram gives each length `count` times.
+
+    The file is .npy, text, CSV, TSV, JSON, JSON Lines, Parquet or Arrow, or a folder of Parquet or Arrow shards.
+    `column` names the column or field that holds lengths or lists of token ids, where its name is not a usual one.
+    """
+    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or path == "":
+        raise InputError(f"the lengths' path must name a file or a folder, not {shown(path)}")
+    if not isinstance(column, str | None):
+        raise InputError(f"column must be text, such as 'input_ids' or '2', not {shown(column)}")
+    try:
+        return _read(Path(path), column)
+    except MemoryError:
+        raise InputError(f"{file_label(Path(path))} holds more samples than fit in this machine's memory") from None
+
+
+def _read(path: Path, column: str | None) -> NDArray[np.int32]:
+    label, suffix = file_label(path), path.suffix.lower()
+    # Unlike pathlib's, these never raise. A pipe can be read only once, so it is taken to be text.
+    expanded = os.path.expanduser(path) if "\0" not in str(path) else path  # noqa: PTH111
+    if os.path.isdir(expanded):  # noqa: PTH112
+        return read_arrow(find_shards(path), column, label)
+    if os.path.isfile(expanded):  # noqa: PTH113
+        with opened(path) as file:
+            magic = file.read(len(_NPY_MAGIC))
+        if magic == _NPY_MAGIC:
+            return read_npy(path, column)
+        if magic.startswith((PARQUET_MAGIC, ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC)):
+            return read_arrow([path], column, label)
+    with contextlib.closing(read_blocks(path)) as source:
+        first = next(source)  # This names what a file is instead, such as an archive or a Git LFS pointer.
+        if suffix in _BINARY_FORMATS:
+            raise InputError(f"{label} is text, not {_BINARY_FORMATS[suffix]}: rename it, or fetch it again")
+        blocks, start = itertools.chain([first], source), first.text.lstrip()[:1]
+        is_named_json = suffix in (".json", *LINES_SUFFIXES)
+        if (start in (b"[", b"{") and suffix not in (".csv", ".tsv")) or (is_named_json and not start.isdigit()):
+            return read_json_file(path, blocks, column)
+        return read_delimited(blocks, column, label)

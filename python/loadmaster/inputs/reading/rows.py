@@ -22,6 +22,7 @@ class Sheet:
         self._delimiter = delimiter
         self._cells = cells
         self._marks: dict[str, set[str]] = {}
+        self._padded: dict[str, bool] = {}
 
     def decimal_mark(self, column: str) -> str | None:
         """The mark that the column shows, or else the other columns, or else the delimiter. None if in doubt."""
@@ -29,6 +30,14 @@ class Sheet:
         if not marks and self._delimiter == ",":
             return "."
         return next(iter(marks)) if len(marks) == 1 else None
+
+    def may_be_padded(self, column: str) -> bool:
+        """Whether every number in the column ends in 000, as whole numbers printed to three decimals would."""
+        if column not in self._padded:
+            index = self.index_of[column]
+            cells = {row[index] for row in self._cells if index < len(row)}
+            self._padded[column] = all(cell.endswith("000") or not readings(cell) for cell in cells)
+        return self._padded[column]
 
     def _marks_in(self, column: str) -> set[str]:
         if column not in self._marks:
@@ -73,7 +82,8 @@ class Row:
             return None
         found = readings(cell)
         # 2.048 cannot be a count with a decimal point, so it is 2048 unless the file shows otherwise.
-        if len(set(found.values())) > 1 and not cell.endswith("000") and self._sheet.decimal_mark(column) is None:
+        is_open = len(set(found.values())) > 1 and self._sheet.decimal_mark(column) is None
+        if is_open and not self._sheet.may_be_padded(column):
             found = {mark: numeral for mark, numeral in found.items() if "." not in numeral}
         return parse_count(self._settle(column, cell, found) or cell, self._what(column), least=least, most=most)
 

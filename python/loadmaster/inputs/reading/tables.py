@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from loadmaster.inputs.reading.rows import Row, Sheet
 from loadmaster.inputs.reading.text import file_label, read_text
-from loadmaster.records.errors import InputError
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import fold
 
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
-_LINES_SEARCHED_FOR_HEADER = 100
-_SUMMARY_LABEL = re.compile(r"((grand )?totals?|sum|average):?", re.IGNORECASE)
+LINES_SEARCHED_FOR_HEADER = 100
+SUMMARY_LABEL = re.compile(r"((grand )?totals?|sum|average):?", re.IGNORECASE)
 
 
 class Table(NamedTuple):
@@ -28,7 +28,9 @@ class Table(NamedTuple):
     other_columns: tuple[str, ...]
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
+    """The names of a table's columns, and the line that holds them."""
+
     names: list[str]
     line: int
     delimiter: str
@@ -38,7 +40,7 @@ def read_table(path: Path, *, columns: Collection[str], required: Collection[str
     """The table at `path`, which has at least one row and a header with every `required` column."""
     text, label = read_text(path), file_label(path)
     spellings = {fold(column): column for column in (*columns, *required)}
-    header = _find_header(text, spellings)
+    header = find_header(text, spellings)
     index_of: dict[str, int] = {}
     others = []
     for index, name in enumerate(header.names):
@@ -54,7 +56,7 @@ def read_table(path: Path, *, columns: Collection[str], required: Collection[str
     if not index_of:
         raise InputError(f"{label} has no header with any of the columns {', '.join(columns)}")
     lines = dict(_body(text, header, label))
-    while lines and _SUMMARY_LABEL.fullmatch(lines[next(reversed(lines))][0]):
+    while lines and SUMMARY_LABEL.fullmatch(lines[next(reversed(lines))][0]):
         lines.popitem()
     if not lines:
         raise InputError(f"{label} has a header but no rows")
@@ -62,53 +64,62 @@ def read_table(path: Path, *, columns: Collection[str], required: Collection[str
     return Table(tuple(Row(sheet, line, cells) for line, cells in lines.items()), tuple(others))
 
 
-def _find_header(text: str, known: Collection[str]) -> _Header:
+def find_header(text: str, known: Collection[str]) -> Header:
     """The line and the delimiter that give the most known names. Knowing them is what beats `csv.Sniffer`."""
     declared = _DECLARED_DELIMITER.match(text)
     delimiters = declared[1] if declared and declared[1] != '"' else _DELIMITERS
-    best, best_score = _Header([], 0, ","), (0, 0)
-    for number, line in enumerate(itertools.islice(io.StringIO(text), _LINES_SEARCHED_FOR_HEADER), start=1):
+    best, best_score = Header([], 0, ","), (0, 0)
+    for number, line in enumerate(itertools.islice(io.StringIO(text), LINES_SEARCHED_FOR_HEADER), start=1):
         for delimiter in delimiters:
             try:
-                names = _trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
+                names = trimmed(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))
             except csv.Error:
                 continue
             if names:
                 names[0] = names[0].lstrip("# ")  # As numpy.savetxt writes a header.
             score = (len({fold(name) for name in names}.intersection(known)), len(names))
             if score > best_score:
-                best, best_score = _Header(names, number, delimiter), score
+                best, best_score = Header(names, number, delimiter), score
         if best_score[0] > len(known) / 2:
             break
     return best
 
 
-def _body(text: str, header: _Header, label: str) -> Iterator[tuple[int, list[str]]]:
+def _body(text: str, header: Header, label: str) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cells, up to the last that is not empty, of each row of data."""
     lines = text.split("\n")[header.line :]
     # The reader takes a quote that is never closed to run to the end, so only then does it swallow this line.
     reader = csv.reader((f"{line}\n" for line in [*lines, ""]), delimiter=header.delimiter, skipinitialspace=True)
-    width = len(header.names)
     line = header.line + 1
     try:
         for raw in reader:
             if raw and reader.line_num > len(lines):
                 raise InputError(f"{label}, line {line}: a quote is opened and never closed")
-            cells = _trimmed(raw)
-            is_comment = bool(cells) and cells[0].startswith("#") and (len(cells) == 1 or cells[0].startswith("# "))
-            if cells and not is_comment and cells != header.names:  # Joined files repeat the header.
-                if len(cells) > width:
-                    raise InputError(
-                        f"{label}, line {line}: {len(cells)} cells under a header of {width}: "
-                        f"put quotes around a value that contains {header.delimiter!r}"
-                    )
+            cells = trimmed(raw)
+            with naming(f"{label}, line {line}"):
+                is_row = is_data(cells, header)
+            if is_row:
                 yield line, cells
             line = header.line + reader.line_num + 1
     except csv.Error:
         raise InputError(f"{label}, line {line}: a cell is too long, or its quote is never closed") from None
 
 
-def _trimmed(raw: list[str]) -> list[str]:
+def is_data(cells: list[str], header: Header) -> bool:
+    """False for a blank row, a comment, and the header as joined files repeat it. A row too wide is an error."""
+    is_comment = bool(cells) and cells[0].startswith("#") and (len(cells) == 1 or cells[0].startswith("# "))
+    if not cells or is_comment or cells == header.names:
+        return False
+    if len(cells) > len(header.names):
+        raise InputError(
+            f"{len(cells)} cells under a header of {len(header.names)}: "
+            f"put quotes around a value that contains {header.delimiter!r}"
+        )
+    return True
+
+
+def trimmed(raw: list[str]) -> list[str]:
+    """The cells without their padding, up to the last that is not empty."""
     cells = list(map(str.strip, raw))
     while cells and not cells[-1]:
         cells.pop()

@@ -3,7 +3,10 @@
 import codecs
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
@@ -25,7 +28,7 @@ _OTHER_FORMATS = {
     b"{\\rtf": "rich text: save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer: fetch the file itself with `git lfs pull`",
 }
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
+CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x19]")
 _CODE_FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _LONGEST_LABEL = 300
 
@@ -38,53 +41,58 @@ def file_label(path: Path) -> str:
 
 def read_text(path: Path) -> str:
     """The text of a file that is not blank, with no byte-order mark and with `\\n` ending its lines."""
-    try:
-        text = _decode(_read_bytes(path))
-    except InputError as error:
-        raise InputError(f"{file_label(path)} {error}") from None
+    with opened(path) as file:
+        data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for beforehand.
+    label = file_label(path)
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{label} is larger than {MAX_FILE_BYTES >> 20} MiB, the most that loadmaster reads as text")
+    text = _decode(data, label)
     # Joining files leaves marks in the middle, and some Windows tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     if fenced := _CODE_FENCE.fullmatch(text):  # Pasted from Markdown. Lines keep their numbers.
         text = fenced[1] + fenced[2]
     if not text or text.isspace():
-        raise InputError(f"{file_label(path)} is empty")
+        raise InputError(f"{label} is empty")
     return text
 
 
-def _read_bytes(path: Path) -> bytes:
+@contextmanager
+def opened(path: Path) -> Iterator[BinaryIO]:
+    """The file at `path`, for reading bytes. A failure to open or to read it is an `InputError`."""
+    label = file_label(path)
     try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for beforehand.
+        try:
+            file = path.expanduser().open("rb")
+        except (ValueError, RuntimeError):  # A null character, or the home of a user who does not exist.
+            raise InputError(f"{label} is not a usable path") from None
+        with file:
+            yield file
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError("does not exist") from None
+        raise InputError(f"{label} does not exist") from None
     except OSError as error:
         if os.path.isdir(path.expanduser()):  # noqa: PTH112 (Path.is_dir raises on a long name)
-            raise InputError("is a folder, not a file") from None
-        raise InputError(f"cannot be read: {(error.strerror or str(error)).lower()}") from None
-    except (ValueError, RuntimeError):  # A null character, or the home of a user who does not exist.
-        raise InputError("is not a usable path") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"is larger than {MAX_FILE_BYTES >> 20} MiB, the most that loadmaster reads as text")
-    return data
+            raise InputError(f"{label} is a folder, not a file") from None
+        raise InputError(f"{label} cannot be read: {(error.strerror or str(error)).lower()}") from None
 
 
-def _decode(data: bytes) -> str:
-    for magic, description in _OTHER_FORMATS.items():
-        if data.startswith(magic):
-            raise InputError(f"is {description}")
-    encodings = _likely_encodings(data)
+def _decode(data: bytes, label: str) -> str:
+    encodings = likely_encodings(data, label)
     for encoding in encodings:
         try:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if _CONTROL_CHARACTER.search(text):
-            raise InputError("is binary, not text")
+        if CONTROL_CHARACTER.search(text):
+            raise InputError(f"{label} is binary, not text")
         return text
-    raise InputError(f"is binary or damaged: it is not text in {' or '.join(encodings).upper()}")
+    raise InputError(f"{label} is binary or damaged: it is not text in {' or '.join(encodings).upper()}")
 
 
-def _likely_encodings(data: bytes) -> tuple[str, ...]:
+def likely_encodings(data: bytes, label: str) -> tuple[str, ...]:
+    """The encodings to try on a file that starts with `data`. A known format other than text is refused by name."""
+    for magic, description in _OTHER_FORMATS.items():
+        if data.startswith(magic):
+            raise InputError(f"{label} is {description}")
     for mark, encoding in _BYTE_ORDER_MARKS:
         if data.startswith(mark):
             return (encoding,)

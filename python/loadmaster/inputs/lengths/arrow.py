@@ -1,0 +1,119 @@
+"""Lengths from Parquet and Arrow files, a record batch at a time, so that the tokens are never all in memory."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadmaster.inputs.lengths.names import Choice, choose, expected, may_be_number, may_be_tokens, printable
+from loadmaster.inputs.lengths.tally import Numbers, Tally, Where
+from loadmaster.inputs.reading.text import file_label, opened
+from loadmaster.records.errors import InputError
+
+PARQUET_MAGIC, ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+
+_ROWS_OF_NUMBERS = 2**18
+_ROWS_OF_TOKENS = 256  # At 32,768 tokens a sample, this is 64 MiB of int64.
+_READ_BUFFER_BYTES = 2**20  # Without a buffer, pyarrow reads a row group's column whole.
+
+_Batches = Callable[[Sequence[str]], Iterator[Any]]
+
+
+def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArray[np.int32]:
+    """From the rows of each shard in turn. The first shard decides which columns are read."""
+    try:
+        import pyarrow.parquet  # noqa: F401
+    except ImportError:
+        advice = 'Parquet and Arrow need the data extra: run pip install ".[data]" in the loadmaster checkout'
+        raise InputError(f"cannot read {label}: {advice}") from None
+    with _table(shards[0]) as (schema, _):
+        choice = choose(schema.names, column, file_label(shards[0]))
+    tally = Tally(label, choice)
+    for shard in shards:
+        with _table(shard) as (schema, batches):
+            _check_types(schema, choice, file_label(shard))
+            rows = 0
+            for batch in batches(choice.names):
+                where = functools.partial(_row, shard, rows)
+                tally.add({name: _numbers(batch.column(name), name, where) for name in choice.names}, where)
+                rows += batch.num_rows
+    return tally.lengths()
+
+
+@contextmanager
+def _table(path: Path) -> Iterator[tuple[Any, _Batches]]:
+    """The schema of a file, and a function from some of its names to batches that have those columns."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with opened(path) as file:
+        magic = file.read(len(ARROW_FILE_MAGIC))
+        try:
+            if magic.startswith((ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC)):
+                with pa.memory_map(str(path.expanduser())) as source:  # So that other columns are never touched.
+                    if magic == ARROW_FILE_MAGIC:
+                        reader = pa.ipc.open_file(source)
+                        yield reader.schema, lambda _: map(reader.get_batch, range(reader.num_record_batches))
+                    else:
+                        stream = pa.ipc.open_stream(source)
+                        yield stream.schema, lambda _: iter(stream)
+            else:
+                with pa.OSFile(str(path.expanduser())) as source:
+                    parquet = pq.ParquetFile(source, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
+                    yield parquet.schema_arrow, functools.partial(_parquet_batches, parquet)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            cause = "".join(filter(str.isprintable, " ".join(str(error).split())))[:200]
+            raise InputError(f"{file_label(path)} cannot be read as Parquet or Arrow: {cause}") from None
+
+
+def _parquet_batches(parquet: Any, names: Sequence[str]) -> Iterator[Any]:
+    has_tokens = any(_is_list(parquet.schema_arrow.field(name).type) for name in names)
+    rows = _ROWS_OF_TOKENS if has_tokens else _ROWS_OF_NUMBERS
+    yield from parquet.iter_batches(rows, columns=list(names), use_threads=False)
+
+
+def _check_types(schema: Any, choice: Choice, label: str) -> None:
+    import pyarrow as pa
+
+    for name in choice.names:
+        if schema.names.count(name) != 1:
+            raise InputError(f"{label} must have one column {printable(name)}, like the file before it")
+        kind = schema.field(name).type
+        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+        if _is_list(kind):
+            fits = may_be_tokens(name) and not pa.types.is_nested(kind.value_type)
+        else:
+            fits = may_be_number(name) and (pa.types.is_integer(kind) or pa.types.is_floating(kind))
+        if not fits:
+            described = " ".join(str(kind).split())[:100]
+            raise InputError(
+                f"{label}: each {printable(name)} must be {expected(name)}, not {described}: "
+                "tokenise the data, or choose another column with --column (column= in Python)"
+            )
+
+
+def _numbers(array: Any, name: str, where: Where) -> Numbers:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    array.validate(full=True)  # Arrow's readers trust a file's offsets, and its kernels would follow them.
+    if pa.types.is_dictionary(array.type):
+        array = array.dictionary_decode()
+    if array.null_count:
+        row = int(array.is_null().to_numpy(zero_copy_only=False).argmax())
+        raise InputError(f"{where(row)}: {printable(name)} is null: filter such samples out")
+    return np.asarray(pc.list_value_length(array) if _is_list(array.type) else array)
+
+
+def _is_list(kind: Any) -> bool:
+    import pyarrow as pa
+
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def _row(path: Path, rows_before: int, row: int) -> str:
+    return f"{file_label(path)}, row {rows_before + row}"

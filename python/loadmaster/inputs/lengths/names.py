@@ -1,0 +1,109 @@
+"""Which columns of a file hold the lengths, and which the counts of a histogram."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+from loadmaster.records.words import nearest, squeeze
+
+LENGTH_NAMES = (
+    *("length", "lengths", "len", "lens"),
+    *("seq_len", "seq_lens", "seq_length", "seq_lengths", "sequence_length", "sequence_lengths"),
+    *("num_tokens", "n_tokens", "token_count", "token_counts", "token_length", "total_tokens", "length_tokens"),
+    *("input_length", "sample_length"),
+)
+TOKEN_NAMES = ("input_ids", "token_ids")
+EITHER_NAMES = ("tokens",)
+COUNT_NAMES = ("count", "counts", "frequency", "freq", "occurrences")
+KNOWN_NAMES = (*LENGTH_NAMES, *TOKEN_NAMES, *EITHER_NAMES, *COUNT_NAMES)
+
+HOW_TO_CHOOSE = "choose one with --column (column= in Python)"
+
+_LENGTHS, _TOKENS, _EITHER, _COUNTS = (
+    frozenset(map(squeeze, names)) for names in (LENGTH_NAMES, TOKEN_NAMES, EITHER_NAMES, COUNT_NAMES)
+)
+_INDEX = re.compile(r"(unnamed\d+|indexlevel\d+|index|idx|id)?")
+_MOST_LISTED = 12
+
+
+class Choice(NamedTuple):
+    """The columns to read. Where several could be the lengths, all are read and must agree."""
+
+    lengths: tuple[str, ...]
+    counts: str | None = None
+    others: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The lengths, then the counts."""
+        return self.lengths if self.counts is None else (*self.lengths, self.counts)
+
+
+UNNAMED = Choice(("length",))
+
+
+def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
+    """The columns among `names` that give lengths: `column`, or those with a usual name, or the only one."""
+    filled = [name for name in names if not _INDEX.fullmatch(squeeze(name))]
+    if column is None:
+        lengths = [name for name in names if squeeze(name) in _LENGTHS | _TOKENS | _EITHER]
+        if not lengths and len(filled) != 1:
+            raise InputError(f"{label} has no column named length or input_ids: {HOW_TO_CHOOSE} from {_listed(names)}")
+        if not lengths and len(names) > 1 and squeeze(filled[0]) in _COUNTS:
+            raise InputError(f"{label} has {shown(filled[0])} but no lengths: name their column length")
+        lengths = lengths or filled
+    else:
+        lengths = [name for name in names if name == column] or [
+            name for name in filled if squeeze(name) == squeeze(column)
+        ]
+        if not lengths:
+            hint = nearest(column, [" ".join(name.split())[:60] for name in filled[:100]]) if filled else "it has none"
+            raise InputError(f"{label} has no column {shown(column)}: {hint}")
+    counts = [name for name in names if squeeze(name) in _COUNTS and name not in lengths]
+    if len(counts) > 1:
+        raise InputError(f"{label} has several columns of counts, {_listed(counts)}: keep one")
+    if len(set(lengths)) < len(lengths):
+        raise InputError(f"{label} has the column {shown(max(lengths, key=lengths.count))} twice")
+    others = tuple(name for name in filled if name not in lengths and name not in counts)
+    return Choice(tuple(lengths), counts[0] if counts else None, others)
+
+
+def unnamed(column: str | None, label: str) -> Choice:
+    """The choice for a file that is nothing but lengths."""
+    if column is not None and squeeze(column) not in _LENGTHS:
+        raise InputError(f"{label} has no named columns, so none is {shown(column)}: leave the column out")
+    return UNNAMED
+
+
+def numbered(column: str | None, width: int) -> int | None:
+    """The index of the column that `column` gives by number, from 1, in a table that has no names."""
+    numbers = [str(number) for number in range(1, min(width, 10**4) + 1)]
+    return numbers.index(column) if column in numbers else None
+
+
+def may_be_tokens(name: str) -> bool:
+    """Whether a list in this column is a sample's tokens. Under `seq_lengths`, say, it is several lengths."""
+    return squeeze(name) not in _LENGTHS | _COUNTS
+
+
+def may_be_number(name: str) -> bool:
+    """Whether a number in this column is a length or a count. Under `input_ids` it is one token."""
+    return squeeze(name) not in _TOKENS
+
+
+def expected(name: str) -> str:
+    """What a value in this column must be, in the words of a message."""
+    if not may_be_number(name):
+        return "a flat list of token ids"
+    return "a whole number or a flat list of token ids" if may_be_tokens(name) else "a whole number"
+
+
+def printable(name: str) -> str:
+    """A column's name as a message gives it."""
+    return name if name.isidentifier() and len(name) <= 60 else shown(name)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(shown, names[:_MOST_LISTED])) + (", ..." if len(names) > _MOST_LISTED else "") or "none"
