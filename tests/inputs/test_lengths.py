@@ -168,6 +168,7 @@ def test_every_form_gives_the_same_lengths(tmp_path, name):
         ("a.parquet", parquet(input_ids=[[1]], labels=[[1, 2]]), "labels", [2]),
         ("a.txt", "1,024", None, [1024]),
         ("a.txt", "128,256,512", None, [128, 256, 512]),
+        ("a.txt", "2.147483647e+09\n1.5e+03\n1.0e+00\n5.10e+01\n", None, [2**31 - 1, 1500, 1, 51]),
         ("a.txt", "2147483647", None, [2**31 - 1]),
         ("a.npy", npy(np.array([[1, 2], [2, 0], [3, 1]], order="F")), None, [1, 1, 3]),
         ("a.csv", f'input_ids,text\n"{[1] * 50_000}",a\n', None, [50_000]),
@@ -187,6 +188,9 @@ WRONG = [
     ("a.txt", "12.345\n3.142\n", "line 1: length must be a whole number"),
     ("a.txt", "5l2\n7\n", "line 1: .*'5l2'"),
     ("a.txt", "NaN\n7\n", "line 1: .*'NaN'"),
+    ("a.txt", "5\n#DIV/0!\n6\n", "line 2: .*'#DIV/0!'"),
+    ("a.txt", "5.0e+00\n5.125000e+02\n", "line 2: length must be a whole number"),
+    ("a.csv", "id\n1\n2\n", "only 'id', and no column named length"),
     ("a.txt", "5\n8k\n", "line 2: .*8000 or 8192"),
     ("a.txt", "5 6 0 7", "item 3: the length is 0"),
     ("a.txt", "1,500 2,300", "thousands or separate numbers"),
@@ -330,7 +334,7 @@ def test_agrees_with_the_csv_module_wherever_blocks_end(tmp_path, small_blocks, 
     ]
     quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     writer = csv.writer(text := io.StringIO(), delimiter=rng.choice(",;\t"), quoting=quoting)
-    spelling = rng.choice(["{}", "{:,}", "{}.0", " {} "])
+    spelling = rng.choice(["{}", "{:,}", "{}.0", " {} ", "{:.18e}"])
     writer.writerows([("text", "length"), *((f"x{words}", spelling.format(length)) for words, length in rows)])
     encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
     assert load(tmp_path, "a.csv", text.getvalue().encode(encoding)).tolist() == [length for _, length in rows]

@@ -44,9 +44,10 @@ class Column:
         values = _digits(grid.characters, starts, ends) if self._takes_numbers else np.full(len(starts), UNREAD)
         rest = np.flatnonzero((values == UNREAD) & wanted)
         self._has_plain_digits |= len(rest) < int(np.count_nonzero(wanted))
-        if len(rest) and self._takes_numbers:
-            values[rest] = _digits(grid.characters, *_undressed(grid.characters, starts[rest], ends[rest]))
-            rest = rest[values[rest] == UNREAD]
+        for read in (_dressed_digits, _scientific):
+            if len(rest) and self._takes_numbers:
+                values[rest] = read(grid.characters, starts[rest], ends[rest])
+                rest = rest[values[rest] == UNREAD]
         if len(rest):
             cells = list(map(grid.text.__getitem__, map(slice, starts[rest].tolist(), ends[rest].tolist())))
             values[rest] = self._spelled(cells)
@@ -112,8 +113,8 @@ def _digits(characters: NDArray[np.uint8], starts: Offsets, ends: Offsets) -> ND
     return values
 
 
-def _undressed(characters: NDArray[np.uint8], starts: Offsets, ends: Offsets) -> tuple[Offsets, Offsets]:
-    """Without what programs put around every number: spaces, quotes, and the `.0` of a float."""
+def _dressed_digits(characters: NDArray[np.uint8], starts: Offsets, ends: Offsets) -> NDArray[np.int64]:
+    """Digits inside what programs put around every number: spaces, quotes, and the `.0` of a float."""
     for _ in range(_MOST_DIGITS):
         leading = _PADDING_BYTES[characters[starts]] & (starts < ends)
         starts = starts + leading
@@ -122,7 +123,24 @@ def _undressed(characters: NDArray[np.uint8], starts: Offsets, ends: Offsets) ->
         if not (leading.any() or trailing.any()):
             break
     is_float = (characters[ends - 1] == ord("0")) & (characters.take(ends - 2, mode="clip") == ord("."))
-    return starts, ends - 2 * is_float
+    return _digits(characters, starts, ends - 2 * is_float)
+
+
+def _scientific(characters: NDArray[np.uint8], starts: Offsets, ends: Offsets) -> NDArray[np.int64]:
+    """Whole numbers as `numpy.savetxt` writes them unless told otherwise: `5.120000000000000000e+02`."""
+    fits = characters.take(starts + 1, mode="clip") == ord(".")
+    for back, character in zip((4, 3, 2), b"e+0", strict=True):
+        fits &= characters.take(ends - back, mode="clip") == character
+    if not fits.any():
+        return np.full(len(starts), UNREAD)
+    lead, power = _digits(characters, starts, starts + 1), _digits(characters, ends - 1, ends)
+    fits &= (lead >= 0) & (power >= 0) & (starts + 2 + power <= ends - 4)
+    lead, power = lead * fits, power * fits
+    point = starts + 2 + power
+    rest = np.where(power > 0, _digits(characters, starts + 2, point), 0)
+    not_zeros = np.cumsum(characters != ord("0"), dtype=np.int32)
+    fits &= (rest >= 0) & (not_zeros.take(point - 1, mode="clip") == not_zeros.take(ends - 5, mode="clip"))
+    return np.where(fits, lead * 10**power + rest, UNREAD)
 
 
 def _tokens_in(cell: bytes) -> int:

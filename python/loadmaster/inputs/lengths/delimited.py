@@ -20,8 +20,8 @@ from loadmaster.records.units import shown
 _MOST_SUMMARY_ROWS = 8
 _EXTRA_SPACES = re.compile(rb"(?m)^ +| +$| +(?= )")
 _TO_LINES = bytes.maketrans(PADDING.encode(), b"\n" * len(PADDING))
-_COMMA_IN_A_NUMBER = re.compile(rb"\d{1,3},\d{3}\b")
-_LEADING_ZERO = re.compile(rb"[, ]0\d\d\b")
+_COMMA_IN_A_NUMBER = re.compile(rb",(?<=\d,)\d{3}\b")
+_LEADING_ZERO = re.compile(rb"0(?<=[, ]0)\d\d\b")
 
 
 def read_delimited(blocks: Iterator[Block], column: str | None, label: str) -> NDArray[np.int32]:

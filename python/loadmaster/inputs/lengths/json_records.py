@@ -16,7 +16,7 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import parse_count, shown
 
-_Tokens = list[int | str]
+_TOKENS = msgspec.json.Decoder(list[int | str])
 
 
 class Batch(NamedTuple):
@@ -81,7 +81,8 @@ class _Form:
             columns = {}
             for index, (name, holds_tokens) in enumerate(self._holds_tokens.items()):
                 values = map(operator.attrgetter(f"field{index}"), records) if self._is_object else records
-                columns[name] = np.fromiter(map(len, values) if holds_tokens else values, np.float64, len(records))
+                sizes = map(_count_tokens, values) if holds_tokens else values
+                columns[name] = np.fromiter(sizes, np.float64, len(records))
         except (msgspec.DecodeError, OverflowError, RecursionError):
             return None
         return columns
@@ -111,7 +112,7 @@ class _Form:
         ]
 
     def _make_decoder(self) -> msgspec.json.Decoder[Any] | None:
-        kinds: list[Any] = [_Tokens if tokens else float for tokens in self._holds_tokens.values()]
+        kinds: list[Any] = [msgspec.Raw if tokens else float for tokens in self._holds_tokens.values()]
         if not self._is_object:
             return msgspec.json.Decoder(kinds[0])
         keys = {f"field{index}": name for index, name in enumerate(self._holds_tokens)}
@@ -122,6 +123,13 @@ class _Form:
             return msgspec.json.Decoder(msgspec.defstruct("Sample", fields, rename=keys, gc=False))
         except ValueError:  # msgspec takes no key that needs an escape.
             return None
+
+
+def _count_tokens(text: msgspec.Raw) -> int:
+    """Counts the commas in a flat list of integers, which takes half as long as making the integers."""
+    marks = bytes(text).translate(None, b"0123456789- \n")
+    commas = len(marks) - 2
+    return commas + 1 if commas > 0 and marks == b"[" + b"," * commas + b"]" else len(_TOKENS.decode(text))
 
 
 def _means_tokens(name: str, value: object) -> bool:

@@ -4,7 +4,7 @@ import csv
 import re
 from typing import NamedTuple
 
-from loadmaster.inputs.lengths.names import KNOWN_NAMES, UNNAMED, Choice, choose, numbered, unnamed
+from loadmaster.inputs.lengths.names import KNOWN_NAMES, UNNAMED, Choice, choose, is_index, numbered, unnamed
 from loadmaster.inputs.reading.blocks import Block
 from loadmaster.inputs.reading.tables import LINES_SEARCHED_FOR_HEADER, Header, find_header, trimmed
 from loadmaster.records.errors import InputError
@@ -53,6 +53,8 @@ def find_layout(first: Block, column: str | None, label: str) -> Layout:
                 f"{label} has no numbers and no column named length or input_ids: "
                 f"it starts with {shown(next(filter(str.strip, lines), ''))}"
             )
+        if start and squeeze(lines[start - 1]) and is_index(lines[start - 1]):
+            raise InputError(f"{label} has only {shown(lines[start - 1])}, and no column named length or input_ids")
     rows = [line.strip(PADDING) for line in lines[start:] if _is_numbers(line)]
     single = Header(header.names if is_known else ["length"], start, NO_DELIMITER)
     if not rows or any(map(_is_one_number, rows)):

@@ -46,7 +46,7 @@ UNNAMED = Choice(("length",))
 
 def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
     """The columns among `names` that give lengths: `column`, or those with a usual name, or the only one."""
-    filled = [name for name in names if not _INDEX.fullmatch(squeeze(name))]
+    filled = [name for name in names if not is_index(name)]
     if column is None:
         lengths = [name for name in names if squeeze(name) in _LENGTHS | _TOKENS | _EITHER]
         if not lengths and len(filled) != 1:
@@ -81,6 +81,11 @@ def numbered(column: str | None, width: int) -> int | None:
     """The index of the column that `column` gives by number, from 1, in a table that has no names."""
     numbers = [str(number) for number in range(1, min(width, 10**4) + 1)]
     return numbers.index(column) if column in numbers else None
+
+
+def is_index(name: str) -> bool:
+    """Whether a column numbers the rows, as the one that pandas adds does."""
+    return bool(_INDEX.fullmatch(squeeze(name)))
 
 
 def may_be_tokens(name: str) -> bool:

@@ -18,6 +18,7 @@ from loadmaster.records.words import fold
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 LINES_SEARCHED_FOR_HEADER = 100
+_SPREADSHEET_ERROR = re.compile(r"#([A-Z/0]+[!?]|N/A)")
 SUMMARY_LABEL = re.compile(r"((grand )?totals?|sum|average):?", re.IGNORECASE)
 
 
@@ -108,7 +109,7 @@ def _body(text: str, header: Header, label: str) -> Iterator[tuple[int, list[str
 def is_data(cells: list[str], header: Header) -> bool:
     """False for a blank row, a comment, and the header as joined files repeat it. A row too wide is an error."""
     is_comment = bool(cells) and cells[0].startswith("#") and (len(cells) == 1 or cells[0].startswith("# "))
-    if not cells or is_comment or cells == header.names:
+    if not cells or (is_comment and not _SPREADSHEET_ERROR.fullmatch(cells[0])) or cells == header.names:
         return False
     if len(cells) > len(header.names):
         raise InputError(
