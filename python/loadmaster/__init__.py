@@ -4,7 +4,17 @@ Only the names exported here are public. Deeper modules are private and may chan
 """
 
 from loadmaster._core import __version__
+from loadmaster.batches.balancing import Balance, balance, split_work
+from loadmaster.batches.collator import PackedCollator
+from loadmaster.batches.cost_model import CostModel
+from loadmaster.batches.epochs import EpochPlan
+from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
+from loadmaster.batches.packing import Packing, pack
+from loadmaster.batches.plan import BatchPlan
+from loadmaster.batches.planner import BatchPlanner
+from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.inputs.cluster import Cluster
+from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.model import Model
 from loadmaster.plans import load_plan
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
@@ -15,19 +25,34 @@ from loadmaster.training.planner import estimate_training, plan_training
 from loadmaster.training.predictions import Predictions, predict_runs
 
 __all__ = [
+    "Balance",
+    "BatchPlan",
+    "BatchPlanner",
     "Cluster",
+    "CostModel",
+    "EpochPlan",
     "InfeasibleError",
     "InputError",
     "Layout",
     "LoadmasterError",
     "LoadmasterWarning",
+    "MicroBatches",
     "Model",
+    "PackedBatchSampler",
+    "PackedCollator",
+    "Packing",
     "Predictions",
     "TrainingEstimate",
     "TrainingPlan",
     "__version__",
+    "balance",
+    "count_micro_batches",
     "estimate_training",
+    "load_lengths",
     "load_plan",
+    "micro_batches",
+    "pack",
     "plan_training",
     "predict_runs",
+    "split_work",
 ]

@@ -23,7 +23,7 @@ def whole_numbers(values: object, what: str) -> Counts:
     if array.dtype.kind == "f" or array.dtype == np.uint64:
         _refuse_any(array, abs(array) >= np.float64(2**62), what, f"from 0 to {limits.SAMPLE_TOKENS:,}")
     narrow = np.can_cast(array.dtype, np.int32)
-    return np.require(array, np.int32 if narrow else np.int64, "CA")
+    return np.require(array, np.int32 if narrow else np.int64, ("C", "A"))
 
 
 def counts(values: object, what: str, *, least: int = 1, most: int = limits.SAMPLE_TOKENS) -> Counts:
@@ -37,7 +37,7 @@ def counts(values: object, what: str, *, least: int = 1, most: int = limits.SAMP
 def amounts(values: object, what: str) -> Amounts:
     """Finite numbers that are not negative."""
     array = _numbers(values, what)
-    wide = np.require(array, np.float64, "CA")
+    wide = np.require(array, np.float64, ("C", "A"))
     if len(wide) and not 0 <= wide.min() <= wide.max() <= limits.COST:
         _refuse_any(array, ~((wide >= 0) & (wide <= limits.COST)), what, f"a number from 0 to {limits.COST:g}")
     return wide
@@ -53,8 +53,8 @@ def as_array(values: object, what: str) -> NDArray[Any]:
     """A one-dimensional array of any type, with no copy where the source allows that."""
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping | Set):
         raise InputError(f"{what} must be a list, an array, a tensor or a column, not {shown(values)}")
-    if np.ma.is_masked(values):
-        raise InputError(f"{what}[{np.argmax(np.ma.getmaskarray(values))}] is masked: every sample needs a value")
+    if hasattr(values, "filled") and np.any(mask := getattr(values, "mask", False)):
+        raise InputError(f"{what}[{np.argmax(mask)}] is masked: every sample needs a value")
     try:
         array = np.asarray(_on_the_host(values))
     except (ValueError, TypeError, RuntimeError):
@@ -84,7 +84,7 @@ def _numbers(values: object, what: str) -> NDArray[Any]:
     for index, value in enumerate(items):
         if isinstance(value, bool | np.bool_) or not isinstance(value, numbers.Real):
             raise InputError(f"{what}[{index}] must be a number, not {shown(value)}")
-        if abs(value) > limits.COST:
+        if isinstance(value, int) and abs(value) > limits.COST:
             raise InputError(f"{what}[{index}] is too large: {shown(value)}")
     return array.astype(np.float64)
 

@@ -26,3 +26,8 @@ BINS = 2**24
 """Bins that are balanced in one call."""
 COST = 1e150
 """Any number of costs up to this can be summed, and the sums multiplied."""
+BUDGETS = 64
+PADDED_TOKENS = 2**22
+"""Tokens in a row with a padding cost, which is worked out for every amount of padding."""
+UNITS = 2**48
+SPEEDS = (1e-50, 1e50)

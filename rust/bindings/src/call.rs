@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use loadmaster_core::cancel::Cancel;
+use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,6 +14,23 @@ pyo3::import_exception!(loadmaster.records.errors, LoadmasterError);
 
 /// How often the calling thread looks for Ctrl-C.
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
+
+/// Work on fewer samples than this takes well under a second.
+pub const FEW_SAMPLES: usize = 100_000;
+
+/// A new array.
+pub type Array<'py, T> = Bound<'py, PyArray1<T>>;
+/// A borrowed array.
+pub type Borrowed<'py, T> = PyReadonlyArray1<'py, T>;
+
+/// Indices and sizes are unsigned in the core and signed in NumPy, and below 2^31 in both.
+pub fn signed(py: Python<'_>, values: Vec<u32>) -> Array<'_, i32> {
+    PyArray1::from_vec(py, values.into_iter().map(u32::cast_signed).collect())
+}
+
+pub fn unsigned<'a>(array: &'a Borrowed<'_, i32>) -> PyResult<&'a [u32]> {
+    Ok(bytemuck::cast_slice(array.as_slice()?))
+}
 
 pub fn input_error(cause: impl std::fmt::Display) -> PyErr {
     InputError::new_err(cause.to_string())
@@ -24,6 +42,11 @@ pub fn decode<T: DeserializeOwned>(json: &[u8]) -> PyResult<T> {
 
 pub fn encode(value: &impl Serialize) -> PyResult<Vec<u8>> {
     serde_json::to_vec(value).map_err(|cause| LoadmasterError::new_err(cause.to_string()))
+}
+
+/// As [`interruptible`], except that `brief` work is spared the thread, which could take longer to start.
+pub fn detached<T: Send>(py: Python<'_>, brief: bool, work: impl FnOnce(&Cancel) -> T + Send) -> PyResult<T> {
+    if brief { Ok(py.detach(|| work(&Cancel::default()))) } else { interruptible(py, work) }
 }
 
 /// Runs `work` without the GIL, and stops it when a signal handler raises.

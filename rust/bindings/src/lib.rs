@@ -1,8 +1,13 @@
 //! `loadmaster._core`: converts, releases the GIL, calls the core and maps its errors.
 //!
-//! Descriptions and results cross as JSON, which both sides turn into typed records.
+//! Descriptions and results cross as JSON, which both sides turn into typed records. Whatever has an
+//! entry for each sample crosses as a NumPy array, which is borrowed.
 
+#![expect(clippy::needless_pass_by_value, reason = "PyO3 hands borrowed arrays over by value")]
+
+mod batches;
 mod call;
+mod partition;
 mod training;
 
 use pyo3::prelude::*;
@@ -20,7 +25,14 @@ mod _core {
     #[expect(non_upper_case_globals, reason = "Python's name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
+    use super::batches::{
+        audit_bins, fewest_bins, model_cost, plan_epoch, regroup, sample_costs, score_loads, slot_loads,
+        unbalanced_bins,
+    };
+    #[pymodule_export]
     use super::count_parameters;
+    #[pymodule_export]
+    use super::partition::{balance, group, pack, split_work};
     #[pymodule_export]
     use super::training::{estimate_training, fit_constants, plan_training, predict_runs};
 }

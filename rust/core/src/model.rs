@@ -140,6 +140,12 @@ pub fn mlp_matrices(hidden: u64, width: u64, gated: bool) -> [Matrix; 2] {
     ]
 }
 
+/// The mean number of keys that a query attends to, in a row of `row_len` tokens.
+pub fn keys_seen(window: Option<u64>, row_len: f64, causal: bool) -> f64 {
+    let window = window.map_or(row_len, |window| row_len.min(window as f64));
+    if causal { window - window * window / (2.0 * row_len) } else { window }
+}
+
 impl Attention {
     fn matrices(&self, hidden: u64) -> [Matrix; 5] {
         let matrix = |rows, columns, split| Matrix { rows, columns, split };
@@ -163,6 +169,11 @@ impl Attention {
             matrix(kv_rank, self.heads * (self.head_dim - rope_dim + self.value_dim), Split::Columns),
             output,
         ]
+    }
+
+    /// Multiply-adds for one query and one key: the score, and the weighted value.
+    pub fn multiplies_per_pair(&self) -> u64 {
+        self.heads * (self.head_dim + self.value_dim)
     }
 
     /// The matrices that widen the latents into queries, keys and values.
@@ -193,6 +204,11 @@ impl Layer {
     pub fn routed_weights(&self, hidden: u64) -> u64 {
         let Some(experts) = self.experts else { return 0 };
         experts.top_k * mlp_matrices(hidden, experts.width, self.gated).map(Matrix::size).iter().sum::<u64>()
+    }
+
+    /// Multiply-adds for one token in the matrices that it passes.
+    pub fn multiplies_per_token(&self, hidden: u64) -> u64 {
+        self.matrices(hidden).map(Matrix::size).sum::<u64>() + self.routed_weights(hidden)
     }
 
     /// All parameters, and those that one token uses.

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::cost::part::Parts;
 use super::cost::replicas::Replicas;
-use super::cost::slice::keys_seen;
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Layout};
@@ -13,7 +12,7 @@ use super::placement::{GivenCounts, Placement};
 use super::refusal::Illegal;
 use super::request::Request;
 use super::stages::{Stages, Time};
-use crate::model::{Layer, Matrix};
+use crate::model::{Layer, keys_seen};
 
 const HOUR_S: f64 = 3600.0;
 
@@ -152,9 +151,8 @@ fn model_flops_per_token(job: &Job) -> f64 {
     let (model, seq_len) = (&job.model, job.seq_len as f64);
     let multiplies = |layer: &Layer, hidden: u64, row_len: f64, causal: bool| {
         let attention = &layer.attention;
-        let widths = attention.heads * (attention.head_dim + attention.value_dim);
-        (layer.matrices(hidden).map(Matrix::size).sum::<u64>() + layer.routed_weights(hidden)) as f64
-            + widths as f64 * keys_seen(attention, row_len, causal)
+        layer.multiplies_per_token(hidden) as f64
+            + attention.multiplies_per_pair() as f64 * keys_seen(attention.window, row_len, causal)
     };
     let text = |layer: &Layer| multiplies(layer, model.hidden, seq_len, true);
     let head = (model.vocab * model.hidden) as f64;

@@ -1,14 +1,8 @@
 //! Small jobs for tests.
 
-use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
 
 use super::job::Job;
-
-/// The same cases on every run, and no files left behind.
-pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..Config::default() }
-}
 
 /// Twelve layers of width 1,024 on H100s, under rules that allow nearly everything. With `sparse`, all
 /// but the first two layers have eight experts.

@@ -134,12 +134,6 @@ impl<'a> Slice<'a> {
     }
 }
 
-/// The mean number of keys that a query attends to, in a row of `row_len` tokens.
-pub fn keys_seen(attention: &Attention, row_len: f64, causal: bool) -> f64 {
-    let window = attention.window.map_or(row_len, |window| row_len.min(window as f64));
-    if causal { window - window * window / (2.0 * row_len) } else { window }
-}
-
 /// The norms of a layer that can be recomputed by themselves. Transformer Engine fuses the others into the
 /// matrix product that follows.
 pub fn separate_norms(layer: &Layer) -> f64 {

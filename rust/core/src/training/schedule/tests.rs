@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use proptest::prelude::*;
 
 use super::*;
-use crate::training::fixtures::seeded;
+use crate::random::tests::seeded;
 
 fn pipeline(pp: u64, vpp: u64, micro_batches: u64, schedule: Schedule) -> Pipeline {
     Pipeline::new(&Degrees { pp, vpp, schedule, ..Degrees::SINGLE }, micro_batches)

@@ -6,8 +6,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::model::VisionTower;
+use crate::random::tests::seeded;
 use crate::training::estimate::Priced;
-use crate::training::fixtures::{job, seeded};
+use crate::training::fixtures::job;
 use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
 use crate::training::request::Request;
 use crate::training::rules::{LeastMicroBatches, Rounds};

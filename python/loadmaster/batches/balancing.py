@@ -1,0 +1,146 @@
+"""Samples, or whole units of work, over ranks, so that the last one finishes as early as possible."""
+
+import numbers
+from typing import ClassVar
+
+import numpy as np
+
+from loadmaster import _core
+from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, numbers_below
+from loadmaster.batches.bins import Regrouping
+from loadmaster.batches.samples import Numbers
+from loadmaster.batches.summary import against_bound
+from loadmaster.inputs import arrays
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_count
+from loadmaster.records.words import parse_flag
+
+
+class Balance(ArrayPlan, Regrouping, frozen=True, kw_only=True):
+    """The rank of each sample, and how near the slowest rank is to the best that is possible."""
+
+    KIND: ClassVar[str] = "balance"
+
+    makespan: float
+    """When the last rank finishes: its load, over its speed if speeds were given."""
+    lower_bound: float
+    """No assignment under the same rules has a smaller makespan."""
+    baseline_makespan: float
+    """That of equal slices of the samples in their order."""
+    equal_counts: bool
+    speeds: tuple[float, ...] | None
+    version: str
+    """The loadmaster that made it."""
+    loads: Floats
+    """The summed cost of each rank."""
+    rank_of: Int32s
+
+    @property
+    def optimal(self) -> bool:
+        """Whether it is proved that no assignment is better."""
+        return self.makespan <= self.lower_bound
+
+    @property
+    def gap(self) -> float:
+        """How far the makespan is above the bound, as a share of it."""
+        return self.makespan / self.lower_bound - 1 if self.lower_bound else 0.0
+
+    def _groups(self) -> tuple[Int32s, Floats]:
+        return self.rank_of, self.loads
+
+    def _is_whole(self) -> bool:
+        return self.loads.ndim == 1 and numbers_below(self.rank_of, len(self.loads))
+
+    def __repr__(self) -> str:
+        return f"<Balance {len(self.rank_of):,} samples on {len(self.loads):,} ranks, {self.gap:.4%} over the bound>"
+
+    def __str__(self) -> str:
+        scores = {"equal slices": self.baseline_makespan, "balanced": self.makespan}
+        heading = f"{len(self.rank_of):,} samples on {len(self.loads):,} ranks"
+        return f"{heading}\n\n{against_bound('makespan', scores, self.lower_bound)}"
+
+
+def balance(
+    costs: Numbers,
+    ranks: int,
+    *,
+    equal_counts: bool = False,
+    speeds: Numbers | None = None,
+    groups: int | Numbers | None = None,
+) -> Balance:
+    """Shares samples over ranks with no cap on tokens. It is never worse than LPT.
+
+    Args:
+        costs: The work of each sample, such as its tokens or what a `CostModel` gives.
+        ranks: How many ranks there are. Each gets a sample, unless there are too few, or it is too slow to be of use.
+        equal_counts: Whether the ranks' numbers of samples (or of groups) may differ only by one.
+        speeds: The relative speed of each rank.
+        groups: Samples that stay together: a label for each sample, or a number of neighbours.
+    """
+    amounts = arrays.amounts(costs, "costs")
+    ranks = parse_count(ranks, "ranks", most=limits.RANKS)
+    equal_counts = parse_flag(equal_counts, "equal_counts")
+    rates = np.empty(0) if speeds is None else _speeds(speeds, idle=False)
+    if speeds is not None and len(rates) != ranks:
+        raise InputError(f"speeds must have one entry for each of the {ranks:,} ranks, not {len(rates):,}")
+
+    if groups is None:
+        rank_of, loads, lower_bound = _core.balance(amounts, ranks, equal_counts, rates)
+    else:
+        group_of = _group_of(groups, len(amounts), equal_counts)
+        amounts = np.bincount(group_of, amounts).astype(np.float64)
+        rank_of, loads, lower_bound = _core.balance(amounts, ranks, equal_counts, rates)
+        rank_of = rank_of[group_of]
+    ends = np.concatenate([[0], amounts.cumsum()])[np.arange(ranks + 1) * len(amounts) // ranks]
+    divisors = 1 if speeds is None else rates
+    return Balance(
+        makespan=float((loads / divisors).max()),
+        lower_bound=lower_bound,
+        baseline_makespan=float((np.diff(ends) / divisors).max()),
+        equal_counts=equal_counts,
+        speeds=None if speeds is None else tuple(rates.tolist()),
+        version=_core.__version__,
+        loads=loads,
+        rank_of=rank_of,
+    )
+
+
+def split_work(units: int, speeds: Numbers) -> tuple[int, ...]:
+    """The whole units of equal work that each worker takes, so that the last finishes as early as possible.
+
+    The answer is optimal. A worker may get none: one of speed 0, or one so slow that it would only hold others up.
+    """
+    units = parse_count(units, "units", least=0, most=limits.UNITS)
+    rates = _speeds(speeds, idle=True)
+    if not rates.any():
+        raise InputError("speeds must have at least one worker whose speed is above 0")
+    return tuple(_core.split_work(units, rates))
+
+
+def _speeds(speeds: Numbers, *, idle: bool) -> Floats:
+    rates = arrays.amounts(speeds, "speeds")
+    least, most = limits.SPEEDS
+    if (wrong := (rates > most) | ((rates < least) & ~(idle & (rates == 0)))).any():
+        raise InputError(f"speeds[{wrong.argmax()}] must be from {least:g} to {most:g}, not {rates[wrong.argmax()]:g}")
+    return rates
+
+
+def _group_of(groups: object, samples: int, equal_counts: bool) -> Int32s:
+    """Groups are numbered as they first appear, so that the plan does not depend on how they are named."""
+    if isinstance(groups, numbers.Number):
+        size = parse_count(groups, "groups", most=limits.SAMPLES)
+        if samples % size:
+            raise InputError(f"groups is {size:,}, which does not divide the {samples:,} samples")
+        return np.arange(samples, dtype=np.int32) // size
+    labels = arrays.as_array(groups, "groups")
+    arrays.one_each(labels, "groups", samples)
+    try:
+        _, first, label_of, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
+    except TypeError:
+        raise InputError("groups must be labels of one kind, such as all numbers or all text") from None
+    if equal_counts and samples and sizes.min() != sizes.max():
+        raise InputError(
+            f"equal_counts needs groups of one size, but they have {sizes.min():,} to {sizes.max():,} samples"
+        )
+    return first.argsort().argsort().astype(np.int32)[label_of]

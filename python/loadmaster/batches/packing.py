@@ -1,0 +1,221 @@
+"""Samples into as few rows as possible."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar, Literal, get_args
+
+import msgspec
+import numpy as np
+
+from loadmaster import _core
+from loadmaster.batches import samples as checks
+from loadmaster.batches.array_plan import ArrayPlan, Int32s, Int64s, numbers_below, read_only
+from loadmaster.batches.bins import Bins
+from loadmaster.batches.samples import Caps, Numbers
+from loadmaster.inputs import arrays
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.record import Record
+from loadmaster.records.text import table
+from loadmaster.records.units import parse_count
+from loadmaster.records.words import parse_choice
+
+Effort = Literal["default", "thorough"]
+Oversize = Literal["error", "alone", "drop", "truncate", "split"]
+
+_FATES = {"alone": "left alone in a row", "drop": "dropped", "truncate": "truncated", "split": "split"}
+
+
+class Packing(ArrayPlan, frozen=True, kw_only=True):
+    """The row of each sample, how good that is, and the rules that it keeps to."""
+
+    KIND: ClassVar[str] = "packing"
+    COLUMNS: ClassVar[dict[str, int]] = {"histogram": 2, "fills": 2, "pieces": 3}
+
+    num_bins: int
+    lower_bound: int
+    """No packing under the same rules has fewer rows."""
+    efficiency: float
+    """The share of the rows' room that real tokens take."""
+    samples: int
+    tokens: int
+    """The tokens that are in rows."""
+    oversized: int
+    """The samples that were too long for a row."""
+    tokens_lost: int
+    """By dropping or truncating those."""
+    capacity: int
+    multiple: int
+    max_samples: int | None
+    oversize: Oversize
+    budgets: Caps
+    effort: Effort
+    version: str
+    """The loadmaster that made it."""
+    histogram: Int64s
+    """Each length that was given, rising, with its count."""
+    fills: Int64s
+    """`bin_tokens` in brief: each value, with the number of rows in a run that have it."""
+    pieces: Int64s
+    """The sample, start and stop of each piece after a split sample's first. Piece `j` has index `samples + j`."""
+    bin_of: Int32s
+    """The row of each sample, or -1 if it was dropped; and then that of each of `pieces`."""
+
+    @property
+    def optimal(self) -> bool:
+        """Whether it is proved that no packing has fewer rows."""
+        return self.num_bins == self.lower_bound
+
+    @property
+    def gap(self) -> float:
+        """How far the rows are above the bound, as a share of it."""
+        return self.num_bins / self.lower_bound - 1 if self.lower_bound else 0.0
+
+    @property
+    def longest(self) -> int:
+        """The longest sample that fits in a row once it is rounded up to `multiple`."""
+        return self.capacity - self.capacity % self.multiple
+
+    @cached_property
+    def bins(self) -> Bins:
+        """The indices in each row. Rows come by their longest sample, so shuffle them before training."""
+        return Bins.of(self.bin_of, self.num_bins)
+
+    @cached_property
+    def bin_tokens(self) -> Int64s:
+        """The room taken in each row, rounding included. An oversize sample counts as a full row."""
+        return read_only(np.repeat(self.fills[:, 0], self.fills[:, 1]))
+
+    def _is_whole(self) -> bool:
+        return (
+            1 <= self.multiple <= self.capacity <= limits.SAMPLE_TOKENS
+            and numbers_below(self.bin_of, self.num_bins, least=-1)
+            and all((table >= 0).all() for table in (self.histogram, self.fills, self.pieces))
+            and self.lower_bound <= self.num_bins == sum(self.fills[:, 1].tolist()) <= len(self.bin_of)
+            and self.samples == sum(self.histogram[:, 1].tolist()) == len(self.bin_of) - len(self.pieces)
+        )
+
+    def __repr__(self) -> str:
+        return f"<Packing {self.samples:,} samples in {self.num_bins:,} rows of {self.capacity:,}, {self._quality()}>"
+
+    def _quality(self) -> str:
+        return "optimal" if self.optimal else f"at most {self.num_bins - self.lower_bound:,} over the optimum"
+
+    def __str__(self) -> str:
+        if not self.samples:
+            return "No samples, and so no rows."
+        shortest, longest = self.histogram[[0, -1], 0]
+        lines = [f"{self.samples:,} samples of {shortest:,} to {longest:,} tokens, in rows of {self.capacity:,}"]
+        if self.oversized:
+            lines.append(f"{self.oversized:,} too long and {_FATES[self.oversize]}: {self.tokens_lost:,} tokens lost")
+        if self.num_bins:
+            padded = int(np.count_nonzero(self.bin_of >= 0))
+            counts = {"one sample a row": padded, "packed": self.num_bins, "lower bound": self.lower_bound}
+            room = self.tokens / self.efficiency if self.efficiency else np.inf
+            rows = [
+                [name, f"{count:,}", f"{self.tokens / max(room + (count - self.num_bins) * self.capacity, 1):.2%}"]
+                for name, count in counts.items()
+            ]
+            hint = "" if self.optimal or self.effort == "thorough" else "; thorough effort may use fewer rows"
+            lines += [
+                "",
+                table([["", "rows", "efficiency"], *rows], left=[0]),
+                f"The packing is {self._quality()}{hint}.",
+            ]
+        return "\n".join(lines)
+
+
+class Rules(Record, frozen=True):
+    """What a row may hold."""
+
+    capacity: int
+    multiple: int
+    max_samples: int | None
+    oversize: Oversize
+    budgets: Caps
+
+    @classmethod
+    def checked(
+        cls, capacity: object, name: str, *, max_samples: object, multiple: object, oversize: object, budgets: object
+    ) -> "Rules":
+        """`name` is the caller's word for the capacity."""
+        tokens = parse_count(capacity, name, most=limits.SAMPLE_TOKENS)
+        return cls(
+            capacity=tokens,
+            multiple=parse_count(multiple, "multiple", most=tokens),
+            max_samples=None if max_samples is None else parse_count(max_samples, "max_samples", most=limits.SAMPLES),
+            oversize=parse_choice(oversize, "oversize", get_args(Oversize)),
+            budgets=checks.checked_caps(budgets),
+        )
+
+    @property
+    def longest(self) -> int:
+        return self.capacity - self.capacity % self.multiple
+
+    def refuse_oversize(self, lengths: Int32s) -> None:
+        """Raises if a sample is too long and the policy is to."""
+        if self.oversize == "error":
+            rounded = f" once rounded up to a multiple of {self.multiple:,}" if self.longest < self.capacity else ""
+            remedy = "set oversize to 'alone', 'drop', 'truncate' or 'split', or use longer rows"
+            checks.refuse_oversize(lengths, self.longest, f"a row of {self.capacity:,}{rounded}", remedy)
+
+
+def pack(
+    lengths: Numbers,
+    capacity: int,
+    *,
+    effort: Effort = "default",
+    max_samples: int | None = None,
+    multiple: int = 1,
+    oversize: Oversize = "error",
+    budgets: Mapping[str, float] | None = None,
+    footprints: Mapping[str, Numbers] | None = None,
+) -> Packing:
+    """Puts samples into as few rows of `capacity` tokens as it can: never more than best-fit decreasing.
+
+    Args:
+        lengths: The tokens of each sample, at least 1.
+        capacity: The tokens in a row.
+        effort: "thorough" goes on toward the optimum, for up to a few seconds.
+        max_samples: The most samples in a row.
+        multiple: Each sample is first rounded up to a multiple of this. Context parallelism needs `2 * cp`.
+        oversize: What becomes of a sample that is longer than a row.
+        budgets: Further caps on each row, such as `{"patches": 4096}`.
+        footprints: For each budget's name, what each sample takes of it.
+    """
+    rules = Rules.checked(
+        capacity, "capacity", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
+    )
+    effort = parse_choice(effort, "effort", get_args(Effort))
+    borrowed = arrays.whole_numbers(checks.loaded(lengths), "lengths")
+    return pack_checked(borrowed, rules, checks.checked_budgets(rules.budgets, footprints, len(borrowed)), effort)
+
+
+def pack_checked(lengths: arrays.Counts, rules: Rules, budgets: checks.Budgets, effort: Effort) -> Packing:
+    """`pack`, for arguments that are checked already, except for the range of the lengths."""
+    settings = msgspec.structs.asdict(rules)
+    core_rules = settings | {"max_samples": rules.max_samples or limits.SAMPLES}
+    bin_of = np.empty(len(lengths), np.int32)
+    try:
+        found = _core.pack(lengths, msgspec.json.encode((core_rules, effort)), budgets, bin_of)
+    except InputError:
+        # The core notices a wrong length at no cost. Finding it again is left until now, to spare good input a pass.
+        rules.refuse_oversize(checks.checked_lengths(lengths))
+        raise
+    if len(further := found.pop("bin_of_piece")):
+        bin_of = np.concatenate([bin_of, further])
+    figures = _figures(found["histogram"].reshape(-1, 2), found["num_bins"], rules)
+    return Packing(
+        **found, **figures, **settings, samples=len(lengths), effort=effort, version=_core.__version__, bin_of=bin_of
+    )
+
+
+def _figures(histogram: Int64s, rows: int, rules: Rules) -> dict[str, Any]:
+    lengths, counts = histogram.T
+    too_long = slice(lengths.searchsorted(rules.longest, "right"), None)
+    oversized, whole = int(counts[too_long].sum()), int(lengths[too_long] @ counts[too_long])
+    lost = {"drop": whole, "truncate": whole - oversized * rules.longest}.get(rules.oversize, 0)
+    tokens, room = int(lengths @ counts) - lost, rows * rules.capacity
+    if rules.oversize == "alone":  # Such a row is as long as its sample.
+        room += int(np.maximum(lengths[too_long] - rules.capacity, 0) @ counts[too_long])
+    return {"tokens": tokens, "tokens_lost": lost, "oversized": oversized, "efficiency": tokens / room if room else 1.0}

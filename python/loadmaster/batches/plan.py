@@ -1,0 +1,145 @@
+"""The bins of one step, or of a window of several, and the decision to use them."""
+
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below, read_only
+from loadmaster.batches.bins import Bins
+from loadmaster.batches.pricing import PARTS
+from loadmaster.batches.samples import Caps
+from loadmaster.batches.summary import against_bound
+from loadmaster.records.text import table
+
+
+class Round(NamedTuple):
+    """What the ranks run together."""
+
+    step: int
+    bins: list[list[list[int]]]
+    """For each rank, the samples of each of its bins."""
+    loads: Floats
+
+
+class BatchPlan(ArrayPlan, frozen=True, kw_only=True):
+    """Bins are numbered by round, then by rank, then within the rank."""
+
+    KIND: ClassVar[str] = "batches"
+
+    accepted: bool
+    """Whether the candidate is in force. If not, this is the reference, untouched."""
+    gain: float
+    """The share of the reference's score that the candidate saves."""
+    min_gain: float
+    score: float
+    """That of the layout in force. Lower is better, and a window has the sum over its rounds."""
+    candidate_score: float
+    reference_score: float
+    """That of the caller's reference, or without one, of bins filled with no thought for cost."""
+    lower_bound: float | None
+    """No layout scores less. It is unknown for a custom objective."""
+    objective: str
+    algorithm: str
+    step: int
+    """That of the first round."""
+    ranks: int
+    bins_per_rank: int
+    seq_len: int
+    budgets: Caps
+    version: str
+    """The loadmaster that made it."""
+    parts: tuple[str, ...]
+    """The parts of the cost that were given, `llm` first."""
+    part_loads: Floats
+    """For each of `parts`, the load of each slot (a rank in a round), padding included."""
+    reference_loads: Floats
+    part_costs: Floats
+    """For each of `parts`, the cost of each sample."""
+    lengths: Int32s
+    bin_of: Int32s
+    order: Int32s
+    """The samples, bin after bin."""
+
+    @property
+    def loads(self) -> Floats:
+        """The load of each slot, in the part that is balanced."""
+        return self.part_loads[0, :]
+
+    @property
+    def costs(self) -> Floats:
+        """The cost of each sample, in that part."""
+        return self.part_costs[0, :]
+
+    @cached_property
+    def rank_of(self) -> Int32s:
+        """The rank of each sample."""
+        return read_only(self.bin_of // self.bins_per_rank % self.ranks)
+
+    @cached_property
+    def round_of(self) -> Int32s:
+        """The round of each sample, from 0."""
+        return read_only(self.bin_of // (self.bins_per_rank * self.ranks))
+
+    @cached_property
+    def bins(self) -> Bins:
+        """The samples of each bin."""
+        return Bins(self.order, Bins.of(self.bin_of, len(self.loads) * self.bins_per_rank).offsets)
+
+    @cached_property
+    def bin_tokens(self) -> Int64s:
+        """The tokens in each bin."""
+        return read_only(np.bincount(self.bin_of, self.lengths).astype(np.int64))
+
+    @property
+    def oversized(self) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+        """For each bin, whether it is one sample that is longer than `seq_len`."""
+        return self.bin_tokens > self.seq_len
+
+    @property
+    def rounds(self) -> tuple[Round, ...]:
+        """The plan of each round, with consecutive steps."""
+        slots = [
+            self.bins[first : first + self.bins_per_rank] for first in range(0, len(self.bins), self.bins_per_rank)
+        ]
+        return tuple(
+            Round(step, slots[first : first + self.ranks], self.loads[first : first + self.ranks])
+            for step, first in enumerate(range(0, len(slots), self.ranks), self.step)
+        )
+
+    @property
+    def gap(self) -> float | None:
+        """How far the score is above the bound, as a share of it. None where the bound is unknown or 0."""
+        return self.score / self.lower_bound - 1 if self.lower_bound else None
+
+    def _is_whole(self) -> bool:
+        slots, samples = self.reference_loads.size, self.lengths.size
+        return (
+            min(self.ranks, self.bins_per_rank) >= 1
+            and slots % self.ranks == 0
+            and slots * self.bins_per_rank <= samples
+            and self.parts[:1] == PARTS[:1]
+            and (self.part_loads.shape, self.part_costs.shape) == ((len(self.parts), slots), (len(self.parts), samples))
+            and self.lengths.shape == self.bin_of.shape == self.order.shape
+            and numbers_below(self.bin_of, slots * self.bins_per_rank)
+            and numbers_below(self.order, samples)
+        )
+
+    def __repr__(self) -> str:
+        decision = "regrouped" if self.accepted else "reference kept"
+        return f"<BatchPlan {len(self.lengths):,} samples on {self.ranks:,} ranks, {decision}, gain {self.gain:.2%}>"
+
+    def __str__(self) -> str:
+        rounds = len(self.loads) // self.ranks
+        scores = {"reference": self.reference_score, self.algorithm: self.candidate_score}
+        decision = "is used" if self.accepted else f"is not above {self.min_gain:.2%}, so the reference is kept"
+        sections = [
+            f"{len(self.lengths):,} samples in {len(self.bins):,} bins of {self.seq_len:,} tokens, "
+            f"on {self.ranks:,} ranks{f' for {rounds:,} rounds' if rounds != 1 else ''}",
+            f"{against_bound(self.objective, scores, self.lower_bound)}\nThe gain of {self.gain:.2%} {decision}.",
+        ]
+        if len(self.parts) > 1 and rounds:
+            figures = zip(self.parts, self.part_loads.mean(axis=1), self.part_loads.max(axis=1), strict=True)
+            rows = [[part, f"{mean:,.7g}", f"{largest:,.7g}"] for part, mean, largest in figures]
+            sections.append(table([["part", "mean load", "largest"], *rows], left=[0]))
+        return "\n\n".join(sections)

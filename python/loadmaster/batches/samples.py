@@ -1,0 +1,95 @@
+"""What the batch planners ask of their samples: lengths that fit, and footprints within their budgets."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from loadmaster.batches.array_plan import Floats, Int32s, Int64s
+from loadmaster.inputs import arrays
+from loadmaster.inputs.lengths import load_lengths
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_number, shown
+from loadmaster.records.words import nearest
+
+Numbers: TypeAlias = Any
+"""One number for each sample: a list, an array, a tensor or an Arrow column. Lengths may also be a file's path."""
+Caps: TypeAlias = tuple[tuple[str, float], ...]
+
+
+class Budgets(NamedTuple):
+    """As the core borrows them."""
+
+    caps: Floats
+    footprints: Floats
+    """For each sample in turn, one for each cap."""
+
+    def of(self, samples: Int64s | slice) -> "Budgets":
+        """Those of some samples."""
+        return self._replace(footprints=self.table()[samples].ravel()) if len(self.caps) else self
+
+    def table(self) -> Floats:
+        """A row for each sample."""
+        return self.footprints.reshape(-1, max(len(self.caps), 1))
+
+
+NO_BUDGETS = Budgets(np.empty(0), np.empty(0))
+
+
+def loaded(lengths: Numbers) -> Numbers:
+    """The lengths in a file, if `lengths` names one."""
+    return load_lengths(lengths) if isinstance(lengths, str | os.PathLike) else lengths
+
+
+def checked_lengths(lengths: Numbers) -> Int32s:
+    """A copy of the lengths, each at least 1."""
+    array = arrays.whole_numbers(loaded(lengths), "lengths")
+    if len(array) and array.min() == 0:
+        raise InputError(f"lengths[{array.argmin()}] is 0: every sample needs a token, so filter empty ones out")
+    return arrays.counts(array, "lengths").astype(np.int32)
+
+
+def refuse_oversize(lengths: Int32s, longest: int, limit: str, remedy: str) -> None:
+    """Names the first sample that is longer than `longest`, if any is."""
+    if len(lengths) and lengths.max() > longest:
+        over = np.flatnonzero(lengths > longest)
+        others = f" (as are {len(over) - 1:,} more, up to {lengths.max():,})" if len(over) > 1 else ""
+        raise InputError(f"lengths[{over[0]}] is {lengths[over[0]]:,}, longer than {limit}{others}: {remedy}")
+
+
+def checked_caps(budgets: object) -> Caps:
+    """Each budget's name and cap."""
+    if budgets is None:
+        return ()
+    if not isinstance(budgets, Mapping):
+        raise InputError(f"budgets must map names to caps, such as {{'patches': 4096}}, not {shown(budgets)}")
+    if len(budgets) > limits.BUDGETS:
+        raise InputError(f"budgets may have at most {limits.BUDGETS} entries, not {len(budgets):,}")
+    for name in budgets:
+        if not isinstance(name, str) or not name.strip():
+            raise InputError(f"each budget needs a name, not {shown(name)}")
+    return tuple((name, parse_number(cap, f"budgets[{name!r}]", least=0)) for name, cap in budgets.items())
+
+
+def checked_budgets(caps: Caps, footprints: object, samples: int) -> Budgets:
+    """Every sample states every budgeted footprint, and none breaks a budget alone. Other names are ignored."""
+    footprints = {} if footprints is None else footprints
+    if not isinstance(footprints, Mapping):
+        raise InputError(f"footprints must map each budget's name to a number a sample, not {shown(footprints)}")
+    if not caps:
+        return NO_BUDGETS
+    table = np.empty((samples, len(caps)))
+    for column, (name, cap) in enumerate(caps):
+        if name not in footprints:
+            hint = nearest(name, [*map(str, footprints)]) if footprints else "give one number a sample, even if 0"
+            raise InputError(f"footprints has no {name!r}, which has a budget: {hint}")
+        what = f"footprints[{name!r}]"
+        amounts = arrays.amounts(footprints[name], what)
+        arrays.one_each(amounts, what, samples)
+        if samples and amounts.max() > cap:
+            index = (amounts > cap).argmax()
+            raise InputError(f"{what}[{index}] is {amounts[index]:g}, which alone is over the budget of {cap:g}")
+        table[:, column] = amounts + 0.0  # No -0, which the core would tell from 0.
+    return Budgets(np.array([cap for _, cap in caps]), table.ravel())

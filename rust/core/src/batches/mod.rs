@@ -1,0 +1,7 @@
+//! The batch planner: what samples cost, and which go in which row, on which rank, in which step.
+
+pub mod audit;
+pub mod cost;
+pub mod epoch;
+mod mixing;
+pub mod rounds;

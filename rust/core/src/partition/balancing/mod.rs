@@ -1,0 +1,119 @@
+//! Multiway number partitioning: items over slots, so that the last slot finishes as early as possible.
+//!
+//! LPT gives a start, exchanges between late and early slots refine it, and a few items are searched exactly. The
+//! result is never worse than LPT, and comes with a true lower bound.
+
+mod bound;
+mod exact;
+mod exchange;
+mod layout;
+mod lpt;
+mod problem;
+mod redeal;
+mod refine;
+#[cfg(test)]
+mod tests;
+
+pub use self::layout::Layout;
+use self::problem::Item;
+pub use self::problem::Problem;
+use crate::cancel::{Cancel, Cancelled};
+use crate::work::Work;
+
+/// [`balance`] stops this near the bound.
+const TOLERANCE: f64 = 1e-6;
+
+/// A problem with its items in order, which every method starts from.
+pub struct Solver<'a> {
+    problem: &'a Problem<'a>,
+    falling: Vec<Item>,
+}
+
+/// The bin of each item, and a finish that nothing beats.
+#[derive(Clone, Debug)]
+pub struct Balanced {
+    /// The bin of each item.
+    pub bin_of: Vec<u32>,
+    /// No assignment does better.
+    pub lower_bound: f64,
+}
+
+impl<'a> Solver<'a> {
+    /// Sorts the items. There are at least as many as the bins must have.
+    pub fn new(problem: &'a Problem<'a>) -> Self {
+        Self { problem, falling: problem.falling() }
+    }
+
+    /// LPT, unless an item fits nowhere. With `targets`, each item goes to the slot that is furthest below its own.
+    ///
+    /// # Errors
+    /// If the work is cancelled.
+    pub fn lpt(&self, targets: &[f64], cancel: &Cancel) -> Result<Option<Vec<u32>>, Cancelled> {
+        let loads =
+            (0..self.problem.slots).map(|slot| targets.get(slot).map_or(0.0, |target| -target)).collect();
+        lpt::lpt(self.problem, &self.falling, loads, cancel)
+    }
+
+    /// A valid assignment, ready to be refined.
+    pub fn layout(&self, bin_of: &[u32]) -> Layout<'a> {
+        Layout::new(self.problem, &self.falling, bin_of)
+    }
+
+    /// A bound on the latest finish. Here and below, `speeds` has one for every slot, or is empty.
+    pub fn lower_bound(&self, speeds: &[f64]) -> f64 {
+        bound::makespan(self.problem, &self.falling, speeds)
+    }
+
+    /// The least load of each round of `ranks` slots, falling. With one rank, that of each slot.
+    pub fn round_levels(&self, ranks: usize) -> Vec<f64> {
+        bound::round_levels(self.problem, &self.falling, ranks)
+    }
+
+    /// Ends the search from `bin_of`: exactly, if the items are few and it is further than `tolerance` from the bound.
+    pub fn finish(&self, bin_of: Vec<u32>, speeds: &[f64], lower_bound: f64, tolerance: f64) -> Balanced {
+        let (reached, enough) = (self.makespan(&bin_of, speeds), lower_bound * (1.0 + tolerance));
+        if reached <= enough {
+            return Balanced { bin_of, lower_bound: lower_bound.min(reached) };
+        }
+        let searched = exact::search(self.problem, &self.falling, speeds, reached, enough);
+        let bin_of = searched.better.unwrap_or(bin_of);
+        let reached = self.makespan(&bin_of, speeds);
+        Balanced { bin_of, lower_bound: if searched.complete { reached } else { lower_bound.min(reached) } }
+    }
+
+    fn makespan(&self, bin_of: &[u32], speeds: &[f64]) -> f64 {
+        let loads = self.problem.loads(bin_of).into_iter().enumerate();
+        loads.map(|(slot, load)| speeds.get(slot).map_or(load, |speed| load / speed)).fold(0.0, f64::max)
+    }
+}
+
+/// Shares out items with no cap. `speeds` is empty, or has a positive one for each rank. With `equal_counts`, the
+/// ranks' numbers of items differ by one at most. Otherwise a rank is left empty only for want of items or speed.
+///
+/// # Errors
+/// If the work is cancelled.
+pub fn balance(
+    costs: &[f64],
+    ranks: usize,
+    equal_counts: bool,
+    speeds: &[f64],
+    cancel: &Cancel,
+) -> Result<Balanced, Cancelled> {
+    let mut problem = Problem::new(costs, ranks);
+    if equal_counts {
+        (problem.min_items, problem.max_items) = (costs.len() / ranks, costs.len().div_ceil(ranks));
+    } else if !speeds.is_empty() {
+        problem.min_items = 0;
+    }
+    let solver = Solver::new(&problem);
+    let lower_bound = solver.lower_bound(speeds);
+    let targets: Vec<f64> = speeds.iter().map(|speed| speed * lower_bound).collect();
+    // Only a cap can leave an item with nowhere to go.
+    let mut layout = solver.layout(&solver.lpt(&targets, cancel)?.ok_or(Cancelled)?);
+    let work = &mut Work::new(
+        (crate::tune("B0", 1e6) + crate::tune("B1", 1000.0) * costs.len() as f64) as u64,
+        cancel,
+    );
+    layout.refine(0..ranks, speeds, lower_bound * (1.0 + TOLERANCE), work)?;
+    Ok(solver.finish(layout.bin_of(), speeds, lower_bound, TOLERANCE))
+}
