@@ -109,6 +109,8 @@ class PackedBatchSampler:
         """Where the next pass starts. It holds until that pass is drawn from, since loaders open passes in vain."""
         self._epoch_is_fresh = False
         """Whether `set_epoch` has been called, and nothing drawn since."""
+        self._resume_twice = False
+        """Whether `_resume_at` holds for one more pass that is drawn from."""
 
     @property
     def num_replicas(self) -> int:
@@ -137,11 +139,16 @@ class PackedBatchSampler:
             self._plan, self._step_totals = self._epochs.plan(self._epoch), None
         return self._plan
 
+    @property
+    def sampler(self) -> "PackedBatchSampler":
+        """Itself. On several ranks, Accelerate looks for `set_epoch` only on a batch sampler's `sampler`."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Chooses the next pass's rows and their order. A position that was loaded for the same epoch is kept."""
         epoch = parse_count(epoch, "epoch", least=0, most=LARGEST_SEED)
         if epoch != self._epoch:
-            self._epoch, self._resume_at = epoch, 0
+            self._epoch, self._resume_at, self._resume_twice = epoch, 0, False
         self._handed_out, self._epoch_is_fresh = self._resume_at, True
 
     def __len__(self) -> int:
@@ -156,7 +163,9 @@ class PackedBatchSampler:
         return self._batches()
 
     def _batches(self) -> Iterator[list[int]]:
-        start, self._resume_at, self._epoch_is_fresh = self._resume_at, 0, False
+        start = self._resume_at
+        self._resume_at = start if self._resume_twice else 0
+        self._epoch_is_fresh = self._resume_twice = False
         batches = self.plan.batches
         own = range(len(batches)) if self._rank == "all" else range(self._rank, len(batches), self._ranks)
         for self._handed_out, batch in enumerate(own[start:], start + 1):
@@ -187,6 +196,8 @@ class PackedBatchSampler:
         # StatefulDataLoader loads only when it is iterated, and so after the loop has moved on to the next epoch.
         if position == len(self) and self._epoch_is_fresh and self._epoch > epoch:
             epoch, position = self._epoch, 0
+        # If it had finished, its workers draw from one pass and it then opens another, which would repeat the epoch.
+        self._resume_twice = position == len(self) and self._epoch_is_fresh and self._epoch == epoch
         self._epoch, self._resume_at, self._handed_out = epoch, position, position
 
     @cached_property
