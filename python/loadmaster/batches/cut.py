@@ -2,13 +2,12 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from loadmaster.records.errors import InputError
+from loadmaster.batches.packing import Packing
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
-
-if TYPE_CHECKING:
-    from loadmaster.batches.packing import Packing
 
 
 class CutDataset:
@@ -18,14 +17,14 @@ class CutDataset:
     as `input_ids` is cut with it, and each piece gets the other columns whole.
     """
 
-    def __init__(self, dataset: Any, packing: "Packing") -> None:
+    def __init__(self, dataset: Any, packing: Packing) -> None:
         if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
             raise InputError(f"dataset must have a length and take an index, not be a {type(dataset).__name__}")
         self._dataset = dataset
         # Not the packing itself, which would be copied to every worker that is not forked.
         self._pieces = packing.pieces
-        self._longest = packing.longest
-        self._samples = len(packing.bin_of) - len(packing.pieces)
+        self._longest = packing.longest if packing.oversize in ("truncate", "split") else limits.SAMPLE_TOKENS
+        self._samples = packing.samples
         if len(dataset) != self._samples:
             raise InputError(f"the dataset has {len(dataset):,} samples, but {self._samples:,} lengths were packed")
 
@@ -51,6 +50,12 @@ class CutDataset:
             return index, 0, self._longest
         sample, start, stop = self._pieces[index - self._samples].tolist()
         return sample, start, stop
+
+
+def warn_of_lost_tokens(packing: Packing) -> None:
+    """For callers that do not hand the packing, with its count, to the user."""
+    if lost := packing.tokens_lost:
+        warn(f"oversize={packing.oversize!r} lost {lost:,} of {packing.tokens + lost:,} tokens")
 
 
 def _cut(item: Any, sample: int, start: int, stop: int) -> Any:
