@@ -1,0 +1,120 @@
+"""`pack_dataset`: a Hugging Face dataset or an Arrow table, packed once and for all."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+
+import numpy as np
+
+from loadmaster.batches.packing import Effort, Oversize, Rules
+from loadmaster.batches.sampler_state import digest
+from loadmaster.batches.samples import Numbers
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.words import parse_choice, parse_flag
+
+if TYPE_CHECKING:
+    from loadmaster.batches.packed_table import PackedTable
+
+Data = TypeVar("Data")
+
+
+def pack_dataset(
+    dataset: Data,
+    seq_len: int,
+    *,
+    effort: Effort = "default",
+    max_samples: int | None = None,
+    multiple: int = 1,
+    oversize: Oversize = "error",
+    budgets: Mapping[str, float] | None = None,
+    footprints: Mapping[str, Numbers] | None = None,
+    keep_in_memory: bool = False,
+) -> Data:
+    """Packs a `datasets.Dataset`, each split of a `DatasetDict`, or a `pyarrow.Table` into rows of `seq_len` tokens.
+
+    List columns have one entry a token and are joined end to end. Any other column becomes a list with one entry a
+    sample, as is the new column `seq_lengths`. Nothing is padded. Empty samples are left out, with a warning.
+
+    The options are those of `pack`, but a budget without a footprint reads the column of its name. A dataset on disk
+    is packed into a cache file beside it, as by `Dataset.map`, unless `keep_in_memory` is set.
+    """
+    rules = Rules.checked(
+        seq_len, "seq_len", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
+    )
+    effort = parse_choice(effort, "effort", get_args(Effort))
+    keep_in_memory = parse_flag(keep_in_memory, "keep_in_memory")
+
+    def packed_table(table: Any, selected: Any) -> "PackedTable":
+        from loadmaster.batches.packed_table import PackedTable
+
+        return PackedTable(table, selected, rules, footprints, effort)
+
+    def packed_split(split: Any) -> Any:
+        return _as_dataset(packed_table(split.data.table, selected_rows(split)), split, keep_in_memory)
+
+    if is_instance(dataset, "pyarrow", "Table"):
+        return cast(Data, packed_table(dataset, None).whole())
+    if is_instance(dataset, "datasets", "Dataset"):
+        return cast(Data, packed_split(dataset))
+    if not is_instance(dataset, "datasets", "DatasetDict"):
+        kind = type(dataset).__name__
+        raise InputError(f"dataset must be a datasets.Dataset, a DatasetDict or a pyarrow.Table, not of type {kind}")
+    if footprints is not None:
+        raise InputError("footprints cannot serve several splits: keep them in columns named as the budgets are")
+    splits: Any = type(dataset)()
+    for name, split in cast(Any, dataset).items():
+        with naming(f"split {name!r}"):
+            splits[name] = packed_split(split)
+    return cast(Data, splits)
+
+
+def is_instance(value: object, package: str, kind: str) -> bool:
+    """Spares importing the package: whoever holds one of its objects has done that."""
+    return isinstance(value, getattr(sys.modules.get(package), kind, ()))
+
+
+def selected_rows(dataset: Any) -> Any:
+    """The rows of its table that a shuffled, filtered or selected dataset shows, or None if it shows them all."""
+    # No public attribute has them, and reading through the mapping takes a call for each sample.
+    indices = dataset._indices
+    return None if indices is None else np.asarray(indices.column(0).to_numpy(), np.int64)
+
+
+def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any:
+    import datasets
+
+    features = _packed_features(dataset.features)
+    # Left to itself, datasets would make a fingerprint by pickling and hashing every token.
+    fingerprint = digest(np.frombuffer(dataset._fingerprint.encode(), np.uint8), *table.rows)
+    if dataset.cache_files and len(dataset) and not keep_in_memory:
+        # `map` knows where cache files go and when to reuse them. It gets one row for each block, only to count by.
+        counter = dataset.select([0] * table.blocks, keep_in_memory=True).with_format("arrow")
+        packed = counter.map(
+            lambda _, numbers: table.block(numbers[0]),
+            with_indices=True,
+            batched=True,
+            batch_size=1,
+            features=features,
+            new_fingerprint=fingerprint,
+            desc="Packing blocks of rows",
+        )
+    else:
+        info = dataset.info.copy()
+        info.features = features
+        packed = datasets.Dataset(table.whole(), info=info, split=dataset.split, fingerprint=fingerprint)
+    form = dataset.format
+    shows_all = set(form["columns"]) == set(dataset.column_names)
+    packed.set_format(**{**form, "columns": None if shows_all else [*form["columns"], "seq_lengths"]})
+    return packed
+
+
+def _packed_features(features: Any) -> Any:
+    import datasets
+
+    def packed(feature: Any) -> Any:
+        if isinstance(feature, datasets.LargeList):
+            return feature
+        return datasets.List(feature.feature if isinstance(feature, datasets.List) else feature)
+
+    columns = {name: packed(feature) for name, feature in features.items()}
+    return datasets.Features({**columns, "seq_lengths": datasets.List(datasets.Value("int32"))})

@@ -1,0 +1,198 @@
+"""Puts the sampler and the collator into `transformers.Trainer`."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from loadmaster.batches.array_plan import Int32s
+from loadmaster.batches.collator import PackedCollator
+from loadmaster.batches.cut import warn_of_lost_tokens
+from loadmaster.batches.features import COLUMNS
+from loadmaster.batches.packed_dataset import is_instance, selected_rows
+from loadmaster.batches.sampler import PackedBatchSampler
+from loadmaster.batches.samples import checked_lengths
+from loadmaster.inputs.arrays import one_each
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError, naming, warn
+from loadmaster.records.units import parse_count, shown
+from loadmaster.records.words import nearest
+
+# The sampler's options that have a counterpart among the training arguments.
+_SET_BY = {
+    "num_replicas": "the launcher",
+    "rank": "the launcher",
+    "rows_per_batch": "per_device_train_batch_size",
+    "batches_per_step": "gradient_accumulation_steps",
+    "seed": "data_seed",
+    "shuffle": "train_sampling_strategy",
+    "drop_last": "dataloader_drop_last",
+}
+
+
+class PackedTrainerMixin:
+    """Trains on packed and balanced batches: `class MyTrainer(lm.PackedTrainerMixin, transformers.Trainer)`.
+
+    `per_device_train_batch_size` then counts rows of `seq_len` tokens. `data_collator` defaults to a `PackedCollator`.
+
+    Args:
+        seq_len: The tokens in a row.
+        lengths: The tokens in each training sample. By default they are counted from `input_ids`.
+        sampler_options: Further options of `PackedBatchSampler`, such as `oversize` or `cost_model`.
+    """
+
+    def __init__(
+        self: Any,
+        *args: Any,
+        seq_len: int,
+        lengths: object = None,
+        sampler_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._packed_seq_len = parse_count(seq_len, "seq_len", most=limits.SAMPLE_TOKENS)
+        self._packed_lengths = lengths
+        self._packed_options = _checked({} if sampler_options is None else sampler_options)
+        collator = PackedCollator(multiple=self._packed_options.get("multiple", 1))
+        if len(args) > 2:  # Trainer's third argument.
+            args = (*args[:2], args[2] or collator, *args[3:])
+        else:
+            kwargs["data_collator"] = kwargs.get("data_collator") or collator
+        super().__init__(*args, **kwargs)
+        self.add_callback(_resume_check()())
+
+    def get_train_dataloader(self: Any) -> Any:
+        from torch.utils.data import DataLoader
+        from transformers.trainer_utils import seed_worker
+
+        args, dataset, collator = self.args, self.train_dataset, self.data_collator
+        _check_setup(self)
+        lengths = _lengths(dataset, self._packed_lengths)
+        # Ranks that share a model's layers share their batches, so this can be less than the number of processes.
+        replicas = self.get_total_train_batch_size(args) // (self._train_batch_size * args.gradient_accumulation_steps)
+        sampler = PackedBatchSampler(
+            lengths,
+            self._packed_seq_len,
+            num_replicas=replicas,
+            rank="all",  # Accelerate deals the batches out, and would deal out a single rank's a second time.
+            rows_per_batch=self._train_batch_size,
+            batches_per_step=args.gradient_accumulation_steps,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            shuffle=getattr(args, "train_sampling_strategy", None) != "sequential",
+            drop_last=args.dataloader_drop_last,
+            **self._packed_options,
+        )
+        warn_of_lost_tokens(sampler.packing)
+        if is_instance(dataset, "datasets", "Dataset"):
+            dataset = self._remove_unused_columns(dataset, description="Training")
+        else:
+            collator = self._get_collator_with_removed_columns(collator, description="Training")
+        loader = DataLoader(
+            sampler.cut(dataset),
+            batch_sampler=sampler,
+            collate_fn=collator,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=getattr(args, "dataloader_multiprocessing_context", None),
+            worker_init_fn=functools.partial(
+                seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index
+            ),
+        )
+        loader = self.accelerator.prepare(loader)
+        if len(loader) * replicas != len(sampler):
+            raise InputError(
+                f"Trainer counts {replicas:,} data-parallel ranks, but Accelerate gives each {len(loader):,} of "
+                f"{len(sampler):,} batches: describe the layout in parallelism_config"
+            )
+        if loader.batch_sampler is not sampler:
+            # Accelerate looks for set_epoch two wrappers deep, and a resume in mid-epoch adds a wrapper.
+            loader.batch_sampler.sampler = sampler
+        return loader
+
+    def _set_signature_columns_if_needed(self: Any) -> None:
+        # Trainer drops the columns that the model does not take, which would unmask prompts without a word.
+        super()._set_signature_columns_if_needed()  # type: ignore[misc]
+        kept = self.data_collator._keep if isinstance(self.data_collator, PackedCollator) else None
+        self._signature_columns = list(dict.fromkeys((*self._signature_columns, *COLUMNS, *(kept or ()))))
+
+
+def _checked(options: object) -> dict[str, Any]:
+    if not isinstance(options, Mapping):
+        raise InputError(f"sampler_options must be a mapping, not {shown(options)}")
+    free = [name for name in PackedBatchSampler.__init__.__kwdefaults__ or () if name not in _SET_BY]
+    for name in options:
+        if name in _SET_BY:
+            raise InputError(f"sampler_options cannot hold {name!r}, which is set by {_SET_BY[name]}")
+        if name not in free:
+            raise InputError(f"sampler_options has an unknown key {shown(name)}: {nearest(name, free)}")
+    return dict(options)
+
+
+def _check_setup(trainer: Any) -> None:
+    """Refuses what would cut a packed batch apart, and warns of what would weigh its tokens unevenly."""
+    args, accelerator = trainer.args, trainer.accelerator
+    if args.n_gpu > 1:
+        raise InputError(f"DataParallel cannot divide a packed batch among {args.n_gpu} GPUs: launch with torchrun")
+    if accelerator.split_batches or accelerator.dispatch_batches:
+        raise InputError("a packed batch cannot be divided: turn off split_batches and dispatch_batches")
+    if trainer.get_cp_size() > 1 or trainer.get_sp_size() > 1:
+        raise InputError("packed batches cannot be used with Trainer's context or sequence parallelism")
+    # Trainer counts the step's labels itself, across batches and ranks, but only under these two conditions.
+    if not (trainer.model_accepts_loss_kwargs or trainer.compute_loss_func):
+        if args.world_size > 1 or args.gradient_accumulation_steps > 1:
+            warn("the model does not take num_items_in_batch, so tokens weigh more in batches with fewer labels")
+    elif args.world_size > 1 and not args.average_tokens_across_devices:
+        warn("average_tokens_across_devices is off, so tokens weigh more on ranks with fewer labels")
+
+
+def _lengths(dataset: Any, given: object) -> Int32s:
+    if not hasattr(dataset, "__len__") or is_instance(dataset, "torch.utils.data", "IterableDataset"):
+        raise InputError(f"train_dataset must have a length and take an index, not be a {type(dataset).__name__}")
+    lengths = checked_lengths(_counted(dataset) if given is None else given)
+    one_each(lengths, "lengths", len(dataset))
+    return lengths
+
+
+def _counted(dataset: Any) -> Any:
+    # A transform may change the tokens as they are read, so then the table does not tell.
+    if is_instance(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom":
+        from loadmaster.batches.arrow_columns import is_list, list_lengths
+
+        if "input_ids" in dataset.column_names and is_list(column := dataset.data.column("input_ids")):
+            selected = selected_rows(dataset)
+            return list_lengths(column)[slice(None) if selected is None else selected]
+    lengths = []
+    for index in range(len(dataset)):
+        sample = dataset[index]
+        if not isinstance(sample, Mapping) or not hasattr(sample.get("input_ids"), "__len__"):
+            raise InputError(f"train_dataset[{index}] has no list of input_ids: tokenize the dataset, or pass lengths")
+        lengths.append(len(sample["input_ids"]))
+    return lengths
+
+
+@functools.cache
+def _resume_check() -> Any:
+    """The callback's class, which cannot be defined before transformers is imported."""
+    from transformers.trainer_callback import ExportableState, TrainerCallback
+
+    class PackedSamplerState(TrainerCallback, ExportableState):  # type: ignore[misc]
+        """Keeps the sampler's state in each checkpoint. Trainer resumes by counting steps, which only finds the
+        right batch if the plan is the same."""
+
+        start = None
+
+        def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **_: Any) -> None:
+            sampler = train_dataloader.batch_sampler.sampler
+            saved = state.stateful_callbacks.get(type(self).__name__, {}).get("attributes", {}).get("start")
+            if state.global_step and not args.ignore_data_skip:
+                with naming("cannot resume at the same batch (ignore_data_skip=True starts its epoch afresh)"):
+                    if saved is None:
+                        raise InputError("the checkpoint was not trained on packed batches")
+                    sampler.load_state_dict(saved)
+            self.start = sampler.state_dict()
+            state.stateful_callbacks[type(self).__name__] = self.state()
+
+        def state(self) -> dict[str, Any]:
+            return {"args": {}, "attributes": {"start": self.start}}
+
+    return PackedSamplerState

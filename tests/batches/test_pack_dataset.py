@@ -1,0 +1,193 @@
+"""Packing Arrow tables. Hugging Face datasets are in tests/heavy."""
+
+import itertools
+import re
+import sys
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loadmaster.batches import packed_table
+from loadmaster.batches.packed_dataset import pack_dataset
+from loadmaster.batches.packing import Rules, pack
+from loadmaster.records.errors import InputError, LoadmasterWarning
+
+
+def table_of(lengths):
+    """Every token is different, and there is a column for each way in which values are moved."""
+    tokens = [list(range(1000 * number, 1000 * number + length)) for number, length in enumerate(lengths)]
+
+    def column(value, kind):
+        return pa.array([[value(token) for token in sample] for sample in tokens], kind)
+
+    return pa.table(
+        {
+            "id": pa.array(range(len(lengths)), pa.int16()),
+            "input_ids": column(int, pa.list_(pa.int32())),
+            "weights": column(lambda token: token / 2, pa.large_list(pa.float64())),
+            "odd": column(lambda token: token % 2 == 1, pa.list_(pa.bool_())),
+            "gaps": column(lambda token: token if token % 3 else None, pa.list_(pa.int64())),
+            "spans": column(lambda token: [token, token + 1], pa.list_(pa.list_(pa.int32()))),
+            "text": pa.array([f"sample {number}" for number in range(len(lengths))], pa.string()),
+        }
+    )
+
+
+def unpacked(table):
+    """The rows, each as a list of its samples."""
+    rows = []
+    for row in table.to_pylist():
+        ends = list(itertools.accumulate(row.pop("seq_lengths")))
+        assert len(row["input_ids"]) == ends[-1]
+        rows.append(
+            [
+                {name: values[place] if name in ("id", "text") else values[start:end] for name, values in row.items()}
+                for place, (start, end) in enumerate(itertools.pairwise([0, *ends]))
+            ]
+        )
+    return rows
+
+
+def expected_pieces(table, longest, oversize):
+    for sample in table.to_pylist():
+        length = len(sample["input_ids"])
+        if oversize == "drop" and length > longest:
+            continue
+        size = max(length, 1) if oversize == "alone" else longest
+        for start in range(0, min(length, 1) if oversize == "truncate" else length, size):
+            yield {
+                name: each[start : start + size] if isinstance(each, list) else each for name, each in sample.items()
+            }
+
+
+def test_a_known_answer():
+    table = pa.table({"input_ids": [[1], [2, 3, 4], [5, 6], [7, 8]], "source": ["a", "b", "c", "d"]})
+    assert pack_dataset(table, 4).to_pydict() == {
+        "input_ids": [[1, 2, 3, 4], [5, 6, 7, 8]],
+        "source": [["a", "b"], ["c", "d"]],
+        "seq_lengths": [[1, 3], [2, 2]],
+    }
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, database=None)
+@given(
+    lengths=st.lists(st.integers(0, 30), max_size=20),
+    seq_len=st.integers(3, 17),
+    multiple=st.integers(1, 3),
+    oversize=st.sampled_from(["alone", "drop", "truncate", "split"]),
+    chunk=st.integers(1, 20),
+    skip=st.integers(0, 2),
+    block_bytes=st.sampled_from([1, 1000, 2**27]),
+)
+def test_every_column_moves_with_its_tokens(lengths, seq_len, multiple, oversize, chunk, skip, block_bytes):
+    whole = table_of(lengths).slice(min(skip, len(lengths)))
+    table = pa.Table.from_batches(whole.to_batches(chunk), whole.schema)
+    # Columns need not be cut into chunks at the same places.
+    table = table.set_column(1, "input_ids", whole["input_ids"])
+    with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+        warnings.simplefilter("ignore", LoadmasterWarning)
+        patch.setattr(packed_table, "BLOCK_BYTES", block_bytes)
+        packed = pack_dataset(table, seq_len, multiple=multiple, oversize=oversize)
+    packed.validate(full=True)
+    rows = unpacked(packed)
+    for row in rows:
+        room = sum(-(-len(piece["input_ids"]) // multiple) * multiple for piece in row)
+        assert room <= seq_len or (oversize == "alone" and len(row) == 1)
+    found = sorted(itertools.chain(*rows), key=lambda piece: piece["input_ids"])
+    assert found == list(expected_pieces(whole, seq_len // multiple * multiple, oversize))
+
+
+@pytest.mark.parametrize("lengths", [[3, 5, 2], []])
+def test_types_are_kept(lengths):
+    table = table_of(lengths)
+    lists = {"id": pa.list_(pa.int16()), "text": pa.list_(pa.string()), "seq_lengths": pa.list_(pa.int32())}
+    packed = pack_dataset(table, 8)
+    assert {field.name: field.type for field in packed.schema} == {
+        each.name: each.type for each in table.schema
+    } | lists
+    assert len(packed) == (2 if lengths else 0)
+
+
+def test_lists_of_a_fixed_size_and_any_name():
+    table = pa.table({"tokens": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.uint16(), 2))}).slice(1)
+    assert pack_dataset(table, 4).to_pydict() == {"tokens": [[3, 4, 5, 6]], "seq_lengths": [[2, 2]]}
+
+
+def test_values_that_start_inside_their_buffer():
+    column = pa.ListArray.from_arrays([0, 1, 3], pa.array([9, 9, 1, 2, 3], pa.int16()).slice(2))
+    assert pack_dataset(pa.table({"input_ids": column}), 4)["input_ids"].to_pylist() == [[1, 2, 3]]
+
+
+def test_the_whole_table_is_packed_at_once_with_the_options_given():
+    lengths = np.random.default_rng(0).integers(1, 40, 3000)
+    table = pa.table({"input_ids": [[0] * length for length in lengths], "id": range(3000)})
+    options = {"effort": "thorough", "max_samples": 3}
+    assert pack_dataset(table, 64, **options)["id"].to_pylist() == list(pack(lengths, 64, **options).bins)
+
+
+def test_a_budget_reads_its_column_or_the_footprints_given():
+    table = pa.table({"input_ids": [[1], [], [2], [3]], "patches": [5, 1, 5, 0]})
+    with pytest.warns(LoadmasterWarning, match="1 of 4 samples have no tokens and were left out"):
+        by_column = pack_dataset(table, 8, budgets={"patches": 6})
+    assert [sum(row) for row in by_column["patches"].to_pylist()] == [5, 5]
+    assert len(pack_dataset(table.slice(2), 8, budgets={"frames": 1}, footprints={"frames": [1, 1]})) == 2
+
+
+@pytest.mark.parametrize(("oversize", "lost"), [("truncate", 6), ("drop", 10)])
+def test_lost_tokens_are_counted(oversize, lost):
+    with pytest.warns(LoadmasterWarning, match=f"oversize='{oversize}' lost {lost} of 13 tokens") as caught:
+        pack_dataset(table_of([3, 10]), 4, oversize=oversize)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.skipif(sys.maxsize < 2**32, reason="needs 64-bit addresses")
+def test_more_tokens_than_32_bit_offsets_reach():
+    # Every chunk is the same memory, and the blocks are looked at one by one, so this takes little.
+    tokens = np.repeat(np.arange(4, dtype=np.int8), 2**20)
+    chunk = pa.ListArray.from_arrays(np.arange(5, dtype=np.int32) * 2**20, tokens)
+    table = pa.table({"input_ids": pa.chunked_array([chunk] * 513)})
+    packed = packed_table.PackedTable(table, None, Rules(2**21, 1, None, "error", ()), None, "default")
+    starts = []
+    for number in range(packed.blocks):
+        block = packed.block(number)
+        assert pc.list_value_length(block["input_ids"]).to_pylist() == [2**21] * len(block)
+        starts += block["input_ids"].chunk(0).flatten().to_numpy()[:: 2**20].tolist()
+    assert np.bincount(starts).tolist() == [513] * 4
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"input_ids": [[1], [1] * 9]}, {}, "lengths[1] is 9, longer than a row of 8"),
+        ({"input_ids": [[], [1] * 9]}, {}, "lengths[1] is 9"),
+        ({"input_ids": [[1], None]}, {}, "input_ids[1] is null"),
+        ({"input_ids": [[1], [2]], "labels": [[1], None]}, {}, "labels[1] is null"),
+        ({"labels": [[1], [2, 3]], "input_ids": [[1], [2]]}, {}, "labels[1] has 2 entries and input_ids[1] has 1"),
+        ({"text": ["a"]}, {}, "needs a column of lists, such as input_ids, but has ['text']"),
+        ({"input_ids": ["a"], "tags": [["a"]]}, {}, "input_ids must be a column of lists, not of string"),
+        ({"input_ids": [[1]], "seq_lengths": [[1]]}, {}, "packed already"),
+        ({"input_ids": [[1]]}, {"oversize": "cut"}, "oversize cannot be 'cut'"),
+        ({"input_ids": [[1]]}, {"keep_in_memory": "maybe"}, "keep_in_memory must be true or false"),
+        ({"input_ids": [[1]], "patches": [1]}, {"budgets": {"patch": 4}}, "names no column: did you mean 'patches'?"),
+        ({"input_ids": [[1]]}, {"budgets": {"a": 4}, "footprints": {"a": [1, 2]}}, "each of the 1 samples, not 2"),
+        ({"input_ids": [[1]]}, {"footprints": [1]}, "footprints must map each budget's name"),
+    ],
+)
+def test_bad_input(columns, options, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        pack_dataset(pa.table(columns), 8, **options)
+
+
+def test_columns_of_one_name_are_refused():
+    with pytest.raises(InputError, match="must have different names"):
+        pack_dataset(pa.Table.from_arrays([pa.array([[1]])] * 2, ["input_ids"] * 2), 8)
+
+
+def test_other_kinds_of_dataset_are_refused():
+    with pytest.raises(InputError, match=r"or a pyarrow\.Table, not of type list"):
+        pack_dataset([{"input_ids": [1]}], 8)
