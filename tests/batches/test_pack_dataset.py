@@ -91,7 +91,7 @@ def test_every_column_moves_with_its_tokens(lengths, seq_len, multiple, oversize
     table = table.set_column(1, "input_ids", whole["input_ids"])
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore", LoadmasterWarning)
-        patch.setattr(packed_table, "BLOCK_BYTES", block_bytes)
+        patch.setattr(packed_table, "BLOCK_BYTES", (block_bytes, block_bytes))
         packed = pack_dataset(table, seq_len, multiple=multiple, oversize=oversize)
     packed.validate(full=True)
     rows = unpacked(packed)

@@ -27,8 +27,10 @@ from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
 from loadmaster.records.words import nearest
 
-# Each block visits every chunk of the source, so small blocks are slow, and large ones take memory.
-BLOCK_BYTES = 2**27
+# Small blocks reuse their memory: on a gigabyte of tokens, 32 MiB was the fastest of 16 to 256. But each block visits
+# every chunk of the source, so they grow with the chunks, until a visit copies enough to be worth its call.
+BLOCK_BYTES = (2**25, 2**29)
+_BYTES_A_VISIT = 2**15
 
 
 class PackedTable:
@@ -56,8 +58,7 @@ class PackedTable:
             name: TokenColumn(column, cut_at) if is_list(column) else SampleColumn(column)
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
-        # At a byte a token or more, a block's offsets stay within 32 bits.
-        block_tokens = max(1, min(BLOCK_BYTES, BLOCK_BYTES * table_tokens // max(1, table.nbytes)))
+        block_tokens = _block_tokens(table, table_tokens)
         row_starts = running_total(self.rows.lengths)[self.rows.offsets]
         first_rows = np.flatnonzero(np.diff(row_starts[:-1] // block_tokens)) + 1
         self._block_starts = [0, *first_rows.tolist(), packing.num_bins]
@@ -72,6 +73,12 @@ class PackedTable:
 
     def whole(self) -> Any:
         return pa.concat_tables(map(self.block, range(self.blocks)))
+
+
+def _block_tokens(table: Any, table_tokens: int) -> int:
+    block_bytes = int(np.clip(_BYTES_A_VISIT * sum(column.num_chunks for column in table.columns), *BLOCK_BYTES))
+    # Counting at least a byte a token keeps a block's offsets within 32 bits.
+    return max(1, block_bytes * table_tokens // max(int(table.nbytes), table_tokens, 1))
 
 
 def _lengths(table: Any, selected: Integers) -> tuple[Integers, int]:
