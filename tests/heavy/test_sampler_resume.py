@@ -1,0 +1,135 @@
+"""The sampler in torch's and torchdata's loaders: what it takes as lengths, and where it resumes."""
+
+import io
+import itertools
+
+import numpy as np
+import pytest
+
+import loadmaster as lm
+
+datasets = pytest.importorskip("datasets")
+torch = pytest.importorskip("torch")
+stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:'set_vital' is deprecated",  # torchdata calls it.
+    "ignore:This DataLoader will create",  # More workers than cores.
+    "ignore:This process .* is multi-threaded",
+)
+
+LENGTHS = np.random.default_rng(0).integers(1, 30, 90).tolist()
+WORKERS = pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=["0", "2", "persistent"]
+)
+
+
+def make_sampler(lengths=LENGTHS, rank=1):
+    return lm.PackedBatchSampler(lengths, 64, num_replicas=2, rank=rank)
+
+
+def planned(epoch):
+    sampler = make_sampler()
+    sampler.set_epoch(epoch)
+    return list(sampler)
+
+
+def make_loader(workers, state=None, **options):
+    sampler = make_sampler(**options)
+    loader = stateful.StatefulDataLoader(range(len(LENGTHS)), batch_sampler=sampler, collate_fn=list, **workers)
+    if state:
+        loader.load_state_dict(torch.load(io.BytesIO(state)))
+    return loader
+
+
+def run(loader, epoch, batches=None):
+    """So many batches, or with None the whole loop, to the end that the loader takes note of."""
+    if epoch is not None:
+        loader.batch_sampler.set_epoch(epoch)
+    return list(itertools.islice(loader, batches))
+
+
+def saved(loader):
+    torch.save(loader.state_dict(), file := io.BytesIO())
+    return file.getvalue()
+
+
+@WORKERS
+def test_each_resume_gives_the_batches_that_were_left(workers):
+    state, seen = None, []
+    for batches in (3, 0, 2, None):
+        loader = make_loader(workers, state)
+        seen += run(loader, 4, batches)
+        state = saved(loader)
+    assert seen == planned(4)
+    assert run(loader, 5) == planned(5) != planned(4)
+
+
+@WORKERS
+def test_the_state_brings_its_epoch_and_serves_any_rank(workers):
+    loader = make_loader(workers, rank=0)
+    run(loader, 4, 3)
+    resumed = make_loader(workers, saved(loader))
+    assert run(resumed, None) == planned(4)[3:]
+    assert run(resumed, None) == planned(4)
+
+
+@WORKERS
+@pytest.mark.parametrize("batches", [len(make_sampler()), None], ids=["at the last batch", "after the loop"])
+@pytest.mark.parametrize("first_epoch", [4, 5])
+def test_at_an_epochs_end_nothing_is_repeated_or_skipped(workers, batches, first_epoch):
+    loader = make_loader(workers)
+    run(loader, 4, batches)
+    if first_epoch == 4:  # Stopped again with nothing trained.
+        loader = make_loader(workers, saved(loader))
+        assert run(loader, 4) == []
+    resumed = make_loader(workers, saved(loader))
+    assert [batch for epoch in range(first_epoch, 7) for batch in run(resumed, epoch)] == planned(5) + planned(6)
+
+
+@WORKERS
+@pytest.mark.parametrize("epoch", [None, 0])
+def test_a_loop_that_stays_in_one_epoch_goes_on_after_its_end(workers, epoch):
+    loader = make_loader(workers)
+    run(loader, epoch)
+    resumed = make_loader(workers, saved(loader))
+    passes = [run(resumed, epoch), run(resumed, None), run(resumed, None)]
+    assert all(batches in ([], planned(0)) for batches in passes)
+    assert passes[-1] == planned(0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("batches", [3, len(make_sampler())])
+def test_a_plain_loader_resumes_from_the_samplers_own_state(workers, batches):
+    first, second = make_sampler(), make_sampler()
+    first.set_epoch(4)
+    list(itertools.islice(first, batches))
+    second.load_state_dict(first.state_dict())
+    loader = torch.utils.data.DataLoader(range(90), batch_sampler=second, collate_fn=list, num_workers=workers)
+    assert run(loader, 4) == planned(4)[batches:]
+    assert run(loader, 4) == planned(4)
+
+
+def test_a_state_saved_with_other_lengths_is_refused():
+    loader = make_loader({})
+    run(loader, 0, 2)
+    with pytest.raises(lm.InputError, match="saved with other lengths"):
+        run(make_loader({}, saved(loader), lengths=LENGTHS[::-1]), 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        pytest.param(lambda: torch.tensor(LENGTHS), id="tensor"),
+        pytest.param(lambda: torch.tensor(LENGTHS, dtype=torch.int16).repeat_interleave(2)[::2], id="strided"),
+        pytest.param(lambda: torch.tensor(LENGTHS, dtype=torch.bfloat16, requires_grad=True), id="bfloat16"),
+        pytest.param(lambda: datasets.Dataset.from_dict({"n": LENGTHS})["n"], id="column"),
+        pytest.param(lambda: datasets.Dataset.from_dict({"n": LENGTHS}).with_format("torch")["n"], id="of tensors"),
+        pytest.param(
+            lambda: datasets.Dataset.from_dict({"n": LENGTHS[::-1]}).select(range(89, -1, -1))["n"], id="view"
+        ),
+    ],
+)
+def test_tensors_and_columns_serve_as_lengths(make):
+    assert list(make_sampler(make())) == planned(0)
+    assert lm.pack(make(), 64).bins == lm.pack(LENGTHS, 64).bins
