@@ -43,7 +43,7 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 	$(BIN)/pip install --quiet --group checks
 	@touch $@
 
-$(CACHE)/heavy/ready: PACKAGES := accelerate datasets torch torchdata transformers==5.27.1
+$(CACHE)/heavy/ready: PACKAGES := accelerate datasets torch torchdata transformers==5.27.1 trl==1.20.0
 $(CACHE)/llm-analysis/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)

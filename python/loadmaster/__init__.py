@@ -9,10 +9,12 @@ from loadmaster.batches.collator import PackedCollator
 from loadmaster.batches.cost_model import CostModel
 from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
+from loadmaster.batches.packed_dataset import pack_dataset
 from loadmaster.batches.packing import Packing, pack
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.planner import BatchPlanner
 from loadmaster.batches.sampler import PackedBatchSampler
+from loadmaster.batches.trainer import PackedTrainerMixin
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.model import Model
@@ -40,6 +42,7 @@ __all__ = [
     "Model",
     "PackedBatchSampler",
     "PackedCollator",
+    "PackedTrainerMixin",
     "Packing",
     "Predictions",
     "TrainingEstimate",
@@ -52,6 +55,7 @@ __all__ = [
     "load_plan",
     "micro_batches",
     "pack",
+    "pack_dataset",
     "plan_training",
     "predict_runs",
     "split_work",

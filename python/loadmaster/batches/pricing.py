@@ -88,7 +88,9 @@ def _answered(answers: list[Any], what: str) -> Parts:
     """Each answer is a number, or a mapping of parts in which those left out are 0."""
     if not any(isinstance(answer, Mapping) for answer in answers):
         return {"llm": arrays.amounts(answers, what)}
-    mappings: list[Mapping[Any, Any]] = [answer if isinstance(answer, Mapping) else {"llm": answer} for answer in answers]
+    mappings: list[Mapping[Any, Any]] = [
+        answer if isinstance(answer, Mapping) else {"llm": answer} for answer in answers
+    ]
     names = known_fields({name: name for mapping in mappings for name in mapping}, PARTS, f"one of {what}")
     return {
         part: arrays.amounts([mapping.get(name, 0) for mapping in mappings], f"the {part} part of {what}")

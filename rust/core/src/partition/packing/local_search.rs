@@ -1,9 +1,9 @@
-//! Doing without one bin after another, by local search.
+//! Doing without one bin after another, by tabu search.
 //!
-//! The emptiest bin is tipped into a pool. Any bin may then trade a few of its items for a few from the pool, if
-//! that raises the worth of what it holds. An item is worth its size at first. When no trade is left, whatever is
-//! still in the pool gains worth, until it displaces items that are easier to place. An empty pool is a packing
-//! with one bin fewer. The pool is that of Buljubašić and Vasquez (2016), with rising worth in place of tabu.
+//! The three emptiest bins are tipped into a pool. Each step makes the trade between the pool and a bin that leaves
+//! least in the pool, and in the most pieces, even if that is more than before. An item that has just gone into a
+//! bin must stay there for a while. Once the pool fits in two bins, the packing has one fewer. The method follows
+//! Buljubašić and Vasquez's consistent neighbourhood search (2016).
 
 use super::instance::{Instance, Pattern, Solution};
 use crate::cancel::Cancelled;
@@ -14,40 +14,47 @@ use crate::work::Work;
 const MOST_ITEMS: usize = 8192;
 /// Trades are made up from this many items of a bin or of the pool.
 const MOST_TRADED_FROM: usize = 12;
-const NONE: u32 = u32::MAX;
+/// How hard to look for a way to put the pool into two bins.
+const MOST_SPLITS: u32 = 2000;
 
 /// Up to three items that move together.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Bundle {
-    worth: f64,
     size: u32,
     count: u32,
+    /// Falling in size.
     items: [u32; 3],
+    /// The step from which all of them may leave their bin.
+    free_from: u32,
 }
 
 impl Bundle {
-    const EMPTY: Self = Self { worth: 0.0, size: 0, count: 0, items: [NONE; 3] };
-
     fn items(&self) -> &[u32] {
         &self.items[..self.count as usize]
     }
 }
 
+#[derive(Clone, Copy)]
+struct Item {
+    class: u32,
+    size: u32,
+    /// How often it has gone into a bin. The more often, the longer it has to stay.
+    moves: u32,
+    free_from: u32,
+}
+
 struct Bin {
     items: Vec<u32>,
     room: u32,
-    /// What it could give up, by rising worth.
+    /// What it could give up, by rising size.
     bundles: Vec<Bundle>,
 }
 
 struct Search<'a> {
     instance: &'a Instance,
-    class_of: Vec<u32>,
-    worth: Vec<f64>,
+    items: Vec<Item>,
     bins: Vec<Bin>,
-    pool: Vec<u32>,
-    /// What the pool could give, by falling worth.
-    offers: Vec<Bundle>,
+    step: u32,
     random: Random,
 }
 
@@ -63,11 +70,11 @@ pub fn remove_bins(
     let mut search = Search::among_the_last(instance, &mut kept);
     let mut best = search.contents();
     for _ in lower_bound..solution.bins {
-        if search.bins.len() < 2 || !search.do_without_a_bin(work)? {
+        if search.bins.len() < 3 || !search.do_without_a_bin(work)? {
             break;
         }
         best = search.contents();
-        work.spend(20 * search.class_of.len());
+        work.spend(20 * search.items.len());
     }
     kept.extend(best);
     Ok(Solution::new(kept))
@@ -76,16 +83,15 @@ pub fn remove_bins(
 impl<'a> Search<'a> {
     /// Takes its bins from the end of `patterns`.
     fn among_the_last(instance: &'a Instance, patterns: &mut Vec<Pattern>) -> Self {
-        let (class_of, worth, bins, pool, offers) = Default::default();
-        let mut search = Self { instance, class_of, worth, bins, pool, offers, random: Random::new(0, 0) };
+        let mut search = Self { instance, items: Vec::new(), bins: Vec::new(), step: 0, random: Random::new(0, 0) };
         while let Some(pattern) = patterns.last_mut() {
-            let first = search.class_of.len();
+            let first = search.items.len();
             if first + pattern.items().count() > MOST_ITEMS {
                 break;
             }
-            search.class_of.extend(pattern.items());
-            search.worth.extend(pattern.items().map(|class| f64::from(instance.sizes[class as usize])));
-            let bin = search.bin((first as u32..search.class_of.len() as u32).collect());
+            let item = |class: u32| Item { class, size: instance.sizes[class as usize], moves: 0, free_from: 0 };
+            search.items.extend(pattern.items().map(item));
+            let bin = search.bin((first as u32..search.items.len() as u32).collect());
             search.bins.push(bin);
             pattern.bins -= 1;
             patterns.pop_if(|pattern| pattern.bins == 0);
@@ -93,123 +99,155 @@ impl<'a> Search<'a> {
         search
     }
 
-    fn contents(&self) -> Vec<Pattern> {
-        let classes = |bin: &Bin| bin.items.iter().map(|&item| self.class_of[item as usize]).collect();
-        self.bins.iter().map(|bin| Pattern::new(1, classes(bin))).collect()
+    fn classes(&self, items: &[u32]) -> impl Iterator<Item = u32> + Clone {
+        items.iter().map(|&item| self.items[item as usize].class)
     }
 
-    fn size(&self, item: u32) -> u32 {
-        self.instance.sizes[self.class_of[item as usize] as usize]
+    fn size_of(&self, items: &[u32]) -> u64 {
+        items.iter().map(|&item| u64::from(self.items[item as usize].size)).sum()
+    }
+
+    fn contents(&self) -> Vec<Pattern> {
+        let filled = self.bins.iter().filter(|bin| !bin.items.is_empty());
+        filled.map(|bin| Pattern::new(1, self.classes(&bin.items).collect())).collect()
     }
 
     fn bin(&mut self, mut items: Vec<u32>) -> Bin {
-        let room = self.instance.capacity - items.iter().map(|&item| self.size(item)).sum::<u32>();
-        Bin { bundles: self.bundles(&mut items), items, room }
+        let room = self.instance.capacity - self.size_of(&items) as u32;
+        Bin { bundles: self.bundles(&mut items, crate::tune("TRIPLES", 5.0) as usize), items, room }
     }
 
-    /// The bundles that fit in a bin, by rising worth.
-    fn bundles(&mut self, items: &mut [u32]) -> Vec<Bundle> {
+    /// The bundles that fit in a bin, by rising size. They are pairs at most, unless the items are `few`.
+    fn bundles(&mut self, items: &mut [u32], few: usize) -> Vec<Bundle> {
         if items.len() > MOST_TRADED_FROM {
             self.random.shuffle(items);
         }
-        let most = if items.len() <= crate::tune("TRIPLES", 5.0) as usize { 3 } else { 2 };
-        let mut bundles = vec![Bundle::EMPTY];
-        for &item in items.iter().take(MOST_TRADED_FROM) {
+        let most = if items.len() <= few { 3 } else { 2 };
+        let traded = items.len().min(MOST_TRADED_FROM);
+        items[..traded].sort_unstable_by_key(|&item| (self.items[item as usize].class, item));
+        let mut bundles = vec![Bundle::default()];
+        for &item in &items[..traded] {
+            let Item { size, free_from, .. } = self.items[item as usize];
             for at in 0..bundles.len() {
                 let mut bundle = bundles[at];
-                bundle.size += self.size(item);
-                if bundle.count < most && bundle.size <= self.instance.capacity {
-                    bundle.worth += self.worth[item as usize];
+                if bundle.count < most && bundle.size + size <= self.instance.capacity {
                     bundle.items[bundle.count as usize] = item;
-                    bundle.count += 1;
+                    (bundle.size, bundle.count) = (bundle.size + size, bundle.count + 1);
+                    bundle.free_from = bundle.free_from.max(free_from);
                     bundles.push(bundle);
                 }
             }
         }
-        bundles.sort_by(|a, b| a.worth.total_cmp(&b.worth));
+        // Of two with one size, a bin would rather give the one in more pieces, and the pool that in fewer.
+        bundles.sort_by_key(|bundle| (bundle.size, std::cmp::Reverse(bundle.count)));
         bundles
     }
 
-    fn renew_offers(&mut self, work: &mut Work) {
-        let mut pool = std::mem::take(&mut self.pool);
-        self.offers = self.bundles(&mut pool);
-        self.offers.reverse();
-        self.offers.pop();
-        self.pool = pool;
-        work.spend(100 + 40 * self.offers.len());
-    }
-
-    /// Returns false if the work ran out with items still in the pool.
+    /// Returns false if the work ran out first.
     fn do_without_a_bin(&mut self, work: &mut Work) -> Result<bool, Cancelled> {
-        let emptiest = (0..self.bins.len()).max_by_key(|&bin| self.bins[bin].room).unwrap_or(0);
-        self.pool = self.bins.swap_remove(emptiest).items;
-        self.renew_offers(work);
-        while !self.pool.is_empty() {
-            if !work.remains()? {
-                return Ok(false);
+        // An item over half a bin needs a bin of its own whatever happens, so its bin is no use in the pool.
+        let is_large = |item: &u32| self.items[*item as usize].size > self.instance.capacity / 2;
+        self.bins.sort_by_cached_key(|bin| (!bin.items.iter().any(is_large), bin.room));
+        let mut pool: Vec<u32> = self.bins.drain(self.bins.len() - 3..).flat_map(|bin| bin.items).collect();
+        let (mut least, mut since) = (u64::MAX, 0);
+        while work.remains()? {
+            if let Some(halves) = self.in_two_bins(&mut pool, work) {
+                let halves = halves.map(|items| self.bin(items));
+                self.bins.extend(halves);
+                return Ok(true);
             }
-            if let Some((bin, given, taken)) = self.best_trade(work) {
-                let mut items = std::mem::take(&mut self.bins[bin].items);
-                items.retain(|item| !given.items().contains(item));
-                items.extend(taken.items());
-                self.bins[bin] = self.bin(items);
-                work.spend(100 + 40 * self.bins[bin].bundles.len());
-                self.pool.retain(|item| !taken.items().contains(item));
-                self.pool.extend(given.items());
-            } else {
-                self.raise_worth();
+            self.step += 1;
+            since += 1;
+            if self.size_of(&pool) < least || since > crate::tune("RESET", 1e9) as u32 {
+                (least, since) = (self.size_of(&pool), 0);
+                self.items.iter_mut().for_each(|item| item.moves = 0);
+                work.spend(self.items.len());
             }
-            self.renew_offers(work);
+            let offers = self.bundles(&mut pool, crate::tune("PT", 5.0) as usize);
+            work.spend(100 + 25 * offers.len());
+            let Some((bin, given, taken)) = self.best_trade(&offers[1..], work) else { continue };
+            for &item in taken.items() {
+                let item = &mut self.items[item as usize];
+                item.moves += 1;
+                item.free_from = self.step + 1 + (f64::from(item.moves) * crate::tune("TEN", 0.5)) as u32 + self.random.below(crate::tune("RND", 3.0) as usize) as u32;
+            }
+            let mut items = std::mem::take(&mut self.bins[bin].items);
+            items.retain(|item| !given.items().contains(item));
+            items.extend(taken.items());
+            self.bins[bin] = self.bin(items);
+            work.spend(100 + 25 * self.bins[bin].bundles.len());
+            pool.retain(|item| !taken.items().contains(item));
+            pool.extend(given.items());
         }
-        Ok(true)
+        Ok(false)
     }
 
-    fn raise_worth(&mut self) {
-        let rise = crate::tune("RISE", 0.05);
-        let additive = crate::tune("ADD", 0.0) > 0.0;
-        for at in 0..self.pool.len() {
-            let item = self.pool[at];
-            let base = if additive { f64::from(self.size(item)) } else { self.worth[item as usize] };
-            self.worth[item as usize] += base * rise * self.random.fraction();
-        }
-    }
-
-    /// The bin that gains most by a trade, what it gives, and what it takes.
-    fn best_trade(&mut self, work: &mut Work) -> Option<(usize, Bundle, Bundle)> {
-        let (mut best, mut best_gain, mut steps) = (None, 0.0, 0);
-        let start = self.random.below(self.bins.len());
-        let first = crate::tune("FIRST", 0.0) > 0.0;
-        let richest = self.offers[0].worth;
+    /// The bin that makes the best trade, what it gives, and what it takes. `offers` rise in size.
+    fn best_trade(&mut self, offers: &[Bundle], work: &mut Work) -> Option<(usize, Bundle, Bundle)> {
+        let (mut best, mut best_gain, mut steps) = (None, (i64::MIN, 0), 0);
+        let start = self.random.below(self.bins.len().max(1));
+        let half = if crate::tune("BIG", 1.0) > 0.0 { self.instance.capacity / 2 } else { u32::MAX };
         for at in (start..self.bins.len()).chain(0..start) {
             let bin = &self.bins[at];
-            for given in &bin.bundles {
-                // Rounding must not pass for gain, or two items could swap for ever.
-                let to_beat = given.worth * (1.0 + 1e-12) + best_gain;
-                if richest <= to_beat {
-                    break;
-                }
-                let mut richer =
-                    self.offers.iter().take_while(|offer| offer.worth > to_beat).inspect(|_| steps += 2);
-                if let Some(taken) =
-                    richer.find(|o| o.size <= bin.room + given.size && self.admits(bin, given, o))
-                {
-                    (best, best_gain) = (Some((at, *given, *taken)), taken.worth - given.worth);
-                }
-                steps += 4;
+            steps += 2;
+            if i64::from(bin.room) < best_gain.0 {
+                continue;
             }
-            steps += 4;
-            if first && best.is_some() {
-                break;
+            let mut fitting = 0;
+            for given in bin.bundles.iter().filter(|given| given.free_from <= self.step) {
+                while fitting < offers.len() && offers[fitting].size <= bin.room + given.size {
+                    fitting += 1;
+                }
+                let gain = |taken: &Bundle| (i64::from(taken.size) - i64::from(given.size), i64::from(given.count) - i64::from(taken.count));
+                let mut better = offers[..fitting].iter().rev().take_while(|taken| gain(taken) > best_gain);
+                if let Some(taken) = better.find(|taken| { steps += 10; (given.count == 0 || self.items[given.items[0] as usize].size <= half) && self.allows(bin, given, taken) }) {
+                    (best, best_gain) = (Some((at, *given, *taken)), gain(taken));
+                }
             }
+            steps += 4 * bin.bundles.len() + fitting;
         }
         work.spend(steps);
         best
     }
 
-    /// Whether a trade keeps to the limits other than size.
-    fn admits(&self, bin: &Bin, given: &Bundle, taken: &Bundle) -> bool {
+    /// Whether a trade changes what it moves, and keeps to the limits other than size.
+    fn allows(&self, bin: &Bin, given: &Bundle, taken: &Bundle) -> bool {
         let after = bin.items.iter().filter(|item| !given.items().contains(item)).chain(taken.items());
-        bin.items.len() as u32 - given.count + taken.count <= self.instance.max_items
-            && self.instance.budgets().admit(after.map(|&item| self.class_of[item as usize]))
+        self.classes(given.items()).all(|class| self.classes(taken.items()).all(|other| other != class))
+            && bin.items.len() as u32 - given.count + taken.count <= self.instance.max_items
+            && self.instance.budgets().admit(after.map(|&item| self.items[item as usize].class))
+    }
+
+    fn in_two_bins(&self, pool: &mut [u32], work: &mut Work) -> Option<[Vec<u32>; 2]> {
+        let Instance { capacity, max_items, .. } = *self.instance;
+        if self.size_of(pool) > 2 * u64::from(capacity) || pool.len() as u64 > 2 * u64::from(max_items) {
+            return None;
+        }
+        pool.sort_unstable_by_key(|&item| (self.items[item as usize].class, item));
+        // Depth first, largest item first. `sides` says where each item so far went.
+        let (mut halves, mut sizes) = ([Vec::new(), Vec::new()], [0, 0]);
+        let (mut sides, mut side) = (Vec::<usize>::new(), 0);
+        for _ in 0..MOST_SPLITS as usize + 2 * pool.len() {
+            work.spend(5);
+            let Some(&item) = pool.get(sides.len()) else { return Some(halves) };
+            if side == 2 {
+                side = sides.pop().filter(|_| !sides.is_empty())?;
+                sizes[side] -= self.items[halves[side].pop()? as usize].size;
+                side += 1;
+                continue;
+            }
+            let Item { class, size, .. } = self.items[item as usize];
+            if sizes[side] + size <= capacity
+                && halves[side].len() < max_items as usize
+                && self.instance.budgets().admit(self.classes(&halves[side]).chain([class]))
+            {
+                halves[side].push(item);
+                sizes[side] += size;
+                sides.push(std::mem::take(&mut side));
+            } else {
+                side += 1;
+            }
+        }
+        None
     }
 }
