@@ -29,14 +29,17 @@ impl Tournament {
     }
 
     fn enter(&mut self, slot: usize, load: f64, room: u32) {
-        // These bits sort as the numbers do, negative ones too.
-        let bits = load.to_bits() ^ ((load.to_bits() >> 63).wrapping_neg() | 1 << 63);
-        self.set(slot, u128::from(bits) << 64 | u128::from(room) << 32 | slot as u128);
+        self.set(slot, u128::from(sortable(load)) << 64 | u128::from(room) << 32 | slot as u128);
     }
 
     fn first(&self) -> Option<usize> {
         (self.0[1] != Self::ABSENT).then_some(self.0[1] as u32 as usize)
     }
+}
+
+/// Bits that sort as the numbers do, negative ones too.
+fn sortable(load: f64) -> u64 {
+    load.to_bits() ^ ((load.to_bits() >> 63).wrapping_neg() | 1 << 63)
 }
 
 struct Filling<'a> {
@@ -73,7 +76,9 @@ pub fn lpt(
     };
     let placed = if problem.padding.is_empty() {
         let (openers, others) = falling.split_at(filling.unopened);
-        filling.by_least_load(openers, cancel)? && filling.by_least_load(others, cancel)?
+        let opened = filling.by_least_load(openers, cancel)?;
+        let dealt = filling.deal_while_free(others, cancel)?;
+        opened && filling.by_least_load(&others[dealt..], cancel)?
     } else {
         filling.by_trial(falling, cancel)?
     };
@@ -121,6 +126,40 @@ impl Filling<'_> {
             Some(room) => ready.enter(slot, self.loads[slot], room),
             None => ready.set(slot, Tournament::ABSENT),
         }
+    }
+
+    /// What [`Self::by_least_load`] would do, for as long as no limit can come into play, and several times faster.
+    /// Returns how many items that was.
+    ///
+    /// The slots are sorted, and take an item each for as long as the next is still lighter than those that just
+    /// took one. Once costs are near each other, that is nearly all of them.
+    fn deal_while_free(&mut self, items: &[Item], cancel: &Cancel) -> Result<usize, Cancelled> {
+        let problem = self.problem;
+        if !problem.tokens.is_empty() || !problem.budgets.is_empty() || problem.bins_per_slot > 1 {
+            return Ok(0);
+        }
+        let mut rising: Vec<(u64, u32)> = self.loads.iter().map(|&load| sortable(load)).zip(0..).collect();
+        let (mut dealt, mut laps) = (0, 0);
+        // Where laps stay short, as they do for costs of zero, the tree is faster after all.
+        while dealt < items.len() && laps <= 16 + 4 * dealt / problem.slots {
+            laps += 1;
+            cancel.check()?;
+            rising.sort_unstable_by_key(|&(load, slot)| u128::from(load) << 64 | u128::from(slot));
+            let mut lightest = (u64::MAX, 0);
+            for (entry, item) in rising.iter_mut().zip(&items[dealt..]) {
+                let slot = entry.1 as usize;
+                if *entry > lightest { break; }
+                if !self.takes_more(slot) {
+                    return Ok(dealt);
+                }
+                self.place(slot, item);
+                self.loads[slot] += item.cost;
+                entry.0 = sortable(self.loads[slot]);
+                lightest = lightest.min(*entry);
+                dealt += 1;
+            }
+        }
+        Ok(dealt)
     }
 
     fn by_least_load(&mut self, items: &[Item], cancel: &Cancel) -> Result<bool, Cancelled> {

@@ -20,8 +20,13 @@ pub use self::problem::Problem;
 use crate::cancel::{Cancel, Cancelled};
 use crate::work::Work;
 
-/// [`balance`] stops this near the bound.
+/// [`balance`] works to come this near the bound, with this much work for each item.
+const NEAR_ENOUGH: f64 = 1e-5;
+const WORK_AN_ITEM: u64 = 1000;
+const LEAST_WORK: u64 = 1_000_000;
+/// It stops here. The way from one to the other gains nothing in practice, so it gets a fraction of a millisecond.
 const TOLERANCE: f64 = 1e-6;
+const POLISHING_WORK: u64 = 300_000;
 
 /// A problem with its items in order, which every method starts from.
 pub struct Solver<'a> {
@@ -110,10 +115,8 @@ pub fn balance(
     let targets: Vec<f64> = speeds.iter().map(|speed| speed * lower_bound).collect();
     // Only a cap can leave an item with nowhere to go.
     let mut layout = solver.layout(&solver.lpt(&targets, cancel)?.ok_or(Cancelled)?);
-    let work = &mut Work::new(
-        (crate::tune("B0", 1e6) + crate::tune("B1", 1000.0) * costs.len() as f64) as u64,
-        cancel,
-    );
-    layout.refine(0..ranks, speeds, lower_bound * (1.0 + TOLERANCE), work)?;
+    for (excess, work) in [(NEAR_ENOUGH, LEAST_WORK + WORK_AN_ITEM * costs.len() as u64), (TOLERANCE, POLISHING_WORK)] {
+        layout.refine(0..ranks, speeds, lower_bound * (1.0 + excess), &mut Work::new(work, cancel))?;
+    }
     Ok(solver.finish(layout.bin_of(), speeds, lower_bound, TOLERANCE))
 }

@@ -14,6 +14,9 @@ use crate::work::Work;
 const MOST_ITEMS: usize = 8192;
 /// Trades are made up from this many items of a bin or of the pool.
 const MOST_TRADED_FROM: usize = 12;
+/// From this many items or fewer, trades may be of three. Above, there would be too many of them.
+const FEW_IN_A_BIN: usize = 5;
+const FEW_IN_THE_POOL: usize = 9;
 /// How hard to look for a way to put the pool into two bins.
 const MOST_SPLITS: u32 = 2000;
 
@@ -114,7 +117,7 @@ impl<'a> Search<'a> {
 
     fn bin(&mut self, mut items: Vec<u32>) -> Bin {
         let room = self.instance.capacity - self.size_of(&items) as u32;
-        Bin { bundles: self.bundles(&mut items, crate::tune("TRIPLES", 5.0) as usize), items, room }
+        Bin { bundles: self.bundles(&mut items, FEW_IN_A_BIN), items, room }
     }
 
     /// The bundles that fit in a bin, by rising size. They are pairs at most, unless the items are `few`.
@@ -145,11 +148,11 @@ impl<'a> Search<'a> {
 
     /// Returns false if the work ran out first.
     fn do_without_a_bin(&mut self, work: &mut Work) -> Result<bool, Cancelled> {
-        // An item over half a bin needs a bin of its own whatever happens, so its bin is no use in the pool.
-        let is_large = |item: &u32| self.items[*item as usize].size > self.instance.capacity / 2;
-        self.bins.sort_by_cached_key(|bin| (!bin.items.iter().any(is_large), bin.room));
+        let mut bins = std::mem::take(&mut self.bins);
+        bins.sort_by_cached_key(|bin| (!bin.items.iter().any(|&item| self.is_large(item)), bin.room));
+        self.bins = bins;
         let mut pool: Vec<u32> = self.bins.drain(self.bins.len() - 3..).flat_map(|bin| bin.items).collect();
-        let (mut least, mut since) = (u64::MAX, 0);
+        let mut least = u64::MAX;
         while work.remains()? {
             if let Some(halves) = self.in_two_bins(&mut pool, work) {
                 let halves = halves.map(|items| self.bin(items));
@@ -157,19 +160,19 @@ impl<'a> Search<'a> {
                 return Ok(true);
             }
             self.step += 1;
-            since += 1;
-            if self.size_of(&pool) < least || since > crate::tune("RESET", 1e9) as u32 {
-                (least, since) = (self.size_of(&pool), 0);
+            if self.size_of(&pool) < least {
+                least = self.size_of(&pool);
                 self.items.iter_mut().for_each(|item| item.moves = 0);
                 work.spend(self.items.len());
             }
-            let offers = self.bundles(&mut pool, crate::tune("PT", 5.0) as usize);
+            let offers = self.bundles(&mut pool, FEW_IN_THE_POOL);
             work.spend(100 + 25 * offers.len());
             let Some((bin, given, taken)) = self.best_trade(&offers[1..], work) else { continue };
             for &item in taken.items() {
                 let item = &mut self.items[item as usize];
                 item.moves += 1;
-                item.free_from = self.step + 1 + (f64::from(item.moves) * crate::tune("TEN", 0.5)) as u32 + self.random.below(crate::tune("RND", 3.0) as usize) as u32;
+                // A stay of a fixed length would let the search go round in a cycle.
+                item.free_from = self.step + 1 + 2 * item.moves + self.random.below(3) as u32;
             }
             let mut items = std::mem::take(&mut self.bins[bin].items);
             items.retain(|item| !given.items().contains(item));
@@ -186,7 +189,6 @@ impl<'a> Search<'a> {
     fn best_trade(&mut self, offers: &[Bundle], work: &mut Work) -> Option<(usize, Bundle, Bundle)> {
         let (mut best, mut best_gain, mut steps) = (None, (i64::MIN, 0), 0);
         let start = self.random.below(self.bins.len().max(1));
-        let half = if crate::tune("BIG", 1.0) > 0.0 { self.instance.capacity / 2 } else { u32::MAX };
         for at in (start..self.bins.len()).chain(0..start) {
             let bin = &self.bins[at];
             steps += 2;
@@ -194,13 +196,13 @@ impl<'a> Search<'a> {
                 continue;
             }
             let mut fitting = 0;
-            for given in bin.bundles.iter().filter(|given| given.free_from <= self.step) {
+            for given in bin.bundles.iter().filter(|given| self.may_leave(given)) {
                 while fitting < offers.len() && offers[fitting].size <= bin.room + given.size {
                     fitting += 1;
                 }
                 let gain = |taken: &Bundle| (i64::from(taken.size) - i64::from(given.size), i64::from(given.count) - i64::from(taken.count));
                 let mut better = offers[..fitting].iter().rev().take_while(|taken| gain(taken) > best_gain);
-                if let Some(taken) = better.find(|taken| { steps += 10; (given.count == 0 || self.items[given.items[0] as usize].size <= half) && self.allows(bin, given, taken) }) {
+                if let Some(taken) = better.find(|taken| { steps += 10; self.allows(bin, given, taken) }) {
                     (best, best_gain) = (Some((at, *given, *taken)), gain(taken));
                 }
             }
@@ -208,6 +210,15 @@ impl<'a> Search<'a> {
         }
         work.spend(steps);
         best
+    }
+
+    /// An item over half a bin needs a bin of its own whatever happens, so it is no use in the pool.
+    fn is_large(&self, item: u32) -> bool {
+        self.items[item as usize].size > self.instance.capacity / 2
+    }
+
+    fn may_leave(&self, bundle: &Bundle) -> bool {
+        bundle.free_from <= self.step && !bundle.items().first().is_some_and(|&item| self.is_large(item))
     }
 
     /// Whether a trade changes what it moves, and keeps to the limits other than size.

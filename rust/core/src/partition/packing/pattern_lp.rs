@@ -178,7 +178,7 @@ fn pivot_among(simplex: &mut Simplex, columns: &[Column], work: &mut Work) -> Re
         match savings.max_by(|a, b| a.1.total_cmp(&b.1)) {
             Some((column, saving)) if saving > enough && simplex.pivot(column, work) => {
                 // Fresh columns save more than the dregs of these.
-                enough = enough.max(saving * crate::tune("DREGS", 0.3));
+                enough = enough.max(saving * 0.3);
                 pivots += 1;
             }
             _ => break,

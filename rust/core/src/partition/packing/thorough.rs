@@ -10,6 +10,12 @@ use super::pattern_lp::Relaxation;
 use crate::cancel::{Cancel, Cancelled};
 use crate::work::Work;
 
+// The work that each stage may take. `docs/performance.md` has what they reach together.
+const BRIEF_SEARCH: u64 = 1_000_000;
+const SHORT_SEARCH: u64 = 20_000_000;
+const PROGRAMME: u64 = 3_000_000_000;
+const LONG_SEARCH: u64 = 200_000_000;
+
 /// The best solution that a very short local search finds.
 pub fn briefly(
     instance: &Instance,
@@ -20,7 +26,7 @@ pub fn briefly(
     if best.bins == bound {
         Ok(best)
     } else {
-        remove_bins(instance, &best, bound, &mut Work::new(1_000_000, cancel))
+        remove_bins(instance, &best, bound, &mut Work::new(BRIEF_SEARCH, cancel))
     }
 }
 
@@ -32,10 +38,10 @@ pub fn improve(
     cancel: &Cancel,
 ) -> Result<(Solution, u32), Cancelled> {
     if best.bins > bound {
-        best = remove_bins(instance, &best, bound, &mut Work::new(crate::tune("W1", 1e7) as u64, cancel))?;
+        best = remove_bins(instance, &best, bound, &mut Work::new(SHORT_SEARCH, cancel))?;
     }
     if best.bins > bound {
-        let work = &mut Work::new(crate::tune("W2", 3e9) as u64, cancel);
+        let work = &mut Work::new(PROGRAMME, cancel);
         let relaxation = Relaxation::solve(instance, work)?;
         bound = bound.max(relaxation.lower_bound(instance, work));
         if instance.budgets().is_empty() {
@@ -43,7 +49,7 @@ pub fn improve(
         }
     }
     if best.bins > bound {
-        best = remove_bins(instance, &best, bound, &mut Work::new(crate::tune("W3", 3e8) as u64, cancel))?;
+        best = remove_bins(instance, &best, bound, &mut Work::new(LONG_SEARCH, cancel))?;
     }
     Ok((best, bound))
 }
@@ -59,13 +65,8 @@ fn dive(
     cancel: &Cancel,
 ) -> Result<Solution, Cancelled> {
     let (mut rest, mut fixed, mut fixed_bins) = (instance.clone(), Vec::new(), 0);
-    for _ in 0..crate::tune("DIVES", 1000.0) as u32 {
-        if best.bins <= bound
-            || f64::from(fixed_bins) + relaxation.bins()
-                > f64::from(best.bins) - 0.99 + crate::tune("SLOP", 0.0)
-        {
-            break;
-        }
+    // It goes on while the programme, give or take its rounding, still promises a bin fewer.
+    while best.bins > bound && f64::from(fixed_bins) + relaxation.bins() <= f64::from(best.bins) - 0.99 {
         let taken = relaxation.take_bins(&mut rest);
         fixed_bins += taken.iter().map(|pattern| pattern.bins).sum::<u32>();
         fixed.extend(taken);
