@@ -12,6 +12,9 @@ use crate::work::Work;
 
 /// Refinement stops this near the bound. No cost model is as good as that.
 const TOLERANCE: f64 = 1e-4;
+/// What each refinement may take. It runs between two training steps.
+const LEAST_WORK: u64 = 100_000;
+const WORK_A_SAMPLE: u64 = 1000;
 
 /// What makes one round better than another. Lower is better.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -167,12 +170,7 @@ impl Window<'_> {
     /// Refines all slots together, toward `targets` if there are any, and then each round by itself.
     fn refine(&self, layout: &mut Layout, targets: &[f64], bound: f64) -> Result<(), Cancelled> {
         let (slots, samples) = (self.problem.slots, self.problem.costs.len());
-        let allowance = |samples: usize| {
-            Work::new(
-                (crate::tune("R0", 1e5) + crate::tune("R1", 1000.0) * samples as f64) as u64,
-                self.cancel,
-            )
-        };
+        let allowance = |samples: usize| Work::new(LEAST_WORK + WORK_A_SAMPLE * samples as u64, self.cancel);
         let level = if !targets.is_empty() {
             1.0
         } else if self.only_the_slowest {

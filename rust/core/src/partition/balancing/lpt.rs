@@ -148,7 +148,9 @@ impl Filling<'_> {
             let mut lightest = (u64::MAX, 0);
             for (entry, item) in rising.iter_mut().zip(&items[dealt..]) {
                 let slot = entry.1 as usize;
-                if *entry > lightest { break; }
+                if *entry > lightest {
+                    break;
+                }
                 if !self.takes_more(slot) {
                     return Ok(dealt);
                 }

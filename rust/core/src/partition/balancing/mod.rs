@@ -115,7 +115,9 @@ pub fn balance(
     let targets: Vec<f64> = speeds.iter().map(|speed| speed * lower_bound).collect();
     // Only a cap can leave an item with nowhere to go.
     let mut layout = solver.layout(&solver.lpt(&targets, cancel)?.ok_or(Cancelled)?);
-    for (excess, work) in [(NEAR_ENOUGH, LEAST_WORK + WORK_AN_ITEM * costs.len() as u64), (TOLERANCE, POLISHING_WORK)] {
+    for (excess, work) in
+        [(NEAR_ENOUGH, LEAST_WORK + WORK_AN_ITEM * costs.len() as u64), (TOLERANCE, POLISHING_WORK)]
+    {
         layout.refine(0..ranks, speeds, lower_bound * (1.0 + excess), &mut Work::new(work, cancel))?;
     }
     Ok(solver.finish(layout.bin_of(), speeds, lower_bound, TOLERANCE))

@@ -13,6 +13,9 @@ use crate::work::Work;
 
 /// A gain smaller than this share of a load could be rounding.
 const SMALLEST_GAIN: f64 = 1e-12;
+/// The earliest slots have the most time to give, so both kinds of exchange try them before either tries the rest.
+const SOME_PARTNERS: usize = 32;
+const FEW_PARTNERS: usize = 4;
 
 #[derive(Clone, Copy)]
 enum Method {
@@ -73,15 +76,13 @@ impl Layout<'_> {
         slowness: &impl Fn(usize) -> f64,
         work: &mut Work,
     ) -> Result<Option<(u64, usize)>, Cancelled> {
-        let few = crate::tune("FEW", 4.0) as usize;
-        let many = if stuck { few } else { usize::MAX };
-        let some = crate::tune("SOME", 32.0) as usize;
+        let many = if stuck { FEW_PARTNERS } else { usize::MAX };
         let (single, bundle) = (Method::Exchange(Offer::Single), Method::Exchange(Offer::Bundle));
         let attempts = [
-            (single, 0..some),
-            (bundle, 0..few),
-            (single, some..many),
-            (bundle, few..many),
+            (single, 0..SOME_PARTNERS),
+            (bundle, 0..FEW_PARTNERS),
+            (single, SOME_PARTNERS..many),
+            (bundle, FEW_PARTNERS..many),
             (Method::Redeal, 0..many),
         ];
         for (method, partners) in attempts {

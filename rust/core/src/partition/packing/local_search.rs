@@ -86,13 +86,15 @@ pub fn remove_bins(
 impl<'a> Search<'a> {
     /// Takes its bins from the end of `patterns`.
     fn among_the_last(instance: &'a Instance, patterns: &mut Vec<Pattern>) -> Self {
-        let mut search = Self { instance, items: Vec::new(), bins: Vec::new(), step: 0, random: Random::new(0, 0) };
+        let mut search =
+            Self { instance, items: Vec::new(), bins: Vec::new(), step: 0, random: Random::new(0, 0) };
         while let Some(pattern) = patterns.last_mut() {
             let first = search.items.len();
             if first + pattern.items().count() > MOST_ITEMS {
                 break;
             }
-            let item = |class: u32| Item { class, size: instance.sizes[class as usize], moves: 0, free_from: 0 };
+            let item =
+                |class: u32| Item { class, size: instance.sizes[class as usize], moves: 0, free_from: 0 };
             search.items.extend(pattern.items().map(item));
             let bin = search.bin((first as u32..search.items.len() as u32).collect());
             search.bins.push(bin);
@@ -200,9 +202,17 @@ impl<'a> Search<'a> {
                 while fitting < offers.len() && offers[fitting].size <= bin.room + given.size {
                     fitting += 1;
                 }
-                let gain = |taken: &Bundle| (i64::from(taken.size) - i64::from(given.size), i64::from(given.count) - i64::from(taken.count));
+                let gain = |taken: &Bundle| {
+                    (
+                        i64::from(taken.size) - i64::from(given.size),
+                        i64::from(given.count) - i64::from(taken.count),
+                    )
+                };
                 let mut better = offers[..fitting].iter().rev().take_while(|taken| gain(taken) > best_gain);
-                if let Some(taken) = better.find(|taken| { steps += 10; self.allows(bin, given, taken) }) {
+                if let Some(taken) = better.find(|taken| {
+                    steps += 10;
+                    self.allows(bin, given, taken)
+                }) {
                     (best, best_gain) = (Some((at, *given, *taken)), gain(taken));
                 }
             }
