@@ -1,30 +1,50 @@
 """Reads a saved plan of any kind."""
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from loadmaster.inputs.reading import file_label, read_json
+import numpy as np
+
+from loadmaster.batches import array_plan
+from loadmaster.batches.balancing import Balance
+from loadmaster.batches.epochs import EpochPlan
+from loadmaster.batches.micro import MicroBatches
+from loadmaster.batches.packing import Packing
+from loadmaster.batches.plan import BatchPlan
+from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.reading.array_documents import read_array_document
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.training import plan as training
 
-_READERS = {f"loadmaster.{training.KIND}": training.read_plan}
+_ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
+_READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
+    f"loadmaster.{training.KIND}": training.read_plan,
+    **{f"loadmaster.{kind.KIND}": functools.partial(array_plan.read_plan, kind) for kind in _ARRAY_PLANS},
+}
 
 
-def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> training.TrainingPlan:
-    """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again."""
+def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
+    """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again.
+
+    It is of the class that was saved: a `TrainingPlan`, `Packing`, `Balance`, `BatchPlan`, `MicroBatches` or
+    `EpochPlan`.
+    """
     if isinstance(source, Mapping):
         return _read(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a plan must be a path or a mapping, not {shown(source)}")
-    saved = read_json(Path(source))
+    arrays = {name for kind in _ARRAY_PLANS for name in array_plan.array_fields(kind)}
+    saved = read_array_document(Path(source), arrays, mark='"loadmaster.')
     with naming(file_label(Path(source))):
         return _read(saved)
 
 
-def _read(saved: object) -> training.TrainingPlan:
+def _read(saved: object) -> Any:
     written = saved.get("format") if isinstance(saved, Mapping) else None
     if not isinstance(saved, Mapping) or not isinstance(written, str):
         raise InputError("not a saved plan: it has no format, such as 'loadmaster.training/1'")
@@ -33,4 +53,18 @@ def _read(saved: object) -> training.TrainingPlan:
         raise InputError(
             f"format {shown(written)} is not a plan that this version reads: it reads {', '.join(_READERS)}"
         )
-    return read(saved)
+    plan = read(saved)
+    _check_rules(plan.packing if isinstance(plan, EpochPlan) else plan)
+    return plan
+
+
+def _check_rules(plan: object) -> None:
+    """Refuses an edited plan whose arrays have the right sizes, but which no planner could have made."""
+    if isinstance(plan, Packing) and plan.oversized and plan.oversize == "error":
+        raise InputError("not a whole packing plan: it has oversized samples, but oversize is 'error'")
+    if isinstance(plan, BatchPlan):
+        if plan.ranks * plan.bins_per_rank > limits.BINS:
+            raise InputError(f"not a whole batches plan: a round may have at most {limits.BINS:,} bins")
+        is_grouped = (np.diff(plan.bin_of[plan.order]) >= 0).all() and (np.bincount(plan.order) == 1).all()
+        if not is_grouped or not np.diff(plan.bins.offsets).all():
+            raise InputError("not a whole batches plan: order and bin_of must list the same bins, and none empty")

@@ -1,17 +1,19 @@
 """The base of the plans that hold arrays: frozen, comparable, and saved as JSON."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias, TypeVar, get_args
+from typing import Any, ClassVar, TypeAlias, TypeVar, get_args, get_origin
 
 import msgspec
 import numpy as np
 
 from loadmaster.inputs.reading import check_format, known_fields
-from loadmaster.inputs.writing import write_whole
+from loadmaster.inputs.writing import whole_file
 from loadmaster.records.errors import InputError
 from loadmaster.records.text import Printable
+from loadmaster.records.units import shown
 
 # Not NDArray, whose spelling changes between NumPy releases: `_array` reads the type of the entries from these.
 Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]
@@ -19,6 +21,8 @@ Int64s: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float64]]
 
 Plan = TypeVar("Plan", bound="ArrayPlan")
+
+_NUMBERS_AT_ONCE = 2**14
 
 
 class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
@@ -31,7 +35,9 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
 
     def __post_init__(self) -> None:
         for name, width in self.COLUMNS.items():
-            msgspec.structs.force_setattr(self, name, getattr(self, name).reshape(-1, width))
+            if (entries := getattr(self, name)).size % width:
+                raise InputError(f"{name} must have rows of {width} numbers")
+            msgspec.structs.force_setattr(self, name, entries.reshape(-1, width))
         for value in msgspec.structs.astuple(self):
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
@@ -45,15 +51,16 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
-        return msgspec.json.decode(self._json(), type=dict[str, Any])
+        return msgspec.json.decode(b"".join(self._json()), type=dict[str, Any])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON, whole or not at all."""
-        write_whole(Path(path), self._json() + b"\n")
+        with whole_file(Path(path)) as file:
+            file.writelines(self._json())
+            file.write(b"\n")
 
-    def _json(self) -> bytes:
-        fields = {"format": f"loadmaster.{self.KIND}/{self.FORMAT_VERSION}", **msgspec.structs.asdict(self)}
-        return msgspec.json.encode(fields, enc_hook=lambda array: array.tolist())
+    def _json(self) -> Iterator[bytes]:
+        return _encoded({"format": f"loadmaster.{self.KIND}/{self.FORMAT_VERSION}", **msgspec.structs.asdict(self)})
 
     def _is_whole(self) -> bool:
         """Whether the arrays agree with each other, as they may not in a file that was edited."""
@@ -67,11 +74,25 @@ def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
     del fields["format"]
     try:
         plan = msgspec.convert(fields, kind, dec_hook=_array)
-    except msgspec.ValidationError as error:
+        for name in kind.__struct_fields__:
+            _check_field(name, getattr(plan, name))
+    except (msgspec.ValidationError, InputError) as error:
         raise InputError(f"not a whole {kind.KIND} plan: {error}") from None
+    except UnicodeError:
+        raise InputError(f"not a whole {kind.KIND} plan: it holds text that is not Unicode") from None
     if not plan._is_whole():
         raise InputError(f"not a whole {kind.KIND} plan: its arrays and its counts do not agree")
     return plan
+
+
+def plan_json(plan: ArrayPlan) -> str:
+    """`plan.to_dict()` as JSON on one line, without a Python object for each number."""
+    return b"".join(plan._json()).decode()
+
+
+def array_fields(kind: type[ArrayPlan]) -> list[str]:
+    """The names of the fields that are arrays."""
+    return [field.name for field in msgspec.structs.fields(kind) if get_origin(field.type) is np.ndarray]
 
 
 def read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -85,9 +106,47 @@ def numbers_below(array: Int32s, bound: int, *, least: int = 0) -> bool:
     return array.ndim == 1 and bool(((array >= least) & (array < bound)).all())
 
 
+def _encoded(value: object) -> Iterator[bytes]:
+    """JSON in small pieces, since a list of millions of numbers takes ten times the memory of their array."""
+    if isinstance(value, ArrayPlan):
+        yield from _encoded(msgspec.structs.asdict(value))
+    elif isinstance(value, dict):
+        for index, (name, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + msgspec.json.encode(name) + b":"
+            yield from _encoded(item)
+        yield b"}"
+    elif isinstance(value, np.ndarray):
+        rows = max(_NUMBERS_AT_ONCE // max(value[:1].size, 1), 1)
+        yield b"["
+        for first in range(0, len(value), rows):
+            yield b"," * (first > 0) + msgspec.json.encode(value[first : first + rows].tolist())[1:-1]
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
+
+
+def _check_field(name: str, value: object) -> None:
+    """Refuses what has the right type but is in no plan, and so would fail when it is printed or saved."""
+    if isinstance(value, ArrayPlan):
+        for inner in value.__struct_fields__:
+            _check_field(f"{name}.{inner}", getattr(value, inner))
+    elif isinstance(value, tuple):
+        for item in value:
+            _check_field(name, item)
+    elif isinstance(value, str):
+        value.encode()
+    elif (isinstance(value, int) and not 0 <= value < 2**64) or (isinstance(value, float) and not math.isfinite(value)):
+        raise InputError(f"{name} cannot be {shown(value)}")
+    elif isinstance(value, np.ndarray) and (least := value.min(initial=0)) < (-1 if name.endswith("bin_of") else 0):
+        raise InputError(f"{name} cannot hold {least}")
+
+
 def _array(kind: Any, values: object) -> np.ndarray[Any, Any]:
     (dtype,) = get_args(get_args(kind)[1])
-    found = np.array(values)
+    try:
+        found = np.asarray(values)
+    except ValueError:
+        raise TypeError("Expected an array of numbers, or of rows of one length") from None
     if not found.ndim or found.dtype.kind not in "iuf" or not np.isfinite(found).all():
         raise TypeError("Expected an array of numbers")
     with np.errstate(invalid="ignore"):

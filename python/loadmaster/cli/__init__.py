@@ -11,7 +11,7 @@ from difflib import get_close_matches
 from typing import NoReturn
 
 from loadmaster import __version__
-from loadmaster.cli import predict, train
+from loadmaster.cli import pack, predict, train
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="loadmaster", description="Plan machine-learning work onto hardware.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"loadmaster {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("train", train), ("predict", predict)):
+    for name, module in (("train", train), ("pack", pack), ("predict", predict)):
         command = commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")

@@ -22,20 +22,21 @@ def read_builtin(name: str) -> Any:
 
 def read_json(path: Path) -> object:
     """A JSON file. `NaN` and `Infinity` are read, since Hugging Face configs hold them."""
-    return _parse_json(read_text(path), file_label(path))
+    return parse_json(read_text(path), file_label(path))
 
 
 def read_document(path: Path) -> object:
     """A JSON file if its name ends in `.json`, and otherwise YAML 1.2, of which JSON is a part."""
     text, label = read_text(path), file_label(path)
     if path.suffix.lower() == ".json":
-        return _parse_json(text, label)
+        return parse_json(text, label)
     from loadmaster.inputs.reading.yaml_text import parse_yaml  # ruamel.yaml is slow to import.
 
     return parse_yaml(text, label, max_depth=MAX_DEPTH)
 
 
-def _parse_json(text: str, label: str) -> object:
+def parse_json(text: str, label: str) -> object:
+    """The values in JSON text, from the file that `label` names."""
     try:
         document = json.loads(text, object_pairs_hook=_without_conflicts)
         if _depth(document) > MAX_DEPTH:

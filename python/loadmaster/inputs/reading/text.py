@@ -43,7 +43,11 @@ def read_text(path: Path) -> str:
     """The text of a file that is not blank, with no byte-order mark and with `\\n` ending its lines."""
     with opened(path) as file:
         data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size to ask for beforehand.
-    label = file_label(path)
+    return clean_text(data, file_label(path))
+
+
+def clean_text(data: bytes, label: str) -> str:
+    """`read_text`, for the bytes of the file that `label` names."""
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{label} is larger than {MAX_FILE_BYTES >> 20} MiB, the most that loadmaster reads as text")
     text = _decode(data, label)

@@ -1,0 +1,149 @@
+"""`loadmaster pack`."""
+
+import argparse
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args
+
+from loadmaster.batches.array_plan import plan_json
+from loadmaster.batches.cost_model import CostModel
+from loadmaster.batches.epochs import EpochPlan, Epochs, Stepping
+from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
+from loadmaster.batches.samples import NO_BUDGETS
+from loadmaster.cli.assignment import assignment
+from loadmaster.inputs.columns import SUFFIXES, check_columns_path, write_columns
+from loadmaster.inputs.lengths import load_lengths
+from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.writing import check_writable
+from loadmaster.records.errors import InputError, naming, warn
+from loadmaster.records.words import parse_choice
+
+HELP = "Pack samples into the fewest rows, and balance those over ranks."
+
+_USUAL_RANKS = 8
+_ARGUMENT = re.compile(r"^(capacity|effort|oversize|multiple|max_samples|ranks|seed)\b")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s FILE --capacity N [options]"
+    parser.add_argument(
+        "file",
+        metavar="FILE",
+        help="lengths, token ids or a length,count histogram: text, CSV, JSON, JSON Lines, .npy, Parquet or Arrow",
+    )
+    parser.add_argument("--capacity", required=True, metavar="N", help="tokens in a row")
+    parser.add_argument("--column", metavar="NAME", help="the column of lengths or token ids, if its name is unusual")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help=f"also save the plan (.json), or each sample's row as a table ({', '.join(SUFFIXES)})",
+    )
+    rows = parser.add_argument_group("packing")
+    rows.add_argument("--effort", default="default", metavar="X", help="default, or thorough to search for fewer rows")
+    rows.add_argument(
+        "--oversize",
+        default="error",
+        metavar="X",
+        help=f"for a sample longer than a row: {', '.join(get_args(Oversize))} (default error)",
+    )
+    rows.add_argument("--multiple", default=1, metavar="N", help="round each sample up to a multiple, such as 2 * cp")
+    rows.add_argument("--max-samples", metavar="N", help="the most samples in a row")
+    steps = parser.add_argument_group("balancing")
+    steps.add_argument(
+        "--ranks",
+        metavar="N",
+        help=f"data-parallel ranks (default {_USUAL_RANKS}). If given, --json and -o have the steps and ranks too",
+    )
+    steps.add_argument(
+        "--model", help="balance this model's FLOPs, not tokens: a built-in name, a config.json, its folder or a Hub id"
+    )
+    steps.add_argument("--seed", default=0, metavar="N", help="of the shuffle (default 0)")
+
+
+def run(options: argparse.Namespace) -> str:
+    with _as_flags():
+        rules = Rules.checked(
+            options.capacity,
+            "capacity",
+            max_samples=options.max_samples,
+            multiple=options.multiple,
+            oversize=options.oversize,
+            budgets=None,
+        )
+        effort = parse_choice(options.effort, "effort", get_args(Effort))
+        stepping = Stepping(ranks=_USUAL_RANKS if options.ranks is None else options.ranks, seed=options.seed)
+    output = None if options.output is None else _checked_output(Path(options.output), options.file, options.model)
+    with naming("--model"):
+        cost_model = None if options.model is None else CostModel.for_model(options.model)
+
+    lengths = load_lengths(options.file, column=options.column)
+    with naming(file_label(Path(options.file))), _as_flags():
+        packing = pack_checked(lengths, rules, NO_BUDGETS, effort)
+    plan: Packing | EpochPlan = packing
+    if options.ranks is not None or not options.json:
+        epoch = Epochs(lengths, packing, NO_BUDGETS, stepping, cost_model=cost_model).plan(0)
+        plan = packing if options.ranks is None else epoch
+    if options.ranks is None and (options.json or output) and (cost_model or stepping.seed):
+        warn("--model and --seed change the plan that is written only when --ranks is given")
+
+    if output and _is_json(output):
+        plan.save(output)
+    elif output:
+        write_columns(output, assignment(plan, lengths))
+    return plan_json(plan) if options.json else _report(epoch, options)
+
+
+def _report(epoch: EpochPlan, options: argparse.Namespace) -> str:
+    if not epoch.steps:
+        return f"{epoch.packing}\nNo sample is left, and so there are no rows."
+    work = "tokens; --model counts attention too" if options.model is None else "the model's FLOPs"
+    return f"{epoch}\nWork is counted in {work}."
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _checked_output(path: Path, source: str, model: str | None) -> Path:
+    label = file_label(path)
+    check_writable(path)
+    if not _is_json(path):
+        if path.suffix.lower() not in SUFFIXES:
+            raise InputError(
+                f"cannot write {label}: its name must end in .json for the plan, or {', '.join(SUFFIXES)} for a table"
+            )
+        check_columns_path(path)
+    if _is_same(path, source) or (model and (_is_same(path, model) or _is_same(path, Path(model, "config.json")))):
+        raise InputError(f"cannot write {label}: it is an input, so give -o another name")
+    folder = Path(os.path.realpath(path.expanduser())).parent
+    if not folder.is_dir():
+        raise InputError(f"cannot write {label}: its folder does not exist")
+    # A file there could replace a shard, or be read as one the next time. Shards in the Hub's cache are links.
+    if _is_same(folder, source) or _is_same(path.parent, source):
+        raise InputError(f"cannot write {label}: it is in the folder of shards that is read, so give -o another folder")
+    if not path.expanduser().exists() and not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {label}: its folder is read-only")
+    return path
+
+
+def _is_same(path: Path, other: str | Path) -> bool:
+    try:
+        return path.expanduser().samefile(Path(other).expanduser())
+    except (OSError, ValueError, RuntimeError):  # One is not there. If that is the input, its reader says so.
+        return False
+
+
+@contextlib.contextmanager
+def _as_flags() -> Iterator[None]:
+    """Rewords a message about Python's arguments for someone who typed flags."""
+    try:
+        yield
+    except InputError as error:
+        message = _ARGUMENT.sub(lambda name: f"--{name[0].replace('_', '-')}", str(error))
+        message = re.sub(r"^lengths\[(\d+)\] is ([\d,]+),", r"sample \1 has \2 tokens,", message)
+        message = message.replace("set oversize", "set --oversize").replace("use longer rows", "raise --capacity")
+        raise InputError(message) from None

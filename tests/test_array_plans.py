@@ -1,0 +1,195 @@
+"""Saving and loading the plans that hold arrays."""
+
+import copy
+import functools
+import json
+import math
+import operator
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import loadmaster as lm
+from loadmaster.inputs.reading import array_documents
+
+KINDS = ("packing", "balance", "batches", "micro_batches", "epoch")
+MAKERS = {
+    "packing": lambda lengths: lm.pack(lengths, 50, oversize="split"),
+    "balance": lambda lengths: lm.balance(np.sqrt(lengths), 3, speeds=[1, 2, 0.3]),
+    "batches": lambda lengths: lm.BatchPlanner(2, 4096).plan(lengths, costs={"llm": np.sqrt(lengths), "io": lengths}),
+    "micro_batches": lambda lengths: lm.micro_batches(lengths, 4096),
+    "epoch": lambda lengths: lm.PackedBatchSampler(lengths, 128, num_replicas=2, rank=0, seed=-1).plan,
+}
+ODD = [0, -1, 2, 1.5, 2**31, 2**63, 10**400, 1e308, math.nan, math.inf, "error", "\ud800", None, [], [[1], [1, 2]], {}]
+
+
+def lengths(count):
+    return np.arange(count) ** 2 % 97 + 1
+
+
+def saved(kind):
+    return json.loads((Path(__file__).with_name("saved") / f"{kind}-1.json").read_text())
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Sends small files the way that large ones go."""
+    monkeypatch.setattr(array_documents, "_BLOCK_BYTES", 200)
+
+
+@pytest.mark.parametrize("count", [0, 40, 30_000])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_plan_comes_back_equal(kind, count, tmp_path):
+    plan, path = MAKERS[kind](lengths(count)), tmp_path / "plan.json"
+    plan.save(path)
+    loaded = lm.load_plan(path)
+    assert json.loads(path.read_text()) == plan.to_dict()
+    assert loaded == lm.load_plan(plan.to_dict()) == pickle.loads(pickle.dumps(loaded)) == plan
+    assert str(loaded) == str(plan)
+
+
+def test_loading_does_not_freeze_the_callers_array():
+    rows = np.array(saved("packing")["bin_of"], np.int32)
+    plan = lm.load_plan(saved("packing") | {"bin_of": rows})
+    assert (rows.flags.writeable, plan.bin_of.flags.writeable) == (True, False)
+
+
+def test_a_loaded_packing_starts_a_sampler(tmp_path):
+    lm.pack(lengths(100), 128).save(tmp_path / "plan.json")
+    sampler = lm.PackedBatchSampler(lengths(100), 128, packing=lm.load_plan(tmp_path / "plan.json"))
+    assert list(sampler) == list(lm.PackedBatchSampler(lengths(100), 128))
+
+
+def test_a_large_plan_takes_no_python_object_for_each_sample(tmp_path):
+    plan = lm.pack(lengths(300_000), 128)
+    tracemalloc.start()
+    try:
+        plan.save(tmp_path / "plan.json")
+        loaded = lm.load_plan(tmp_path / "plan.json")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert loaded == plan
+    assert peak < 25 * plan.samples
+
+
+def test_only_a_plan_may_pass_the_limit_on_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(array_documents, "MAX_FILE_BYTES", 2**17)
+    plan, path = lm.pack(lengths(100_000), 128), tmp_path / "plan.json"
+    plan.save(path)
+    text = path.read_text()
+    assert lm.load_plan(path) == plan
+    for broken, message in (
+        (text[:-1000], "bin_of is damaged: the file ends too soon"),
+        (text.replace("]}", ",null]}"), "bin_of is damaged: it is not an array of numbers"),
+        (text.replace("loadmaster.", ""), "does not start with its format"),
+    ):
+        path.write_text(broken)
+        with pytest.raises(lm.InputError, match=message):
+            lm.load_plan(path)
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda plan: json.dumps(plan).encode("utf-8-sig"),
+        lambda plan: json.dumps(plan).encode("utf-16"),
+        lambda plan: json.dumps(plan, indent=2, sort_keys=True).replace("\n", "\r\n").encode(),
+        lambda plan: f"```json\n{json.dumps(plan, separators=(' , ', ' : '))}\n```\n".encode(),
+    ],
+)
+def test_a_file_that_an_editor_saved_again_reads_the_same(kind, rewrite, tmp_path):
+    plan = MAKERS[kind](lengths(300))
+    (tmp_path / "plan.json").write_bytes(rewrite(plan.to_dict()))
+    assert lm.load_plan(tmp_path / "plan.json") == plan
+
+
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("]}", ",]}", "a comma may not follow the last item"),
+        ("]}", "]", "the file ends too soon"),
+        ("]}", ",1.5]}", r"array of int32.*bin_of"),
+        ("]}", ",4294967296]}", r"array of int32.*bin_of"),
+        ("]}", ",NaN]}", r"array of numbers.*bin_of"),
+        ("]}", ",0]}", "do not agree"),
+        ("]}", '],"samples":1}', "duplicate key 'samples'"),
+        ('"pieces":[', '"pieces":[[1],', r"rows of one length.*pieces"),
+    ],
+)
+def test_a_slip_in_a_long_array_is_named(old, new, message, tmp_path):
+    path = tmp_path / "plan.json"
+    MAKERS["packing"](lengths(300)).save(path)
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(lm.InputError, match=rf"plan\.json.*{message}"):
+        lm.load_plan(path)
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_file_cut_anywhere_is_refused(tmp_path):
+    path = tmp_path / "plan.json"
+    MAKERS["epoch"](lengths(100)).save(path)
+    data = path.read_bytes()
+    for end in range(0, len(data) - 1, 7):
+        path.write_bytes(data[:end])
+        with pytest.raises(lm.InputError, match=r"not JSON|is empty"):
+            lm.load_plan(path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_newer_format_is_refused_by_name(kind):
+    with pytest.raises(lm.InputError, match=rf"'loadmaster\.{kind}/2' is newer"):
+        lm.load_plan(saved(kind) | {"format": f"loadmaster.{kind}/2", "novelty": 1})
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("packing", {"bins_of": []}, "did you mean 'bin_of'"),
+        ("packing", {"num_bins": 2}, "do not agree"),
+        ("packing", {"oversize": "error"}, "it has oversized samples"),
+        ("packing", {"histogram": [[1, 2, 3]]}, "histogram must have rows of 2"),
+        ("balance", {"makespan": math.nan}, "makespan cannot be nan"),
+        ("balance", {"loads": [1, 2, -3]}, "loads cannot hold -3"),
+        ("batches", {"order": [0] * 8}, "order and bin_of"),
+        ("batches", {"order": list(range(8)), "bin_of": [0, 1, 2, 3] * 2}, "order and bin_of"),
+        ("micro_batches", {"max_tokens": "many"}, "max_tokens"),
+        ("epoch", {"steps": 99}, "do not agree"),
+    ],
+)
+def test_an_edit_that_breaks_a_plan_is_named(kind, change, message):
+    with pytest.raises(lm.InputError, match=message):
+        lm.load_plan(saved(kind) | change)
+
+
+def places(value, path=()):
+    """Every field, and the first and last entry of every list."""
+    keys = value if isinstance(value, dict) else {0, len(value) - 1} if isinstance(value, list) and value else ()
+    for key in keys:
+        yield (*path, key)
+        yield from places(value[key], (*path, key))
+
+
+@pytest.mark.parametrize("is_empty", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_edit_is_refused_or_gives_a_plan_that_works(kind, is_empty):
+    original = MAKERS[kind](lengths(0)).to_dict() if is_empty else saved(kind)
+    for *parents, key in places(original):
+        for value in ODD:
+            edited = copy.deepcopy(original)
+            functools.reduce(operator.getitem, parents, edited)[key] = value
+            try:
+                plan = lm.load_plan(edited)
+            except lm.InputError:
+                continue
+            for name in dir(plan):
+                if not name.startswith("_") and hasattr(found := getattr(plan, name), "__iter__"):
+                    list(found)
+            assert str(plan) != repr(plan)
+            assert lm.load_plan(plan.to_dict()) == plan
