@@ -135,6 +135,8 @@ def _group_of(groups: object, samples: int, equal_counts: bool) -> Int32s:
         return np.arange(samples, dtype=np.int32) // size
     labels = arrays.as_array(groups, "groups")
     arrays.one_each(labels, "groups", samples)
+    if labels.dtype.kind == "f" and (missing := np.isnan(labels)).any():
+        raise InputError(f"groups[{missing.argmax()}] is missing: every sample needs a label")
     try:
         _, first, label_of, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
     except TypeError:

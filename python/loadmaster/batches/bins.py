@@ -55,6 +55,9 @@ class Bins(Sequence[list[int]]):
 
     __hash__ = None  # type: ignore[assignment]
 
+    def __reduce__(self) -> tuple[type["Bins"], tuple[Int32s, Int32s]]:
+        return type(self), (self.order, self.offsets)  # Unpickled arrays can be written to.
+
     def __repr__(self) -> str:
         return f"<{len(self):,} bins of {len(self.order):,} samples>"
 

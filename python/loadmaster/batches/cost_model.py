@@ -2,6 +2,7 @@
 
 import itertools
 import numbers
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,9 @@ from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import Numbers
 from loadmaster.inputs import arrays
 from loadmaster.inputs.model import Model
-from loadmaster.records.errors import InputError
+from loadmaster.inputs.model.saved import is_saved
+from loadmaster.inputs.model.sources import find_config
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, parse_number, shown
 from loadmaster.records.words import parse_choice, parse_flag
@@ -66,14 +69,12 @@ class CostModel(Record, frozen=True, kw_only=True):
         passes = parse_number(passes, "passes", least=0, most=1000)
         if not passes:
             raise InputError("passes must be above 0")
-        if hasattr(model, "to_dict") and not isinstance(model, Model):
-            model = model.to_dict()
-        config = model if isinstance(model, Mapping) else {}
+        model, config = _read_model(model)
         time = parse_choice(
             config.get("diff_time_embed_mode", "add"), "diff_time_embed_mode", ("add", "adaln", "prepend")
         )
         mask = parse_choice(config.get("attn_block_mode", "tail"), "attn_block_mode", ("tail", "blockmask"))
-        coefficients = msgspec.json.decode(_core.model_cost(msgspec.json.encode(Model.load(model)), passes))
+        coefficients = msgspec.json.decode(_core.model_cost(msgspec.json.encode(model), passes))
         return cls(**coefficients, time_token=time == "prepend", block_mask=mask == "blockmask")
 
     def __call__(
@@ -101,6 +102,42 @@ class CostModel(Record, frozen=True, kw_only=True):
         return _core.sample_costs(msgspec.json.encode(self), prefixes, tails, *runs)
 
 
+def _read_model(source: Any) -> tuple[Model, Mapping[str, Any]]:
+    """The model, and the config that it was read from, which also says how its samples attend."""
+    if isinstance(source, str | os.PathLike):
+        config, name, origin = find_config(source)
+    else:
+        config, name, origin = _as_dict(source), "", "model config"
+        if not isinstance(config, Mapping):
+            return Model.load(source), {}
+    if not isinstance(config, Mapping) or is_saved(config):
+        return Model._read(config, name, origin), {}
+    nested = _as_dict(config.get("text_config"))
+    text = nested if isinstance(nested, Mapping) else config
+    text = {"vocab_size": 1, **text}  # The cost leaves the output head out, so a config need not describe it.
+    model = Model._read({**config, "text_config": text} if isinstance(nested, Mapping) else text, name, origin)
+    with naming(origin):
+        _refuse_contradictions(model, text)
+    return model, config
+
+
+def _as_dict(config: Any) -> Any:
+    return config.to_dict() if hasattr(config, "to_dict") and not isinstance(config, Model) else config
+
+
+def _refuse_contradictions(model: Model, text: Mapping[str, Any]) -> None:
+    """Fields that the model's reader has no use for, but that show the config to mean another model than was read."""
+    attention, stated = model.layer_kinds[0].attention, text.get("qk_head_dim")
+    if attention.latent and stated not in (None, attention.head_dim):
+        raise InputError(
+            f"qk_head_dim must be qk_nope_head_dim + qk_rope_head_dim, {attention.head_dim}, not {shown(stated)}"
+        )
+    kinds = text.get("mlp_layer_types")
+    sparse = isinstance(kinds, list | tuple) and "sparse" in kinds[: len(model.layer_order)]
+    if sparse and not any(layer.experts for layer in model.layer_kinds):
+        raise InputError("mlp_layer_types has 'sparse' layers, so n_routed_experts must be at least 2")
+
+
 def _parts(lengths: Int32s, prefix: Numbers, tail: Numbers) -> tuple[Int32s, Floats]:
     """Each sample's prefix and tail. There are no tails if neither was given."""
     if prefix is None and tail is None:
@@ -124,6 +161,7 @@ def _parts(lengths: Int32s, prefix: Numbers, tail: Numbers) -> tuple[Int32s, Flo
 
 def _runs(images: Numbers, prefixes: Int32s) -> tuple[Floats, Int32s]:
     """Every image's tokens, and where each sample's images end among them."""
+    images = arrays.read_at_once(images)
     try:
         lists = images.to_pylist() if hasattr(images, "to_pylist") else list(images)
         ends = np.fromiter(map(len, lists), np.int64).cumsum()

@@ -26,6 +26,15 @@ class BatchProblem(NamedTuple):
     """A valid layout: the caller's if there is one."""
 
 
+class RoundLoads(list[float]):
+    """What a custom algorithm's `objective` is given: each rank's `llm` load in one round."""
+
+    def __init__(self, parts: Mapping[str, list[float]]) -> None:
+        super().__init__(parts["llm"])
+        self.parts = parts
+        """For `llm` and each other part that was given, each rank's load."""
+
+
 class CustomAlgorithm:
     """An object with `assign(problem)`, and perhaps `objective(loads)` and `objective_name`."""
 
@@ -39,10 +48,11 @@ class CustomAlgorithm:
         self.name = type(algorithm).__name__
         self.objective_name = str(getattr(algorithm, "objective_name", "custom"))
 
-    def score(self, rounds: Floats) -> float:
-        """The sum of its objective over the rounds, each of which is a row of loads."""
+    def score(self, part_loads: Mapping[str, Floats], ranks: int) -> float:
+        """The sum of its objective over the rounds."""
         assert self.objective is not None
-        scores = [self.objective(loads.tolist()) for loads in rounds]
+        rounds = zip(*(loads.reshape(-1, ranks).tolist() for loads in part_loads.values()), strict=True)
+        scores = [self.objective(RoundLoads(dict(zip(part_loads, loads, strict=True)))) for loads in rounds]
         if text := [score for score in scores if isinstance(score, str)]:
             raise InputError(f"the algorithm's objective must be a number, not {shown(text[0])}")
         return sum((parse_number(score, "the algorithm's objective", least=0, most=1e300) for score in scores), 0.0)

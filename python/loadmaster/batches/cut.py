@@ -53,7 +53,7 @@ class CutDataset:
 
 
 def warn_of_lost_tokens(packing: Packing) -> None:
-    """For callers that do not hand the packing, with its count, to the user."""
+    """For callers whose result is not the packing, so that its count would go unseen."""
     if lost := packing.tokens_lost:
         warn(f"oversize={packing.oversize!r} lost {lost:,} of {packing.tokens + lost:,} tokens")
 

@@ -1,6 +1,5 @@
 """`pack_dataset`: a Hugging Face dataset or an Arrow table, packed once and for all."""
 
-import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
@@ -9,6 +8,7 @@ import numpy as np
 from loadmaster.batches.packing import Effort, Oversize, Rules
 from loadmaster.batches.sampler_state import digest
 from loadmaster.batches.samples import Numbers
+from loadmaster.inputs.arrays import is_instance, selected_rows
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.words import parse_choice, parse_flag
 
@@ -66,18 +66,6 @@ def pack_dataset(
         with naming(f"split {name!r}"):
             splits[name] = packed_split(split)
     return cast(Data, splits)
-
-
-def is_instance(value: object, package: str, kind: str) -> bool:
-    """Spares importing the package: whoever holds one of its objects has done that."""
-    return isinstance(value, getattr(sys.modules.get(package), kind, ()))
-
-
-def selected_rows(dataset: Any) -> Any:
-    """The rows of its table that a shuffled, filtered or selected dataset shows, or None if it shows them all."""
-    # No public attribute has them, and reading through the mapping takes a call for each sample.
-    indices = dataset._indices
-    return None if indices is None else np.asarray(indices.column(0).to_numpy(), np.int64)
 
 
 def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from loadmaster import _core
 from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
-from loadmaster.batches.array_plan import Floats, Int32s, read_only
+from loadmaster.batches.array_plan import Int32s, read_only
 from loadmaster.batches.bins import Bins
 from loadmaster.batches.custom import BatchProblem, CustomAlgorithm
 from loadmaster.batches.plan import BatchPlan
@@ -37,7 +37,8 @@ class BatchPlanner:
         padding_cost: What a bin adds for its unused tokens: a cost a token, or a function of their number. By
             default it is the cost model's own `padding_cost` if it has one, and otherwise nothing.
         objective: "makespan" is a round's largest load, and "balance" the mean of `(load / mean - 1) ** 2`.
-        algorithm: "refined" (LPT, then exchanges), "lpt", or an object with `assign(problem)`.
+        algorithm: "refined" (LPT, then exchanges), "lpt", or an object with `assign(problem)`. That may also have
+            `objective(loads)`, to score a round from its ranks' `llm` loads, or from any of `loads.parts`.
         min_gain: The reference is kept unless regrouping saves more than this share of its score.
     """
 
@@ -128,18 +129,20 @@ class BatchPlanner:
         before = window.unbalanced() if bins is None else window.audit(bins, lengths, self._caps, "reference")
         candidate, lower_bound = self._candidate(window, before, lengths, parts)
 
-        reference_loads = window.loads(before)
-        reference_score, candidate_score = self._score(reference_loads), self._score(window.loads(candidate))
+        names = tuple(part for part in pricing.PARTS if part in parts or part in self._padding)
+        part_costs = np.array([parts.get(part, np.zeros(len(lengths))) for part in names])
+        priced = {
+            part: window._replace(costs=part_costs[at], padding=self._padding.get(part, _FREE))
+            for at, part in enumerate(names)
+        }
+        reference_loads, candidate_loads = (
+            {part: priced[part].loads(layout) for part in names} for layout in (before, candidate)
+        )
+        reference_score, candidate_score = self._score(reference_loads), self._score(candidate_loads)
         gain = (reference_score - candidate_score) / reference_score if reference_score else 0.0
         # Moving samples costs traffic. Without a reference, none of them is anywhere yet.
         accepted = bins is None or gain > self._min_gain
-        chosen = candidate if accepted else before
-        names = tuple(part for part in pricing.PARTS if part in parts or part in self._padding)
-        part_costs = np.array([parts.get(part, np.zeros(len(lengths))) for part in names])
-        by_part = (
-            window._replace(costs=part_costs[at], padding=self._padding.get(part, _FREE))
-            for at, part in enumerate(names)
-        )
+        chosen, loads = (candidate, candidate_loads) if accepted else (before, reference_loads)
         custom = self._algorithm if isinstance(self._algorithm, CustomAlgorithm) else None
         return BatchPlan(
             accepted=accepted,
@@ -158,8 +161,8 @@ class BatchPlanner:
             budgets=self._caps,
             version=_core.__version__,
             parts=names,
-            part_loads=np.array([priced.loads(chosen) for priced in by_part]),
-            reference_loads=reference_loads,
+            part_loads=np.array(list(loads.values())),
+            reference_loads=reference_loads["llm"],
             part_costs=part_costs,
             lengths=lengths,
             bin_of=chosen.bin_of,
@@ -206,10 +209,10 @@ class BatchPlanner:
     def _bins(self, window: Window, assignment: Assignment) -> Bins:
         return Bins.of(assignment.bin_of, window.slots * self._bins_per_rank)
 
-    def _score(self, loads: Floats) -> float:
+    def _score(self, loads: pricing.Parts) -> float:
         if isinstance(self._algorithm, CustomAlgorithm) and self._algorithm.objective:
-            return self._algorithm.score(loads.reshape(-1, self._ranks))
-        return _core.score_loads(msgspec.json.encode(self._objective), loads, self._ranks)
+            return self._algorithm.score(loads, self._ranks)
+        return _core.score_loads(msgspec.json.encode(self._objective), loads["llm"], self._ranks)
 
     def __repr__(self) -> str:
         return f"<BatchPlanner {self.bin_count:,} bins of {self._seq_len:,} tokens on {self._ranks:,} ranks>"

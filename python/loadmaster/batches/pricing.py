@@ -1,8 +1,9 @@
 """From whatever a caller gives as a cost, to an array for each part of it."""
 
+import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,7 @@ from loadmaster.records.units import parse_number, shown
 
 PARTS = ("llm", "encoder", "io", "transform", "memory", "communication")
 """The parts of a cost. Ranks are balanced on the first; the others are summed and reported."""
+_DEEPEST_FEATURE = 16
 
 Pricer: TypeAlias = Callable[..., Any]
 Parts: TypeAlias = dict[str, Floats]
@@ -99,8 +101,32 @@ def _answered(answers: list[Any], what: str) -> Parts:
 
 
 def _column(values: Any, what: str, samples: int) -> list[Any]:
+    values = _unwrapped(arrays.read_at_once(values))
+    if isinstance(values, str | bytes | Mapping | Set) or not hasattr(values, "__len__") or len(values) != samples:
+        raise InputError(f"{what} must have one entry for each of the {samples:,} samples, not be {shown(values)}")
+    for index, value in enumerate(values):
+        if not _is_plain(value, _DEEPEST_FEATURE):
+            raise InputError(
+                f"{what}[{index}] must be a finite number, text, None, or lists or mappings of those, "
+                f"not {shown(value)}"
+            )
+    return list(values)
+
+
+def _unwrapped(values: Any) -> Any:
+    """An array, a tensor or a column as Python's own values."""
     for convert in ("to_pylist", "tolist"):
         values = getattr(values, convert)() if hasattr(values, convert) else values
-    if isinstance(values, str | Mapping) or not hasattr(values, "__len__") or len(values) != samples:
-        raise InputError(f"{what} must have one entry for each of the {samples:,} samples, not be {shown(values)}")
-    return list(values)
+    return values
+
+
+def _is_plain(value: object, depth: int) -> bool:
+    """Whether a feature is data that every rank reads alike."""
+    if value is None or isinstance(value, int | str):
+        return True
+    if isinstance(value, float):
+        return math.isfinite(value)
+    if isinstance(value, list | tuple | Mapping):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return depth > 0 and all(_is_plain(part, depth - 1) for part in parts)
+    return depth > 0 and (unwrapped := _unwrapped(value)) is not value and _is_plain(unwrapped, depth - 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, Int64s
-from loadmaster.batches.cut import CutDataset
+from loadmaster.batches.cut import CutDataset, warn_of_lost_tokens
 from loadmaster.batches.epochs import LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, Stepping
 from loadmaster.batches.packing import Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.sampler_state import digest, read_state, write_state
@@ -160,7 +160,7 @@ class PackedBatchSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         self._handed_out = self._resume_at
-        return self._batches()
+        return _Pass(self)
 
     def _batches(self) -> Iterator[list[int]]:
         start = self._resume_at
@@ -170,6 +170,11 @@ class PackedBatchSampler:
         own = range(len(batches)) if self._rank == "all" else range(self._rank, len(batches), self._ranks)
         for self._handed_out, batch in enumerate(own[start:], start + 1):
             yield batches[batch]
+
+    def _skip_finished_pass(self) -> None:
+        """Forgets a loaded position at an epoch's end, unless `set_epoch` has asked for the rest of that epoch."""
+        if self._resume_at == len(self) and not self._epoch_is_fresh:
+            self._resume_at = self._handed_out = 0
 
     def totals(self, batch: int) -> StepTotals:
         """The totals of the step that this epoch's batch number `batch` is part of, by which to divide its loss."""
@@ -225,6 +230,31 @@ class PackedBatchSampler:
         )
 
 
+class _Pass(Iterator[list[int]]):
+    """One pass over a sampler, whose state StatefulDataLoader saves and loads beside the sampler's own.
+
+    The loader replaces a pass that had run out with a new one, and without workers it never draws from the old one.
+    The new one would then be the empty rest of the epoch, and a loop that only counts passes would lose one.
+    """
+
+    def __init__(self, sampler: PackedBatchSampler) -> None:
+        self._sampler, self._batches, self._finished = sampler, sampler._batches(), False
+
+    def __next__(self) -> list[int]:
+        batch = next(self._batches, None)
+        if batch is None:
+            self._finished = True
+            raise StopIteration
+        return batch
+
+    def state_dict(self) -> dict[str, bool]:
+        return {"finished": self._finished}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        if state["finished"]:
+            self._sampler._skip_finished_pass()
+
+
 def _place(num_replicas: object, rank: object) -> tuple[int, int | Literal["all"]]:
     """A guess here would have every rank train on the same samples, so a doubt is an error."""
     distributed = sys.modules.get("torch.distributed")  # Nothing that was not imported can have been set up.
@@ -254,6 +284,7 @@ def _checked_loss_tokens(loss_tokens: Numbers, lengths: Int32s, packing: Packing
 
 def _warn_of_losses(epochs: Epochs) -> None:
     packing = epochs.packing
+    warn_of_lost_tokens(packing)
     kept = len(packing.bin_of) - (packing.oversized if packing.oversize == "drop" else 0)
     if epochs.rows > kept:
         warn(

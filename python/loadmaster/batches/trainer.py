@@ -6,12 +6,10 @@ from typing import Any
 
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.collator import PackedCollator
-from loadmaster.batches.cut import warn_of_lost_tokens
 from loadmaster.batches.features import COLUMNS
-from loadmaster.batches.packed_dataset import is_instance, selected_rows
 from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.samples import checked_lengths
-from loadmaster.inputs.arrays import one_each
+from loadmaster.inputs.arrays import is_instance, one_each, selected_rows
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.units import parse_count, shown
@@ -80,7 +78,6 @@ class PackedTrainerMixin:
             drop_last=args.dataloader_drop_last,
             **self._packed_options,
         )
-        warn_of_lost_tokens(sampler.packing)
         if is_instance(dataset, "datasets", "Dataset"):
             dataset = self._remove_unused_columns(dataset, description="Training")
         else:

@@ -1,6 +1,7 @@
 """One number for each sample, from a list, an array, a tensor or an Arrow column."""
 
 import numbers
+import sys
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -55,6 +56,7 @@ def as_array(values: object, what: str) -> NDArray[Any]:
         raise InputError(f"{what} must be a list, an array, a tensor or a column, not {shown(values)}")
     if hasattr(values, "filled") and np.any(mask := getattr(values, "mask", False)):
         raise InputError(f"{what}[{np.argmax(mask)}] is masked: every sample needs a value")
+    values = read_at_once(values)
     try:
         array = np.asarray(_on_the_host(values))
     except (ValueError, TypeError, RuntimeError):
@@ -64,6 +66,30 @@ def as_array(values: object, what: str) -> NDArray[Any]:
     if len(array) > limits.SAMPLES:
         raise InputError(f"{what} must have at most {limits.SAMPLES:,} entries, not {len(array):,}")
     return array
+
+
+def read_at_once(values: Any) -> Any:
+    """The contents of a column of `datasets`, which would otherwise be read row by row. Anything else is kept."""
+    if not is_instance(values, "datasets", "Column"):
+        return values
+    dataset = values.source
+    # The table does not tell of a field within a column, or of what a transform makes of it.
+    if not is_instance(dataset, "datasets", "Dataset") or dataset.format["type"] == "custom":
+        return values[:]
+    column, selected = dataset.data.column(values.column_name), selected_rows(dataset)
+    return column if selected is None else column.take(selected)
+
+
+def is_instance(value: object, package: str, kind: str) -> bool:
+    """Spares importing the package: whoever holds one of its objects has done that."""
+    return isinstance(value, getattr(sys.modules.get(package), kind, ()))
+
+
+def selected_rows(dataset: Any) -> Any:
+    """The rows of its table that a shuffled, filtered or selected dataset shows, or None if it shows them all."""
+    # No public attribute has them, and reading through the mapping takes a call for each sample.
+    indices = dataset._indices
+    return None if indices is None else np.asarray(indices.column(0).to_numpy(), np.int64)
 
 
 def _on_the_host(values: Any) -> Any:
@@ -79,6 +105,8 @@ def _numbers(values: object, what: str) -> NDArray[Any]:
     array = as_array(values, what)
     if array.dtype.kind in "iuf":
         return array
+    if array.dtype.kind in "cmM":  # Times would pass as numbers below.
+        raise InputError(f"{what} must hold real numbers, not values of type {array.dtype}")
     # Only bad input, and numbers kept as objects, come this slow way.
     items = values if isinstance(values, list | tuple) else array.tolist()
     for index, value in enumerate(items):
