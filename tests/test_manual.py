@@ -1,9 +1,11 @@
-"""The manual's examples run, and the README shows what the command prints."""
+"""The manual's examples run, the output that it shows is real, and its links lead somewhere."""
 
 import re
 import shlex
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from loadmaster.cli import main
@@ -30,3 +32,43 @@ def test_the_readme_shows_real_output(capsys):
     command, shown = console.removesuffix("...\n").split("\n", 1)
     assert main(shlex.split(command)[2:]) == 0
     assert capsys.readouterr().out.startswith(shown)
+
+
+@pytest.mark.parametrize("page", ["docs/packing.md", "docs/balancing.md"])
+def test_examples_run_in_turn_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names, printed = {}, []
+    for code in blocks(page, "python"):
+        exec(code, names)
+        printed.append(capsys.readouterr().out)
+    assert list(filter(None, printed)) == blocks(page, "text")
+
+
+def test_the_packing_page_shows_the_commands_real_output(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (console,) = blocks("docs/packing.md", "console")
+    setup, command, shown = console.removesuffix("...\n").split("\n", 2)
+    assert setup == "$ seq 1000 > lengths.txt"
+    Path("lengths.txt").write_text("\n".join(map(str, range(1, 1001))))
+    assert main(shlex.split(command)[2:]) == 0
+    assert capsys.readouterr().out.startswith(shown)
+
+
+def test_the_lengths_example_reads_its_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("lengths.csv").write_text("length\n3\n")
+    Path("data/train").mkdir(parents=True)
+    pq.write_table(pa.table({"labels": [[1, 2], [3]]}), "data/train/0.parquet")
+    (code,), names = blocks("docs/lengths.md", "python"), {}
+    exec(code, names)
+    assert names["lengths"].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
