@@ -30,3 +30,32 @@ pub fn split_work(units: u64, speeds: &[f64]) -> Vec<u64> {
     }
     shares
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::random::tests::seeded;
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn it_equals_dealing_one_unit_at_a_time(units in 0..300_u64, speeds in prop::collection::vec(1..20_u64, 1..8)) {
+            let mut shares = vec![0; speeds.len()];
+            for _ in 0..units {
+                let sooner = |&a: &usize, &b: &usize| ((shares[a] + 1) * speeds[b]).cmp(&((shares[b] + 1) * speeds[a]));
+                let first = (0..speeds.len()).min_by(sooner).unwrap();
+                shares[first] += 1;
+            }
+            let speeds: Vec<f64> = speeds.iter().map(|&speed| speed as f64).collect();
+            prop_assert_eq!(split_work(units, &speeds), shares);
+        }
+    }
+
+    #[test]
+    fn extreme_units_and_speeds_are_shared_exactly() {
+        assert_eq!(split_work(1 << 48, &[3e-310, 0.0, 1e-310]), [3 << 46, 0, 1 << 46]);
+    }
+}
