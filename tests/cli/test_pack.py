@@ -4,6 +4,8 @@ import csv
 import json
 import os
 import shlex
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -84,6 +86,18 @@ def test_a_histogram_and_a_named_column(run):
     assert json.loads(run("pack data.jsonl --column a --capacity 8 --json")[1]) == lm.pack([3, 1], 8).to_dict()
 
 
+@pytest.mark.skipif(not Path("/dev/stdin").exists(), reason="standard input has no path")
+def test_a_dash_reads_standard_input():
+    command = [sys.executable, "-m", "loadmaster", "pack", "-", "--capacity", "8", "--json"]
+    done = subprocess.run(command, input="3\n4\n5\n", capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == lm.pack([3, 4, 5], 8).to_dict()
+
+
+def test_a_file_may_be_named_like_a_flag(run):
+    Path("lengths.csv").rename("--lengths")
+    assert run("pack --capacity 128 -- --lengths")[0] == 0
+
+
 @pytest.mark.parametrize("name", ["rows.csv", "rows.tsv", "rows.jsonl", "rows.parquet", "rows.npy"])
 def test_the_table_has_each_samples_row(run, name):
     assert run(f"{PACK} -o {name}")[0] == 0
@@ -155,6 +169,10 @@ def test_dropping_every_sample_is_said(run):
         ("--model missing.json", "--model: "),
         ("--column size", "'size'"),
         ("--rank 2", "did you mean --ranks?"),
+        ("--num_replicas=2", "did you mean --ranks?"),
+        ("--thorough", "did you mean --effort thorough?"),
+        ("--file lengths.csv", "unknown argument '--file': see loadmaster pack --help"),
+        ("more.csv", "unexpected argument 'more.csv' (see loadmaster pack --help)"),
     ],
 )
 def test_a_failure_is_one_line_that_names_the_flag(run, flags, message):

@@ -2,18 +2,21 @@
 
 import argparse
 import io
+import itertools
 import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import NoReturn
 
 from loadmaster import __version__
 from loadmaster.cli import pack, predict, train
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
+from loadmaster.records.words import nearest
 
+_COMMANDS = {"train": train, "pack": pack, "predict": predict}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
@@ -23,28 +26,43 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see {self.prog} --help)")
 
+    def refuse_unknown_flags(self, arguments: Sequence[str], meant: Mapping[str, str]) -> None:
+        """Comes before parsing, which would report a misspelt flag that is required only as missing."""
+        known = self._option_string_actions
+        for argument in itertools.takewhile(lambda argument: argument != "--", arguments):
+            flag = argument.partition("=")[0]
+            if re.fullmatch(r"--\S+", flag) and flag not in known:
+                close = [meant[flag]] if flag in meant else get_close_matches(flag.lower(), known, n=1, cutoff=0.7)
+                hint = f"did you mean {close[0]}?" if close else f"see {self.prog} --help"
+                raise InputError(f"unknown argument {argument!r}: {hint}")
 
-def _parser() -> argparse.ArgumentParser:
+
+def _parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
+    """The whole command line's, and each command's."""
     # An abbreviation that works today would become ambiguous with tomorrow's flag.
     parser = _Parser(prog="loadmaster", description="Plan machine-learning work onto hardware.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"loadmaster {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in (("train", train), ("pack", pack), ("predict", predict)):
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
         command.set_defaults(run=module.run)
-    return parser
+    return parser, commands.choices
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     # People copy `--seq_len` from Python, where it has an underscore.
     spelt = [re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]
-    options, unknown = _parser().parse_known_args(spelt)
-    if unknown:
-        flags = [f"--{name.replace('_', '-')}" for name in vars(options)]
-        close = get_close_matches(unknown[0].partition("=")[0], flags, n=1, cutoff=0.7)
-        raise InputError(f"unknown argument {unknown[0]!r}: {f'did you mean {close[0]}?' if close else 'see --help'}")
+    parser, commands = _parsers()
+    name = spelt[0] if spelt else ""
+    if name in commands:
+        commands[name].refuse_unknown_flags(spelt[1:], getattr(_COMMANDS[name], "MEANT", {}))
+    elif name and not name.startswith("-"):
+        raise InputError(f"unknown command {name!r}: {nearest(name, commands)}")
+    options, extra = parser.parse_known_args(spelt)
+    if extra:
+        commands.get(name, parser).error(f"unexpected argument {extra[0]!r}")
     return options
 
 

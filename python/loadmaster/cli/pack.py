@@ -22,6 +22,13 @@ from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.words import parse_choice
 
 HELP = "Pack samples into the fewest rows, and balance those over ranks."
+MEANT = {
+    **dict.fromkeys(("--seq-len", "--seq-length", "--max-length", "--max-seq-len", "--max-tokens"), "--capacity"),
+    **dict.fromkeys(("--dp", "--gpus", "--num-replicas", "--world-size"), "--ranks"),
+    "--cost-model": "--model",
+    "--thorough": "--effort thorough",
+}
+"""Flags that people bring from the Python interface or from other tools, and that no likeness of spelling explains."""
 
 _USUAL_RANKS = 8
 _ARGUMENT = re.compile(r"^(capacity|effort|oversize|multiple|max_samples|ranks|seed)\b")
@@ -32,7 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
         metavar="FILE",
-        help="lengths, token ids or a length,count histogram: text, CSV, JSON, JSON Lines, .npy, Parquet or Arrow",
+        type=lambda name: "/dev/stdin" if name == "-" else name,
+        help="lengths, token ids or a length,count histogram: text, CSV, JSON, JSON Lines, .npy, Parquet or Arrow; "
+        "- reads standard input",
     )
     parser.add_argument("--capacity", required=True, metavar="N", help="tokens in a row")
     parser.add_argument("--column", metavar="NAME", help="the column of lengths or token ids, if its name is unusual")
