@@ -8,7 +8,7 @@ RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml
 FROM_CHECKOUT := PYTHONPATH=python
 RUNTIME := msgspec numpy ruamel.yaml pytest
 
-.PHONY: run test test-all lint bench
+.PHONY: run test test-all lint bench bench-training bench-batches
 
 run: $(VENV)/built
 	@$(BIN)/loadmaster train llama-3.1-70b --cluster 64xH100 --seq-len 8192 --global-batch 128
@@ -28,8 +28,10 @@ lint: $(VENV)/built $(VENV)/tools
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
-bench: $(VENV)/built $(CACHE)/llm-analysis/ready
-	$(FROM_CHECKOUT) $(CACHE)/llm-analysis/bin/python -m pytest -q benches -W default --benchmark-columns=min,median --benchmark-time-unit=ms
+bench: bench-training bench-batches
+
+bench-training bench-batches: bench-%: $(VENV)/built $(CACHE)/%-peers/ready
+	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-columns=min,median --benchmark-time-unit=ms
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)
@@ -44,7 +46,8 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 	@touch $@
 
 $(CACHE)/heavy/ready: PACKAGES := accelerate datasets torch torchdata transformers==5.27.1 trl==1.20.0
-$(CACHE)/llm-analysis/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
+$(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
+$(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(RUNTIME) $(PACKAGES)
