@@ -378,3 +378,9 @@ def test_published_lengths(shared):
         with path.open(newline="") as file:
             rows = [(int(row["length"]), int(row.get("count", 1))) for row in csv.DictReader(file)]
         assert np.array_equal(load_lengths(path), np.repeat(*np.array(rows, np.int32).T))
+
+
+def test_a_saved_plan_is_not_taken_for_lengths(tmp_path):
+    lm.pack([3, 4], 8).save(tmp_path / "plan.json")
+    with pytest.raises(lm.InputError, match="is a plan that loadmaster saved"):
+        lm.load_lengths(tmp_path / "plan.json")

@@ -24,6 +24,7 @@ LINES_SUFFIXES = (".jsonl", ".ndjson")
 MAX_DOCUMENT_BYTES = 2**30
 
 _RECORDS_AT_ONCE = 1024
+_SAVED_PLAN = re.compile(rb'\s*\{\s*"format"\s*:\s*"loadmaster\.')
 _FIRST_LINE = re.compile(rb"\s*([^\n]*)\n\s*")
 
 
@@ -31,6 +32,8 @@ def read_json_file(path: Path, blocks: Iterator[Block], column: str | None) -> N
     """The contents tell the two apart, since `datasets` writes JSON Lines into files named `.json`."""
     label, first = file_label(path), next(blocks)
     blocks = itertools.chain([first], blocks)
+    if _SAVED_PLAN.match(first.text):  # Its total of tokens would pass for the length of one sample.
+        raise InputError(f"{label} is a plan that loadmaster saved, not lengths: load_plan reads it")
     line = _FIRST_LINE.match(first.text)
     is_alone = first.is_last and line is not None and line.end() == len(first.text)
     is_named_lines = path.suffix.lower() in LINES_SUFFIXES
