@@ -28,6 +28,7 @@ impl<'a> Budgets<'a> {
     }
 
     /// Whether these items keep to every budget together.
+    #[expect(clippy::needless_pass_by_value, reason = "callers make the iterator on the spot")]
     pub fn admit(&self, items: impl Iterator<Item = u32> + Clone) -> bool {
         self.broken_by(&items).is_none()
     }

@@ -62,7 +62,9 @@ impl Groups {
     pub fn group_of(&self, items: usize) -> Vec<u32> {
         let mut group_of = vec![u32::MAX; items];
         for (group, members) in (0..).zip(self.iter()) {
-            members.iter().for_each(|&item| group_of[item as usize] = group);
+            for &item in members {
+                group_of[item as usize] = group;
+            }
         }
         group_of
     }
@@ -90,6 +92,7 @@ impl Groups {
             offsets.push(middle);
             largest.extend(divisible(start, middle).into_iter().chain(divisible(middle, end)));
         }
+        #[expect(clippy::stable_sort_primitive, reason = "it merges with the part that is sorted already")]
         offsets.sort();
     }
 

@@ -125,9 +125,13 @@ pub struct Layout<'a> {
 impl<'a> Layout<'a> {
     pub(super) fn new(problem: &'a Problem<'a>, falling: &[Item], bin_of: &[u32]) -> Self {
         let mut counts = vec![1; problem.bins()];
-        bin_of.iter().for_each(|&bin| counts[bin as usize] += 1);
+        for &bin in bin_of {
+            counts[bin as usize] += 1;
+        }
         let mut items: Vec<Vec<Item>> = counts.into_iter().map(Vec::with_capacity).collect();
-        falling.iter().for_each(|item| items[bin_of[item.id as usize] as usize].push(*item));
+        for item in falling {
+            items[bin_of[item.id as usize] as usize].push(*item);
+        }
         let mut layout = Self { problem, bins: items.into_iter().map(Bin::new).collect(), loads: Vec::new() };
         layout.loads = (0..problem.slots).map(|slot| layout.load(slot)).collect();
         layout

@@ -64,7 +64,7 @@ pub fn lpt(
     cancel: &Cancel,
 ) -> Result<Option<Vec<u32>>, Cancelled> {
     let bins = problem.bins();
-    let mut filling = Filling {
+    let mut state = Filling {
         problem,
         loads,
         rooms: vec![problem.capacity; bins],
@@ -75,14 +75,14 @@ pub fn lpt(
         bin_of: vec![0; falling.len()],
     };
     let placed = if problem.padding.is_empty() {
-        let (openers, others) = falling.split_at(filling.unopened);
-        let opened = filling.by_least_load(openers, cancel)?;
-        let dealt = filling.deal_while_free(others, cancel)?;
-        opened && filling.by_least_load(&others[dealt..], cancel)?
+        let (openers, others) = falling.split_at(state.unopened);
+        let opened = state.by_least_load(openers, cancel)?;
+        let dealt = state.deal_while_free(others, cancel)?;
+        opened && state.by_least_load(&others[dealt..], cancel)?
     } else {
-        filling.by_trial(falling, cancel)?
+        state.by_trial(falling, cancel)?
     };
-    Ok(placed.then_some(filling.bin_of))
+    Ok(placed.then_some(state.bin_of))
 }
 
 impl Filling<'_> {

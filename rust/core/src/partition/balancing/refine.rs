@@ -109,7 +109,7 @@ impl Layout<'_> {
         work: &mut Work,
     ) -> bool {
         if let Method::Exchange(Offer::Bundle) = method {
-            bins.iter().for_each(|&bin| work.spend(30 * self.bins[bin].make_bundles()));
+            work.spend(30 * bins.iter().map(|&bin| self.bins[bin].make_bundles()).sum::<usize>());
         }
         let problem = self.problem;
         let [late, early] = bins.map(|at| {

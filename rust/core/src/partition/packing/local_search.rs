@@ -246,24 +246,24 @@ impl<'a> Search<'a> {
         }
         pool.sort_unstable_by_key(|&item| (self.items[item as usize].class, item));
         // Depth first, largest item first. `sides` says where each item so far went.
-        let (mut halves, mut sizes) = ([Vec::new(), Vec::new()], [0, 0]);
+        let (mut halves, mut fills) = ([Vec::new(), Vec::new()], [0, 0]);
         let (mut sides, mut side) = (Vec::<usize>::new(), 0);
         for _ in 0..MOST_SPLITS as usize + 2 * pool.len() {
             work.spend(5);
             let Some(&item) = pool.get(sides.len()) else { return Some(halves) };
             if side == 2 {
                 side = sides.pop().filter(|_| !sides.is_empty())?;
-                sizes[side] -= self.items[halves[side].pop()? as usize].size;
+                fills[side] -= self.items[halves[side].pop()? as usize].size;
                 side += 1;
                 continue;
             }
             let Item { class, size, .. } = self.items[item as usize];
-            if sizes[side] + size <= capacity
+            if fills[side] + size <= capacity
                 && halves[side].len() < max_items as usize
                 && self.instance.budgets().admit(self.classes(&halves[side]).chain([class]))
             {
                 halves[side].push(item);
-                sizes[side] += size;
+                fills[side] += size;
                 sides.push(std::mem::take(&mut side));
             } else {
                 side += 1;

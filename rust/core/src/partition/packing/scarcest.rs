@@ -71,6 +71,12 @@ impl Shelf {
     }
 }
 
+fn sell_out(shelves: &mut [Shelf], class: u32) {
+    for shelf in shelves {
+        shelf.remove(class);
+    }
+}
+
 /// With `adapt` off, every item is chosen by size, which is first-fit decreasing.
 pub fn scarcest_first(instance: &Instance, adapt: bool, cancel: &Cancel) -> Result<Solution, Cancelled> {
     let caps: Vec<f64> =
@@ -87,7 +93,7 @@ pub fn scarcest_first(instance: &Instance, adapt: bool, cancel: &Cancel) -> Resu
         (0..if adapt { width } else { 1 }).map(|by| Shelf::new(&demands, width, by)).collect();
     let mut left = instance.counts.clone();
     for (class, _) in (0..).zip(&left).filter(|&(_, &count)| count == 0) {
-        shelves.iter_mut().for_each(|shelf| shelf.remove(class));
+        sell_out(&mut shelves, class);
     }
     let mut items_left = instance.items();
     let mut totals = vec![0.0; width];
@@ -120,7 +126,7 @@ pub fn scarcest_first(instance: &Instance, adapt: bool, cancel: &Cancel) -> Resu
             items.push(class);
             left[class as usize] -= 1;
             if left[class as usize] == 0 {
-                shelves.iter_mut().for_each(|shelf| shelf.remove(class));
+                sell_out(&mut shelves, class);
             }
         }
         let pattern = Pattern::repeated(items, u32::MAX, &mut left);
@@ -128,7 +134,7 @@ pub fn scarcest_first(instance: &Instance, adapt: bool, cancel: &Cancel) -> Resu
             add(&mut totals, class, -f64::from(pattern.bins * copies));
             items_left -= u64::from(pattern.bins * copies);
             if pattern.bins > 1 && left[class as usize] == 0 {
-                shelves.iter_mut().for_each(|shelf| shelf.remove(class));
+                sell_out(&mut shelves, class);
             }
         }
         patterns.push(pattern);
