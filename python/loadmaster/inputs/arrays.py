@@ -3,6 +3,7 @@
 import numbers
 import sys
 from collections.abc import Iterable, Mapping, Set
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,8 @@ def _on_the_host(values: Any) -> Any:
         return (values.double() if values.is_floating_point() else values).detach().cpu()
     if isinstance(values, range) and values[limits.SAMPLES :]:
         raise ValueError
-    return values if hasattr(values, "__len__") or hasattr(values, "__array__") else list(values)
+    is_sequence = hasattr(values, "__len__") and hasattr(values, "__getitem__")
+    return values if is_sequence or hasattr(values, "__array__") else list(values)
 
 
 def _numbers(values: object, what: str) -> NDArray[Any]:
@@ -112,7 +114,7 @@ def _numbers(values: object, what: str) -> NDArray[Any]:
     for index, value in enumerate(items):
         if isinstance(value, bool | np.bool_) or not isinstance(value, numbers.Real):
             raise InputError(f"{what}[{index}] must be a number, not {shown(value)}")
-        if isinstance(value, int) and abs(value) > limits.COST:
+        if isinstance(value, int | Fraction) and abs(value) > limits.COST:
             raise InputError(f"{what}[{index}] is too large: {shown(value)}")
     return array.astype(np.float64)
 
