@@ -105,6 +105,12 @@ def test_a_footprint_with_no_budget_is_ignored():
     assert lm.pack([1, 1], 10, budgets={"a": 2}, footprints={"a": [1, 1], "b": "unread"}).bins == [[0, 1]]
 
 
+@pytest.mark.parametrize(("seconds", "cap"), [([0.1, 0.2, 0.3], 0.6), ([0.1] * 3, 0.3), ([1.1, 2.2], 3.3)])
+def test_decimal_footprints_may_fill_their_budget_exactly(seconds, cap):
+    assert lm.pack([1] * len(seconds), 10, budgets={"s": cap}, footprints={"s": seconds}).num_bins == 1
+    assert lm.pack([1] * len(seconds), 10, budgets={"s": cap - 1e-12}, footprints={"s": seconds}).num_bins == 2
+
+
 def test_bins_read_as_a_list_does():
     bins = lm.pack(np.arange(1, 10_001), 10_000).bins
     listed = list(bins)

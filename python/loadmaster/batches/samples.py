@@ -1,5 +1,6 @@
 """What the batch planners ask of their samples: lengths that fit, and footprints within their budgets."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -60,7 +61,7 @@ def refuse_oversize(lengths: Int32s, longest: int, limit: str, remedy: str) -> N
 
 
 def checked_caps(budgets: object) -> Caps:
-    """Each budget's name and cap."""
+    """Each budget's name and cap, by name: equal mappings must give equal plans."""
     if budgets is None:
         return ()
     if not isinstance(budgets, Mapping):
@@ -70,7 +71,7 @@ def checked_caps(budgets: object) -> Caps:
     for name in budgets:
         if not isinstance(name, str) or not name.strip():
             raise InputError(f"each budget needs a name, not {shown(name)}")
-    return tuple((name, parse_number(cap, f"budgets[{name!r}]", least=0)) for name, cap in budgets.items())
+    return tuple((name, parse_number(budgets[name], f"budgets[{name!r}]", least=0)) for name in sorted(budgets))
 
 
 def checked_budgets(caps: Caps, footprints: object, samples: int) -> Budgets:
@@ -91,5 +92,14 @@ def checked_budgets(caps: Caps, footprints: object, samples: int) -> Budgets:
         if samples and amounts.max() > cap:
             index = (amounts > cap).argmax()
             raise InputError(f"{what}[{index}] is {amounts[index]:g}, which alone is over the budget of {cap:g}")
-        table[:, column] = amounts + 0.0  # No -0, which the core would tell from 0.
+        table[:, column] = _exactly_summable(amounts, cap)
     return Budgets(np.array([cap for _, cap in caps]), table.ravel())
+
+
+def _exactly_summable(footprints: Floats, cap: float) -> Floats:
+    """Drops the last bits, so that whether a row keeps to its budget does not depend on the order of the sum.
+
+    Otherwise 0.3 + 0.2 + 0.1 fits in 0.6 and 0.1 + 0.2 + 0.3 does not, and a plan fails its own audit.
+    """
+    step = 16 * math.ulp(cap)  # A power of two, whose multiples add exactly up to 16 times the cap.
+    return np.floor(footprints / step) * step + 0.0  # No -0, which the core would tell from 0.
