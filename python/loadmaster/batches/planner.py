@@ -1,5 +1,6 @@
 """Regrouping the samples of a step over ranks, under a hard cap on each row's tokens."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -22,6 +23,10 @@ from loadmaster.records.words import parse_choice
 
 Objective = Literal["makespan", "balance"]
 _FREE = np.empty(0)
+# Scores this near each other may be the same loads summed in another order. A balance is a squared deviation, so near
+# zero its rounding error is no small share of it.
+_SAME_SCORE = 1e-9
+_SAME_BALANCE = 1e-20
 
 
 class BatchPlanner:
@@ -139,11 +144,12 @@ class BatchPlanner:
             {part: priced[part].loads(layout) for part in names} for layout in (before, candidate)
         )
         reference_score, candidate_score = self._score(reference_loads), self._score(candidate_loads)
-        gain = (reference_score - candidate_score) / reference_score if reference_score else 0.0
+        custom = self._algorithm if isinstance(self._algorithm, CustomAlgorithm) else None
+        objective = custom.objective_name if custom and custom.objective else self._objective
+        gain = _gain(reference_score, candidate_score, objective)
         # Moving samples costs traffic. Without a reference, none of them is anywhere yet.
         accepted = bins is None or gain > self._min_gain
         chosen, loads = (candidate, candidate_loads) if accepted else (before, reference_loads)
-        custom = self._algorithm if isinstance(self._algorithm, CustomAlgorithm) else None
         return BatchPlan(
             accepted=accepted,
             gain=gain,
@@ -152,7 +158,7 @@ class BatchPlanner:
             candidate_score=candidate_score,
             reference_score=reference_score,
             lower_bound=lower_bound,
-            objective=custom.objective_name if custom and custom.objective else self._objective,
+            objective=objective,
             algorithm=custom.name if custom else str(self._algorithm),
             step=step,
             ranks=self._ranks,
@@ -216,3 +222,11 @@ class BatchPlanner:
 
     def __repr__(self) -> str:
         return f"<BatchPlanner {self.bin_count:,} bins of {self._seq_len:,} tokens on {self._ranks:,} ranks>"
+
+
+def _gain(reference: float, candidate: float, objective: str) -> float:
+    """The share of the reference's score that is saved. Rounding error is no reason to move samples."""
+    noise = _SAME_BALANCE if objective == "balance" else 0.0
+    if not reference or math.isclose(reference, candidate, rel_tol=_SAME_SCORE, abs_tol=noise):
+        return 0.0
+    return (reference - candidate) / reference
