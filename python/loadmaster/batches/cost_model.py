@@ -42,7 +42,8 @@ class CostModel(Record, frozen=True, kw_only=True):
             return parse_number(value, what, least=0, most=_LARGEST_COEFFICIENT)
 
         try:
-            windows = dict(self.windowed)
+            pairs = self.windowed.items() if isinstance(self.windowed, Mapping) else self.windowed
+            windows = [(window, rate) for window, rate in pairs]
         except (TypeError, ValueError):
             raise InputError(f"windowed must be pairs of a window and a number, not {shown(self.windowed)}") from None
         checked = {
@@ -50,7 +51,7 @@ class CostModel(Record, frozen=True, kw_only=True):
             "quadratic": coefficient(self.quadratic, "quadratic"),
             "windowed": tuple(
                 (parse_count(window, "a window", most=2**53), coefficient(rate, "a window's quadratic"))
-                for window, rate in windows.items()
+                for window, rate in windows
             ),
             "time_token": parse_flag(self.time_token, "time_token"),
             "block_mask": parse_flag(self.block_mask, "block_mask"),
@@ -118,6 +119,10 @@ def _read_model(source: Any) -> tuple[Model, Mapping[str, Any]]:
     model = Model._read({**config, "text_config": text} if isinstance(nested, Mapping) else text, name, origin)
     with naming(origin):
         _refuse_contradictions(model, text)
+        # The reader would guess it, which is right only for a family that is known to leave it out.
+        has_family = config.get("model_type") or text.get("model_type")
+        if model.layer_kinds[0].attention.latent and not has_family and text.get("v_head_dim") is None:
+            raise InputError("v_head_dim is missing: the cost of latent attention needs it")
     return model, config
 
 
