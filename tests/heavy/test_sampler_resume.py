@@ -98,6 +98,22 @@ def test_a_loop_that_stays_in_one_epoch_goes_on_after_its_end(workers, epoch):
     assert passes[-1] == planned(0)
 
 
+@WORKERS
+@pytest.mark.parametrize(
+    ("batches", "left"),
+    [(3, planned(0)[3:]), (len(make_sampler()), []), (None, planned(0))],
+    ids=["part-way", "at the last batch", "after the loop"],
+)
+@pytest.mark.parametrize("resumes", [1, 2])
+def test_a_loop_that_never_sets_the_epoch_loses_no_pass(workers, batches, left, resumes):
+    loader = make_loader(workers)
+    for _ in range(resumes):
+        run(loader, None, batches)
+        loader = make_loader(workers, saved(loader))
+        assert run(loader, None) == left
+    assert run(loader, None) == planned(0)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("batches", [3, len(make_sampler())])
 def test_a_plain_loader_resumes_from_the_samplers_own_state(workers, batches):
@@ -133,3 +149,32 @@ def test_a_state_saved_with_other_lengths_is_refused():
 def test_tensors_and_columns_serve_as_lengths(make):
     assert list(make_sampler(make())) == planned(0)
     assert lm.pack(make(), 64).bins == lm.pack(LENGTHS, 64).bins
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(lambda data: data.shuffle(0), id="shuffled"),
+        pytest.param(lambda data: data.filter(lambda n: n % 2, input_columns="n"), id="filtered"),
+        pytest.param(lambda data: data.select(range(10, 50)), id="sliced"),
+        pytest.param(lambda data: data.select([5, 5, 1]).with_format("numpy"), id="repeated"),
+        pytest.param(lambda data: data.select([]), id="empty"),
+        pytest.param(lambda data: datasets.concatenate_datasets([data.shuffle(0), data]), id="joined"),
+    ],
+)
+def test_a_column_is_read_as_its_dataset_shows_it_and_not_row_by_row(view, monkeypatch):
+    data = view(datasets.Dataset.from_dict({"n": LENGTHS, "images": [[1] * (n % 3 > 0) for n in LENGTHS]}))
+    lengths, images = list(data["n"]), [list(row) for row in data["images"]]
+    for method in ("__getitem__", "__iter__"):
+        monkeypatch.delattr(datasets.Column, method)
+    assert lm.pack(data["n"], 64) == lm.pack(lengths, 64)
+    for cost_model in (lm.CostModel(quadratic=1, block_mask=True), lambda n, images: n + len(images)):
+        plan = lm.BatchPlanner(1, 64, cost_model=cost_model).plan
+        assert plan(data["n"], features={"images": data["images"]}) == plan(lengths, features={"images": images})
+
+
+def test_a_transformed_or_nested_column_gives_what_the_dataset_would():
+    data = datasets.Dataset.from_dict({"n": LENGTHS, "meta": [{"n": n} for n in LENGTHS]}).select(range(89, -1, -1))
+    doubled = data.with_transform(lambda rows: {"n": [2 * n for n in rows["n"]]})
+    assert lm.CostModel()(doubled["n"]).tolist() == [2 * n for n in LENGTHS[::-1]]
+    assert lm.CostModel()(data["meta"]["n"]).tolist() == LENGTHS[::-1]
