@@ -53,6 +53,11 @@ def test_it_is_never_worse_than_lpt(unequal, draw, check, textbook):
         assert plan.makespan <= textbook.lpt(costs, speeds or [1] * ranks) * TOLERANCE
 
 
+def test_two_costs_on_two_speeds_are_no_worse_than_lpt(textbook):
+    costs = [9] * 10 + [8] * 15
+    assert lm.balance(costs, 2, speeds=[1, 2]).makespan <= textbook.lpt(costs, [1, 2])
+
+
 def test_every_rank_gets_a_sample_if_there_are_enough(draw):
     for _ in range(100):
         ranks = draw.randint(1, 30)
