@@ -114,7 +114,7 @@ def _numbers(values: object, what: str) -> NDArray[Any]:
     for index, value in enumerate(items):
         if isinstance(value, bool | np.bool_) or not isinstance(value, numbers.Real):
             raise InputError(f"{what}[{index}] must be a number, not {shown(value)}")
-        if isinstance(value, int | Fraction) and abs(value) > limits.COST:
+        if isinstance(value, int | Fraction) and not -limits.COST <= value <= limits.COST:
             raise InputError(f"{what}[{index}] is too large: {shown(value)}")
     return array.astype(np.float64)
 
