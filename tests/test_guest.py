@@ -76,6 +76,87 @@ def test_the_largest_searches_need_little_memory():
     assert int(run(code)) < 100e6
 
 
+BATCH_PLANS = """
+import numpy as np, loadmaster as lm
+
+def batch_plans():
+    lengths = np.random.default_rng(0).integers(1, 500, 3000)
+    sampler = lm.PackedBatchSampler(lengths, 512, num_replicas=4, rank=1)
+    batch = lm.PackedCollator(return_tensors="np")([{"input_ids": [1] * lengths[i]} for i in next(iter(sampler))])
+    return (
+        lm.pack(np.tile(lengths, 400), 512),
+        lm.pack(lengths[:100], 512, effort="thorough"),
+        lm.balance(lengths**2, 64),
+        lm.split_work(100, [1, 2.5]),
+        lm.BatchPlanner(8, 4096, cost_model="gpt2").plan(lengths[:500]),
+        lm.micro_batches(lengths[:100], 2048),
+        sampler.plan,
+        sampler.state_dict(),
+        batch["position_ids"].tolist(),
+    )
+"""
+
+
+def after_batch_plans(code):
+    return run(BATCH_PLANS + textwrap.dedent(code))
+
+
+def test_batch_planning_does_not_even_look_for_a_heavy_package():
+    code = """
+        import sys
+        sought = set(sys.modules)
+        class Finder:
+            def find_spec(name, *_):
+                sought.add(name)
+        sys.meta_path.insert(0, Finder)
+        batch_plans()
+        print(sought & {"accelerate", "datasets", "pyarrow", "torch", "transformers"})
+    """
+    assert after_batch_plans(code) == "set()"
+
+
+def test_threads_get_the_same_batch_plans():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(8) as pool:
+            print(list(pool.map(lambda _: batch_plans(), range(8))).count(batch_plans()))
+    """
+    assert after_batch_plans(code) == "8"
+
+
+@posix_only
+def test_a_fork_can_plan_batches_after_its_parent_has():
+    code = """
+        import os, signal, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        first = batch_plans()
+        if not os.fork():
+            signal.alarm(200)  # A child that hangs must not outlive the test.
+            os._exit(0 if batch_plans() == first else 1)
+        print(os.wait()[1])
+    """
+    assert after_batch_plans(code) == "0"
+
+
+@posix_only
+def test_ctrl_c_stops_a_thorough_packing_from_inside_the_core():
+    code = """
+        import os, signal, threading, time, traceback, numpy as np, loadmaster as lm
+        lengths, sent = np.random.default_rng(0).integers(20_000, 50_000, 3000), []
+        def interrupt():
+            sent.append(time.process_time())
+            os.kill(os.getpid(), signal.SIGINT)
+        threading.Timer(0.2, interrupt).start()
+        try:
+            lm.pack(lengths, 100_000, effort="thorough")
+        except KeyboardInterrupt as stop:
+            # A search that ran to its end would raise on the same line, but only after seconds of work.
+            is_prompt = time.process_time() - sent[0] < 0.5
+            print("_core.pack" in traceback.extract_tb(stop.__traceback__)[-1].line, is_prompt)
+    """
+    assert run(code) == "True True"
+
+
 odd = st.sampled_from([0, -1, 1.5, 2**63, 10**400, math.nan, math.inf, "", "x", b"8", True, [], [[]], {}, object()])
 sizes = st.sampled_from([1, 2, 3, 8, 64, 512, 4096, 2**20, 2**26])
 fields = st.sampled_from([*lm.Layout.__struct_fields__, "tokens", "goodput", "overlap", "precision", "image_patches"])
