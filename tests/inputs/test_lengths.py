@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from loadmaster import pack
 from loadmaster.inputs.lengths import delimited, load_lengths
 from loadmaster.inputs.reading import blocks
 from loadmaster.records.errors import InputError, LoadmasterWarning
@@ -381,6 +382,6 @@ def test_published_lengths(shared):
 
 
 def test_a_saved_plan_is_not_taken_for_lengths(tmp_path):
-    lm.pack([3, 4], 8).save(tmp_path / "plan.json")
-    with pytest.raises(lm.InputError, match="is a plan that loadmaster saved"):
-        lm.load_lengths(tmp_path / "plan.json")
+    pack([3, 4], 8).save(tmp_path / "plan.json")
+    with pytest.raises(InputError, match="is a plan that loadmaster saved"):
+        load_lengths(tmp_path / "plan.json")

@@ -39,7 +39,9 @@ pub fn by_sizes(instance: &Instance) -> u32 {
             steps * if steps * capacity == size * (k + 1) { k } else { k + 1 }
         })
     });
-    staircases.fold(best_threshold(instance, capacity, |size| size), u64::max) as u32
+    // Under a cap on items, counting each as one place is such a function too.
+    let places = instance.limits_items().then(|| best_threshold(instance, instance.max_items.into(), |_| 1));
+    staircases.chain(places).fold(best_threshold(instance, capacity, |size| size), u64::max) as u32
 }
 
 /// The bound of one function, whose value for a whole bin is `full`, at its best threshold.

@@ -55,6 +55,11 @@ impl Shelf {
         }
     }
 
+    /// The least of one dimension among the items that are left.
+    fn smallest(&self, dimension: usize) -> f64 {
+        self.least[self.dimensions + dimension]
+    }
+
     /// The first class below `node` that fits in `room`.
     fn first_fit(&self, node: usize, room: &[f64], visits: &mut u32) -> Option<u32> {
         *visits += 1;
@@ -114,9 +119,10 @@ pub fn scarcest_first(instance: &Instance, adapt: bool, cancel: &Cancel) -> Resu
             let places_are_scarcest = adapt
                 && !items.is_empty()
                 && f64::from(places) / most * (items_left as f64 / most) > waste(by);
-            let modest = places_are_scarcest.then(|| {
+            let fillable = f64::from(places).min((room[by] / shelves[by].smallest(by)).floor());
+            let modest = (places_are_scarcest && fillable > 1.0).then(|| {
                 let mut share = room.clone();
-                share[by] /= f64::from(places);
+                share[by] /= fillable;
                 shelves[by].first_fit(1, &share, &mut 0)
             });
             let Some(class) = modest.flatten().or_else(|| shelves[by].first_fit(1, &room, &mut 0)) else {
