@@ -5,7 +5,7 @@
 use serde::Deserialize;
 
 use crate::cancel::{Cancel, Cancelled};
-use crate::partition::balancing::{Balanced, Layout, Problem, Solver};
+use crate::partition::balancing::{Balanced, Layout, Problem, Solver, Timing};
 use crate::partition::groups::Groups;
 use crate::partition::packing::{Effort, Fault, Rules, pack};
 use crate::work::Work;
@@ -117,7 +117,7 @@ pub fn regroup(
     let window = Window { problem, solver: &solver, ranks, only_the_slowest, cancel };
     let bound = match objective {
         Objective::Makespan if one_round => solver.lower_bound(&[]),
-        Objective::Makespan => levels.iter().sum(),
+        Objective::Makespan => solver.window_bound(ranks),
         Objective::Balance => 0.0,
     };
     let score = |layout: &Layout| objective.score(layout.loads(), ranks);
@@ -147,13 +147,22 @@ pub fn regroup(
         if algorithm != Algorithm::Lpt {
             window.refine(&mut layout, aim, bound)?;
         }
+        if algorithm != Algorithm::Lpt && objective == Objective::Makespan && !one_round {
+            window.lower_rounds(&mut layout, bound)?;
+        }
         if best.as_ref().is_none_or(|best| score(&layout) < score(best)) {
             best = Some(layout);
         }
     }
     let bin_of = best.map_or_else(|| start.to_vec(), |best| best.bin_of());
-    if one_round && objective == Objective::Makespan && algorithm != Algorithm::Lpt {
-        return Ok(solver.finish(bin_of, &[], bound, TOLERANCE));
+    if objective == Objective::Makespan && algorithm != Algorithm::Lpt {
+        if one_round {
+            return Ok(solver.finish(bin_of, Timing::Speeds(&[]), bound, TOLERANCE));
+        }
+        let finished = solver.finish(bin_of, Timing::Rounds(ranks), bound, TOLERANCE);
+        let mut layout = solver.layout(&finished.bin_of);
+        layout.sort_slots();
+        return Ok(Balanced { bin_of: layout.bin_of(), ..finished });
     }
     Ok(Balanced { lower_bound: bound.min(objective.score(&problem.loads(&bin_of), ranks)), bin_of })
 }
@@ -167,10 +176,34 @@ struct Window<'a> {
 }
 
 impl Window<'_> {
+    fn allowance(&self, samples: usize) -> Work<'_> {
+        Work::new(LEAST_WORK + WORK_A_SAMPLE * samples as u64, self.cancel)
+    }
+
+    /// Takes each round's makespan as its slots' speed. An exchange then never lifts a slot above its round, and work
+    /// flows from the slots that set a round's height to any that have time to spare.
+    fn lower_rounds(&self, layout: &mut Layout, bound: f64) -> Result<(), Cancelled> {
+        let work = &mut self.allowance(4 * self.problem.costs.len());
+        let mut before = f64::INFINITY;
+        loop {
+            layout.sort_slots();
+            let score = Objective::Makespan.score(layout.loads(), self.ranks);
+            if score <= bound * (1.0 + TOLERANCE) || score >= before * (1.0 - TOLERANCE) || !work.remains()? {
+                return Ok(());
+            }
+            before = score;
+            let floor = score * f64::EPSILON;
+            // Lower rounds count as a trifle later, so that filling a higher one to the brim is a gain too.
+            let height =
+                |round: usize| layout.loads()[round * self.ranks].max(floor) * (1.0 - 1e-9 * round as f64);
+            let heights: Vec<f64> = (0..self.problem.slots).map(|slot| height(slot / self.ranks)).collect();
+            layout.refine(0..self.problem.slots, &heights, bound / score * (1.0 + TOLERANCE), work)?;
+        }
+    }
+
     /// Refines all slots together, toward `targets` if there are any, and then each round by itself.
     fn refine(&self, layout: &mut Layout, targets: &[f64], bound: f64) -> Result<(), Cancelled> {
         let (slots, samples) = (self.problem.slots, self.problem.costs.len());
-        let allowance = |samples: usize| Work::new(LEAST_WORK + WORK_A_SAMPLE * samples as u64, self.cancel);
         let level = if !targets.is_empty() {
             1.0
         } else if self.only_the_slowest {
@@ -178,7 +211,7 @@ impl Window<'_> {
         } else {
             self.solver.round_levels(1)[slots - 1]
         };
-        layout.refine(0..slots, targets, level * (1.0 + TOLERANCE), &mut allowance(samples))?;
+        layout.refine(0..slots, targets, level * (1.0 + TOLERANCE), &mut self.allowance(samples))?;
         if slots > self.ranks {
             layout.sort_slots();
             for round in (0..slots).step_by(self.ranks).map(|first| first..first + self.ranks) {
@@ -187,7 +220,7 @@ impl Window<'_> {
                     round,
                     &[],
                     mean * (1.0 + TOLERANCE),
-                    &mut allowance(samples * self.ranks / slots),
+                    &mut self.allowance(samples * self.ranks / slots),
                 )?;
             }
         }

@@ -48,8 +48,27 @@ pub fn makespan(problem: &Problem, falling: &[Item], speeds: &[f64]) -> f64 {
     crowded.fold(mean.max(costliest), f64::max)
 }
 
-/// The load of each round of `ranks` slots if work could be poured: a round is as high as its costliest item, and
-/// the rest share one level. Their sum is a bound on the sum of the rounds' makespans.
+/// A bound on the sum of the makespans of rounds of `ranks` slots.
+///
+/// Costly items may share a slot, so one sets the height of a round only once it and those above it are more than
+/// the rounds before can hold.
+pub fn window(problem: &Problem, falling: &[Item], ranks: usize) -> f64 {
+    let (round_bins, capacity) = ((ranks * problem.bins_per_slot) as u64, u64::from(problem.capacity));
+    let (mut tokens, mut over_half, mut rounds, mut heights) = (0, 0, 0, 0.0);
+    for (at, item) in falling.iter().enumerate() {
+        tokens += u64::from(item.tokens);
+        over_half += u64::from(2 * u64::from(item.tokens) > capacity);
+        // The items after this one are too few for the bins that those so far leave empty.
+        let opened = (problem.bins() * problem.min_items.min(1)).saturating_sub(falling.len() - at - 1);
+        if tokens.div_ceil(capacity).max(over_half).max(opened as u64).max(1) > rounds * round_bins {
+            (rounds, heights) = (rounds + 1, heights + item.cost);
+        }
+    }
+    heights.max(total_load(problem) / ranks as f64)
+}
+
+/// The load of each round of `ranks` slots if the costliest items had a slot each and other work could be poured: a
+/// round is as high as its costliest item, and the rest share one level.
 pub fn round_levels(problem: &Problem, falling: &[Item], ranks: usize) -> Vec<f64> {
     let mut rest = total_load(problem) / ranks as f64;
     let level = |(round, left): (usize, usize)| {

@@ -1,6 +1,6 @@
 //! Branch and bound for a few items: exchanges can miss the optimum just where one item is a large part of a load.
 
-use super::problem::{Item, Problem};
+use super::problem::{Item, Problem, Timing};
 
 /// Past these, a search that is bounded as this one is would seldom end or gain.
 const MOST_ITEMS: usize = 24;
@@ -17,7 +17,7 @@ pub struct Searched {
 struct Search<'a> {
     problem: &'a Problem<'a>,
     falling: &'a [Item],
-    speeds: &'a [f64],
+    timing: Timing<'a>,
     enough: f64,
     loads: Vec<f64>,
     bins: Vec<(Vec<u32>, u32)>,
@@ -28,14 +28,14 @@ struct Search<'a> {
 }
 
 /// Looks for a makespan below `to_beat`, and stops at one that is `enough`.
-pub fn search(problem: &Problem, falling: &[Item], speeds: &[f64], to_beat: f64, enough: f64) -> Searched {
+pub fn search(problem: &Problem, falling: &[Item], timing: Timing, to_beat: f64, enough: f64) -> Searched {
     if falling.len().max(problem.bins()) > MOST_ITEMS || !problem.padding.is_empty() {
         return Searched { better: None, complete: false };
     }
     let mut search = Search {
         problem,
         falling,
-        speeds,
+        timing,
         enough,
         loads: vec![0.0; problem.slots],
         bins: vec![(Vec::new(), 0); problem.bins()],
@@ -49,8 +49,15 @@ pub fn search(problem: &Problem, falling: &[Item], speeds: &[f64], to_beat: f64,
 }
 
 impl Search<'_> {
-    fn speed(&self, slot: usize) -> f64 {
-        self.speeds.get(slot).copied().unwrap_or(1.0)
+    /// The time once `slot` has grown to `load`, where it was `before`.
+    fn time_with(&mut self, slot: usize, load: f64, before: f64) -> f64 {
+        if let Timing::Speeds(_) = self.timing {
+            return before.max(load / self.timing.speed(slot));
+        }
+        let lighter = std::mem::replace(&mut self.loads[slot], load);
+        let time = self.timing.of(&self.loads);
+        self.loads[slot] = lighter;
+        time
     }
 
     /// Whether an earlier bin is empty as this one is, and could stand in for it.
@@ -62,7 +69,7 @@ impl Search<'_> {
             && if bin > first(slot) {
                 unused(bin - 1)
             } else {
-                slot > 0 && unused(first(slot - 1)) && self.speed(slot) == self.speed(slot - 1)
+                slot > 0 && unused(first(slot - 1)) && self.timing.speed(slot) == self.timing.speed(slot - 1)
             }
     }
 
@@ -76,9 +83,10 @@ impl Search<'_> {
         };
         for bin in 0..problem.bins() {
             self.trials += 1;
-            let (slot, (items, tokens)) = (bin / problem.bins_per_slot, &self.bins[bin]);
+            let slot = bin / problem.bins_per_slot;
+            let makespan = self.time_with(slot, self.loads[slot] + item.cost, makespan);
+            let (items, tokens) = &self.bins[bin];
             let (load, owed) = (self.loads[slot], owed - usize::from(items.len() < problem.min_items));
-            let makespan = makespan.max((load + item.cost) / self.speed(slot));
             if makespan >= self.best
                 || owed >= self.falling.len() - next
                 || items.len() == problem.max_items

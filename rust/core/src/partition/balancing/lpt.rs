@@ -63,17 +63,7 @@ pub fn lpt(
     loads: Vec<f64>,
     cancel: &Cancel,
 ) -> Result<Option<Vec<u32>>, Cancelled> {
-    let bins = problem.bins();
-    let mut state = Filling {
-        problem,
-        loads,
-        rooms: vec![problem.capacity; bins],
-        counts: vec![0; bins],
-        used: vec![0.0; bins * problem.budgets.caps.len()],
-        surplus: falling.len() - bins * problem.min_items,
-        unopened: bins * problem.min_items.min(1),
-        bin_of: vec![0; falling.len()],
-    };
+    let mut state = Filling::new(problem, loads);
     let placed = if problem.padding.is_empty() {
         let (openers, others) = falling.split_at(state.unopened);
         let opened = state.by_least_load(openers, cancel)?;
@@ -85,7 +75,41 @@ pub fn lpt(
     Ok(placed.then_some(state.bin_of))
 }
 
-impl Filling<'_> {
+/// For slots of one bin and of unequal speed: each item goes to the slot that would finish it first (Gonzalez, Ibarra
+/// and Sahni, 1977).
+pub fn earliest_finish(
+    problem: &Problem,
+    falling: &[Item],
+    speeds: &[f64],
+    cancel: &Cancel,
+) -> Result<Option<Vec<u32>>, Cancelled> {
+    let mut state = Filling::new(problem, vec![0.0; problem.slots]);
+    for item in falling {
+        cancel.check()?;
+        let open = (0..problem.slots).filter(|&slot| state.takes_more(slot));
+        let finish = |&slot: &usize| ((state.loads[slot] + item.cost) / speeds[slot]).to_bits();
+        let Some(slot) = open.min_by_key(finish) else { return Ok(None) };
+        state.place(slot, item);
+        state.loads[slot] += item.cost;
+    }
+    Ok(Some(state.bin_of))
+}
+
+impl<'a> Filling<'a> {
+    fn new(problem: &'a Problem<'a>, loads: Vec<f64>) -> Self {
+        let (bins, items) = (problem.bins(), problem.costs.len());
+        Self {
+            problem,
+            loads,
+            rooms: vec![problem.capacity; bins],
+            counts: vec![0; bins],
+            used: vec![0.0; bins * problem.budgets.caps.len()],
+            surplus: items - bins * problem.min_items,
+            unopened: bins * problem.min_items.min(1),
+            bin_of: vec![0; items],
+        }
+    }
+
     fn takes_more(&self, bin: usize) -> bool {
         let count = self.counts[bin];
         if self.unopened > 0 {

@@ -16,7 +16,7 @@ mod tests;
 
 pub use self::layout::Layout;
 use self::problem::Item;
-pub use self::problem::Problem;
+pub use self::problem::{Problem, Timing};
 use crate::cancel::{Cancel, Cancelled};
 use crate::work::Work;
 
@@ -27,6 +27,8 @@ const LEAST_WORK: u64 = 1_000_000;
 /// It stops here. The way from one to the other gains nothing in practice, so it gets a fraction of a millisecond.
 const TOLERANCE: f64 = 1e-6;
 const POLISHING_WORK: u64 = 300_000;
+/// With unequal speeds, a second start tries every rank for every item, if those are no more pairs than this.
+const MOST_TRIALS: usize = 1 << 28;
 
 /// A problem with its items in order, which every method starts from.
 pub struct Solver<'a> {
@@ -64,31 +66,32 @@ impl<'a> Solver<'a> {
         Layout::new(self.problem, &self.falling, bin_of)
     }
 
-    /// A bound on the latest finish. Here and below, `speeds` has one for every slot, or is empty.
+    /// A bound on the latest finish. `speeds` has one for every slot, or is empty.
     pub fn lower_bound(&self, speeds: &[f64]) -> f64 {
         bound::makespan(self.problem, &self.falling, speeds)
     }
 
-    /// The least load of each round of `ranks` slots, falling. With one rank, that of each slot.
+    /// A bound on the sum of the makespans of rounds of `ranks` slots.
+    pub fn window_bound(&self, ranks: usize) -> f64 {
+        bound::window(self.problem, &self.falling, ranks)
+    }
+
+    /// A load to aim at for each round of `ranks` slots, falling. With one rank, for each slot.
     pub fn round_levels(&self, ranks: usize) -> Vec<f64> {
         bound::round_levels(self.problem, &self.falling, ranks)
     }
 
     /// Ends the search from `bin_of`: exactly, if the items are few and it is further than `tolerance` from the bound.
-    pub fn finish(&self, bin_of: Vec<u32>, speeds: &[f64], lower_bound: f64, tolerance: f64) -> Balanced {
-        let (reached, enough) = (self.makespan(&bin_of, speeds), lower_bound * (1.0 + tolerance));
+    pub fn finish(&self, bin_of: Vec<u32>, timing: Timing, lower_bound: f64, tolerance: f64) -> Balanced {
+        let time = |bin_of: &[u32]| timing.of(&self.problem.loads(bin_of));
+        let (reached, enough) = (time(&bin_of), lower_bound * (1.0 + tolerance));
         if reached <= enough {
             return Balanced { bin_of, lower_bound: lower_bound.min(reached) };
         }
-        let searched = exact::search(self.problem, &self.falling, speeds, reached, enough);
+        let searched = exact::search(self.problem, &self.falling, timing, reached, enough);
         let bin_of = searched.better.unwrap_or(bin_of);
-        let reached = self.makespan(&bin_of, speeds);
+        let reached = time(&bin_of);
         Balanced { bin_of, lower_bound: if searched.complete { reached } else { lower_bound.min(reached) } }
-    }
-
-    fn makespan(&self, bin_of: &[u32], speeds: &[f64]) -> f64 {
-        let loads = self.problem.loads(bin_of).into_iter().enumerate();
-        loads.map(|(slot, load)| speeds.get(slot).map_or(load, |speed| load / speed)).fold(0.0, f64::max)
     }
 }
 
@@ -113,12 +116,20 @@ pub fn balance(
     let solver = Solver::new(&problem);
     let lower_bound = solver.lower_bound(speeds);
     let targets: Vec<f64> = speeds.iter().map(|speed| speed * lower_bound).collect();
-    // Only a cap can leave an item with nowhere to go.
-    let mut layout = solver.layout(&solver.lpt(&targets, cancel)?.ok_or(Cancelled)?);
-    for (excess, work) in
-        [(NEAR_ENOUGH, LEAST_WORK + WORK_AN_ITEM * costs.len() as u64), (TOLERANCE, POLISHING_WORK)]
-    {
-        layout.refine(0..ranks, speeds, lower_bound * (1.0 + excess), &mut Work::new(work, cancel))?;
+    let timing = Timing::Speeds(speeds);
+    let refined = |start: Option<Vec<u32>>| {
+        // Only a cap can leave an item with nowhere to go.
+        let mut layout = solver.layout(&start.ok_or(Cancelled)?);
+        let work = LEAST_WORK + WORK_AN_ITEM * costs.len() as u64;
+        for (excess, work) in [(NEAR_ENOUGH, work), (TOLERANCE, POLISHING_WORK)] {
+            layout.refine(0..ranks, speeds, lower_bound * (1.0 + excess), &mut Work::new(work, cancel))?;
+        }
+        Ok((timing.of(layout.loads()), layout.bin_of()))
+    };
+    let mut best = refined(solver.lpt(&targets, cancel)?)?;
+    if !speeds.is_empty() && best.0 > lower_bound * (1.0 + TOLERANCE) && costs.len() * ranks <= MOST_TRIALS {
+        let other = refined(lpt::earliest_finish(&problem, &solver.falling, speeds, cancel)?)?;
+        best = if other.0 < best.0 { other } else { best };
     }
-    Ok(solver.finish(layout.bin_of(), speeds, lower_bound, TOLERANCE))
+    Ok(solver.finish(best.1, timing, lower_bound, TOLERANCE))
 }

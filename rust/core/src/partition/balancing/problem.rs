@@ -26,6 +26,38 @@ pub struct Problem<'a> {
     pub bins_per_slot: usize,
 }
 
+/// How long slots with given loads take.
+#[derive(Clone, Copy, Debug)]
+pub enum Timing<'a> {
+    /// All work side by side. There is a speed for every slot, or none.
+    Speeds(&'a [f64]),
+    /// They work in rounds of this many, one round after another, and the heaviest share a round.
+    Rounds(usize),
+}
+
+impl Timing<'_> {
+    /// The time until the last has finished.
+    pub fn of(self, loads: &[f64]) -> f64 {
+        match self {
+            Self::Speeds(_) => {
+                loads.iter().enumerate().map(|(slot, load)| load / self.speed(slot)).fold(0.0, f64::max)
+            }
+            Self::Rounds(ranks) => {
+                let mut falling = loads.to_vec();
+                falling.sort_unstable_by(|a, b| b.total_cmp(a));
+                falling.iter().step_by(ranks).sum()
+            }
+        }
+    }
+
+    pub(super) fn speed(self, slot: usize) -> f64 {
+        match self {
+            Self::Speeds(speeds) => speeds.get(slot).copied().unwrap_or(1.0),
+            Self::Rounds(_) => 1.0,
+        }
+    }
+}
+
 /// An item, or in an exchange several that move together.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Item {

@@ -85,6 +85,23 @@ proptest! {
     }
 
     #[test]
+    fn a_window_of_two_rounds_has_a_true_bound_and_is_searched_exactly(
+        items in prop::collection::vec((0..100_u32, 1..=10_u32), 4..7),
+    ) {
+        let (costs, tokens): (Vec<u32>, Vec<u32>) = items.into_iter().unzip();
+        let costs = whole(costs);
+        let problem = Problem { tokens: &tokens, capacity: 14, ..Problem::new(&costs, 4) };
+        let in_turn = |bin_of: &[u32]| problem.loads(bin_of).chunks(2).map(|round| round[0].max(round[1])).sum();
+        let windows: Vec<_> =
+            valid_assignments(&problem, &[]).into_iter().map(|(_, bin_of)| (in_turn(&bin_of), bin_of)).collect();
+        prop_assume!(!windows.is_empty());
+        let solver = Solver::new(&problem);
+        prop_assert!(solver.window_bound(2) <= optimum(&windows));
+        let finished = solver.finish(windows[0].1.clone(), Timing::Rounds(2), 0.0, 0.0);
+        prop_assert_eq!(Timing::Rounds(2).of(&problem.loads(&finished.bin_of)), optimum(&windows));
+    }
+
+    #[test]
     fn under_a_cap_the_bound_holds_and_the_worst_start_only_improves(
         items in prop::collection::vec((0..100_u32, 1..=8_u32), 4..7),
         (slots, bins_per_slot) in prop_oneof![Just((2, 1)), Just((3, 1)), Just((2, 2))],
@@ -108,7 +125,7 @@ proptest! {
         prop_assert_eq!(layout.loads(), problem.loads(&layout.bin_of()));
         prop_assert!(checked_makespan(&problem, &[], &layout.bin_of()).unwrap() <= *worst);
         if padding.is_empty() {
-            let finished = solver.finish(start.clone(), &[], 0.0, 0.0);
+            let finished = solver.finish(start.clone(), Timing::Speeds(&[]), 0.0, 0.0);
             prop_assert_eq!(checked_makespan(&problem, &[], &finished.bin_of), Some(optimum));
         }
     }
