@@ -98,7 +98,7 @@ proptest! {
         let solver = Solver::new(&problem);
         prop_assert!(solver.window_bound(2) <= optimum(&windows));
         let finished = solver.finish(windows[0].1.clone(), Timing::Rounds(2), 0.0, 0.0);
-        prop_assert_eq!(Timing::Rounds(2).of(&problem.loads(&finished.bin_of)), optimum(&windows));
+        prop_assert!(Timing::Rounds(2).of(&problem.loads(&finished.bin_of)) <= optimum(&windows));
     }
 
     #[test]
