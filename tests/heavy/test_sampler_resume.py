@@ -88,14 +88,14 @@ def test_at_an_epochs_end_nothing_is_repeated_or_skipped(workers, batches, first
 
 
 @WORKERS
-@pytest.mark.parametrize("epoch", [None, 0])
-def test_a_loop_that_stays_in_one_epoch_goes_on_after_its_end(workers, epoch):
+@pytest.mark.parametrize(
+    ("batches", "empty"), [(len(make_sampler()), 2), (None, 1)], ids=["at the last batch", "after the loop"]
+)
+def test_a_loop_that_stays_in_one_epoch_goes_on_after_its_end(workers, batches, empty):
     loader = make_loader(workers)
-    run(loader, epoch)
+    run(loader, 4, batches)
     resumed = make_loader(workers, saved(loader))
-    passes = [run(resumed, epoch), run(resumed, None), run(resumed, None)]
-    assert all(batches in ([], planned(0)) for batches in passes)
-    assert passes[-1] == planned(0)
+    assert [run(resumed, 4), run(resumed, None), run(resumed, None)] == [[]] * empty + [planned(4)] * (3 - empty)
 
 
 @WORKERS

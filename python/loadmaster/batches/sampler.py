@@ -173,6 +173,7 @@ class PackedBatchSampler:
 
     def _skip_finished_pass(self) -> None:
         """Forgets a loaded position at an epoch's end, unless `set_epoch` has asked for the rest of that epoch."""
+        self._resume_twice = False  # Only a loader without workers saves a finished pass, and it draws from just one.
         if self._resume_at == len(self) and not self._epoch_is_fresh:
             self._resume_at = self._handed_out = 0
 
@@ -202,6 +203,7 @@ class PackedBatchSampler:
         if position == len(self) and self._epoch_is_fresh and self._epoch > epoch:
             epoch, position = self._epoch, 0
         # If it had finished, its workers draw from one pass and it then opens another, which would repeat the epoch.
+        # A loop that stopped at the last batch and now makes two passes calls the sampler in the very same way.
         self._resume_twice = position == len(self) and self._epoch_is_fresh and self._epoch == epoch
         self._epoch, self._resume_at, self._handed_out = epoch, position, position
 
