@@ -7,6 +7,9 @@ RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml
 # The other environments import the package, and its extension, from the checkout.
 FROM_CHECKOUT := PYTHONPATH=python
 RUNTIME := msgspec numpy ruamel.yaml pytest
+# The frameworks that check our exports conflict with each other. Each is a folder that is laid over the heavy
+# environment, which spares it a torch of its own.
+VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
 
 .PHONY: run test test-all lint bench bench-training bench-batches
 
@@ -17,8 +20,8 @@ test: $(VENV)/built $(VENV)/tools
 	cargo test --locked --quiet
 	$(BIN)/pytest -q -rs --ignore tests/heavy
 
-test-all: test $(CACHE)/heavy/ready
-	$(FROM_CHECKOUT) $(CACHE)/heavy/bin/python -m pytest -q tests/heavy
+test-all: test $(CACHE)/heavy/ready $(VALIDATORS)
+	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators $(CACHE)/heavy/bin/python -m pytest -q tests/heavy
 
 lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check
@@ -51,4 +54,9 @@ $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 t
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(RUNTIME) $(PACKAGES)
+	@touch $@
+
+$(CACHE)/validators/%.ready: tests/heavy/validators/%.txt | $(CACHE)/heavy/ready
+	rm -rf $(basename $@)
+	DS_BUILD_OPS=0 $(CACHE)/heavy/bin/pip install --quiet --no-deps --target $(basename $@) $$(grep -v '^#' $<)
 	@touch $@

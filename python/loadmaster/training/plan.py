@@ -7,6 +7,9 @@ from typing import Any
 
 import msgspec
 
+from loadmaster.frameworks import load_framework
+from loadmaster.frameworks.exports import export
+from loadmaster.frameworks.launch import Launch
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import check_format, known_fields
@@ -16,7 +19,9 @@ from loadmaster.records.estimate import Rejection, TrainingEstimate
 from loadmaster.records.recipe import TrainingSettings
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
+from loadmaster.records.units import parse_count
 from loadmaster.training import summary
+from loadmaster.training.recipes import with_settings
 
 KIND, _FORMAT_VERSION = "training", 1
 
@@ -59,6 +64,25 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     def settings(self) -> TrainingSettings:
         """The precision, kernels and the like that every estimate assumes."""
         return self.best.settings
+
+    def export(self, candidate: int = 0) -> str:
+        """What the plan's framework needs to run a candidate, with every setting that its estimate assumed."""
+        return export(self._launch(candidate))
+
+    def _launch(self, candidate: object) -> Launch:
+        estimate = self.candidates[parse_count(candidate, "candidate", least=0, most=len(self.candidates) - 1)]
+        framework, gpu = load_framework(self.framework), self.cluster.groups[0].gpu
+        return Launch(
+            framework=framework,
+            model=self.model,
+            gpu=gpu,
+            gpus=self.cluster.gpus,
+            seq_len=self.seq_len,
+            global_batch=self.global_batch,
+            layout=estimate.layout,
+            recipe=with_settings(framework.recipe, gpu, msgspec.structs.asdict(estimate.settings)),
+            tokens=self.tokens,
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""

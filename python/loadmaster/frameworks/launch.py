@@ -1,0 +1,41 @@
+"""A training run as a framework's own configuration states it: what an export writes, and what `--from` reads."""
+
+from typing import Any
+
+from loadmaster.frameworks.framework import Framework
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
+from loadmaster.records.layout import Layout
+from loadmaster.records.recipe import Recipe
+from loadmaster.records.record import Record
+
+
+class Launch(Record, frozen=True, kw_only=True):
+    """One layout with all that its estimate assumed. The framework accepts it."""
+
+    framework: Framework
+    model: Model
+    gpu: Gpu
+    gpus: int
+    seq_len: int
+    global_batch: int
+    layout: Layout
+    """With every field filled in."""
+    recipe: Recipe
+    tokens: int | None
+    """The budget of the whole run, if there is one."""
+
+
+class StatedRun(Record, frozen=True, kw_only=True):
+    """What a user's own configuration says. None is what it leaves open."""
+
+    framework: Framework
+    model: Model | None
+    gpus: int | None
+    seq_len: int | None
+    global_batch: int | None
+    layout: Layout
+    habits: dict[str, Any]
+    """The fields of `Recipe`, as the file sets them or as the framework does when the file is silent."""
+    caveats: tuple[str, ...] = ()
+    """Settings in the file that change the cost, and that the estimate cannot follow."""
