@@ -172,7 +172,7 @@ fn usual_counts(job: &Job, stages: u64, chunks: u64) -> Vec<u64> {
 
 /// As even as whole layers allow. The last stage is spared first, since it has the head; then the early ones,
 /// which hold most activations. Short slots share a chunk where they can, so that the stages keep in step.
-fn even_counts(layers: u64, stages: u64, chunks: u64) -> Vec<u64> {
+pub(super) fn even_counts(layers: u64, stages: u64, chunks: u64) -> Vec<u64> {
     let slots = stages * chunks;
     let mut counts = vec![layers.div_ceil(slots); slots as usize];
     for short in 0..layers.next_multiple_of(slots) - layers {
