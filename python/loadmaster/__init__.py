@@ -5,15 +5,17 @@ Only the names exported here are public. Deeper modules are private and may chan
 
 from loadmaster._core import __version__
 from loadmaster.batches.balancing import Balance, balance, split_work
+from loadmaster.batches.bins import Bins
 from loadmaster.batches.collator import PackedCollator
 from loadmaster.batches.cost_model import CostModel
-from loadmaster.batches.epochs import EpochPlan
+from loadmaster.batches.custom import BatchProblem, RoundLoads
+from loadmaster.batches.epochs import EpochPlan, EpochSettings
 from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
 from loadmaster.batches.packed_dataset import pack_dataset
 from loadmaster.batches.packing import Packing, pack
-from loadmaster.batches.plan import BatchPlan
+from loadmaster.batches.plan import BatchPlan, Round
 from loadmaster.batches.planner import BatchPlanner
-from loadmaster.batches.sampler import PackedBatchSampler
+from loadmaster.batches.sampler import PackedBatchSampler, StepTotals
 from loadmaster.batches.trainer import PackedTrainerMixin
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.lengths import load_lengths
@@ -30,9 +32,12 @@ __all__ = [
     "Balance",
     "BatchPlan",
     "BatchPlanner",
+    "BatchProblem",
+    "Bins",
     "Cluster",
     "CostModel",
     "EpochPlan",
+    "EpochSettings",
     "InfeasibleError",
     "InputError",
     "Layout",
@@ -45,6 +50,9 @@ __all__ = [
     "PackedTrainerMixin",
     "Packing",
     "Predictions",
+    "Round",
+    "RoundLoads",
+    "StepTotals",
     "TrainingEstimate",
     "TrainingPlan",
     "__version__",

@@ -60,7 +60,8 @@ class Check:
         assert packing.efficiency == pytest.approx(packing.tokens / room if rows else 1)
         multiple = rules.get("multiple", 1)
         taken = [sum(math.ceil(kept[index] / multiple) * multiple for index in row) for row in rows]
-        assert packing.bin_tokens.tolist() == [min(tokens, capacity - capacity % multiple) for tokens in taken]
+        assert packing.bin_tokens.tolist() == taken
+        assert packing.is_oversized.tolist() == [tokens > capacity for tokens in taken]
 
     @staticmethod
     def regrouping(plan, costs):

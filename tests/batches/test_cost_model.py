@@ -179,7 +179,7 @@ MASKED = lm.CostModel(block_mask=True)
         (lambda: lm.CostModel()([5, 5], prefix=[5, 2], tail=[0, 2]), "sample 1 has 5 tokens, but 4 in its prefix and"),
         (lambda: lm.CostModel()([5], tail=[6]), "sample 0 has 5 tokens, but 6 in its tail"),
         (lambda: lm.CostModel()([5], tail=[1.5]), r"tail\[0\] must be a whole number"),
-        (lambda: lm.CostModel()([5], prefix=[1, 1]), "each of the 1 samples, not 2"),
+        (lambda: lm.CostModel()([5], prefix=[1, 1]), "the one sample, not 2"),
         (lambda: lm.CostModel()([5], images=[[1]]), "if it has block_mask, and only then"),
         (lambda: MASKED([5]), "if it has block_mask, and only then"),
         (lambda: MASKED([5], images=[2]), "a list of token counts for each sample"),

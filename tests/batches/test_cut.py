@@ -91,7 +91,7 @@ def test_an_index_out_of_range(index):
     ("dataset", "message"),
     [
         (iter(samples([10])), "dataset must have a length and take an index"),
-        (samples(), "the dataset has 4 samples, but 1 lengths were packed"),
+        (samples(), "the dataset has 4 samples, but the packing has 1"),
         ([{"text": "a"}], "dataset[0] must be tokens, or a mapping with input_ids, not ['text']"),
         (samples([9]), "dataset[0] has 9 tokens, but its length was given as 10 or more"),
         ([{"input_ids": [0] * 10, "seq_lengths": [5, 5]}], "it is a packed row and cannot be cut"),

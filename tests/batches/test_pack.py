@@ -155,3 +155,15 @@ def test_a_packing_does_not_share_or_freeze_the_callers_array():
 def test_bad_arguments(options, message):
     with pytest.raises(lm.InputError, match=message):
         lm.pack([5, 3], **{"capacity": 10} | options)
+
+
+@pytest.mark.parametrize("budgets", [None, {}])
+def test_footprints_with_no_budgets_at_all_are_refused(budgets):
+    with pytest.raises(lm.InputError, match=r"footprints has \['a'\], but there are no budgets"):
+        lm.pack([3, 2], 8, budgets=budgets, footprints={"a": [1, 2]})
+
+
+@pytest.mark.parametrize("lengths", [[5, True], (5.0, np.True_), [5, False, *[5] * 20]])
+def test_a_boolean_among_numbers_is_refused(lengths):
+    with pytest.raises(lm.InputError, match=r"lengths\[1\] must be a number"):
+        lm.pack(lengths, 8)

@@ -174,7 +174,8 @@ def test_more_tokens_than_32_bit_offsets_reach():
         ({"input_ids": [[1]]}, {"oversize": "cut"}, "oversize cannot be 'cut'"),
         ({"input_ids": [[1]]}, {"keep_in_memory": "maybe"}, "keep_in_memory must be true or false"),
         ({"input_ids": [[1]], "patches": [1]}, {"budgets": {"patch": 4}}, "names no column: did you mean 'patches'?"),
-        ({"input_ids": [[1]]}, {"budgets": {"a": 4}, "footprints": {"a": [1, 2]}}, "each of the 1 samples, not 2"),
+        ({"input_ids": [[1]]}, {"budgets": {"a": 4}, "footprints": {"a": [1, 2]}}, "the one sample, not 2"),
+        ({"input_ids": [[1]]}, {"footprints": {"a": [1]}}, "there are no budgets"),
         ({"input_ids": [[1]]}, {"footprints": [1]}, "footprints must map each budget's name"),
     ],
 )

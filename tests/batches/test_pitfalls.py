@@ -18,13 +18,13 @@ def sampler_of(lengths=LENGTHS, ranks=4, rank=0, **options):
 
 def test_ranks_take_equal_steps_by_splitting_rows_before_repeating_samples():
     assert sorted(len(batch) for rank in range(4) for batch in sampler_of([1] * 4, rank=rank)) == [1] * 4
-    with pytest.warns(lm.LoadmasterWarning, match="1 repeats"):
+    with pytest.warns(lm.LoadmasterWarning, match="1 repeat:"):
         sampler = sampler_of([1] * 3, rank="all")
     assert sorted(sampler) == sorted([[0], [1], [2], sampler.plan.repeated.tolist()])
 
     shards = [LENGTHS[:40], [1] * 40]
     agreed = max(lm.count_micro_batches(shard, 64) for shard in shards)
-    assert [lm.micro_batches(shard, 64, least=agreed).count for shard in shards] == [agreed] * 2
+    assert [lm.micro_batches(shard, 64, min_count=agreed).count for shard in shards] == [agreed] * 2
 
 
 def test_len_is_exact_before_iterating_and_in_every_epoch():

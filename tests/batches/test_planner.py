@@ -33,7 +33,8 @@ def drawn_step(draw, ranks, bins_per_rank, rounds, most):
     budgets = draw.choice([{}, {}, {"patches": max(sum(patches[index] for index in row) for row in reference)}])
     limits = {"oversize": "alone" if alone else "error", "budgets": budgets}
     costs = draw.choice([lengths, [n * n + 0.1 for n in lengths], draw.costs(len(lengths))])
-    return lengths, seq_len, limits, {"reference": reference, "costs": costs, "footprints": {"patches": patches}}
+    footprints = dict.fromkeys(budgets, patches)
+    return lengths, seq_len, limits, {"reference": reference, "costs": costs, "footprints": footprints}
 
 
 @pytest.mark.parametrize("objective", ["makespan", "balance"])
@@ -114,9 +115,9 @@ def test_without_a_reference_it_takes_the_fewest_rounds(draw, check):
 
 
 def test_what_cannot_be_planned_is_infeasible():
-    with pytest.raises(lm.InfeasibleError, match="1 samples cannot fill 2 bins"):
+    with pytest.raises(lm.InfeasibleError, match="1 sample cannot fill 2 bins"):
         lm.BatchPlanner(2, 8).plan([1])
-    with pytest.raises(lm.InfeasibleError, match=r"take 3 bins of 8 tokens .* there are 2"):
+    with pytest.raises(lm.InfeasibleError, match=r"take 3 bins of 8 tokens .* there is room for 2"):
         lm.BatchPlanner(2, 8).plan([5, 5, 5], rounds=1)
 
 
@@ -128,7 +129,7 @@ def test_no_samples_give_no_rounds(reference):
 
 def test_an_oversize_sample_is_alone_flagged_and_not_padded():
     plan = lm.BatchPlanner(2, 8, oversize="alone", padding_cost=100).plan([20, 1, 1])
-    assert sorted(zip(plan.bins, plan.oversized, plan.loads, strict=True)) == [([0], True, 20), ([1, 2], False, 602)]
+    assert sorted(zip(plan.bins, plan.is_oversized, plan.loads, strict=True)) == [([0], True, 20), ([1, 2], False, 602)]
 
 
 def test_it_exposes_its_sizes_and_survives_pickling():
@@ -397,3 +398,18 @@ def test_bad_settings(options, message):
 def test_bad_steps(cost_model, given, message):
     with pytest.raises(lm.InputError, match=message):
         lm.BatchPlanner(2, 8, cost_model=cost_model).plan(**{"lengths": LENGTHS} | given)
+
+
+def test_a_cost_model_must_answer_with_the_part_that_is_balanced():
+    with pytest.raises(lm.InputError, match="none of the cost_model's answers has 'llm'"):
+        lm.BatchPlanner(2, 8, cost_model=lambda n: {"encoder": n}).plan([4, 4, 4])
+    planner = lm.BatchPlanner(
+        2, 8, cost_model=lambda n: {"llm" if n > 3 else "io": n}, padding_cost=lambda n: {"io": n}
+    )
+    assert planner.plan([4, 3]).costs.tolist() == [4, 0]
+
+
+@pytest.mark.parametrize("option", ["cost_model", "padding_cost"])
+def test_a_class_is_refused_as_a_cost(option):
+    with pytest.raises(lm.InputError, match=f"{option} is the class CostModel: give an instance"):
+        lm.BatchPlanner(2, 8, **{option: lm.CostModel})

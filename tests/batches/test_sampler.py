@@ -250,7 +250,7 @@ def test_the_order_in_which_budgets_are_written_does_not_matter():
     [
         ({"oversize": "drop", "lengths": [64, 64, 70]}, "oversize='drop' lost 70 of 198 tokens"),
         ({"oversize": "truncate", "lengths": [64, 70]}, "oversize='truncate' lost 6 of 134 tokens"),
-        ({"lengths": [5]}, "each epoch has 1 repeats"),
+        ({"lengths": [5]}, "each epoch has 1 repeat:"),
         ({"lengths": [5], "drop_last": True}, "the sampler yields nothing"),
     ],
 )

@@ -142,7 +142,7 @@ def test_a_sample_that_is_repeated_to_fill_a_step_has_a_line_each_time(run):
     write([3, 99, 4])
     status, out, _ = run("pack lengths.csv --capacity 10 --oversize drop --ranks 4 -o rows.csv")
     lines = table("rows.csv")
-    assert (status, "Repeated" in out) == (0, True)
+    assert (status, "to fill the last step" in out) == (0, True)
     assert sorted(line["rank"] for line in lines) == [-1, 0, 1, 2, 3]
     assert {(line["sample"], line["length"]) for line in lines} == {(0, 3), (1, 99), (2, 4)}
 

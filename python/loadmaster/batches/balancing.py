@@ -7,9 +7,9 @@ import numpy as np
 
 from loadmaster import _core
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, numbers_below
-from loadmaster.batches.bins import Regrouping
+from loadmaster.batches.bins import Bins, Regrouping
 from loadmaster.batches.samples import Numbers
-from loadmaster.batches.summary import against_bound
+from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.inputs import arrays
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -17,7 +17,7 @@ from loadmaster.records.units import parse_count
 from loadmaster.records.words import parse_flag
 
 
-class Balance(ArrayPlan, Regrouping, frozen=True, kw_only=True):
+class Balance(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     """The rank of each sample, and how near the slowest rank is to the best that is possible."""
 
     KIND: ClassVar[str] = "balance"
@@ -36,29 +36,21 @@ class Balance(ArrayPlan, Regrouping, frozen=True, kw_only=True):
     """The summed cost of each rank."""
     rank_of: Int32s
 
-    @property
-    def optimal(self) -> bool:
-        """Whether it is proved that no assignment is better."""
-        return self.makespan <= self.lower_bound
-
-    @property
-    def gap(self) -> float:
-        """How far the makespan is above the bound, as a share of it."""
-        return self.makespan / self.lower_bound - 1 if self.lower_bound else 0.0
-
-    def _groups(self) -> tuple[Int32s, Floats]:
-        return self.rank_of, self.loads
+    def _groups(self) -> Bins:
+        return Bins.of(self.rank_of, len(self.loads))
 
     def _is_whole(self) -> bool:
         return self.loads.ndim == 1 and numbers_below(self.rank_of, len(self.loads))
 
+    def _heading(self) -> str:
+        return f"{counted(len(self.rank_of), 'sample')} on {counted(len(self.loads), 'rank')}"
+
     def __repr__(self) -> str:
-        return f"<Balance {len(self.rank_of):,} samples on {len(self.loads):,} ranks, {self.gap:.4%} over the bound>"
+        return f"<Balance {self._heading()}, {self.gap:.4%} over the bound>"
 
     def __str__(self) -> str:
         scores = {"equal slices": self.baseline_makespan, "balanced": self.makespan}
-        heading = f"{len(self.rank_of):,} samples on {len(self.loads):,} ranks"
-        return f"{heading}\n\n{against_bound('makespan', scores, self.lower_bound)}"
+        return f"{self._heading()}\n\n{against_bound('makespan', scores, self.lower_bound)}"
 
 
 def balance(
@@ -131,7 +123,7 @@ def _group_of(groups: object, samples: int, equal_counts: bool) -> Int32s:
     if isinstance(groups, numbers.Number):
         size = parse_count(groups, "groups", most=limits.SAMPLES)
         if samples % size:
-            raise InputError(f"groups is {size:,}, which does not divide the {samples:,} samples")
+            raise InputError(f"groups is {size:,}, which does not divide the {counted(samples, 'sample')}")
         return np.arange(samples, dtype=np.int32) // size
     labels = arrays.as_array(groups, "groups")
     arrays.one_each(labels, "groups", samples)

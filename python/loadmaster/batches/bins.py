@@ -9,7 +9,8 @@ from typing import overload
 import numpy as np
 
 from loadmaster import _core
-from loadmaster.batches.array_plan import Floats, Int32s, read_only
+from loadmaster.batches.array_plan import Int32s, read_only
+from loadmaster.batches.summary import counted
 
 _BINS_AT_A_TIME = 4096
 
@@ -38,7 +39,9 @@ class Bins(Sequence[list[int]]):
     def __getitem__(self, index: int | slice) -> list[int] | list[list[int]]:
         if isinstance(index, slice):
             return [self[at] for at in range(len(self))[index]]
-        at = range(len(self))[index]
+        if not -len(self) <= (at := operator.index(index)) < len(self):
+            raise IndexError(f"bin {at:,} is out of range for {counted(len(self), 'bin')}")
+        at %= len(self)
         samples: list[int] = self.order[self.offsets[at] : self.offsets[at + 1]].tolist()
         return samples
 
@@ -59,7 +62,7 @@ class Bins(Sequence[list[int]]):
         return type(self), (self.order, self.offsets)  # Unpickled arrays can be written to.
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} bins of {len(self.order):,} samples>"
+        return f"<{counted(len(self), 'bin')} of {counted(len(self.order), 'sample')}>"
 
 
 class Regrouping:
@@ -67,18 +70,17 @@ class Regrouping:
 
     __slots__ = ()
 
-    def _groups(self) -> tuple[Int32s, Floats]:
-        """The group of each sample, and the load of each group."""
+    def _groups(self) -> Bins:
+        """The samples of each group that has a load."""
         raise NotImplementedError
 
     @cached_property
     def _bins(self) -> Bins:
-        group_of, loads = self._groups()
-        return Bins.of(group_of, len(loads))
+        return self._groups()
 
     @property
     def indices(self) -> list[list[int]]:
-        """The samples of each group, in rising order."""
+        """The samples behind each of `loads`."""
         return list(self._bins)
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loadmaster.batches.packing import Packing
+from loadmaster.batches.summary import counted
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
@@ -26,7 +27,9 @@ class CutDataset:
         self._longest = packing.longest if packing.oversize in ("truncate", "split") else limits.SAMPLE_TOKENS
         self._samples = packing.samples
         if len(dataset) != self._samples:
-            raise InputError(f"the dataset has {len(dataset):,} samples, but {self._samples:,} lengths were packed")
+            raise InputError(
+                f"the dataset has {counted(len(dataset), 'sample')}, but the packing has {self._samples:,}"
+            )
 
     def __len__(self) -> int:
         return self._samples + len(self._pieces)
@@ -45,7 +48,7 @@ class CutDataset:
 
     def _piece(self, index: int) -> tuple[int, int, int]:
         if not -len(self) <= (index := operator.index(index)) < len(self):
-            raise IndexError(f"index {index:,} is out of range for {len(self):,} pieces")
+            raise IndexError(f"index {index:,} is out of range for {counted(len(self), 'piece')}")
         if (index := index % len(self)) < self._samples:
             return index, 0, self._longest
         sample, start, stop = self._pieces[index - self._samples].tolist()

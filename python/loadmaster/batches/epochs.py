@@ -12,6 +12,7 @@ from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, num
 from loadmaster.batches.bins import Bins
 from loadmaster.batches.packing import Packing
 from loadmaster.batches.samples import Budgets
+from loadmaster.batches.summary import counted
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
@@ -23,8 +24,8 @@ USUAL_WINDOW = 64
 LARGEST_SEED = 2**64 - 1
 
 
-class Stepping(Record, frozen=True, kw_only=True):
-    """How rows become steps."""
+class EpochSettings(Record, frozen=True, kw_only=True):
+    """How rows become steps: the sampler's options of these names, with `num_replicas` as `ranks`."""
 
     ranks: int
     rows_per_batch: int = 1
@@ -54,6 +55,9 @@ class Stepping(Record, frozen=True, kw_only=True):
         return self.ranks * self.rows_per_batch * self.batches_per_step
 
 
+Stepping = EpochSettings
+
+
 class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
     """One epoch of every rank's batches, and what balancing them gained."""
 
@@ -67,7 +71,7 @@ class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
     """How much longer the epoch takes for waiting on its slowest ranks, as a share of the time with no waiting."""
     baseline_imbalance: float
     """The same, had the packed rows been dealt as they came."""
-    settings: Stepping
+    settings: EpochSettings
     packing: Packing
     """The packing that the epoch's rows were mixed from."""
     loads: Floats
@@ -109,21 +113,25 @@ class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
             and bool((np.diff(self.offsets) > 0).all())
         )
 
+    def _heading(self) -> str:
+        return f"{counted(self.steps, 'step')} on {counted(self.settings.ranks, 'rank')}"
+
     def __repr__(self) -> str:
-        return f"<EpochPlan {self.steps:,} steps on {self.settings.ranks:,} ranks, {self.imbalance:.2%} imbalance>"
+        return f"<EpochPlan {self._heading()}, {self.imbalance:.2%} imbalance>"
 
     def __str__(self) -> str:
         rows = [["rows as they come", f"{self.baseline_imbalance:.2%}"], ["balanced", f"{self.imbalance:.2%}"]]
         lines = [
             f"{self.packing}\n",
-            f"{self.steps:,} steps on {self.settings.ranks:,} ranks, with rows {self.efficiency:.2%} full\n",
+            f"{self._heading()}, with rows {self.efficiency:.2%} full\n",
             table([["", "imbalance"], *rows], left=[0]),
             "Imbalance is the time that waiting for the slowest rank adds.",
         ]
-        if len(self.dropped) or len(self.repeated):
-            lines.append(
-                f"Samples left out: {len(self.dropped):,}. Repeated to fill the last step: {len(self.repeated):,}."
-            )
+        if len(self.dropped):
+            lines.append(f"{counted(len(self.dropped), 'sample')} left out.")
+        if len(self.repeated):
+            repeats = counted(len(self.order) - (len(self.packing.bin_of) - len(self.dropped)), "repeat")
+            lines.append(f"{repeats} of {counted(len(self.repeated), 'sample')}, to fill the last step.")
         return "\n".join(lines)
 
 
@@ -143,7 +151,7 @@ class Epochs:
         lengths: Int32s,
         packing: Packing,
         budgets: Budgets,
-        settings: Stepping,
+        settings: EpochSettings,
         *,
         cost_model: object = None,
         costs: object = None,

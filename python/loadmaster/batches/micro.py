@@ -8,15 +8,16 @@ from loadmaster import _core
 from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below
-from loadmaster.batches.bins import Regrouping
+from loadmaster.batches.bins import Bins, Regrouping
 from loadmaster.batches.samples import NO_BUDGETS, Numbers
-from loadmaster.batches.summary import against_bound
+from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.batches.window import Window, fewest_bins
 from loadmaster.records import limits
+from loadmaster.records.errors import warn
 from loadmaster.records.units import parse_count
 
 
-class MicroBatches(ArrayPlan, Regrouping, frozen=True, kw_only=True):
+class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     """The lightest come first and last, where a pipeline is filling and draining."""
 
     KIND: ClassVar[str] = "micro_batches"
@@ -43,14 +44,15 @@ class MicroBatches(ArrayPlan, Regrouping, frozen=True, kw_only=True):
         """The load of the heaviest."""
         return float(self.loads.max(initial=0))
 
-    def _groups(self) -> tuple[Int32s, Floats]:
-        return self.batch_of, self.loads
+    def _groups(self) -> Bins:
+        return Bins.of(self.batch_of, self.count)
 
     def _is_whole(self) -> bool:
         return self.loads.shape == self.tokens.shape == (self.count,) and numbers_below(self.batch_of, self.count)
 
     def _heading(self) -> str:
-        return f"{len(self.batch_of):,} samples in {self.count:,} micro-batches of up to {self.max_tokens:,} tokens"
+        samples, batches = counted(len(self.batch_of), "sample"), counted(self.count, "micro-batch")
+        return f"{samples} in {batches} of up to {counted(self.max_tokens, 'token')}"
 
     def __repr__(self) -> str:
         return f"<MicroBatches {self._heading()}>"
@@ -60,36 +62,43 @@ class MicroBatches(ArrayPlan, Regrouping, frozen=True, kw_only=True):
         return f"{self._heading()}\n\n{against_bound('heaviest', scores, self.lower_bound)}"
 
 
-def count_micro_batches(lengths: Numbers, max_tokens: int, *, least: int = 0, multiple: int = 1) -> int:
-    """How many `micro_batches` would make. Take the largest over the ranks, and pass that to it as `least`."""
-    return _counted(lengths, max_tokens, least, multiple)[2]
+def count_micro_batches(lengths: Numbers, max_tokens: int, *, min_count: int = 0, count_multiple: int = 1) -> int:
+    """How many `micro_batches` would make. Take the largest over the ranks, and pass that to it as `min_count`."""
+    return _checked(lengths, max_tokens, min_count, count_multiple)[2]
 
 
 def micro_batches(
     lengths: Numbers,
     max_tokens: int,
     *,
-    least: int = 0,
-    multiple: int = 1,
+    min_count: int = 0,
+    count_multiple: int = 1,
     cost_model: Any = None,
     costs: Numbers | None = None,
 ) -> MicroBatches:
-    """Puts samples into the fewest micro-batches that it can, and balances those. None is empty or over the cap.
+    """Puts samples into the fewest micro-batches that it can, and balances those. None is over the cap.
+
+    None is empty either, unless more are asked for than there are samples. That is a warning, because an error on
+    one rank would leave the others waiting.
 
     Args:
         lengths: The tokens of each sample.
         max_tokens: The most tokens in a micro-batch.
-        least: The fewest micro-batches.
-        multiple: Their number is a multiple of this.
+        min_count: The fewest micro-batches.
+        count_multiple: Their number is a multiple of this.
         cost_model: What is balanced, if not tokens: a model, a `CostModel`, or a function of a sample's tokens.
         costs: Or that, as a number for each sample.
     """
-    tokens, max_tokens, count = _counted(lengths, max_tokens, least, multiple)
+    tokens, max_tokens, count = _checked(lengths, max_tokens, min_count, count_multiple)
     amounts = pricing.price(tokens, pricing.pricer(cost_model), costs)["llm"]
-    window = Window(tokens, amounts, np.empty(0), NO_BUDGETS, max_tokens, count, 1)
+    filled = min(count, len(tokens))
+    if filled < count:
+        samples, batches = counted(filled, "sample"), counted(count, "micro-batch")
+        warn(f"only {samples} for {batches}, which leaves {count - filled:,} empty")
+    window = Window(tokens, amounts, np.empty(0), NO_BUDGETS, max_tokens, filled, 1)
     before = window.unbalanced()
-    balanced, lower_bound = window.regroup(before, count, "makespan", "even") if count else (before, 0.0)
-    loads = window.loads(balanced)
+    balanced, lower_bound = window.regroup(before, filled, "makespan", "even") if filled else (before, 0.0)
+    loads = np.concatenate([window.loads(balanced), np.zeros(count - filled)])
     rising = loads.argsort(kind="stable")
     sequence = np.concatenate([rising[::2], rising[1::2][::-1]])
     batch_of = sequence.argsort().astype(np.int32)[balanced.bin_of]
@@ -99,15 +108,15 @@ def micro_batches(
         baseline_makespan=float(window.loads(before).max(initial=0)),
         version=_core.__version__,
         loads=loads[sequence],
-        tokens=np.bincount(batch_of, tokens).astype(np.int64),
+        tokens=np.bincount(batch_of, tokens, count).astype(np.int64),
         batch_of=batch_of,
     )
 
 
-def _counted(lengths: Numbers, max_tokens: object, least: object, multiple: object) -> tuple[Int32s, int, int]:
+def _checked(lengths: Numbers, max_tokens: object, min_count: object, multiple: object) -> tuple[Int32s, int, int]:
     cap = parse_count(max_tokens, "max_tokens", most=limits.SAMPLE_TOKENS)
-    fewest = parse_count(least, "least", least=0, most=limits.BINS)
-    step = parse_count(multiple, "multiple", most=limits.BINS)
+    fewest = parse_count(min_count, "min_count", least=0, most=limits.BINS)
+    step = parse_count(multiple, "count_multiple", most=limits.BINS)
     tokens = checks.checked_lengths(lengths)
     checks.refuse_oversize(tokens, cap, f"max_tokens {cap:,}", "raise max_tokens")
     return tokens, cap, fewest_bins(tokens, cap, NO_BUDGETS, least=fewest, multiple=step)

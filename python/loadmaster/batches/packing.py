@@ -9,9 +9,10 @@ import numpy as np
 
 from loadmaster import _core
 from loadmaster.batches import samples as checks
-from loadmaster.batches.array_plan import ArrayPlan, Int32s, Int64s, numbers_below, read_only
+from loadmaster.batches.array_plan import ArrayPlan, Flags, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins
 from loadmaster.batches.samples import Caps, Numbers
+from loadmaster.batches.summary import counted
 from loadmaster.inputs import arrays
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -83,8 +84,13 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
 
     @cached_property
     def bin_tokens(self) -> Int64s:
-        """The room taken in each row, rounding included. An oversize sample counts as a full row."""
+        """The room taken in each row, rounding included."""
         return read_only(np.repeat(self.fills[:, 0], self.fills[:, 1]))
+
+    @property
+    def is_oversized(self) -> Flags:
+        """For each row, whether it is one sample that is longer than `capacity`, as under `oversize="alone"`."""
+        return self.bin_tokens > self.capacity
 
     def _is_whole(self) -> bool:
         return (
@@ -96,7 +102,8 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
         )
 
     def __repr__(self) -> str:
-        return f"<Packing {self.samples:,} samples in {self.num_bins:,} rows of {self.capacity:,}, {self._quality()}>"
+        samples, rows = counted(self.samples, "sample"), counted(self.num_bins, "row")
+        return f"<Packing {samples} in {rows} of {self.capacity:,}, {self._quality()}>"
 
     def _quality(self) -> str:
         return "optimal" if self.optimal else f"at most {self.num_bins - self.lower_bound:,} over the optimum"
@@ -105,9 +112,12 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
         if not self.samples:
             return "No samples, and so no rows."
         shortest, longest = self.histogram[[0, -1], 0]
-        lines = [f"{self.samples:,} samples of {shortest:,} to {longest:,} tokens, in rows of {self.capacity:,}"]
+        span = f"{shortest:,} to " * int(shortest < longest) + counted(longest, "token")
+        lines = [f"{counted(self.samples, 'sample')} of {span}, in rows of {self.capacity:,}"]
         if self.oversized:
-            lines.append(f"{self.oversized:,} too long and {_FATES[self.oversize]}: {self.tokens_lost:,} tokens lost")
+            lines.append(
+                f"{self.oversized:,} too long and {_FATES[self.oversize]}: {counted(self.tokens_lost, 'token')} lost"
+            )
         if self.num_bins:
             padded = int(np.count_nonzero(self.bin_of >= 0))
             counts = {"one sample a row": padded, "packed": self.num_bins, "lower bound": self.lower_bound}
@@ -205,9 +215,19 @@ def pack_checked(lengths: arrays.Counts, rules: Rules, budgets: checks.Budgets, 
     if len(further := found.pop("bin_of_piece")):
         bin_of = np.concatenate([bin_of, further])
     figures = _figures(found["histogram"].reshape(-1, 2), found["num_bins"], rules)
+    if figures["oversized"] and rules.oversize == "alone":
+        found["fills"] = _with_lone_samples(found["fills"].reshape(-1, 2), lengths, bin_of, rules)
     return Packing(
         **found, **figures, **settings, samples=len(lengths), effort=effort, version=_core.__version__, bin_of=bin_of
     )
+
+
+def _with_lone_samples(fills: Int64s, lengths: arrays.Counts, bin_of: Int32s, rules: Rules) -> Int64s:
+    """`fills` with the true size of each oversize sample's row, which the core counts as just full."""
+    tokens, alone = np.repeat(fills[:, 0], fills[:, 1]), lengths > rules.longest
+    tokens[bin_of[alone]] = -(-lengths[alone].astype(np.int64) // rules.multiple) * rules.multiple
+    starts = np.flatnonzero(np.diff(tokens, prepend=0))
+    return np.column_stack([tokens[starts], np.diff(starts, append=len(tokens))])
 
 
 def _figures(histogram: Int64s, rows: int, rules: Rules) -> dict[str, Any]:

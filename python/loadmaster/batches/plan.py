@@ -5,11 +5,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below, read_only
-from loadmaster.batches.bins import Bins
+from loadmaster.batches.array_plan import ArrayPlan, Flags, Floats, Int32s, Int64s, numbers_below, read_only
+from loadmaster.batches.bins import Bins, Regrouping
 from loadmaster.batches.pricing import PARTS
 from loadmaster.batches.samples import Caps
-from loadmaster.batches.summary import against_bound
+from loadmaster.batches.summary import against_bound, counted
 from loadmaster.records.text import table
 
 
@@ -22,7 +22,7 @@ class Round(NamedTuple):
     loads: Floats
 
 
-class BatchPlan(ArrayPlan, frozen=True, kw_only=True):
+class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
     """Bins are numbered by round, then by rank, then within the rank."""
 
     KIND: ClassVar[str] = "batches"
@@ -92,9 +92,14 @@ class BatchPlan(ArrayPlan, frozen=True, kw_only=True):
         return read_only(np.bincount(self.bin_of, self.lengths).astype(np.int64))
 
     @property
-    def oversized(self) -> np.ndarray[tuple[int], np.dtype[np.bool_]]:
+    def is_oversized(self) -> Flags:
         """For each bin, whether it is one sample that is longer than `seq_len`."""
         return self.bin_tokens > self.seq_len
+
+    @property
+    def oversized(self) -> int:
+        """The samples that are too long for a bin."""
+        return int(np.count_nonzero(self.lengths > self.seq_len))
 
     @property
     def rounds(self) -> tuple[Round, ...]:
@@ -112,6 +117,14 @@ class BatchPlan(ArrayPlan, frozen=True, kw_only=True):
         """How far the score is above the bound, as a share of it. None where the bound is unknown or 0."""
         return self.score / self.lower_bound - 1 if self.lower_bound else None
 
+    @property
+    def optimal(self) -> bool:
+        """Whether it is proved that no layout scores less."""
+        return self.lower_bound is not None and self.score <= self.lower_bound
+
+    def _groups(self) -> Bins:
+        return Bins(self.order, self.bins.offsets[:: self.bins_per_rank])
+
     def _is_whole(self) -> bool:
         slots, samples = self.reference_loads.size, self.lengths.size
         return (
@@ -127,16 +140,25 @@ class BatchPlan(ArrayPlan, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         decision = "regrouped" if self.accepted else "reference kept"
-        return f"<BatchPlan {len(self.lengths):,} samples on {self.ranks:,} ranks, {decision}, gain {self.gain:.2%}>"
+        samples, ranks = counted(len(self.lengths), "sample"), counted(self.ranks, "rank")
+        return f"<BatchPlan {samples} on {ranks}, {decision}, gain {self.gain:.2%}>"
+
+    def _decision(self) -> str:
+        gain = "under 0.01%" if 0 < self.gain < 1e-4 else f"{self.gain:.2%}"
+        if not self.accepted:
+            return f"The gain of {gain} is not above {self.min_gain:.2%}, so the reference is kept."
+        if self.gain > self.min_gain:
+            return f"The gain of {gain} is used."
+        return "No reference was given, so the new layout is used."
 
     def __str__(self) -> str:
         rounds = len(self.loads) // self.ranks
         scores = {"reference": self.reference_score, self.algorithm: self.candidate_score}
-        decision = "is used" if self.accepted else f"is not above {self.min_gain:.2%}, so the reference is kept"
         sections = [
-            f"{len(self.lengths):,} samples in {len(self.bins):,} bins of {self.seq_len:,} tokens, "
-            f"on {self.ranks:,} ranks{f' for {rounds:,} rounds' if rounds != 1 else ''}",
-            f"{against_bound(self.objective, scores, self.lower_bound)}\nThe gain of {self.gain:.2%} {decision}.",
+            f"{counted(len(self.lengths), 'sample')} in {counted(len(self.bins), 'bin')} "
+            f"of {counted(self.seq_len, 'token')}, on {counted(self.ranks, 'rank')}"
+            f"{f' for {rounds:,} rounds' if rounds != 1 else ''}",
+            f"{against_bound(self.objective, scores, self.lower_bound)}\n{self._decision()}",
         ]
         if len(self.parts) > 1 and rounds:
             figures = zip(self.parts, self.part_loads.mean(axis=1), self.part_loads.max(axis=1), strict=True)

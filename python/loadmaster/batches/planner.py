@@ -15,6 +15,7 @@ from loadmaster.batches.bins import Bins
 from loadmaster.batches.custom import BatchProblem, CustomAlgorithm
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.samples import Numbers
+from loadmaster.batches.summary import counted
 from loadmaster.batches.window import Assignment, Window, fewest_bins, listed
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -181,7 +182,9 @@ class BatchPlanner:
         if reference is None:
             return fewest_bins(window.tokens, self._seq_len, window.budgets, multiple=self.bin_count) // self.bin_count
         if len(reference) % self.bin_count:
-            raise InputError(f"reference has {len(reference):,} bins, which is not whole rounds of {self.bin_count:,}")
+            raise InputError(
+                f"reference has {counted(len(reference), 'bin')}, which is not whole rounds of {self.bin_count:,}"
+            )
         return len(reference) // self.bin_count
 
     def _candidate(
@@ -218,10 +221,12 @@ class BatchPlanner:
     def _score(self, loads: pricing.Parts) -> float:
         if isinstance(self._algorithm, CustomAlgorithm) and self._algorithm.objective:
             return self._algorithm.score(loads, self._ranks)
-        return _core.score_loads(msgspec.json.encode(self._objective), loads["llm"], self._ranks)
+        # The core's sum over no rounds is -0.
+        return _core.score_loads(msgspec.json.encode(self._objective), loads["llm"], self._ranks) + 0.0
 
     def __repr__(self) -> str:
-        return f"<BatchPlanner {self.bin_count:,} bins of {self._seq_len:,} tokens on {self._ranks:,} ranks>"
+        bins, ranks = counted(self.bin_count, "bin"), counted(self._ranks, "rank")
+        return f"<BatchPlanner {bins} of {counted(self._seq_len, 'token')} on {ranks}>"
 
 
 def _gain(reference: float, candidate: float, objective: str) -> float:

@@ -27,6 +27,7 @@ Parts: TypeAlias = dict[str, Floats]
 
 def pricer(cost_model: object) -> Pricer | None:
     """A `CostModel` or a function as it is, and for a model its `CostModel`."""
+    _refuse_class(cost_model, "cost_model")
     if cost_model is None or callable(cost_model):
         return cost_model
     if isinstance(cost_model, str | os.PathLike | Mapping) or hasattr(cost_model, "to_dict"):
@@ -55,7 +56,7 @@ def price(lengths: Int32s, cost_model: Pricer | None, costs: object = None, feat
     columns = {name: _column(values, f"features[{name!r}]", len(lengths)) for name, values in features.items()}
     rows = zip(lengths.tolist(), *columns.values(), strict=True)
     answers = [cost_model(tokens, **dict(zip(columns, values, strict=True))) for tokens, *values in rows]
-    return _answered(answers, "the cost_model's answers")
+    return _answered(answers, "the cost_model's answers", needs_llm=True)
 
 
 def padding_table(padding_cost: object, seq_len: int) -> Parts:
@@ -69,9 +70,15 @@ def padding_table(padding_cost: object, seq_len: int) -> Parts:
     if isinstance(padding_cost, CostModel):
         images = [()] * (seq_len + 1) if padding_cost.block_mask else None
         return {"llm": padding_cost(np.arange(seq_len + 1), images=images)}
+    _refuse_class(padding_cost, "padding_cost")
     if not callable(padding_cost):
         raise InputError(f"padding_cost must be a cost a token, or a function of the tokens, not {shown(padding_cost)}")
-    return _answered(list(map(padding_cost, range(seq_len + 1))), "padding_cost's answers")
+    return _answered(list(map(padding_cost, range(seq_len + 1))), "padding_cost's answers", needs_llm=False)
+
+
+def _refuse_class(value: object, what: str) -> None:
+    if isinstance(value, type) and value.__module__ != "builtins":  # `float` serves as a function.
+        raise InputError(f"{what} is the class {value.__name__}: give an instance, such as CostModel(quadratic=0.001)")
 
 
 def _given(costs: object, samples: int) -> Parts:
@@ -86,7 +93,7 @@ def _given(costs: object, samples: int) -> Parts:
     return parts
 
 
-def _answered(answers: list[Any], what: str) -> Parts:
+def _answered(answers: list[Any], what: str, *, needs_llm: bool) -> Parts:
     """Each answer is a number, or a mapping of parts in which those left out are 0."""
     if not any(isinstance(answer, Mapping) for answer in answers):
         return {"llm": arrays.amounts(answers, what)}
@@ -94,6 +101,8 @@ def _answered(answers: list[Any], what: str) -> Parts:
         answer if isinstance(answer, Mapping) else {"llm": answer} for answer in answers
     ]
     names = known_fields({name: name for mapping in mappings for name in mapping}, PARTS, f"one of {what}")
+    if needs_llm and "llm" not in names:
+        raise InputError(f"none of {what} has 'llm', which is the part that is balanced")
     return {
         part: arrays.amounts([mapping.get(name, 0) for mapping in mappings], f"the {part} part of {what}")
         for part, name in {"llm": "llm", **names}.items()
@@ -103,7 +112,7 @@ def _answered(answers: list[Any], what: str) -> Parts:
 def _column(values: Any, what: str, samples: int) -> list[Any]:
     values = _unwrapped(arrays.read_at_once(values))
     if isinstance(values, str | bytes | Mapping | Set) or not hasattr(values, "__len__") or len(values) != samples:
-        raise InputError(f"{what} must have one entry for each of the {samples:,} samples, not be {shown(values)}")
+        raise InputError(f"{what} must have one entry for {arrays.each_sample(samples)}, not be {shown(values)}")
     for index, value in enumerate(values):
         if not _is_plain(value, _DEEPEST_FEATURE):
             raise InputError(

@@ -12,11 +12,12 @@ import numpy as np
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, Int64s
 from loadmaster.batches.cut import CutDataset, warn_of_lost_tokens
-from loadmaster.batches.epochs import LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, Stepping
+from loadmaster.batches.epochs import LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.sampler_state import digest, read_state, write_state
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.stored_packing import checked_packing
+from loadmaster.batches.summary import counted
 from loadmaster.inputs import arrays
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
@@ -79,7 +80,7 @@ class PackedBatchSampler:
         footprints: Mapping[str, Numbers] | None = None,
     ) -> None:
         self._ranks, self._rank = _place(num_replicas, rank)
-        settings = Stepping(
+        settings = EpochSettings(
             ranks=self._ranks,
             rows_per_batch=rows_per_batch,
             batches_per_step=batches_per_step,
@@ -227,8 +228,8 @@ class PackedBatchSampler:
 
     def __repr__(self) -> str:
         return (
-            f"<PackedBatchSampler rank {self._rank} of {self._ranks}: {len(self):,} batches an epoch, "
-            f"from {self.packing.samples:,} samples in rows of {self.packing.capacity:,}>"
+            f"<PackedBatchSampler rank {self._rank} of {self._ranks}: {counted(len(self), 'batch')} an epoch, "
+            f"from {counted(self.packing.samples, 'sample')} in rows of {self.packing.capacity:,}>"
         )
 
 
@@ -290,8 +291,10 @@ def _warn_of_losses(epochs: Epochs) -> None:
     kept = len(packing.bin_of) - (packing.oversized if packing.oversize == "drop" else 0)
     if epochs.rows > kept:
         warn(
-            f"whole steps take {epochs.rows:,} rows and there are only {kept:,} samples, so each epoch has "
-            f"{epochs.rows - kept:,} repeats: see sampler.plan.repeated, or pass drop_last=True"
+            f"whole steps take {epochs.rows:,} rows and the dataset gives only {counted(kept, 'sample')}, so each "
+            f"epoch has {counted(epochs.rows - kept, 'repeat')}: see sampler.plan.repeated, or pass drop_last=True"
         )
     if packing.num_bins and not epochs.steps:
-        warn(f"the {packing.num_bins:,} rows do not fill one step, so with drop_last the sampler yields nothing")
+        warn(
+            f"the {counted(packing.num_bins, 'row')} cannot fill one step, so with drop_last the sampler yields nothing"
+        )

@@ -80,6 +80,8 @@ def checked_budgets(caps: Caps, footprints: object, samples: int) -> Budgets:
     if not isinstance(footprints, Mapping):
         raise InputError(f"footprints must map each budget's name to a number a sample, not {shown(footprints)}")
     if not caps:
+        if footprints:
+            raise InputError(f"footprints has {shown(list(footprints))}, but there are no budgets: give each a cap")
         return NO_BUDGETS
     table = np.empty((samples, len(caps)))
     for column, (name, cap) in enumerate(caps):

@@ -8,6 +8,7 @@ import msgspec
 from loadmaster import _core
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import Budgets, Caps
+from loadmaster.batches.summary import counted
 from loadmaster.records.errors import InfeasibleError, InputError, naming
 from loadmaster.records.units import shown
 
@@ -44,14 +45,14 @@ class Window(NamedTuple):
         bins = self.slots * self.bins_per_slot
         if len(self.tokens) < bins:
             raise InfeasibleError(
-                f"{len(self.tokens):,} samples cannot fill {bins:,} bins, none of which may be empty: "
-                "plan more samples at a time, or fewer bins"
+                f"{counted(len(self.tokens), 'sample')} cannot fill {counted(bins, 'bin')}, "
+                "none of which may be empty: plan more samples at a time, or fewer bins"
             )
         bin_of, fewest = _core.unbalanced_bins(self)
         if bin_of is None:
             raise InfeasibleError(
                 f"the samples take {fewest:,} bins of {self.seq_len:,} tokens at the tightest packing found, and "
-                f"there are {bins:,}: plan fewer samples at a time, or more rounds"
+                f"there is room for {bins:,}: plan fewer samples at a time, or more rounds"
             )
         return Assignment(bin_of)
 

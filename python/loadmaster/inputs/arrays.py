@@ -48,7 +48,12 @@ def amounts(values: object, what: str) -> Amounts:
 def one_each(array: NDArray[Any], what: str, samples: int) -> None:
     """Refuses an array that does not have one entry a sample."""
     if len(array) != samples:
-        raise InputError(f"{what} must have one entry for each of the {samples:,} samples, not {len(array):,}")
+        raise InputError(f"{what} must have one entry for {each_sample(samples)}, not {len(array):,}")
+
+
+def each_sample(samples: int) -> str:
+    """For a message about an array of another length."""
+    return "the one sample" if samples == 1 else f"each of the {samples:,} samples"
 
 
 def as_array(values: object, what: str) -> NDArray[Any]:
@@ -105,7 +110,7 @@ def _on_the_host(values: Any) -> Any:
 
 def _numbers(values: object, what: str) -> NDArray[Any]:
     array = as_array(values, what)
-    if array.dtype.kind in "iuf":
+    if array.dtype.kind in "iuf" and not _hides_a_boolean(values, array):
         return array
     if array.dtype.kind in "cmM":  # Times would pass as numbers below.
         raise InputError(f"{what} must hold real numbers, not values of type {array.dtype}")
@@ -117,6 +122,15 @@ def _numbers(values: object, what: str) -> NDArray[Any]:
         if isinstance(value, int | Fraction) and not -limits.COST <= value <= limits.COST:
             raise InputError(f"{what}[{index}] is too large: {shown(value)}")
     return array.astype(np.float64)
+
+
+def _hides_a_boolean(values: object, array: NDArray[Any]) -> bool:
+    """NumPy reads `[5, True]` as `[5, 1]`. Only the entries that came out as 0 or 1 need a second look."""
+    if not isinstance(values, list | tuple):
+        return False
+    suspects = np.flatnonzero(array <= 1)
+    items = values if 4 * len(suspects) > len(values) else map(values.__getitem__, suspects.tolist())
+    return not {bool, np.bool_}.isdisjoint(map(type, items))
 
 
 def _refuse_any(array: NDArray[Any], wrong: NDArray[np.bool_], what: str, expected: str) -> None:
