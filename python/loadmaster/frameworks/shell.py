@@ -1,0 +1,82 @@
+"""The pieces of a launch script, in POSIX shell."""
+
+import shlex
+import textwrap
+from collections.abc import Iterable, Mapping
+
+from loadmaster.frameworks.launch import Launch
+
+_WIDTH = 110
+
+
+def quote(*words: object) -> str:
+    """The words as the shell must see them to pass each on unchanged."""
+    return shlex.join(map(str, words))
+
+
+def comment(text: str) -> str:
+    """Comment lines. No character of `text` can end them, so it may hold a user's names."""
+    printable = "".join(character if character.isprintable() else " " for character in text)
+    lines = textwrap.wrap(printable, _WIDTH, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(f"# {line}" for line in lines)
+
+
+def script(launch: Launch, usage: str, *sections: str) -> str:
+    """A whole script, which says what it is for and stops at the first error. Empty sections are left out."""
+    job = f"{launch.model.name} on {launch.gpus} x {launch.gpu} with {launch.framework}, planned by loadmaster."
+    batch = f"{launch.layout}; {launch.global_batch} rows of {launch.seq_len} tokens a step."
+    head = "\n".join(["#!/bin/sh", comment(job), comment(batch), comment(usage), "set -eu"])
+    return "\n\n".join(filter(None, [head, *sections])) + "\n"
+
+
+def required(name: str, meaning: str) -> str:
+    """A word with the value of a variable that only the user can set. Without it the script stops and says why."""
+    return f'"${{{name}:?set it to {meaning}}}"'
+
+
+def exports(variables: Mapping[str, object]) -> str:
+    """Lines that set the environment."""
+    return "\n".join(f"export {name}={quote(value)}" for name, value in variables.items())
+
+
+def write_file(path: str, text: str) -> str:
+    """Lines that write `text` to a file, unexpanded.
+
+    Every node runs the script, often in one shared folder, so the file is put in place whole.
+    """
+    end = "EOF"
+    while end in text.split("\n"):
+        end += "_"
+    draft = f'{quote(path)}."$(uname -n)".$$'
+    return f"cat > {draft} <<'{end}'\n{text.rstrip()}\n{end}\nmv {draft} {quote(path)}"
+
+
+def command(lines: Iterable[str]) -> str:
+    """One command over several lines, each already quoted."""
+    return " \\\n    ".join(filter(None, lines))
+
+
+def nodes(launch: Launch) -> tuple[int, int]:
+    """How many nodes run, and the processes on each but perhaps the last."""
+    each = min(launch.gpus, launch.gpu.gpus_per_node)
+    return -(-launch.gpus // each), each
+
+
+NODE_RANK = required("NODE_RANK", "the number of this node, from 0")
+MASTER_ADDR = required("MASTER_ADDR", "the address of node 0")
+MASTER_PORT = '"${MASTER_PORT:-29500}"'
+"""PyTorch's own default port."""
+
+
+def torchrun(launch: Launch) -> list[str]:
+    """The first lines of a command that each node runs. Ranks fill the nodes in order, as the estimate assumes."""
+    count, each = nodes(launch)
+    if count == 1:
+        return [f"torchrun --nnodes 1 --nproc-per-node {each} --master-port {MASTER_PORT}"]
+    last = launch.gpus - (count - 1) * each
+    processes = each if last == each else f'"$([ "${{NODE_RANK-}}" = {count - 1} ] && echo {last} || echo {each})"'
+    return [
+        f"torchrun --nnodes {count} --nproc-per-node {processes}",
+        f"--node-rank {NODE_RANK}",
+        f"--master-addr {MASTER_ADDR} --master-port {MASTER_PORT}",
+    ]
