@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 __all__ = [
     "__version__",
+    "adapt_counts",
     "audit_bins",
     "balance",
     "count_parameters",
     "estimate_training",
+    "even_counts",
     "fewest_bins",
     "fit_constants",
     "group",
@@ -21,6 +23,7 @@ __all__ = [
     "plan_training",
     "predict_runs",
     "regroup",
+    "repair_counts",
     "sample_costs",
     "score_loads",
     "slot_loads",
@@ -35,6 +38,11 @@ def estimate_training(job: bytes, outlook: bytes, layout: bytes) -> bytes: ...
 def plan_training(job: bytes, outlook: bytes, choices: bytes, top: int) -> bytes: ...
 def predict_runs(runs: bytes) -> bytes: ...
 def fit_constants(observations: bytes, prior: bytes) -> bytes: ...
+def adapt_counts(
+    layer_counts: Sequence[Sequence[int]], recompute_counts: Sequence[Sequence[int]] | None, pp: int, vpp: int
+) -> tuple[list[list[int]], list[list[int]] | None]: ...
+def even_counts(layers: int, pp: int, vpp: int) -> list[list[int]]: ...
+def repair_counts(counts: Sequence[int], layers: int, pp: int) -> list[list[int]]: ...
 def pack(
     lengths: NDArray[np.int32] | NDArray[np.int64], settings: bytes, budgets: object, bin_of: NDArray[np.int32]
 ) -> dict[str, Any]: ...

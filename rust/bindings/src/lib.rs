@@ -7,6 +7,7 @@
 
 mod batches;
 mod call;
+mod offsets;
 mod partition;
 mod training;
 
@@ -31,6 +32,8 @@ mod _core {
     };
     #[pymodule_export]
     use super::count_parameters;
+    #[pymodule_export]
+    use super::offsets::{adapt_counts, even_counts, repair_counts};
     #[pymodule_export]
     use super::partition::{balance, group, pack, split_work};
     #[pymodule_export]

@@ -13,6 +13,7 @@ mod fixtures;
 pub mod job;
 pub mod layout;
 mod memory;
+pub mod offsets;
 mod placement;
 pub mod recipe;
 pub mod refusal;

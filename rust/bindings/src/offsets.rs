@@ -1,0 +1,29 @@
+//! Placements of layers on a pipeline. Each call takes microseconds, so none releases the GIL.
+
+use loadmaster_core::training::layout::SlotCounts;
+use loadmaster_core::training::offsets::{Tuned, even, repaired};
+use pyo3::prelude::*;
+
+/// A checked placement's layer counts and recompute counts on another shape.
+#[pyfunction]
+pub fn adapt_counts(
+    layer_counts: SlotCounts,
+    recompute_counts: Option<SlotCounts>,
+    pp: u64,
+    vpp: u64,
+) -> (SlotCounts, Option<SlotCounts>) {
+    let adapted = Tuned { layer_counts, recompute_counts }.adapted(pp, vpp);
+    (adapted.layer_counts, adapted.recompute_counts)
+}
+
+/// The even split.
+#[pyfunction]
+pub fn even_counts(layers: u64, pp: u64, vpp: u64) -> SlotCounts {
+    even(layers, pp, vpp)
+}
+
+/// Usable layer counts near the given ones.
+#[pyfunction]
+pub fn repair_counts(counts: Vec<i64>, layers: u64, pp: u64) -> SlotCounts {
+    repaired(counts, layers, pp)
+}
