@@ -3,6 +3,7 @@
 import itertools
 import re
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadmaster.batches import packed_table
+from loadmaster.batches import arrow_columns, packed_table
 from loadmaster.batches.packed_dataset import pack_dataset
 from loadmaster.batches.packing import Rules, pack
 from loadmaster.records.errors import InputError, LoadmasterWarning
@@ -30,6 +31,7 @@ def table_of(lengths):
             "id": pa.array(range(len(lengths)), pa.int16()),
             "input_ids": column(int, pa.list_(pa.int32())),
             "weights": column(lambda token: token / 2, pa.large_list(pa.float64())),
+            "bytes": column(lambda token: token % 251, pa.list_(pa.uint8())),
             "odd": column(lambda token: token % 2 == 1, pa.list_(pa.bool_())),
             "gaps": column(lambda token: token if token % 3 else None, pa.list_(pa.int64())),
             "spans": column(lambda token: [token, token + 1], pa.list_(pa.list_(pa.int32()))),
@@ -83,8 +85,9 @@ def test_a_known_answer():
     chunk=st.integers(1, 20),
     skip=st.integers(0, 2),
     block_bytes=st.sampled_from([1, 1000, 2**27]),
+    window=st.sampled_from([64, 256, 2**30]),
 )
-def test_every_column_moves_with_its_tokens(lengths, seq_len, multiple, oversize, chunk, skip, block_bytes):
+def test_every_column_moves_with_its_tokens(lengths, seq_len, multiple, oversize, chunk, skip, block_bytes, window):
     whole = table_of(lengths).slice(min(skip, len(lengths)))
     table = pa.Table.from_batches(whole.to_batches(chunk), whole.schema)
     # Columns need not be cut into chunks at the same places.
@@ -92,6 +95,7 @@ def test_every_column_moves_with_its_tokens(lengths, seq_len, multiple, oversize
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
         warnings.simplefilter("ignore", LoadmasterWarning)
         patch.setattr(packed_table, "BLOCK_BYTES", (block_bytes, block_bytes))
+        patch.setattr(arrow_columns, "WINDOW_BYTES", window)
         packed = pack_dataset(table, seq_len, multiple=multiple, oversize=oversize)
     packed.validate(full=True)
     rows = unpacked(packed)
@@ -158,6 +162,27 @@ def test_more_tokens_than_32_bit_offsets_reach():
         assert pc.list_value_length(block["input_ids"]).to_pylist() == [2**21] * len(block)
         starts += block["input_ids"].chunk(0).flatten().to_numpy()[:: 2**20].tolist()
     assert np.bincount(starts).tolist() == [513] * 4
+
+
+@pytest.mark.skipif(sys.maxsize < 2**32, reason="needs 64-bit addresses")
+def test_a_chunk_of_more_bytes_than_32_bit_offsets_reach():
+    tokens = np.zeros(2**29 + 20, np.int32)  # Pages that are never touched take no memory.
+    tokens[-20:] = range(20)
+    offsets = [*range(0, 2**29 + 1, 2**20), 2**29 + 2, 2**29 + 20]
+    table = pa.table({"input_ids": pa.ListArray.from_arrays(offsets, tokens)})
+    with pytest.warns(LoadmasterWarning, match="lost"):
+        assert pack_dataset(table, 20, oversize="drop")["input_ids"].to_pylist() == [list(range(20))]
+
+
+def test_no_thread_outlives_the_call_or_hides_an_error(monkeypatch):
+    monkeypatch.setattr(packed_table, "BLOCK_BYTES", (1, 1))
+    before = threading.enumerate()
+    assert len(pack_dataset(table_of([8] * 10), 8)) == 10
+    assert threading.enumerate() == before
+    monkeypatch.setattr(packed_table.PackedTable, "block", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        pack_dataset(table_of([8] * 10), 8)
+    assert threading.enumerate() == before
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,12 @@ from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
 
+WINDOW_BYTES = 2**30
+"""A view's offset has 31 bits, so a larger buffer is seen through overlapping windows that start this far apart."""
+_INLINE_BYTES = 12
+"""A view holds up to this many bytes itself, after its size."""
+_CASTS_VIEWS = int(pa.__version__.partition(".")[0]) >= 19
+
 
 class Rows(NamedTuple):
     """Packed rows, as the pieces of samples that they hold."""
@@ -65,24 +71,13 @@ class TokenColumn:
             offsets, pieces = map(list, zip(*(_with_cuts(each, cut_at) for each in offsets), strict=True))
             self._first_piece = running_total(np.concatenate(pieces))
 
-        # Arrow takes a list value by value but copies a string whole, so plain numbers travel as strings of bytes.
-        kind = self._type.value_type
-        plain = pa.types.is_integer(kind) or pa.types.is_floating(kind)
-        self._as_bytes = plain and not any(chunk.values.null_count for chunk in chunks)
-        view = _bytes_between if self._as_bytes else pa.LargeListArray.from_arrays
-        self._pieces = _Chunks(
-            [view(each, chunk.values) for each, chunk in zip(offsets, chunks, strict=True)],
-            pa.large_binary() if self._as_bytes else pa.large_list(kind),
-        )
+        kind, values = self._type.value_type, [chunk.values for chunk in chunks]
+        self._pieces = (_NumberPieces if _NumberPieces.suits(kind, offsets, values) else _Pieces)(kind, offsets, values)
 
     def packed(self, rows: Rows) -> Any:
         wanted = rows.samples if self._first_piece is None else self._first_piece[rows.samples] + rows.parts
-        pieces = self._pieces.take(wanted)
+        values = self._pieces.joined(wanted)
         offsets = running_total(rows.lengths)[rows.offsets]
-        if self._as_bytes:
-            values = pa.Array.from_buffers(self._type.value_type, offsets[-1], [None, pieces.buffers()[2]])
-        else:
-            values = pieces.flatten()
         if pa.types.is_large_list(self._type):
             return pa.LargeListArray.from_arrays(offsets, values, self._type)
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, self._type)
@@ -101,10 +96,63 @@ def _with_cuts(offsets: Integers, cut_at: int) -> tuple[Integers, Integers]:
     return np.append(np.repeat(offsets[:-1], pieces) + parts * cut_at, offsets[-1]), pieces
 
 
-def _bytes_between(offsets: Integers, values: Any) -> Any:
-    in_bytes = (offsets + values.offset) * values.type.byte_width
-    buffers = [None, pa.py_buffer(in_bytes), values.buffers()[1] or pa.py_buffer(b"")]
-    return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+class _Pieces:
+    """The runs of each chunk's `values` that lie between its `offsets`."""
+
+    def __init__(self, kind: Any, offsets: Sequence[Integers], values: Sequence[Any]) -> None:
+        self._lists = _Chunks(list(map(pa.LargeListArray.from_arrays, offsets, values)), pa.large_list(kind))
+
+    def joined(self, wanted: Integers) -> Any:
+        return self._lists.take(wanted).flatten()
+
+
+class _NumberPieces:
+    """`_Pieces` of plain numbers, as Arrow's binary views.
+
+    A view may point into any chunk, and casting views to strings copies each whole, once, into a buffer of the right
+    size. `take` copies a list value by value, regrows its buffer, and needs a second copy to interleave chunks.
+    """
+
+    @staticmethod
+    def suits(kind: Any, offsets: Sequence[Integers], values: Sequence[Any]) -> bool:
+        return (
+            _CASTS_VIEWS
+            and (pa.types.is_integer(kind) or pa.types.is_floating(kind))
+            and not any(each.null_count for each in values)
+            and all(np.diff(each).max() * kind.byte_width < WINDOW_BYTES for each in offsets)
+        )
+
+    def __init__(self, kind: Any, offsets: Sequence[Integers], values: Sequence[Any]) -> None:
+        self._kind = kind
+        self._windows: list[Any] = []
+        self._views = np.zeros((sum(len(each) - 1 for each in offsets), 4), np.int32)
+        first = 0
+        for bounds, chunk in zip(offsets, values, strict=True):
+            views = self._views[first : (first := first + len(bounds) - 1)]
+            if bounds[0] < bounds[-1]:
+                self._point(views, (bounds + chunk.offset) * kind.byte_width, chunk.buffers()[1])
+
+    def _point(self, views: NDArray[np.int32], bounds: Integers, data: Any) -> None:
+        """A view is a size, a prefix, a buffer and an offset. The cast reads no prefix, so none is fetched."""
+        starts, sizes = bounds[:-1] - bounds[0], np.diff(bounds)
+        data = data[int(bounds[0]) : int(bounds[-1])]
+        views[:, 0], views[:, 2], views[:, 3] = (
+            sizes,
+            len(self._windows) + starts // WINDOW_BYTES,
+            starts % WINDOW_BYTES,
+        )
+        self._windows += [data[start : start + 2 * WINDOW_BYTES - 1] for start in range(0, data.size, WINDOW_BYTES)]
+        if len(short := np.flatnonzero(sizes <= _INLINE_BYTES)):
+            places = np.arange(_INLINE_BYTES)
+            inline = np.frombuffer(data, np.uint8).take(starts[short, None] + places, mode="clip")
+            views.view(np.uint8)[short, -_INLINE_BYTES:] = inline * (places < sizes[short, None])
+
+    def joined(self, wanted: Integers) -> Any:
+        buffers = [None, pa.py_buffer(self._views.take(wanted, axis=0)), *self._windows]
+        strings = pa.Array.from_buffers(pa.binary_view(), len(wanted), buffers).cast(pa.large_binary())
+        _, ends, data = strings.buffers()
+        count = np.frombuffer(ends, np.int64)[len(wanted)] // self._kind.byte_width
+        return pa.Array.from_buffers(self._kind, count, [None, data])
 
 
 class _Chunks:

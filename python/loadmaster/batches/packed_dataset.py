@@ -77,15 +77,16 @@ def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any
     if dataset.cache_files and len(dataset) and not keep_in_memory:
         # `map` knows where cache files go and when to reuse them. It gets one row for each block, only to count by.
         counter = dataset.select([0] * table.blocks, keep_in_memory=True).with_format("arrow")
-        packed = counter.map(
-            lambda _, numbers: table.block(numbers[0]),
-            with_indices=True,
-            batched=True,
-            batch_size=1,
-            features=features,
-            new_fingerprint=fingerprint,
-            desc="Packing blocks of rows",
-        )
+        with table.building_ahead() as block:
+            packed = counter.map(
+                lambda _, numbers: block(numbers[0]),
+                with_indices=True,
+                batched=True,
+                batch_size=1,
+                features=features,
+                new_fingerprint=fingerprint,
+                desc="Packing blocks of rows",
+            )
     else:
         info = dataset.info.copy()
         info.features = features

@@ -3,7 +3,9 @@
 This module imports pyarrow: import it when it is needed.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,7 @@ from loadmaster.records.words import nearest
 # every chunk of the source, so they grow with the chunks, until a visit copies enough to be worth its call.
 BLOCK_BYTES = (2**25, 2**29)
 _BYTES_A_VISIT = 2**15
+_THREADS = 2
 
 
 class PackedTable:
@@ -71,8 +74,23 @@ class PackedTable:
         columns = {name: column.packed(rows) for name, column in self._columns.items()}
         return pa.table({**columns, "seq_lengths": per_row(rows.offsets, pa.array(rows.lengths, pa.int32()))})
 
+    @contextlib.contextmanager
+    def building_ahead(self) -> Iterator[Callable[[int], Any]]:
+        """Gives a `block` that has the next ones built meanwhile, on threads that end with the context."""
+        started: dict[int, Future[Any]] = {}
+
+        def block(number: int) -> Any:
+            for each in range(number, self.blocks)[: _THREADS + 1]:
+                if each not in started:
+                    started[each] = threads.submit(self.block, each)
+            return started.pop(number).result()
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            yield block
+
     def whole(self) -> Any:
-        return pa.concat_tables(map(self.block, range(self.blocks)))
+        with self.building_ahead() as block:
+            return pa.concat_tables(map(block, range(self.blocks)))
 
 
 def _block_tokens(table: Any, table_tokens: int) -> int:
