@@ -24,6 +24,8 @@ from loadmaster.plans import load_plan
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
+from loadmaster.records.offsets import PipelinePlacement
+from loadmaster.training.offsets import adapt_pipeline
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import estimate_training, plan_training
 from loadmaster.training.predictions import Predictions, predict_runs
@@ -49,6 +51,7 @@ __all__ = [
     "PackedCollator",
     "PackedTrainerMixin",
     "Packing",
+    "PipelinePlacement",
     "Predictions",
     "Round",
     "RoundLoads",
@@ -56,6 +59,7 @@ __all__ = [
     "TrainingEstimate",
     "TrainingPlan",
     "__version__",
+    "adapt_pipeline",
     "balance",
     "count_micro_batches",
     "estimate_training",
