@@ -29,7 +29,7 @@ from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
 from loadmaster.records.words import nearest
 
-# Small blocks reuse their memory: on a gigabyte of tokens, 32 MiB was the fastest of 16 to 256. But each block visits
+# Small blocks reuse their memory: on a gigabyte of tokens, 32 MiB is as fast as any of 8 to 128. But a block visits
 # every chunk of the source, so they grow with the chunks, until a visit copies enough to be worth its call.
 BLOCK_BYTES = (2**25, 2**29)
 _BYTES_A_VISIT = 2**15
