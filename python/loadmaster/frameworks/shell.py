@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Mapping
 
 from loadmaster.frameworks.launch import Launch
+from loadmaster.records.errors import warn
 
 _WIDTH = 110
 
@@ -27,6 +28,20 @@ def script(launch: Launch, usage: str, *sections: str) -> str:
     batch = f"{launch.layout}; {launch.global_batch} rows of {launch.seq_len} tokens a step."
     head = "\n".join(["#!/bin/sh", comment(job), comment(batch), comment(usage), "set -eu"])
     return "\n\n".join(filter(None, [head, *sections])) + "\n"
+
+
+def caveats(launch: Launch, departures: Iterable[str]) -> str:
+    """Warns of each way in which the run will differ from its estimate, and returns the same as comments."""
+    lines = []
+    for departure in departures:
+        warn(f"the export for {launch.framework} differs from the estimate: {departure}")
+        lines.append(comment(f"Differs from the estimate: {departure}."))
+    return "\n".join(lines)
+
+
+def needs(variables: Mapping[str, str]) -> str:
+    """Lines that pass variables on to the program, and stop the script, with their meaning, if one is not set."""
+    return "\n".join(f"export {name}={required(name, meaning)}" for name, meaning in variables.items())
 
 
 def required(name: str, meaning: str) -> str:

@@ -16,6 +16,8 @@ _CURRENT = Framework(
         tied_with_pipeline=False,
         least_micro_batches="stages",
         rounds="equal",
+        # Each slot has an optimizer of its own, which refuses a slot without parameters.
+        stage_split="empty-ends",
     ),
     recipe=Recipe(
         loss="chunked", selective="operators", fused_pointwise=True, cast_on_gather=True, holds_gathered_inputs=True

@@ -10,6 +10,8 @@ VERSIONS = (
         rules=Rules(
             sequence=False,
             expert=False,
+            # Its tensor parallelism leaves routed experts whole. Without sequence parallelism, this rules `tp` out.
+            experts_need_sequence=True,
             schedules=(),
             zero=(3, 2, 0),
             hybrid_from_zero=2,

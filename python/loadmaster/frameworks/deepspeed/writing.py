@@ -1,0 +1,69 @@
+"""A launch as DeepSpeed's JSON, and the `Trainer` program that states what the JSON cannot."""
+
+import json
+
+from loadmaster.frameworks import shell
+from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.source import Code
+from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
+from loadmaster.records.errors import InputError
+
+_FILE = "loadmaster_deepspeed.json"
+_LARGEST_BUCKET = 500_000_000
+"""DeepSpeed's default, in elements."""
+
+
+def write(launch: Launch) -> str:
+    """Raises InputError for a setting that DeepSpeed or the `Trainer` does not have."""
+    recipe = launch.recipe
+    if launch.layout.zero == 0 and recipe.grad_precision != recipe.precision != "fp8":
+        raise InputError(
+            f"DeepSpeed has no grad_precision fp32 beside {recipe.precision} at zero=0: plan with zero 1, 2 or 3"
+        )
+    # "auto" takes --max_grad_norm. It stays out of the file, so that `deepspeed.initialize` takes that as it is.
+    config = Code(f'json.loads(Path(__file__).with_name("{_FILE}").read_text()) | {{"gradient_clipping": "auto"}}')
+    sharding = Sharding(
+        arguments=checkpointing(launch) | {"deepspeed": config},
+        loading={"dtype": dtype(recipe.precision)},
+        imports=["import json", "import torch", "from pathlib import Path"],
+        prelude=shell.write_file(_FILE, json.dumps(_config(launch), indent=2)),
+    )
+    if launch.layout.zero == 0 and recipe.overlap_dp and launch.gpus > 1:
+        sharding.departures.append("DeepSpeed does not overlap its traffic with computation at zero=0")
+    return script(launch, sharding)
+
+
+def _config(launch: Launch) -> dict[str, object]:
+    recipe, sizes = launch.recipe, degrees(launch)
+    return {
+        "train_batch_size": launch.global_batch,
+        "train_micro_batch_size_per_gpu": sizes.micro_batch,
+        "gradient_accumulation_steps": sizes.micro_batches,
+        "bf16": {"enabled": recipe.precision == "bf16"},
+        "fp16": {"enabled": recipe.precision == "fp16"},
+        "data_types": {"grad_accum_dtype": recipe.grad_precision},
+        "communication_data_type": recipe.grad_precision,
+        "zero_optimization": {"stage": sizes.zero, **(_buffers(launch) if sizes.zero else {})},
+    }
+
+
+def _buffers(launch: Launch) -> dict[str, object]:
+    """The estimate allows for one layer's gradients on their way, and for two layers' weights gathered."""
+    model = launch.model
+    embeddings = model.vocab * model.hidden * (1 if model.tied else 2)
+    layer = (model.parameters - model.vision_parameters - embeddings) // len(model.layer_order)
+    buffers: dict[str, object] = {
+        "overlap_comm": launch.recipe.overlap_dp,
+        "reduce_scatter": True,
+        "contiguous_gradients": True,
+        # One bucket fills while the other is sent.
+        "reduce_bucket_size": min(-(-layer // 2), _LARGEST_BUCKET),
+    }
+    if launch.layout.zero == 3:
+        buffers |= {
+            "stage3_prefetch_bucket_size": layer if launch.recipe.overlap_dp else 0,
+            "stage3_max_live_parameters": 2 * layer,
+            "stage3_max_reuse_distance": 2 * layer,
+        }
+    return buffers

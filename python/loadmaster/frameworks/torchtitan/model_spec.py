@@ -1,0 +1,69 @@
+"""The source of the function that gives torchtitan its model."""
+
+from collections.abc import Iterator
+
+from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.torchtitan.matching import Match
+
+
+def trains_mtp(launch: Launch, match: Match) -> bool:
+    """Whether torchtitan can train the model's multi-token prediction in this layout."""
+    sizes = degrees(launch)
+    possible = match.builder.package == "deepseek_v3" and sizes.pp == sizes.cp == 1 and launch.recipe.loss != "chunked"
+    return possible and launch.model.mtp_layers > 0
+
+
+def uses_deepep(launch: Launch) -> bool:
+    """torchtitan refuses that dispatcher where no tokens travel."""
+    return launch.recipe.dispatcher == "deepep" and degrees(launch).ep > 1
+
+
+def model_spec(launch: Launch, match: Match) -> str:
+    """The function `model_spec()`."""
+    kernels = {"attn_backend": _attention(launch)}
+    if any(layer.experts for layer in launch.model.layer_kinds):
+        kernels["moe_comm_backend"] = "deepep" if uses_deepep(launch) else "standard"
+    depths = {"num_mtp_layers": launch.model.mtp_layers} if trains_mtp(launch, match) else {}
+    registry = call(f"{match.builder.package}.model_registry", flavor=match.flavour.name, **kernels, **depths)
+    lines = [f"spec = {registry}"]
+    if not match.exact:
+        lines += _resized(launch, match, kernels)
+    if launch.seq_len > match.builder.longest_row:
+        lines += ["for _, rope, _, _ in spec.model.traverse(RoPE.Config):", f"    rope.max_seq_len = {launch.seq_len}"]
+    if launch.recipe.precision == "fp8":
+        lines += [f"spec.model = {config}.build().convert(spec.model)" for config in _converters(launch)]
+    return "def model_spec():\n" + indented("\n".join([*lines, "return spec"]))
+
+
+def _attention(launch: Launch) -> str:
+    if launch.recipe.attention != "flash3":
+        return "flex"
+    # Both reach the kernel of the GPU's generation, but only FlexAttention splits a row over GPUs.
+    return "varlen" if degrees(launch).cp == 1 else "flex_flash"
+
+
+def _resized(launch: Launch, match: Match, kernels: dict[str, str]) -> Iterator[str]:
+    model, builder = launch.model, match.builder
+    attention = model.layers[0].attention
+    rotary_width = attention.latent.rope_dim if attention.latent else attention.head_dim
+    yield 'spec.flavor = "resized"'
+    yield "model, last = spec.model, spec.model.layers[-1]"
+    yield f"model.vocab_size = model.tok_embeddings.num_embeddings = model.lm_head.out_features = {model.vocab}"
+    yield f"model.dim = model.tok_embeddings.embedding_dim = model.lm_head.in_features = {model.hidden}"
+    yield "model.norm.normalized_shape = model.dim"
+    if builder.package != "qwen3":  # Only there does the head's first value not depend on its width.
+        yield f"model.lm_head.param_init = {builder.package}._output_linear_init(model.dim)"
+    rope = Code(f"replace(last.attention.rope, dim={rotary_width})")
+    layers = call(f"{builder.package}.{builder.function}", **match.sizes, **kernels, **builder.inherited, rope=rope)
+    yield f"model.layers = {layers}"
+    if trains_mtp(launch, match):
+        arguments = f"model.layers[-1], dim=model.dim, num_mtp_layers={model.mtp_layers}"
+        yield f"model.mtp_layers = deepseek_v3._build_mtp_layers({arguments})"
+
+
+def _converters(launch: Launch) -> Iterator[Code]:
+    yield call("Float8LinearConverter.Config", filter_fqns=["lm_head", "router.gate"], model_compile_enabled=True)
+    if any(layer.experts for layer in launch.model.layer_kinds):
+        yield call("Float8GroupedExpertsConverter.Config", model_compile_enabled=True)

@@ -1,0 +1,61 @@
+"""The kernels of a transformers model, as the arguments that it is loaded with."""
+
+from collections.abc import Iterator
+
+from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.launch import Launch
+from loadmaster.records.errors import InputError
+
+# What transformers 5.27 has for each family. `tests/heavy/exports/test_transformers.py` checks these.
+WITHOUT_SDPA = ("bloom", "gemma2", "gpt_neo", "gpt_oss", "mpt", "xglm")
+WITHOUT_FLASH = ("bloom", "deepseek_v32", "gemma3", "glm_moe_dsa", "llama4", "llama4_text", "mpt", "xglm")
+WITHOUT_GROUPED_EXPERTS = ("dbrx", "llama4", "llama4_text")
+_NEED_FLEX = ("gemma3", "gpt_oss", "llama4", "llama4_text")
+"""Their windows are skipped by no other kernel that installs with PyTorch, and flash-attn 2 cannot run them."""
+
+
+def kernel_arguments(launch: Launch) -> dict[str, object]:
+    """Raises InputError if transformers does not have the attention kernel for this model and layout."""
+    arguments: dict[str, object] = {"attn_implementation": _attention(launch)}
+    if _has_experts(launch) and launch.model.family not in WITHOUT_GROUPED_EXPERTS:
+        arguments["experts_implementation"] = "grouped_mm"
+    return arguments
+
+
+def kernel_departures(launch: Launch) -> Iterator[str]:
+    """Where the model will not run as it was priced."""
+    model, kernel = launch.model, launch.recipe.attention
+    if kernel in ("fused-softmax", "flash1"):
+        yield f"transformers has no {kernel} attention, and runs {_attention(launch)}"
+    if _has_experts(launch) and model.family in WITHOUT_GROUPED_EXPERTS:
+        yield f"transformers has no grouped products for the experts of {model.family}"
+    if model.mtp_layers:
+        yield "transformers does not train multi-token prediction"
+
+
+def _has_experts(launch: Launch) -> bool:
+    return any(layer.experts for layer in launch.model.layer_kinds)
+
+
+def _attention(launch: Launch) -> str:
+    name, family, kernel = launch.model.name, launch.model.family, launch.recipe.attention
+    windowed = any((layer.attention.window or launch.seq_len) < launch.seq_len for layer in launch.model.layer_kinds)
+    # PyTorch's own attention takes a window as a mask, with which it skips no blocks.
+    suits_sdpa = family not in WITHOUT_SDPA and not windowed
+    if degrees(launch).cp > 1 and not (suits_sdpa and kernel != "flash3"):
+        what = "attention flash3" if suits_sdpa else f"the attention of {name}"
+        raise InputError(f"transformers has cp only for PyTorch's causal kernel, not for {what}: plan with cp=1")
+    if kernel == "plain":
+        return "eager"
+    if kernel == "fused-softmax":
+        return "eager" if family in WITHOUT_SDPA else "sdpa"
+    if kernel != "flash3" and suits_sdpa:
+        return "sdpa"
+    if kernel != "flash3" and family in _NEED_FLEX:
+        return "flex_attention"
+    if family in WITHOUT_FLASH:
+        instead = "flash2" if kernel == "flash3" and (family not in WITHOUT_SDPA or family in _NEED_FLEX) else "plain"
+        raise InputError(f"transformers has no {kernel} attention for {name}: plan with attention {instead}")
+    generation = {"hopper": 3, "blackwell": 4} if kernel == "flash3" else {}
+    versions = (version for start, version in generation.items() if launch.gpu.architecture.startswith(start))
+    return f"flash_attention_{next(versions, 2)}"

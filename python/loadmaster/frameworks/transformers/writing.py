@@ -1,0 +1,123 @@
+"""A launch as `TrainingArguments`, with Accelerate's FSDP2 config or the model's own tensor parallelism."""
+
+from loadmaster.frameworks import shell
+from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.source import call
+from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
+from loadmaster.records.errors import InputError
+
+SPLIT_BY_TENSOR = (
+    *("apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "granite"),
+    *("llama", "ministral", "ministral3", "mistral", "nemotron", "olmo", "phi", "qwen2", "qwen3", "seed_oss"),
+    *("smollm3", "starcoder2"),
+)
+"""The families whose plan in transformers 5.27 splits every product and gathers nothing within a layer."""
+
+_SCATTER_EACH: dict[str, object] = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+"""Left to itself, the `Trainer` accumulates whole gradients on every GPU."""
+_SUM_ONCE = [
+    "# The replicas sum their gradients after the last micro-batch only.",
+    "model.set_requires_all_reduce(self.accelerator.sync_gradients)",
+]
+
+
+def write(launch: Launch) -> str:
+    """Raises InputError for a layout or a setting that transformers does not have."""
+    sizes = degrees(launch)
+    if launch.recipe.grad_precision != "fp32":
+        raise InputError(
+            f"transformers has no grad_precision {launch.recipe.grad_precision}, since its weights are kept in fp32: "
+            "plan with grad_precision fp32"
+        )
+    spread = _by_tensor if sizes.tp > 1 else _sharded if sizes.dp_shard * sizes.cp > 1 else _replicated
+    sharding = spread(launch)
+    if not launch.recipe.overlap_dp and launch.gpus > 1:
+        sharding.departures.append("PyTorch always overlaps data-parallel traffic with computation")
+    return script(launch, sharding)
+
+
+def _replicated(launch: Launch) -> Sharding:
+    """DistributedDataParallel, or one GPU. Accelerate refuses FSDP without a dimension to shard over."""
+    return Sharding(
+        # A vision tower gets no gradient from a row without an image.
+        arguments=checkpointing(launch) | {"ddp_find_unused_parameters": launch.model.vision is not None},
+        loading={"dtype": dtype("fp32")},
+        imports=["import torch"],
+        setup=["self.accelerator.ddp_handler.gradient_as_bucket_view = True"],
+    )
+
+
+def _sharded(launch: Launch) -> Sharding:
+    """Accelerate's FSDP2, over the data and context ranks."""
+    sizes, precision = degrees(launch), launch.recipe.precision
+    fsdp = call(
+        "dict",
+        version=2,
+        reshard_after_forward=sizes.zero == 3,
+        auto_wrap_policy="TRANSFORMER_BASED_WRAP",
+        activation_checkpointing=launch.layout.recompute == "full",
+        cpu_offload=False,
+        cpu_ram_efficient_loading=True,
+        state_dict_type="SHARDED_STATE_DICT",
+    )
+    # "alltoall" is the ring; the default gathers all keys and values first.
+    ring = {"cp_handler": call("TorchContextParallelConfig", cp_comm_strategy="alltoall")} if sizes.cp > 1 else {}
+    mesh = call(
+        "ParallelismConfig", dp_replicate_size=sizes.replicas, dp_shard_size=sizes.dp_shard, cp_size=sizes.cp, **ring
+    )
+    policy = call("MixedPrecisionPolicy", param_dtype=dtype(precision), reduce_dtype=dtype("fp32"))
+    return Sharding(
+        arguments={"fsdp": True, "fsdp_config": fsdp, "parallelism_config": mesh, **_SCATTER_EACH},
+        loading={"dtype": dtype("fp32")},
+        imports=[
+            "import torch",
+            "from accelerate import ParallelismConfig",
+            *(["from accelerate.utils import TorchContextParallelConfig"] if ring else []),
+            "from torch.distributed.fsdp import MixedPrecisionPolicy",
+        ],
+        setup=[
+            "# Accelerate would reduce the gradients in the working format.",
+            f"policy = {policy}",
+            "self.accelerator.state.fsdp_plugin.mixed_precision_policy = policy",
+        ],
+        before_pass=_SUM_ONCE if sizes.replicas > 1 else [],
+        # With it, only the first rank reads the weights into its host's memory.
+        prelude=shell.exports({"ACCELERATE_USE_FSDP": "true"}),
+        departures=["Accelerate shards the model over the cp ranks even at zero=0"] if sizes.zero == 0 else [],
+    )
+
+
+def _by_tensor(launch: Launch) -> Sharding:
+    """The model splits and shards itself as it loads, and Accelerate leaves it alone."""
+    _check_tensor(launch)
+    sizes = degrees(launch)
+    mesh = call(
+        "DistributedConfig",
+        tp_size=sizes.tp,
+        # Its own plan leaves an embedding whole unless it is tied.
+        tp_plan={"model.embed_tokens": "embedding_rowwise"},
+        fsdp_size=sizes.dp_shard,
+        dp_replicate_size=sizes.replicas,
+        fsdp_mixed_precision=launch.recipe.precision == "bf16",
+        **({"fsdp_plan": {"model.layers.*": "keep_full_weight"}} if sizes.zero == 2 and sizes.dp > 1 else {}),
+    )
+    return Sharding(
+        arguments=checkpointing(launch) | _SCATTER_EACH,
+        loading={"dtype": dtype("fp32"), "distributed_config": mesh},
+        imports=["import torch", "from transformers.distributed import DistributedConfig"],
+        before_pass=_SUM_ONCE if sizes.replicas > 1 else [],
+    )
+
+
+def _check_tensor(launch: Launch) -> None:
+    model, recipe, sizes = launch.model, launch.recipe, degrees(launch)
+    obstacles = {
+        f"together with cp={sizes.cp}": sizes.cp > 1,
+        f"that splits all of a {model.family}": model.family not in SPLIT_BY_TENSOR,
+        f"for a vocabulary of {model.vocab}": model.vocab % sizes.tp,
+        "with a chunked loss": recipe.loss == "chunked",
+        "with precision fp16": recipe.precision == "fp16",
+    }
+    if obstacle := next((name for name, holds in obstacles.items() if holds), None):
+        raise InputError(f"transformers has no tp={sizes.tp} {obstacle}: plan with tp=1, or export another candidate")
