@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from loadmaster.inputs.model.design_fields import read_design
 from loadmaster.inputs.model.families import FAMILIES
 from loadmaster.inputs.model.fields import Fields
 from loadmaster.inputs.model.guess import guess_traits
@@ -44,6 +45,7 @@ def read_config(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         "other_parameters": traits.outer_norms * traits.norm_vectors * hidden + is_on(traits.head_bias, text) * vocab,
         "mtp_layers": text.count("num_nextn_predict_layers", most=MAX_MTP_LAYERS),
         "vision": _vision_tower(config, family, hidden, caveats),
+        "design": read_design(text, traits),
     }
     return shape, caveats
 

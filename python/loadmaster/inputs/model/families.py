@@ -24,6 +24,8 @@ _OPTIONAL_WINDOW = {**_WINDOW, "use_sliding_window": False, "max_window_layers":
 _SIZES_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
 _RANKS = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _GLM_RANKS = {"qk_nope_head_dim": 192, "v_head_dim": 256}
+_SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_UNNORMALISED = {"norm_topk_prob": False}
 _FINE_EXPERTS: dict[str, Any] = {"experts": True, "own_expert_width": True}
 
 _ATTENTION_BIAS = Traits(qkv_bias="attention_bias", output_bias="attention_bias")
@@ -38,7 +40,7 @@ _GEMMA2 = _like(
 )
 _OLMO2 = _like(_ATTENTION_BIAS, qk_norm=True, qk_norm_shared=False)
 _LATENT = _like(_ATTENTION_BIAS, _RANKS, latent=True)
-_DEEPSEEK = _like(_LATENT, {"first_k_dense_replace": 3, "num_shared_experts": 1}, **_FINE_EXPERTS)
+_DEEPSEEK = _like(_LATENT, {**_SIGMOID, "first_k_dense_replace": 3, "num_shared_experts": 1}, **_FINE_EXPERTS)
 _GLM = Traits({**_heads(2, 128), **_BIASED}, qkv_bias="attention_bias")
 _COHERE = _like(_ATTENTION_BIAS, _TIED, norms=1)
 _ERNIE = Traits(_TIED, qkv_bias="use_bias", output_bias="use_bias", mlp_bias="use_bias")
@@ -150,7 +152,12 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "cohere": _like(_COHERE, qk_norm="use_qk_norm", qk_norm_shared=False),
     "cohere2": _like(_COHERE, {**_WINDOW, "sliding_window_pattern": 4}, windows=patterns.periodic_windows),
     "dbrx": _dbrx,
-    "deepseek_v2": _like(_DEEPSEEK, {"first_k_dense_replace": 0, "num_shared_experts": 2}, mlp_bias="mlp_bias"),
+    "deepseek_v2": _like(
+        _DEEPSEEK,
+        {**_UNNORMALISED, "scoring_func": "softmax", "topk_method": "greedy"}
+        | {"first_k_dense_replace": 0, "num_shared_experts": 2},
+        mlp_bias="mlp_bias",
+    ),
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v32": _like(_DEEPSEEK, {"index_n_heads": 64, "index_head_dim": 128}, indexer=True),
     "dots1": _like(
@@ -181,7 +188,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "glm": _GLM,
     "glm4": _like(_GLM, norms=4),
     "glm4_moe": Traits(
-        {**_heads(8), "first_k_dense_replace": 1, "num_shared_experts": 1},
+        {**_heads(8), **_SIGMOID, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "num_shared_experts": 1},
         qkv_bias="attention_bias",
         qk_norm="use_qk_norm",
         **_FINE_EXPERTS,
@@ -239,7 +246,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "mistral": _like(_MISTRAL, _WINDOW, nested_defaults={**_SIZES_7B, "intermediate_size": 14336}),
     "mixtral": _like(_MISTRAL, experts=True),
     "mpt": _mpt,
-    "nemotron": _like(_LLAMA, gated=False, norm_vectors=2),
+    "nemotron": _like(_LLAMA, {"partial_rotary_factor": 0.5}, gated=False, norm_vectors=2),
     "olmo": _like(_ATTENTION_BIAS, norm_vectors=0),
     "olmo2": _OLMO2,
     "olmo3": _like(_OLMO2, {**_WINDOW, "sliding_window_pattern": 4}, windows=patterns.periodic_windows),
@@ -260,7 +267,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_moe": _like(
         _QWEN2,
-        {**_heads(16), "qkv_bias": True, "shared_expert_intermediate_size": 5632},
+        {**_heads(16), **_UNNORMALISED, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
         qkv_bias="qkv_bias",
         windows=patterns.early_alternate_windows,
         **_FINE_EXPERTS,
@@ -268,7 +275,9 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     ),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen3": _like(_QWEN3, _OPTIONAL_WINDOW, windows=patterns.late_windows),
-    "qwen3_moe": _like(_QWEN3, {**_heads(4), **_OPTIONAL_WINDOW}, windows=patterns.periodic_windows, **_FINE_EXPERTS),
+    "qwen3_moe": _like(
+        _QWEN3, {**_heads(4), **_UNNORMALISED, **_OPTIONAL_WINDOW}, windows=patterns.periodic_windows, **_FINE_EXPERTS
+    ),
     "qwen3_vl_moe_text": _like(_QWEN3, _heads(16), **_FINE_EXPERTS),
     "qwen3_vl_text": _QWEN3,
     "seed_oss": _like(

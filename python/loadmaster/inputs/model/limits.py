@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from loadmaster.inputs.model.design import Design
 from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import Attention, Experts, Latent, Layer, VisionTower
 from loadmaster.records.units import shown
@@ -49,6 +50,8 @@ def check_model(model: "Model") -> None:
         _whole(f"layer_order[{index}]", kind, 0, len(model.layer_kinds) - 1)
     if model.vision is not None:
         _check_tower(model.vision)
+    if model.design is not None:
+        _kind("design", model.design, Design)
     if (parameters := model.parameters) > MAX_PARAMETERS:
         raise wrong("the number of parameters", parameters, f"at most {MAX_PARAMETERS:,}")
 

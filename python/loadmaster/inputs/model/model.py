@@ -9,6 +9,7 @@ import msgspec
 from loadmaster import _core
 from loadmaster.inputs.model.builtin import builtin_names
 from loadmaster.inputs.model.config import read_config
+from loadmaster.inputs.model.design import Design
 from loadmaster.inputs.model.limits import check_model, wrong
 from loadmaster.inputs.model.saved import FORMAT, is_saved, read_saved
 from loadmaster.inputs.model.sources import find_config
@@ -40,6 +41,8 @@ class Model(Record, frozen=True):
     mtp_layers: int = 0
     """Multi-token-prediction depths."""
     vision: VisionTower | None = None
+    design: Design | None = None
+    """What an export needs beyond the shapes. None for a model that was given by its shapes alone."""
 
     def __post_init__(self) -> None:
         check_model(self)
@@ -84,7 +87,10 @@ class Model(Record, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         """The resolved shapes as plain JSON values, which `from_dict` reads back."""
-        return {"format": FORMAT, **json_values(self)}
+        values = json_values(self)
+        if self.design is None:
+            del values["design"]
+        return {"format": FORMAT, **values}
 
     @property
     def layers(self) -> tuple[Layer, ...]:

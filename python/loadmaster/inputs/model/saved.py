@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from loadmaster.inputs.model.design import Design, Rotary, Router
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
@@ -22,6 +23,9 @@ _RECORD_UNDER: dict[str, type[Record]] = {
     "latent": Latent,
     "experts": Experts,
     "vision": VisionTower,
+    "design": Design,
+    "rotary": Rotary,
+    "router": Router,
 }
 
 
