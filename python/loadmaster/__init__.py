@@ -25,10 +25,12 @@ from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterErr
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.offsets import PipelinePlacement
+from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.training.offsets import adapt_pipeline
 from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import estimate_training, plan_training
+from loadmaster.training.planner import estimate_training, plan_training, simulate_training
 from loadmaster.training.predictions import Predictions, predict_runs
+from loadmaster.training.simulation import simulate_pipeline
 
 __all__ = [
     "Balance",
@@ -52,6 +54,7 @@ __all__ = [
     "PackedTrainerMixin",
     "Packing",
     "PipelinePlacement",
+    "PipelineTimeline",
     "Predictions",
     "Round",
     "RoundLoads",
@@ -70,5 +73,7 @@ __all__ = [
     "pack_dataset",
     "plan_training",
     "predict_runs",
+    "simulate_pipeline",
+    "simulate_training",
     "split_work",
 ]

@@ -165,3 +165,14 @@ class Rejection(Record, frozen=True, kw_only=True):
     rule: str
     count: int
     reason: str
+
+
+class StageBalance(Record, frozen=True, kw_only=True):
+    """How well the layers of a plan's best layout are placed."""
+
+    even: TrainingEstimate | None
+    """That layout with its layers split evenly. None if the search had no say in where they go."""
+    lower_bound_s: float
+    """No placement that the search could have chosen makes that layout faster."""
+    per_slot_recompute: TrainingEstimate | None
+    """A faster layout with its own recompute count for each slot, if one was found and the framework cannot state it."""

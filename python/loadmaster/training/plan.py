@@ -15,13 +15,16 @@ from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import InputError
-from loadmaster.records.estimate import Rejection, TrainingEstimate
+from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
 from loadmaster.records.recipe import TrainingSettings
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
+from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import parse_count
 from loadmaster.training import summary
+from loadmaster.training.job import Job
 from loadmaster.training.recipes import with_settings
+from loadmaster.training.simulation import timeline_of
 
 KIND, _FORMAT_VERSION = "training", 1
 
@@ -33,8 +36,9 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     """Fastest first: the best variant of each (`tp`, `cp`, `pp`, `ep`, `micro_batch`)."""
     baseline: TrainingEstimate | None
     """What the usual rule of thumb gives, whatever was pinned. None if it finds nothing that fits."""
+    balance: StageBalance
     legal_layouts: int
-    """How many of the searched layouts the framework accepts. None that fits is estimated faster than `best`."""
+    """How many of the searched layouts the framework accepts. None that fits, split evenly, is faster than `best`."""
     rejected: tuple[Rejection, ...]
     assumptions: tuple[str, ...]
     model: Model
@@ -68,6 +72,22 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     def export(self, candidate: int = 0) -> str:
         """What the plan's framework needs to run a candidate, with every setting that its estimate assumed."""
         return export(self._launch(candidate))
+
+    def timeline(self, candidate: int = 0) -> PipelineTimeline:
+        """Every pass of a candidate's step."""
+        launch = self._launch(candidate)
+        job = Job(
+            model=self.model,
+            cluster=self.cluster,
+            seq_len=self.seq_len,
+            global_batch=self.global_batch,
+            image_patches=self.image_patches,
+            framework=launch.framework,
+            recipe=launch.recipe,
+            tokens=self.tokens,
+            goodput=self.goodput,
+        )
+        return timeline_of(job, launch.layout)
 
     def _launch(self, candidate: object) -> Launch:
         estimate = self.candidates[parse_count(candidate, "candidate", least=0, most=len(self.candidates) - 1)]
@@ -105,6 +125,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
                 summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
                 summary.ranking(self.candidates, self.baseline, pinned=bool(self.pins)),
                 f"Best: {self.best}",
+                *summary.balanced(self.best, self.balance, self.framework),
                 summary.searched(self.legal_layouts, self.rejected, self.pins),
                 "\n  ".join(["Assumed:", *self.assumptions]),
             ]

@@ -10,12 +10,15 @@ from loadmaster.inputs.cluster import ClusterLike
 from loadmaster.inputs.model import ModelLike
 from loadmaster.records import limits
 from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
-from loadmaster.records.estimate import Rejection, TrainingEstimate
-from loadmaster.records.layout import MATRICES, Layout, Recompute, Schedule, as_list, parse_field
+from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.records.layout import Layout, Schedule
+from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import format_bytes, parse_count, shown
 from loadmaster.training.assumptions import assumptions
+from loadmaster.training.choices import Effort, Placement, RecomputeChoice, read_choices
 from loadmaster.training.job import Job, JobOptions
 from loadmaster.training.plan import TrainingPlan
+from loadmaster.training.simulation import timeline_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,7 +30,7 @@ Pin: TypeAlias = T | Iterable[T] | None
 
 
 class PlanOptions(JobOptions, total=False):
-    """Those options, and each field of `Layout` as one value or a list of allowed ones."""
+    """Those options, each field of `Layout` as one value or a list of allowed ones, and how to place the layers."""
 
     dp: Pin[int]
     tp: Pin[int]
@@ -40,10 +43,13 @@ class PlanOptions(JobOptions, total=False):
     zero: Pin[int]
     dp_shard: Pin[int]
     sequence_parallel: Pin[bool]
-    recompute: Pin[Recompute]
+    recompute: Pin[RecomputeChoice]
     schedule: Pin[Schedule]
     layer_counts: Sequence[Sequence[int]] | Sequence[int] | None
     recompute_counts: Sequence[Sequence[int]] | Sequence[int] | None
+    recompute_layers: int | None
+    placement: Placement | None
+    effort: Effort | None
 
 
 def plan_training(
@@ -59,23 +65,28 @@ def plan_training(
     """The `top` fastest layouts that fit, among those that the framework accepts.
 
     `global_batch` counts rows of `seq_len` tokens. Any field of `Layout` can be pinned (`tp=8`), and any scalar
-    one limited (`tp=[4, 8]`). The other options are those of `estimate_training`.
+    one limited (`tp=[4, 8]`). Layers, and how many of them are recomputed, are balanced over the stages. `placement`
+    can instead be "even", or a `PipelinePlacement` to adapt to each candidate. `recompute="full"` recomputes every
+    layer, "some" as many as is best, and `recompute_layers` so many in every slot. `effort="thorough"` balances for
+    seconds, not milliseconds. The other options are those of `estimate_training`.
 
     Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
     """
     _refuse_unknown("plan_training", options, [*PlanOptions.__annotations__, "top"])
     job = Job.read(model, cluster, seq_len, global_batch, framework, options)
-    pins = {
-        name: _allowed(name, value) for name in Layout.__struct_fields__ if (value := options.get(name)) is not None
-    }
-    choices = {name: values[0] if name in MATRICES else values for name, values in pins.items()}
+    pins, choices = read_choices(job, options)
     wanted = parse_count(top, "top", most=limits.CANDIDATES)
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), wanted))
     if found["outcome"] == "infeasible":
         raise _nothing_fits(job, found, pinned=bool(pins))
+    balance = found["balance"]
     return TrainingPlan(
         candidates=tuple(map(job.estimate_from, found["candidates"])),
         baseline=found["baseline"] and job.estimate_from(found["baseline"]),
+        balance=StageBalance(
+            lower_bound_s=balance.pop("lower_bound_s"),
+            **{name: figures and job.estimate_from(figures) for name, figures in balance.items()},
+        ),
         legal_layouts=found["legal"],
         rejected=tuple(Rejection(**rejection) for rejection in found["rejected"]),
         assumptions=assumptions(job),
@@ -111,26 +122,39 @@ def estimate_training(
     Raises InputError if an input is wrong or the framework would not accept the layout.
     """
     _refuse_unknown("estimate_training", options, JobOptions.__annotations__)
-    if not isinstance(layout, Layout):
-        raise InputError(f"layout must be a Layout, such as Layout(tp=8, pp=4), not {shown(layout)}")
+    checked = _checked(layout)
     job = Job.read(model, cluster, seq_len, global_batch, framework, options)
-    # Built again, since msgspec's `replace` does not check what it is given on every version.
-    checked = Layout(**msgspec.structs.asdict(layout))
     return job.estimate_from(
         msgspec.json.decode(_core.estimate_training(*job.for_core(), msgspec.json.encode(checked)))
     )
 
 
+def simulate_training(
+    model: ModelLike,
+    cluster: ClusterLike,
+    layout: Layout,
+    *,
+    seq_len: int,
+    global_batch: int,
+    framework: str = USUAL_FRAMEWORK,
+    **options: "Unpack[JobOptions]",
+) -> PipelineTimeline:
+    """Every pass of the step that `estimate_training` times for the same arguments."""
+    _refuse_unknown("simulate_training", options, JobOptions.__annotations__)
+    checked = _checked(layout)
+    return timeline_of(Job.read(model, cluster, seq_len, global_batch, framework, options), checked)
+
+
+def _checked(layout: object) -> Layout:
+    if not isinstance(layout, Layout):
+        raise InputError(f"layout must be a Layout, such as Layout(tp=8, pp=4), not {shown(layout)}")
+    # Built again, since msgspec's `replace` does not check what it is given on every version.
+    return Layout(**msgspec.structs.asdict(layout))
+
+
 def _refuse_unknown(function: str, options: Mapping[str, object], known: Iterable[str]) -> None:
     if name := min(options.keys() - set(known), default=None):
         raise TypeError(f"{function}() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
-
-
-def _allowed(name: str, value: object) -> tuple[Any, ...]:
-    values = None if name in MATRICES else as_list(value)
-    if values == []:
-        raise InputError(f"{name} is an empty list: give at least one value, or leave it out")
-    return tuple(sorted({parse_field(name, each) for each in values or [value]}))
 
 
 def _nothing_fits(job: Job, found: dict[str, Any], *, pinned: bool) -> InfeasibleError:

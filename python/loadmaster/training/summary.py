@@ -5,9 +5,10 @@ from typing import Any
 
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model
-from loadmaster.records.estimate import Rejection, TrainingEstimate
+from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.records.layout import matrix_text
 from loadmaster.records.text import table
-from loadmaster.records.units import GIB, format_count
+from loadmaster.records.units import GIB, format_bytes, format_count
 
 _MOST_REJECTIONS = 6
 
@@ -56,10 +57,31 @@ def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate |
     return f"{lines}\nThe usual rule of thumb ({rule}) {outcome}."
 
 
+def balanced(best: TrainingEstimate, balance: StageBalance, framework: str) -> list[str]:
+    """A paragraph on the placement of the layers, if there is anything to say."""
+    lines = []
+    if even := balance.even:
+        if even.layout.layer_counts == best.layout.layer_counts:
+            lines.append("The even split of the layers is the best that was found.")
+        elif even.fits:
+            lines.append(f"With its layers split evenly, it would take {even.step_s / best.step_s - 1:.1%} longer.")
+        else:
+            lines.append(f"With its layers split evenly, it would need {format_bytes(even.peak_bytes)} and not fit.")
+        gap = 1 - balance.lower_bound_s / best.step_s
+        lines[0] += f" No placement saves more than {max(gap, 0.001):.1%}." if gap > 0 else " No placement is faster."
+    if wished := balance.per_slot_recompute:
+        layers, redone = (matrix_text(counts or ()) for counts in (wished.layout.layer_counts, wished.layout.recompute_counts))
+        lines.append(
+            f"A recompute count for each slot, which {framework} cannot state, would save "
+            f"{1 - wished.step_s / best.step_s:.1%}:\n  {wished.layout}\n  Layers  {layers}\n  Redone  {redone}"
+        )
+    return ["\n".join(lines)] if lines else []
+
+
 def searched(legal: int, rejected: Sequence[Rejection], pins: Sequence[tuple[str, Sequence[Any]]]) -> str:
     """How much was searched, and what became of it."""
     limited = ", ".join(f"{name}={' or '.join(map(str, values))}" for name, values in pins)
-    lines = [f"Optimal by this estimate among {legal:,} legal layouts{f' with {limited}' if limited else ''}."]
+    lines = [f"Searched {legal:,} legal layouts{f' with {limited}' if limited else ''}."]
     rows = [[f"{each.count:,}", each.rule, each.reason] for each in rejected[:_MOST_REJECTIONS]]
     if rest := rejected[_MOST_REJECTIONS:]:
         rows.append([f"{sum(each.count for each in rest):,}", "others", ", ".join(each.rule for each in rest)])

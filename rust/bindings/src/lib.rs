@@ -37,5 +37,7 @@ mod _core {
     #[pymodule_export]
     use super::partition::{balance, group, pack, split_work};
     #[pymodule_export]
-    use super::training::{estimate_training, fit_constants, plan_training, predict_runs};
+    use super::training::{
+        estimate_training, fit_constants, plan_training, predict_runs, simulate_pipeline, simulate_training,
+    };
 }

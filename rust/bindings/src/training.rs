@@ -1,13 +1,15 @@
 //! The training planner.
 
 use loadmaster_core::cancel::Cancelled;
-use loadmaster_core::training::estimate::estimate;
+use loadmaster_core::training::estimate::{estimate, timeline};
 use loadmaster_core::training::fit::{Observation, fit};
 use loadmaster_core::training::runs::Run;
+use loadmaster_core::training::schedule::timeline::{Timed, Timeline};
 use loadmaster_core::training::search::search;
+use numpy::PyArray1;
 use pyo3::prelude::*;
 
-use crate::call::{decode, encode, input_error, interruptible};
+use crate::call::{Array, decode, encode, input_error, interruptible, signed};
 
 /// The estimate of one layout.
 #[pyfunction]
@@ -29,6 +31,32 @@ pub fn plan_training(
             &search(&decode(job)?, &decode(outlook)?, &decode(choices)?, top, cancel).map_err(input_error)?,
         )
     })?
+}
+
+/// The end of the last pass, each stage's passes in flight, and the numbers and times of every pass.
+type Passes<'py> = (f64, Vec<u64>, Array<'py, i32>, Array<'py, f64>);
+
+fn passes(py: Python<'_>, timeline: Timeline) -> Passes<'_> {
+    (
+        timeline.end_s,
+        timeline.in_flight,
+        signed(py, timeline.passes),
+        PyArray1::from_vec(py, timeline.times_s),
+    )
+}
+
+/// The timeline of a pipeline whose times are given.
+#[pyfunction]
+pub fn simulate_pipeline<'py>(py: Python<'py>, pipeline: &[u8]) -> PyResult<Passes<'py>> {
+    Ok(passes(py, py.detach(|| decode::<Timed>(pipeline)?.timeline().map_err(input_error))?))
+}
+
+/// The timeline of one layout, and the time that follows its last pass.
+#[pyfunction]
+pub fn simulate_training<'py>(py: Python<'py>, job: &[u8], layout: &[u8]) -> PyResult<(Passes<'py>, f64)> {
+    let (timeline, closing_s) =
+        py.detach(|| timeline(&decode(job)?, &decode(layout)?).map_err(input_error))?;
+    Ok((passes(py, timeline), closing_s))
 }
 
 /// A prediction for each logged run.

@@ -11,6 +11,7 @@ use super::memory::Memory;
 use super::placement::{GivenCounts, Placement};
 use super::refusal::Illegal;
 use super::request::Request;
+use super::schedule::timeline::Timeline;
 use super::stages::{Stages, Time};
 use crate::model::{Layer, keys_seen};
 
@@ -76,8 +77,11 @@ pub(super) struct Priced {
 
 impl Priced {
     pub fn new(job: &Job, degrees: &Degrees, counts: &GivenCounts) -> Self {
+        Self::placed(job, degrees, Placement::new(job, degrees.pp, degrees.vpp, counts))
+    }
+
+    pub fn placed(job: &Job, degrees: &Degrees, placement: Placement) -> Self {
         let (parts, replicas) = (Parts::new(job, degrees), Replicas::new(job, degrees));
-        let placement = Placement::new(job, degrees.pp, degrees.vpp, counts);
         let stages = Stages::new(job, &parts, &placement, degrees);
         let timing = stages.timing(&replicas);
         let step_s = timing.step_s();
@@ -99,12 +103,26 @@ impl Priced {
 /// # Errors
 /// If the framework would not accept it.
 pub fn estimate(job: &Job, outlook: &Outlook, request: &Request) -> Result<Estimate, Illegal> {
-    Ok(Estimate::new(job, outlook, request.legal(job)?, &request.counts))
+    let degrees = request.legal(job)?;
+    Ok(Estimate::new(job, outlook, degrees, Placement::new(job, degrees.pp, degrees.vpp, &request.counts)))
+}
+
+/// Every pass of a step of that layout, and the time of the traffic and the optimizer's step that follow them.
+///
+/// # Errors
+/// If the framework would not accept it, or the passes are too many to list.
+pub fn timeline(job: &Job, request: &Request) -> Result<(Timeline, f64), Illegal> {
+    let degrees = &request.legal(job)?;
+    let (parts, placement) =
+        (Parts::new(job, degrees), Placement::new(job, degrees.pp, degrees.vpp, &request.counts));
+    let stages = Stages::new(job, &parts, &placement, degrees);
+    let timing = stages.timing(&Replicas::new(job, degrees));
+    Ok((stages.pipeline().timeline(timing.slots(), stages.delay_s())?, timing.closing_s()))
 }
 
 impl Estimate {
-    pub(super) fn new(job: &Job, outlook: &Outlook, degrees: Degrees, counts: &GivenCounts) -> Self {
-        let priced = Priced::new(job, &degrees, counts);
+    pub(super) fn new(job: &Job, outlook: &Outlook, degrees: Degrees, placement: Placement) -> Self {
+        let priced = Priced::placed(job, &degrees, placement);
         let (step_s, peak_bytes, gpus) = (priced.step_s, priced.peak_bytes(), job.gpus as f64);
         let tokens_per_s = job.step_tokens() / step_s;
         let run_s = outlook.tokens.map(|tokens| tokens / tokens_per_s / outlook.goodput);

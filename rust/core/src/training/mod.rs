@@ -2,8 +2,9 @@
 //!
 //! One chain of functions prices a layout, for the search, a single estimate and a logged run alike:
 //! `cost` gives each part of the model on one GPU, `placement` lays the parts over a pipeline's slots,
-//! `stages` adds them up, and `schedule` runs the step.
+//! `stages` adds them up, and `schedule` runs the step. `balance` looks for the placement that makes it shortest.
 
+mod balance;
 pub mod constants;
 mod cost;
 pub mod estimate;
@@ -20,6 +21,6 @@ pub mod refusal;
 pub mod request;
 mod rules;
 pub mod runs;
-mod schedule;
+pub mod schedule;
 pub mod search;
 mod stages;

@@ -125,21 +125,44 @@ impl Placement {
             .map_or_else(|| usual_counts(job, stages, chunks), |rows| rows.concat());
         let recomputable =
             given.recompute_counts.as_ref().map_or_else(|| counts.clone(), |rows| rows.concat());
-        let places = counts.iter().zip(&recomputable).enumerate();
-        let places = places.flat_map(|(slot, (&count, &recomputed))| {
-            (0..count).map(move |index| (slot, index < recomputed))
-        });
-        let layers = places.zip(&job.model.layer_order).map(|((place, first), &kind)| Share {
-            place,
-            kind,
-            layers: 1.0,
-            first,
-        });
-        let by_slot = merged(layers.collect());
-        let by_stage = merged(
-            by_slot.iter().map(|share| Share { place: share.place % stages as usize, ..*share }).collect(),
-        );
-        Self { stages: stages as usize, counts, recomputable, by_slot, by_stage }
+        Self::of(job, stages as usize, counts, recomputable)
+    }
+
+    /// From the layers of each slot, and how many of them full recomputation applies to.
+    pub fn of(job: &Job, stages: usize, counts: Vec<u64>, recomputable: Vec<u64>) -> Self {
+        let mut by_slot = Vec::with_capacity(2 * counts.len());
+        let mut kinds = job.model.layer_order.iter();
+        for (place, (&count, &recomputed)) in counts.iter().zip(&recomputable).enumerate() {
+            let own = by_slot.len();
+            for (index, &kind) in (0..count).zip(kinds.by_ref()) {
+                tally(&mut by_slot, own, Share { place, kind, layers: 1.0, first: index < recomputed });
+            }
+        }
+        let mut by_stage = Vec::with_capacity(2 * stages);
+        let mut in_order: Vec<Share> =
+            by_slot.iter().map(|share| Share { place: share.place % stages, ..*share }).collect();
+        in_order.sort_by_key(|share| share.place);
+        for stage in in_order.chunk_by(|a, b| a.place == b.place) {
+            let own = by_stage.len();
+            for &share in stage {
+                tally(&mut by_stage, own, share);
+            }
+        }
+        Self { stages, counts, recomputable, by_slot, by_stage }
+    }
+
+    pub fn stages(&self) -> usize {
+        self.stages
+    }
+
+    /// The layers of each slot.
+    pub fn counts(&self) -> &[u64] {
+        &self.counts
+    }
+
+    /// How many of each slot's first layers full recomputation applies to.
+    pub fn recomputable(&self) -> &[u64] {
+        &self.recomputable
     }
 
     pub fn slots(&self) -> usize {
@@ -155,11 +178,12 @@ impl Placement {
     }
 }
 
-fn merged(mut shares: Vec<Share>) -> Vec<Share> {
-    let key = |share: &Share| (share.place, share.kind, share.first);
-    shares.sort_unstable_by_key(key);
-    let runs = shares.chunk_by(|a, b| key(a) == key(b));
-    runs.map(|run| Share { layers: run.iter().map(|share| share.layers).sum(), ..run[0] }).collect()
+/// Adds `share` to its like among the shares from `own` on, or else to their end.
+fn tally(shares: &mut Vec<Share>, own: usize, share: Share) {
+    match shares[own..].iter_mut().find(|like| (like.kind, like.first) == (share.kind, share.first)) {
+        Some(like) => like.layers += share.layers,
+        None => shares.push(share),
+    }
 }
 
 fn usual_counts(job: &Job, stages: u64, chunks: u64) -> Vec<u64> {

@@ -34,7 +34,7 @@ rules! {
     ContextLength "context-length" "2 x `cp` must divide the sequence length",
     ContextKernel "context-kernel" "context parallelism needs a flash attention kernel",
     TiedPipeline "tied-pipeline" "the framework cannot split tied embeddings over a pipeline",
-    Slots "slots" "`pp` x `vpp` must not exceed the number of layers",
+    Slots "slots" "`pp` x `vpp` must not exceed the number of layers, or that plus 2 with `vpp` above 1",
     Batch "batch" "`dp` x `micro_batch` must divide the global batch",
     NoSequence "no-sequence-parallel" "the framework has no sequence parallelism",
     SequenceNeedsTensor "sequence-needs-tp" "sequence parallelism needs `tp` above 1",

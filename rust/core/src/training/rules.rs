@@ -11,6 +11,8 @@ use super::refusal::Rule;
 
 /// The most stages, and the most chunks, that a layout may have.
 pub const MOST_STAGES: u64 = 512;
+/// The first and the last, which have work without a layer.
+pub const END_SLOTS: u64 = 2;
 
 /// The fewest micro-batches that a pipeline takes.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -217,9 +219,11 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
     require(micro_batches >= pp && micro_batches.is_multiple_of(divisor), Rule::Rounds)
 }
 
-/// Reads `pp` and `vpp`. A slot is left empty only when the user has `placed` the layers.
+/// Reads `pp` and `vpp`. Unless the user has `placed` the layers, only the embedding and the loss have a slot without
+/// one, and only on a stage that has other slots.
 pub fn slots(job: &Job, degrees: &Degrees, placed: bool) -> Verdict {
-    require(degrees.pp <= MOST_STAGES && (placed || degrees.pp * degrees.vpp <= job.layers()), Rule::Slots)
+    let most = job.layers() + if degrees.vpp > 1 { END_SLOTS } else { 0 };
+    require(degrees.pp <= MOST_STAGES && (placed || degrees.pp * degrees.vpp <= most), Rule::Slots)
 }
 
 /// Reads `recompute`.

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::cost::kernels::Passes;
 use super::cost::network::Group;
-use super::cost::part::{Part, Parts};
+use super::cost::part::{Busy, Part, Parts};
 use super::cost::replicas::{Replicas, Synchronisation};
 use super::cost::states::Sharding;
 use super::job::Job;
@@ -58,19 +58,32 @@ pub struct Timing<'a> {
     closing: Synchronisation,
 }
 
+/// A slot and its stage as they were, for [`Stages::undo`].
+pub struct Before(usize, Part, Passes, f64);
+
 impl<'a> Stages<'a> {
     pub fn new(job: &'a Job, parts: &'a Parts, placement: &Placement, degrees: &Degrees) -> Self {
-        let (count, recompute) = (degrees.pp as usize, degrees.recompute);
         let layer = |share: &Share| {
-            let spared = recompute == Recompute::Full && !share.first;
-            &parts.layers[share.kind][if spared { Recompute::None } else { recompute }]
+            let spared = degrees.recompute == Recompute::Full && !share.first;
+            &parts.layers[share.kind][if spared { Recompute::None } else { degrees.recompute }]
         };
-        let mut stages = vec![Part::default(); count];
-        stages[0] = parts.front[recompute];
-        stages[count - 1] += parts.back[recompute];
+        let mut stages = Self::without_layers(job, parts, degrees);
         for share in &placement.by_stage {
-            stages[share.place] += layer(share).times(share.layers);
+            stages.stages[share.place] += layer(share).times(share.layers);
         }
+        for share in &placement.by_slot {
+            stages.add_to_slot(share.place, layer(share), share.layers);
+        }
+        stages
+    }
+
+    /// Only the ends of the model. Time and memory never fall as layers are added.
+    pub fn without_layers(job: &'a Job, parts: &'a Parts, degrees: &Degrees) -> Self {
+        let (count, slots) = (degrees.pp as usize, (degrees.pp * degrees.vpp) as usize);
+        let (front, back) = (&parts.front[degrees.recompute], &parts.back[degrees.recompute]);
+        let mut stages = vec![Part::default(); count];
+        stages[0] = *front;
+        stages[count - 1] += *back;
 
         // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
         let (tied, predicts_further) = (job.model.tied, job.model.mtp_layers > 0);
@@ -83,34 +96,75 @@ impl<'a> Stages<'a> {
         let hidden =
             if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
         let send_s = message_s * (1.0 - hidden);
-        let (mut passes, mut kept_bytes) =
-            (vec![Passes::new(send_s, send_s); placement.slots()], vec![0.0; placement.slots()]);
-        let mut add = |slot: usize, part: &Part, times: f64| {
-            passes[slot] = passes[slot] + part.busy.passes() * times;
-            kept_bytes[slot] += part.kept_bytes * times;
-        };
-        add(0, &parts.front[recompute], 1.0);
-        add(placement.slots() - 1, &parts.back[recompute], 1.0);
-        for share in &placement.by_slot {
-            add(share.place, layer(share), share.layers);
-        }
-
         let shared_bytes = parts.head_parameters * job.recipe.gradient_bytes();
         let micro_batches = degrees.micro_batches(job.global_batch);
-        Self {
+        let mut ends = Self {
             job,
             parts,
             pipeline: Pipeline::new(degrees, micro_batches),
             micro_batches: micro_batches as f64,
             logits_in_flight: if degrees.schedule == Schedule::Gpipe { micro_batches as f64 } else { 1.0 },
             reserve: Reserve::new(job, degrees),
-            passes,
-            kept_bytes,
+            passes: vec![Passes::new(send_s, send_s); slots],
+            kept_bytes: vec![0.0; slots],
             stages,
             send_s,
             delay_s: message_s * hidden,
             shared_embedding_s: if tied || predicts_further { neighbours.shift_s(shared_bytes) } else { 0.0 },
+        };
+        ends.add_to_slot(0, front, 1.0);
+        ends.add_to_slot(slots - 1, back, 1.0);
+        ends
+    }
+
+    fn add_to_slot(&mut self, slot: usize, part: &Part, times: f64) {
+        self.passes[slot] = self.passes[slot] + part.busy.passes() * times;
+        self.kept_bytes[slot] += part.kept_bytes * times;
+    }
+
+    /// Adds a part to a slot and to its stage.
+    pub fn add(&mut self, slot: usize, part: &Part) -> Before {
+        let stage = slot % self.stages.len();
+        let before = Before(slot, self.stages[stage], self.passes[slot], self.kept_bytes[slot]);
+        self.stages[stage] += *part;
+        self.add_to_slot(slot, part, 1.0);
+        before
+    }
+
+    pub fn undo(&mut self, &Before(slot, stage, passes, kept_bytes): &Before) {
+        let index = slot % self.stages.len();
+        (self.stages[index], self.passes[slot], self.kept_bytes[slot]) = (stage, passes, kept_bytes);
+    }
+
+    pub fn pipeline(&self) -> &Pipeline {
+        &self.pipeline
+    }
+
+    /// Each slot's work, with the sending of its result.
+    pub fn passes(&self) -> &[Passes] {
+        &self.passes
+    }
+
+    /// What a message between stages costs its sender.
+    pub fn send_s(&self) -> f64 {
+        self.send_s
+    }
+
+    /// How long after it is sent a message between stages arrives.
+    pub fn delay_s(&self) -> f64 {
+        self.delay_s
+    }
+
+    /// A time that the end of a step takes wherever the layers go: that of the mean stage, with all the work to hide
+    /// its traffic behind that it could use.
+    pub fn least_closing_s(&self, replicas: &Replicas) -> f64 {
+        let mut mean = Part::default();
+        for stage in &self.stages {
+            mean += stage.times(1.0 / self.stages.len() as f64);
         }
+        mean.busy = Busy { forward_s: 1e30, compute_s: 2e30, ..Busy::default() };
+        let closing = replicas.synchronisation(&mean);
+        closing.traffic_s + closing.optimizer_s + self.shared_embedding_s
     }
 
     /// A time that no ZeRO stage can beat.
@@ -120,26 +174,28 @@ impl<'a> Stages<'a> {
 
     /// The memory of each stage.
     pub fn memory(&self, sharding: &Sharding) -> impl Iterator<Item = Memory> {
-        let count = self.stages.len();
-        self.stages.iter().enumerate().map(move |(index, stage)| {
-            let last = f64::from(index + 1 == count);
-            let states = sharding.states(&self.job.recipe, stage, last * self.parts.head_parameters);
-            let logits =
-                last * (self.logits_in_flight * self.parts.logits_kept_bytes + self.parts.loss_working_bytes);
-            let mut memory = Memory {
-                weights: states.weights,
-                gradients: states.gradients,
-                optimizer: states.optimizer,
-                activations: self.pipeline.peak_held(index, |chunk| self.kept_bytes[chunk * count + index]),
-                logits,
-                // The logits are gone by the time that the first layer's backward pass starts.
-                workspace: states.workspace + (stage.working_bytes - logits).max(0.0),
-                runtime: self.reserve.runtime_bytes,
-                fragmentation: 0.0,
-            };
-            memory.fragmentation = self.reserve.fragmentation * memory.transient();
-            memory
-        })
+        (0..self.stages.len()).map(|index| self.memory_of(sharding, index))
+    }
+
+    pub fn memory_of(&self, sharding: &Sharding, index: usize) -> Memory {
+        let (count, stage) = (self.stages.len(), &self.stages[index]);
+        let last = f64::from(index + 1 == count);
+        let states = sharding.states(&self.job.recipe, stage, last * self.parts.head_parameters);
+        let logits =
+            last * (self.logits_in_flight * self.parts.logits_kept_bytes + self.parts.loss_working_bytes);
+        let mut memory = Memory {
+            weights: states.weights,
+            gradients: states.gradients,
+            optimizer: states.optimizer,
+            activations: self.pipeline.peak_held(index, |chunk| self.kept_bytes[chunk * count + index]),
+            logits,
+            // The logits are gone by the time that the first layer's backward pass starts.
+            workspace: states.workspace + (stage.working_bytes - logits).max(0.0),
+            runtime: self.reserve.runtime_bytes,
+            fragmentation: 0.0,
+        };
+        memory.fragmentation = self.reserve.fragmentation * memory.transient();
+        memory
     }
 
     /// The memory of the fullest stage, or `None` as soon as one needs more than `most_bytes`.
@@ -166,7 +222,13 @@ impl<'a> Stages<'a> {
 }
 
 impl Timing<'_> {
-    fn closing_s(&self) -> f64 {
+    /// Each slot's work, with all the traffic that every micro-batch pays for.
+    pub fn slots(&self) -> &[Passes] {
+        &self.slots
+    }
+
+    /// What follows the last backward pass.
+    pub fn closing_s(&self) -> f64 {
         self.closing.traffic_s + self.closing.optimizer_s
     }
 
@@ -177,6 +239,12 @@ impl Timing<'_> {
 
     pub fn step_s(&self) -> f64 {
         self.stages.pipeline.step_s(&self.slots, self.stages.delay_s) + self.closing_s()
+    }
+
+    /// [`Self::step_s`], and how many of each slot's passes it waits for.
+    pub fn critical_path(&self) -> (f64, Vec<Passes>) {
+        let (pipeline_s, passes) = self.stages.pipeline.critical_path(&self.slots, self.stages.delay_s);
+        (pipeline_s + self.closing_s(), passes)
     }
 
     /// Divides `step_s` into its terms.

@@ -4,16 +4,18 @@
 //! warm-ups: a stage runs some forwards, then alternates, then drains. Forwards visit the chunks in rounds
 //! of micro-batches, and backwards visit them in reverse. Slots are numbered `chunk * stages + stage`.
 
+pub mod timeline;
+
 use super::cost::kernels::Passes;
 use super::layout::{Degrees, Schedule};
 
 /// A long step is simulated for this many rounds and for half as many, and extended at the rate between.
 /// On slots that differ by up to two times, that is 0.1% from the full simulation on average and 2% at worst.
-const SIMULATED_ROUNDS: u64 = 4;
+const SIMULATED_ROUNDS: u64 = 8;
 
 /// The order of work in one step.
 #[derive(Clone, Copy, Debug)]
-pub struct Pipeline {
+pub(super) struct Pipeline {
     stages: u64,
     chunks: u64,
     micro_batches: u64,
@@ -77,22 +79,89 @@ impl Pipeline {
 
     /// The time of a step, when a message between stages arrives `delay_s` after it is sent.
     pub fn step_s(&self, slots: &[Passes], delay_s: f64) -> f64 {
-        let least_s = self.least_s(slots, delay_s);
-        if self.stages == 1 {
-            return least_s;
-        }
-        let simulate = |micro_batches| Self { micro_batches, ..*self }.simulate(slots, delay_s);
-        let long = SIMULATED_ROUNDS * self.round;
-        let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
-        if whole_rounds && self.micro_batches <= long + long / 2 {
-            return simulate(self.micro_batches).max(least_s);
-        }
-        let long_s = simulate(long);
-        let each_s = (long_s - simulate(long / 2)) / (long / 2) as f64;
-        (long_s + (self.micro_batches as f64 - long as f64) * each_s).max(least_s)
+        let simulated =
+            self.samples().map(|(sample, factor)| factor * sample.simulate(slots, delay_s, |_| {}));
+        simulated.sum::<f64>().max(self.least_s(slots, delay_s))
     }
 
-    fn stage_s(&self, slots: &[Passes], stage: usize) -> f64 {
+    /// [`Self::step_s`], and how many forwards and backwards of each slot lie on the chain of passes that sets it.
+    pub fn critical_path(&self, slots: &[Passes], delay_s: f64) -> (f64, Vec<Passes>) {
+        let mut path = vec![Passes::default(); slots.len()];
+        let simulated =
+            self.samples().map(|(sample, factor)| factor * sample.trace(slots, delay_s, factor, &mut path));
+        (simulated.sum::<f64>().max(self.least_s(slots, delay_s)), path)
+    }
+
+    /// How many passes are run to find the time of a step.
+    pub fn simulated_passes(&self) -> u64 {
+        self.samples().map(|(sample, _)| sample.passes()).sum()
+    }
+
+    /// The forwards and backwards of a step, on all stages.
+    pub fn passes(&self) -> u64 {
+        2 * self.micro_batches * self.chunks * self.stages
+    }
+
+    pub fn stages(&self) -> u64 {
+        self.stages
+    }
+
+    pub fn micro_batches(&self) -> u64 {
+        self.micro_batches
+    }
+
+    /// The steps that are simulated, each with the factor of its time in that of this step.
+    fn samples(&self) -> impl Iterator<Item = (Self, f64)> {
+        let long = SIMULATED_ROUNDS * self.round;
+        let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
+        let beyond = (self.micro_batches as f64 - long as f64) / (long / 2) as f64;
+        let samples = if self.stages == 1 {
+            [None, None]
+        } else if whole_rounds && self.micro_batches <= long + long / 2 {
+            [Some((self.micro_batches, 1.0)), None]
+        } else {
+            [Some((long, 1.0 + beyond)), Some((long / 2, -beyond))]
+        };
+        samples.into_iter().flatten().map(|(micro_batches, factor)| (Self { micro_batches, ..*self }, factor))
+    }
+
+    /// Simulates, and adds `factor` to `path` for each pass on the way back from the last to the first.
+    fn trace(&self, slots: &[Passes], delay_s: f64, factor: f64, path: &mut [Passes]) -> f64 {
+        let (stages, round) = (self.stages as usize, self.round as usize);
+        let id = |stage: usize, forward: bool, nth: usize| {
+            ((nth * stages + stage) * 2 + usize::from(forward)) as u32
+        };
+        // For each pass, its slot and the pass whose end let it start.
+        let mut causes = vec![(0, u32::MAX); self.passes() as usize];
+        let mut latest = vec![u32::MAX; stages];
+        let step_s = self.simulate(slots, delay_s, |Pass { stage, slot, forward, nth, waited, .. }| {
+            let sender = match (forward, stage) {
+                (true, 0) => id(stages - 1, true, nth.saturating_sub(round)),
+                (true, _) => id(stage - 1, true, nth),
+                (false, _) if stage + 1 == stages => id(0, false, nth.saturating_sub(round)),
+                (false, _) => id(stage + 1, false, nth),
+            };
+            let own = id(stage, forward, nth);
+            let before = std::mem::replace(&mut latest[stage], own);
+            causes[own as usize] = (slot as u32, if waited { sender } else { before });
+        });
+        let mut at = latest[0] as usize;
+        while let Some(&(slot, cause)) = causes.get(at) {
+            let passes = &mut path[slot as usize];
+            *(if at % 2 == 1 { &mut passes.forward } else { &mut passes.backward }) += factor;
+            at = cause as usize;
+        }
+        step_s
+    }
+
+    /// The micro-batch of a stage's nth forward, or of its nth backward.
+    fn micro_batch_of(&self, nth: usize) -> usize {
+        let round = self.round as usize;
+        nth / (round * self.chunks as usize) * round + nth % round
+    }
+
+    /// What one micro-batch takes on a stage.
+    pub fn stage_s(&self, slots: &[Passes], stage: usize) -> f64 {
         slots[stage..].iter().step_by(self.stages as usize).map(|slot| slot.total()).sum()
     }
 
@@ -108,7 +177,7 @@ impl Pipeline {
 
     /// Runs every operation. Ticks are not times: they are an order in which each operation comes after the
     /// one that it waits for, when a tick runs one forward and one backward on each stage, last stage first.
-    fn simulate(&self, slots: &[Passes], delay_s: f64) -> f64 {
+    fn simulate(&self, slots: &[Passes], delay_s: f64, mut watch: impl FnMut(Pass)) -> f64 {
         let (stages, round) = (self.stages as usize, self.round as usize);
         let (all, last_row) = ((self.micro_batches * self.chunks) as usize, slots.len() - stages);
         // The first slot of the nth forward's chunk. Backwards take the chunks in reverse.
@@ -128,7 +197,9 @@ impl Pipeline {
                     } else {
                         forward_wraps_s[nth]
                     };
-                    let sent_s = workers[stage].run(ready_s, slots[row + stage].forward) + delay_s;
+                    let slot = row + stage;
+                    watch(workers[stage].pass(stage, slot, true, nth, ready_s));
+                    let sent_s = workers[stage].run(ready_s, slots[slot].forward) + delay_s;
                     workers[stage].forward_sent_s[nth % 2] = sent_s;
                     if stage + 1 == stages && row != last_row {
                         forward_wraps_s[nth + round] = sent_s;
@@ -139,8 +210,9 @@ impl Pipeline {
                     let ready_s = workers
                         .get(stage + 1)
                         .map_or(backward_wraps_s[nth], |next| next.backward_sent_s[nth % 2]);
-                    let sent_s =
-                        workers[stage].run(ready_s, slots[last_row - row + stage].backward) + delay_s;
+                    let slot = last_row - row + stage;
+                    watch(workers[stage].pass(stage, slot, false, nth, ready_s));
+                    let sent_s = workers[stage].run(ready_s, slots[slot].backward) + delay_s;
                     workers[stage].backward_sent_s[nth % 2] = sent_s;
                     if stage == 0 && row != last_row {
                         backward_wraps_s[nth + round] = sent_s;
@@ -150,6 +222,19 @@ impl Pipeline {
         }
         workers[0].clock_s
     }
+}
+
+/// One forward or backward of one slot, as a simulation starts it.
+#[derive(Clone, Copy)]
+struct Pass {
+    stage: usize,
+    slot: usize,
+    forward: bool,
+    /// Its number among the stage's passes in that direction.
+    nth: usize,
+    start_s: f64,
+    /// Whether the stage stood idle for its input.
+    waited: bool,
 }
 
 /// One stage in a simulation.
@@ -164,6 +249,10 @@ struct Worker {
 impl Worker {
     fn new(first_backward: usize) -> Self {
         Self { first_backward, clock_s: 0.0, forward_sent_s: [0.0; 2], backward_sent_s: [0.0; 2] }
+    }
+
+    fn pass(&self, stage: usize, slot: usize, forward: bool, nth: usize, ready_s: f64) -> Pass {
+        Pass { stage, slot, forward, nth, start_s: ready_s.max(self.clock_s), waited: ready_s > self.clock_s }
     }
 
     fn run(&mut self, ready_s: f64, duration_s: f64) -> f64 {

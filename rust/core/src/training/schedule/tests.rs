@@ -99,7 +99,7 @@ proptest! {
         let pipeline = pipeline(stages as u64, chunks as u64, micro_batches as u64, schedule);
 
         let plain_s = plain_step_s(&programs, &slots, delay_s);
-        prop_assert!((pipeline.simulate(&slots, delay_s) / plain_s - 1.0).abs() < 1e-12);
+        prop_assert!((pipeline.simulate(&slots, delay_s, |_| {}) / plain_s - 1.0).abs() < 1e-12);
         prop_assert!(pipeline.least_s(&slots, delay_s) <= plain_s * (1.0 + 1e-12));
         let extended = pipeline.step_s(&slots, delay_s) / plain_s - 1.0;
         prop_assert!(extended.abs() < 0.025, "{extended}");

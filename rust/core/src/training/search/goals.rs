@@ -1,11 +1,12 @@
 //! What a walk over the grid is looking for.
 
+use crate::training::balance::Found;
 use crate::training::layout::Degrees;
 
 /// Keeps the best layouts that it is offered, and says what could still interest it. Ties go to the
 /// layout that sorts first, so the result does not depend on the order of the walk.
 pub trait Goal {
-    /// Whether time matters; if not, no schedule is run.
+    /// Whether time matters. If not, no schedule is run, and every time offered is zero.
     const TIMED: bool;
 
     /// No layout that needs more memory than this is wanted.
@@ -22,7 +23,7 @@ pub trait Goal {
     }
 
     /// Takes a layout within [`Self::most_bytes`].
-    fn offer(&mut self, degrees: Degrees, step_s: f64, peak_bytes: u64);
+    fn offer(&mut self, found: Found);
 
     /// Whether the walk can stop.
     fn is_met(&self) -> bool {
@@ -35,8 +36,8 @@ pub trait Goal {
 pub struct Fastest {
     wanted: usize,
     capacity_bytes: u64,
-    /// Step time, memory and layout, fastest first.
-    pub ranked: Vec<(f64, u64, Degrees)>,
+    /// Fastest first.
+    pub ranked: Vec<Found>,
 }
 
 fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64) {
@@ -49,7 +50,7 @@ impl Fastest {
     }
 
     fn variant_of(&self, degrees: &Degrees) -> Option<usize> {
-        self.ranked.iter().position(|(_, _, kept)| split(kept) == split(degrees))
+        self.ranked.iter().position(|kept| split(&kept.degrees) == split(degrees))
     }
 }
 
@@ -61,39 +62,38 @@ impl Goal for Fastest {
     }
 
     fn most_s(&self) -> f64 {
-        self.ranked.get(self.wanted - 1).map_or(f64::INFINITY, |last| last.0)
+        self.ranked.get(self.wanted - 1).map_or(f64::INFINITY, |last| last.step_s)
     }
 
     fn most_s_for(&self, degrees: &Degrees) -> f64 {
-        self.variant_of(degrees).map_or(self.most_s(), |index| self.ranked[index].0)
+        self.variant_of(degrees).map_or(self.most_s(), |index| self.ranked[index].step_s)
     }
 
-    fn offer(&mut self, degrees: Degrees, step_s: f64, peak_bytes: u64) {
-        let offered = (step_s, peak_bytes, degrees);
-        if let Some(index) = self.variant_of(&degrees) {
-            if self.ranked[index] <= offered {
+    fn offer(&mut self, found: Found) {
+        if let Some(index) = self.variant_of(&found.degrees) {
+            if self.ranked[index].key() <= found.key() {
                 return;
             }
             self.ranked.remove(index);
         }
-        self.ranked.insert(self.ranked.partition_point(|kept| *kept < offered), offered);
+        self.ranked.insert(self.ranked.partition_point(|kept| kept.key() < found.key()), found);
         self.ranked.truncate(self.wanted);
     }
 }
 
 /// The layout that needs least memory.
 #[derive(Default)]
-pub struct Smallest(pub Option<(u64, Degrees)>);
+pub struct Smallest(pub Option<Found>);
 
 impl Goal for Smallest {
     const TIMED: bool = false;
 
     fn most_bytes(&self) -> u64 {
-        self.0.map_or(u64::MAX, |(bytes, _)| bytes)
+        self.0.as_ref().map_or(u64::MAX, |found| found.peak_bytes)
     }
 
-    fn offer(&mut self, degrees: Degrees, _: f64, peak_bytes: u64) {
-        self.0 = Some(self.0.map_or((peak_bytes, degrees), |kept| kept.min((peak_bytes, degrees))));
+    fn offer(&mut self, found: Found) {
+        self.0 = self.0.take().into_iter().chain([found]).min_by_key(Found::key);
     }
 }
 
@@ -110,7 +110,7 @@ impl Goal for AnyFit {
         self.capacity_bytes
     }
 
-    fn offer(&mut self, _: Degrees, _: f64, _: u64) {
+    fn offer(&mut self, _: Found) {
         self.found = true;
     }
 

@@ -1,9 +1,12 @@
 //! The search for the fastest layouts that fit.
 //!
-//! It is exact: the result is what pricing every layout of the grid would give.
+//! With the layers where they usually lie it is exact: the result is what pricing every layout of the grid would give.
+//! Balancing only adds faster placements to those.
 
+mod balancing;
 mod baseline;
 mod goals;
+mod placing;
 mod shortfall;
 mod space;
 #[cfg(test)]
@@ -12,15 +15,19 @@ mod walk;
 
 use serde::Serialize;
 
-use self::goals::{Fastest, Smallest};
+pub use self::balancing::Effort;
+use self::goals::{Fastest, Goal, Smallest};
+pub use self::placing::Placing;
 pub use self::shortfall::Remedy;
 pub use self::space::Choices;
 use self::space::{Census, allows};
 use self::walk::Walk;
-use super::estimate::{Estimate, Outlook};
+use super::balance::Found;
+use super::estimate::{Estimate, Outlook, Priced};
 use super::job::Job;
 use super::layout::{Degrees, Recompute};
-use super::placement::GivenCounts;
+use super::offsets::Tuned;
+use super::placement::{GivenCounts, Placement};
 use super::refusal::Illegal;
 use crate::cancel::{Cancel, Cancelled};
 
@@ -35,6 +42,17 @@ pub struct Rejection {
     pub reason: String,
 }
 
+/// How well the best layout's stages are balanced.
+#[derive(Clone, Debug, Serialize)]
+pub struct Balance {
+    /// The same layout with its layers split evenly, if the search was free to move them.
+    pub even: Option<Estimate>,
+    /// No placement that the search was free to choose makes that layout faster.
+    pub lower_bound_s: f64,
+    /// A faster layout that needs a recompute count for each slot, where the framework cannot state that.
+    pub per_slot_recompute: Option<Estimate>,
+}
+
 /// What a search found.
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "outcome", rename_all = "lowercase")]
@@ -45,6 +63,8 @@ pub enum Outcome {
         candidates: Vec<Estimate>,
         /// The rule of thumb's layout, if it finds one.
         baseline: Option<Box<Estimate>>,
+        /// More about the first.
+        balance: Box<Balance>,
         /// How many layouts the framework accepts.
         legal: u128,
         /// What became of the rest, most common first.
@@ -83,27 +103,54 @@ pub fn search(
     cancel: &Cancel,
 ) -> Result<Outcome, SearchError> {
     let choices = &settled(job, choices)?;
-    let estimate = |degrees| Estimate::new(job, outlook, degrees, &choices.counts);
-    let scouted =
-        Walk::run(job, &promising(choices), Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?.goal;
-    let walk = Walk::run(job, choices, scouted, cancel)?;
+    let estimate = |found: Found| Estimate::new(job, outlook, found.degrees, found.placement);
+    let promising = &promising(choices);
+    let mut walk =
+        Walk::run(job, promising, Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?.over(choices)?;
+    let mut least_s = walk.balancing.finish(&mut walk.goal)?;
     if walk.goal.ranked.is_empty() {
-        let Some((_, nearest)) = Walk::run(job, choices, Smallest::default(), cancel)?.goal.0 else {
+        let Some(nearest) = Walk::run(job, choices, Smallest::default(), cancel)?.goal.0 else {
             return Err(nothing_legal(job, choices, &walk.census).into());
         };
-        return Ok(Outcome::Infeasible {
-            nearest: estimate(nearest).into(),
-            remedy: shortfall::remedy(job, choices, cancel)?,
+        if nearest.peak_bytes > job.gpu.memory_bytes {
+            let remedy = shortfall::remedy(job, choices, cancel)?;
+            return Ok(Outcome::Infeasible { nearest: estimate(nearest).into(), remedy });
+        }
+        // It fits so narrowly that only the placement with least memory was found to.
+        walk.goal.offer(Found {
+            step_s: Priced::placed(job, &nearest.degrees, nearest.placement.clone()).step_s,
+            ..nearest
         });
+        least_s = walk.balancing.finish(&mut walk.goal)?;
     }
-    let baseline = baseline::rule_of_thumb(job)
-        .map(|degrees| Estimate::new(job, outlook, degrees, &GivenCounts::default()));
+    let best = &walk.goal.ranked[0];
+    let usual = |degrees: Degrees| Placement::new(job, degrees.pp, degrees.vpp, &GivenCounts::default());
+    let balance = Balance {
+        even: even(job, &choices.placing, best)
+            .map(|placement| Estimate::new(job, outlook, best.degrees, placement)),
+        lower_bound_s: least_s.unwrap_or(best.step_s),
+        per_slot_recompute: walk.balancing.wished(best)?.map(estimate),
+    };
+    let baseline =
+        baseline::rule_of_thumb(job).map(|degrees| Estimate::new(job, outlook, degrees, usual(degrees)));
     Ok(Outcome::Ranked {
-        candidates: walk.goal.ranked.iter().map(|&(_, _, degrees)| estimate(degrees)).collect(),
-        baseline: baseline.map(Box::new),
-        legal: walk.census.legal,
         rejected: rejections(&walk),
+        legal: walk.census.legal,
+        candidates: walk.goal.ranked.into_iter().map(estimate).collect(),
+        baseline: baseline.map(Box::new),
+        balance: balance.into(),
     })
+}
+
+/// The even split of a layout whose layers were balanced, with as many recomputed in each slot as in its most.
+fn even(job: &Job, placing: &Placing, best: &Found) -> Option<Placement> {
+    let Degrees { pp, vpp, .. } = best.degrees;
+    placing.freedom(job, &best.degrees, job.rules.recompute_counts).filter(|freedom| freedom.moves_layers)?;
+    let counts = Placement::new(job, pp, vpp, &GivenCounts::default()).counts().to_vec();
+    let (held, redone) = (best.placement.counts(), best.placement.recomputable());
+    let most = if held == redone { u64::MAX } else { redone.iter().copied().max().unwrap_or(0) };
+    let recomputed = counts.iter().map(|&count| count.min(most)).collect();
+    Some(Placement::of(job, pp as usize, counts, recomputed))
 }
 
 /// A small part of the grid that is usually near the best. Walking it first gives the whole walk good bounds.
@@ -123,7 +170,12 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
         values.sort_unstable();
         values.dedup();
     }
-    let Some((pp, vpp)) = choices.counts.shape() else { return Ok(choices) };
+    if let Some(Tuned { layer_counts, .. }) = &choices.placing.kept {
+        let counts = GivenCounts { layer_counts: Some(layer_counts.clone()), recompute_counts: None };
+        let (pp, vpp) = counts.shape().unwrap_or((1, 1));
+        counts.check(job, &Degrees { pp, vpp, ..Degrees::SINGLE })?;
+    }
+    let Some((pp, vpp)) = choices.placing.counts.shape() else { return Ok(choices) };
     if !allows(choices.pp.as_ref(), pp) || !allows(choices.vpp.as_ref(), vpp) {
         return Err(Illegal(format!(
             "the given counts are [chunk][stage] for pp={pp} and vpp={vpp}, which pp and vpp exclude"
@@ -132,12 +184,12 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
     (choices.pp, choices.vpp) = (Some(vec![pp]), Some(vec![vpp]));
     let kinds = choices.recompute.take().unwrap_or(Recompute::ALL.to_vec());
     let verdict = |&recompute: &Recompute| {
-        choices.counts.check(job, &Degrees { pp, vpp, recompute, ..Degrees::SINGLE })
+        choices.placing.counts.check(job, &Degrees { pp, vpp, recompute, ..Degrees::SINGLE })
     };
     let legal: Vec<_> = kinds.iter().copied().filter(|kind| verdict(kind).is_ok()).collect();
     if legal.is_empty() {
         let likeliest =
-            kinds.iter().find(|&&kind| Some(kind == Recompute::Full) == choices.counts.recomputes());
+            kinds.iter().find(|&&kind| Some(kind == Recompute::Full) == choices.placing.counts.recomputes());
         likeliest.or(kinds.first()).map_or(Ok(()), verdict)?;
     }
     Ok(Choices { recompute: Some(legal), ..choices })
@@ -163,13 +215,18 @@ fn nothing_legal(job: &Job, choices: &Choices, census: &Census) -> Illegal {
 }
 
 fn rejections(walk: &Walk<Fastest>) -> Vec<Rejection> {
-    let slower = walk.census.legal - walk.too_large - walk.goal.ranked.len() as u128;
+    let unranked = walk.census.legal - walk.goal.ranked.len() as u128;
+    let too_large = walk.too_large.min(unranked);
     let by_rule =
         walk.census.refusals.iter().map(|(rule, &count)| (rule.name(), count, rule.plain_statement()));
     let mut rejections: Vec<_> = by_rule
         .chain([
-            ("memory", walk.too_large, "does not fit in the GPU's memory".to_owned()),
-            ("slower", slower, "cannot be faster than the ranked layouts, whether or not it fits".to_owned()),
+            ("memory", too_large, "does not fit in the GPU's memory".to_owned()),
+            (
+                "slower",
+                unranked - too_large,
+                "is not faster than the ranked layouts, whether or not it fits".to_owned(),
+            ),
         ])
         .filter(|&(_, count, _)| count > 0)
         .map(|(rule, count, reason)| Rejection { rule, count, reason })

@@ -7,12 +7,13 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
+use super::balancing::Effort;
+use super::placing::Placing;
 use crate::arithmetic::divisors;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
-use crate::training::placement::GivenCounts;
 use crate::training::refusal::Rule;
-use crate::training::rules::{self, MOST_STAGES, Verdict};
+use crate::training::rules::{self, END_SLOTS, MOST_STAGES, Verdict};
 
 /// The values that a user allows for each field of [`Degrees`]; `None` allows all.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -31,8 +32,8 @@ pub struct Choices {
     pub dp_shard: Option<Vec<u64>>,
     pub sequence_parallel: Option<Vec<bool>>,
     pub recompute: Option<Vec<Recompute>>,
-    #[serde(flatten)]
-    pub counts: GivenCounts,
+    pub placing: Placing,
+    pub effort: Effort,
 }
 
 pub fn allows(chosen: Option<&Vec<u64>>, value: u64) -> bool {
@@ -154,7 +155,7 @@ impl<'a> Space<'a> {
     }
 
     fn slots(&self, degrees: &Degrees) -> Verdict {
-        rules::slots(self.job, degrees, self.choices.counts.layer_counts.is_some())
+        rules::slots(self.job, degrees, self.choices.placing.counts.layer_counts.is_some())
     }
 
     fn experts(&self, mesh: Degrees) -> Axis<Spread> {
@@ -204,7 +205,8 @@ impl<'a> Space<'a> {
 
     fn batches(&self, mesh: Degrees) -> Axis<Batch> {
         let (job, choices) = (self.job, self.choices);
-        let most_chunks = if mesh.pp == 1 { 1 } else { (job.layers() / mesh.pp).min(MOST_STAGES) };
+        let most_chunks =
+            if mesh.pp == 1 { 1 } else { ((job.layers() + END_SLOTS) / mesh.pp).min(MOST_STAGES) };
         let with_schedules = |vpp| {
             chosen_or(choices.schedule.as_ref(), || vec![Schedule::usual(vpp)])
                 .into_iter()

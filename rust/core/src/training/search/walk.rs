@@ -11,13 +11,17 @@
 //! | the stages | any stage's work and its wait for the first micro-batch | exact |
 //! | the data-parallel traffic | the same, with that traffic | |
 //!
-//! Only what survives them all has its schedule run.
+//! Only what survives them all has its schedule run, with the layers where they usually lie. The first three bounds hold
+//! for any placement, and a layout that passes them is also forecast, to see whether balancing could make it rank.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
+use super::balancing::{Balancing, Hope};
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
+use crate::training::balance::{Balancer, Found, Freedom, Redo, hoped_s};
 use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::part::{Part, Parts};
 use crate::training::cost::replicas::Replicas;
@@ -28,13 +32,16 @@ use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
 use crate::training::memory::least_bytes;
 use crate::training::placement::Placement;
+use crate::training::rules::RecomputeCounts;
 use crate::training::stages::Stages;
+use crate::work::Work;
 
 /// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
 const ROUNDING: f64 = 1.0 - 1e-9;
 
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
+const WAITING_HOPES: usize = 4096;
 
 /// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
 const MOST_PLACED_LAYERS: u64 = 400_000;
@@ -46,12 +53,13 @@ pub struct Walk<'a, G> {
     cancel: &'a Cancel,
     /// The layers of each kind.
     kind_counts: Vec<f64>,
-    placements: BTreeMap<(u64, u64), Placement>,
+    placements: BTreeMap<(u64, u64), Rc<Placement>>,
     /// Layouts that fit and await their schedule: least time, memory and layout.
     shortlist: Vec<(f64, u64, Degrees)>,
     /// The job without its routed experts, if it has any.
     without_experts: Option<Job>,
     pub goal: G,
+    pub balancing: Balancing<'a>,
     pub census: Census,
     /// Layouts dropped for their memory. The other legal ones were dropped for their time, or kept.
     pub too_large: u128,
@@ -77,7 +85,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             job.model.layer_kinds.iter_mut().for_each(|layer| layer.experts = None);
             job
         });
-        let mut walk = Self {
+        let walk = Self {
             job,
             choices,
             cancel,
@@ -86,13 +94,20 @@ impl<'a, G: Goal> Walk<'a, G> {
             shortlist: Vec::new(),
             without_experts,
             goal,
+            balancing: Balancing::new(job, &choices.placing, choices.effort, cancel),
             census,
             too_large: 0,
             work: 0,
         };
-        let space = Space::new(job, choices);
+        walk.over(choices)
+    }
+
+    /// Walks again, over other `choices` with the same placing, and keeps what the goal has been offered.
+    pub fn over(self, choices: &'a Choices) -> Result<Self, Cancelled> {
+        let mut walk = Self { choices, census: Census::default(), too_large: 0, ..self };
+        let space = Space::new(walk.job, choices);
         for column in space.columns() {
-            cancel.check()?;
+            walk.cancel.check()?;
             let mut meshes = Vec::new();
             for degrees in column {
                 match space.mesh(degrees) {
@@ -110,6 +125,7 @@ impl<'a, G: Goal> Walk<'a, G> {
                 break;
             }
         }
+        walk.balancing.place_the_promising(&mut walk.goal)?;
         Ok(walk)
     }
 
@@ -145,6 +161,9 @@ impl<'a, G: Goal> Walk<'a, G> {
                 }
                 if self.shortlist.len() >= SHORTLIST {
                     self.settle()?;
+                }
+                if self.balancing.waiting() >= WAITING_HOPES {
+                    self.balancing.place_the_promising(&mut self.goal)?;
                 }
                 if self.goal.is_met() {
                     return Ok(());
@@ -196,8 +215,8 @@ impl<'a, G: Goal> Walk<'a, G> {
         whole += parts.back[recompute];
         for (layer, &count) in parts.layers.iter().zip(&self.kind_counts) {
             let mut least = layer[recompute];
-            if self.choices.counts.recompute_counts.is_some() {
-                // Only some layers are recomputed, so take the less of each cost.
+            if recompute == Recompute::Full && self.choices.placing.spares_layers() {
+                // Perhaps only some layers are recomputed, so take the less of each cost.
                 least = Part { kept_bytes: least.kept_bytes, ..layer[Recompute::None] };
             }
             whole += least.times(count);
@@ -220,31 +239,107 @@ impl<'a, G: Goal> Walk<'a, G> {
             if self.placements.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
                 self.placements.clear();
             }
-            let place = || Placement::new(job, degrees.pp, vpp, &self.choices.counts);
-            let placement = self.placements.entry((degrees.pp, vpp)).or_insert_with(place);
-            let stages = Stages::new(job, parts, placement, &Degrees { vpp, schedule, ..*degrees });
+            let place = || Rc::new(self.choices.placing.usual(job, degrees.pp, vpp));
+            let usual = Rc::clone(self.placements.entry((degrees.pp, vpp)).or_insert_with(place));
+            let stages = Stages::new(job, parts, &usual, &Degrees { vpp, schedule, ..*degrees });
             self.work += 1;
-            if stages.least_s() <= most_s {
-                for degrees in sharded.iter().map(|sharded| Degrees { vpp, schedule, ..*sharded }) {
-                    self.with_stages(degrees, &stages, most_s);
-                }
+            let (as_usual, balanced) =
+                (stages.least_s() <= most_s, self.is_worth_a_forecast(&stages, degrees, whole));
+            for degrees in sharded.iter().map(|sharded| Degrees { vpp, schedule, ..*sharded }) {
+                let fits = !as_usual || self.as_usual(degrees, &stages, &usual, most_s);
+                let may_fit = balanced && self.balanced(degrees, parts, &stages, &usual, most_s);
+                self.too_large += u128::from(!fits && !may_fit);
             }
         }
     }
 
-    fn with_stages(&mut self, degrees: Degrees, stages: &Stages, most_s: f64) {
+    /// Returns whether the layout fits.
+    fn as_usual(&mut self, degrees: Degrees, stages: &Stages, usual: &Placement, most_s: f64) -> bool {
         let Some(peak_bytes) = stages.peak_within(&Sharding::new(&degrees), self.goal.most_bytes()) else {
-            self.too_large += 1;
-            return;
+            return false;
         };
         if !G::TIMED {
-            self.goal.offer(degrees, 0.0, peak_bytes);
-            return;
+            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement: usual.clone() });
+            return true;
         }
         let least_s = stages.timing(&Replicas::new(self.job, &degrees)).least_s();
         if least_s <= most_s {
             self.shortlist.push((least_s, peak_bytes, degrees));
         }
+        true
+    }
+
+    /// False if even equal stages, with no layer recomputed that need not be, would be too slow.
+    fn is_worth_a_forecast(&self, stages: &Stages, degrees: &Degrees, whole: &Part) -> bool {
+        let most_s = self.goal.most_s_for(degrees) * self.choices.effort.margin();
+        self.balancing.takes_any() || hoped_s(stages, whole) <= most_s
+    }
+
+    /// Forecasts the layout with balanced stages. Returns whether it may fit so.
+    fn balanced(
+        &mut self,
+        degrees: Degrees,
+        parts: &Parts,
+        stages: &Stages,
+        usual: &Placement,
+        most_s: f64,
+    ) -> bool {
+        let (job, placing, margin) = (self.job, &self.choices.placing, self.choices.effort.margin());
+        let stated = job.rules.recompute_counts;
+        let freedom = placing.freedom(job, &degrees, stated);
+        if !G::TIMED {
+            return freedom.is_some_and(|freedom| self.leanest(degrees, freedom, parts, stages, usual));
+        }
+        let wished = placing.freedom(job, &degrees, RecomputeCounts::PerSlot);
+        let wished =
+            wished.filter(|wished| wished.redo == Redo::PerSlot && stated != RecomputeCounts::PerSlot);
+        let Some(either) = freedom.or(wished) else { return false };
+        let forecast = Balancer::new(job, parts, degrees, either, usual).forecast(stages);
+        let capacity = self.goal.most_bytes() as f64;
+        if let Some(freedom) = wished {
+            // A count for each slot can do all that one count can, so this also rules out the hope.
+            let shares = forecast.fastest(Redo::PerSlot, capacity * margin);
+            match shares {
+                Some(ref shares) if shares.step_s <= most_s * margin => {}
+                _ if self.balancing.takes_any() => {}
+                _ => return shares.is_some(),
+            }
+            if let Some(shares) = forecast.fastest(Redo::PerSlot, capacity) {
+                self.balancing.wish(Hope { degrees, freedom, shares: Some(shares) });
+            }
+        }
+        let Some(freedom) = freedom else { return false };
+        let shares = forecast.fastest(freedom.redo, capacity * margin);
+        let may_fit = shares.is_some();
+        if self.balancing.takes_any()
+            || shares.as_ref().is_some_and(|shares| shares.step_s <= most_s * margin)
+        {
+            self.balancing.hope(Hope { degrees, freedom, shares });
+        }
+        may_fit
+    }
+
+    fn leanest(
+        &mut self,
+        degrees: Degrees,
+        freedom: Freedom,
+        parts: &Parts,
+        stages: &Stages,
+        usual: &Placement,
+    ) -> bool {
+        let redo = if matches!(freedom.redo, Redo::First(_)) { freedom.redo } else { Redo::ALL };
+        let balancer = Balancer::new(self.job, parts, degrees, Freedom { redo, ..freedom }, usual);
+        let (forecast, most_bytes) = (balancer.forecast(stages), self.goal.most_bytes());
+        self.work += 1;
+        if !freedom.moves_layers || forecast.leanest().0 > most_bytes as f64 * self.choices.effort.margin() {
+            return false;
+        }
+        self.work += 50;
+        let (peak_bytes, placement) = balancer.leanest(&forecast, &mut Work::new(0, self.cancel));
+        if peak_bytes <= most_bytes {
+            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement });
+        }
+        peak_bytes <= most_bytes
     }
 
     /// Runs the schedules of the shortlist, most promising first, which lets the early ones rule out the rest.
@@ -253,11 +348,9 @@ impl<'a, G: Goal> Walk<'a, G> {
         for (least_s, peak_bytes, degrees) in self.shortlist.drain(..) {
             self.cancel.check()?;
             if least_s <= self.goal.most_s_for(&degrees) {
-                self.goal.offer(
-                    degrees,
-                    Priced::new(self.job, &degrees, &self.choices.counts).step_s,
-                    peak_bytes,
-                );
+                let usual = self.choices.placing.usual(self.job, degrees.pp, degrees.vpp);
+                let Priced { step_s, placement, .. } = Priced::placed(self.job, &degrees, usual);
+                self.goal.offer(Found { step_s, peak_bytes, degrees, placement });
             }
         }
         Ok(())

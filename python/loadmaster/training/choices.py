@@ -1,0 +1,84 @@
+"""What a user lets the search choose: the allowed values of each field, and where the layers go."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.layout import MATRICES, Layout, Recompute, as_list, parse_field
+from loadmaster.records.offsets import PipelinePlacement
+from loadmaster.records.units import parse_count
+from loadmaster.records.words import parse_choice
+from loadmaster.training.job import Job
+
+Effort = Literal["default", "thorough"]
+Placement = Literal["balanced", "even"] | PipelinePlacement
+RecomputeChoice = Recompute | Literal["some"]
+Pins = dict[str, tuple[Any, ...]]
+
+EVERY_RECOMPUTE = (*get_args(Recompute), "some")
+
+
+def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, Any]]:
+    """The pins as a plan records them, and the core's `Choices`."""
+    given = {name: value for name, value in options.items() if value is not None}
+    pins = {name: _allowed(name, given[name]) for name in Layout.__struct_fields__ if name in given}
+    placing: dict[str, Any] = {name: pins[name][0] for name in MATRICES if name in pins}
+    choices: dict[str, Any] = {name: values for name, values in pins.items() if name not in MATRICES}
+    kinds = pins.get("recompute")
+
+    if "recompute_layers" in given:
+        count = placing["recompute_layers"] = _recompute_layers(job, given["recompute_layers"], pins)
+        pins["recompute_layers"], kinds = (count,), ("full",) if count else ("none",)
+    placement = given.get("placement", "balanced")
+    if isinstance(placement, PipelinePlacement):
+        _check_kept(job, placement, pins)
+        by_slot = kinds is None and "recompute_counts" not in pins and not isinstance(placement.recompute, bool)
+        recomputes = any(map(any, placement.recompute_counts))
+        placing["kept"] = {
+            "layer_counts": placement.layer_counts,
+            "recompute_counts": placement.recompute_counts if by_slot and recomputes else None,
+        }
+        pins["offset"] = (placement.offset,)
+        if kinds is None:
+            pins["offset_recompute"], kinds = (placement.recompute,), ("full",) if recomputes else ("none",)
+    elif parse_choice(placement, "placement", ("balanced", "even")) == "even":
+        pins["placement"] = ("even",)
+    else:
+        placing["balanced"] = True
+
+    if kinds == ("some",) and job.framework.rules.recompute_counts == "all-or-none":
+        raise InputError(f"recompute is 'some', but {job.framework} recomputes all layers or none: use full")
+    placing["recompute_some"] = kinds is None or "some" in kinds
+    if kinds is not None:
+        choices["recompute"] = sorted({"full" if kind == "some" else kind for kind in kinds})
+    effort = parse_choice(given.get("effort", "default"), "effort", get_args(Effort))
+    return pins, choices | {"placing": placing, "effort": effort}
+
+
+def _allowed(name: str, value: object) -> tuple[Any, ...]:
+    values = None if name in MATRICES else as_list(value)
+    if values == []:
+        raise InputError(f"{name} is an empty list: give at least one value, or leave it out")
+    if name == "recompute":
+        return tuple(sorted({parse_choice(each, name, EVERY_RECOMPUTE) for each in values or [value]}))
+    return tuple(sorted({parse_field(name, each) for each in values or [value]}))
+
+
+def _recompute_layers(job: Job, value: object, pins: Pins) -> int:
+    count = parse_count(value, "recompute_layers", least=0, most=limits.SLOTS)
+    if "recompute_counts" in pins or set(pins.get("recompute", ())) - ({"full", "some"} if count else {"none"}):
+        raise InputError("recompute_layers says what is recomputed, so leave out recompute and recompute_counts")
+    if count and job.framework.rules.recompute_counts == "all-or-none":
+        raise InputError(f"recompute_layers is {count}, but {job.framework} recomputes all layers or none")
+    return count
+
+
+def _check_kept(job: Job, placement: PipelinePlacement, pins: Pins) -> None:
+    if stated := [name for name in MATRICES if name in pins]:
+        raise InputError(f"placement is adapted to each candidate and {stated[0]} is for one shape: give one of them")
+    if placement.layers != len(job.model.layer_order):
+        layers = len(job.model.layer_order)
+        raise InputError(f"placement is for {placement.layers} layers, but {job.model.name} has {layers}")
+    if job.framework.rules.stage_split == "by-size":
+        raise InputError(f"{job.framework} splits the layers itself, so leave placement out")

@@ -1,0 +1,185 @@
+//! Branch and bound over the layers and recomputed layers of each slot in turn.
+//!
+//! A branch ends when a stage is already too full, or when the stages could not take the remaining layers and still
+//! beat the best step so far. A stage's own work, and its wait for the first micro-batch, give that bound.
+
+use super::{Balancer, Found, Redo};
+use crate::cancel::Cancelled;
+use crate::training::layout::Recompute;
+use crate::training::placement::Placement;
+use crate::training::stages::Stages;
+use crate::work::Work;
+
+/// The search recurses once for each slot and layer, and could not finish a deeper model's anyway.
+const MOST_DEPTH: usize = 600;
+/// A gain below this share of a step is rounding.
+const ROUNDING: f64 = 1e-12;
+
+struct Search<'a, 'w> {
+    balancer: &'a Balancer<'a>,
+    stages: Stages<'a>,
+    counts: Vec<u64>,
+    recomputed: Vec<u64>,
+    /// The cheapest layer's time, and the least that the layers from each on take together.
+    cheapest_s: f64,
+    remaining_s: Vec<f64>,
+    closing_s: f64,
+    best: Option<Found>,
+    work: &'a mut Work<'w>,
+}
+
+impl Balancer<'_> {
+    /// The best placement that `work` finds, from `best` on, and a time that none beats. That is the placement's own
+    /// if the search ended, and infinite if none fits.
+    ///
+    /// # Errors
+    /// If the work is cancelled.
+    pub fn settled(&self, best: Option<Found>, work: &mut Work) -> Result<(Option<Found>, f64), Cancelled> {
+        let (slots, order) = (self.usual.slots(), &self.job.model.layer_order);
+        let least = if self.degrees.recompute == Recompute::Full && self.freedom.redo != Redo::ALL {
+            Recompute::None
+        } else {
+            self.degrees.recompute
+        };
+        let layer_s = |&kind: &usize| self.parts.layers[kind][least].busy.total_s();
+        let mut remaining_s = vec![0.0; order.len() + 1];
+        for at in (0..order.len()).rev() {
+            remaining_s[at] = remaining_s[at + 1] + layer_s(&order[at]);
+        }
+        let mut search = Search {
+            balancer: self,
+            stages: Stages::without_layers(self.job, self.parts, &self.degrees),
+            counts: vec![0; slots],
+            recomputed: vec![0; slots],
+            cheapest_s: order.iter().map(layer_s).fold(f64::INFINITY, f64::min),
+            remaining_s,
+            closing_s: self.priced(self.usual, work).least_closing_s(&self.replicas),
+            best,
+            work,
+        };
+        let redos: Vec<Redo> = match self.freedom.redo {
+            Redo::BestCount => (1..=self.job.layers()).map(Redo::First).collect(),
+            redo => vec![redo],
+        };
+        let mut complete = slots + order.len() <= MOST_DEPTH;
+        for redo in redos {
+            complete = complete && search.open(0, 0, redo)?;
+        }
+        let reached_s = search.best.as_ref().map_or(f64::INFINITY, |best| best.step_s);
+        let bound_s = if complete { reached_s } else { search.bound_s(reached_s) };
+        Ok((search.best, bound_s))
+    }
+}
+
+impl Search<'_, '_> {
+    /// The least time that [`Self::could_take`] allows with nothing placed, found by halving.
+    fn bound_s(&self, reached_s: f64) -> f64 {
+        let (mut impossible_s, mut possible_s) = (0.0, reached_s.min(1e30));
+        for _ in 0..40 {
+            let middle_s = f64::midpoint(impossible_s, possible_s);
+            *(if self.could_take(0, 0, middle_s) { &mut possible_s } else { &mut impossible_s }) = middle_s;
+        }
+        impossible_s
+    }
+
+    /// Whether the slots from `slot` on could take the layers from `placed` on, in a step shorter than `step_s`.
+    fn could_take(&self, slot: usize, placed: usize, step_s: f64) -> bool {
+        let (balancer, pipeline, passes) = (self.balancer, self.stages.pipeline(), self.stages.passes());
+        let (mut upstream_s, mut layers, mut room_s) = (0.0, 0.0, 0.0);
+        for stage in 0..balancer.stages {
+            let free_s = (step_s - self.closing_s - upstream_s) / pipeline.micro_batches() as f64
+                - pipeline.stage_s(passes, stage);
+            if free_s < 0.0 {
+                return false;
+            }
+            if passes.len() - balancer.stages + stage >= slot {
+                (layers, room_s) =
+                    (layers + (free_s / self.cheapest_s * (1.0 + 1e-9)).floor(), room_s + free_s);
+            }
+            let owed = if stage >= slot {
+                balancer.fewest_layers(stage).saturating_sub(self.counts[stage])
+            } else {
+                0
+            };
+            let owed = if balancer.freedom.moves_layers { owed } else { 0 };
+            upstream_s += passes[stage].total() + owed as f64 * self.cheapest_s + 2.0 * self.stages.delay_s();
+        }
+        layers >= (self.remaining_s.len() - 1 - placed) as f64
+            && room_s >= self.remaining_s[placed] * (1.0 - 1e-9)
+    }
+
+    fn to_beat_s(&self) -> f64 {
+        self.best.as_ref().map_or(1e30, |best| best.step_s * (1.0 - ROUNDING))
+    }
+
+    /// Tries every way on from an open `slot`, with `placed` layers placed. Returns false if the work ran out.
+    fn open(&mut self, slot: usize, placed: usize, redo: Redo) -> Result<bool, Cancelled> {
+        let (balancer, slots) = (self.balancer, self.counts.len());
+        self.work.spend(100 + 3 * slots + 20 * balancer.stages);
+        if !self.work.remains()? {
+            return Ok(false);
+        }
+        let memory = self.stages.memory_of(&balancer.sharding, slot % balancer.stages);
+        let too_full = memory.total() as f64 * (1.0 - 1e-9) > balancer.job.gpu.memory_bytes as f64;
+        if too_full || !self.could_take(slot, placed, self.to_beat_s()) {
+            return Ok(true);
+        }
+        let (count, left) = (self.counts[slot], balancer.job.layers() - placed as u64);
+        let (fewest, more) = if balancer.freedom.moves_layers {
+            (balancer.fewest_layers(slot), left > slots.saturating_sub(slot + 2) as u64)
+        } else {
+            (balancer.usual.counts()[slot], count < balancer.usual.counts()[slot])
+        };
+        if more {
+            let (may_redo, may_spare) = match redo {
+                Redo::First(most) => (count < most, count >= most),
+                _ => (self.recomputed[slot] == count, true),
+            };
+            for redone in
+                [false, true].into_iter().filter(|&redone| if redone { may_redo } else { may_spare })
+            {
+                let layer = &balancer.parts.layers[balancer.job.model.layer_order[placed]];
+                let before = self
+                    .stages
+                    .add(slot, &layer[if redone { balancer.degrees.recompute } else { Recompute::None }]);
+                (self.counts[slot], self.recomputed[slot]) =
+                    (count + 1, self.recomputed[slot] + u64::from(redone));
+                let complete = self.open(slot, placed + 1, redo)?;
+                (self.counts[slot], self.recomputed[slot]) =
+                    (count, self.recomputed[slot] - u64::from(redone));
+                self.stages.undo(&before);
+                if !complete {
+                    return Ok(false);
+                }
+            }
+        }
+        if count >= fewest && slot + 1 < slots {
+            return self.open(slot + 1, placed, redo);
+        }
+        if count >= fewest && left == 0 {
+            self.try_out(redo);
+        }
+        Ok(true)
+    }
+
+    fn try_out(&mut self, redo: Redo) {
+        let balancer = self.balancer;
+        let most = self.recomputed.iter().copied().max().unwrap_or(0);
+        // A smaller count gave the same placement already.
+        let seen = balancer.freedom.redo == Redo::BestCount && redo != Redo::First(most);
+        if most == 0 || seen {
+            return;
+        }
+        let placement =
+            Placement::of(balancer.job, balancer.stages, self.counts.clone(), self.recomputed.clone());
+        let stages = balancer.priced(&placement, self.work);
+        let Some(peak_bytes) = stages.peak_within(&balancer.sharding, balancer.job.gpu.memory_bytes) else {
+            return;
+        };
+        let step_s = stages.timing(&balancer.replicas).step_s();
+        self.work.spend(2 * stages.pipeline().simulated_passes() as usize);
+        if step_s < self.to_beat_s() {
+            self.best = Some(Found { step_s, peak_bytes, degrees: balancer.degrees, placement });
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What balancing could make of a layout, found in about a microsecond.
+//!
+//! A stage's time and memory are taken from the usual placement, and extended in a straight line for each layer more
+//! or less. So the ends of the model, and layers of a rare kind, count in full where they now are. Sharing the layers
+//! so that the slowest stage is fastest is then a greedy matter.
+
+use super::{Balancer, Redo};
+use crate::training::cost::part::Part;
+use crate::training::memory::Reserve;
+use crate::training::stages::Stages;
+
+/// How much of the bubble of equal slots is expected. Unequal ones can do a little better.
+const BUBBLE_SHARE: f64 = 0.9;
+
+/// A stage without its layers, and what they add to its memory.
+#[derive(Clone, Copy)]
+struct Line {
+    seconds: f64,
+    bytes: f64,
+    layer_bytes: f64,
+    /// What recomputing one of them saves.
+    saved_bytes: f64,
+    usual: u64,
+    fewest: u64,
+}
+
+pub struct Forecast {
+    lines: Vec<Line>,
+    each_s: f64,
+    /// What recomputing a layer adds.
+    redo_s: f64,
+    layers: u64,
+    chunks: u64,
+    moves_layers: bool,
+    micro_batches: f64,
+    delay_s: f64,
+    closing_s: f64,
+    /// What the usual placement recomputes.
+    usual_redo: Redo,
+}
+
+/// The layers of each stage, what is recomputed, and the time of a step that is hoped for.
+#[derive(Clone, Debug)]
+pub struct Shares {
+    pub step_s: f64,
+    pub layers: Vec<u64>,
+    pub redo: Redo,
+}
+
+/// The step that could be hoped for if the stages shared the `whole` model exactly, whatever the memory.
+pub fn hoped_s(stages: &Stages, whole: &Part) -> f64 {
+    let (pipeline, slots) = (stages.pipeline(), stages.passes().len() as f64);
+    let slot_s = whole.busy.total_s() / slots + 2.0 * stages.send_s();
+    let bubble_s = (pipeline.stages() - 1) as f64 * (BUBBLE_SHARE * slot_s + 2.0 * stages.delay_s());
+    pipeline.micro_batches() as f64 * slot_s * slots / pipeline.stages() as f64 + bubble_s
+}
+
+impl Forecast {
+    pub(super) fn new(balancer: &Balancer, stages: &Stages) -> Self {
+        let Balancer { job, degrees, freedom, usual, sharding, .. } = balancer;
+        let ((redone, spared), pipeline) = (balancer.common_layer(), stages.pipeline());
+        let (each_s, redo_s) = (spared.busy.total_s(), redone.busy.total_s() - spared.busy.total_s());
+        let held_states = sharding.states(&job.recipe, spared, 0.0);
+        let padded = 1.0 + Reserve::new(job, degrees).fragmentation;
+        let timing = stages.timing(&balancer.replicas);
+        let line = |stage: usize| {
+            let total = |counts: &[u64]| balancer.slots_of(stage).map(|slot| counts[slot]).sum::<u64>();
+            let (layers, recomputed) = (total(usual.counts()), total(usual.recomputable()) as f64);
+            let held = padded * pipeline.in_flight(stage) as f64 / degrees.vpp as f64;
+            let layer_bytes = held_states.weights
+                + held_states.gradients
+                + held_states.optimizer
+                + held * spared.kept_bytes;
+            let saved_bytes = held * (spared.kept_bytes - redone.kept_bytes);
+            let bytes = stages.memory_of(sharding, stage).total() as f64;
+            let fewest = balancer.slots_of(stage).map(|slot| balancer.fewest_layers(slot)).sum();
+            Line {
+                seconds: pipeline.stage_s(timing.slots(), stage)
+                    - layers as f64 * each_s
+                    - recomputed * redo_s,
+                bytes: bytes - layers as f64 * layer_bytes + recomputed * saved_bytes,
+                layer_bytes,
+                saved_bytes,
+                usual: layers,
+                fewest: if freedom.moves_layers { fewest } else { layers },
+            }
+        };
+        Self {
+            lines: (0..balancer.stages).map(line).collect(),
+            each_s,
+            redo_s,
+            layers: job.layers(),
+            chunks: degrees.vpp,
+            moves_layers: freedom.moves_layers,
+            micro_batches: pipeline.micro_batches() as f64,
+            delay_s: stages.delay_s(),
+            closing_s: timing.closing_s(),
+            usual_redo: freedom.redo,
+        }
+    }
+
+    /// The fastest shares that keep every stage within `most_bytes`.
+    pub fn fastest(&self, redo: Redo, most_bytes: f64) -> Option<Shares> {
+        if redo == Redo::BestCount {
+            let most = self.layers.div_ceil(self.chunks);
+            // Memory falls as the count rises, so halving finds the least that fits.
+            let mut fitting = self.fastest(Redo::First(most), most_bytes).map(|shares| (most, shares))?;
+            let mut short = 0;
+            while short + 1 < fitting.0 {
+                let count = short.midpoint(fitting.0);
+                match self.fastest(Redo::First(count), most_bytes) {
+                    Some(shares) => fitting = (count, shares),
+                    None => short = count,
+                }
+            }
+            // A little more may pay, by letting the early stages take their share.
+            let more = (fitting.0 + 1..=most).map_while(|count| self.fastest(Redo::First(count), most_bytes));
+            let faster = |best: Shares, next: Shares| if next.step_s < best.step_s { next } else { best };
+            return Some(more.take(3).fold(fitting.1, faster));
+        }
+        let seconds = |line: &Line, layers: u64| {
+            let over = line.bytes + layers as f64 * line.layer_bytes - most_bytes;
+            let recomputed = match redo {
+                Redo::First(count) => layers.min(count.saturating_mul(self.chunks)) as f64,
+                _ => (over / line.saved_bytes).ceil().max(0.0).min(layers as f64),
+            };
+            let fits = over <= recomputed * line.saved_bytes;
+            if fits {
+                line.seconds + layers as f64 * self.each_s + recomputed * self.redo_s
+            } else {
+                f64::INFINITY
+            }
+        };
+        let (most_s, layers) = self.shared(seconds)?;
+        let stages = self.lines.len() as f64;
+        let mean_s =
+            self.lines.iter().zip(&layers).map(|(line, &layers)| seconds(line, layers)).sum::<f64>() / stages;
+        // A stage that is slower than the rest has less to wait for.
+        let slot_s = (BUBBLE_SHARE * mean_s - (most_s - mean_s)).max(0.0) / self.chunks as f64;
+        let bubble_s = (stages - 1.0) * (slot_s + 2.0 * self.delay_s);
+        Some(Shares { step_s: self.micro_batches * most_s + bubble_s + self.closing_s, layers, redo })
+    }
+
+    /// The least memory of the fullest stage, and the layers of each stage that give it.
+    pub fn leanest(&self) -> (f64, Vec<u64>) {
+        let most = if let Redo::First(count) = self.usual_redo {
+            count.saturating_mul(self.chunks)
+        } else {
+            u64::MAX
+        };
+        let bytes = |line: &Line, layers: u64| {
+            line.bytes + layers as f64 * line.layer_bytes - layers.min(most) as f64 * line.saved_bytes
+        };
+        self.shared(bytes).unwrap_or_else(|| (f64::MAX, self.lines.iter().map(|line| line.usual).collect()))
+    }
+
+    /// The layers of each stage that make the largest `cost` least, and that cost. It must rise with the layers.
+    fn shared(&self, cost: impl Fn(&Line, u64) -> f64) -> Option<(f64, Vec<u64>)> {
+        let lines = &self.lines;
+        if lines.iter().any(|line| cost(line, line.fewest).is_infinite()) {
+            return None;
+        }
+        let mut layers: Vec<u64> = lines.iter().map(|line| line.usual).collect();
+        loop {
+            // Of equals, an early stage gives and a late one takes, since it holds fewer activations.
+            let (mut most, mut giver, mut taker) = (0.0_f64, (f64::NEG_INFINITY, 0), (f64::INFINITY, 0));
+            for (stage, (line, &count)) in lines.iter().zip(&layers).enumerate() {
+                let (now, with_more) = (cost(line, count), cost(line, count + 1));
+                most = most.max(now);
+                if count > line.fewest && now > giver.0 {
+                    giver = (now, stage);
+                }
+                if with_more <= taker.0 {
+                    taker = (with_more, stage);
+                }
+            }
+            if !self.moves_layers || taker.0 >= giver.0 * (1.0 - 1e-9) || taker.1 == giver.1 {
+                return most.is_finite().then_some((most, layers));
+            }
+            layers[giver.1] -= 1;
+            layers[taker.1] += 1;
+        }
+    }
+}

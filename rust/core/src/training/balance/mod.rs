@@ -1,0 +1,263 @@
+//! The layers and recomputed layers of each slot that make one layout's step shortest, within memory.
+//!
+//! There are three methods, each slower and better than the one before. A [`Forecast`] shares the layers among whole
+//! stages. A descent moves them between slots, led by the schedule's critical paths. Branch and bound then settles
+//! the optimum, where that takes little work. Whatever they return was priced by the same [`Stages`] as an estimate.
+
+mod descent;
+mod exact;
+mod forecast;
+#[cfg(test)]
+mod tests;
+
+pub use self::forecast::{Forecast, Shares, hoped_s};
+use super::cost::part::{Part, Parts};
+use super::cost::replicas::Replicas;
+use super::cost::states::Sharding;
+use super::job::Job;
+use super::layout::{Degrees, Recompute};
+use super::placement::Placement;
+use super::stages::Stages;
+use crate::work::Work;
+
+/// Which layers are recomputed, if the layout recomputes in full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Redo {
+    /// So many first layers of every slot.
+    First(u64),
+    /// The same, with the number that is best.
+    BestCount,
+    /// As few as each stage needs.
+    PerSlot,
+}
+
+impl Redo {
+    pub const ALL: Self = Self::First(u64::MAX);
+}
+
+/// What the balancer may change.
+#[derive(Clone, Copy, Debug)]
+pub struct Freedom {
+    pub moves_layers: bool,
+    pub redo: Redo,
+}
+
+/// A layout that fits, with its placement and its figures.
+#[derive(Clone, Debug)]
+pub struct Found {
+    pub step_s: f64,
+    pub peak_bytes: u64,
+    pub degrees: Degrees,
+    pub placement: Placement,
+}
+
+impl Found {
+    /// Sorts the faster first, and of equals the smaller.
+    pub fn key(&self) -> (u64, u64, Degrees) {
+        (self.step_s.to_bits(), self.peak_bytes, self.degrees)
+    }
+}
+
+/// Which of a stage's chunks are the first to get the layers that do not divide among them.
+#[derive(Clone, Copy)]
+enum Deal {
+    /// Late chunks hold their activations for the shortest time.
+    Late,
+    /// The first and the last chunk are the ones that fill and drain the pipeline.
+    Middle,
+    Early,
+}
+
+/// One layout whose placement is open.
+pub struct Balancer<'a> {
+    job: &'a Job,
+    parts: &'a Parts,
+    degrees: Degrees,
+    freedom: Freedom,
+    /// The placement to start from, which has the layers where they stay if they may not move.
+    usual: &'a Placement,
+    sharding: Sharding,
+    replicas: Replicas<'a>,
+    stages: usize,
+}
+
+impl<'a> Balancer<'a> {
+    pub fn new(
+        job: &'a Job,
+        parts: &'a Parts,
+        degrees: Degrees,
+        freedom: Freedom,
+        usual: &'a Placement,
+    ) -> Self {
+        let (sharding, replicas) = (Sharding::new(&degrees), Replicas::new(job, &degrees));
+        Self { job, parts, degrees, freedom, usual, sharding, replicas, stages: degrees.pp as usize }
+    }
+
+    /// The forecast from `stages`, which are those of the usual placement.
+    pub fn forecast(&self, stages: &Stages) -> Forecast {
+        Forecast::new(self, stages)
+    }
+
+    /// A placement with about these shares, if one is found that fits.
+    pub fn place(&self, shares: &Shares, work: &mut Work) -> Option<Found> {
+        self.place_by(shares, Deal::Late, work)
+    }
+
+    fn place_by(&self, shares: &Shares, deal: Deal, work: &mut Work) -> Option<Found> {
+        // The forecast may have been short of a little recomputation.
+        let more = match (self.freedom.redo, shares.redo) {
+            (Redo::BestCount, Redo::First(count)) => Some(Redo::First(count + 1)),
+            _ => None,
+        };
+        [shares.redo].into_iter().chain(more).find_map(|redo| {
+            let (peak_bytes, placement) =
+                self.relieved(self.dealt(&shares.layers, deal), redo, self.job.gpu.memory_bytes, work);
+            (peak_bytes <= self.job.gpu.memory_bytes).then(|| {
+                let stages = self.priced(&placement, work);
+                let step_s = stages.timing(&self.replicas).step_s();
+                work.spend(2 * stages.pipeline().simulated_passes() as usize);
+                Found { step_s, peak_bytes, degrees: self.degrees, placement }
+            })
+        })
+    }
+
+    /// The placement that needs least memory, as far as it is found, with that memory.
+    pub fn leanest(&self, forecast: &Forecast, work: &mut Work) -> (u64, Placement) {
+        let (peak_bytes, layers) = forecast.leanest();
+        // Aiming below the forecast makes use of any chunk that holds less than the mean.
+        self.relieved(self.dealt(&layers, Deal::Late), self.freedom.redo, (0.97 * peak_bytes) as u64, work)
+    }
+
+    /// The layer that most of the model is made of, as this layout runs it, and as it runs when spared recomputation.
+    fn common_layer(&self) -> (&Part, &Part) {
+        let order = &self.job.model.layer_order;
+        let layer = &self.parts.layers[order[order.len() / 2]];
+        let recompute = self.degrees.recompute;
+        (&layer[recompute], &layer[if recompute == Recompute::Full { Recompute::None } else { recompute }])
+    }
+
+    /// A stage needs a layer in each slot, but for the embedding's and the loss's.
+    fn fewest_layers(&self, slot: usize) -> u64 {
+        u64::from(slot != 0 && slot + 1 != self.usual.slots())
+    }
+
+    fn slots_of(&self, stage: usize) -> impl DoubleEndedIterator<Item = usize> + Clone + use<> {
+        (stage..self.usual.slots()).step_by(self.stages)
+    }
+
+    /// Deals each stage's layers to its slots, so that those take about as long as each other.
+    fn dealt(&self, layers: &[u64], deal: Deal) -> Vec<u64> {
+        if !self.freedom.moves_layers {
+            return self.usual.counts().to_vec();
+        }
+        let (slots, chunks) = (self.usual.slots(), self.degrees.vpp as usize);
+        let [front, back] = [&self.parts.front, &self.parts.back].map(|end| {
+            (end[self.degrees.recompute].busy.total_s() / self.common_layer().1.busy.total_s()).round()
+        });
+        let ends = |slot: usize| f64::from(slot == 0) * front + f64::from(slot + 1 == slots) * back;
+        let turn = |slot: usize| match deal {
+            Deal::Late => slots - slot,
+            Deal::Middle => (2 * (slot / self.stages)).abs_diff(chunks),
+            Deal::Early => slot,
+        };
+        let mut counts: Vec<u64> = (0..slots).map(|slot| self.fewest_layers(slot)).collect();
+        for (stage, &layers) in layers.iter().enumerate() {
+            for _ in self.slots_of(stage).map(|slot| self.fewest_layers(slot)).sum()..layers {
+                let lightest =
+                    self.slots_of(stage).min_by_key(|&slot| (counts[slot] + ends(slot) as u64, turn(slot)));
+                counts[lightest.unwrap_or(stage)] += 1;
+            }
+        }
+        counts
+    }
+
+    fn priced(&self, placement: &Placement, work: &mut Work) -> Stages<'a> {
+        work.spend(500 + 5 * self.job.layers() as usize + 40 * placement.slots() + 100 * self.stages);
+        Stages::new(self.job, self.parts, placement, &self.degrees)
+    }
+
+    /// The placement of `counts` that recomputes as `redo` says.
+    fn placement(&self, counts: Vec<u64>, redo: Redo, work: &mut Work) -> Placement {
+        let recomputed = match redo {
+            Redo::First(most) => counts.iter().map(|&count| count.min(most)).collect(),
+            Redo::BestCount => counts.clone(),
+            Redo::PerSlot => self.least_recomputed(&counts, work),
+        };
+        Placement::of(self.job, self.stages, counts, recomputed)
+    }
+
+    /// Each stage recomputes one more layer, from its chunks in turn, until it fits.
+    fn least_recomputed(&self, counts: &[u64], work: &mut Work) -> Vec<u64> {
+        let mut recomputed = vec![0; counts.len()];
+        let mut stages =
+            self.priced(&Placement::of(self.job, self.stages, counts.to_vec(), recomputed.clone()), work);
+        let firsts: Vec<u64> =
+            counts.iter().scan(0, |at, count| Some(std::mem::replace(at, *at + count))).collect();
+        for stage in 0..self.stages {
+            while stages.memory_of(&self.sharding, stage).total() > self.job.gpu.memory_bytes {
+                let open = self.slots_of(stage).filter(|&slot| recomputed[slot] < counts[slot]);
+                let Some(slot) = open.min_by_key(|&slot| recomputed[slot]) else { break };
+                let layer = &self.parts.layers
+                    [self.job.model.layer_order[(firsts[slot] + recomputed[slot]) as usize]];
+                let (full, spared) = (&layer[Recompute::Full], &layer[Recompute::None]);
+                let (kept_bytes, working_bytes) = (full.kept_bytes - spared.kept_bytes, full.working_bytes);
+                stages.add(slot, &Part { kept_bytes, working_bytes, ..Part::default() });
+                recomputed[slot] += 1;
+                work.spend(100);
+            }
+        }
+        // A layout that recomputes in full has to name a layer.
+        if recomputed.iter().all(|&count| count == 0) {
+            recomputed[counts.iter().position(|&count| count > 0).unwrap_or(0)] = 1;
+        }
+        recomputed
+    }
+
+    /// Moves layers off the fullest stage for as long as that brings the stages nearer to `most_bytes`. Returns the
+    /// placement with the lowest peak, and that peak.
+    fn relieved(&self, counts: Vec<u64>, redo: Redo, most_bytes: u64, work: &mut Work) -> (u64, Placement) {
+        let mut weigh = |counts: Vec<u64>| {
+            let placement = self.placement(counts, redo, work);
+            let stages = self.priced(&placement, work);
+            let (mut excess, mut fullest) = (0.0, (0, 0));
+            for (stage, memory) in stages.memory(&self.sharding).enumerate() {
+                let over = memory.total().saturating_sub(most_bytes) as f64;
+                (excess, fullest) = (excess + over * over, fullest.max((memory.total(), stage)));
+            }
+            ((excess, stages.least_s()), fullest, placement)
+        };
+        let (mut score, mut fullest, mut placement) = weigh(counts);
+        let mut lowest = (fullest.0, placement.clone());
+        for _ in 0..MOST_RELIEFS {
+            let counts = placement.counts();
+            let givers = self.slots_of(fullest.1).filter(|&slot| counts[slot] > self.fewest_layers(slot));
+            let giver = givers.rev().max_by_key(|&slot| counts[slot]);
+            let Some(giver) = giver.filter(|_| fullest.0 > most_bytes && self.freedom.moves_layers) else {
+                break;
+            };
+            let takers = (0..self.stages).rev().step_by(self.stages.div_ceil(MOST_TAKERS));
+            let takers =
+                takers.filter_map(|stage| self.slots_of(stage).rev().min_by_key(|&slot| counts[slot]));
+            let trials = takers.map(|taker| weigh(moved(counts, giver, taker)));
+            match trials.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
+                Some(best) if best.0.0 < score.0 => (score, fullest, placement) = best,
+                _ => break,
+            }
+            if fullest.0 < lowest.0 {
+                lowest = (fullest.0, placement.clone());
+            }
+        }
+        lowest
+    }
+}
+
+/// A forecast is seldom out by more layers than this.
+const MOST_RELIEFS: usize = 6;
+const MOST_TAKERS: usize = 16;
+
+fn moved(counts: &[u64], giver: usize, taker: usize) -> Vec<u64> {
+    let mut counts = counts.to_vec();
+    counts[giver] -= 1;
+    counts[taker] += 1;
+    counts
+}

@@ -1,0 +1,230 @@
+//! Balancing the layouts that a walk has hopes of, most promising first.
+//!
+//! Every layout whose forecast could rank is given a placement and priced. The work that is left goes to improving
+//! those that came near, then to near misses, and then to proving the best placements optimal. So a narrow search
+//! is settled exactly, and a wide one spends its time at the top.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+
+use super::goals::{Fastest, Goal};
+use super::placing::Placing;
+use crate::cancel::{Cancel, Cancelled};
+use crate::training::balance::{Balancer, Found, Freedom, Shares};
+use crate::training::cost::part::Parts;
+use crate::training::job::Job;
+use crate::training::layout::Degrees;
+use crate::work::Work;
+
+/// How many layouts a search may have for all of them to be balanced, whatever their forecast.
+const FEW_LAYOUTS: usize = 32;
+/// How many layouts are balanced with a recompute count for each slot, to say what that would gain.
+const WISHES: usize = 4;
+/// Less than this may be no more than the luck of a descent.
+const LEAST_WISHED_GAIN: f64 = 0.002;
+const MOST_NEAR_MISSES: usize = 2048;
+
+/// How hard to balance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effort {
+    /// Some milliseconds.
+    #[default]
+    Default,
+    /// Some seconds.
+    Thorough,
+}
+
+impl Effort {
+    /// How far a forecast may be behind the ranking, and above the GPU's memory, for its layout to be tried.
+    pub(super) fn margin(self) -> f64 {
+        if self == Self::Default { 1.015 } else { 1.06 }
+    }
+
+    /// For improving placements, and again for proving them.
+    fn work(self) -> u64 {
+        if self == Self::Default { 6_000_000 } else { 1_000_000_000 }
+    }
+}
+
+/// A layout that balancing might bring into the ranking.
+pub struct Hope {
+    pub degrees: Degrees,
+    pub freedom: Freedom,
+    /// `None` if no shares are expected to fit.
+    pub shares: Option<Shares>,
+}
+
+impl Hope {
+    fn step_s(&self) -> f64 {
+        self.shares.as_ref().map_or(f64::INFINITY, |shares| shares.step_s)
+    }
+}
+
+pub struct Balancing<'a> {
+    job: &'a Job,
+    placing: &'a Placing,
+    effort: Effort,
+    cancel: &'a Cancel,
+    /// Layouts that have yet to be placed.
+    hopes: Vec<Hope>,
+    /// Those that were, each with the best placement found for it that fits.
+    placed: BTreeMap<Degrees, (Freedom, Option<Found>)>,
+    /// The best hopes if every slot had its own recompute count.
+    wishes: Vec<Hope>,
+}
+
+impl<'a> Balancing<'a> {
+    pub fn new(job: &'a Job, placing: &'a Placing, effort: Effort, cancel: &'a Cancel) -> Self {
+        Self { job, placing, effort, cancel, hopes: Vec::new(), placed: BTreeMap::new(), wishes: Vec::new() }
+    }
+
+    /// Whether there are so few layouts that none needs a forecast to be tried.
+    pub fn takes_any(&self) -> bool {
+        self.hopes.len() + self.placed.len() < FEW_LAYOUTS
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.hopes.len()
+    }
+
+    pub fn hope(&mut self, hope: Hope) {
+        if !self.placed.contains_key(&hope.degrees) {
+            self.hopes.push(hope);
+        }
+    }
+
+    pub fn wish(&mut self, wish: Hope) {
+        if self.wishes.iter().all(|kept| kept.degrees != wish.degrees) {
+            let at = self.wishes.partition_point(|kept| kept.step_s() <= wish.step_s());
+            self.wishes.insert(at, wish);
+            self.wishes.truncate(WISHES);
+        }
+    }
+
+    fn with_balancer<T>(&self, degrees: Degrees, freedom: Freedom, act: impl FnOnce(&Balancer) -> T) -> T {
+        let (parts, usual) =
+            (Parts::new(self.job, &degrees), self.placing.usual(self.job, degrees.pp, degrees.vpp));
+        act(&Balancer::new(self.job, &parts, degrees, freedom, &usual))
+    }
+
+    fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut Work) {
+        if self.placed.contains_key(&hope.degrees) {
+            return;
+        }
+        work.spend(3000);
+        let place =
+            |shares| self.with_balancer(hope.degrees, hope.freedom, |balancer| balancer.place(shares, work));
+        let found = hope.shares.as_ref().and_then(place);
+        self.record(hope.degrees, hope.freedom, found, goal);
+    }
+
+    fn record(&mut self, degrees: Degrees, freedom: Freedom, found: Option<Found>, goal: &mut impl Goal) {
+        if let Some(found) = &found {
+            goal.offer(found.clone());
+        }
+        self.placed.insert(degrees, (freedom, found));
+    }
+
+    /// Places every layout whose forecast could rank, and keeps the near misses for later.
+    pub fn place_the_promising(&mut self, goal: &mut impl Goal) -> Result<(), Cancelled> {
+        let mut hopes = std::mem::take(&mut self.hopes);
+        hopes.sort_by(|a, b| a.step_s().total_cmp(&b.step_s()).then(a.degrees.cmp(&b.degrees)));
+        let few = hopes.len() + self.placed.len() <= FEW_LAYOUTS;
+        for hope in hopes {
+            self.cancel.check()?;
+            let most_s = goal.most_s_for(&hope.degrees);
+            if few || hope.step_s() <= most_s {
+                self.place(&hope, goal, &mut Work::new(0, self.cancel));
+            } else if hope.step_s() <= most_s * self.effort.margin() && self.hopes.len() < MOST_NEAR_MISSES {
+                self.hopes.push(hope);
+            }
+        }
+        Ok(())
+    }
+
+    /// Spends the work, and returns a time that no placement of the best layout beats, if it has a choice of them.
+    pub fn finish(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
+        self.place_the_promising(goal)?;
+        // A layout may be ranked as it usually lies, and be better so than as it was placed.
+        for ranked in goal.ranked.clone() {
+            if let Some(freedom) =
+                self.placing.freedom(self.job, &ranked.degrees, self.job.rules.recompute_counts)
+            {
+                self.placed.insert(ranked.degrees, (freedom, Some(ranked)));
+            }
+        }
+        let work = &mut Work::new(self.effort.work() / 4, self.cancel);
+        for hope in std::mem::take(&mut self.hopes) {
+            if work.remains()? && hope.step_s() <= goal.most_s_for(&hope.degrees) * self.effort.margin() {
+                self.place(&hope, goal, work);
+            }
+        }
+        self.improve(goal)?;
+        self.prove(goal)
+    }
+
+    /// The ranked layouts first, and then the others by how fast they are.
+    fn in_turn(&self, goal: &Fastest) -> Vec<(Degrees, Freedom, Option<Found>)> {
+        let mut layouts: Vec<_> = self
+            .placed
+            .iter()
+            .map(|(&degrees, (freedom, found))| (degrees, *freedom, found.clone()))
+            .collect();
+        let best_s = goal.ranked.first().map_or(0.0, |best| best.step_s);
+        layouts.sort_by_cached_key(|(degrees, _, found)| {
+            let step_s = found.as_ref().map_or(f64::INFINITY, |found| found.step_s);
+            // How far it is from its split's best, and a little of how far that is from the top.
+            let own_s = goal.most_s_for(degrees).min(step_s);
+            (step_s - 0.8 * (own_s - best_s).min(f64::MAX)).to_bits()
+        });
+        layouts
+    }
+
+    fn improve(&mut self, goal: &mut Fastest) -> Result<(), Cancelled> {
+        let work = &mut Work::new(self.effort.work(), self.cancel);
+        for (degrees, freedom, found) in self.in_turn(goal) {
+            let near =
+                |found: &Found| found.step_s <= goal.most_s_for(&degrees) * self.effort.margin().powi(2);
+            if let Some(found) = found.filter(near).filter(|_| work.remains() == Ok(true)) {
+                work.spend(3000);
+                let improved =
+                    self.with_balancer(degrees, freedom, |balancer| balancer.improved(found, work))?;
+                self.record(degrees, freedom, Some(improved), goal);
+            }
+        }
+        self.cancel.check()
+    }
+
+    fn prove(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
+        let (mut bounds, mut layouts) = (BTreeMap::new(), self.in_turn(goal));
+        if layouts.len() > FEW_LAYOUTS {
+            layouts.retain(|(degrees, ..)| goal.ranked.iter().any(|ranked| ranked.degrees == *degrees));
+            layouts.truncate(if self.effort == Effort::Default { 1 } else { FEW_LAYOUTS });
+        }
+        let allowance = self.effort.work() / layouts.len().max(4) as u64;
+        for (degrees, freedom, found) in layouts {
+            let work = &mut Work::new(allowance, self.cancel);
+            let (found, bound_s) =
+                self.with_balancer(degrees, freedom, |balancer| balancer.settled(found, work))?;
+            bounds.insert(degrees, bound_s);
+            self.record(degrees, freedom, found, goal);
+        }
+        Ok(goal.ranked.first().and_then(|best| bounds.get(&best.degrees).copied()))
+    }
+
+    /// The fastest layout found that recomputes by slot, if that beats `best`.
+    pub fn wished(&self, best: &Found) -> Result<Option<Found>, Cancelled> {
+        let work = &mut Work::new(self.effort.work() / 6, self.cancel);
+        let mut fastest: Option<Found> = None;
+        for wish in self.wishes.iter().filter(|wish| wish.step_s() < best.step_s) {
+            let found = self.with_balancer(wish.degrees, wish.freedom, |balancer| {
+                let start = wish.shares.as_ref().and_then(|shares| balancer.place(shares, work));
+                start.map(|found| balancer.improved(found, work)).transpose()
+            })?;
+            fastest = fastest.into_iter().chain(found).min_by_key(Found::key);
+        }
+        Ok(fastest.filter(|found| found.step_s < best.step_s * (1.0 - LEAST_WISHED_GAIN)))
+    }
+}
