@@ -259,8 +259,9 @@ def _typed(value: object, what: str) -> object:
     if not re.search(r"[\[\]]", inner):
         rows = [_words(row) for row in inner.split("/")]
         return rows[0] if len(rows) == 1 else rows
-    if re.fullmatch(r"\[[^\[\]]*\](\s*(,\s*)?\[[^\[\]]*\])*(\s*,)?", inner):
-        return [_words(row) for row in re.findall(r"\[([^\[\]]*)\]", inner)]
+    for listed in (inner, text):
+        if re.fullmatch(r"\[[^\[\]]*\](\s*(,\s*)?\[[^\[\]]*\])*(\s*,)?", listed):
+            return [_words(row) for row in re.findall(r"\[([^\[\]]*)\]", listed)]
     raise InputError(f"{what} cannot be {shown(value)}: give {_LIST_FORMS}")
 
 

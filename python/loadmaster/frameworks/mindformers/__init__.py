@@ -9,6 +9,8 @@ VERSIONS = (
         version="2026.7",
         rules=Rules(
             zero=(1, 0),
+            # Its select_recompute repeats the activation function, which is not what `selective` is priced as.
+            recompute=("none", "full"),
             recompute_counts="per-slot",
             experts_need_sequence=True,
             least_micro_batches="stages",

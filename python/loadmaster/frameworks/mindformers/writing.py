@@ -1,0 +1,170 @@
+"""A launch as the YAML file that `run_mindformer.py` takes in graph mode."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.mindformers.model_writing import model_config
+from loadmaster.frameworks.yaml_config import Noted, blank, document
+from loadmaster.records.errors import InputError
+from loadmaster.records.offsets import PipelinePlacement
+from loadmaster.records.units import GIB
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
+_LOSS_SCALE = {"type": "DynamicLossScaleUpdateCell", "loss_scale_value": 65536, "scale_factor": 2, "scale_window": 1000}
+"""MindFormers' own default, which only fp16 needs."""
+
+
+def write(launch: Launch) -> str:
+    """Raises InputError for a model or a setting that MindFormers does not have."""
+    shape = model_config(launch.model, launch.seq_len)
+    legacy, sizes, recipe = "type" in shape, degrees(launch), launch.recipe
+    if refusal := next(_refusals(launch, shape), None):
+        raise InputError(f"MindFormers {refusal}")
+    placement = PipelinePlacement.from_counts(launch.layout.layer_counts, launch.layout.recompute_counts)
+    recompute = placement.recompute if launch.layout.recomputes_some else launch.layout.recompute == "full"
+    config = shape | {"offset": placement.offset, "pp_interleave_num": placement.vpp} | _kernels(launch, legacy=legacy)
+    values = {
+        "run_mode": "train",
+        "use_legacy": legacy,
+        "use_parallel": True,
+        "trainer": {"type": "CausalLanguageModelingTrainer", "model_name": launch.model.name},
+        "runner_config": {
+            "batch_size": sizes.micro_batch,
+            "gradient_accumulation_steps": sizes.micro_batches if sizes.pp == 1 else 1,
+        },
+        "micro_batch_interleave_num": 1,
+        **_parallelism(launch),
+        "recompute_config": {"recompute": recompute, "select_recompute": False, "mp_comm_recompute": True},
+        "model": {"model_config": config, **({"arch": {"type": "LlamaForCausalLM"}} if legacy else {})},
+        "context": {
+            "mode": 0,
+            "max_device_memory": Noted(f"{launch.gpu.memory_bytes // GIB - 1}GB", "the device's, less its context"),
+        },
+        "runner_wrapper": {
+            "type": "MFTrainOneStepCell",
+            "scale_sense": _LOSS_SCALE if recipe.precision == "fp16" else 1.0,
+            "use_clip_grad": True,
+        },
+        "optimizer": {"type": "AdamW"},
+        "lr_schedule": {"type": "CosineWithWarmUpLR", "learning_rate": blank("the peak"), "total_steps": -1},
+        "train_dataset": _dataset(launch),
+        "train_dataset_task": {"type": "CausalLanguageModelDataset"},
+    }
+    notes = [
+        f"Replace each FILL_IN, and start `run_mindformer.py --config FILE` on {launch.gpus} devices with msrun.",
+        "What does not change the cost, such as the rotary base, the norms' epsilon and the router's scores, is left "
+        "at MindFormers' defaults.",
+    ]
+    if shape.get("model_type") == "telechat3":
+        notes.append("telechat3 is the class that builds a Llama-like model of any shape.")
+    return document(launch, notes, list(_departures(launch, legacy=legacy)), values)
+
+
+def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
+    recipe, sizes, layers = launch.recipe, degrees(launch), len(launch.model.layer_order)
+    if recipe.precision == "fp8":
+        yield "does not train in precision fp8: plan with bf16"
+    if recipe.loss != "plain":
+        yield f"has no {recipe.loss} loss in graph mode: plan with loss=plain"
+    if recipe.dispatcher != "alltoall" and sizes.ep > 1:
+        yield f"has no dispatcher {recipe.dispatcher}: plan with alltoall"
+    if not recipe.attention.startswith("flash") and (sizes.cp > 1 or "window_size" in shape):
+        yield f"needs flash attention for cp above 1 and for sliding windows, not {recipe.attention}: plan with flash2"
+    if (slots := sizes.pp * (launch.layout.vpp or 1)) > (most := layers + shape.get("num_nextn_predict_layers", 0)):
+        yield f"takes at most {most} slots for this model, and pp x vpp is {slots}: plan with a smaller vpp or pp"
+    if (launch.layout.expert_tp or 1) > 1:
+        yield f"never splits an expert, but tp={sizes.tp} with ep=1 is priced so: plan with ep above 1, or tp=1"
+    if sizes.dp * sizes.tp % sizes.ep:
+        yield f"needs ep={sizes.ep} to divide dp x tp, which is {sizes.dp * sizes.tp}: plan with a smaller ep or cp"
+
+
+def _departures(launch: Launch, *, legacy: bool) -> Iterator[str]:
+    recipe = launch.recipe
+    if recipe.attention not in ("flash2", "plain"):
+        kernel = "its one flash kernel" if recipe.attention.startswith("flash") else "plain attention"
+        yield f"MindFormers runs {kernel} in place of {recipe.attention}"
+    if recipe.grad_precision != "fp32":
+        yield f"MindFormers has {recipe.grad_precision} gradients only without an fp32 copy of the weights"
+    if not recipe.settings.overlap and launch.gpus > 1:
+        yield "MindSpore's compiler overlaps traffic with computation, which cannot be turned off here"
+    if legacy and recipe.fused_pointwise:
+        yield "only the legacy Llama can tie these embeddings, and it does not fuse its rotary embedding or activation"
+    if launch.model.dropout:
+        yield "the model's dropout is off, since its rate is not known here"
+
+
+def _parallelism(launch: Launch) -> dict[str, Any]:
+    sizes = degrees(launch)
+    interleaving = {"pipeline_interleave": launch.layout.vpp != 1, "pipeline_scheduler": "1f1b"}
+    return {
+        "parallel_config": {
+            "data_parallel": sizes.dp,
+            "model_parallel": sizes.tp,
+            "context_parallel": sizes.cp,
+            "pipeline_stage": sizes.pp,
+            "expert_parallel": sizes.ep,
+            "micro_batch_num": sizes.micro_batches if sizes.pp > 1 else 1,
+            "use_seq_parallel": bool(launch.layout.sequence_parallel),
+            "vocab_emb_dp": False,
+            **({"context_parallel_algo": "colossalai_cp"} if sizes.cp > 1 else {}),
+        },
+        "parallel": {
+            "parallel_mode": 1,
+            "full_batch": False,
+            "dataset_strategy": [[sizes.dp, 1]] * len(_COLUMNS),
+            "enable_alltoall": True,
+            "enable_parallel_optimizer": sizes.zero == 1,
+            "parallel_optimizer_config": {"gradient_accumulation_shard": False},
+            **({"pipeline_config": interleaving} if sizes.pp > 1 else {}),
+        },
+    }
+
+
+def _kernels(launch: Launch, *, legacy: bool) -> dict[str, Any]:
+    recipe, ring = launch.recipe, launch.layout.cp != 1
+    flash = recipe.attention.startswith("flash")
+    config = {
+        "seq_length": launch.seq_len,
+        "max_position_embedding" if legacy else "max_position_embeddings": launch.seq_len,
+        "input_sliced_sig": True,
+        "compute_dtype": _DTYPES[recipe.precision],
+        "param_init_type" if legacy else "params_dtype": _DTYPES[recipe.grad_precision],
+        "use_flash_attention": flash,
+        # Otherwise the causal mask is a square tensor, which the estimate has no room for.
+        "use_attn_mask_compression": flash and not ring,
+        "use_ring_attention": ring,
+        "fused_rms_norm" if legacy else "fused_norm": recipe.fused_norm,
+    }
+    if not legacy:
+        fused = recipe.fused_pointwise
+        config |= {"hidden_act": "fusedswiglu" if fused else "silu", "apply_rope_fusion": fused}
+    if any(layer.experts for layer in launch.model.layer_kinds):
+        config |= {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
+    return config
+
+
+def _dataset(launch: Launch) -> dict[str, Any]:
+    steps = degrees(launch).steps
+    return {
+        "data_loader": {
+            "type": "BlendedMegatronDatasetDataLoader",
+            "datasets_type": "GPTDataset",
+            "sizes": [steps * launch.global_batch, 0, 0] if steps else Noted(["FILL_IN", 0, 0], "rows to train on"),
+            "config": {
+                "seq_length": launch.seq_len,
+                "data_path": Noted(["1", "FILL_IN"], "a weight, and the prefix of a Megatron .bin and .idx"),
+                "split": "1, 0, 0",
+                "seed": 1234,
+                "eod_mask_loss": False,
+                "reset_position_ids": False,
+                "reset_attention_mask": False,
+                "create_attention_mask": False,
+            },
+        },
+        "input_columns": _COLUMNS,
+        "construct_args_key": _COLUMNS,
+        "drop_remainder": True,
+    }
