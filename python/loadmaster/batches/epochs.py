@@ -55,9 +55,6 @@ class EpochSettings(Record, frozen=True, kw_only=True):
         return self.ranks * self.rows_per_batch * self.batches_per_step
 
 
-Stepping = EpochSettings
-
-
 class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
     """One epoch of every rank's batches, and what balancing them gained."""
 

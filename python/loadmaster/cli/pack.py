@@ -10,7 +10,7 @@ from typing import get_args
 
 from loadmaster.batches.array_plan import plan_json
 from loadmaster.batches.cost_model import CostModel
-from loadmaster.batches.epochs import EpochPlan, Epochs, Stepping
+from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.samples import NO_BUDGETS
 from loadmaster.cli.assignment import assignment
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> str:
             budgets=None,
         )
         effort = parse_choice(options.effort, "effort", get_args(Effort))
-        stepping = Stepping(ranks=_USUAL_RANKS if options.ranks is None else options.ranks, seed=options.seed)
+        stepping = EpochSettings(ranks=_USUAL_RANKS if options.ranks is None else options.ranks, seed=options.seed)
     output = None if options.output is None else _checked_output(Path(options.output), options.file, options.model)
     with naming("--model"):
         cost_model = None if options.model is None else CostModel.for_model(options.model)
