@@ -48,7 +48,7 @@ impl Balancer<'_> {
     pub fn improved(&self, found: Found, work: &mut Work) -> Result<Found, Cancelled> {
         let count = found.placement.recomputable().iter().copied().max().unwrap_or(0);
         let redo = if self.freedom.redo == Redo::BestCount { Redo::First(count) } else { self.freedom.redo };
-        let forecast = self.forecast(&self.priced(self.usual, work));
+        let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY);
         let mut starts = Vec::new();
         if self.freedom.moves_layers && self.degrees.vpp > 1 {
             starts.extend([(redo, Deal::Middle), (redo, Deal::Early)]);
@@ -60,7 +60,9 @@ impl Balancer<'_> {
         let mut chains = Vec::new();
         let mut best = self.descended(found, redo, &mut chains, work)?;
         for (redo, deal) in starts {
-            let shares = forecast.fastest(redo, 1.02 * self.job.gpu.memory_bytes as f64);
+            let shares = forecast
+                .as_ref()
+                .and_then(|forecast| forecast.fastest(redo, forecast.hopeful(self.job.gpu.memory_bytes)));
             let shares = shares.filter(|shares| shares.step_s < best.step_s * (1.0 + NEAR));
             let Some(start) = shares.and_then(|shares| self.place_by(&shares, deal, work)) else { continue };
             let count = start.placement.recomputable().iter().copied().max().unwrap_or(0);
@@ -89,6 +91,7 @@ impl Balancer<'_> {
         }
         let (step_s, path) = timing.critical_path();
         chains.push(Chain::new(path, timing.slots(), step_s));
+        work.spend(7 * passes as usize);
 
         let (mut current, mut slots) = (best.clone(), timing.slots().to_vec());
         let (mut refused, mut idle) = (vec![false; slots.len() * slots.len()], 0);
@@ -108,7 +111,7 @@ impl Balancer<'_> {
             };
             let timing = stages.timing(&self.replicas);
             let (step_s, path) = timing.critical_path();
-            work.spend(4 * passes as usize);
+            work.spend(7 * passes as usize);
             chains.push(Chain::new(path, timing.slots(), step_s));
             idle = if step_s < best.step_s * (1.0 - ROUNDING) { 0 } else { idle + 1 };
             if step_s <= current.step_s * (1.0 + ROUNDING) {
@@ -148,11 +151,12 @@ impl Balancer<'_> {
         lengths.sort_by(|a, b| b.0.total_cmp(&a.0));
         // For each slot in turn, what a layer there is worth to each chain.
         let worth = |more: u64| -> Vec<f64> {
-            let of_slot = |slot: usize| {
-                let layer = nth_layer(counts[slot] + more).busy.passes();
-                lengths.iter().map(move |(_, chain)| weighed(chain.passes[slot], layer))
-            };
-            (0..slots.len()).flat_map(of_slot).collect()
+            let mut worth = Vec::with_capacity(slots.len() * lengths.len());
+            for (slot, count) in counts.iter().enumerate() {
+                let layer = nth_layer(count + more).busy.passes();
+                worth.extend(lengths.iter().map(|(_, chain)| weighed(chain.passes[slot], layer)));
+            }
+            worth
         };
         let (given, taken) = (worth(0), worth(1));
         let (most_s, near_s) = (current.step_s * (1.0 + ROUNDING), current.step_s * (1.0 - NEAR));
@@ -171,7 +175,7 @@ impl Balancer<'_> {
                 let mut total = 0.0;
                 for ((&(length_s, _), less_s), more_s) in lengths.iter().zip(given).zip(taken) {
                     let after_s = length_s - less_s + more_s;
-                    (total, steps) = (total + strain(after_s), steps + 2);
+                    (total, steps) = (total + strain(after_s), steps + 3);
                     if after_s > most_s || total >= least {
                         continue 'takers;
                     }

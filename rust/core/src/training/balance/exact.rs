@@ -20,9 +20,11 @@ struct Search<'a, 'w> {
     stages: Stages<'a>,
     counts: Vec<u64>,
     recomputed: Vec<u64>,
-    /// The cheapest layer's time, and the least that the layers from each on take together.
+    /// The least time of any layer, and of the common one.
     cheapest_s: f64,
-    remaining_s: Vec<f64>,
+    common_s: f64,
+    /// From each layer on: the least that all take together, and how many take as long as the common one.
+    remaining: Vec<(f64, f64)>,
     closing_s: f64,
     best: Option<Found>,
     work: &'a mut Work<'w>,
@@ -42,9 +44,10 @@ impl Balancer<'_> {
             self.degrees.recompute
         };
         let layer_s = |&kind: &usize| self.parts.layers[kind][least].busy.total_s();
-        let mut remaining_s = vec![0.0; order.len() + 1];
+        let (common_s, mut remaining) = (layer_s(&order[order.len() / 2]), vec![(0.0, 0.0); order.len() + 1]);
         for at in (0..order.len()).rev() {
-            remaining_s[at] = remaining_s[at + 1] + layer_s(&order[at]);
+            let (own_s, (later_s, later)) = (layer_s(&order[at]), remaining[at + 1]);
+            remaining[at] = (later_s + own_s, later + f64::from(own_s >= common_s));
         }
         let mut search = Search {
             balancer: self,
@@ -52,7 +55,8 @@ impl Balancer<'_> {
             counts: vec![0; slots],
             recomputed: vec![0; slots],
             cheapest_s: order.iter().map(layer_s).fold(f64::INFINITY, f64::min),
-            remaining_s,
+            common_s,
+            remaining,
             closing_s: self.priced(self.usual, work).least_closing_s(&self.replicas),
             best,
             work,
@@ -85,7 +89,7 @@ impl Search<'_, '_> {
     /// Whether the slots from `slot` on could take the layers from `placed` on, in a step shorter than `step_s`.
     fn could_take(&self, slot: usize, placed: usize, step_s: f64) -> bool {
         let (balancer, pipeline, passes) = (self.balancer, self.stages.pipeline(), self.stages.passes());
-        let (mut upstream_s, mut layers, mut room_s) = (0.0, 0.0, 0.0);
+        let (mut upstream_s, mut layers, mut common, mut room_s) = (0.0, 0.0, 0.0, 0.0);
         for stage in 0..balancer.stages {
             let free_s = (step_s - self.closing_s - upstream_s) / pipeline.micro_batches() as f64
                 - pipeline.stage_s(passes, stage);
@@ -93,8 +97,10 @@ impl Search<'_, '_> {
                 return false;
             }
             if passes.len() - balancer.stages + stage >= slot {
-                (layers, room_s) =
-                    (layers + (free_s / self.cheapest_s * (1.0 + 1e-9)).floor(), room_s + free_s);
+                let free_s = free_s * (1.0 + 1e-9);
+                layers += (free_s / self.cheapest_s).floor();
+                common += (free_s / self.common_s).floor();
+                room_s += free_s;
             }
             let owed = if stage >= slot {
                 balancer.fewest_layers(stage).saturating_sub(self.counts[stage])
@@ -104,8 +110,8 @@ impl Search<'_, '_> {
             let owed = if balancer.freedom.moves_layers { owed } else { 0 };
             upstream_s += passes[stage].total() + owed as f64 * self.cheapest_s + 2.0 * self.stages.delay_s();
         }
-        layers >= (self.remaining_s.len() - 1 - placed) as f64
-            && room_s >= self.remaining_s[placed] * (1.0 - 1e-9)
+        let (left_s, common_left) = self.remaining[placed];
+        layers >= (self.remaining.len() - 1 - placed) as f64 && common >= common_left && room_s >= left_s
     }
 
     fn to_beat_s(&self) -> f64 {

@@ -11,9 +11,10 @@ use crate::training::stages::Stages;
 
 /// How much of the bubble of equal slots is expected. Unequal ones can do a little better.
 const BUBBLE_SHARE: f64 = 0.9;
+const HOPEFUL_MEMORY: f64 = 1.015;
 
 /// A stage without its layers, and what they add to its memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Line {
     seconds: f64,
     bytes: f64,
@@ -56,37 +57,28 @@ pub fn hoped_s(stages: &Stages, whole: &Part) -> f64 {
 }
 
 impl Forecast {
-    pub(super) fn new(balancer: &Balancer, stages: &Stages) -> Self {
+    pub(super) fn new(balancer: &Balancer, stages: &Stages, most_s: f64) -> Option<Self> {
         let Balancer { job, degrees, freedom, usual, sharding, .. } = balancer;
         let ((redone, spared), pipeline) = (balancer.common_layer(), stages.pipeline());
         let (each_s, redo_s) = (spared.busy.total_s(), redone.busy.total_s() - spared.busy.total_s());
-        let held_states = sharding.states(&job.recipe, spared, 0.0);
-        let padded = 1.0 + Reserve::new(job, degrees).fragmentation;
         let timing = stages.timing(&balancer.replicas);
-        let line = |stage: usize| {
-            let total = |counts: &[u64]| balancer.slots_of(stage).map(|slot| counts[slot]).sum::<u64>();
-            let (layers, recomputed) = (total(usual.counts()), total(usual.recomputable()) as f64);
-            let held = padded * pipeline.in_flight(stage) as f64 / degrees.vpp as f64;
-            let layer_bytes = held_states.weights
-                + held_states.gradients
-                + held_states.optimizer
-                + held * spared.kept_bytes;
-            let saved_bytes = held * (spared.kept_bytes - redone.kept_bytes);
-            let bytes = stages.memory_of(sharding, stage).total() as f64;
+        let total =
+            |counts: &[u64], stage: usize| balancer.slots_of(stage).map(|slot| counts[slot]).sum::<u64>();
+        let timed = |stage: usize| {
+            let (layers, recomputed) =
+                (total(usual.counts(), stage), total(usual.recomputable(), stage) as f64);
             let fewest = balancer.slots_of(stage).map(|slot| balancer.fewest_layers(slot)).sum();
             Line {
                 seconds: pipeline.stage_s(timing.slots(), stage)
                     - layers as f64 * each_s
                     - recomputed * redo_s,
-                bytes: bytes - layers as f64 * layer_bytes + recomputed * saved_bytes,
-                layer_bytes,
-                saved_bytes,
                 usual: layers,
                 fewest: if freedom.moves_layers { fewest } else { layers },
+                ..Line::default()
             }
         };
-        Self {
-            lines: (0..balancer.stages).map(line).collect(),
+        let mut forecast = Self {
+            lines: (0..balancer.stages).map(timed).collect(),
             each_s,
             redo_s,
             layers: job.layers(),
@@ -96,7 +88,27 @@ impl Forecast {
             delay_s: stages.delay_s(),
             closing_s: timing.closing_s(),
             usual_redo: freedom.redo,
+        };
+        if most_s.is_finite() && forecast.fastest(Redo::First(0), 0.0)?.step_s > most_s {
+            return None;
         }
+
+        let held = sharding.states(&job.recipe, spared, 0.0);
+        let padded = 1.0 + Reserve::new(job, degrees).fragmentation;
+        for (stage, line) in forecast.lines.iter_mut().enumerate() {
+            let copies = padded * pipeline.in_flight(stage) as f64 / degrees.vpp as f64;
+            line.layer_bytes = held.weights + held.gradients + held.optimizer + copies * spared.kept_bytes;
+            line.saved_bytes = copies * (spared.kept_bytes - redone.kept_bytes);
+            line.bytes = stages.memory_of(sharding, stage).total() as f64
+                - line.usual as f64 * line.layer_bytes
+                + total(usual.recomputable(), stage) as f64 * line.saved_bytes;
+        }
+        Some(forecast)
+    }
+
+    /// The forecast memory that may yet come down to `bytes`, once layers are dealt to the chunks that hold least.
+    pub fn hopeful(&self, bytes: u64) -> f64 {
+        bytes as f64 * if self.chunks > 1 { HOPEFUL_MEMORY } else { 1.0 }
     }
 
     /// The fastest shares that keep every stage within `most_bytes`.

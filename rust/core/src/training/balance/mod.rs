@@ -88,14 +88,16 @@ impl<'a> Balancer<'a> {
         degrees: Degrees,
         freedom: Freedom,
         usual: &'a Placement,
+        replicas: Replicas<'a>,
     ) -> Self {
-        let (sharding, replicas) = (Sharding::new(&degrees), Replicas::new(job, &degrees));
+        let sharding = replicas.sharding();
         Self { job, parts, degrees, freedom, usual, sharding, replicas, stages: degrees.pp as usize }
     }
 
-    /// The forecast from `stages`, which are those of the usual placement.
-    pub fn forecast(&self, stages: &Stages) -> Forecast {
-        Forecast::new(self, stages)
+    /// The forecast from `stages`, which are those of the usual placement, unless it is slower than `most_s` even with
+    /// memory to spare.
+    pub fn forecast(&self, stages: &Stages, most_s: f64) -> Option<Forecast> {
+        Forecast::new(self, stages, most_s)
     }
 
     /// A placement with about these shares, if one is found that fits.
@@ -106,10 +108,10 @@ impl<'a> Balancer<'a> {
     fn place_by(&self, shares: &Shares, deal: Deal, work: &mut Work) -> Option<Found> {
         // The forecast may have been short of a little recomputation.
         let more = match (self.freedom.redo, shares.redo) {
-            (Redo::BestCount, Redo::First(count)) => Some(Redo::First(count + 1)),
-            _ => None,
+            (Redo::BestCount, Redo::First(count)) => count + 1..count + 4,
+            _ => 0..0,
         };
-        [shares.redo].into_iter().chain(more).find_map(|redo| {
+        [shares.redo].into_iter().chain(more.map(Redo::First)).find_map(|redo| {
             let (peak_bytes, placement) =
                 self.relieved(self.dealt(&shares.layers, deal), redo, self.job.gpu.memory_bytes, work);
             (peak_bytes <= self.job.gpu.memory_bytes).then(|| {
@@ -172,7 +174,7 @@ impl<'a> Balancer<'a> {
     }
 
     fn priced(&self, placement: &Placement, work: &mut Work) -> Stages<'a> {
-        work.spend(500 + 5 * self.job.layers() as usize + 40 * placement.slots() + 100 * self.stages);
+        work.spend(800 + 8 * self.job.layers() as usize + 40 * placement.slots() + 100 * self.stages);
         Stages::new(self.job, self.parts, placement, &self.degrees)
     }
 

@@ -11,6 +11,7 @@ use crate::training::layout::Degrees;
 const OPTIMIZER_TRAFFIC_BYTES: f64 = 48.0;
 
 /// The groups of one set of [`Holders`]: the shards of one copy, and the copies of one shard.
+#[derive(Clone, Copy)]
 struct Groups {
     shards: f64,
     within: Group,
@@ -38,6 +39,7 @@ pub struct Synchronisation {
 }
 
 /// The data-parallel side of a layout.
+#[derive(Clone, Copy)]
 pub struct Replicas<'a> {
     job: &'a Job,
     rates: Rates,
@@ -60,6 +62,15 @@ impl<'a> Replicas<'a> {
             chunks: degrees.vpp as f64,
             stages: degrees.pp as f64,
         }
+    }
+
+    /// The same with another number of chunks.
+    pub fn chunked(&self, vpp: u64) -> Self {
+        Self { chunks: vpp as f64, ..*self }
+    }
+
+    pub fn sharding(&self) -> Sharding {
+        self.sharding
     }
 
     pub fn synchronisation(&self, stage: &Part) -> Synchronisation {

@@ -10,8 +10,9 @@ use super::cost::kernels::Passes;
 use super::layout::{Degrees, Schedule};
 
 /// A long step is simulated for this many rounds and for half as many, and extended at the rate between.
-/// On slots that differ by up to two times, that is 0.1% from the full simulation on average and 2% at worst.
 const SIMULATED_ROUNDS: u64 = 8;
+/// A small pipeline gets as many rounds as make this many passes, since it can take long to settle and costs little.
+const SIMULATED_PASSES: u64 = 4096;
 
 /// The order of work in one step.
 #[derive(Clone, Copy, Debug)]
@@ -50,18 +51,23 @@ impl Pipeline {
         if chunks == 1 {
             return warmup as f64 * kept(0);
         }
-        let forward = |index: u64| kept((index / round % chunks) as usize);
-        let backward = |index: u64| kept((chunks - 1 - index / round % chunks) as usize);
-        let mut held: f64 =
-            (0..warmup).step_by(round as usize).map(|at| round.min(warmup - at) as f64 * forward(at)).sum();
+        // Each direction has a chunk, and a number of passes before it turns to the next.
+        let (last, next) =
+            (chunks as usize - 1, |chunk: usize| if chunk + 1 < chunks as usize { chunk + 1 } else { 0 });
+        let (mut held, mut forward, mut left) = (0.0, 0, warmup);
+        while left >= round {
+            (held, forward, left) = (held + round as f64 * kept(forward), next(forward), left - round);
+        }
+        held += left as f64 * kept(forward);
         // The sum moves in a straight line until either direction changes chunk, and repeats after a cycle.
-        let (mut peak, mut done) = (held, 0);
-        let steady = (self.micro_batches * chunks - warmup).min(round * chunks);
-        while done < steady {
-            let run = (round - done % round).min(round - (warmup + done) % round).min(steady - done);
-            held += run as f64 * (forward(warmup + done) - backward(done));
-            peak = peak.max(held);
-            done += run;
+        let (mut peak, mut steady) = (held, (self.micro_batches * chunks - warmup).min(round * chunks));
+        for backward in (0..=last).rev() {
+            for (run, forward) in [(round - left, forward), (left, next(forward))] {
+                let run = run.min(steady);
+                held += run as f64 * (kept(forward) - kept(backward));
+                (peak, steady) = (if held > peak { held } else { peak }, steady - run);
+            }
+            forward = next(forward);
         }
         peak
     }
@@ -112,7 +118,8 @@ impl Pipeline {
 
     /// The steps that are simulated, each with the factor of its time in that of this step.
     fn samples(&self) -> impl Iterator<Item = (Self, f64)> {
-        let long = SIMULATED_ROUNDS * self.round;
+        let cheap = SIMULATED_PASSES / (2 * self.round * self.chunks * self.stages);
+        let long = SIMULATED_ROUNDS.max(cheap.next_multiple_of(2)) * self.round;
         let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
         let beyond = (self.micro_batches as f64 - long as f64) / (long / 2) as f64;
         let samples = if self.stages == 1 {

@@ -13,6 +13,7 @@ use super::placing::Placing;
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::balance::{Balancer, Found, Freedom, Shares};
 use crate::training::cost::part::Parts;
+use crate::training::cost::replicas::Replicas;
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
 use crate::work::Work;
@@ -37,7 +38,7 @@ pub enum Effort {
 }
 
 impl Effort {
-    /// How far a forecast may be behind the ranking, and above the GPU's memory, for its layout to be tried.
+    /// How far a forecast may be behind the ranking for its layout to be tried.
     pub(super) fn margin(self) -> f64 {
         if self == Self::Default { 1.015 } else { 1.06 }
     }
@@ -106,7 +107,7 @@ impl<'a> Balancing<'a> {
     fn with_balancer<T>(&self, degrees: Degrees, freedom: Freedom, act: impl FnOnce(&Balancer) -> T) -> T {
         let (parts, usual) =
             (Parts::new(self.job, &degrees), self.placing.usual(self.job, degrees.pp, degrees.vpp));
-        act(&Balancer::new(self.job, &parts, degrees, freedom, &usual))
+        act(&Balancer::new(self.job, &parts, degrees, freedom, &usual, Replicas::new(self.job, &degrees)))
     }
 
     fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut Work) {

@@ -14,6 +14,7 @@
 //! Only what survives them all has its schedule run, with the layers where they usually lie. The first three bounds hold
 //! for any placement, and a layout that passes them is also forecast, to see whether balancing could make it rank.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
@@ -21,12 +22,11 @@ use super::balancing::{Balancing, Hope};
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::balance::{Balancer, Found, Freedom, Redo, hoped_s};
+use crate::training::balance::{Balancer, Found, Freedom, Redo, Shares, hoped_s};
 use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::part::{Part, Parts};
 use crate::training::cost::replicas::Replicas;
 use crate::training::cost::slice::Slice;
-use crate::training::cost::states::Sharding;
 use crate::training::estimate::Priced;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
@@ -72,6 +72,21 @@ struct Branch<'a> {
     mesh: &'a Mesh,
     shardings: &'a [(u64, u64)],
     chunkings: &'a [(u64, Schedule)],
+}
+
+/// One layout, with its layers where they usually lie.
+struct Leaf<'a> {
+    degrees: Degrees,
+    parts: &'a Parts,
+    usual: &'a Placement,
+    stages: &'a Stages<'a>,
+    replicas: Replicas<'a>,
+}
+
+impl<'a> Leaf<'a> {
+    fn balancer(&self, job: &'a Job, freedom: Freedom) -> Balancer<'a> {
+        Balancer::new(job, self.parts, self.degrees, freedom, self.usual, self.replicas)
+    }
 }
 
 impl<'a, G: Goal> Walk<'a, G> {
@@ -235,6 +250,7 @@ impl<'a, G: Goal> Walk<'a, G> {
         if sharded.is_empty() {
             return;
         }
+        let replicas = vec![OnceCell::new(); sharded.len()];
         for &(vpp, schedule) in branch.chunkings {
             if self.placements.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
                 self.placements.clear();
@@ -243,101 +259,104 @@ impl<'a, G: Goal> Walk<'a, G> {
             let usual = Rc::clone(self.placements.entry((degrees.pp, vpp)).or_insert_with(place));
             let stages = Stages::new(job, parts, &usual, &Degrees { vpp, schedule, ..*degrees });
             self.work += 1;
-            let (as_usual, balanced) =
-                (stages.least_s() <= most_s, self.is_worth_a_forecast(&stages, degrees, whole));
-            for degrees in sharded.iter().map(|sharded| Degrees { vpp, schedule, ..*sharded }) {
-                let fits = !as_usual || self.as_usual(degrees, &stages, &usual, most_s);
-                let may_fit = balanced && self.balanced(degrees, parts, &stages, &usual, most_s);
+            let (as_usual, hoped_s) = (stages.least_s() <= most_s, hoped_s(&stages, whole));
+            if !as_usual && hoped_s > self.hoped_most_s(degrees) {
+                continue;
+            }
+            for (sharded, replicas) in sharded.iter().zip(&replicas) {
+                let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
+                let leaf = Leaf {
+                    degrees: Degrees { vpp, schedule, ..*sharded },
+                    parts,
+                    usual: &usual,
+                    stages: &stages,
+                    replicas,
+                };
+                let fits = !as_usual || self.as_usual(&leaf, most_s);
+                let may_fit = if G::TIMED {
+                    hoped_s <= self.hoped_most_s(degrees) && self.hope(&leaf)
+                } else {
+                    self.leanest(&leaf)
+                };
                 self.too_large += u128::from(!fits && !may_fit);
             }
         }
     }
 
-    /// Returns whether the layout fits.
-    fn as_usual(&mut self, degrees: Degrees, stages: &Stages, usual: &Placement, most_s: f64) -> bool {
-        let Some(peak_bytes) = stages.peak_within(&Sharding::new(&degrees), self.goal.most_bytes()) else {
+    /// Offers the layout with its layers where they usually lie. Returns whether it fits so.
+    fn as_usual(&mut self, leaf: &Leaf, most_s: f64) -> bool {
+        let &Leaf { degrees, stages, .. } = leaf;
+        let Some(peak_bytes) = stages.peak_within(&leaf.replicas.sharding(), self.goal.most_bytes()) else {
             return false;
         };
         if !G::TIMED {
-            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement: usual.clone() });
+            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement: leaf.usual.clone() });
             return true;
         }
-        let least_s = stages.timing(&Replicas::new(self.job, &degrees)).least_s();
+        let least_s = stages.timing(&leaf.replicas).least_s();
         if least_s <= most_s {
             self.shortlist.push((least_s, peak_bytes, degrees));
         }
         true
     }
 
-    /// False if even equal stages, with no layer recomputed that need not be, would be too slow.
-    fn is_worth_a_forecast(&self, stages: &Stages, degrees: &Degrees, whole: &Part) -> bool {
-        let most_s = self.goal.most_s_for(degrees) * self.choices.effort.margin();
-        self.balancing.takes_any() || hoped_s(stages, whole) <= most_s
+    /// The slowest forecast that is worth trying.
+    fn hoped_most_s(&self, degrees: &Degrees) -> f64 {
+        if self.balancing.takes_any() {
+            f64::INFINITY
+        } else {
+            self.goal.most_s_for(degrees) * self.choices.effort.margin()
+        }
     }
 
-    /// Forecasts the layout with balanced stages. Returns whether it may fit so.
-    fn balanced(
-        &mut self,
-        degrees: Degrees,
-        parts: &Parts,
-        stages: &Stages,
-        usual: &Placement,
-        most_s: f64,
-    ) -> bool {
-        let (job, placing, margin) = (self.job, &self.choices.placing, self.choices.effort.margin());
-        let stated = job.rules.recompute_counts;
+    /// Hands the layout over for balancing, if its forecast is good enough. Returns whether it is forecast to fit.
+    fn hope(&mut self, leaf: &Leaf) -> bool {
+        let (job, placing, degrees) = (self.job, &self.choices.placing, leaf.degrees);
+        let (stated, most_s) = (job.rules.recompute_counts, self.hoped_most_s(&degrees));
         let freedom = placing.freedom(job, &degrees, stated);
-        if !G::TIMED {
-            return freedom.is_some_and(|freedom| self.leanest(degrees, freedom, parts, stages, usual));
-        }
         let wished = placing.freedom(job, &degrees, RecomputeCounts::PerSlot);
         let wished =
             wished.filter(|wished| wished.redo == Redo::PerSlot && stated != RecomputeCounts::PerSlot);
-        let Some(either) = freedom.or(wished) else { return false };
-        let forecast = Balancer::new(job, parts, degrees, either, usual).forecast(stages);
-        let capacity = self.goal.most_bytes() as f64;
+        let forecast =
+            freedom.or(wished).and_then(|either| leaf.balancer(job, either).forecast(leaf.stages, most_s));
+        let Some(forecast) = forecast else { return false };
+        let most_bytes = forecast.hopeful(self.goal.most_bytes());
+        let is_promising =
+            |shares: &Option<Shares>| shares.as_ref().map_or(f64::INFINITY, |shares| shares.step_s) <= most_s;
         if let Some(freedom) = wished {
-            // A count for each slot can do all that one count can, so this also rules out the hope.
-            let shares = forecast.fastest(Redo::PerSlot, capacity * margin);
-            match shares {
-                Some(ref shares) if shares.step_s <= most_s * margin => {}
-                _ if self.balancing.takes_any() => {}
-                _ => return shares.is_some(),
+            // A count for each slot can do all that one count can, so this may rule out the hope too.
+            let shares = forecast.fastest(Redo::PerSlot, most_bytes);
+            if !is_promising(&shares) {
+                return shares.is_some();
             }
-            if let Some(shares) = forecast.fastest(Redo::PerSlot, capacity) {
+            if let Some(shares) = forecast.fastest(Redo::PerSlot, self.goal.most_bytes() as f64) {
                 self.balancing.wish(Hope { degrees, freedom, shares: Some(shares) });
             }
         }
         let Some(freedom) = freedom else { return false };
-        let shares = forecast.fastest(freedom.redo, capacity * margin);
+        let shares = forecast.fastest(freedom.redo, most_bytes);
         let may_fit = shares.is_some();
-        if self.balancing.takes_any()
-            || shares.as_ref().is_some_and(|shares| shares.step_s <= most_s * margin)
-        {
+        if is_promising(&shares) {
             self.balancing.hope(Hope { degrees, freedom, shares });
         }
         may_fit
     }
 
-    fn leanest(
-        &mut self,
-        degrees: Degrees,
-        freedom: Freedom,
-        parts: &Parts,
-        stages: &Stages,
-        usual: &Placement,
-    ) -> bool {
-        let redo = if matches!(freedom.redo, Redo::First(_)) { freedom.redo } else { Redo::ALL };
-        let balancer = Balancer::new(self.job, parts, degrees, Freedom { redo, ..freedom }, usual);
-        let (forecast, most_bytes) = (balancer.forecast(stages), self.goal.most_bytes());
+    /// Offers the layout with the placement that needs least memory. Returns whether it fits so.
+    fn leanest(&mut self, leaf: &Leaf) -> bool {
+        let freedom = self.choices.placing.freedom(self.job, &leaf.degrees, RecomputeCounts::AllOrNone);
+        let Some(freedom) = freedom else { return false };
+        let (balancer, most_bytes) = (leaf.balancer(self.job, freedom), self.goal.most_bytes());
+        let forecast = balancer.forecast(leaf.stages, f64::INFINITY);
         self.work += 1;
-        if !freedom.moves_layers || forecast.leanest().0 > most_bytes as f64 * self.choices.effort.margin() {
+        let Some(forecast) = forecast.filter(|forecast| forecast.leanest().0 <= forecast.hopeful(most_bytes))
+        else {
             return false;
-        }
+        };
         self.work += 50;
         let (peak_bytes, placement) = balancer.leanest(&forecast, &mut Work::new(0, self.cancel));
         if peak_bytes <= most_bytes {
-            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement });
+            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees: leaf.degrees, placement });
         }
         peak_bytes <= most_bytes
     }
