@@ -39,3 +39,7 @@ class StatedRun(Record, frozen=True, kw_only=True):
     """The fields of `Recipe`, as the file sets them or as the framework does when the file is silent."""
     caveats: tuple[str, ...] = ()
     """Settings in the file that change the cost, and that the estimate cannot follow."""
+    shard_groups: int = 1
+    """How many copies there are of what is sharded. It gives `dp_shard` on any number of GPUs."""
+    why_no_model: str = ""
+    """What the file lacks, when `model` is None."""

@@ -1,0 +1,230 @@
+"""The flags that loadmaster reads or writes, with the newest version's defaults, and typed access to their values."""
+
+from collections.abc import Collection, Mapping
+
+from loadmaster.frameworks.megatron.script import marks
+from loadmaster.frameworks.megatron.versions import DIALECTS
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_count, parse_number
+from loadmaster.records.words import parse_choice
+
+ON, OFF, UNSET = "on", "off", ""
+"""A switch is on or off. Any other flag has its value as text."""
+CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+"""The one variable of the environment that Megatron checks against the layout. It is treated as a flag."""
+
+SHAPE = {
+    "--num-layers": UNSET,
+    "--hidden-size": UNSET,
+    "--ffn-hidden-size": UNSET,
+    "--vocab-size": UNSET,
+    "--padded-vocab-size": UNSET,
+    "--make-vocab-size-divisible-by": "128",
+    "--tokenizer-type": UNSET,
+    "--untie-embeddings-and-output-weights": OFF,
+    "--num-attention-heads": UNSET,
+    "--group-query-attention": OFF,
+    "--num-query-groups": "1",
+    "--kv-channels": UNSET,
+    "--qk-layernorm": OFF,
+    "--multi-latent-attention": OFF,
+    "--q-lora-rank": UNSET,
+    "--kv-lora-rank": "32",
+    "--qk-head-dim": "128",
+    "--qk-pos-emb-head-dim": "64",
+    "--v-head-dim": "128",
+    "--window-size": UNSET,
+    "--window-attn-skip-freq": UNSET,
+    "--softmax-type": "vanilla",
+    "--attention-output-gate": OFF,
+    "--normalization": "LayerNorm",
+    "--norm-epsilon": "1e-05",
+    "--swiglu": OFF,
+    "--quick-geglu": OFF,
+    "--squared-relu": OFF,
+    "--activation-func-clamp-value": UNSET,
+    "--disable-bias-linear": OFF,
+    "--add-qkv-bias": OFF,
+    "--attention-dropout": "0.1",
+    "--hidden-dropout": "0.1",
+    "--max-position-embeddings": UNSET,
+    "--position-embedding-type": "learned_absolute",
+    "--use-rotary-position-embeddings": OFF,
+    "--rotary-base": "10000",
+    "--rotary-percent": "1.0",
+    "--use-rope-scaling": OFF,
+    "--rope-scaling-factor": "8.0",
+    "--rotary-seq-len-interpolation-factor": UNSET,
+    "--rope-type": UNSET,
+    "--rotary-scaling-factor": "1.0",
+    "--original-max-position-embeddings": "4096",
+    "--yarn-original-max-position-embeddings": "4096",
+    "--yarn-beta-fast": "32.0",
+    "--yarn-beta-slow": "1.0",
+    "--no-yarn-correction-range-round-to-int": OFF,
+    "--mscale": "1.0",
+    "--mscale-all-dim": "0.0",
+    "--num-experts": UNSET,
+    "--moe-layer-freq": "1",
+    "--moe-ffn-hidden-size": UNSET,
+    "--moe-shared-expert-intermediate-size": UNSET,
+    "--moe-shared-expert-gate": OFF,
+    "--moe-router-topk": "2",
+    "--moe-router-score-function": "softmax",
+    "--moe-router-pre-softmax": OFF,
+    "--moe-router-topk-scaling-factor": UNSET,
+    "--moe-router-num-groups": UNSET,
+    "--moe-router-group-topk": UNSET,
+    "--moe-router-enable-expert-bias": OFF,
+    "--mtp-num-layers": UNSET,
+}
+"""What the model is."""
+
+RUN = {
+    "--seq-length": UNSET,
+    "--global-batch-size": UNSET,
+    "--micro-batch-size": UNSET,
+    "--tensor-model-parallel-size": "1",
+    "--sequence-parallel": OFF,
+    "--context-parallel-size": "1",
+    "--expert-model-parallel-size": "1",
+    "--expert-tensor-parallel-size": UNSET,
+    "--pipeline-model-parallel-size": "1",
+    "--pipeline-model-parallel-layout": UNSET,
+    "--num-layers-per-virtual-pipeline-stage": UNSET,
+    "--num-virtual-stages-per-pipeline-rank": UNSET,
+    "--decoder-first-pipeline-num-layers": UNSET,
+    "--decoder-last-pipeline-num-layers": UNSET,
+    "--account-for-embedding-in-pipeline-split": OFF,
+    "--account-for-loss-in-pipeline-split": OFF,
+    "--microbatch-group-size-per-virtual-pipeline-stage": UNSET,
+    "--recompute-activations": OFF,
+    "--recompute-granularity": UNSET,
+    "--recompute-method": UNSET,
+    "--recompute-num-layers": UNSET,
+    "--recompute-modules": UNSET,
+    "--moe-layer-recompute": OFF,
+    "--distribute-saved-activations": OFF,
+    "--use-distributed-optimizer": OFF,
+    "--num-distributed-optimizer-instances": "1",
+    "--use-megatron-fsdp": OFF,
+    "--data-parallel-sharding-strategy": "optim_grads_params",
+    "--use-torch-fsdp2": OFF,
+    "--torch-fsdp2-no-reshard-after-forward": OFF,
+    "--ckpt-format": "torch_dist",
+    "--bf16": OFF,
+    "--fp16": OFF,
+    "--fp8-format": UNSET,
+    "--fp8-recipe": "delayed",
+    "--fp8-param-gather": OFF,
+    "--accumulate-allreduce-grads-in-fp32": OFF,
+    "--grad-reduce-in-bf16": OFF,
+    "--megatron-fsdp-main-grads-dtype": "auto",
+    "--transformer-impl": "transformer_engine",
+    "--use-legacy-models": OFF,
+    "--use-flash-attn": OFF,
+    "--attention-backend": "auto",
+    "--flash-attention-version": UNSET,
+    "--no-masked-softmax-fusion": OFF,
+    "--no-rope-fusion": OFF,
+    "--no-bias-swiglu-fusion": OFF,
+    "--cross-entropy-loss-fusion": OFF,
+    "--moe-token-dispatcher-type": "alltoall",
+    "--moe-flex-dispatcher-backend": "deepep",
+    "--moe-enable-deepep": OFF,
+    "--moe-grouped-gemm": ON,
+    "--no-moe-grouped-gemm": OFF,
+    "--moe-permute-fusion": OFF,
+    "--overlap-grad-reduce": OFF,
+    "--overlap-param-gather": OFF,
+    "--tp-comm-overlap": OFF,
+    "--cp-comm-type": "p2p",
+    "--no-overlap-p2p-communication": OFF,
+    "--overlap-moe-expert-parallel-comm": OFF,
+    CONNECTIONS: UNSET,
+}
+"""How it is run: what a better plan may change."""
+
+NOT_PRICED = {
+    "--optimizer": "adam",
+    "--use-precision-aware-optimizer": OFF,
+    "--optimizer-cpu-offload": OFF,
+    "--cpu-offloading-num-layers": "0",
+    "--fine-grained-activation-offloading": OFF,
+    "--cuda-graph-impl": "none",
+    "--enable-cuda-graph": OFF,
+    "--external-cuda-graph": OFF,
+    "--fp4-format": UNSET,
+    "--use-tp-pp-dp-mapping": OFF,
+    "--moe-expert-capacity-factor": UNSET,
+    "--moe-shared-expert-overlap": OFF,
+    "--defer-embedding-wgrad-compute": OFF,
+    "--tensor-parallel-num-weight-shards": UNSET,
+    "--rampup-batch-size": UNSET,
+    "--reset-attention-mask": OFF,
+    "--spec": UNSET,
+}
+"""Any other value changes the cost in a way that the estimate cannot follow."""
+
+OTHER_MODELS = {
+    "--hybrid-layer-pattern": "a hybrid of layer types",
+    "--hybrid-override-pattern": "a hybrid of layer types",
+    "--experimental-attention-variant": "linear or sparse attention",
+    "--heterogeneous-layers-config-path": "layers of different shapes",
+    "--moe-latent-size": "experts in a latent space",
+    "--decoder-num-layers": "an encoder and a decoder",
+}
+
+DEFAULTS = SHAPE | RUN | NOT_PRICED | dict.fromkeys(OTHER_MODELS, UNSET)
+LISTS = frozenset({"--recompute-modules", "--cp-comm-type", "--rampup-batch-size", "--spec"})
+"""The flags that take several words."""
+
+_LARGEST = 2**32
+
+
+def is_switch(flag: str) -> bool:
+    """Whether a known flag takes no value."""
+    return DEFAULTS[flag] in (ON, OFF)
+
+
+class Flags:
+    """The flags of one run. A value that is unresolved or wrong is an error only when it is asked for."""
+
+    def __init__(self, given: Mapping[str, str], version: str) -> None:
+        self._given = given
+        self._defaults = DEFAULTS | dict(DIALECTS[version].defaults)
+        self.assumed: set[str] = set()
+        """The variables whose defaults went into the values that were asked for."""
+
+    def text(self, flag: str) -> str:
+        """The value, or its default."""
+        value = self._given.get(flag, self._defaults[flag])
+        if names := marks.unknowns(value):
+            raise InputError(
+                f"{flag} depends on {' and '.join(names)}, which the file does not resolve: "
+                "write the value into the file, or give the run's log"
+            )
+        self.assumed.update(marks.defaults(value))
+        return marks.plain(value)
+
+    def on(self, flag: str) -> bool:
+        """Whether a switch is on, or another flag has a value."""
+        return self.text(flag) not in (OFF, UNSET)
+
+    def count(self, flag: str, *, least: int = 1, most: int = _LARGEST) -> int:
+        """A whole number that must be there."""
+        if not self.on(flag):
+            raise InputError(f"{flag} is missing")
+        return parse_count(self.text(flag), flag, least=least, most=most)
+
+    def optional(self, flag: str, *, least: int = 1, most: int = _LARGEST) -> int | None:
+        """A whole number, if there is one."""
+        return self.count(flag, least=least, most=most) if self.on(flag) else None
+
+    def number(self, flag: str) -> float | None:
+        """A real number, if there is one."""
+        return parse_number(self.text(flag), flag, least=0, most=1e15) if self.on(flag) else None
+
+    def choice(self, flag: str, choices: Collection[str]) -> str:
+        """One of `choices`, or `UNSET`."""
+        return parse_choice(self.text(flag), flag, choices) if self.on(flag) else UNSET

@@ -1,0 +1,203 @@
+"""The model that Megatron's GPT builds from a set of flags."""
+
+from typing import Any
+
+from loadmaster.frameworks.megatron.flags import Flags
+from loadmaster.frameworks.megatron.layer_lists import read_list
+from loadmaster.inputs.model import Model
+from loadmaster.inputs.model.design import Design, Rotary, Router
+from loadmaster.inputs.model.fields import Fields
+from loadmaster.inputs.model.layers import read_layers
+from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_HIDDEN, MAX_LAYERS, MAX_MTP_LAYERS, MAX_WIDTH
+from loadmaster.inputs.model.patterns import periodic_windows
+from loadmaster.inputs.model.traits import Traits
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_count
+
+FAMILY = "megatron"
+ACTIVATIONS = {"--swiglu": "silu", "--quick-geglu": "quick_gelu", "--squared-relu": "relu2"}
+"""Without any of these, it is GELU."""
+LLAMA3_POSITIONS = 8192
+"""The length from which `--use-rope-scaling` stretches."""
+
+_SIZES = ("--num-layers", "--hidden-size", "--num-attention-heads")
+_POSITIONS = ("learned_absolute", "rope", "yarn", "mrope", "relative", "none")
+_USUAL_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
+
+
+def missing_shape(flags: Flags) -> str:
+    """What the flags lack to give a model; empty if nothing."""
+    if missing := [flag for flag in _SIZES if not flags.on(flag)]:
+        return f"it has no {' and no '.join(missing)}"
+    if flags.on("--vocab-size") or flags.on("--padded-vocab-size") or _usual_vocabulary(flags):
+        return ""
+    return "it has no --vocab-size, and the tokenizer is not opened"
+
+
+def positions(flags: Flags) -> str:
+    """The kind of position embedding."""
+    return (
+        "rope"
+        if flags.on("--use-rotary-position-embeddings")
+        else flags.choice("--position-embedding-type", _POSITIONS)
+    )
+
+
+def read_model(flags: Flags, name: str, caveats: list[str]) -> Model:
+    """The layers are counted by the code that counts those of a Hugging Face config."""
+    hidden, design = flags.count("--hidden-size", most=MAX_HIDDEN), _design(flags)
+    config, is_latent = _config(flags, hidden, design), flags.on("--multi-latent-attention")
+    vectors, has_qk_norm = 1 if design.norm == "rms" else 2, flags.on("--qk-layernorm")
+    # Under latent attention, --qk-layernorm is what norms the latents, which a config's layers always do.
+    ranks = config["q_lora_rank"] + config["kv_lora_rank"] if is_latent else 0
+    traits = Traits(
+        gated=design.activation in ("silu", "quick_gelu"),
+        mlp_bias=design.mlp_bias,
+        latent=is_latent,
+        qkv_bias=design.qkv_bias,
+        output_bias=design.output_bias,
+        output_gate=flags.on("--attention-output-gate"),
+        sinks=design.sinks,
+        windows=periodic_windows,
+        norm_vectors=vectors,
+        qk_norm=has_qk_norm,
+        qk_norm_vectors=vectors,
+        experts=design.router is not None,
+        expert_bias=design.mlp_bias,
+        router_bias=design.mlp_bias,
+        shared_expert_gate=design.router is not None and design.router.shared_gate,
+        extra_vectors=ranks * (has_qk_norm * vectors - 1),
+    )
+    layer_kinds, layer_order = read_layers(Fields(config), traits)
+    return Model(
+        name=name,
+        family=FAMILY,
+        hidden=hidden,
+        vocab=_vocabulary(flags, caveats),
+        tied=not flags.on("--untie-embeddings-and-output-weights"),
+        layer_kinds=layer_kinds,
+        layer_order=layer_order,
+        learned_positions=flags.count("--max-position-embeddings") if positions(flags) == "learned_absolute" else 0,
+        dropout=bool(design.attention_dropout or design.hidden_dropout),
+        other_parameters=vectors * hidden,
+        mtp_layers=flags.optional("--mtp-num-layers", least=0, most=MAX_MTP_LAYERS) or 0,
+        design=design,
+    )
+
+
+def _usual_vocabulary(flags: Flags) -> int | None:
+    return _USUAL_VOCABULARIES.get(flags.text("--tokenizer-type"))
+
+
+def _vocabulary(flags: Flags, caveats: list[str]) -> int:
+    vocab, padded = (flags.optional(flag, most=MAX_WIDTH) for flag in ("--vocab-size", "--padded-vocab-size"))
+    multiple = flags.count("--make-vocab-size-divisible-by") * flags.count("--tensor-model-parallel-size")
+    if padded and not (vocab and 0 <= padded - vocab < multiple):
+        return padded
+    if vocab is None:
+        vocab = _usual_vocabulary(flags) or flags.count("--vocab-size")
+        caveats.append(
+            f"there is no --vocab-size, so the {flags.text('--tokenizer-type')} is taken to have {vocab:,} tokens"
+        )
+    return vocab
+
+
+def _config(flags: Flags, hidden: int, design: Design) -> dict[str, Any]:
+    def size(flag: str) -> int | None:
+        return flags.optional(flag, most=MAX_WIDTH)
+
+    layers, heads = flags.count("--num-layers", most=MAX_LAYERS), flags.count("--num-attention-heads", most=hidden)
+    groups = flags.count("--num-query-groups") if flags.on("--group-query-attention") else heads
+    if heads % groups:
+        raise InputError(f"--num-query-groups is {groups}, which does not divide the {heads} attention heads")
+    width = size("--ffn-hidden-size") or (8 * hidden // 3 // 64 * 64 if flags.on("--swiglu") else 4 * hidden)
+    config: dict[str, Any] = {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": groups,
+        "head_dim": size("--kv-channels"),
+    }
+    if flags.on("--multi-latent-attention"):
+        config |= {
+            "q_lora_rank": size("--q-lora-rank") or 0,
+            "kv_lora_rank": size("--kv-lora-rank"),
+            "qk_nope_head_dim": size("--qk-head-dim"),
+            "qk_rope_head_dim": size("--qk-pos-emb-head-dim"),
+            "v_head_dim": size("--v-head-dim"),
+        }
+    behind = flags.text("--window-size").strip("()").partition(",")[0]
+    if behind not in ("", "-1"):
+        # Megatron counts the tokens behind a token; a config counts the token too.
+        config["sliding_window"] = parse_count(behind, "--window-size", least=0, most=2**31) + 1
+        config |= _pattern(flags, "--window-attn-skip-freq", layers, "sliding_window_pattern", "hybrid_layer_pattern")
+    if design.router:
+        experts = flags.count("--num-experts", most=MAX_EXPERTS)
+        config |= _pattern(flags, "--moe-layer-freq", layers, "moe_layer_freq", "moe_layer_freq") | {
+            "num_experts": experts,
+            "num_experts_per_tok": flags.count("--moe-router-topk", most=experts),
+            "moe_intermediate_size": size("--moe-ffn-hidden-size") or width,
+            "shared_expert_intermediate_size": size("--moe-shared-expert-intermediate-size") or 0,
+        }
+    return config
+
+
+def _pattern(flags: Flags, flag: str, layers: int, as_period: str, as_list: str) -> dict[str, Any]:
+    if "[" in (text := flags.text(flag)):
+        return {as_list: list(map(int, read_list(text, flag, layers)))}
+    return {as_period: flags.optional(flag, most=MAX_WIDTH)}
+
+
+def _design(flags: Flags) -> Design:
+    has_biases = not flags.on("--disable-bias-linear")
+    return Design(
+        norm="rms" if flags.choice("--normalization", ("LayerNorm", "RMSNorm")) == "RMSNorm" else "layer",
+        norm_eps=flags.number("--norm-epsilon"),
+        activation=next((name for flag, name in ACTIVATIONS.items() if flags.on(flag)), "gelu"),
+        activation_limit=flags.number("--activation-func-clamp-value"),
+        qkv_bias=(has_biases or flags.on("--add-qkv-bias")) and not flags.on("--multi-latent-attention"),
+        output_bias=has_biases,
+        mlp_bias=has_biases,
+        sinks=flags.text("--softmax-type") == "learnable",
+        attention_dropout=flags.number("--attention-dropout") or 0.0,
+        hidden_dropout=flags.number("--hidden-dropout") or 0.0,
+        max_positions=flags.optional("--max-position-embeddings"),
+        rotary=_rotary(flags) if positions(flags) in ("rope", "yarn", "mrope") else None,
+        router=_router(flags) if flags.optional("--num-experts", least=0) else None,
+    )
+
+
+def _rotary(flags: Flags) -> Rotary:
+    is_latent, stretch = flags.on("--multi-latent-attention"), dict[str, Any]()
+    if flags.text("--rope-type") != "rope" if is_latent else positions(flags) == "yarn":
+        stretch = {
+            "scaling": "yarn",
+            "factor": flags.number("--rotary-scaling-factor"),
+            "original_positions": flags.count(f"--{'' if is_latent else 'yarn-'}original-max-position-embeddings"),
+            "beta_fast": flags.number("--yarn-beta-fast"),
+            "beta_slow": flags.number("--yarn-beta-slow"),
+            "mscale": flags.number("--mscale"),
+            "mscale_all_dim": flags.number("--mscale-all-dim"),
+            "truncate": not flags.on("--no-yarn-correction-range-round-to-int"),
+        }
+    elif flags.on("--use-rope-scaling"):
+        factor = flags.number("--rope-scaling-factor")
+        stretch = {"scaling": "llama3", "factor": factor, "original_positions": LLAMA3_POSITIONS}
+    elif factor := flags.number("--rotary-seq-len-interpolation-factor"):
+        stretch = {"scaling": "linear", "factor": factor}
+    return Rotary(base=flags.number("--rotary-base"), share=flags.number("--rotary-percent") or 1.0, **stretch)
+
+
+def _router(flags: Flags) -> Router:
+    score = flags.choice("--moe-router-score-function", ("softmax", "sigmoid", "sqrtsoftplus"))
+    groups = flags.optional("--moe-router-num-groups") or 1
+    return Router(
+        score=score,
+        normalised=score != "softmax" or not flags.on("--moe-router-pre-softmax"),
+        scale=flags.number("--moe-router-topk-scaling-factor") or 1.0,
+        groups=groups,
+        top_groups=flags.optional("--moe-router-group-topk") or groups,
+        balancing_bias=flags.on("--moe-router-enable-expert-bias"),
+        shared_gate=flags.on("--moe-shared-expert-gate"),
+    )

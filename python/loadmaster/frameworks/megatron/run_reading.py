@@ -1,0 +1,181 @@
+"""The layout and the habits that a set of flags gives."""
+
+from typing import Any, NamedTuple
+
+from loadmaster.frameworks.megatron.flags import NOT_PRICED, ON, Flags
+from loadmaster.frameworks.megatron.pipeline import read_counts
+from loadmaster.frameworks.megatron.recompute import selective_modules
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
+from loadmaster.records.layout import Layout, SlotCounts
+
+_ZERO = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+
+
+class Outline(NamedTuple):
+    """The little that the meaning of the other flags owes to the model."""
+
+    layers: int
+    mtp_layers: int
+    has_experts: bool
+    is_latent: bool
+
+
+class Run(NamedTuple):
+    """All but `dp` and `dp_shard`, which depend on the number of GPUs."""
+
+    layout: Layout
+    shard_groups: int
+    habits: dict[str, Any]
+    caveats: list[str]
+
+
+def read_run(flags: Flags, model: Outline | None) -> Run:
+    """Without a model, the layers are not placed."""
+    caveats: list[str] = []
+    has_experts = model is not None and model.has_experts
+    tp, cp = (flags.count(f"--{kind}-parallel-size", most=limits.RANKS) for kind in ("tensor-model", "context"))
+    pp = flags.count("--pipeline-model-parallel-size", most=limits.LAYOUT["pp"])
+    counts = model and read_counts(flags, pp, model.layers, model.mtp_layers, caveats)
+    vpp, zero, attention = counts and len(counts), _zero(flags), _attention(flags)
+    layout = Layout(
+        tp=tp,
+        cp=cp,
+        pp=pp,
+        vpp=vpp or None,
+        ep=flags.count("--expert-model-parallel-size", most=limits.RANKS),
+        expert_tp=flags.optional("--expert-tensor-parallel-size", most=limits.RANKS) or tp if has_experts else 1,
+        micro_batch=flags.count("--micro-batch-size", most=limits.GLOBAL_BATCH),
+        zero=zero,
+        sequence_parallel=tp > 1 and flags.on("--sequence-parallel"),
+        schedule=None if not vpp else "1f1b" if vpp == 1 else "interleaved",
+        layer_counts=counts,
+        **(_recompute(flags, model, counts, attention, caveats) if model and counts else {}),
+    )
+    if layout.vpp != 1 and flags.optional("--microbatch-group-size-per-virtual-pipeline-stage") not in (None, pp):
+        caveats.append("micro-batches are priced in rounds of one for each stage, not in the groups that it sets")
+    habits = {
+        **_numbers(flags),
+        "attention": attention,
+        "loss": "fused" if flags.on("--cross-entropy-loss-fusion") else "plain",
+        "dispatcher": _dispatcher(flags, layout, caveats) if has_experts else "alltoall",
+        "fused_pointwise": _fuses(flags),
+        "cast_on_gather": flags.on("--use-torch-fsdp2"),
+        **_overlaps(flags, layout, caveats),
+    }
+    return Run(layout, flags.count("--num-distributed-optimizer-instances") if zero else 1, habits, caveats)
+
+
+def not_priced(flags: Flags) -> list[str]:
+    """The flags that change the cost in ways that the estimate has no term for."""
+    found = []
+    for flag, usual in NOT_PRICED.items():
+        try:
+            value = flags.text(flag)
+        except InputError:
+            value = ON
+        if value != usual:
+            found.append(flag if value == ON else f"{flag} {value}")
+    return found
+
+
+def _zero(flags: Flags) -> int:
+    if flags.on("--use-megatron-fsdp"):
+        return _ZERO[flags.choice("--data-parallel-sharding-strategy", _ZERO)]
+    if flags.on("--use-torch-fsdp2"):
+        return 2 if flags.on("--torch-fsdp2-no-reshard-after-forward") else 3
+    return int(flags.on("--use-distributed-optimizer"))
+
+
+def _recompute(flags: Flags, model: Outline, counts: SlotCounts, attention: str, caveats: list[str]) -> dict[str, Any]:
+    kind = flags.choice("--recompute-granularity", ("full", "selective"))
+    if flags.on("--recompute-activations") or flags.on("--moe-layer-recompute"):
+        kind = "selective"
+    first = 0
+    if kind == "full":
+        method = flags.choice("--recompute-method", ("uniform", "block"))
+        if not method:
+            raise InputError("--recompute-granularity full needs --recompute-method uniform or block")
+        size = flags.count("--recompute-num-layers", least=0)
+        first = size if method == "block" else model.layers
+        if method == "uniform" and size > 1:
+            caveats.append(f"layers are recomputed in groups of {size}, but their memory is priced one by one")
+        if flags.on("--distribute-saved-activations"):
+            caveats.append("the memory that --distribute-saved-activations saves is not priced")
+        kind = kind if first else ""
+    elif kind == "selective":
+        modules = {*(flags.text("--recompute-modules") or "core_attn").split()}
+        modules |= {"moe"} if flags.on("--moe-layer-recompute") else set()
+        priced = selective_modules(attention, has_experts=model.has_experts, is_latent=model.is_latent)
+        if modules != set(priced):
+            kind = "" if modules == {"core_attn"} else kind
+            stand_in = f"that of {' '.join(priced)}" if kind else "none"
+            caveats.append(f"the recomputation of {' '.join(sorted(modules))} is priced as {stand_in}")
+    redone = tuple(tuple(min(first, count) for count in row) for row in counts)
+    return {"recompute": kind or "none", "recompute_counts": redone}
+
+
+def _numbers(flags: Flags) -> dict[str, str]:
+    if flags.on("--bf16") and flags.on("--fp16"):
+        raise InputError("--bf16 and --fp16 cannot be used together")
+    working = "bf16" if flags.on("--bf16") else "fp16" if flags.on("--fp16") else "fp32"
+    if working == "bf16":
+        in_fp32 = not flags.on("--grad-reduce-in-bf16")
+    else:
+        in_fp32 = flags.on("--accumulate-allreduce-grads-in-fp32")
+    if flags.on("--use-megatron-fsdp") and (own := flags.text("--megatron-fsdp-main-grads-dtype")) != "auto":
+        in_fp32 = own == "fp32"
+    return {
+        "precision": "fp8" if flags.on("--fp8-format") else working,
+        "grad_precision": "fp32" if in_fp32 else working,
+    }
+
+
+def _attention(flags: Flags) -> str:
+    """`flash3` is the GPU's best kernel, and becomes `flash2` on one that is too old for it."""
+    backend = flags.choice("--attention-backend", ("auto", "fused", "flash", "unfused", "local"))
+    if flags.on("--use-legacy-models") and flags.on("--use-flash-attn"):
+        return "flash2"
+    is_local = flags.text("--transformer-impl") == "local"
+    if is_local or backend in ("unfused", "local") or not (flags.on("--bf16") or flags.on("--fp16")):
+        return "plain" if flags.on("--no-masked-softmax-fusion") else "fused-softmax"
+    if backend == "flash" and flags.text("--flash-attention-version") in ("", "2"):
+        return "flash2"
+    return "flash3"
+
+
+def _fuses(flags: Flags) -> bool:
+    # Latent attention has no fused kernel for plain rotary positions, which are a small part of its work.
+    may_fuse_rope = not (flags.on("--multi-latent-attention") and flags.text("--rope-type") == "rope")
+    return not (flags.on("--no-bias-swiglu-fusion") or (may_fuse_rope and flags.on("--no-rope-fusion")))
+
+
+def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
+    kind = flags.choice("--moe-token-dispatcher-type", ("allgather", "alltoall", "flex"))
+    if kind == "allgather" and (layout.ep, layout.expert_tp) != (1, 1):
+        caveats.append("the allgather dispatcher is priced as alltoall")
+    if kind == "flex" and (backend := flags.text("--moe-flex-dispatcher-backend")) != "deepep":
+        caveats.append(f"the {backend} dispatcher is priced as deepep")
+    if flags.on("--no-moe-grouped-gemm") or not flags.on("--moe-grouped-gemm"):
+        caveats.append("the experts are priced with --moe-grouped-gemm, which it lacks")
+    if not flags.on("--moe-permute-fusion"):
+        caveats.append("the experts are priced with --moe-permute-fusion, which it lacks")
+    return "deepep" if kind == "flex" else "alltoall"
+
+
+def _overlaps(flags: Flags, layout: Layout, caveats: list[str]) -> dict[str, bool]:
+    """Where the layout has no such traffic, the habit is that of the data-parallel traffic."""
+    fsdp = (layout.zero or 0) >= 2
+    dp = fsdp or flags.on("--overlap-grad-reduce")
+    if dp and layout.zero == 1 and not flags.on("--overlap-param-gather"):
+        caveats.append("the gathering of weights is priced with --overlap-param-gather, which it lacks")
+    rings = set(flags.text("--cp-comm-type").split())
+    if layout.cp != 1 and rings - {"p2p", "all_gather"}:
+        caveats.append(f"--cp-comm-type {flags.text('--cp-comm-type')} is priced as a ring that is not overlapped")
+    return {
+        "overlap_dp": dp,
+        "overlap_tp": flags.on("--tp-comm-overlap") if layout.sequence_parallel else dp,
+        "overlap_cp": rings == {"p2p"} if layout.cp != 1 else dp,
+        "overlap_ep": flags.on("--overlap-moe-expert-parallel-comm"),
+        "overlap_pp": not flags.on("--no-overlap-p2p-communication") if layout.vpp != 1 else dp,
+    }

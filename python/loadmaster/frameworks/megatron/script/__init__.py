@@ -1,0 +1,1 @@
+"""Finds the words of the commands in a shell script, without running any of them."""

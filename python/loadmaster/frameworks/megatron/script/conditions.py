@@ -1,0 +1,68 @@
+"""The outcome of a script's tests, where its own text decides them."""
+
+import operator
+import re
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from loadmaster.frameworks.megatron.script import marks
+
+_ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+
+
+class Outcome(NamedTuple):
+    """Whether a command succeeds."""
+
+    holds: bool | None
+    """None when only running the script would tell."""
+    marks: str = ""
+    """What the outcome rests on."""
+
+
+def matches(text: str, patterns: list[str]) -> Outcome:
+    """Whether `text` matches any of the patterns, as in a `case`."""
+    found = marks.of(text + "".join(patterns))
+    if "*" in patterns:
+        return Outcome(True)
+    if marks.unknowns(found):
+        return Outcome(None, found)
+    return Outcome(any(fnmatchcase(marks.plain(text), marks.plain(pattern)) for pattern in patterns), found)
+
+
+def test(words: list[str]) -> Outcome:
+    """The outcome of `[ WORDS ]`."""
+    for joints, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
+        at = next((index for index, word in enumerate(words) if word in joints), None)
+        if at is not None and "(" not in words:
+            sides = test(words[:at]), test(words[at + 1 :])
+            outcomes = {side.holds for side in sides}
+            holds = decisive if decisive in outcomes else None if None in outcomes else not decisive
+            return Outcome(holds, marks.of(sides[0].marks + sides[1].marks))
+    if words[:1] == ["!"]:
+        return negated(test(words[1:]))
+    if len(words) == 1 or (len(words) == 2 and words[0] in ("-n", "-z")):
+        filled = _is_filled(words[-1])
+        return negated(filled) if words[0] == "-z" else filled
+    found = marks.of("".join(words))
+    if len(words) == 3 and not marks.unknowns(found):
+        left, relation, right = map(marks.plain, words)
+        if relation in ("=", "==", "!="):
+            return Outcome(fnmatchcase(left, right) == (relation != "!="), found)
+        if relation in _ORDERS and all(re.fullmatch(r"-?[0-9]{1,18}", side) for side in (left, right)):
+            return Outcome(_ORDERS[relation](int(left), int(right)), found)
+    return Outcome(None, found if marks.unknowns(found) else marks.unknown(f"[ {' '.join(words)} ]"))
+
+
+def negated(outcome: Outcome) -> Outcome:
+    """The opposite, if there is one."""
+    return outcome if outcome.holds is None else Outcome(not outcome.holds, outcome.marks)
+
+
+def _is_filled(word: str) -> Outcome:
+    """Testing whether a variable is empty is the long way to give it a default, and is read as one."""
+    names = marks.unknowns(word)
+    if not names or marks.plain(word):
+        return Outcome(None if names else bool(marks.plain(word)), marks.of(word))
+    if all(re.fullmatch(r"\$\w+", name) for name in names):
+        return Outcome(False, "".join(map(marks.default, names)))
+    return Outcome(None, marks.of(word))

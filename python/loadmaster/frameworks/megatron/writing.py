@@ -1,0 +1,220 @@
+"""A launch as a script that runs Megatron-LM."""
+
+from loadmaster.frameworks import shell
+from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.megatron.flags import CONNECTIONS, LISTS, ON
+from loadmaster.frameworks.megatron.model_writing import Wanted, as_text, model_flags
+from loadmaster.frameworks.megatron.pipeline import LAYOUT, layout_text
+from loadmaster.frameworks.megatron.recompute import selective_modules
+from loadmaster.frameworks.megatron.versions import DIALECTS
+from loadmaster.records.errors import InputError
+
+MODEL_SCRIPT = "MODEL_SCRIPT"
+"""The variable that names the user's training script, for a model that the flags do not give whole."""
+
+_WIDTH = 110
+_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+
+
+def write(launch: Launch) -> str:
+    """Raises InputError for what Megatron cannot run, and warns of whatever it will run otherwise than priced."""
+    model = model_flags(launch)
+    departures = list(model.departures)
+    entry = "pretrain_gpt.py"
+    if model.left_out:
+        entry = shell.required(MODEL_SCRIPT, "a training script that builds the whole model")
+        departures.append(
+            f"the flags give {launch.model.name} without {' and '.join(model.left_out)}, so set {MODEL_SCRIPT} to a "
+            "script like pretrain_gpt.py that builds the rest"
+        )
+    wanted = [
+        _batch(launch),
+        _parallelism(launch),
+        _recompute(launch),
+        _sharding(launch),
+        _numbers(launch, departures),
+        _kernels(launch, departures),
+        _dispatch(launch),
+        _overlap(launch, departures),
+    ]
+    lacks = DIALECTS[launch.framework.version].lacks
+    groups = model.lines + [
+        {flag: text for flag, text in as_text(line).items() if flag not in lacks} for line in wanted
+    ]
+    *launcher, last = shell.torchrun(launch)
+    lines = [*launcher, f"{last} {entry}", *(line for group in groups for line in _lines(group)), '"$@"']
+    return shell.script(
+        launch, _usage(launch), shell.caveats(launch, departures), _environment(launch), shell.command(lines)
+    )
+
+
+def _usage(launch: Launch) -> str:
+    yours = ["the data (--data-path)", "the tokenizer (--tokenizer-type)", "the learning rate (--lr)"]
+    if launch.tokens is None:
+        yours.append("the length (--train-iters)")
+    if _has_experts(launch):
+        yours.append("the load balancing (--moe-aux-loss-coeff)")
+    return (
+        "Run it on every node, in the folder of Megatron-LM, with Transformer Engine installed. Its arguments go on to "
+        f"Megatron: give {', '.join(yours[:-1])} and {yours[-1]}."
+    )
+
+
+def _lines(flags: dict[str, str]) -> list[str]:
+    lines: list[str] = []
+    for flag, value in flags.items():
+        text = shell.quote(flag, *([] if value == ON else value.split() if flag in LISTS else [value]))
+        if lines and len(lines[-1]) + len(text) < _WIDTH:
+            lines[-1] += f" {text}"
+        else:
+            lines.append(text)
+    return lines
+
+
+def _environment(launch: Launch) -> str:
+    layout, lines = launch.layout, []
+    if _uses_fsdp(launch):
+        lines = ["# FSDP needs several connections, and refuses to start with one.", f"unset {CONNECTIONS}"]
+    elif (layout.tp, layout.cp) != (1, 1) and not launch.gpu.architecture.startswith("blackwell"):
+        lines = ["# One connection starts each collective before the product that hides it.", f"export {CONNECTIONS}=1"]
+    if launch.recipe.attention == "plain":
+        lines.append("export NVTE_MASKED_SOFTMAX_FUSION=0")
+    return "\n".join(lines)
+
+
+def _has_experts(launch: Launch) -> bool:
+    return any(layer.experts for layer in launch.model.layers)
+
+
+def _is_latent(launch: Launch) -> bool:
+    return launch.model.layers[0].attention.latent is not None
+
+
+def _uses_fsdp(launch: Launch) -> bool:
+    return launch.layout.zero in _STRATEGIES
+
+
+def _batch(launch: Launch) -> Wanted:
+    return {
+        "--seq-length": launch.seq_len,
+        "--global-batch-size": launch.global_batch,
+        "--micro-batch-size": launch.layout.micro_batch,
+        "--train-iters": launch.tokens and -(-launch.tokens // (launch.seq_len * launch.global_batch)),
+    }
+
+
+def _parallelism(launch: Launch) -> Wanted:
+    layout, has_experts = launch.layout, _has_experts(launch)
+    if layout.expert_tp != 1 and any(layer.experts and layer.experts.bias for layer in launch.model.layers):
+        raise InputError(
+            f"the experts of {launch.model.name} have biases, which Megatron cannot split over "
+            f"expert_tp={layout.expert_tp}: plan with expert_tp=1"
+        )
+    return {
+        "--tensor-model-parallel-size": layout.tp,
+        "--sequence-parallel": layout.sequence_parallel,
+        "--context-parallel-size": layout.cp,
+        "--expert-model-parallel-size": has_experts and layout.ep,
+        "--expert-tensor-parallel-size": has_experts and layout.expert_tp,
+        "--pipeline-model-parallel-size": layout.pp,
+        LAYOUT: layout.pp != 1 and layout_text(layout.layer_counts or (), launch.model.mtp_layers),
+    }
+
+
+def _recompute(launch: Launch) -> Wanted:
+    layout = launch.layout
+    if layout.recompute == "selective":
+        modules = selective_modules(
+            launch.recipe.attention, has_experts=_has_experts(launch), is_latent=_is_latent(launch)
+        )
+        return {"--recompute-granularity": "selective", "--recompute-modules": " ".join(modules)}
+    most = max(map(max, layout.recompute_counts or [[0]]))
+    if layout.recompute == "none" or most == 0:
+        return {}
+    # `uniform` takes groups of layers, and has crashed on a slot that the group's size does not divide.
+    method, count = ("block", most) if layout.recomputes_some else ("uniform", 1)
+    return {"--recompute-granularity": "full", "--recompute-method": method, "--recompute-num-layers": count}
+
+
+def _sharding(launch: Launch) -> Wanted:
+    layout, fsdp = launch.layout, _uses_fsdp(launch)
+    groups = (layout.dp or 1) // (layout.dp_shard or 1)
+    return {
+        "--use-distributed-optimizer": layout.zero != 0,
+        "--num-distributed-optimizer-instances": layout.zero != 0 and groups > 1 and groups,
+        "--use-megatron-fsdp": fsdp,
+        "--data-parallel-sharding-strategy": _STRATEGIES.get(layout.zero or 0),
+        "--ckpt-format": fsdp and "fsdp_dtensor",
+    }
+
+
+def _numbers(launch: Launch, departures: list[str]) -> Wanted:
+    recipe, is_fp8 = launch.recipe, launch.recipe.precision == "fp8"
+    if is_fp8 and launch.layout.zero == 0:
+        departures.append("with zero=0, fp8 weights are held beside their 16-bit copies, at 2 more bytes each")
+    return {
+        "--bf16": recipe.precision in ("bf16", "fp8"),
+        "--fp16": recipe.precision == "fp16",
+        "--fp8-format": is_fp8 and "hybrid",
+        # The default, delayed scaling, cannot recompute norms and activations.
+        "--fp8-recipe": is_fp8 and "tensorwise",
+        "--fp8-param-gather": is_fp8 and launch.layout.zero != 0,
+        "--accumulate-allreduce-grads-in-fp32": recipe.grad_precision == "fp32" and recipe.precision != "fp32",
+        "--grad-reduce-in-bf16": recipe.grad_precision == "bf16",
+        "--megatron-fsdp-main-grads-dtype": _uses_fsdp(launch) and recipe.grad_precision,
+    }
+
+
+def _kernels(launch: Launch, departures: list[str]) -> Wanted:
+    """Norms, rotary positions and the activation are fused unless a flag says otherwise."""
+    recipe, gpu = launch.recipe, launch.gpu
+    if recipe.attention == "flash1":
+        raise InputError("attention is flash1, which Transformer Engine does not have: use flash2 or flash3")
+    if recipe.loss == "chunked":
+        raise InputError("loss is chunked, which Megatron does not have: use fused or plain")
+    if not gpu.has_bf16:
+        departures.append(f"Transformer Engine is not supported on the {gpu}; without it, add --transformer-impl local")
+    # Left to itself, Transformer Engine takes the best kernel that the GPU and the model's attention allow.
+    is_best = recipe.attention == "flash3" or gpu.architecture.startswith(("ampere", "ada"))
+    backend = "unfused" if not recipe.attention.startswith("flash") else "auto" if is_best else "flash"
+    has_biased_experts = any(layer.experts and layer.experts.bias for layer in launch.model.layers)
+    return {
+        "--transformer-impl": "transformer_engine",
+        "--attention-backend": backend,
+        "--flash-attention-version": backend == "flash" and 2,
+        "--no-masked-softmax-fusion": recipe.attention == "plain",
+        "--no-bias-dropout-fusion": has_biased_experts,
+        "--cross-entropy-loss-fusion": recipe.loss == "fused",
+        # Megatron 0.21 refuses Transformer Engine's own kernel before its version 2.19, as unstable.
+        "--cross-entropy-fusion-impl": recipe.loss == "fused" and "native",
+    }
+
+
+def _dispatch(launch: Launch) -> Wanted:
+    if not _has_experts(launch):
+        return {}
+    # DeepEP refuses a group of one rank, which has no traffic to speed up.
+    deepep = launch.recipe.dispatcher == "deepep" and (launch.layout.ep, launch.layout.expert_tp) != (1, 1)
+    return {
+        "--moe-token-dispatcher-type": "flex" if deepep else "alltoall",
+        **(DIALECTS[launch.framework.version].deepep if deepep else {}),
+        "--moe-grouped-gemm": launch.gpu.has_bf16,
+        "--moe-permute-fusion": True,
+        "--moe-router-dtype": "fp32",
+    }
+
+
+def _overlap(launch: Launch, departures: list[str]) -> Wanted:
+    layout, recipe = launch.layout, launch.recipe
+    overlaps_tp = recipe.overlap_tp and bool(layout.sequence_parallel)
+    if overlaps_tp and _is_latent(launch):
+        departures.append("Megatron turns --tp-comm-overlap off for latent attention, so TP traffic is not hidden")
+    if _uses_fsdp(launch) and not recipe.overlap_dp:
+        departures.append("Megatron-FSDP always overlaps its traffic")
+    return {
+        "--overlap-grad-reduce": recipe.overlap_dp,
+        "--overlap-param-gather": recipe.overlap_dp and layout.zero != 0,
+        "--tp-comm-overlap": overlaps_tp,
+        "--cp-comm-type": layout.cp != 1 and ("p2p" if recipe.overlap_cp else "all_gather"),
+        "--no-overlap-p2p-communication": layout.vpp != 1 and not recipe.overlap_pp,
+    }

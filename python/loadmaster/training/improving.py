@@ -1,0 +1,173 @@
+"""Prices the run that a user's own file states, and plans the best alternative."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from loadmaster import _core
+from loadmaster.frameworks import load_framework
+from loadmaster.frameworks.launch import StatedRun
+from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.inputs.reading import file_label
+from loadmaster.records.errors import InputError, LoadmasterWarning, naming
+from loadmaster.records.estimate import TrainingEstimate
+from loadmaster.records.layout import MATRICES, Layout, matrix_text
+from loadmaster.records.recipe import Recipe
+from loadmaster.training.improvement import Change, TrainingImprovement
+from loadmaster.training.job import Job
+from loadmaster.training.planner import USUAL_TOP, PlanOptions, _refuse_unknown, plan_training
+from loadmaster.training.recipes import with_checked_settings
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# A faster run must train the same way. DeepEP is kept too, since the user has it.
+_KEPT = ("precision", "grad_precision", "dispatcher")
+
+
+def improve_training(
+    source: str | os.PathLike[str],
+    cluster: ClusterLike,
+    *,
+    model: ModelLike | None = None,
+    seq_len: int | None = None,
+    global_batch: int | None = None,
+    framework: str | None = None,
+    top: int = USUAL_TOP,
+    **options: "Unpack[PlanOptions]",
+) -> TrainingImprovement:
+    """The run in `source` (a Megatron script, list of flags or log, or a MindFormers YAML) beside the best plan.
+
+    The file is parsed, never run. `cluster` may be only a GPU's name if the file gives their number. `model`,
+    `seq_len`, `global_batch` and the version in `framework` take the place of the file's, for both runs. The options
+    are those of `plan_training`. Pins and settings apply to the plan alone, which keeps the file's precision,
+    gradient format and dispatcher unless they say otherwise.
+
+    Raises InputError if an input is wrong, and InfeasibleError if no layout fits.
+    """
+    # The readers are imported when first needed, which keeps `import loadmaster` quick.
+    from loadmaster.frameworks import reading
+
+    _refuse_unknown(
+        "improve_training", options, [*PlanOptions.__annotations__, "top", "model", "seq_len", "global_batch"]
+    )
+    given = None if model is None else Model.load(model)
+    chosen = None if framework is None else load_framework(framework)
+    file = reading.read(source, model=given, framework=chosen)
+    run, label = file.run, file_label(Path(os.fsdecode(source)))
+    caveats = list(run.caveats)
+    if not (shape := given or run.model):
+        reason = f" ({run.why_no_model})" if run.why_no_model else ""
+        raise InputError(f"{label} does not give the model{reason}: name it too")
+    sizes = {"seq_len": run.seq_len if seq_len is None else seq_len}
+    sizes["global_batch"] = run.global_batch if global_batch is None else global_batch
+    if missing := [name for name, size in sizes.items() if size is None]:
+        raise InputError(f"{label} does not give {' or '.join(missing)}: give {'them' if missing[1:] else 'it'} too")
+
+    kept: dict[str, Any] = {name: run.habits[name] for name in _KEPT if name in run.habits}
+    if options.get("precision") == "fp32":
+        kept.pop("grad_precision", None)
+    wanted: Any = kept | {name: value for name, value in options.items() if value is not None}
+    arguments = (
+        shape,
+        _cluster(cluster, run, label),
+        sizes["seq_len"],
+        sizes["global_batch"],
+        str(chosen or run.framework),
+    )
+    with warnings.catch_warnings():  # The plan gives the same ones.
+        warnings.simplefilter("ignore", LoadmasterWarning)
+        job = Job.read(*arguments, wanted)
+    with naming(label):
+        layout = _on(job.cluster.gpus, run, caveats)
+        current = _estimate(replace(job, recipe=_own_recipe(job, run)), layout)
+    try:
+        tuned = _estimate(job, layout)
+    except InputError:  # Settings that the user chose may not suit today's layout.
+        tuned = current
+    plan = plan_training(
+        job.model,
+        job.cluster,
+        seq_len=job.seq_len,
+        global_batch=job.global_batch,
+        framework=str(job.framework),
+        top=top,
+        **wanted,
+    )
+    try:
+        with warnings.catch_warnings():  # They are for whoever asks for the export.
+            warnings.simplefilter("ignore", LoadmasterWarning)
+            changed = reading.changes(file._replace(run=replace(run, model=shape)), plan.export())
+    except InputError as error:
+        caveats.append(f"the changes are fields of the layout, since the plan cannot be exported: {error}")
+        changed = _layout_changes(current.layout, plan.best.layout)
+    return TrainingImprovement(
+        source=label,
+        current=current,
+        tuned=tuned,
+        plan=plan,
+        changes=tuple(Change(name, old or None, new or None) for name, (old, new) in changed.items()),
+        caveats=tuple(caveats),
+    )
+
+
+def _cluster(cluster: ClusterLike, run: StatedRun, label: str) -> Cluster:
+    try:
+        return Cluster.load(cluster)
+    except InputError as error:
+        try:
+            gpu = Gpu.load(cluster) if isinstance(cluster, str) else None
+        except InputError:
+            gpu = None
+        if gpu is None:
+            raise
+        if run.gpus is None:
+            raise InputError(f"{error}, since {label} does not give it") from None
+        return Cluster((GpuGroup(gpu, run.gpus),))
+
+
+def _on(gpus: int, run: StatedRun, caveats: list[str]) -> Layout:
+    """The file's layout on so many GPUs: data parallelism takes up the difference."""
+    layout = run.layout
+    if run.gpus not in (None, gpus):
+        caveats.append(f"it launches {run.gpus:,} GPUs, and is priced on the cluster's {gpus:,}")
+        layout = replace(layout, dp=None, dp_shard=None)
+    if layout.dp_shard is None and run.shard_groups > 1:
+        dp = gpus // ((layout.tp or 1) * (layout.cp or 1) * (layout.pp or 1))
+        if dp % run.shard_groups:
+            raise InputError(f"its {run.shard_groups} shard groups do not divide dp={dp} on {gpus:,} GPUs")
+        layout = replace(layout, dp_shard=dp // run.shard_groups or None)
+    return layout
+
+
+def _own_recipe(job: Job, run: StatedRun) -> Recipe:
+    """The file's habits, as far as this GPU has them. The imbalance is a fact about the data, so both runs share it."""
+    recipe = replace(job.framework.recipe, **run.habits | {"expert_imbalance": job.recipe.expert_imbalance})
+    stated: dict[str, object] = {"precision": recipe.precision}
+    if not recipe.attention.startswith("flash"):
+        stated["attention"] = recipe.attention
+    return with_checked_settings(recipe, job.gpu, stated)
+
+
+def _estimate(job: Job, layout: Layout) -> TrainingEstimate:
+    # The run exists, so a rule that only keeps a slow layout out of the search must not refuse it.
+    job = replace(job, framework=replace(job.framework, fsdp_with_tensor_needs_blackwell=False))
+    try:
+        figures = _core.estimate_training(*job.for_core(), msgspec.json.encode(layout))
+    except InputError as error:
+        raise InputError(f"its layout on {job.cluster} is not legal: {error}") from None
+    return job.estimate_from(msgspec.json.decode(figures))
+
+
+def _layout_changes(old: Layout, new: Layout) -> dict[str, tuple[str, str]]:
+    texts = [
+        {name: matrix_text(value) if name in MATRICES else str(value) for name, value in asdict(layout).items()}
+        for layout in (old, new)
+    ]
+    return {name: (texts[0][name], value) for name, value in texts[1].items() if texts[0][name] != value}
