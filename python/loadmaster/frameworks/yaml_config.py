@@ -25,14 +25,14 @@ def blank(meaning: str) -> Noted:
 
 
 def document(launch: Launch, notes: Sequence[str], departures: Sequence[str], values: Mapping[str, object]) -> str:
-    """The file, under a heading. Each departure, a way in which the run differs from its estimate, also warns."""
+    """The file, under a heading. Each departure, a way in which the run differs from the plan, also warns."""
     for departure in departures:
-        warn(f"the export differs from the estimate: {departure}")
+        warn(f"the export differs from the plan: {departure}")
     heading = [
         f"{launch.model.name} on {launch.gpus} x {launch.gpu} with {launch.framework}, planned by loadmaster.",
         f"{launch.layout}; {launch.global_batch} rows of {launch.seq_len} tokens a step.",
         *notes,
-        *(f"Differs from the estimate: {departure}." for departure in departures),
+        *(f"Differs from the plan: {departure}." for departure in departures),
     ]
     return "\n".join([*map(shell.comment, heading), *_lines(values, "")]) + "\n"
 

@@ -16,6 +16,7 @@ VERSIONS = (
             least_micro_batches="stages",
             stage_split="empty-ends",
         ),
-        recipe=Recipe(fused_pointwise=True),
+        # Its legacy models cannot fuse the rotary embedding, and the configs that it ships for the others do not.
+        recipe=Recipe(),
     ),
 )

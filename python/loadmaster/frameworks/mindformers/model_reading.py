@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from loadmaster.frameworks.mindformers.section import Section
 from loadmaster.inputs.model import Model, patterns
+from loadmaster.inputs.model.design_fields import read_design
 from loadmaster.inputs.model.fields import Fields
 from loadmaster.inputs.model.layers import read_layers
 from loadmaster.inputs.model.limits import MAX_LAYERS
@@ -11,10 +12,10 @@ from loadmaster.inputs.model.traits import Traits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 
-LAYERS = ("num_hidden_layers", "num_layers")
+_LAYERS = ("num_hidden_layers", "num_layers")
 # Each size under its name in transformers, then under those of mcore and of the legacy models.
 _SIZES = (
-    LAYERS,
+    _LAYERS,
     ("hidden_size",),
     ("vocab_size", "padded_vocab_size"),
     ("intermediate_size", "ffn_hidden_size"),
@@ -53,10 +54,19 @@ def _sized(layers: int, hidden: int, vocab: int, width: int | None, heads: int, 
 
 # A class that sets no dropout of its own gets that of mcore.
 _DENSE = {"num_key_value_heads": 32, "head_dim": 128, "hidden_dropout": 0.1}
-_SPARSE = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_SPARSE: dict[str, Any] = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
 _SPARSE |= {"num_experts_per_tok": 8, "num_shared_experts": 1, "first_k_dense_replace": 3}
 _SPARSE |= {"num_nextn_predict_layers": 1}
+_SPARSE |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
+_SPARSE |= {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
 _QWEN3_MOE = {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "hidden_dropout": 0.1}
+_QWEN3_MOE |= {"norm_topk_prob": False}
 
 _MCORE = {
     "qwen3": _Class(_sized(32, 4096, 151936, 22016, 32, **_DENSE), qk_norm=True),
@@ -103,6 +113,8 @@ def read_model(config: Section, experts: Section, name: str, caveats: list[str],
         sizes["intermediate_size"] = sizes["intermediate_size"] or _llama_width(config, sizes["hidden_size"])
     if config.get("experimental_attention_variant"):
         caveats.append("its sparse attention is priced as full attention")
+    if config.count("layers_group") > 1:
+        caveats.append("layers_group is left out, so the model is priced with more parameters than it has")
     traits = _traits(config, known, sizes, legacy=legacy)
     with naming(config.path.rstrip(".")):
         kinds, order = read_layers(Fields({**sizes, **_patterns(config)}), traits)
@@ -117,6 +129,7 @@ def read_model(config: Section, experts: Section, name: str, caveats: list[str],
             dropout=any(config.number(key, most=1) for key in ("hidden_dropout", *_DROPOUTS)),
             other_parameters=traits.norm_vectors * sizes["hidden_size"],
             mtp_layers=sizes["num_nextn_predict_layers"] or 0,
+            design=read_design(Fields(_design_fields(config)), traits),
         )
 
 
@@ -128,7 +141,7 @@ def _sizes(config: Section, known: _Class) -> dict[str, Any]:
         else:
             sizes[names[0]] = None if any(name in config.values for name in names) else known.defaults.get(names[0])
     for names in _SIZES[:3]:
-        sizes[names[0]] = config.count(*names, unset=sizes[names[0]], most=MAX_LAYERS if names is LAYERS else 2**24)
+        sizes[names[0]] = config.count(*names, unset=sizes[names[0]], most=MAX_LAYERS if names is _LAYERS else 2**24)
     if not config.flag("multi_query_attention", unset=True):
         sizes["num_key_value_heads"] = None
     if not _is_latent(config, sizes):
@@ -162,6 +175,24 @@ def _traits(config: Section, known: _Class, sizes: dict[str, Any], *, legacy: bo
         experts=(sizes["num_experts"] or 0) > 1,
         shared_expert_gate=config.flag("use_shared_expert_gating"),
     )
+
+
+def _design_fields(config: Section) -> dict[str, Any]:
+    """What no estimate reads but an export keeps, under its names in transformers."""
+    stretch, method = config.get("scaling_factor"), str(config.get("extend_method")).casefold()
+    activation = config.get("hidden_act")
+    return {
+        **config.values,
+        "rms_norm_eps": config.get("rms_norm_eps", "layernorm_epsilon"),
+        "rope_theta": config.get("rope_theta", "rotary_base", "theta"),
+        "hidden_act": "silu" if activation in (None, "swiglu", "fusedswiglu") else activation,
+        "scoring_func": config.get("moe_router_score_function"),
+        "topk_method": "noaux_tc" if config.flag("moe_router_enable_expert_bias") else None,
+        "routed_scaling_factor": config.get("moe_router_topk_scaling_factor", "routed_scaling_factor"),
+        "n_group": config.get("moe_router_num_groups", "n_group"),
+        "topk_group": config.get("moe_router_group_topk", "topk_group"),
+        **({"rope_scaling": {**stretch, "type": method}} if isinstance(stretch, dict) and method != "none" else {}),
+    }
 
 
 def _patterns(config: Section) -> dict[str, Any]:

@@ -5,8 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from loadmaster.frameworks.mindformers.design_writing import design_config
 from loadmaster.frameworks.mindformers.model_reading import read_model
 from loadmaster.frameworks.mindformers.section import Section
+from loadmaster.frameworks.yaml_config import blank
 from loadmaster.inputs.model import Model
 from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import Layer
@@ -27,11 +29,17 @@ def model_config(model: Model, seq_len: int) -> dict[str, Any]:
         # Only a family's code says whether it has these biases, so the count of parameters must tell.
         for qkv_bias in (False, True):
             config = _config(model, layers, qkv_bias)
+            config |= design_config(model, class_of(config))
             built = read_model(Section(config), Section({}), model.name, [], legacy="type" in config)
             if (list(built.layers), built.tied, built.parameters) == (layers, model.tied, model.parameters):
                 return config
         lack = "its tied embeddings" if model.tied != built.tied else "the norms, biases or mix of its layers"
     raise InputError(f"MindFormers has no model class for {model.name}, because of {lack}: plan it for transformers")
+
+
+def class_of(config: dict[str, Any]) -> str:
+    """The class that a config names."""
+    return str(config.get("type") or config["model_type"])
 
 
 def _seen(layer: Layer, seq_len: int) -> Layer:
@@ -47,6 +55,8 @@ def _lacks(model: Model) -> Iterator[str]:
         yield "its learned positions"
     if not all(layer.gated for layer in model.layer_kinds):
         yield "its MLP without a gate"
+    if model.design and model.design.activation not in (None, "silu", "swish"):
+        yield f"its {model.design.activation} activation"
     if model.mtp_layers > 1:
         yield f"its {model.mtp_layers} depths of multi-token prediction"
 
@@ -59,7 +69,7 @@ def _config(model: Model, layers: list[Layer], qkv_bias: bool) -> dict[str, Any]
         kind = "deepseek_v3"
     elif attention.qk_norm and uniform:
         kind = "qwen3_moe" if sparse else "qwen3"
-    elif model.tied and uniform and not sparse:
+    elif uniform and not sparse and (model.tied or _is_llama(model, layers)):
         return _legacy_llama(model, layers[0], qkv_bias)
     else:
         kind = "telechat3"
@@ -75,16 +85,26 @@ def _config(model: Model, layers: list[Layer], qkv_bias: bool) -> dict[str, Any]
         "tie_word_embeddings": model.tied,
         **_attention(layers, qkv_bias),
         **_experts(kind, layers),
-        **({"num_nextn_predict_layers": model.mtp_layers} if kind == "deepseek_v3" else {}),
-        **({"mtp_num_layers": model.mtp_layers} if kind == "telechat3" and model.mtp_layers else {}),
+        **_prediction(kind, model.mtp_layers),
         "add_bias_linear": False,
-        "hidden_dropout": 0.0,
-        "attention_dropout": 0.0,
     }
 
 
+def _is_llama(model: Model, layers: list[Layer]) -> bool:
+    attention = layers[0].attention
+    windows = any(layer.attention.window for layer in layers)
+    return attention.heads * attention.head_dim == model.hidden and not windows and not model.dropout
+
+
+def _prediction(kind: str, depth: int) -> dict[str, Any]:
+    weight = {"mtp_loss_scaling_factor": blank("the weight of the multi-token-prediction loss")} if depth else {}
+    if kind == "deepseek_v3":
+        return {"num_nextn_predict_layers": depth, **weight}
+    return {"mtp_num_layers": depth, **weight} if depth else {}
+
+
 def _legacy_llama(model: Model, layer: Layer, qkv_bias: bool) -> dict[str, Any]:
-    """The mcore classes that can tie their embeddings all norm queries and keys."""
+    """MindFormers has no mcore Llama."""
     return {
         "type": "LlamaConfig",
         "num_layers": len(model.layer_order),
@@ -140,9 +160,6 @@ def _experts(kind: str, layers: list[Layer]) -> dict[str, Any]:
         config |= {"moe_shared_expert_intermediate_size": layers[first].mlp_width} if rest else {}
         config |= {"first_k_dense_replace": first if all(pattern[first:]) else 0}
         config |= {} if all(pattern[first:]) else {"moe_layer_freq": pattern}
-    if kind == "deepseek_v3":
-        # Its default of choosing among 4 of 8 groups would refuse other counts, and the estimate has no groups.
-        config |= {"n_group": 0, "topk_group": 0}
-    elif experts.top_k == 1:
+    if experts.top_k == 1:
         config["moe_router_pre_softmax"] = True
     return config

@@ -5,7 +5,8 @@ from typing import Any
 
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
-from loadmaster.frameworks.mindformers.model_writing import model_config
+from loadmaster.frameworks.mindformers.design_writing import design_departures
+from loadmaster.frameworks.mindformers.model_writing import class_of, model_config
 from loadmaster.frameworks.yaml_config import Noted, blank, document
 from loadmaster.records.errors import InputError
 from loadmaster.records.offsets import PipelinePlacement
@@ -55,12 +56,13 @@ def write(launch: Launch) -> str:
     }
     notes = [
         f"Replace each FILL_IN, and start `run_mindformer.py --config FILE` on {launch.gpus} devices with msrun.",
-        "What does not change the cost, such as the rotary base, the norms' epsilon and the router's scores, is left "
-        "at MindFormers' defaults.",
+        "The optimizer's settings, auxiliary losses and checkpoints keep MindFormers' defaults.",
     ]
-    if shape.get("model_type") == "telechat3":
+    if class_of(shape) == "telechat3":
         notes.append("telechat3 is the class that builds a Llama-like model of any shape.")
-    return document(launch, notes, list(_departures(launch, legacy=legacy)), values)
+    return document(
+        launch, notes, [*_departures(launch, legacy=legacy), *design_departures(launch.model, class_of(shape))], values
+    )
 
 
 def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
@@ -91,9 +93,7 @@ def _departures(launch: Launch, *, legacy: bool) -> Iterator[str]:
     if not recipe.settings.overlap and launch.gpus > 1:
         yield "MindSpore's compiler overlaps traffic with computation, which cannot be turned off here"
     if legacy and recipe.fused_pointwise:
-        yield "only the legacy Llama can tie these embeddings, and it does not fuse its rotary embedding or activation"
-    if launch.model.dropout:
-        yield "the model's dropout is off, since its rate is not known here"
+        yield "LlamaConfig does not fuse its rotary embedding or its activation"
 
 
 def _parallelism(launch: Launch) -> dict[str, Any]:
@@ -157,7 +157,6 @@ def _dataset(launch: Launch) -> dict[str, Any]:
                 "seq_length": launch.seq_len,
                 "data_path": Noted(["1", "FILL_IN"], "a weight, and the prefix of a Megatron .bin and .idx"),
                 "split": "1, 0, 0",
-                "seed": 1234,
                 "eod_mask_loss": False,
                 "reset_position_ids": False,
                 "reset_attention_mask": False,

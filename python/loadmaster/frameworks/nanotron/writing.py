@@ -6,6 +6,7 @@ from typing import Any
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.yaml_config import Noted, blank, document
+from loadmaster.inputs.model.design import Design, Rotary
 from loadmaster.records.errors import InputError
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -53,7 +54,6 @@ def write(launch: Launch) -> str:
     notes = [
         f"Replace each FILL_IN, and start `run_train.py --config-file FILE` on {launch.gpus} GPUs with torchrun and "
         "CUDA_DEVICE_MAX_CONNECTIONS=1.",
-        "What does not change the cost, such as the rotary base and the norms' epsilon, keeps nanotron's defaults.",
     ]
     return document(launch, notes, list(_departures(launch)), values)
 
@@ -110,6 +110,9 @@ def _window(launch: Launch, layer: int) -> int | None:
 
 def _model_config(launch: Launch) -> dict[str, Any]:
     model, layer, window = launch.model, launch.model.layers[0], _window(launch, 0)
+    design = model.design or Design()
+    rotary = design.rotary or Rotary()
+    known = {"hidden_act": design.activation, "rms_norm_eps": design.norm_eps, "rope_theta": rotary.base}
     qwen2 = {"is_qwen2_config": True, "attention_bias": bool(_biases(launch)), "sliding_window_size": window}
     return {
         **(qwen2 | {"log_attn_probs": False} if window or _biases(launch) else {"is_llama_config": True}),
@@ -121,6 +124,7 @@ def _model_config(launch: Launch) -> dict[str, Any]:
         "vocab_size": model.vocab,
         "tie_word_embeddings": model.tied,
         "max_position_embeddings": launch.seq_len,
+        **{key: value for key, value in known.items() if value is not None},
         "_attn_implementation": "flash_attention_2",
     }
 
@@ -149,3 +153,9 @@ def _departures(launch: Launch) -> Iterator[str]:
         yield "nanotron always reduces gradients beside the backward pass"
     if launch.model.dropout:
         yield "nanotron has no dropout"
+    if (design := launch.model.design) is None:
+        yield "the model is known only by its shape, so its activation, norms and positions are nanotron's defaults"
+    elif design.rotary and design.rotary.scaling:
+        yield f"nanotron runs without the model's {design.rotary.scaling} scaling of rotary positions"
+    if design and design.rotary and design.rotary.share != 1:
+        yield f"nanotron rotates the whole of each head, and the model only {design.rotary.share:g} of it"
