@@ -57,10 +57,10 @@ model:
       original_max_position_embeddings: 8192
       low_freq_factor: 1.0
       high_freq_factor: 4.0
+    max_position_embedding: 131072
     offset: [[-1, 1, 1, 0], [0, 0, 1, -2]]
     pp_interleave_num: 2
     seq_length: 4096
-    max_position_embedding: 4096
     input_sliced_sig: true
     compute_dtype: bfloat16
     param_init_type: float32

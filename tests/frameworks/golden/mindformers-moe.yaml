@@ -86,7 +86,6 @@ model:
     offset: [[1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, -2]]
     pp_interleave_num: 2
     seq_length: 4096
-    max_position_embeddings: 4096
     input_sliced_sig: true
     compute_dtype: bfloat16
     params_dtype: float32
@@ -94,6 +93,7 @@ model:
     use_attn_mask_compression: true
     use_ring_attention: false
     fused_norm: true
+    max_position_embeddings: 4096
     hidden_act: silu
     apply_rope_fusion: false
     moe_grouped_gemm: true

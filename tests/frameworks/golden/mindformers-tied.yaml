@@ -56,7 +56,6 @@ model:
     offset: [0]
     pp_interleave_num: 1
     seq_length: 4096
-    max_position_embeddings: 4096
     input_sliced_sig: true
     compute_dtype: bfloat16
     params_dtype: float32
@@ -64,6 +63,7 @@ model:
     use_attn_mask_compression: false
     use_ring_attention: true
     fused_norm: true
+    max_position_embeddings: 4096
     hidden_act: silu
     apply_rope_fusion: false
 context:

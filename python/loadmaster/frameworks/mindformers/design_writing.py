@@ -22,6 +22,9 @@ def design_config(model: Model, kind: str) -> dict[str, Any]:
         config |= {"attention_dropout": design.attention_dropout}
     if _stretches(rotary, kind):
         config |= _scaling(rotary)
+        if kind == "LlamaConfig":
+            # It must be above the original length, however short the rows are.
+            config["max_position_embedding"] = max(design.max_positions or 0, (rotary.original_positions or 0) + 1)
     if any(layer.experts for layer in model.layer_kinds):
         config |= _router(design.router or Router(), kind)
     return _known(config)

@@ -185,6 +185,7 @@ def _design_fields(config: Section) -> dict[str, Any]:
         **config.values,
         "rms_norm_eps": config.get("rms_norm_eps", "layernorm_epsilon"),
         "rope_theta": config.get("rope_theta", "rotary_base", "theta"),
+        "max_position_embeddings": config.get("max_position_embeddings", "max_position_embedding"),
         "hidden_act": "silu" if activation in (None, "swiglu", "fusedswiglu") else activation,
         "scoring_func": config.get("moe_router_score_function"),
         "topk_method": "noaux_tc" if config.flag("moe_router_enable_expert_bias") else None,

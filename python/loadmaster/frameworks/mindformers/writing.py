@@ -128,7 +128,6 @@ def _kernels(launch: Launch, *, legacy: bool) -> dict[str, Any]:
     flash = recipe.attention.startswith("flash")
     config = {
         "seq_length": launch.seq_len,
-        "max_position_embedding" if legacy else "max_position_embeddings": launch.seq_len,
         "input_sliced_sig": True,
         "compute_dtype": _DTYPES[recipe.precision],
         "param_init_type" if legacy else "params_dtype": _DTYPES[recipe.grad_precision],
@@ -140,6 +139,7 @@ def _kernels(launch: Launch, *, legacy: bool) -> dict[str, Any]:
     }
     if not legacy:
         fused = recipe.fused_pointwise
+        config["max_position_embeddings"] = launch.seq_len
         config |= {"hidden_act": "fusedswiglu" if fused else "silu", "apply_rope_fusion": fused}
     if any(layer.experts for layer in launch.model.layer_kinds):
         config |= {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
