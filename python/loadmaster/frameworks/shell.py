@@ -31,11 +31,11 @@ def script(launch: Launch, usage: str, *sections: str) -> str:
 
 
 def caveats(launch: Launch, departures: Iterable[str]) -> str:
-    """Warns of each way in which the run will differ from its estimate, and returns the same as comments."""
+    """Warns of each way in which the run will differ from its plan, and returns the same as comments."""
     lines = []
     for departure in departures:
-        warn(f"the export for {launch.framework} differs from the estimate: {departure}")
-        lines.append(comment(f"Differs from the estimate: {departure}."))
+        warn(f"the export for {launch.framework} differs from the plan: {departure}")
+        lines.append(comment(f"Differs from the plan: {departure}."))
     return "\n".join(lines)
 
 

@@ -22,8 +22,6 @@ class Builder(NamedTuple):
 
     package: str
     function: str
-    longest_row: int
-    """How far the rotary embedding of its flavours reaches."""
     inherited: dict[str, Code]
     """Arguments that do not follow from a model's shape, as read from the `last` layer of a flavour."""
     flavours: tuple[Flavour, ...]
@@ -40,7 +38,6 @@ def _flavours(columns: str, rows: dict[str, tuple[int, ...]], **common: int) -> 
 LLAMA = Builder(
     "llama3",
     "_build_llama3_layers",
-    131_072,
     {},
     _flavours(
         "n_layers dim n_heads hidden_dim",
@@ -57,7 +54,6 @@ LLAMA = Builder(
 QWEN = Builder(
     "qwen3",
     "_build_qwen3_layers",
-    40_960,
     {},
     _flavours(
         "n_layers dim n_heads hidden_dim",
@@ -76,7 +72,6 @@ QWEN = Builder(
 QWEN_EXPERTS = Builder(
     "qwen3",
     "_build_qwen3_moe_layers",
-    40_960,
     {},
     _flavours(
         "n_layers dim n_heads moe_hidden_dim",
@@ -90,7 +85,6 @@ QWEN_EXPERTS = Builder(
 DEEPSEEK = Builder(
     "deepseek_v3",
     "_build_dsv3_layers",
-    16_384,
     {
         "mscale": Code("last.attention.mscale"),
         "router_score_func": Code("last.moe.router.score_func"),
@@ -115,7 +109,6 @@ DEEPSEEK = Builder(
 GPT_OSS = Builder(
     "gpt_oss",
     "_build_gptoss_layers",
-    131_072,
     {"load_balance_coeff": Code("last.moe.load_balance_coeff")},
     _flavours(
         "n_layers num_experts",

@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.torchtitan.design import statements
 from loadmaster.frameworks.torchtitan.matching import Match
+
+_STATE = """
+def state(kind, **fields):
+    for _, config, _, _ in spec.model.traverse(kind):
+        for name, value in fields.items():
+            setattr(config, name, value)
+"""
 
 
 def trains_mtp(launch: Launch, match: Match) -> bool:
@@ -30,8 +38,7 @@ def model_spec(launch: Launch, match: Match) -> str:
     lines = [f"spec = {registry}"]
     if not match.exact:
         lines += _resized(launch, match, kernels)
-    if launch.seq_len > match.builder.longest_row:
-        lines += ["for _, rope, _, _ in spec.model.traverse(RoPE.Config):", f"    rope.max_seq_len = {launch.seq_len}"]
+    lines += [_STATE, *statements(launch.model, match, launch.seq_len)]
     if launch.recipe.precision == "fp8":
         lines += [f"spec.model = {config}.build().convert(spec.model)" for config in _converters(launch)]
     return "def model_spec():\n" + indented("\n".join([*lines, "return spec"]))

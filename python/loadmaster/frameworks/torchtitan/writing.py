@@ -8,6 +8,7 @@ from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.torchtitan import design
 from loadmaster.frameworks.torchtitan.matching import Match, match
 from loadmaster.frameworks.torchtitan.model_spec import model_spec, trains_mtp, uses_deepep
 from loadmaster.records.errors import InputError
@@ -33,7 +34,8 @@ _IMPORTS = {
     "torchtitan.distributed.activation_checkpoint": ("FullAC", "SelectiveAC"),
     "torchtitan.hf_datasets.text_datasets": ("HuggingFaceTextDataLoader",),
     "torchtitan.models": ("deepseek_v3", "gpt_oss", "llama3", "qwen3"),
-    "torchtitan.models.common": ("RoPE",),
+    "torchtitan.models.common": ("RMSNorm", "RoPE"),
+    "torchtitan.models.common.moe": ("TokenChoiceTopKRouter",),
     "torchtitan.trainer": ("Trainer",),
 }
 
@@ -84,15 +86,9 @@ def _check(launch: Launch) -> None:
 
 def _departures(launch: Launch, found: Match) -> Iterator[str]:
     model, recipe, sizes = launch.model, launch.recipe, degrees(launch)
-    if not found.exact:
-        yield (
-            f"torchtitan has no flavour of this shape, so its {found.builder.package} {found.flavour.name} is "
-            "resized: check the rotary embedding, the norms' epsilon and any routing against your model's config"
-        )
+    yield from design.departures(model, found)
     if model.mtp_layers and not trains_mtp(launch, found):
         yield "multi-token prediction is left out: torchtitan has it only for DeepSeek at pp=1, cp=1 and loss plain"
-    if model.dropout:
-        yield "torchtitan's models have no dropout"
     if recipe.attention not in ("flash2", "flash3"):
         yield f"torchtitan has no {recipe.attention} attention, and runs FlexAttention"
     if not recipe.overlap_dp:

@@ -1,0 +1,89 @@
+"""Takes torchtitan through the first steps of its trainer, on the meta device, as one rank of the cluster."""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import forks
+import torch
+import torch._dynamo
+import torchtitan.components.quantization.float8 as float8
+import torchtitan.distributed.parallel_dims as parallel_dims
+import torchtitan.models.deepseek_v3
+import torchtitan.models.gpt_oss
+import torchtitan.models.llama3
+import torchtitan.models.qwen3
+import torchtitan.tools.utils
+import torchtitan.trainer
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torchtitan.config import ConfigManager
+from torchtitan.distributed.utils import set_spmd_backend
+
+# It asks the GPU what it is, and DeepEP installs only beside one.
+parallel_dims.device_type = "cpu"
+float8.has_cuda_capability = torchtitan.tools.utils.has_cuda_capability = lambda *version: version <= (9, 0)
+torchtitan.tools.utils.get_cuda_flash_attention_impl = lambda: None
+sys.modules["deep_ep"] = MagicMock()
+
+
+def check(case):
+    assert case["argv"][:2] == ["-m", "torchtitan.train"]
+    config = ConfigManager().parse_args(case["argv"][2:])
+    dims = parallel_dims.ParallelDims.from_config(config.parallelism, case["world"])
+    set_spmd_backend(config.parallelism.spmd_backend)
+    spec = config.model_spec
+    spec.model.update_from_config(config=config)
+    with torch.device("meta"):
+        model = spec.model.build()
+    model.verify_module_protocol()
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    last = spec.model.layers[-1]
+    report = {
+        "flavour": spec.flavor,
+        "parameters": sum(size for name, size in sizes.items() if not name.startswith("mtp_layers")),
+        "mtp_layers": len(getattr(spec.model, "mtp_layers", ())),
+        "modules": [name for name, _ in model.named_modules() if name.count(".") <= 1],
+        "kinds": sorted({type(module).__name__ for module in model.modules()}),
+        "dispatcher": last.moe and type(last.moe.routed_experts.token_dispatcher).__qualname__,
+        "config": {name: config.to_dict()[name] for name in ("training", "parallelism", "compile", "loss")},
+        "design": {
+            "theta": last.attention.rope.theta,
+            "scaling": last.attention.rope.scaling,
+            "eps": sorted({module.eps for module in model.modules() if isinstance(module, torch.nn.RMSNorm)}),
+            "routing": last.moe and [last.moe.router.route_scale, last.moe.router.num_expert_groups],
+        },
+        "recompute": type(config.activation_checkpoint).__qualname__,
+    }
+    return report | (spread(model, config, dims) if case.get("spread") else {})
+
+
+def spread(model, config, dims):
+    """Splits, wraps and shards the model, and builds the schedule and the optimizers."""
+    spec, loss = config.model_spec, config.loss.build(compile_config=config.compile)
+    settings = {
+        "parallel_dims": dims,
+        "training": config.training,
+        "parallelism": config.parallelism,
+        "compile_config": config.compile,
+        "ac_config": config.activation_checkpoint,
+        "dump_folder": config.dump_folder,
+    }
+    if dims.pp_enabled:
+        pipeline = {"model_config": spec.model, "parallelize_fn": spec.parallelize_fn, "loss_fn": loss}
+        schedule, parts, _, _ = spec.pipelining_fn(model, device=torch.device("cpu"), **pipeline, **settings)
+    else:
+        schedule, parts = SimpleNamespace(_n_microbatches=1), [spec.parallelize_fn(model, **settings)]
+    config.optimizer.build(model_parts=parts)
+    layers = [layer for part in parts for layer in part.layers.values()]
+    return {
+        "schedule": type(schedule).__name__,
+        "pipelined_micro_batches": schedule._n_microbatches,
+        "own_layers": [[int(index) for index in part.layers] for part in parts],
+        "recomputed": sorted({isinstance(layer, CheckpointWrapper) for layer in layers}),
+        "reshards": sorted(
+            {group._reshard_after_forward for layer in layers for group in layer._get_fsdp_state()._fsdp_param_groups}
+        ),
+    }
+
+
+forks.run_all(check)

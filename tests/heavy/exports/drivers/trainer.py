@@ -1,0 +1,133 @@
+"""Runs an exported `Trainer` program on the CPU: real steps on a few ranks, or its set-up as one rank of many."""
+
+import os
+import runpy
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from itertools import chain
+
+import accelerate
+import datasets  # noqa: F401 (imported before the forks)
+import forks
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate.state import AcceleratorState
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.fsdp import FSDPModule
+from transformers import Trainer, TrainerCallback
+
+transformers.AutoModelForCausalLM, transformers.LlamaForCausalLM, transformers.Qwen3MoeForCausalLM  # noqa: B018
+if find_spec("deepspeed"):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+
+    # That would compile an extension for collectives in shared memory, where gloo will do.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+
+
+def start_state(self, *given, fsdp_plugin=None, deepspeed_plugin=None, start=AcceleratorState.__init__, **options):
+    """Accelerate takes up FSDP and DeepSpeed only on accelerators, though both run on the CPU."""
+    if deepspeed_plugin:
+        options["cpu"] = False
+    start(self, *given, fsdp_plugin=fsdp_plugin, deepspeed_plugin=deepspeed_plugin, **options)
+    if fsdp_plugin:
+        self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, fsdp_plugin
+        accelerate.PartialState().distributed_type = self.distributed_type
+        fsdp_plugin.set_mixed_precision(self._mixed_precision)
+
+
+AcceleratorState.__init__ = start_state
+accelerate.Accelerator.multi_device = property(lambda self: self.num_processes > 1)
+os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # It then gives DDP no GPU's number.
+
+
+class Ready(Exception):
+    pass
+
+
+class Watcher(TrainerCallback):
+    def __init__(self, real):
+        self.real, self.rows, self.whole_gradients, self.sums = real, [], False, []
+
+    def on_train_begin(self, args, state, control, model, **rest):
+        if not self.real:
+            raise Ready
+
+    def on_substep_end(self, args, state, control, model, **rest):
+        gathered = (weight._unsharded_param for group in groups(model) for weight in group.fsdp_params)
+        self.whole_gradients |= any(weight.grad is not None for weight in gathered)
+
+
+def groups(model):
+    sharded = (module for module in model.modules() if isinstance(module, FSDPModule))
+    return [group for module in sharded for group in module._get_fsdp_state()._fsdp_param_groups]
+
+
+def check(case):
+    watcher, trainers, train, step = Watcher(case.get("real")), [], Trainer.train, Trainer.training_step
+
+    def watched_train(self, **options):
+        trainers.append(self)
+        self.add_callback(watcher)
+        return train(self, **options)
+
+    def watched_step(self, model, inputs, *rest):
+        watcher.rows += inputs["input_ids"][:, 0].tolist()
+        watcher.sums.append(all(group.all_reduce_grads for group in groups(model)))
+        return step(self, model, inputs, *rest)
+
+    Trainer.train, Trainer.training_step = watched_train, watched_step
+    sys.argv = [*case["argv"], "--use_cpu", "--report_to", "none", "--save_strategy", "no", "--logging_steps", "1"]
+    if find_spec("deepspeed"):  # On a GPU, TrainingArguments does this.
+        deepspeed.init_distributed("gloo")
+    try:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    except Ready:
+        return describe(trainers[0])
+    rows = [None] * case["world"]
+    dist.all_gather_object(rows, watcher.rows)
+    steps = [entry for entry in trainers[0].state.log_history if "loss" in entry]
+    ran = {"steps": steps, "rows": Counter(chain(*rows)), "whole_gradients": watcher.whole_gradients}
+    return describe(trainers[0]) | ran | {"sums": watcher.sums}
+
+
+def describe(trainer):
+    model, mesh = trainer.model, trainer.accelerator.parallelism_config
+    layer = model.model.layers[0]
+    report = {
+        "rows_a_step": trainer.get_total_train_batch_size(trainer.args),
+        "micro_batch": trainer.args.per_device_train_batch_size,
+        "wrapper": type(trainer.model_wrapped).__name__,
+        "attention": model.config._attn_implementation,
+        "experts": model.config._experts_implementation,
+        "recomputes": isinstance(layer, CheckpointWrapper) or layer.gradient_checkpointing,
+        "tp": trainer.get_tp_size(),
+        "cp": trainer.get_cp_size(),
+        "ring": mesh and mesh.cp_handler and mesh.cp_handler.cp_comm_strategy,
+        "own_share": sum(local(weight).numel() for weight in model.parameters()) / max(1, model.num_parameters()),
+    }
+    for group in groups(layer):
+        policy, ranks = group.fsdp_params[0].mp_policy, group.mesh_info
+        report["fsdp"] = {
+            "reshards": group._reshard_after_forward,
+            "formats": [policy.param_dtype, policy.reduce_dtype],
+            "shards": getattr(ranks, "shard_mesh_size", 1),
+            "replicas": getattr(ranks, "replicate_mesh_size", 1),
+        }
+    if trainer.is_deepspeed_enabled:
+        engine = trainer.model_wrapped
+        report["deepspeed"] = {
+            "stage": engine.zero_optimization_stage(),
+            "formats": [*engine.get_data_types(), engine.communication_data_type],
+            "clipping": engine.gradient_clipping(),
+        }
+    return report
+
+
+def local(weight):
+    return weight.to_local() if isinstance(weight, torch.distributed.tensor.DTensor) else weight
+
+
+forks.run_all(check)
