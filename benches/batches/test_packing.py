@@ -95,8 +95,15 @@ def test_pack_dataset(benchmark, draw, note, tmp_path, kept, packer):
     def forget_the_last_round():
         dataset.cleanup_cache_files()
 
-    pack, rounds = (lm.pack_dataset, 3) if packer == "loadmaster" else (trl.pack_dataset, 1)
+    pack, rounds = (lm.pack_dataset, 7) if packer == "loadmaster" else (trl.pack_dataset, 2)
     packed = benchmark.pedantic(pack, (dataset, 512), setup=forget_the_last_round, rounds=rounds)
     assert len(packed) * 512 >= lengths.sum()
     note(f"{len(packed):,} rows")
     forget_the_last_round()
+
+
+def test_a_plain_copy_of_the_tokens(benchmark, draw):
+    """The floor for a dataset in memory. Where fresh pages are slow to come by, this shows it."""
+    benchmark.group = "a dataset of a million in memory"
+    tokens = np.ones(draw("wikipedia_bert_512", 10**6).sum(), np.int32)
+    assert len(benchmark.pedantic(tokens.copy, rounds=7)) == len(tokens)

@@ -51,11 +51,14 @@ impl Balancer<'_> {
         let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY);
         let mut starts = Vec::new();
         if self.freedom.moves_layers && self.degrees.vpp > 1 {
-            starts.extend([(redo, Deal::Middle), (redo, Deal::Early)]);
+            starts.extend(
+                [Deal::Tapered(1), if self.degrees.vpp > 2 { Deal::Level } else { Deal::Tapered(0) }]
+                    .map(|deal| (redo, deal)),
+            );
         }
         if self.freedom.redo == Redo::BestCount {
             let near = [count - 1, count + 1].into_iter().filter(|&count| count > 0);
-            starts.extend(near.map(|count| (Redo::First(count), Deal::Late)));
+            starts.extend(near.map(|count| (Redo::First(count), Deal::Tapered(0))));
         }
         let mut chains = Vec::new();
         let mut best = self.descended(found, redo, &mut chains, work)?;

@@ -10,8 +10,9 @@ use crate::training::memory::Reserve;
 use crate::training::stages::Stages;
 
 /// How much of the bubble of equal slots is expected. Unequal ones can do a little better.
-const BUBBLE_SHARE: f64 = 0.9;
-const HOPEFUL_MEMORY: f64 = 1.015;
+const BUBBLE_SHARE: f64 = 0.8;
+/// Thin first chunks save about this much on the stage that holds most.
+const HOPEFUL_MEMORY: f64 = 1.06;
 
 /// A stage without its layers, and what they add to its memory.
 #[derive(Clone, Copy, Default)]

@@ -4,12 +4,15 @@
 //! stages. A descent moves them between slots, led by the schedule's critical paths. Branch and bound then settles
 //! the optimum, where that takes little work. Whatever they return was priced by the same [`Stages`] as an estimate.
 
+mod deal;
 mod descent;
 mod exact;
 mod forecast;
+mod relief;
 #[cfg(test)]
 mod tests;
 
+use self::deal::Deal;
 pub use self::forecast::{Forecast, Shares, hoped_s};
 use super::cost::part::{Part, Parts};
 use super::cost::replicas::Replicas;
@@ -58,16 +61,6 @@ impl Found {
     }
 }
 
-/// Which of a stage's chunks are the first to get the layers that do not divide among them.
-#[derive(Clone, Copy)]
-enum Deal {
-    /// Late chunks hold their activations for the shortest time.
-    Late,
-    /// The first and the last chunk are the ones that fill and drain the pipeline.
-    Middle,
-    Early,
-}
-
 /// One layout whose placement is open.
 pub struct Balancer<'a> {
     job: &'a Job,
@@ -102,7 +95,7 @@ impl<'a> Balancer<'a> {
 
     /// A placement with about these shares, if one is found that fits.
     pub fn place(&self, shares: &Shares, work: &mut Work) -> Option<Found> {
-        self.place_by(shares, Deal::Late, work)
+        self.place_by(shares, if self.degrees.vpp > 2 { Deal::Tapered(0) } else { Deal::Level }, work)
     }
 
     fn place_by(&self, shares: &Shares, deal: Deal, work: &mut Work) -> Option<Found> {
@@ -127,7 +120,7 @@ impl<'a> Balancer<'a> {
     pub fn leanest(&self, forecast: &Forecast, work: &mut Work) -> (u64, Placement) {
         let (peak_bytes, layers) = forecast.leanest();
         // Aiming below the forecast makes use of any chunk that holds less than the mean.
-        self.relieved(self.dealt(&layers, Deal::Late), self.freedom.redo, (0.97 * peak_bytes) as u64, work)
+        self.relieved(self.dealt(&layers, Deal::Level), self.freedom.redo, (0.97 * peak_bytes) as u64, work)
     }
 
     /// The layer that most of the model is made of, as this layout runs it, and as it runs when spared recomputation.
@@ -145,32 +138,6 @@ impl<'a> Balancer<'a> {
 
     fn slots_of(&self, stage: usize) -> impl DoubleEndedIterator<Item = usize> + Clone + use<> {
         (stage..self.usual.slots()).step_by(self.stages)
-    }
-
-    /// Deals each stage's layers to its slots, so that those take about as long as each other.
-    fn dealt(&self, layers: &[u64], deal: Deal) -> Vec<u64> {
-        if !self.freedom.moves_layers {
-            return self.usual.counts().to_vec();
-        }
-        let (slots, chunks) = (self.usual.slots(), self.degrees.vpp as usize);
-        let [front, back] = [&self.parts.front, &self.parts.back].map(|end| {
-            (end[self.degrees.recompute].busy.total_s() / self.common_layer().1.busy.total_s()).round()
-        });
-        let ends = |slot: usize| f64::from(slot == 0) * front + f64::from(slot + 1 == slots) * back;
-        let turn = |slot: usize| match deal {
-            Deal::Late => slots - slot,
-            Deal::Middle => (2 * (slot / self.stages)).abs_diff(chunks),
-            Deal::Early => slot,
-        };
-        let mut counts: Vec<u64> = (0..slots).map(|slot| self.fewest_layers(slot)).collect();
-        for (stage, &layers) in layers.iter().enumerate() {
-            for _ in self.slots_of(stage).map(|slot| self.fewest_layers(slot)).sum()..layers {
-                let lightest =
-                    self.slots_of(stage).min_by_key(|&slot| (counts[slot] + ends(slot) as u64, turn(slot)));
-                counts[lightest.unwrap_or(stage)] += 1;
-            }
-        }
-        counts
     }
 
     fn priced(&self, placement: &Placement, work: &mut Work) -> Stages<'a> {
@@ -214,48 +181,7 @@ impl<'a> Balancer<'a> {
         }
         recomputed
     }
-
-    /// Moves layers off the fullest stage for as long as that brings the stages nearer to `most_bytes`. Returns the
-    /// placement with the lowest peak, and that peak.
-    fn relieved(&self, counts: Vec<u64>, redo: Redo, most_bytes: u64, work: &mut Work) -> (u64, Placement) {
-        let mut weigh = |counts: Vec<u64>| {
-            let placement = self.placement(counts, redo, work);
-            let stages = self.priced(&placement, work);
-            let (mut excess, mut fullest) = (0.0, (0, 0));
-            for (stage, memory) in stages.memory(&self.sharding).enumerate() {
-                let over = memory.total().saturating_sub(most_bytes) as f64;
-                (excess, fullest) = (excess + over * over, fullest.max((memory.total(), stage)));
-            }
-            ((excess, stages.least_s()), fullest, placement)
-        };
-        let (mut score, mut fullest, mut placement) = weigh(counts);
-        let mut lowest = (fullest.0, placement.clone());
-        for _ in 0..MOST_RELIEFS {
-            let counts = placement.counts();
-            let givers = self.slots_of(fullest.1).filter(|&slot| counts[slot] > self.fewest_layers(slot));
-            let giver = givers.rev().max_by_key(|&slot| counts[slot]);
-            let Some(giver) = giver.filter(|_| fullest.0 > most_bytes && self.freedom.moves_layers) else {
-                break;
-            };
-            let takers = (0..self.stages).rev().step_by(self.stages.div_ceil(MOST_TAKERS));
-            let takers =
-                takers.filter_map(|stage| self.slots_of(stage).rev().min_by_key(|&slot| counts[slot]));
-            let trials = takers.map(|taker| weigh(moved(counts, giver, taker)));
-            match trials.reduce(|best, next| if next.0 < best.0 { next } else { best }) {
-                Some(best) if best.0.0 < score.0 => (score, fullest, placement) = best,
-                _ => break,
-            }
-            if fullest.0 < lowest.0 {
-                lowest = (fullest.0, placement.clone());
-            }
-        }
-        lowest
-    }
 }
-
-/// A forecast is seldom out by more layers than this.
-const MOST_RELIEFS: usize = 6;
-const MOST_TAKERS: usize = 16;
 
 fn moved(counts: &[u64], giver: usize, taker: usize) -> Vec<u64> {
     let mut counts = counts.to_vec();

@@ -99,10 +99,19 @@ proptest! {
         let pipeline = pipeline(stages as u64, chunks as u64, micro_batches as u64, schedule);
 
         let plain_s = plain_step_s(&programs, &slots, delay_s);
-        prop_assert!((pipeline.simulate(&slots, delay_s, |_| {}) / plain_s - 1.0).abs() < 1e-12);
+        let simulated_s = pipeline.simulate(&slots, delay_s, |_| ());
+        prop_assert!((simulated_s / plain_s - 1.0).abs() < 1e-12);
         prop_assert!(pipeline.least_s(&slots, delay_s) <= plain_s * (1.0 + 1e-12));
         let extended = pipeline.step_s(&slots, delay_s) / plain_s - 1.0;
         prop_assert!(extended.abs() < 0.025, "{extended}");
+
+        let (step_s, path) = pipeline.critical_path(&slots, 0.0);
+        let path_s: f64 = path.iter().zip(&slots).map(|(n, slot)| n.forward * slot.forward + n.backward * slot.backward).sum();
+        prop_assert!((path_s / step_s - 1.0).abs() < 1e-9 && (step_s / pipeline.step_s(&slots, 0.0) - 1.0).abs() < 1e-12);
+
+        let timeline = pipeline.timeline(&slots, delay_s).unwrap();
+        let listed = timeline.passes.chunks(4).map(|pass| (pass[3] == 1, pass[1] as usize * stages + pass[0] as usize, pass[2] as usize));
+        prop_assert!(listed.eq(programs.iter().flatten().copied()));
 
         for (stage, program) in programs.iter().enumerate() {
             let changes = program.iter().map(|&(forward, slot, _)| if forward { 1.0 } else { -1.0 } * slots[slot].forward);

@@ -40,12 +40,12 @@ pub enum Effort {
 impl Effort {
     /// How far a forecast may be behind the ranking for its layout to be tried.
     pub(super) fn margin(self) -> f64 {
-        if self == Self::Default { 1.015 } else { 1.06 }
+        if self == Self::Default { 1.01 } else { 1.06 }
     }
 
     /// For improving placements, and again for proving them.
     fn work(self) -> u64 {
-        if self == Self::Default { 6_000_000 } else { 1_000_000_000 }
+        if self == Self::Default { 5_000_000 } else { 1_000_000_000 }
     }
 }
 

@@ -9,9 +9,10 @@ use crate::model::VisionTower;
 use crate::random::tests::seeded;
 use crate::training::estimate::Priced;
 use crate::training::fixtures::job;
+use crate::training::layout::Layout;
 use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
 use crate::training::request::Request;
-use crate::training::rules::{LeastMicroBatches, Rounds};
+use crate::training::rules::{LeastMicroBatches, RecomputeCounts, Rounds};
 
 const OUTLOOK: Outlook =
     Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, price_per_gpu_hour: None };
@@ -38,7 +39,7 @@ fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<(f64, u64, Degrees)> {
     vary(&mut all, |_| dividing(job.gpus), |r, tp| r.tp = Some(tp));
     vary(&mut all, |r| dividing(job.gpus / r.tp.unwrap()), |r, cp| r.cp = Some(cp));
     vary(&mut all, |r| dividing(job.gpus / r.tp.unwrap() / r.cp.unwrap()), |r, pp| r.pp = Some(pp));
-    vary(&mut all, |r| (1..=job.layers() / r.pp.unwrap()).collect(), |r, vpp| r.vpp = Some(vpp));
+    vary(&mut all, |r| (1..=(job.layers() + 2) / r.pp.unwrap()).collect(), |r, vpp| r.vpp = Some(vpp));
     vary(&mut all, |r| dividing(job.global_batch / dp(r)), |r, size| r.micro_batch = Some(size));
     vary(&mut all, |r| dividing(spread(r)), |r, ep| r.ep = Some(ep));
     vary(&mut all, |r| dividing(spread(r) / r.ep.unwrap()), |r, ways| r.expert_tp = Some(ways));
@@ -59,7 +60,8 @@ fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<(f64, u64, Degrees)> {
 
 fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usize) {
     let mut all = every_layout(&job, counts);
-    let choices = Choices { counts: counts.clone(), ..Choices::default() };
+    let choices =
+        Choices { placing: Placing { counts: counts.clone(), ..Placing::default() }, ..Choices::default() };
     let run = |job: &Job| search(job, &OUTLOOK, &choices, top, &Cancel::default());
     if all.is_empty() {
         return assert!(matches!(run(&job), Err(SearchError::Illegal(_))));
@@ -82,7 +84,7 @@ fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usi
 
     job.gpu.memory_bytes = smallest.1 - 1;
     let walk = Walk::run(&job, &settled(&job, &choices).unwrap(), Smallest::default(), &Cancel::default())
-        .map(|walk| walk.goal.0);
+        .map(|walk| walk.goal.0.map(|found| (found.peak_bytes, found.degrees)));
     assert_eq!(walk, Ok(Some((smallest.1, smallest.2))));
 }
 
@@ -127,6 +129,34 @@ proptest! {
     #[test]
     fn pruning_loses_nothing(job in jobs(), fitting_share in 0.0..1.0_f64, top in 1..12_usize) {
         assert_exact(job, &GivenCounts::default(), fitting_share.powi(2), top);
+    }
+
+    #[test]
+    fn balancing_is_never_slower_and_prices_the_same_alone(
+        mut job in jobs(), fitting_share in 0.0..1.0_f64,
+        finely in prop::sample::select(vec![RecomputeCounts::AllOrNone, RecomputeCounts::OneCount, RecomputeCounts::PerSlot]),
+    ) {
+        job.rules.recompute_counts = finely;
+        let mut sizes: Vec<u64> = every_layout(&job, &GivenCounts::default()).iter().map(|layout| layout.1).collect();
+        prop_assume!(!sizes.is_empty());
+        sizes.sort_unstable();
+        job.gpu.memory_bytes = sizes[(fitting_share.powi(3) * (sizes.len() - 1) as f64) as usize];
+        let [even, balanced] = [false, true].map(|on| {
+            let placing = Placing { balanced: on, recompute_some: on, ..Placing::default() };
+            match search(&job, &OUTLOOK, &Choices { placing, ..Choices::default() }, 5, &Cancel::default()) {
+                Ok(Outcome::Ranked { candidates, balance, .. }) => (candidates, balance),
+                _ => panic!("something fits"),
+            }
+        });
+        prop_assert!(balanced.0.len() >= even.0.len() && balanced.1.lower_bound_s <= balanced.0[0].step_s);
+        prop_assert!(balanced.0.iter().zip(&even.0).all(|(balanced, even)| balanced.step_s <= even.step_s));
+        for candidate in balanced.0 {
+            let Layout { degrees, layer_counts, recompute_counts } = candidate.layout;
+            let counts = GivenCounts { layer_counts: Some(layer_counts), recompute_counts: Some(recompute_counts) };
+            prop_assert_eq!(counts.check(&job, &degrees), Ok(()));
+            let priced = Priced::new(&job, &degrees, &counts);
+            prop_assert_eq!((priced.step_s, priced.peak_bytes(), true), (candidate.step_s, candidate.peak_bytes, candidate.fits));
+        }
     }
 
     #[test]

@@ -24,7 +24,7 @@ use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::balance::{Balancer, Found, Freedom, Redo, Shares, hoped_s};
 use crate::training::cost::layer_time::least_routed_s;
-use crate::training::cost::part::{Part, Parts};
+use crate::training::cost::part::{ByRecompute, Part, Parts};
 use crate::training::cost::replicas::Replicas;
 use crate::training::cost::slice::Slice;
 use crate::training::estimate::Priced;
@@ -250,6 +250,12 @@ impl<'a, G: Goal> Walk<'a, G> {
         if sharded.is_empty() {
             return;
         }
+        // Recomputation that saves nothing is not worth balancing, unless the user has asked for just that.
+        let saves =
+            |layer: &ByRecompute| layer[degrees.recompute].kept_bytes < layer[Recompute::None].kept_bytes;
+        let in_vain = degrees.recompute == Recompute::Selective
+            && branch.mesh.recompute.legal.contains(&Recompute::None)
+            && !parts.layers.iter().chain([&parts.front]).any(saves);
         let replicas = vec![OnceCell::new(); sharded.len()];
         for &(vpp, schedule) in branch.chunkings {
             if self.placements.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
@@ -260,7 +266,8 @@ impl<'a, G: Goal> Walk<'a, G> {
             let stages = Stages::new(job, parts, &usual, &Degrees { vpp, schedule, ..*degrees });
             self.work += 1;
             let (as_usual, hoped_s) = (stages.least_s() <= most_s, hoped_s(&stages, whole));
-            if !as_usual && hoped_s > self.hoped_most_s(degrees) {
+            let balanced = !in_vain && hoped_s <= self.hoped_most_s(degrees);
+            if !as_usual && !balanced {
                 continue;
             }
             for (sharded, replicas) in sharded.iter().zip(&replicas) {
@@ -273,11 +280,7 @@ impl<'a, G: Goal> Walk<'a, G> {
                     replicas,
                 };
                 let fits = !as_usual || self.as_usual(&leaf, most_s);
-                let may_fit = if G::TIMED {
-                    hoped_s <= self.hoped_most_s(degrees) && self.hope(&leaf)
-                } else {
-                    self.leanest(&leaf)
-                };
+                let may_fit = balanced && if G::TIMED { self.hope(&leaf) } else { self.leanest(&leaf) };
                 self.too_large += u128::from(!fits && !may_fit);
             }
         }
