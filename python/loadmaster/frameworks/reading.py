@@ -21,6 +21,13 @@ _SIGNS = {
     "megatron": r"^micro_batch_size \.\.\. |[-\u2013\u2014](micro.batch.size|\w+.model.parallel.size|num.layers)\b",
 }
 
+# An export is a whole config, of which only these keys place or price the run.
+_KEYS_THAT_MATTER = {
+    "mindformers": r"(parallel_config|parallel|recompute_config|runner_config)\..*|micro_batch_interleave_num"
+    r"|use_parallel|model\.model_config\.(offset|pp_interleave_num|seq_length|compute_dtype|use_(flash|ring)_attention"
+    r"|fused_norm|apply_rope_fusion|moe_token_dispatcher_type)",
+}
+
 
 class UserFile(NamedTuple):
     """A file, and the run that it states."""
@@ -61,4 +68,7 @@ def changes(file: UserFile, export: str) -> dict[str, tuple[str, str]]:
     old, new = reader.stated(file.text), reader.stated(export)
     if hasattr(reader, "needed_changes"):
         return dict(reader.needed_changes(old, new, file.run))
-    return {key: (old.get(key, ""), value) for key, value in new.items() if old.get(key, "") != value}
+    matters = re.compile(_KEYS_THAT_MATTER.get(file.run.framework.name, ".*")).fullmatch
+    # A switch that the file does not mention is off already.
+    differing = (key for key, value in new.items() if matters(key) and old.get(key, "false") != value)
+    return {key: (old.get(key, ""), new[key]) for key in differing}

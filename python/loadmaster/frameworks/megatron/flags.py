@@ -21,6 +21,7 @@ SHAPE = {
     "--padded-vocab-size": UNSET,
     "--make-vocab-size-divisible-by": "128",
     "--tokenizer-type": UNSET,
+    "--merge-file": UNSET,
     "--untie-embeddings-and-output-weights": OFF,
     "--num-attention-heads": UNSET,
     "--group-query-attention": OFF,
@@ -206,6 +207,10 @@ class Flags:
             )
         self.assumed.update(marks.defaults(value))
         return marks.plain(value)
+
+    def has(self, flag: str) -> bool:
+        """Whether the flag is there, whatever its value."""
+        return flag in self._given
 
     def on(self, flag: str) -> bool:
         """Whether a switch is on, or another flag has a value."""

@@ -86,7 +86,7 @@ def read_model(flags: Flags, name: str, caveats: list[str]) -> Model:
 
 
 def _usual_vocabulary(flags: Flags) -> int | None:
-    return _USUAL_VOCABULARIES.get(flags.text("--tokenizer-type"))
+    return _USUAL_VOCABULARIES.get(flags.text("--tokenizer-type") or "GPT2BPETokenizer" * flags.has("--merge-file"))
 
 
 def _vocabulary(flags: Flags, caveats: list[str]) -> int:
@@ -97,7 +97,7 @@ def _vocabulary(flags: Flags, caveats: list[str]) -> int:
     if vocab is None:
         vocab = _usual_vocabulary(flags) or flags.count("--vocab-size")
         caveats.append(
-            f"there is no --vocab-size, so the {flags.text('--tokenizer-type')} is taken to have {vocab:,} tokens"
+            f"there is no --vocab-size, so its kind of tokenizer is taken to have the usual {vocab:,} tokens"
         )
     return vocab
 

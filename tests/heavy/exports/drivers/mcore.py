@@ -1,0 +1,130 @@
+"""Puts each case through megatron-core: its argument parser where the wheel has one, and its configuration."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import io
+import json
+import os
+import sys
+import typing
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import torch
+import typing_extensions
+
+# Version 0.21 is written for Python 3.12, which has `override` and a further argument of `warn`.
+typing.override = typing_extensions.override
+warnings.warn = lambda *_, **__: None
+if not hasattr(torch.jit, "script"):  # The older versions name it, and then use torch.compile.
+    torch.jit.script = lambda function: function
+
+from megatron.core import parallel_state  # noqa: E402
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig  # noqa: E402
+from megatron.core.transformer.enums import LayerType  # noqa: E402
+
+HAS_PARSER = importlib.util.find_spec("megatron.training") is not None
+# The configuration refuses these without Transformer Engine, which needs a GPU.
+KERNELS = {"apply_rope_fusion": False, "moe_permute_fusion": False}
+RENAMED = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon", "fp8_format": "fp8"}
+
+
+def parse(argv, world, major):
+    from megatron.training import arguments
+
+    os.environ |= {"WORLD_SIZE": str(world), "RANK": "0"}
+    with (
+        mock.patch.object(sys, "argv", argv),
+        mock.patch.object(arguments, "get_device_arch_version", lambda: major),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda: (major, 0)),
+    ):
+        return arguments.validate_args(arguments.parse_args())
+
+
+def configure(args):
+    from megatron.training import arguments
+
+    vars(args).update(KERNELS)
+    with mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_, **__: True):
+        return arguments.core_transformer_config_from_args(args)
+
+
+def configure_without_parser(argv):
+    """From the flags that have the name of a field."""
+    given = {}
+    for word in argv[1:]:
+        if word.startswith("--"):
+            name = word[2:].replace("-", "_")
+            values = given[RENAMED.get(name, name)] = []
+        else:
+            values.append(word)
+    kind = MLATransformerConfig if "multi_latent_attention" in given else TransformerConfig
+    fields = {"pipeline_dtype": torch.bfloat16, "add_bias_linear": "disable_bias_linear" not in given}
+    for name in given.keys() & {field.name for field in dataclasses.fields(kind)}:
+        fields[name] = given[name] if name == "recompute_modules" else value(*given[name]) if given[name] else True
+    with mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_, **__: True):
+        return kind(**fields | KERNELS)
+
+
+def value(text):
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def count_parameters(args, config):
+    """Of the model that Megatron builds on one rank, without memory, less the vocabulary's padding."""
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        parallel_state.initialize_model_parallel()
+    config.perform_initialization, config.use_cpu_initialization, config.persist_layer_norm = False, False, False
+    config.moe_grouped_gemm = config.gradient_accumulation_fusion = config.masked_softmax_fusion = False
+    with torch.device("meta"), mock.patch.multiple(torch.cuda, current_device=lambda: "meta", Stream=mock.Mock()):
+        model = GPTModel(
+            config,
+            get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=args.normalization),
+            vocab_size=args.vocab_size,
+            max_sequence_length=args.max_position_embeddings,
+            share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+            position_embedding_type="none"
+            if args.position_embedding_type != "learned_absolute"
+            else "learned_absolute",
+        )
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def report(case):
+    found = {}
+    if HAS_PARSER:
+        args = parse(case["argv"], case["world"], case.get("major", 9))
+        config = configure(args)
+        found = {"args": {name: item for name, item in vars(args).items() if isinstance(item, int | float | str)}}
+        if case.get("build"):
+            found["parameters"] = count_parameters(args, config)
+    else:
+        config = configure_without_parser(case["argv"])
+    counts = [[config.num_layers]]
+    if layout := config.pipeline_model_parallel_layout:
+        counts = [[slot.count(LayerType.decoder) for slot in chunk] for chunk in zip(*layout.layout, strict=True)]
+    recompute = [config.recompute_granularity, config.recompute_method, config.recompute_num_layers]
+    return found | {"layer_counts": counts, "recompute": recompute}
+
+
+for case in json.loads(Path(sys.argv[1]).read_text()):
+    printed, errors = io.StringIO(), io.StringIO()
+    environment = case["environment"] | {"PATH": os.environ["PATH"]}
+    with mock.patch.dict(os.environ, environment, clear=True):
+        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(errors):
+            try:
+                result = report(case) | {"log": printed.getvalue()}
+            except SystemExit:
+                result = {"error": errors.getvalue()[-300:]}
+            except (AssertionError, ValueError) as error:
+                result = {"error": str(error)}
+    Path(case["folder"], "report.json").write_text(json.dumps(result))

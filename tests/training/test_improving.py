@@ -1,0 +1,175 @@
+"""Planning from the run that a user's own file states."""
+
+import argparse
+import json
+import pickle
+import shlex
+import warnings
+from pathlib import Path
+
+import pytest
+
+import loadmaster as lm
+from loadmaster.cli.current import run_from
+from loadmaster.frameworks.megatron.flags import LISTS
+from loadmaster.frameworks.megatron.reading import stated
+from loadmaster.training.improvement import Change, read_improvement
+from loadmaster.training.improving import improve_training
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "megatron.sh"
+LOG = Path(__file__).parents[1] / "frameworks" / "golden" / "megatron.log"
+RUN = "--seq-length 4096 --micro-batch-size 1 --global-batch-size 128 --bf16"
+TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text):
+        (tmp_path / "run.sh").write_text(text)
+        return tmp_path / "run.sh"
+
+    return save
+
+
+@pytest.fixture(scope="module")
+def example():
+    return improve_training(EXAMPLE, "H100")
+
+
+def test_the_gain_is_split_between_settings_and_layout(example):
+    job = {"seq_len": 8192, "global_batch": 128}
+    assert example.tuned == lm.estimate_training("llama-3.1-70b", "64xH100", example.current.layout, **job)
+    assert example.plan.best == lm.plan_training("llama-3.1-70b", "64xH100", **job).best
+    assert not example.current.settings.overlap
+    assert min(example.settings_gain, example.layout_gain) > 1
+    assert example.gain == pytest.approx(example.settings_gain * example.layout_gain)
+
+
+def test_a_log_gives_what_its_script_does(example):
+    logged = improve_training(LOG, "H100")
+    assert (logged.current, logged.plan.best, logged.changes) == (example.current, example.plan.best, example.changes)
+
+
+def test_the_result_is_a_plain_record(example):
+    assert pickle.loads(pickle.dumps(example)) == example == read_improvement(json.loads(json.dumps(example.to_dict())))
+    assert f"{example.gain:.2f} times as fast" in str(example)
+    assert example.export() == example.plan.export()
+    with pytest.raises(AttributeError):
+        example.changes = ()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "options"),
+    [
+        ("llama-3.1-8b", f"{TP} 4 {PP} 4 --num-layers-per-virtual-pipeline-stage 2", {}),
+        ("llama-3.1-8b", f"{TP} 4 --sequence-parallel --tp-comm-overlap", {"tp": 1, "zero": 3}),
+        ("llama-3.1-8b", "--use-megatron-fsdp --ckpt-format fsdp_dtensor --sequence-parallel", {"tp": 2, "pp": 2}),
+        ("llama-3.1-8b", "--use-torch-fsdp2 --attention-backend flash", {"zero": 1}),
+        ("llama-3.1-8b", f"{PP} 4 --decoder-last-pipeline-num-layers 5 --recompute-activations", {"pp": 2, "vpp": 4}),
+        ("qwen3-30b-a3b", f"{TP} 2 --sequence-parallel {PP} 4 --moe-token-dispatcher-type allgather", {}),
+        ("qwen3-30b-a3b", f"{PP} 4 --recompute-activations", {"recompute": "selective", "dispatcher": "deepep"}),
+    ],
+)
+def test_the_changes_turn_the_run_into_the_best(model, flags, options, saved):
+    result = improve_training(saved(f"{RUN} {flags}"), "16xH100", model=model, **options)
+    edited = stated(f"{RUN} {flags}") | {change.name: change.new for change in result.changes}
+    words = [
+        shlex.join([flag, *([] if value == "on" else value.split() if flag in LISTS else [value])])
+        for flag, value in edited.items()
+        if value not in (None, "off") and flag.startswith("--")
+    ]
+    again = improve_training(saved("\n".join(words)), "16xH100", model=model, **options)
+    assert (again.current.layout, again.current.step_s) == (result.plan.best.layout, result.plan.best.step_s)
+    assert again.caveats == ()
+
+
+def test_only_the_changes_that_matter_are_listed(saved):
+    flags = f"{RUN} {TP} 2 {PP} 2 --num-virtual-stages-per-pipeline-rank 2 --attention-backend fused --lr 1"
+    flags += " --sequence-parallel --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather"
+    pins = {
+        "tp": 2,
+        "cp": 1,
+        "pp": 2,
+        "layer_counts": [[8, 8], [8, 8]],
+        "micro_batch": 1,
+        "zero": 1,
+        "recompute": "none",
+    }
+    assert improve_training(saved(flags), "16xH100", model="llama-3.1-8b", **pins).changes == (
+        Change("--cross-entropy-loss-fusion", "off", "on"),
+        Change("--tp-comm-overlap", "off", "on"),
+    )
+
+
+@pytest.mark.parametrize("framework", ["megatron", "megatron@0.15", "mindformers"])
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "qwen3-30b-a3b"])
+def test_an_export_cannot_be_improved(model, framework, saved):
+    plan = lm.plan_training(model, "32xH100", seq_len=4096, global_batch=128, framework=framework)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lm.LoadmasterWarning)
+        result = improve_training(saved(plan.export()), "H100")
+    assert (result.current, result.gain, result.changes) == (plan.best, 1, ())
+
+
+def test_the_keys_of_a_yaml_file_change(saved):
+    job = {"seq_len": 4096, "global_batch": 128, "framework": "mindformers"}
+    text = lm.plan_training("qwen3-8b", "16xH100", **job, tp=4, pp=1).export().replace("FILL_IN", "1")
+    changes = improve_training(saved(text), "H100", tp=2).changes
+    assert Change("parallel_config.model_parallel", "4", "2") in changes
+    assert not any("FILL_IN" in str(change) for change in changes)
+
+
+def test_the_numerics_stay_unless_asked(saved):
+    file = saved(f"{RUN} {TP} 8 --fp8-format hybrid --grad-reduce-in-bf16")
+    kept = improve_training(file, "8xH100", model="llama-3.1-8b").plan.settings
+    assert (kept.precision, kept.grad_precision) == ("fp8", "bf16")
+    changed = improve_training(file, "8xH100", model="llama-3.1-8b", precision="bf16")
+    assert (changed.current.settings.precision, changed.plan.settings.precision) == ("fp8", "bf16")
+    assert Change("--fp8-format", "hybrid", None) in changed.changes
+
+
+def test_todays_run_need_not_fit_or_be_advisable(saved):
+    assert not improve_training(saved(RUN), "8xH100", model="llama-3.1-8b").current.fits
+    file = saved(f"{RUN} {TP} 2 --use-megatron-fsdp --num-distributed-optimizer-instances 2")
+    layout = improve_training(file, "16xH100", model="llama-3.1-8b").current.layout
+    assert (layout.tp, layout.zero, layout.dp_shard) == (2, 3, 4)
+
+
+def test_another_number_of_gpus_changes_dp():
+    result = improve_training(EXAMPLE, "128xH100")
+    assert (result.current.layout.dp, result.caveats) == (
+        4,
+        ("it launches 64 GPUs, and is priced on the cluster's 128",),
+    )
+
+
+def test_a_plan_that_cannot_be_exported_lists_fields():
+    result = improve_training(EXAMPLE, "H100", loss="chunked", tp=4)
+    assert Change("tp", "8", "4") in result.changes
+    assert "loss is chunked" in result.caveats[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "cluster", "options", "message"),
+    [
+        (RUN, "8xH100", {}, r"does not give the model \(it has no --num-layers"),
+        (RUN, "H100", {"model": "gpt2"}, "as in 8xH100, since .* does not give it"),
+        ("--micro-batch-size 1", "8xH100", {"model": "gpt2"}, "does not give seq_len or global_batch"),
+        (f"{RUN} {TP} 5", "8xH100", {"model": "gpt2"}, "its layout on 8xH100-SXM is not legal"),
+        (RUN, "8xH100", {"framework": "torchtitan"}, "is for megatron, but framework is torchtitan"),
+        ("a,b\n1,2\n", "8xH100", {}, "has no Megatron flags"),
+    ],
+)
+def test_what_is_missing_or_wrong_is_named(text, cluster, options, message, saved):
+    with pytest.raises(lm.InputError, match=message):
+        improve_training(saved(text), cluster, **options)
+
+
+def test_the_command(example, tmp_path):
+    def printed(**flags):
+        usual = {"source": EXAMPLE, "cluster": "H100", "model": None, "output": None, "json": False, "export": None}
+        return run_from(argparse.Namespace(**usual | flags), {})
+
+    assert printed() == str(example)
+    assert printed(export=1, output=tmp_path / "out.json") + "\n" == example.export(1)
+    assert json.loads(printed(json=True)) == json.loads((tmp_path / "out.json").read_text()) == example.to_dict()
