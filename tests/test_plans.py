@@ -37,7 +37,8 @@ def test_a_plan_holds_what_it_takes_to_plan_again(plan):
 
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
 def test_each_format_that_was_ever_written_opens_whole(path):
-    assert lm.load_plan(path).to_dict() == json.loads(path.read_text())
+    saved, loaded = json.loads(path.read_text()), lm.load_plan(path).to_dict()
+    assert {name: loaded[name] for name in saved} == saved
 
 
 @pytest.mark.parametrize("change", [{"memory": []}, {"layout": {"tp": 2}}, {"step_s": 0}])

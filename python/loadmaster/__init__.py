@@ -26,6 +26,8 @@ from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.offsets import PipelinePlacement
 from loadmaster.records.timeline import PipelineTimeline
+from loadmaster.training.improvement import TrainingImprovement
+from loadmaster.training.improving import improve_training
 from loadmaster.training.offsets import adapt_pipeline
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import estimate_training, plan_training, simulate_training
@@ -60,12 +62,14 @@ __all__ = [
     "RoundLoads",
     "StepTotals",
     "TrainingEstimate",
+    "TrainingImprovement",
     "TrainingPlan",
     "__version__",
     "adapt_pipeline",
     "balance",
     "count_micro_batches",
     "estimate_training",
+    "improve_training",
     "load_lengths",
     "load_plan",
     "micro_batches",

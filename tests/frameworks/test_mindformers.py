@@ -125,7 +125,7 @@ def test_settings_read_back(settings, tmp_path):
         ("qwen3-8b", {"precision": "fp8"}, "precision fp8"),
         ("qwen3-8b", {"loss": "fused"}, "no fused loss"),
         ("qwen3-30b-a3b", {"ep": 8, "dispatcher": "deepep"}, "no dispatcher deepep"),
-        ("qwen3-30b-a3b", {"tp": 4}, "expert"),
+        ("qwen3-30b-a3b", {"tp": 4, "ep": 8, "expert_tp": 4}, "fixed-expert-tp"),
         ("qwen3-30b-a3b", {"cp": 4, "ep": 32}, "ep"),
         (SMALL | {"model_type": "llama"}, {"pp": 2, "vpp": 3, "layer_counts": [[0, 1], [1, 1], [1, 0]]}, "vpp"),
     ],

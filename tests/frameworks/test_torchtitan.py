@@ -85,7 +85,6 @@ def test_what_it_cannot_run_is_refused(options, message):
         ({"model": SMALL | {"num_nextn_predict_layers": 1}}, "multi-token prediction is left out"),
         ({"attention": "plain"}, "torchtitan has no plain attention"),
         ({"overlap": False}, "torchtitan always overlaps"),
-        ({"dp_shard": 4}, "torchtitan sums the gradients of the 2 replicas after each of the 4"),
         ({"model": SMALL, "zero": 0, "dp_shard": 1, "cp": 8}, "torchtitan shards the model over the cp ranks"),
     ],
 )

@@ -62,7 +62,7 @@ def test_a_limited_search_equals_the_best_single_estimate(framework):
             legal.append(lm.estimate_training(model, cluster, lm.Layout(**dict(zip(grid, values, strict=True))), **job))
         except lm.InputError:
             continue
-    plan = lm.plan_training(model, cluster, **job, **grid)
+    plan = lm.plan_training(model, cluster, **job, **grid, placement="even")
     assert plan.legal_layouts == len(legal)
     assert plan.best.step_s == min(each.step_s for each in legal if each.fits)
 

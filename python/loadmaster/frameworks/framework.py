@@ -1,10 +1,12 @@
 """What loadmaster knows of a training framework at one version."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec.structs import replace
 
 from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
 from loadmaster.records.layout import Recompute, Schedule
 from loadmaster.records.recipe import Recipe
 from loadmaster.records.record import Record
@@ -16,6 +18,7 @@ class Rules(Record, frozen=True, kw_only=True):
     tensor: bool = True
     sequence: bool = True
     context: bool = True
+    tensor_with_context: bool = True
     expert: bool = True
     schedules: tuple[Schedule, ...] = ("1f1b", "interleaved")
     zero: tuple[int, ...] = (1, 0, 2, 3)
@@ -27,6 +30,8 @@ class Rules(Record, frozen=True, kw_only=True):
     recompute_counts: Literal["all-or-none", "one-count", "per-slot"] = "all-or-none"
     copies_kv_heads: bool = False
     free_expert_tp: bool = False
+    splits_experts: bool = True
+    experts_over_context: bool = True
     experts_within_shards: bool = False
     experts_need_sequence: bool = False
     tied_with_pipeline: bool = True
@@ -34,6 +39,7 @@ class Rules(Record, frozen=True, kw_only=True):
     least_micro_batches: Literal["one", "stages-less-one", "stages"] = "one"
     rounds: Literal["of-stages", "equal"] = "of-stages"
     stage_split: Literal["free", "empty-ends", "by-size"] = "free"
+    slots_for_the_ends: bool = True
     vocab_multiple: int = 1
 
 
@@ -45,12 +51,15 @@ class Framework(Record, frozen=True, kw_only=True):
     rules: Rules
     recipe: Recipe
     fsdp_with_tensor_needs_blackwell: bool = False
+    narrowed: Callable[[Rules, Model, Recipe, int], Rules] | None = None
+    """For a framework whose parallelism depends on the model, the kernels or the length of a row."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name
 
-    def rules_on(self, gpu: Gpu) -> Rules:
-        """The rules that hold on this GPU."""
+    def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+        """The rules that hold for one job."""
+        rules = self.narrowed(self.rules, model, recipe, seq_len) if self.narrowed else self.rules
         if self.fsdp_with_tensor_needs_blackwell and not gpu.architecture.startswith("blackwell"):
-            return replace(self.rules, zero_with_tensor=1)
-        return self.rules
+            return replace(rules, zero_with_tensor=1)
+        return rules

@@ -175,4 +175,4 @@ class StageBalance(Record, frozen=True, kw_only=True):
     lower_bound_s: float
     """No placement that the search could have chosen makes that layout faster."""
     per_slot_recompute: TrainingEstimate | None
-    """A faster layout with its own recompute count for each slot, if one was found and the framework cannot state it."""
+    """A faster layout with a recompute count for each slot, if one was found and the framework cannot state it."""

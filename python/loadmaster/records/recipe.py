@@ -62,6 +62,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     """Whether every tensor-parallel rank computes the whole loss."""
     all_reduces_gradients: bool = False
     """Whether ZeRO-1 all-reduces the gradients in fp32, where scattering them would do."""
+    always_sums_replicas: bool = False
+    """Whether, without a pipeline, replicas sum their gradients after every micro-batch and not once a step."""
     scatters_messages: bool = False
     """Whether tensor-parallel ranks that hold the same activation each send the next stage only a piece."""
     overlap_dp: bool = True

@@ -115,7 +115,7 @@ class Job(Record, frozen=True, kw_only=True):
             global_batch=self.global_batch,
             image_patches=self.image_patches,
             recipe=self.recipe,
-            rules=self.framework.rules_on(self.gpu),
+            rules=self.framework.rules_for(self.gpu, self.model, self.recipe, self.seq_len),
             constants=calibration.values,
         )
         unfamiliar = bool(calibration.unmeasured(self.gpu, self.framework))

@@ -36,7 +36,8 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     """Fastest first: the best variant of each (`tp`, `cp`, `pp`, `ep`, `micro_batch`)."""
     baseline: TrainingEstimate | None
     """What the usual rule of thumb gives, whatever was pinned. None if it finds nothing that fits."""
-    balance: StageBalance
+    balance: StageBalance | None = None
+    """How well the layers of `best` are placed. None only in a file that was saved without it."""
     legal_layouts: int
     """How many of the searched layouts the framework accepts. None that fits, split evenly, is faster than `best`."""
     rejected: tuple[Rejection, ...]

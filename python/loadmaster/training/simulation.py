@@ -35,7 +35,9 @@ def simulate_pipeline(
         delay_s: How long a message between stages is on its way.
     """
     forward = _times(forward_s, "forward_s")
-    backward = [[2 * time for time in row] for row in forward] if backward_s is None else _times(backward_s, "backward_s")
+    backward = (
+        [[2 * time for time in row] for row in forward] if backward_s is None else _times(backward_s, "backward_s")
+    )
     if np.shape(forward) != np.shape(backward):
         raise InputError(f"backward_s must have the shape of forward_s, {np.shape(forward)}, not {np.shape(backward)}")
     if not np.any(forward) and not np.any(backward):

@@ -57,8 +57,10 @@ def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate |
     return f"{lines}\nThe usual rule of thumb ({rule}) {outcome}."
 
 
-def balanced(best: TrainingEstimate, balance: StageBalance, framework: str) -> list[str]:
+def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: str) -> list[str]:
     """A paragraph on the placement of the layers, if there is anything to say."""
+    if balance is None:
+        return []
     lines = []
     if even := balance.even:
         if even.layout.layer_counts == best.layout.layer_counts:
@@ -70,7 +72,9 @@ def balanced(best: TrainingEstimate, balance: StageBalance, framework: str) -> l
         gap = 1 - balance.lower_bound_s / best.step_s
         lines[0] += f" No placement saves more than {max(gap, 0.001):.1%}." if gap > 0 else " No placement is faster."
     if wished := balance.per_slot_recompute:
-        layers, redone = (matrix_text(counts or ()) for counts in (wished.layout.layer_counts, wished.layout.recompute_counts))
+        layers, redone = (
+            matrix_text(counts or ()) for counts in (wished.layout.layer_counts, wished.layout.recompute_counts)
+        )
         lines.append(
             f"A recompute count for each slot, which {framework} cannot state, would save "
             f"{1 - wished.step_s / best.step_s:.1%}:\n  {wished.layout}\n  Layers  {layers}\n  Redone  {redone}"

@@ -5,7 +5,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import loadmaster as lm
-from loadmaster.frameworks.transformers import kernels, writing
+from loadmaster.frameworks.transformers import SPLIT_BY_TENSOR, kernels
 from loadmaster.inputs.model.families import FAMILIES
 from loadmaster.inputs.model.vision import MULTIMODAL
 
@@ -124,7 +124,7 @@ def test_our_lists_of_families_are_those_of_transformers():
     assert {family for family, model in classes.items() if not model._supports_sdpa} == set(kernels.WITHOUT_SDPA)
     assert {family for family, model in classes.items() if not model._supports_flash_attn} == set(kernels.WITHOUT_FLASH)
     assert not any(classes[family]._can_set_experts_implementation() for family in kernels.WITHOUT_GROUPED_EXPERTS)
-    for family in writing.SPLIT_BY_TENSOR:
+    for family in SPLIT_BY_TENSOR:
         styles = list(transformers.CONFIG_MAPPING[family].base_model_tp_plan.values())
         assert styles.count("rowwise") == 2
         assert set(styles) <= {"colwise", "rowwise", "replicated_with_grad_allreduce"}

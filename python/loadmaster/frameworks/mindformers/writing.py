@@ -66,7 +66,7 @@ def write(launch: Launch) -> str:
 
 
 def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
-    recipe, sizes, layers = launch.recipe, degrees(launch), len(launch.model.layer_order)
+    recipe, sizes = launch.recipe, degrees(launch)
     if recipe.precision == "fp8":
         yield "does not train in precision fp8: plan with bf16"
     if recipe.loss != "plain":
@@ -75,12 +75,6 @@ def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
         yield f"has no dispatcher {recipe.dispatcher}: plan with alltoall"
     if not recipe.attention.startswith("flash") and (sizes.cp > 1 or "window_size" in shape):
         yield f"needs flash attention for cp above 1 and for sliding windows, not {recipe.attention}: plan with flash2"
-    if (slots := sizes.pp * (launch.layout.vpp or 1)) > (most := layers + shape.get("num_nextn_predict_layers", 0)):
-        yield f"takes at most {most} slots for this model, and pp x vpp is {slots}: plan with a smaller vpp or pp"
-    if (launch.layout.expert_tp or 1) > 1:
-        yield f"never splits an expert, but tp={sizes.tp} with ep=1 is priced so: plan with ep above 1, or tp=1"
-    if sizes.dp * sizes.tp % sizes.ep:
-        yield f"needs ep={sizes.ep} to divide dp x tp, which is {sizes.dp * sizes.tp}: plan with a smaller ep or cp"
 
 
 def _departures(launch: Launch, *, legacy: bool) -> Iterator[str]:

@@ -20,7 +20,12 @@ _CURRENT = Framework(
         stage_split="empty-ends",
     ),
     recipe=Recipe(
-        loss="chunked", selective="operators", fused_pointwise=True, cast_on_gather=True, holds_gathered_inputs=True
+        loss="chunked",
+        selective="operators",
+        fused_pointwise=True,
+        cast_on_gather=True,
+        holds_gathered_inputs=True,
+        always_sums_replicas=True,
     ),
 )
 

@@ -95,11 +95,6 @@ def _departures(launch: Launch, found: Match) -> Iterator[str]:
         yield "torchtitan always overlaps its traffic with computation"
     if sizes.zero == 0 and sizes.cp > 1:
         yield "torchtitan shards the model over the cp ranks even at zero=0"
-    if sizes.pp == 1 and sizes.replicas > 1 and sizes.micro_batches > 1:
-        yield (
-            f"torchtitan sums the gradients of the {sizes.replicas} replicas after each of the {sizes.micro_batches} "
-            "micro-batches, not once a step"
-        )
     if uses_deepep(launch) and sizes.pp > 1:
         yield f"torchtitan sizes DeepEP's buffer for all {sizes.micro_batches} micro-batches of a pipeline"
 

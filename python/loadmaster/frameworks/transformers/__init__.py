@@ -1,7 +1,32 @@
 """The `Trainer` of transformers on Accelerate's FSDP2. The version is Accelerate's, since the rules are."""
 
+from msgspec.structs import replace
+
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
+
+SPLIT_BY_TENSOR = (
+    *("apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "granite"),
+    *("llama", "ministral", "ministral3", "mistral", "nemotron", "olmo", "phi", "qwen2", "qwen3", "seed_oss"),
+    *("smollm3", "starcoder2"),
+)
+"""The families whose plan in transformers 5.27 splits every product and gathers nothing within a layer."""
+WITHOUT_SDPA = ("bloom", "gemma2", "gpt_neo", "gpt_oss", "mpt", "xglm")
+
+
+def suits_sdpa(model: Model, seq_len: int) -> bool:
+    """PyTorch's own attention takes a window as a mask, with which it skips no blocks."""
+    windowed = any((layer.attention.window or seq_len) < seq_len for layer in model.layer_kinds)
+    return model.family not in WITHOUT_SDPA and not windowed
+
+
+def _narrowed(rules: Rules, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """Its context parallelism is a ring around that one kernel. Its tensor parallelism has no loss scaling."""
+    context = suits_sdpa(model, seq_len) and recipe.attention != "flash3"
+    tensor = model.family in SPLIT_BY_TENSOR and recipe.loss != "chunked" and recipe.precision != "fp16"
+    return replace(rules, tensor=tensor, context=context)
+
 
 VERSIONS = (
     Framework(
@@ -10,8 +35,7 @@ VERSIONS = (
         rules=Rules(
             sequence=False,
             expert=False,
-            # Its tensor parallelism leaves routed experts whole. Without sequence parallelism, this rules `tp` out.
-            experts_need_sequence=True,
+            tensor_with_context=False,
             schedules=(),
             zero=(3, 2, 0),
             hybrid_from_zero=2,
@@ -19,5 +43,6 @@ VERSIONS = (
             recompute=("none", "full"),
         ),
         recipe=Recipe(fused_norm=False, cast_on_gather=True, stops_recompute_early=True, gathers_logits=True),
+        narrowed=_narrowed,
     ),
 )

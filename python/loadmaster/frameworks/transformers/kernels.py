@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.transformers import WITHOUT_SDPA, suits_sdpa
 from loadmaster.records.errors import InputError
 
 # What transformers 5.27 has for each family. `tests/heavy/exports/test_transformers.py` checks these.
-WITHOUT_SDPA = ("bloom", "gemma2", "gpt_neo", "gpt_oss", "mpt", "xglm")
 WITHOUT_FLASH = ("bloom", "deepseek_v32", "gemma3", "glm_moe_dsa", "llama4", "llama4_text", "mpt", "xglm")
 WITHOUT_GROUPED_EXPERTS = ("dbrx", "llama4", "llama4_text")
 _NEED_FLEX = ("gemma3", "gpt_oss", "llama4", "llama4_text")
@@ -39,17 +38,11 @@ def _has_experts(launch: Launch) -> bool:
 
 def _attention(launch: Launch) -> str:
     name, family, kernel = launch.model.name, launch.model.family, launch.recipe.attention
-    windowed = any((layer.attention.window or launch.seq_len) < launch.seq_len for layer in launch.model.layer_kinds)
-    # PyTorch's own attention takes a window as a mask, with which it skips no blocks.
-    suits_sdpa = family not in WITHOUT_SDPA and not windowed
-    if degrees(launch).cp > 1 and not (suits_sdpa and kernel != "flash3"):
-        what = "attention flash3" if suits_sdpa else f"the attention of {name}"
-        raise InputError(f"transformers has cp only for PyTorch's causal kernel, not for {what}: plan with cp=1")
     if kernel == "plain":
         return "eager"
     if kernel == "fused-softmax":
         return "eager" if family in WITHOUT_SDPA else "sdpa"
-    if kernel != "flash3" and suits_sdpa:
+    if kernel != "flash3" and suits_sdpa(launch.model, launch.seq_len):
         return "sdpa"
     if kernel != "flash3" and family in _NEED_FLEX:
         return "flex_attention"

@@ -7,13 +7,6 @@ from loadmaster.frameworks.source import call
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
 from loadmaster.records.errors import InputError
 
-SPLIT_BY_TENSOR = (
-    *("apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "granite"),
-    *("llama", "ministral", "ministral3", "mistral", "nemotron", "olmo", "phi", "qwen2", "qwen3", "seed_oss"),
-    *("smollm3", "starcoder2"),
-)
-"""The families whose plan in transformers 5.27 splits every product and gathers nothing within a layer."""
-
 _SCATTER_EACH: dict[str, object] = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
 """Left to itself, the `Trainer` accumulates whole gradients on every GPU."""
 _SUM_ONCE = [
@@ -90,8 +83,11 @@ def _sharded(launch: Launch) -> Sharding:
 
 def _by_tensor(launch: Launch) -> Sharding:
     """The model splits and shards itself as it loads, and Accelerate leaves it alone."""
-    _check_tensor(launch)
-    sizes = degrees(launch)
+    sizes, vocab = degrees(launch), launch.model.vocab
+    if vocab % sizes.tp:
+        raise InputError(
+            f"transformers has no tp={sizes.tp} for a vocabulary of {vocab}: plan with a tp that divides it"
+        )
     mesh = call(
         "DistributedConfig",
         tp_size=sizes.tp,
@@ -108,16 +104,3 @@ def _by_tensor(launch: Launch) -> Sharding:
         imports=["import torch", "from transformers.distributed import DistributedConfig"],
         before_pass=_SUM_ONCE if sizes.replicas > 1 else [],
     )
-
-
-def _check_tensor(launch: Launch) -> None:
-    model, recipe, sizes = launch.model, launch.recipe, degrees(launch)
-    obstacles = {
-        f"together with cp={sizes.cp}": sizes.cp > 1,
-        f"that splits all of a {model.family}": model.family not in SPLIT_BY_TENSOR,
-        f"for a vocabulary of {model.vocab}": model.vocab % sizes.tp,
-        "with a chunked loss": recipe.loss == "chunked",
-        "with precision fp16": recipe.precision == "fp16",
-    }
-    if obstacle := next((name for name, holds in obstacles.items() if holds), None):
-        raise InputError(f"transformers has no tp={sizes.tp} {obstacle}: plan with tp=1, or export another candidate")

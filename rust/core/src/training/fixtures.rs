@@ -33,7 +33,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "precision": "bf16", "attention": "flash3", "loss": "fused", "grad_precision": "fp32",
         "dispatcher": "alltoall", "selective": "modules", "fused_norm": true, "fused_pointwise": true,
         "cast_on_gather": false, "stops_recompute_early": false, "holds_gathered_inputs": false,
-        "gathers_logits": false, "all_reduces_gradients": false, "scatters_messages": false,
+        "gathers_logits": false, "all_reduces_gradients": false, "scatters_messages": false, "always_sums_replicas": false,
         "overlap_dp": true, "overlap_tp": true, "overlap_cp": true, "overlap_ep": false, "overlap_pp": true,
         "expert_imbalance": 1.2,
     });
@@ -44,7 +44,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "recompute": ["none", "selective", "full"], "recompute_counts": "per-slot", "copies_kv_heads": true,
         "free_expert_tp": true, "experts_within_shards": false, "experts_need_sequence": false,
         "tied_with_pipeline": true, "two_stages_need_overlap": true, "least_micro_batches": "one", "rounds": "of-stages",
-        "stage_split": "free", "vocab_multiple": 128,
+        "tensor_with_context": true, "splits_experts": true, "experts_over_context": true, "slots_for_the_ends": true, "stage_split": "free", "vocab_multiple": 128,
     });
     serde_json::from_value(json!({
         "model": model, "gpu": gpu, "gpus": gpus, "seq_len": 6144, "global_batch": 24, "image_patches": 0,

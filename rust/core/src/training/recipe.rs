@@ -105,6 +105,8 @@ pub struct Recipe {
     pub gathers_logits: bool,
     /// Whether ZeRO-1 all-reduces the gradients in fp32, where scattering them would do.
     pub all_reduces_gradients: bool,
+    /// Whether, without a pipeline, replicas sum their gradients after every micro-batch and not once a step.
+    pub always_sums_replicas: bool,
     /// Whether tensor-parallel ranks that hold the same activation each send the next stage only a piece.
     pub scatters_messages: bool,
     /// Whether data-parallel traffic runs beside computation.

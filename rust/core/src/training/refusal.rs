@@ -25,8 +25,9 @@ macro_rules! rules {
 
 rules! {
     GpuCount "gpu-count" "`dp` x `tp` x `cp` x `pp` must equal the number of GPUs",
-    NoTensor "no-tensor-parallel" "the framework has no tensor parallelism",
-    NoContext "no-context-parallel" "the framework has no context parallelism",
+    NoTensor "no-tensor-parallel" "the framework has no tensor parallelism for this model and these settings",
+    NoContext "no-context-parallel" "the framework has no context parallelism for this model and these settings",
+    TensorContext "tensor-context" "the framework cannot combine `tp` with `cp`",
     NoPipeline "no-pipeline" "the framework has no pipeline parallelism",
     Heads "heads" "`tp` must divide the attention heads",
     KvHeads "kv-heads" "`tp` must divide the key heads, or be a multiple where the framework copies them",
@@ -34,7 +35,7 @@ rules! {
     ContextLength "context-length" "2 x `cp` must divide the sequence length",
     ContextKernel "context-kernel" "context parallelism needs a flash attention kernel",
     TiedPipeline "tied-pipeline" "the framework cannot split tied embeddings over a pipeline",
-    Slots "slots" "`pp` x `vpp` must not exceed the number of layers, or that plus 2 with `vpp` above 1",
+    Slots "slots" "`pp` x `vpp` must not exceed the number of layers (plus 2 with `vpp` above 1, where the framework allows)",
     Batch "batch" "`dp` x `micro_batch` must divide the global batch",
     NoSequence "no-sequence-parallel" "the framework has no sequence parallelism",
     SequenceNeedsTensor "sequence-needs-tp" "sequence parallelism needs `tp` above 1",
@@ -42,7 +43,8 @@ rules! {
     ExpertsNeedSequence "experts-need-sequence" "experts with `tp` above 1 need sequence parallelism",
     NoExperts "no-experts" "`ep` and `expert_tp` must be 1 for a model without experts",
     NoExpertParallel "no-expert-parallel" "the framework has no expert parallelism",
-    FixedExpertTensor "fixed-expert-tp" "in this framework `expert_tp` is `tp` when `ep` is 1, and otherwise 1",
+    FixedExpertTensor "fixed-expert-tp" "in this framework `expert_tp` is 1, or where it splits experts at all, `tp` when `ep` is 1",
+    ExpertContext "expert-context" "in this framework `ep` must divide `dp` x `tp`",
     ExpertCount "expert-count" "`ep` must divide the number of experts",
     ExpertWidth "expert-width" "`expert_tp` must divide the experts' width",
     ExpertMesh "expert-mesh" "`ep` x `expert_tp` must divide the GPUs of a stage",
@@ -96,6 +98,7 @@ impl Rule {
                 format!("tp={tp}")
             }
             Self::NoContext | Self::ContextKernel => format!("cp={cp}"),
+            Self::TensorContext => format!("tp={tp}, cp={cp}"),
             Self::NoPipeline | Self::TiedPipeline | Self::InterleavingOverlap => format!("pp={pp}"),
             Self::Heads => format!("tp={tp}, {} heads", of_layers(|layer| layer.attention.heads)),
             Self::KvHeads => format!("tp={tp}, {} key heads", of_layers(|layer| layer.attention.kv_heads)),
@@ -109,6 +112,7 @@ impl Rule {
             Self::NoExperts | Self::NoExpertParallel | Self::FixedExpertTensor => {
                 format!("ep={ep}, expert_tp={expert_tp}, tp={tp}")
             }
+            Self::ExpertContext => format!("ep={ep}, dp={dp}, tp={tp}"),
             Self::ExpertCount => {
                 format!("ep={ep}, {} experts", of_layers(|layer| layer.experts.map_or(0, |e| e.count)))
             }

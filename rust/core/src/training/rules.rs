@@ -69,6 +69,8 @@ pub struct Rules {
     pub sequence: bool,
     /// Whether it has context parallelism.
     pub context: bool,
+    /// Whether it has those two together.
+    pub tensor_with_context: bool,
     /// Whether it has expert parallelism.
     pub expert: bool,
     /// Its pipeline schedules; empty if it has no pipeline.
@@ -91,6 +93,10 @@ pub struct Rules {
     pub copies_kv_heads: bool,
     /// Whether `expert_tp` is a setting. If not, experts follow `tp` until `ep` takes over.
     pub free_expert_tp: bool,
+    /// Whether an expert can be split over ranks at all.
+    pub splits_experts: bool,
+    /// Whether `ep` may take in context-parallel ranks.
+    pub experts_over_context: bool,
     /// Whether experts must be spread within one shard group even without ZeRO, where that group is one rank.
     pub experts_within_shards: bool,
     /// Whether experts under tensor parallelism need sequence parallelism.
@@ -105,6 +111,8 @@ pub struct Rules {
     pub rounds: Rounds,
     /// Who places the layers.
     pub stage_split: StageSplit,
+    /// Whether there may be more slots than layers, so that the embedding and the loss have their own.
+    pub slots_for_the_ends: bool,
     /// The vocabulary is padded to this times `tp`.
     pub vocab_multiple: u64,
 }
@@ -129,6 +137,7 @@ pub fn mesh(job: &Job, degrees: &Degrees) -> Verdict {
     require([tp, cp, pp, dp].into_iter().try_fold(1, u64::checked_mul) == Some(job.gpus), Rule::GpuCount)?;
     require(tp == 1 || rules.tensor, Rule::NoTensor)?;
     require(cp == 1 || rules.context, Rule::NoContext)?;
+    require(tp == 1 || cp == 1 || rules.tensor_with_context, Rule::TensorContext)?;
     require(pp == 1 || !rules.schedules.is_empty(), Rule::NoPipeline)?;
     for layer in job.model.all_layer_kinds() {
         let kv_heads = layer.attention.kv_heads;
@@ -167,6 +176,10 @@ pub fn experts(job: &Job, degrees: &Degrees) -> Verdict {
     }
     require(ep == 1 || job.rules.expert, Rule::NoExpertParallel)?;
     require(job.rules.free_expert_tp || expert_tp == usual_expert_tp(job, degrees), Rule::FixedExpertTensor)?;
+    require(
+        job.rules.experts_over_context || (degrees.dp * degrees.tp).is_multiple_of(ep),
+        Rule::ExpertContext,
+    )?;
     for experts in job.experts() {
         require(experts.count.is_multiple_of(ep), Rule::ExpertCount)?;
         require(experts.width.is_multiple_of(expert_tp), Rule::ExpertWidth)?;
@@ -222,8 +235,12 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
 /// Reads `pp` and `vpp`. Unless the user has `placed` the layers, only the embedding and the loss have a slot without
 /// one, and only on a stage that has other slots.
 pub fn slots(job: &Job, degrees: &Degrees, placed: bool) -> Verdict {
-    let most = job.layers() + if degrees.vpp > 1 { END_SLOTS } else { 0 };
-    require(degrees.pp <= MOST_STAGES && (placed || degrees.pp * degrees.vpp <= most), Rule::Slots)
+    let most = match (job.rules.slots_for_the_ends, placed) {
+        (false, _) => job.layers() + job.model.mtp_layers * u64::from(placed),
+        (true, false) => job.layers() + if degrees.vpp > 1 { END_SLOTS } else { 0 },
+        (true, true) => u64::MAX,
+    };
+    require(degrees.pp <= MOST_STAGES && degrees.pp * degrees.vpp <= most, Rule::Slots)
 }
 
 /// Reads `recompute`.
@@ -233,7 +250,11 @@ pub fn recompute(job: &Job, degrees: &Degrees) -> Verdict {
 
 /// The `expert_tp` that the framework takes when none is given.
 pub fn usual_expert_tp(job: &Job, degrees: &Degrees) -> u64 {
-    if job.has_experts() && (job.rules.free_expert_tp || degrees.ep == 1) { degrees.tp } else { 1 }
+    if job.has_experts() && job.rules.splits_experts && (job.rules.free_expert_tp || degrees.ep == 1) {
+        degrees.tp
+    } else {
+        1
+    }
 }
 
 /// The `dp_shard` that every framework takes when none is given.

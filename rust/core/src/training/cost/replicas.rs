@@ -99,6 +99,11 @@ impl<'a> Replicas<'a> {
         } else {
             (Passes::default(), Passes::new(gather_s, scatter_s + across_s))
         };
+        let (each, once) = if recipe.always_sums_replicas && self.stages < 2.0 {
+            (each + Passes::new(0.0, across_s), once.beyond(Passes::new(0.0, across_s)))
+        } else {
+            (each, once)
+        };
         let hidden = if recipe.overlap_dp { self.job.constants.overlap } else { 0.0 };
         // Once-a-step traffic has one micro-batch to hide behind for the first chunk, and a round of them
         // for each other chunk. Traffic of every micro-batch has already used part of that time.

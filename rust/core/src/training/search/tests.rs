@@ -94,7 +94,7 @@ prop_compose! {
         global_batch in prop::sample::select(vec![4_u64, 6, 24, 31, 64]),
         seq_len in prop::sample::select(vec![384_u64, 6144, 24576]),
         node in prop::sample::select(vec![2_u64, 4, 8]),
-        switch in prop::array::uniform24(any::<bool>()),
+        switch in prop::array::uniform25(any::<bool>()),
     ) -> Job {
         let mut switches = switch.into_iter();
         let mut on = || switches.next().unwrap();
@@ -107,7 +107,7 @@ prop_compose! {
         let (recipe, rules) = (&mut job.recipe, &mut job.rules);
         for habit in [
             &mut recipe.fused_pointwise, &mut recipe.cast_on_gather, &mut recipe.stops_recompute_early,
-            &mut recipe.gathers_logits, &mut recipe.overlap_dp, &mut recipe.overlap_tp, &mut recipe.overlap_ep,
+            &mut recipe.gathers_logits, &mut recipe.always_sums_replicas, &mut recipe.overlap_dp, &mut recipe.overlap_tp, &mut recipe.overlap_ep,
             &mut recipe.overlap_pp, &mut rules.copies_kv_heads, &mut rules.free_expert_tp, &mut rules.experts_within_shards,
         ] {
             *habit = on();
@@ -137,10 +137,9 @@ proptest! {
         finely in prop::sample::select(vec![RecomputeCounts::AllOrNone, RecomputeCounts::OneCount, RecomputeCounts::PerSlot]),
     ) {
         job.rules.recompute_counts = finely;
-        let mut sizes: Vec<u64> = every_layout(&job, &GivenCounts::default()).iter().map(|layout| layout.1).collect();
-        prop_assume!(!sizes.is_empty());
-        sizes.sort_unstable();
-        job.gpu.memory_bytes = sizes[(fitting_share.powi(3) * (sizes.len() - 1) as f64) as usize];
+        let smallest = Walk::run(&job, &Choices::default(), Smallest::default(), &Cancel::default()).unwrap().goal.0;
+        prop_assume!(smallest.is_some());
+        job.gpu.memory_bytes = (smallest.unwrap().peak_bytes as f64 * (1.0 + fitting_share)) as u64;
         let [even, balanced] = [false, true].map(|on| {
             let placing = Placing { balanced: on, recompute_some: on, ..Placing::default() };
             match search(&job, &OUTLOOK, &Choices { placing, ..Choices::default() }, 5, &Cancel::default()) {
