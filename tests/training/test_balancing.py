@@ -53,7 +53,7 @@ def test_a_vision_tower_stays_on_the_first_stage_and_displaces_layers():
 
 
 def test_a_model_that_fits_only_when_balanced():
-    job = JOB | PINS | {"pp": 4, "vpp": 1, "recompute": "none"}
+    job = JOB | PINS | {"pp": 4, "vpp": 1, "recompute": "none", "seq_len": 10240}
     with pytest.raises(lm.InfeasibleError) as even:
         lm.plan_training("llama-3.1-8b", "4xH100", **job, placement="even")
     assert even.value.nearest.layout.layer_counts == ((8, 8, 8, 8),)
@@ -105,6 +105,16 @@ def test_a_kept_placement_is_adapted_and_its_recomputation_rounded_up_to_what_ca
         most = {"mindformers": adapted.recompute_counts, "megatron": np.max(adapted.recompute_counts), "torchtitan": 32}
         assert layout.layer_counts == adapted.layer_counts
         assert (np.minimum(layout.layer_counts, most[framework]) == layout.recompute_counts).all()
+
+
+def test_headroom_is_left_free():
+    plan = lm.plan_training("llama-3.1-70b", "64xH100", **JOB, headroom="8GiB")
+    assert all(each.capacity_bytes - each.peak_bytes >= 8 * 2**30 for each in plan.candidates)
+    assert lm.estimate_training("llama-3.1-70b", "64xH100", plan.best.layout, **JOB) == plan.best
+    with pytest.raises(lm.InfeasibleError) as refusal:
+        lm.plan_training("llama-3.1-8b", "2xH100", **JOB, headroom="40GiB")
+    nearest = refusal.value.nearest
+    assert refusal.value.overshoot_bytes == nearest.peak_bytes + 40 * 2**30 - nearest.capacity_bytes > 0
 
 
 def test_thorough_is_no_slower():

@@ -41,6 +41,7 @@ _PINS = {
 _PLACING = {
     "placement": "balanced (the default) or even",
     "recompute_layers": "recompute so many first layers of every slot",
+    "headroom": "memory that every GPU must have to spare, such as 4GiB",
     "effort": "default, or thorough to balance for seconds",
 }
 _SETTINGS = {

@@ -7,7 +7,7 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import MATRICES, Layout, Recompute, as_list, parse_field
 from loadmaster.records.offsets import PipelinePlacement
-from loadmaster.records.units import parse_count
+from loadmaster.records.units import format_bytes, parse_bytes, parse_count
 from loadmaster.records.words import parse_choice
 from loadmaster.training.job import Job
 
@@ -53,7 +53,13 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     if kinds is not None:
         choices["recompute"] = sorted({"full" if kind == "some" else kind for kind in kinds})
     effort = parse_choice(given.get("effort", "default"), "effort", get_args(Effort))
-    return pins, choices | {"placing": placing, "effort": effort}
+    headroom = 0
+    if "headroom" in given:
+        headroom = parse_bytes(given["headroom"], "headroom")
+        if headroom >= job.gpu.memory_bytes:
+            raise InputError(f"headroom is {format_bytes(headroom)}, which is all of the {job.gpu}'s memory")
+        pins["headroom"] = (headroom,)
+    return pins, choices | {"placing": placing, "effort": effort, "headroom_bytes": headroom}
 
 
 def _allowed(name: str, value: object) -> tuple[Any, ...]:

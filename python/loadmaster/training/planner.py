@@ -50,6 +50,7 @@ class PlanOptions(JobOptions, total=False):
     recompute_layers: int | None
     placement: Placement | None
     effort: Effort | None
+    headroom: str | None
 
 
 def plan_training(
@@ -68,7 +69,8 @@ def plan_training(
     one limited (`tp=[4, 8]`). Layers, and how many of them are recomputed, are balanced over the stages. `placement`
     can instead be "even", or a `PipelinePlacement` to adapt to each candidate. `recompute="full"` recomputes every
     layer, "some" as many as is best, and `recompute_layers` so many in every slot. `effort="thorough"` balances for
-    seconds, not milliseconds. The other options are those of `estimate_training`.
+    seconds, not milliseconds. `headroom`, such as "4GiB", is memory that every GPU must have to spare.
+    The other options are those of `estimate_training`.
 
     Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
     """
@@ -78,7 +80,7 @@ def plan_training(
     wanted = parse_count(top, "top", most=limits.CANDIDATES)
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), wanted))
     if found["outcome"] == "infeasible":
-        raise _nothing_fits(job, found, pinned=bool(pins))
+        raise _nothing_fits(job, found, choices["headroom_bytes"], pinned=bool(pins))
     balance = found["balance"]
     return TrainingPlan(
         candidates=tuple(map(job.estimate_from, found["candidates"])),
@@ -157,9 +159,9 @@ def _refuse_unknown(function: str, options: Mapping[str, object], known: Iterabl
         raise TypeError(f"{function}() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
 
 
-def _nothing_fits(job: Job, found: dict[str, Any], *, pinned: bool) -> InfeasibleError:
+def _nothing_fits(job: Job, found: dict[str, Any], headroom: int, *, pinned: bool) -> InfeasibleError:
     nearest = job.estimate_from(found["nearest"])
-    overshoot = nearest.peak_bytes - nearest.capacity_bytes
+    overshoot = nearest.peak_bytes + headroom - nearest.capacity_bytes
     fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
     if fewest is None:
         change = "free a pinned field, " if pinned else ""

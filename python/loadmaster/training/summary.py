@@ -84,8 +84,10 @@ def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: st
 
 def searched(legal: int, rejected: Sequence[Rejection], pins: Sequence[tuple[str, Sequence[Any]]]) -> str:
     """How much was searched, and what became of it."""
-    limited = ", ".join(f"{name}={' or '.join(map(str, values))}" for name, values in pins)
-    lines = [f"Searched {legal:,} legal layouts{f' with {limited}' if limited else ''}."]
+    limited = ", ".join(
+        f"{name}={' or '.join(map(format_bytes if name == 'headroom' else str, values))}" for name, values in pins
+    )
+    lines = [f"Searched {legal:,} legal layout{'s' * (legal != 1)}{f' with {limited}' if limited else ''}."]
     rows = [[f"{each.count:,}", each.rule, each.reason] for each in rejected[:_MOST_REJECTIONS]]
     if rest := rejected[_MOST_REJECTIONS:]:
         rows.append([f"{sum(each.count for each in rest):,}", "others", ", ".join(each.rule for each in rest)])

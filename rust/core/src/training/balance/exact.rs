@@ -114,6 +114,24 @@ impl Search<'_, '_> {
         layers >= (self.remaining.len() - 1 - placed) as f64 && common >= common_left && room_s >= left_s
     }
 
+    /// With one chunk, a full stage also waits twice for the stages after it: before its first backward, and its last.
+    fn round_trips_s(&self, slot: usize, placed: usize) -> f64 {
+        let (pipeline, passes) = (self.stages.pipeline(), self.stages.passes());
+        if self.balancer.degrees.vpp > 1 {
+            return 0.0;
+        }
+        let mut downstream_s = passes.iter().map(|slot| slot.total()).sum::<f64>() + self.remaining[placed].0;
+        let (mut upstream_s, mut longest_s) = (0.0, 0.0_f64);
+        for (stage, own) in passes[..slot].iter().enumerate() {
+            let steady = (pipeline.micro_batches() - pipeline.in_flight(stage)) as f64;
+            downstream_s -= own.total();
+            let trips = if steady > 0.0 { 2.0 } else { 1.0 };
+            longest_s = longest_s.max(upstream_s + (steady + 1.0) * own.total() + trips * downstream_s);
+            upstream_s += own.total();
+        }
+        (longest_s + self.closing_s) * (1.0 - 1e-9)
+    }
+
     fn to_beat_s(&self) -> f64 {
         self.best.as_ref().map_or(1e30, |best| best.step_s * (1.0 - ROUNDING))
     }
@@ -127,7 +145,10 @@ impl Search<'_, '_> {
         }
         let memory = self.stages.memory_of(&balancer.sharding, slot % balancer.stages);
         let too_full = memory.total() as f64 * (1.0 - 1e-9) > balancer.job.gpu.memory_bytes as f64;
-        if too_full || !self.could_take(slot, placed, self.to_beat_s()) {
+        if too_full
+            || !self.could_take(slot, placed, self.to_beat_s())
+            || self.round_trips_s(slot, placed) >= self.to_beat_s()
+        {
             return Ok(true);
         }
         let (count, left) = (self.counts[slot], balancer.job.layers() - placed as u64);

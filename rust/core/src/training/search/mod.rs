@@ -103,7 +103,11 @@ pub fn search(
     cancel: &Cancel,
 ) -> Result<Outcome, SearchError> {
     let choices = &settled(job, choices)?;
-    let estimate = |found: Found| Estimate::new(job, outlook, found.degrees, found.placement);
+    let priced = |degrees, placement| Estimate::new(job, outlook, degrees, placement);
+    let estimate = |found: Found| priced(found.degrees, found.placement);
+    let mut smaller = job.clone();
+    smaller.gpu.memory_bytes = job.gpu.memory_bytes.saturating_sub(choices.headroom_bytes).max(1);
+    let job = &smaller;
     let promising = &promising(choices);
     let mut walk =
         Walk::run(job, promising, Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?.over(choices)?;
@@ -126,13 +130,11 @@ pub fn search(
     let best = &walk.goal.ranked[0];
     let usual = |degrees: Degrees| Placement::new(job, degrees.pp, degrees.vpp, &GivenCounts::default());
     let balance = Balance {
-        even: even(job, &choices.placing, best)
-            .map(|placement| Estimate::new(job, outlook, best.degrees, placement)),
+        even: even(job, &choices.placing, best).map(|placement| priced(best.degrees, placement)),
         lower_bound_s: least_s.unwrap_or(best.step_s),
         per_slot_recompute: walk.balancing.wished(best)?.map(estimate),
     };
-    let baseline =
-        baseline::rule_of_thumb(job).map(|degrees| Estimate::new(job, outlook, degrees, usual(degrees)));
+    let baseline = baseline::rule_of_thumb(job).map(|degrees| priced(degrees, usual(degrees)));
     Ok(Outcome::Ranked {
         rejected: rejections(&walk),
         legal: walk.census.legal,

@@ -34,6 +34,8 @@ pub struct Choices {
     pub recompute: Option<Vec<Recompute>>,
     pub placing: Placing,
     pub effort: Effort,
+    /// What a ranked layout must leave free of each GPU's memory.
+    pub headroom_bytes: u64,
 }
 
 pub fn allows(chosen: Option<&Vec<u64>>, value: u64) -> bool {
