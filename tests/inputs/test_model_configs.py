@@ -241,3 +241,18 @@ def test_any_damage_gives_a_model_or_a_one_line_error(family, damage, tower_dama
         except InputError as error:
             outcome = str(error)
     assert len(outcome.splitlines()) == 1
+
+
+def test_the_design_is_read_in_the_old_and_the_new_spelling():
+    old = builtin_config("deepseek-v3")
+    rope = {**old["rope_scaling"], "rope_type": "yarn", "type": None, "rope_theta": old["rope_theta"]}
+    new = {key: value for key, value in old.items() if not key.startswith(("rope_", "scoring", "topk_method"))}
+    design = Model.from_dict(old).design
+    assert Model.from_dict({**new, "rope_parameters": rope}).design == design
+    assert (design.norm, design.norm_eps, design.rotary.base, design.rotary.factor) == ("rms", 1e-6, 10_000, 40)
+    assert (design.router.score, design.router.scale, design.router.top_groups) == ("sigmoid", 2.5, 4)
+
+
+def test_a_constant_that_cannot_be_read_is_left_open():
+    design = Model.from_dict({**builtin_config("qwen3-8b"), "rope_theta": "big", "rms_norm_eps": float("nan")}).design
+    assert (design.rotary.base, design.norm_eps) == (None, None)

@@ -1,6 +1,5 @@
 """Planning from the run that a user's own file states."""
 
-import argparse
 import json
 import pickle
 import shlex
@@ -10,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import loadmaster as lm
-from loadmaster.cli.current import run_from
+from loadmaster.cli import main
 from loadmaster.frameworks.megatron.flags import LISTS
 from loadmaster.frameworks.megatron.reading import stated
 from loadmaster.training.improvement import Change, read_improvement
@@ -165,11 +164,11 @@ def test_what_is_missing_or_wrong_is_named(text, cluster, options, message, save
         improve_training(saved(text), cluster, **options)
 
 
-def test_the_command(example, tmp_path):
-    def printed(**flags):
-        usual = {"source": EXAMPLE, "cluster": "H100", "model": None, "output": None, "json": False, "export": None}
-        return run_from(argparse.Namespace(**usual | flags), {})
+def test_the_command(example, tmp_path, capsys):
+    def printed(*flags):
+        assert main(["train", "--from", str(EXAMPLE), "--cluster", "H100", *flags]) == 0
+        return capsys.readouterr().out
 
-    assert printed() == str(example)
-    assert printed(export=1, output=tmp_path / "out.json") + "\n" == example.export(1)
-    assert json.loads(printed(json=True)) == json.loads((tmp_path / "out.json").read_text()) == example.to_dict()
+    assert printed() == f"{example}\n"
+    assert printed("--export", "-o", str(tmp_path / "out.json")) == example.export()
+    assert json.loads(printed("--json")) == json.loads((tmp_path / "out.json").read_text()) == example.to_dict()

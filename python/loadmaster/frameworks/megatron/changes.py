@@ -42,11 +42,14 @@ def _is_split(flags: dict[str, str]) -> bool:
 
 def _meaning(given: dict[str, str], model: Outline | None, version: str) -> object:
     """What runs, or None if Megatron refuses the flags."""
-    flags = Flags(given, version)
     try:
-        run = read_run(flags, model)
+        return _legal_meaning(Flags(given, version), model, version)
     except InputError:
         return None
+
+
+def _legal_meaning(flags: Flags, model: Outline | None, version: str) -> object:
+    run = read_run(flags, model)
     layout, fsdp = run.layout, flags.on("--use-megatron-fsdp") or flags.on("--use-torch-fsdp2")
     is_split, one_connection = (layout.tp, layout.cp) != (1, 1), flags.text(CONNECTIONS) == "1"
     is_selective = flags.text("--recompute-granularity") == "selective" or flags.on("--recompute-activations")
@@ -68,6 +71,7 @@ def _meaning(given: dict[str, str], model: Outline | None, version: str) -> obje
     if any(refused):
         return None
     has_delay = flags.on("--fp8-format") and flags.text("--fp8-recipe") == "delayed"
+    # What the estimate takes for granted, or has no field for.
     unread = (
         flags.text("--seq-length"),
         flags.text("--global-batch-size"),

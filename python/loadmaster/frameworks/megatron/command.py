@@ -10,6 +10,7 @@ from loadmaster.frameworks.megatron.versions import DIALECTS
 from loadmaster.frameworks.megatron.writing import MODEL_SCRIPT
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
 
 _OTHER_SPELLINGS = {"--disable-moe-grouped-gemm": "--no-moe-grouped-gemm", "--use-custom-fsdp": "--use-megatron-fsdp"}
 _EXPORT = re.compile(r"\A#!/bin/sh\n#[^\n]*(?:\n#[^\n]*){0,3}")
@@ -33,8 +34,11 @@ def read_script(text: str) -> Source:
         raise InputError("no command in it has Megatron's flags")
     if loose:
         caveats.append(f"{' and '.join(loose)} cannot be resolved, and any flags there are left out")
-    if connections := "".join(traced.variables.get(CONNECTIONS, [])):
-        flags[CONNECTIONS] = marks.plain(connections)
+    if connections := marks.plain("".join(traced.variables.get(CONNECTIONS, []))):
+        flags[CONNECTIONS] = connections
+    entry = next((word for word in map(marks.plain, words) if word.endswith(".py")), "gpt")
+    if "gpt" not in entry:
+        caveats.append(f"it runs {shown(entry)}, which is priced as pretrain_gpt.py")
     source = Source(flags, _gpus(traced, words, text), caveats=caveats)
     head = _EXPORT.match(text)
     if export := head and _EXPORTED_FOR.search(head[0].replace("\n#", "")):
@@ -96,9 +100,6 @@ def _flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
                 loose += names
         elif owner in DEFAULTS or hides_flags:
             loose += names
-    for flag, value in flags.items():
-        if not marks.readable(value):
-            raise InputError(f"{flag} has no value")
     return flags, list(dict.fromkeys(loose))
 
 

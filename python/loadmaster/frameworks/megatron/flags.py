@@ -205,6 +205,8 @@ class Flags:
                 f"{flag} depends on {' and '.join(names)}, which the file does not resolve: "
                 "write the value into the file, or give the run's log"
             )
+        if flag in self._given and not marks.plain(value):
+            raise InputError(f"{flag} has no value")
         self.assumed.update(marks.defaults(value))
         return marks.plain(value)
 

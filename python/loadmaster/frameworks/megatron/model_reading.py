@@ -31,7 +31,7 @@ def missing_shape(flags: Flags) -> str:
         return f"it has no {' and no '.join(missing)}"
     if flags.on("--vocab-size") or flags.on("--padded-vocab-size") or _usual_vocabulary(flags):
         return ""
-    return "it has no --vocab-size, and the tokenizer is not opened"
+    return "it has no --vocab-size, which only the tokenizer or the run's log would tell"
 
 
 def positions(flags: Flags) -> str:

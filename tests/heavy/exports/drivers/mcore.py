@@ -1,6 +1,5 @@
 """Puts each case through megatron-core: its argument parser where the wheel has one, and its configuration."""
 
-import contextlib
 import dataclasses
 import importlib.util
 import io
@@ -9,6 +8,7 @@ import os
 import sys
 import typing
 import warnings
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -28,6 +28,7 @@ from megatron.core.transformer.enums import LayerType  # noqa: E402
 HAS_PARSER = importlib.util.find_spec("megatron.training") is not None
 # The configuration refuses these without Transformer Engine, which needs a GPU.
 KERNELS = {"apply_rope_fusion": False, "moe_permute_fusion": False}
+NO_GPU = {"current_device": lambda: "meta", "Stream": mock.Mock(), "is_current_stream_capturing": lambda: False}
 RENAMED = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon", "fp8_format": "fp8"}
 
 
@@ -37,8 +38,8 @@ def parse(argv, world, major):
     os.environ |= {"WORLD_SIZE": str(world), "RANK": "0"}
     with (
         mock.patch.object(sys, "argv", argv),
-        mock.patch.object(arguments, "get_device_arch_version", lambda: major),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda: (major, 0)),
+        mock.patch.object(arguments, "get_device_arch_version", return_value=major),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(major, 0)),
     ):
         return arguments.validate_args(arguments.parse_args())
 
@@ -47,7 +48,7 @@ def configure(args):
     from megatron.training import arguments
 
     vars(args).update(KERNELS)
-    with mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_, **__: True):
+    with mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True):
         return arguments.core_transformer_config_from_args(args)
 
 
@@ -64,7 +65,7 @@ def configure_without_parser(argv):
     fields = {"pipeline_dtype": torch.bfloat16, "add_bias_linear": "disable_bias_linear" not in given}
     for name in given.keys() & {field.name for field in dataclasses.fields(kind)}:
         fields[name] = given[name] if name == "recompute_modules" else value(*given[name]) if given[name] else True
-    with mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", lambda *_, **__: True):
+    with mock.patch("megatron.core.transformer.transformer_config.is_te_min_version", return_value=True):
         return kind(**fields | KERNELS)
 
 
@@ -79,13 +80,24 @@ def count_parameters(args, config):
     """Of the model that Megatron builds on one rank, without memory, less the vocabulary's padding."""
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
 
     if not torch.distributed.is_initialized():
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         parallel_state.initialize_model_parallel()
     config.perform_initialization, config.use_cpu_initialization, config.persist_layer_norm = False, False, False
     config.moe_grouped_gemm = config.gradient_accumulation_fusion = config.masked_softmax_fusion = False
-    with torch.device("meta"), mock.patch.multiple(torch.cuda, current_device=lambda: "meta", Stream=mock.Mock()):
+    build = DotProductAttention.__init__
+
+    def without_widths(self, *arguments, k_channels=None, v_channels=None, **options):
+        """Latent attention passes these for Transformer Engine's kernel. No parameter depends on them."""
+        build(self, *arguments, **options)
+
+    with (
+        torch.device("meta"),
+        mock.patch.multiple(torch.cuda, **NO_GPU),
+        mock.patch.object(DotProductAttention, "__init__", without_widths),
+    ):
         model = GPTModel(
             config,
             get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=args.normalization),
@@ -119,12 +131,11 @@ def report(case):
 for case in json.loads(Path(sys.argv[1]).read_text()):
     printed, errors = io.StringIO(), io.StringIO()
     environment = case["environment"] | {"PATH": os.environ["PATH"]}
-    with mock.patch.dict(os.environ, environment, clear=True):
-        with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(errors):
-            try:
-                result = report(case) | {"log": printed.getvalue()}
-            except SystemExit:
-                result = {"error": errors.getvalue()[-300:]}
-            except (AssertionError, ValueError) as error:
-                result = {"error": str(error)}
+    with mock.patch.dict(os.environ, environment, clear=True), redirect_stdout(printed), redirect_stderr(errors):
+        try:
+            result = report(case) | {"log": printed.getvalue()}
+        except SystemExit:
+            result = {"error": errors.getvalue()[-300:]}
+        except Exception as error:
+            result = {"error": str(error)}
     Path(case["folder"], "report.json").write_text(json.dumps(result))

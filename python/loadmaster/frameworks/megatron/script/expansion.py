@@ -12,7 +12,7 @@ from loadmaster.records.errors import InputError
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _BARE = re.compile(rf"\$({_NAME}|[0-9@*#?$!-])")
-_BRACED = re.compile(rf"({_NAME}|[0-9]+|[@*])(?:\[([^\]]*)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
+_BRACED = re.compile(rf"({_NAME}|[0-9]+|[@*#?$!-])(?:\[([^\]]*)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
 _LITERAL = re.compile(r"""[^\\'"`$]+""")
 _WHOLE_ARRAY = re.compile(rf'"\$(?:@|\{{(?:@|({_NAME})\[@\])\}})"')
 _LONGEST_EXPRESSION = 200

@@ -13,6 +13,7 @@ _OPERATOR = re.compile(r"\n|&&|\|\||;;&?|;&|[0-9]?<<[<-]?|&>>?|[0-9]?[<>][>&|]?|
 _ORDINARY = re.compile(r"""[^\s;&|()<>\\'"`$]+""")
 _IN_A_LIST = re.compile(r"""[^\s\\'"`$]+""")
 _IN_QUOTES = re.compile(r'[^\\"`$]+')
+_CASE_PATTERN = re.compile(r"--[^\s()|]*(?: *\| *[^\s()|]+)* *\)")
 _CLOSING = {"(": ")", "{": "}", "[": "]"}
 
 
@@ -35,7 +36,7 @@ def tokens(text: str) -> Iterator[Token]:
             return
         if starts_line:
             # In a bare list of flags nobody quotes a pipeline layout, so its bars and brackets are only text.
-            is_list = depth == 0 and text.startswith("--", start)
+            is_list = depth == 0 and text.startswith("--", start) and not _CASE_PATTERN.match(text, start)
         operator = None if is_list and text[start] != "\n" else _OPERATOR.match(text, start)
         if text.startswith("((", start) and not is_list:
             operator, at = None, skip_group(text, start)
