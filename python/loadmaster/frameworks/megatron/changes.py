@@ -41,7 +41,7 @@ def _is_split(flags: dict[str, str]) -> bool:
 
 
 def _meaning(given: dict[str, str], model: Outline | None, version: str) -> object:
-    """What runs, or None if Megatron refuses the flags."""
+    """What runs, or None if Megatron refuses the flags or one of them has lost its meaning."""
     try:
         return _legal_meaning(Flags(given, version), model, version)
     except InputError:
@@ -52,7 +52,6 @@ def _legal_meaning(flags: Flags, model: Outline | None, version: str) -> object:
     run = read_run(flags, model)
     layout, fsdp = run.layout, flags.on("--use-megatron-fsdp") or flags.on("--use-torch-fsdp2")
     is_split, one_connection = (layout.tp, layout.cp) != (1, 1), flags.text(CONNECTIONS) == "1"
-    is_selective = flags.text("--recompute-granularity") == "selective" or flags.on("--recompute-activations")
     is_flex = flags.text("--moe-token-dispatcher-type") == "flex"
     refused = (
         flags.on("--tp-comm-overlap") and not layout.sequence_parallel,
@@ -61,7 +60,7 @@ def _legal_meaning(flags: Flags, model: Outline | None, version: str) -> object:
         flags.on("--distribute-saved-activations") and (layout.tp == 1 or layout.sequence_parallel),
         flags.on("--distribute-saved-activations") and layout.recompute != "full",
         flags.on("--moe-enable-deepep") and not is_flex,
-        is_selective and (flags.on("--recompute-method") or flags.on("--recompute-num-layers")),
+        layout.recompute != "full" and (flags.on("--recompute-method") or flags.on("--recompute-num-layers")),
         not layout.zero and flags.text("--num-distributed-optimizer-instances") != "1",
         flags.on("--use-megatron-fsdp") != (flags.text("--ckpt-format") == "fsdp_dtensor"),
         flags.on("--use-torch-fsdp2") and (flags.on("--use-megatron-fsdp") or flags.on("--use-distributed-optimizer")),
