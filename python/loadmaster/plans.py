@@ -19,11 +19,13 @@ from loadmaster.inputs.reading.array_documents import read_array_document
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
+from loadmaster.training import improvement
 from loadmaster.training import plan as training
 
 _ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
 _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     f"loadmaster.{training.KIND}": training.read_plan,
+    f"loadmaster.{improvement.KIND}": improvement.read_improvement,
     **{f"loadmaster.{kind.KIND}": functools.partial(array_plan.read_plan, kind) for kind in _ARRAY_PLANS},
 }
 
@@ -31,8 +33,8 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
 def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again.
 
-    It is of the class that was saved: a `TrainingPlan`, `Packing`, `Balance`, `BatchPlan`, `MicroBatches` or
-    `EpochPlan`.
+    It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `Packing`, `Balance`, `BatchPlan`,
+    `MicroBatches` or `EpochPlan`.
     """
     if isinstance(source, Mapping):
         return _read(source)

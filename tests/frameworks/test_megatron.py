@@ -129,7 +129,7 @@ def test_layer_lists():
         ({"loss": "chunked"}, "loss is chunked, which Megatron does not have: use fused or plain"),
         ({"attention": "flash1"}, "attention is flash1"),
         ({"model": "gpt2", "seq_len": 2048}, "gpt2 has 1024 learned positions, too few for seq_len=2048"),
-        ({"model": "gpt-oss-20b", "expert_tp": 2}, "plan with expert_tp=1"),
+        ({"model": "gpt-oss-20b", "expert_tp": 2}, "fixed-expert-tp"),
         ({"model": builtin_config("llama-3.2-1b") | {"v_head_dim": 32}}, "cannot state layer 0"),
     ],
     ids=range(5),

@@ -53,9 +53,15 @@ class Framework(Record, frozen=True, kw_only=True):
     fsdp_with_tensor_needs_blackwell: bool = False
     narrowed: Callable[[Rules, Model, Recipe, int], Rules] | None = None
     """For a framework whose parallelism depends on the model, the kernels or the length of a row."""
+    exported: Callable[[Recipe, Model], Recipe] | None = None
+    """For one whose export does not run every model with all of `recipe`."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name
+
+    def recipe_for(self, model: Model) -> Recipe:
+        """How its export runs this model."""
+        return self.exported(self.recipe, model) if self.exported else self.recipe
 
     def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
         """The rules that hold for one job."""

@@ -60,6 +60,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     """Whether sequence parallelism holds a layer's two gathered inputs, or gathers them again."""
     gathers_logits: bool = False
     """Whether every tensor-parallel rank computes the whole loss."""
+    upcasts_logits: bool = False
+    """Whether a fused loss keeps an fp32 copy of the logits in their place."""
     all_reduces_gradients: bool = False
     """Whether ZeRO-1 all-reduces the gradients in fp32, where scattering them would do."""
     always_sums_replicas: bool = False

@@ -82,7 +82,7 @@ class Job(Record, frozen=True, kw_only=True):
             global_batch=_parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
             image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
             framework=known,
-            recipe=with_checked_settings(known.recipe, cluster.groups[0].gpu, settings),
+            recipe=with_checked_settings(known.recipe_for(model), cluster.groups[0].gpu, settings),
             tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
             goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
         )

@@ -101,7 +101,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
             seq_len=self.seq_len,
             global_batch=self.global_batch,
             layout=estimate.layout,
-            recipe=with_settings(framework.recipe, gpu, msgspec.structs.asdict(estimate.settings)),
+            recipe=with_settings(framework.recipe_for(self.model), gpu, msgspec.structs.asdict(estimate.settings)),
             tokens=self.tokens,
         )
 

@@ -3,7 +3,21 @@
 from msgspec.structs import replace
 
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
+
+
+def _narrowed(rules: Rules, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """It cannot split experts that have biases."""
+    has_biases = any(layer.experts and layer.experts.bias for layer in model.layer_kinds)
+    return replace(rules, free_expert_tp=False, splits_experts=False) if has_biases else rules
+
+
+def _exported(recipe: Recipe, model: Model) -> Recipe:
+    """Its own fused loss is the one that every version accepts. It turns TP overlap off for latent attention."""
+    is_latent = any(layer.attention.latent for layer in model.layer_kinds)
+    return replace(recipe, upcasts_logits=True, overlap_tp=recipe.overlap_tp and not is_latent)
+
 
 _CURRENT = Framework(
     name="megatron",
@@ -23,6 +37,8 @@ _CURRENT = Framework(
     # Before Blackwell, tp and cp want CUDA_DEVICE_MAX_CONNECTIONS=1, and FSDP refuses that value. Megatron
     # only warns, but tensor traffic then does not overlap as it is priced.
     fsdp_with_tensor_needs_blackwell=True,
+    narrowed=_narrowed,
+    exported=_exported,
 )
 
 VERSIONS = (

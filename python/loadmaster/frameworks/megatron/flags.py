@@ -130,6 +130,7 @@ RUN = {
     "--no-rope-fusion": OFF,
     "--no-bias-swiglu-fusion": OFF,
     "--cross-entropy-loss-fusion": OFF,
+    "--cross-entropy-fusion-impl": "native",
     "--moe-token-dispatcher-type": "alltoall",
     "--moe-flex-dispatcher-backend": "deepep",
     "--moe-enable-deepep": OFF,

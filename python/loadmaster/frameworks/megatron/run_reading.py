@@ -58,6 +58,7 @@ def read_run(flags: Flags, model: Outline | None) -> Run:
         **_numbers(flags),
         "attention": attention,
         "loss": "fused" if flags.on("--cross-entropy-loss-fusion") else "plain",
+        "upcasts_logits": flags.text("--cross-entropy-fusion-impl") != "te",
         "dispatcher": _dispatcher(flags, layout, caveats) if has_experts else "alltoall",
         "fused_pointwise": _fuses(flags),
         "cast_on_gather": flags.on("--use-torch-fsdp2"),

@@ -105,11 +105,6 @@ def _batch(launch: Launch) -> Wanted:
 
 def _parallelism(launch: Launch) -> Wanted:
     layout, has_experts = launch.layout, _has_experts(launch)
-    if layout.expert_tp != 1 and any(layer.experts and layer.experts.bias for layer in launch.model.layers):
-        raise InputError(
-            f"the experts of {launch.model.name} have biases, which Megatron cannot split over "
-            f"expert_tp={layout.expert_tp}: plan with expert_tp=1"
-        )
     return {
         "--tensor-model-parallel-size": layout.tp,
         "--sequence-parallel": layout.sequence_parallel,
@@ -209,8 +204,6 @@ def _dispatch(launch: Launch) -> Wanted:
 def _overlap(launch: Launch, departures: list[str]) -> Wanted:
     layout, recipe = launch.layout, launch.recipe
     overlaps_tp = recipe.overlap_tp and bool(layout.sequence_parallel)
-    if overlaps_tp and _is_latent(launch):
-        departures.append("Megatron turns --tp-comm-overlap off for latent attention, so TP traffic is not hidden")
     if _uses_fsdp(launch) and not recipe.overlap_dp:
         departures.append("Megatron-FSDP always overlaps its traffic")
     return {

@@ -103,6 +103,8 @@ pub struct Recipe {
     pub holds_gathered_inputs: bool,
     /// Whether every tensor-parallel rank gathers all the logits and computes the whole loss.
     pub gathers_logits: bool,
+    /// Whether a fused loss keeps an fp32 copy of the logits in their place.
+    pub upcasts_logits: bool,
     /// Whether ZeRO-1 all-reduces the gradients in fp32, where scattering them would do.
     pub all_reduces_gradients: bool,
     /// Whether, without a pipeline, replicas sum their gradients after every micro-batch and not once a step.

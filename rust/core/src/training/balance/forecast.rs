@@ -6,6 +6,9 @@
 
 use super::{Balancer, Redo};
 use crate::training::cost::part::Part;
+use crate::training::cost::states::Sharding;
+use crate::training::job::Job;
+use crate::training::layout::Degrees;
 use crate::training::memory::Reserve;
 use crate::training::stages::Stages;
 
@@ -49,12 +52,24 @@ pub struct Shares {
     pub redo: Redo,
 }
 
-/// The step that could be hoped for if the stages shared the `whole` model exactly, whatever the memory.
-pub fn hoped_s(stages: &Stages, whole: &Part) -> f64 {
-    let (pipeline, slots) = (stages.pipeline(), stages.passes().len() as f64);
-    let slot_s = whole.busy.total_s() / slots + 2.0 * stages.send_s();
-    let bubble_s = (pipeline.stages() - 1) as f64 * (BUBBLE_SHARE * slot_s + 2.0 * stages.delay_s());
-    pipeline.micro_batches() as f64 * slot_s * slots / pipeline.stages() as f64 + bubble_s
+/// What a micro-batch takes through the whole model, between `spared` and `recomputed`, if the stages had just enough
+/// memory on average. `None` if they have too little. It is a rougher and kinder guess than a forecast.
+pub fn glance_s(job: &Job, degrees: &Degrees, spared: &Part, recomputed: &Part) -> Option<f64> {
+    let (stages, held) = (degrees.pp as f64, Sharding::new(degrees).states(&job.recipe, spared, 0.0));
+    let in_flight =
+        f64::midpoint(stages, 1.0).min(degrees.micro_batches(job.global_batch) as f64 / 2.0).max(1.0);
+    let bytes = held.weights + held.gradients + held.optimizer + in_flight * spared.kept_bytes;
+    let over = bytes - stages * job.gpu.memory_bytes as f64 * HOPEFUL_MEMORY;
+    let share =
+        if over > 0.0 { over / (in_flight * (spared.kept_bytes - recomputed.kept_bytes)) } else { 0.0 };
+    (share <= 1.0)
+        .then(|| spared.busy.total_s() + share * (recomputed.busy.total_s() - spared.busy.total_s()))
+}
+
+/// The step that could be hoped for if the stages shared a micro-batch's `whole_s` exactly.
+pub fn hoped_s(job: &Job, degrees: &Degrees, whole_s: f64) -> f64 {
+    let bubble = BUBBLE_SHARE * (degrees.pp - 1) as f64 / degrees.vpp as f64;
+    (degrees.micro_batches(job.global_batch) as f64 + bubble) * whole_s / degrees.pp as f64
 }
 
 impl Forecast {

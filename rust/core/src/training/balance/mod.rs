@@ -13,7 +13,7 @@ mod relief;
 mod tests;
 
 use self::deal::Deal;
-pub use self::forecast::{Forecast, Shares, hoped_s};
+pub use self::forecast::{Forecast, Shares, glance_s, hoped_s};
 use super::cost::part::{Part, Parts};
 use super::cost::replicas::Replicas;
 use super::cost::states::Sharding;

@@ -211,6 +211,7 @@ fn loss_bytes(job: &Job) -> (f64, f64) {
     let plain = element + 12.0;
     match job.recipe.loss {
         Loss::Plain => (4.0, plain),
+        Loss::Fused if job.recipe.upcasts_logits => (4.0, 4.0 + element),
         Loss::Fused => (element, 2.0 * element),
         Loss::Chunked => (0.0, plain / LOSS_CHUNKS),
     }

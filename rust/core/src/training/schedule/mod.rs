@@ -108,10 +108,6 @@ impl Pipeline {
         2 * self.micro_batches * self.chunks * self.stages
     }
 
-    pub fn stages(&self) -> u64 {
-        self.stages
-    }
-
     pub fn micro_batches(&self) -> u64 {
         self.micro_batches
     }

@@ -24,7 +24,7 @@ const FEW_LAYOUTS: usize = 32;
 const WISHES: usize = 4;
 /// Less than this may be no more than the luck of a descent.
 const LEAST_WISHED_GAIN: f64 = 0.002;
-const MOST_NEAR_MISSES: usize = 2048;
+const MOST_NEAR_MISSES: usize = 1 << 14;
 
 /// How hard to balance.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -45,7 +45,7 @@ impl Effort {
 
     /// For improving placements, and again for proving them.
     fn work(self) -> u64 {
-        if self == Self::Default { 5_000_000 } else { 1_000_000_000 }
+        if self == Self::Default { 4_000_000 } else { 1_000_000_000 }
     }
 }
 
@@ -68,9 +68,13 @@ pub struct Balancing<'a> {
     placing: &'a Placing,
     effort: Effort,
     cancel: &'a Cancel,
-    /// Layouts that have yet to be placed.
+    /// How many layouts have been hoped for.
+    seen: usize,
+    /// Those that have yet to be placed.
     hopes: Vec<Hope>,
-    /// Those that were, each with the best placement found for it that fits.
+    /// Those whose forecast was a little too slow.
+    near_misses: Vec<Hope>,
+    /// Those that were placed, each with the best placement found for it that fits.
     placed: BTreeMap<Degrees, (Freedom, Option<Found>)>,
     /// The best hopes if every slot had its own recompute count.
     wishes: Vec<Hope>,
@@ -78,12 +82,22 @@ pub struct Balancing<'a> {
 
 impl<'a> Balancing<'a> {
     pub fn new(job: &'a Job, placing: &'a Placing, effort: Effort, cancel: &'a Cancel) -> Self {
-        Self { job, placing, effort, cancel, hopes: Vec::new(), placed: BTreeMap::new(), wishes: Vec::new() }
+        Self {
+            job,
+            placing,
+            effort,
+            cancel,
+            hopes: Vec::new(),
+            near_misses: Vec::new(),
+            seen: 0,
+            placed: BTreeMap::new(),
+            wishes: Vec::new(),
+        }
     }
 
     /// Whether there are so few layouts that none needs a forecast to be tried.
     pub fn takes_any(&self) -> bool {
-        self.hopes.len() + self.placed.len() < FEW_LAYOUTS
+        self.seen < FEW_LAYOUTS
     }
 
     pub fn waiting(&self) -> usize {
@@ -93,6 +107,7 @@ impl<'a> Balancing<'a> {
     pub fn hope(&mut self, hope: Hope) {
         if !self.placed.contains_key(&hope.degrees) {
             self.hopes.push(hope);
+            self.seen += 1;
         }
     }
 
@@ -132,14 +147,16 @@ impl<'a> Balancing<'a> {
     pub fn place_the_promising(&mut self, goal: &mut impl Goal) -> Result<(), Cancelled> {
         let mut hopes = std::mem::take(&mut self.hopes);
         hopes.sort_by(|a, b| a.step_s().total_cmp(&b.step_s()).then(a.degrees.cmp(&b.degrees)));
-        let few = hopes.len() + self.placed.len() <= FEW_LAYOUTS;
+        let few = self.takes_any();
         for hope in hopes {
             self.cancel.check()?;
             let most_s = goal.most_s_for(&hope.degrees);
             if few || hope.step_s() <= most_s {
                 self.place(&hope, goal, &mut Work::new(0, self.cancel));
-            } else if hope.step_s() <= most_s * self.effort.margin() && self.hopes.len() < MOST_NEAR_MISSES {
-                self.hopes.push(hope);
+            } else if hope.step_s() <= most_s * self.effort.margin()
+                && self.near_misses.len() < MOST_NEAR_MISSES
+            {
+                self.near_misses.push(hope);
             }
         }
         Ok(())
@@ -157,7 +174,8 @@ impl<'a> Balancing<'a> {
             }
         }
         let work = &mut Work::new(self.effort.work() / 4, self.cancel);
-        for hope in std::mem::take(&mut self.hopes) {
+        self.near_misses.sort_by(|a, b| a.step_s().total_cmp(&b.step_s()));
+        for hope in std::mem::take(&mut self.near_misses) {
             if work.remains()? && hope.step_s() <= goal.most_s_for(&hope.degrees) * self.effort.margin() {
                 self.place(&hope, goal, work);
             }

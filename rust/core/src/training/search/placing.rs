@@ -51,7 +51,12 @@ impl Placing {
 
     /// Whether full recomputation may apply to only some of the layers.
     pub(super) fn spares_layers(&self) -> bool {
-        self.recompute_some || self.recompute_layers.is_some() || self.states_recompute_counts()
+        self.recompute_some || self.usually_spares_layers()
+    }
+
+    /// Whether it does so even before balancing.
+    pub(super) fn usually_spares_layers(&self) -> bool {
+        self.recompute_layers.is_some() || self.states_recompute_counts()
     }
 
     /// What may be changed in a layout, under a framework that states recomputation this finely. `None` if nothing.

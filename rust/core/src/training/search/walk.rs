@@ -22,9 +22,9 @@ use super::balancing::{Balancing, Hope};
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::balance::{Balancer, Found, Freedom, Redo, Shares, hoped_s};
+use crate::training::balance::{Balancer, Found, Freedom, Redo, Shares, glance_s, hoped_s};
 use crate::training::cost::layer_time::least_routed_s;
-use crate::training::cost::part::{ByRecompute, Part, Parts};
+use crate::training::cost::part::{Part, Parts};
 use crate::training::cost::replicas::Replicas;
 use crate::training::cost::slice::Slice;
 use crate::training::estimate::Priced;
@@ -41,7 +41,6 @@ const ROUNDING: f64 = 1.0 - 1e-9;
 
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
-const WAITING_HOPES: usize = 4096;
 
 /// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
 const MOST_PLACED_LAYERS: u64 = 400_000;
@@ -72,6 +71,18 @@ struct Branch<'a> {
     mesh: &'a Mesh,
     shardings: &'a [(u64, u64)],
     chunkings: &'a [(u64, Schedule)],
+}
+
+/// The whole model as one part.
+struct Wholes {
+    /// With nothing recomputed, and with every layer recomputed as the layout says.
+    spared: Part,
+    recomputed: Part,
+    /// No more than any placement costs, in time or in memory.
+    least: Part,
+    /// No more than a micro-batch takes with the usual placement.
+    usual_s: f64,
+    in_vain: bool,
 }
 
 /// One layout, with its layers where they usually lie.
@@ -140,7 +151,6 @@ impl<'a, G: Goal> Walk<'a, G> {
                 break;
             }
         }
-        walk.balancing.place_the_promising(&mut walk.goal)?;
         Ok(walk)
     }
 
@@ -174,11 +184,8 @@ impl<'a, G: Goal> Walk<'a, G> {
                 for &batch in batches.iter().filter(|_| !branches.is_empty()) {
                     self.with_parts(&Degrees { ep, expert_tp, ..batch }, &first.recompute.legal, &branches);
                 }
-                if self.shortlist.len() >= SHORTLIST {
+                if self.shortlist.len().max(self.balancing.waiting()) >= SHORTLIST {
                     self.settle()?;
-                }
-                if self.balancing.waiting() >= WAITING_HOPES {
-                    self.balancing.place_the_promising(&mut self.goal)?;
                 }
                 if self.goal.is_met() {
                     return Ok(());
@@ -211,79 +218,108 @@ impl<'a, G: Goal> Walk<'a, G> {
     fn with_parts(&mut self, degrees: &Degrees, recomputes: &[Recompute], branches: &[Branch]) {
         let parts = Parts::new(self.job, degrees);
         self.work += 1;
+        let spared = self.whole_model(&parts, Recompute::None);
         for &recompute in recomputes {
-            let whole = self.whole_model(&parts, recompute);
-            let least_s = self.spread_evenly_s(degrees, whole.busy.total_s());
+            let recomputed = self.whole_model(&parts, recompute);
+            // Where only some layers are recomputed, each cost is at least the less of the two.
+            let least = Part { busy: spared.busy, working_bytes: spared.working_bytes, ..recomputed };
+            let (placing, full) = (&self.choices.placing, recompute == Recompute::Full);
+            let wholes = Wholes {
+                least: if full && placing.spares_layers() { least } else { recomputed },
+                usual_s: if full && placing.usually_spares_layers() { least } else { recomputed }
+                    .busy
+                    .total_s(),
+                // Recomputation that saves nothing is not worth balancing, unless the user has asked for just that.
+                in_vain: recompute == Recompute::Selective
+                    && recomputes.contains(&Recompute::None)
+                    && recomputed.kept_bytes >= spared.kept_bytes,
+                spared,
+                recomputed,
+            };
+            let least_s = self.spread_evenly_s(degrees, wholes.least.busy.total_s());
             for branch in branches {
                 let Degrees { pp, dp, .. } = branch.mesh.degrees;
                 let degrees = Degrees { pp, dp, recompute, ..*degrees };
                 if least_s <= self.goal.most_s() && least_s <= self.goal.most_s_for(&degrees) {
-                    self.with_mesh(&degrees, &parts, &whole, branch);
+                    self.with_mesh(&degrees, &parts, &wholes, branch);
                 }
             }
         }
     }
 
-    /// A part that costs no more than the whole model does, in time or in memory.
     fn whole_model(&self, parts: &Parts, recompute: Recompute) -> Part {
         let mut whole = parts.front[recompute];
         whole += parts.back[recompute];
         for (layer, &count) in parts.layers.iter().zip(&self.kind_counts) {
-            let mut least = layer[recompute];
-            if recompute == Recompute::Full && self.choices.placing.spares_layers() {
-                // Perhaps only some layers are recomputed, so take the less of each cost.
-                least = Part { kept_bytes: least.kept_bytes, ..layer[Recompute::None] };
-            }
-            whole += least.times(count);
+            whole += layer[recompute].times(count);
         }
         whole
     }
 
-    fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, whole: &Part, branch: &Branch) {
+    fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, wholes: &Wholes, branch: &Branch) {
         let (job, most_s) = (self.job, self.goal.most_s_for(degrees));
         let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
         let may_fit = |degrees: &Degrees| {
-            least_bytes(job, parts, whole, degrees) * ROUNDING <= self.goal.most_bytes() as f64
+            least_bytes(job, parts, &wholes.least, degrees) * ROUNDING <= self.goal.most_bytes() as f64
         };
-        let sharded: Vec<_> = sharded.filter(may_fit).collect();
+        let sharded: Vec<_> = sharded
+            .filter(may_fit)
+            .map(|degrees| (degrees, self.glance_s(&degrees, wholes, branch), OnceCell::new()))
+            .collect();
         self.too_large += ((branch.shardings.len() - sharded.len()) * branch.chunkings.len()) as u128;
-        if sharded.is_empty() {
-            return;
-        }
-        // Recomputation that saves nothing is not worth balancing, unless the user has asked for just that.
-        let saves =
-            |layer: &ByRecompute| layer[degrees.recompute].kept_bytes < layer[Recompute::None].kept_bytes;
-        let in_vain = degrees.recompute == Recompute::Selective
-            && branch.mesh.recompute.legal.contains(&Recompute::None)
-            && !parts.layers.iter().chain([&parts.front]).any(saves);
-        let replicas = vec![OnceCell::new(); sharded.len()];
+        let may_rank = !sharded.is_empty() && self.spread_evenly_s(degrees, wholes.usual_s) <= most_s;
+        let least_glance_s = sharded.iter().filter_map(|sharded| sharded.1).reduce(f64::min);
         for &(vpp, schedule) in branch.chunkings {
+            let (degrees, hoped_most_s) = (Degrees { vpp, schedule, ..*degrees }, self.hoped_most_s(degrees));
+            let has_hope = |whole_s: Option<f64>| {
+                whole_s.is_some_and(|whole_s| hoped_s(job, &degrees, whole_s) <= hoped_most_s)
+            };
+            if !may_rank && !has_hope(least_glance_s) {
+                continue;
+            }
             if self.placements.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
                 self.placements.clear();
             }
             let place = || Rc::new(self.choices.placing.usual(job, degrees.pp, vpp));
-            let usual = Rc::clone(self.placements.entry((degrees.pp, vpp)).or_insert_with(place));
-            let stages = Stages::new(job, parts, &usual, &Degrees { vpp, schedule, ..*degrees });
+            let usual = &Rc::clone(self.placements.entry((degrees.pp, vpp)).or_insert_with(place));
+            let stages = &Stages::new(job, parts, usual, &degrees);
             self.work += 1;
-            let (as_usual, hoped_s) = (stages.least_s() <= most_s, hoped_s(&stages, whole));
-            let balanced = !in_vain && hoped_s <= self.hoped_most_s(degrees);
-            if !as_usual && !balanced {
-                continue;
-            }
-            for (sharded, replicas) in sharded.iter().zip(&replicas) {
-                let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
-                let leaf = Leaf {
-                    degrees: Degrees { vpp, schedule, ..*sharded },
-                    parts,
-                    usual: &usual,
-                    stages: &stages,
-                    replicas,
-                };
-                let fits = !as_usual || self.as_usual(&leaf, most_s);
-                let may_fit = balanced && if G::TIMED { self.hope(&leaf) } else { self.leanest(&leaf) };
-                self.too_large += u128::from(!fits && !may_fit);
+            let as_usual = may_rank && stages.least_s() <= most_s;
+            let sending_s = 2.0 * stages.send_s() * usual.slots() as f64;
+            for (sharded, glance_s, replicas) in &sharded {
+                let balanced = has_hope(glance_s.map(|whole_s| whole_s + sending_s));
+                if as_usual || balanced {
+                    let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
+                    let leaf = Leaf {
+                        degrees: Degrees { vpp, schedule, ..*sharded },
+                        parts,
+                        usual,
+                        stages,
+                        replicas,
+                    };
+                    let fits = !as_usual || self.as_usual(&leaf, most_s);
+                    let may_fit = balanced && if G::TIMED { self.hope(&leaf) } else { self.leanest(&leaf) };
+                    self.too_large += u128::from(!fits && !may_fit);
+                }
             }
         }
+    }
+
+    /// What a micro-batch might take through the whole model, if layouts like this are worth a forecast.
+    fn glance_s(&self, degrees: &Degrees, wholes: &Wholes, branch: &Branch) -> Option<f64> {
+        if !G::TIMED || self.balancing.takes_any() {
+            return Some(0.0);
+        }
+        // Sharding the optimizer costs no more traffic than not to, and leaves more room.
+        let outdone = degrees.zero == 0 && branch.shardings.iter().any(|&(zero, _)| zero == 1);
+        let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
+        let wholes = (!outdone && !wholes.in_vain).then_some(wholes)?;
+        glance_s(
+            self.job,
+            degrees,
+            if may_spare { &wholes.spared } else { &wholes.recomputed },
+            &wholes.recomputed,
+        )
     }
 
     /// Offers the layout with its layers where they usually lie. Returns whether it fits so.
@@ -366,6 +402,7 @@ impl<'a, G: Goal> Walk<'a, G> {
 
     /// Runs the schedules of the shortlist, most promising first, which lets the early ones rule out the rest.
     fn settle(&mut self) -> Result<(), Cancelled> {
+        self.balancing.place_the_promising(&mut self.goal)?;
         self.shortlist.sort_by(|a, b| a.0.total_cmp(&b.0));
         for (least_s, peak_bytes, degrees) in self.shortlist.drain(..) {
             self.cancel.check()?;
