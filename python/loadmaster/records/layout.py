@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from msgspec.structs import asdict, force_setattr
 
@@ -115,4 +115,10 @@ def _parse_matrix(name: str, value: object) -> SlotCounts:
     if stages > limits.LAYOUT["pp"] or chunks > limits.LAYOUT["vpp"] or stages * chunks > limits.SLOTS:
         raise InputError(f"{name} has {chunks} rows of {stages}, which is more than a pipeline may have")
     what = f"a count in {name}"
-    return tuple(tuple([parse_count(count, what, least=0, most=limits.SLOTS) for count in row]) for row in rows)
+    return tuple(tuple([_parse_slot(count, what) for count in row]) for row in rows)
+
+
+def _parse_slot(count: object, what: str) -> int:
+    # A search returns hundreds of counts, and all are plain.
+    is_plain = type(count) is int and 0 <= count <= limits.SLOTS
+    return cast(int, count) if is_plain else parse_count(count, what, least=0, most=limits.SLOTS)

@@ -20,11 +20,13 @@ use crate::work::Work;
 
 /// How many layouts a search may have for all of them to be balanced, whatever their forecast.
 const FEW_LAYOUTS: usize = 32;
+const FEW_SLOTS: u64 = 8;
 /// How many layouts are balanced with a recompute count for each slot, to say what that would gain.
 const WISHES: usize = 4;
 /// Less than this may be no more than the luck of a descent.
 const LEAST_WISHED_GAIN: f64 = 0.002;
-const MOST_NEAR_MISSES: usize = 1 << 14;
+const PLACED_AT_ONCE: usize = 4;
+const MOST_WAITING: usize = 1 << 14;
 
 /// How hard to balance.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -45,7 +47,7 @@ impl Effort {
 
     /// For improving placements, and again for proving them.
     fn work(self) -> u64 {
-        if self == Self::Default { 4_000_000 } else { 1_000_000_000 }
+        if self == Self::Default { 3_000_000 } else { 1_000_000_000 }
     }
 }
 
@@ -71,9 +73,9 @@ pub struct Balancing<'a> {
     /// How many layouts have been hoped for.
     seen: usize,
     /// Those that have yet to be placed.
-    hopes: Vec<Hope>,
-    /// Those whose forecast was a little too slow.
-    near_misses: Vec<Hope>,
+    newest: Vec<Hope>,
+    /// Those that were passed over so far.
+    waiting: Vec<Hope>,
     /// Those that were placed, each with the best placement found for it that fits.
     placed: BTreeMap<Degrees, (Freedom, Option<Found>)>,
     /// The best hopes if every slot had its own recompute count.
@@ -87,8 +89,8 @@ impl<'a> Balancing<'a> {
             placing,
             effort,
             cancel,
-            hopes: Vec::new(),
-            near_misses: Vec::new(),
+            newest: Vec::new(),
+            waiting: Vec::new(),
             seen: 0,
             placed: BTreeMap::new(),
             wishes: Vec::new(),
@@ -100,13 +102,13 @@ impl<'a> Balancing<'a> {
         self.seen < FEW_LAYOUTS
     }
 
-    pub fn waiting(&self) -> usize {
-        self.hopes.len()
+    pub fn newest(&self) -> usize {
+        self.newest.len()
     }
 
     pub fn hope(&mut self, hope: Hope) {
         if !self.placed.contains_key(&hope.degrees) {
-            self.hopes.push(hope);
+            self.newest.push(hope);
             self.seen += 1;
         }
     }
@@ -125,15 +127,18 @@ impl<'a> Balancing<'a> {
         act(&Balancer::new(self.job, &parts, degrees, freedom, &usual, Replicas::new(self.job, &degrees)))
     }
 
-    fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut Work) {
+    /// Returns whether a new placement was found that fits.
+    fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut Work) -> bool {
         if self.placed.contains_key(&hope.degrees) {
-            return;
+            return false;
         }
         work.spend(3000);
         let place =
             |shares| self.with_balancer(hope.degrees, hope.freedom, |balancer| balancer.place(shares, work));
         let found = hope.shares.as_ref().and_then(place);
+        let fits = found.is_some();
         self.record(hope.degrees, hope.freedom, found, goal);
+        fits
     }
 
     fn record(&mut self, degrees: Degrees, freedom: Freedom, found: Option<Found>, goal: &mut impl Goal) {
@@ -143,20 +148,32 @@ impl<'a> Balancing<'a> {
         self.placed.insert(degrees, (freedom, found));
     }
 
-    /// Places every layout whose forecast could rank, and keeps the near misses for later.
-    pub fn place_the_promising(&mut self, goal: &mut impl Goal) -> Result<(), Cancelled> {
-        let mut hopes = std::mem::take(&mut self.hopes);
+    /// Places the few best of the newest hopes, which gives the walk its bounds. The rest wait for the end, by when
+    /// most are out of the running.
+    pub fn place_the_best(&mut self, goal: &mut impl Goal) -> Result<(), Cancelled> {
+        let most = if self.waiting.len() < MOST_WAITING { PLACED_AT_ONCE } else { usize::MAX };
+        let newest = std::mem::take(&mut self.newest);
+        self.place_in_turn(newest, most, goal, &mut Work::new(0, self.cancel))
+    }
+
+    /// Places up to `most` hopes that fit. One that is a near miss is placed only while there is `work` left.
+    fn place_in_turn(
+        &mut self,
+        mut hopes: Vec<Hope>,
+        mut most: usize,
+        goal: &mut impl Goal,
+        work: &mut Work,
+    ) -> Result<(), Cancelled> {
         hopes.sort_by(|a, b| a.step_s().total_cmp(&b.step_s()).then(a.degrees.cmp(&b.degrees)));
-        let few = self.takes_any();
         for hope in hopes {
-            self.cancel.check()?;
-            let most_s = goal.most_s_for(&hope.degrees);
-            if few || hope.step_s() <= most_s {
-                self.place(&hope, goal, &mut Work::new(0, self.cancel));
-            } else if hope.step_s() <= most_s * self.effort.margin()
-                && self.near_misses.len() < MOST_NEAR_MISSES
-            {
-                self.near_misses.push(hope);
+            let (most_s, has_work) = (goal.most_s_for(&hope.degrees), work.remains()?);
+            let is_near = hope.step_s() <= most_s * self.effort.margin();
+            if self.takes_any() || most > 0 && hope.step_s() <= most_s {
+                most -= usize::from(self.place(&hope, goal, &mut Work::new(0, self.cancel))).min(most);
+            } else if is_near && has_work {
+                self.place(&hope, goal, work);
+            } else if is_near && (hope.step_s() <= most_s || self.waiting.len() < MOST_WAITING) {
+                self.waiting.push(hope);
             }
         }
         Ok(())
@@ -164,20 +181,15 @@ impl<'a> Balancing<'a> {
 
     /// Spends the work, and returns a time that no placement of the best layout beats, if it has a choice of them.
     pub fn finish(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
-        self.place_the_promising(goal)?;
+        let mut hopes = std::mem::take(&mut self.waiting);
+        hopes.append(&mut self.newest);
+        self.place_in_turn(hopes, usize::MAX, goal, &mut Work::new(self.effort.work() / 4, self.cancel))?;
         // A layout may be ranked as it usually lies, and be better so than as it was placed.
         for ranked in goal.ranked.clone() {
             if let Some(freedom) =
                 self.placing.freedom(self.job, &ranked.degrees, self.job.rules.recompute_counts)
             {
                 self.placed.insert(ranked.degrees, (freedom, Some(ranked)));
-            }
-        }
-        let work = &mut Work::new(self.effort.work() / 4, self.cancel);
-        self.near_misses.sort_by(|a, b| a.step_s().total_cmp(&b.step_s()));
-        for hope in std::mem::take(&mut self.near_misses) {
-            if work.remains()? && hope.step_s() <= goal.most_s_for(&hope.degrees) * self.effort.margin() {
-                self.place(&hope, goal, work);
             }
         }
         self.improve(goal)?;
@@ -222,8 +234,12 @@ impl<'a> Balancing<'a> {
             layouts.retain(|(degrees, ..)| goal.ranked.iter().any(|ranked| ranked.degrees == *degrees));
             layouts.truncate(if self.effort == Effort::Default { 1 } else { FEW_LAYOUTS });
         }
-        let allowance = self.effort.work() / layouts.len().max(4) as u64;
+        let allowance = self.effort.work() / layouts.len().max(2) as u64;
         for (degrees, freedom, found) in layouts {
+            // Many chunks have too many placements for the default effort to get through, so it only takes the bound.
+            let hopeless =
+                self.effort == Effort::Default && degrees.vpp > 1 && degrees.pp * degrees.vpp > FEW_SLOTS;
+            let allowance = if hopeless { 0 } else { allowance };
             let work = &mut Work::new(allowance, self.cancel);
             let (found, bound_s) =
                 self.with_balancer(degrees, freedom, |balancer| balancer.settled(found, work))?;

@@ -111,6 +111,7 @@ pub fn search(
     let promising = &promising(choices);
     let mut walk =
         Walk::run(job, promising, Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?.over(choices)?;
+    walk.settle(usize::MAX)?;
     let mut least_s = walk.balancing.finish(&mut walk.goal)?;
     if walk.goal.ranked.is_empty() {
         let Some(nearest) = Walk::run(job, choices, Smallest::default(), cancel)?.goal.0 else {

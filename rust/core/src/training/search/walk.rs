@@ -15,7 +15,8 @@
 //! for any placement, and a layout that passes them is also forecast, to see whether balancing could make it rank.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::rc::Rc;
 
 use super::balancing::{Balancing, Hope};
@@ -41,9 +42,14 @@ const ROUNDING: f64 = 1.0 - 1e-9;
 
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
+const TIMED_AT_ONCE: usize = 6;
+const MOST_WAITING: usize = 1 << 14;
 
 /// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
 const MOST_PLACED_LAYERS: u64 = 400_000;
+
+/// The bits of a least time, which sort as it does, the memory and the layout.
+type Listed = (u64, u64, Degrees);
 
 /// A walk and what it has seen.
 pub struct Walk<'a, G> {
@@ -53,8 +59,10 @@ pub struct Walk<'a, G> {
     /// The layers of each kind.
     kind_counts: Vec<f64>,
     placements: BTreeMap<(u64, u64), Rc<Placement>>,
-    /// Layouts that fit and await their schedule: least time, memory and layout.
-    shortlist: Vec<(f64, u64, Degrees)>,
+    /// Layouts that fit and await their schedule: the newest, the others, and those that have had it run.
+    shortlist: Vec<Listed>,
+    waiting: BinaryHeap<Reverse<Listed>>,
+    timed: BTreeSet<Listed>,
     /// The job without its routed experts, if it has any.
     without_experts: Option<Job>,
     pub goal: G,
@@ -82,7 +90,6 @@ struct Wholes {
     least: Part,
     /// No more than a micro-batch takes with the usual placement.
     usual_s: f64,
-    in_vain: bool,
 }
 
 /// One layout, with its layers where they usually lie.
@@ -118,6 +125,8 @@ impl<'a, G: Goal> Walk<'a, G> {
             kind_counts,
             placements,
             shortlist: Vec::new(),
+            waiting: BinaryHeap::new(),
+            timed: BTreeSet::new(),
             without_experts,
             goal,
             balancing: Balancing::new(job, &choices.placing, choices.effort, cancel),
@@ -146,7 +155,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             }
             walk.work += meshes.len() as u64;
             walk.column(&meshes)?;
-            walk.settle()?;
+            walk.settle(TIMED_AT_ONCE)?;
             if walk.goal.is_met() {
                 break;
             }
@@ -184,8 +193,8 @@ impl<'a, G: Goal> Walk<'a, G> {
                 for &batch in batches.iter().filter(|_| !branches.is_empty()) {
                     self.with_parts(&Degrees { ep, expert_tp, ..batch }, &first.recompute.legal, &branches);
                 }
-                if self.shortlist.len().max(self.balancing.waiting()) >= SHORTLIST {
-                    self.settle()?;
+                if self.shortlist.len().max(self.balancing.newest()) >= SHORTLIST {
+                    self.settle(TIMED_AT_ONCE)?;
                 }
                 if self.goal.is_met() {
                     return Ok(());
@@ -221,6 +230,10 @@ impl<'a, G: Goal> Walk<'a, G> {
         let spared = self.whole_model(&parts, Recompute::None);
         for &recompute in recomputes {
             let recomputed = self.whole_model(&parts, recompute);
+            let in_vain = recompute == Recompute::Selective && recomputed.kept_bytes >= spared.kept_bytes;
+            if G::TIMED && in_vain && recomputes.contains(&Recompute::None) {
+                continue; // It saves nothing, so the same layout without it fits as well, and is no slower.
+            }
             // Where only some layers are recomputed, each cost is at least the less of the two.
             let least = Part { busy: spared.busy, working_bytes: spared.working_bytes, ..recomputed };
             let (placing, full) = (&self.choices.placing, recompute == Recompute::Full);
@@ -229,10 +242,6 @@ impl<'a, G: Goal> Walk<'a, G> {
                 usual_s: if full && placing.usually_spares_layers() { least } else { recomputed }
                     .busy
                     .total_s(),
-                // Recomputation that saves nothing is not worth balancing, unless the user has asked for just that.
-                in_vain: recompute == Recompute::Selective
-                    && recomputes.contains(&Recompute::None)
-                    && recomputed.kept_bytes >= spared.kept_bytes,
                 spared,
                 recomputed,
             };
@@ -269,8 +278,12 @@ impl<'a, G: Goal> Walk<'a, G> {
         self.too_large += ((branch.shardings.len() - sharded.len()) * branch.chunkings.len()) as u128;
         let may_rank = !sharded.is_empty() && self.spread_evenly_s(degrees, wholes.usual_s) <= most_s;
         let least_glance_s = sharded.iter().filter_map(|sharded| sharded.1).reduce(f64::min);
+        if !may_rank && least_glance_s.is_none() {
+            return;
+        }
+        let hoped_most_s = self.hoped_most_s(degrees);
         for &(vpp, schedule) in branch.chunkings {
-            let (degrees, hoped_most_s) = (Degrees { vpp, schedule, ..*degrees }, self.hoped_most_s(degrees));
+            let degrees = Degrees { vpp, schedule, ..*degrees };
             let has_hope = |whole_s: Option<f64>| {
                 whole_s.is_some_and(|whole_s| hoped_s(job, &degrees, whole_s) <= hoped_most_s)
             };
@@ -313,7 +326,9 @@ impl<'a, G: Goal> Walk<'a, G> {
         // Sharding the optimizer costs no more traffic than not to, and leaves more room.
         let outdone = degrees.zero == 0 && branch.shardings.iter().any(|&(zero, _)| zero == 1);
         let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
-        let wholes = (!outdone && !wholes.in_vain).then_some(wholes)?;
+        if outdone {
+            return None;
+        }
         glance_s(
             self.job,
             degrees,
@@ -334,7 +349,7 @@ impl<'a, G: Goal> Walk<'a, G> {
         }
         let least_s = stages.timing(&leaf.replicas).least_s();
         if least_s <= most_s {
-            self.shortlist.push((least_s, peak_bytes, degrees));
+            self.shortlist.push((least_s.to_bits(), peak_bytes, degrees));
         }
         true
     }
@@ -400,13 +415,16 @@ impl<'a, G: Goal> Walk<'a, G> {
         peak_bytes <= most_bytes
     }
 
-    /// Runs the schedules of the shortlist, most promising first, which lets the early ones rule out the rest.
-    fn settle(&mut self) -> Result<(), Cancelled> {
-        self.balancing.place_the_promising(&mut self.goal)?;
-        self.shortlist.sort_by(|a, b| a.0.total_cmp(&b.0));
-        for (least_s, peak_bytes, degrees) in self.shortlist.drain(..) {
+    /// Places the hopes, and runs the schedules of the `most` promising layouts that wait. The rest wait on, since a
+    /// later and better layout will rule most of them out.
+    pub fn settle(&mut self, most: usize) -> Result<(), Cancelled> {
+        self.balancing.place_the_best(&mut self.goal)?;
+        self.waiting.extend(self.shortlist.drain(..).map(Reverse));
+        for _ in 0..most.max(self.waiting.len().saturating_sub(MOST_WAITING)) {
+            let Some(Reverse(next @ (least_bits, peak_bytes, degrees))) = self.waiting.pop() else { break };
             self.cancel.check()?;
-            if least_s <= self.goal.most_s_for(&degrees) {
+            // A second walk meets the layouts of the first again.
+            if f64::from_bits(least_bits) <= self.goal.most_s_for(&degrees) && self.timed.insert(next) {
                 let usual = self.choices.placing.usual(self.job, degrees.pp, degrees.vpp);
                 let Priced { step_s, placement, .. } = Priced::placed(self.job, &degrees, usual);
                 self.goal.offer(Found { step_s, peak_bytes, degrees, placement });
