@@ -1,7 +1,9 @@
 """The manual's examples run, the output that it shows is real, and its links lead somewhere."""
 
+import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pyarrow as pa
@@ -19,9 +21,12 @@ def blocks(page, language):
     )
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/training.md", "docs/models.md", "docs/exports.md", "docs/megatron.md"]
+)
 def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
     for code in blocks(page, "python"):
         exec(code, {})
     assert capsys.readouterr().out
@@ -34,7 +39,7 @@ def test_the_readme_shows_real_output(capsys):
     assert capsys.readouterr().out.startswith(shown)
 
 
-@pytest.mark.parametrize("page", ["docs/packing.md", "docs/balancing.md"])
+@pytest.mark.parametrize("page", ["docs/packing.md", "docs/balancing.md", "docs/pipelines.md"])
 def test_examples_run_in_turn_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names, printed = {}, []
@@ -72,3 +77,12 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_gains_of_balancing_are_those_of_the_commands(capsys):
+    rows = re.findall(r"\| `(.*--cluster.*)` \| (.*) s \| (.*) s \|", (ROOT / "docs/pipelines.md").read_text("utf-8"))
+    assert rows
+    for arguments, *shown in rows:
+        for flags, step_s in zip((" --placement even", ""), shown, strict=True):
+            assert main(f"train {arguments}{flags} --json".split()) == 0
+            assert f"{json.loads(capsys.readouterr().out)['candidates'][0]['step_s']:.2f}" == step_s
