@@ -148,9 +148,7 @@ def _on(gpus: int, run: StatedRun, caveats: list[str]) -> Layout:
 
 def _own_recipe(job: Job, run: StatedRun) -> Recipe:
     """The file's habits, as far as this GPU has them. The imbalance is a fact about the data, so both runs share it."""
-    usual = job.framework.recipe_for(job.model)
-    recipe = replace(usual, **run.habits | {"expert_imbalance": job.recipe.expert_imbalance})
-    recipe = replace(recipe, overlap_tp=recipe.overlap_tp and usual.overlap_tp)
+    recipe = replace(job.framework.recipe, **run.habits | {"expert_imbalance": job.recipe.expert_imbalance})
     stated: dict[str, object] = {"precision": recipe.precision}
     if not recipe.attention.startswith("flash"):
         stated["attention"] = recipe.attention

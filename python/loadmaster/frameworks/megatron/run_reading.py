@@ -62,7 +62,7 @@ def read_run(flags: Flags, model: Outline | None) -> Run:
         "dispatcher": _dispatcher(flags, layout, caveats) if has_experts else "alltoall",
         "fused_pointwise": _fuses(flags),
         "cast_on_gather": flags.on("--use-torch-fsdp2"),
-        **_overlaps(flags, layout, caveats),
+        **_overlaps(flags, layout, model, caveats),
     }
     return Run(layout, flags.count("--num-distributed-optimizer-instances") if zero else 1, habits, caveats)
 
@@ -164,7 +164,7 @@ def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
     return "deepep" if kind == "flex" else "alltoall"
 
 
-def _overlaps(flags: Flags, layout: Layout, caveats: list[str]) -> dict[str, bool]:
+def _overlaps(flags: Flags, layout: Layout, model: Model | None, caveats: list[str]) -> dict[str, bool]:
     """Where the layout has no such traffic, the habit is that of the data-parallel traffic."""
     fsdp = (layout.zero or 0) >= 2
     dp = fsdp or flags.on("--overlap-grad-reduce")
@@ -173,9 +173,11 @@ def _overlaps(flags: Flags, layout: Layout, caveats: list[str]) -> dict[str, boo
     rings = set(flags.text("--cp-comm-type").split())
     if layout.cp != 1 and rings - {"p2p", "all_gather"}:
         caveats.append(f"--cp-comm-type {flags.text('--cp-comm-type')} is priced as a ring that is not overlapped")
+    tp = flags.on("--tp-comm-overlap") if layout.sequence_parallel else dp
+    is_latent = model is not None and any(layer.attention.latent for layer in model.layer_kinds)
     return {
         "overlap_dp": dp,
-        "overlap_tp": flags.on("--tp-comm-overlap") if layout.sequence_parallel else dp,
+        "overlap_tp": tp and not is_latent,  # Megatron turns it off.
         "overlap_cp": rings == {"p2p"} if layout.cp != 1 else dp,
         "overlap_ep": flags.on("--overlap-moe-expert-parallel-comm"),
         "overlap_pp": not flags.on("--no-overlap-p2p-communication") if layout.vpp != 1 else dp,
