@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from loadmaster.frameworks.megatron.flags import NOT_PRICED, ON, Flags
 from loadmaster.frameworks.megatron.pipeline import read_counts
 from loadmaster.frameworks.megatron.recompute import selective_modules
+from loadmaster.inputs.model import Model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout, SlotCounts
