@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from loadmaster.frameworks.megatron.flags import NOT_PRICED, ON, Flags
 from loadmaster.frameworks.megatron.pipeline import read_counts
 from loadmaster.frameworks.megatron.recompute import selective_modules
-from loadmaster.inputs.model import Model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout, SlotCounts
@@ -165,7 +164,7 @@ def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
     return "deepep" if kind == "flex" else "alltoall"
 
 
-def _overlaps(flags: Flags, layout: Layout, model: Model | None, caveats: list[str]) -> dict[str, bool]:
+def _overlaps(flags: Flags, layout: Layout, model: Outline | None, caveats: list[str]) -> dict[str, bool]:
     """Where the layout has no such traffic, the habit is that of the data-parallel traffic."""
     fsdp = (layout.zero or 0) >= 2
     dp = fsdp or flags.on("--overlap-grad-reduce")
@@ -175,10 +174,9 @@ def _overlaps(flags: Flags, layout: Layout, model: Model | None, caveats: list[s
     if layout.cp != 1 and rings - {"p2p", "all_gather"}:
         caveats.append(f"--cp-comm-type {flags.text('--cp-comm-type')} is priced as a ring that is not overlapped")
     tp = flags.on("--tp-comm-overlap") if layout.sequence_parallel else dp
-    is_latent = model is not None and any(layer.attention.latent for layer in model.layer_kinds)
     return {
         "overlap_dp": dp,
-        "overlap_tp": tp and not is_latent,  # Megatron turns it off.
+        "overlap_tp": tp and not (model and model.is_latent),  # Megatron turns it off.
         "overlap_cp": rings == {"p2p"} if layout.cp != 1 else dp,
         "overlap_ep": flags.on("--overlap-moe-expert-parallel-comm"),
         "overlap_pp": not flags.on("--no-overlap-p2p-communication") if layout.vpp != 1 else dp,
