@@ -59,7 +59,7 @@ def test_without_zero_nothing_overlaps():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"zero": 0, "grad_precision": "fp32"}, "no grad_precision fp32 beside bf16 at zero=0"),
+        ({"zero": 0, "grad_precision": "fp32"}, "rule zero-stage"),
         ({"zero": 0, "precision": "fp8"}, "no precision fp8"),
         ({"zero": 1, "loss": "fused"}, "no fused loss"),
     ],

@@ -8,6 +8,16 @@ from ruamel.yaml import YAML
 import loadmaster as lm
 
 JOB = {"seq_len": 4096, "global_batch": 64, "framework": "nanotron"}
+WINDOWED = {
+    "model_type": "mistral",
+    "sliding_window": 4096,
+    "vocab_size": 32000,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "zero": 1, "recompute": "none"}
 
 
@@ -43,7 +53,7 @@ def test_biases_take_its_qwen2_and_ties_are_kept():
         ("qwen3-8b", {}, "its query and key norms"),
         ("mixtral-8x7b", {"tp": 8}, "its experts"),
         ("gpt2", {"seq_len": 1024}, "its learned positions"),
-        ("qwen2.5-7b", {"pp": 2}, "plan with pp=1"),
+        ("qwen2.5-7b", {"pp": 2}, "rule no-pipeline"),
         ("mistral-7b", {"precision": "fp8"}, "precision fp8"),
         ("mistral-7b", {"loss": "chunked"}, "no chunked loss"),
         ("mistral-7b", {"attention": "plain", "recompute": "full"}, "only flash attention"),
@@ -65,3 +75,9 @@ def test_what_cannot_be_stated_is_refused(model, pins, message):
 def test_a_departure_warns_and_is_written_down(model, pins, message):
     with pytest.warns(lm.LoadmasterWarning, match=message):
         assert message in export(model, **pins).replace("\n# ", " ")
+
+
+@pytest.mark.parametrize(("model", "seq_len"), [("qwen2.5-7b", 4096), (WINDOWED, 8192)])
+def test_its_qwen2_is_never_ranked_in_a_pipeline(model, seq_len):
+    plan = lm.plan_training(model, "16xA100", **JOB | {"seq_len": seq_len}, top=50)
+    assert {candidate.layout.pp for candidate in plan.candidates} == {1}

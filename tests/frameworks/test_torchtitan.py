@@ -66,8 +66,9 @@ def test_another_shape_is_built_with_its_own_constants():
         ({"model": SMALL, "cluster": "8xV100"}, "no precision fp16: plan with precision fp32"),
         ({"grad_precision": "bf16"}, "no grad_precision bf16"),
         ({"loss": "fused"}, "no fused loss"),
-        ({"seq_len": 2040, "cp": 2, "dp_shard": 4}, "seq_len is 2040, .* a multiple of 16"),
-        ({"cluster": "8xMI300X", "attention": "flash3", "cp": 2, "dp_shard": 4}, "no flash3 with cp"),
+        ({"seq_len": 2040, "cp": 2, "dp_shard": 4}, "no context parallelism"),
+        ({"seq_len": 2044, "cp": 2, "dp_shard": 4}, "seq_len is 2044, .* a multiple of 16"),
+        ({"cluster": "8xMI300X", "attention": "flash3", "cp": 2, "dp_shard": 4}, "no context parallelism"),
     ],
 )
 def test_what_it_cannot_run_is_refused(options, message):

@@ -5,6 +5,15 @@ import pytest
 import loadmaster as lm
 
 PLAIN = {"tp": 1, "cp": 1, "zero": 3, "dp_shard": 8, "micro_batch": 1}
+ODD_VOCABULARY = {
+    "model_type": "llama",
+    "vocab_size": 32001,
+    "hidden_size": 512,
+    "intermediate_size": 1024,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+}
 WITH_TP, WITH_CP = {"tp": 2, "dp_shard": 4}, {"cp": 2, "dp_shard": 4}
 
 
@@ -42,6 +51,7 @@ def test_it_states_the_layout_and_the_settings(options, stated, absent):
         ({"grad_precision": "bf16"}, "no grad_precision bf16"),
         ({"loss": "fused"}, "no fused loss"),
         ({"model": "phi-4", **WITH_TP}, "no tensor parallelism for this model"),
+        ({"model": ODD_VOCABULARY, **WITH_TP}, "no tensor parallelism for this model"),
         ({"model": "gpt-oss-20b", **WITH_TP}, "tp"),
         ({"tp": 2, "cp": 2, "dp_shard": 2}, "cp"),
         ({"precision": "fp16", **WITH_TP}, "no tensor parallelism"),

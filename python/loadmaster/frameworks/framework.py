@@ -51,8 +51,8 @@ class Framework(Record, frozen=True, kw_only=True):
     rules: Rules
     recipe: Recipe
     fsdp_with_tensor_needs_blackwell: bool = False
-    narrowed: Callable[[Rules, Model, Recipe, int], Rules] | None = None
-    """For a framework whose parallelism depends on the model, the kernels or the length of a row."""
+    narrowed: Callable[[Rules, Gpu, Model, Recipe, int], Rules] | None = None
+    """For a framework whose parallelism depends on the GPU, the model, the kernels or the length of a row."""
     exported: Callable[[Recipe, Model], Recipe] | None = None
     """For one whose export does not run every model with all of `recipe`."""
 
@@ -65,7 +65,7 @@ class Framework(Record, frozen=True, kw_only=True):
 
     def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
         """The rules that hold for one job."""
-        rules = self.narrowed(self.rules, model, recipe, seq_len) if self.narrowed else self.rules
+        rules = self.narrowed(self.rules, gpu, model, recipe, seq_len) if self.narrowed else self.rules
         if self.fsdp_with_tensor_needs_blackwell and not gpu.architecture.startswith("blackwell"):
             return replace(rules, zero_with_tensor=1)
         return rules

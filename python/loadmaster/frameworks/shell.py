@@ -22,11 +22,16 @@ def comment(text: str) -> str:
     return "\n".join(f"# {line}" for line in lines)
 
 
-def script(launch: Launch, usage: str, *sections: str) -> str:
-    """A whole script, which says what it is for and stops at the first error. Empty sections are left out."""
+def heading(launch: Launch) -> str:
+    """Comments that say what an export is for."""
     job = f"{launch.model.name} on {launch.gpus} x {launch.gpu} with {launch.framework}, planned by loadmaster."
     batch = f"{launch.layout}; {launch.global_batch} rows of {launch.seq_len} tokens a step."
-    head = "\n".join(["#!/bin/sh", comment(job), comment(batch), comment(usage), "set -eu"])
+    return f"{comment(job)}\n{comment(batch)}"
+
+
+def script(launch: Launch, usage: str, *sections: str) -> str:
+    """A whole script, which says what it is for and stops at the first error. Empty sections are left out."""
+    head = "\n".join(["#!/bin/sh", heading(launch), comment(usage), "set -eu"])
     return "\n\n".join(filter(None, [head, *sections])) + "\n"
 
 

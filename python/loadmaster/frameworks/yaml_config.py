@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.launch import Launch
-from loadmaster.records.errors import warn
 
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z]\w*", re.IGNORECASE | re.ASCII)
 
@@ -26,15 +25,8 @@ def blank(meaning: str) -> Noted:
 
 def document(launch: Launch, notes: Sequence[str], departures: Sequence[str], values: Mapping[str, object]) -> str:
     """The file, under a heading. Each departure, a way in which the run differs from the plan, also warns."""
-    for departure in departures:
-        warn(f"the export differs from the plan: {departure}")
-    heading = [
-        f"{launch.model.name} on {launch.gpus} x {launch.gpu} with {launch.framework}, planned by loadmaster.",
-        f"{launch.layout}; {launch.global_batch} rows of {launch.seq_len} tokens a step.",
-        *notes,
-        *(f"Differs from the plan: {departure}." for departure in departures),
-    ]
-    return "\n".join([*map(shell.comment, heading), *_lines(values, "")]) + "\n"
+    comments = [shell.heading(launch), *map(shell.comment, notes), shell.caveats(launch, departures)]
+    return "\n".join([*filter(None, comments), *_lines(values, "")]) + "\n"
 
 
 def _lines(values: Mapping[str, object], indent: str) -> Iterator[str]:

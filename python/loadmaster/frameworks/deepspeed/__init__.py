@@ -1,7 +1,19 @@
 """DeepSpeed's ZeRO around a transformers model. Its pipelines and experts are built in user code, so not planned."""
 
+from msgspec.structs import replace
+
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
+
+
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """Without ZeRO, gradients stay in the working format."""
+    if recipe.grad_precision == "fp32" != recipe.precision:
+        return replace(rules, zero=tuple(filter(None, rules.zero)))
+    return rules
+
 
 VERSIONS = (
     Framework(
@@ -11,5 +23,6 @@ VERSIONS = (
             tensor=False, sequence=False, context=False, expert=False, schedules=(), recompute=("none", "full")
         ),
         recipe=Recipe(grad_precision="bf16", fused_norm=False),
+        narrowed=_narrowed,
     ),
 )

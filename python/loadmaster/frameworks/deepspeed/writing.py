@@ -7,7 +7,6 @@ from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import Code
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
-from loadmaster.records.errors import InputError
 
 _FILE = "loadmaster_deepspeed.json"
 _LARGEST_BUCKET = 500_000_000
@@ -17,10 +16,6 @@ _LARGEST_BUCKET = 500_000_000
 def write(launch: Launch) -> str:
     """Raises InputError for a setting that DeepSpeed or the `Trainer` does not have."""
     recipe = launch.recipe
-    if launch.layout.zero == 0 and recipe.grad_precision != recipe.precision != "fp8":
-        raise InputError(
-            f"DeepSpeed has no grad_precision fp32 beside {recipe.precision} at zero=0: plan with zero 1, 2 or 3"
-        )
     # "auto" takes --max_grad_norm. It stays out of the file, so that `deepspeed.initialize` takes that as it is.
     config = Code(f'json.loads(Path(__file__).with_name("{_FILE}").read_text()) | {{"gradient_clipping": "auto"}}')
     sharding = Sharding(

@@ -2,12 +2,14 @@
 
 from msgspec.structs import replace
 
+from loadmaster.frameworks.features import is_latent
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
 
 
-def _narrowed(rules: Rules, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """It cannot split experts that have biases."""
     has_biases = any(layer.experts and layer.experts.bias for layer in model.layer_kinds)
     return replace(rules, free_expert_tp=False, splits_experts=False) if has_biases else rules
@@ -15,8 +17,7 @@ def _narrowed(rules: Rules, model: Model, recipe: Recipe, seq_len: int) -> Rules
 
 def _exported(recipe: Recipe, model: Model) -> Recipe:
     """Its own fused loss is the one that every version accepts. It turns TP overlap off for latent attention."""
-    is_latent = any(layer.attention.latent for layer in model.layer_kinds)
-    return replace(recipe, upcasts_logits=True, overlap_tp=recipe.overlap_tp and not is_latent)
+    return replace(recipe, upcasts_logits=True, overlap_tp=recipe.overlap_tp and not is_latent(model))
 
 
 _CURRENT = Framework(

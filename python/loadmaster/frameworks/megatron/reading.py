@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from loadmaster.frameworks import load_framework
+from loadmaster.frameworks.features import has_experts, is_latent
 from loadmaster.frameworks.launch import StatedRun
 from loadmaster.frameworks.megatron import changes
 from loadmaster.frameworks.megatron.command import read_script
@@ -59,8 +60,7 @@ def _source(text: str) -> Source:
 def _outline(model: Model | None) -> Outline | None:
     if model is None:
         return None
-    has_experts, is_latent = any(layer.experts for layer in model.layers), bool(model.layers[0].attention.latent)
-    return Outline(len(model.layers), model.mtp_layers, has_experts, is_latent)
+    return Outline(len(model.layers), model.mtp_layers, has_experts(model), is_latent(model))
 
 
 def _stated_run(source: Source, path: Path, model: Model | None, version: str) -> StatedRun:

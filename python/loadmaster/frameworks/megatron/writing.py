@@ -1,6 +1,8 @@
 """A launch as a script that runs Megatron-LM."""
 
 from loadmaster.frameworks import shell
+from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.features import has_experts, is_latent
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, LISTS, ON
 from loadmaster.frameworks.megatron.model_writing import Wanted, as_text, model_flags
@@ -52,7 +54,7 @@ def _usage(launch: Launch) -> str:
     yours = ["the data (--data-path)", "the tokenizer (--tokenizer-type)", "the learning rate (--lr)"]
     if launch.tokens is None:
         yours.append("the length (--train-iters)")
-    if _has_experts(launch):
+    if has_experts(launch.model):
         yours.append("the load balancing (--moe-aux-loss-coeff)")
     return (
         "Run it on every node, in the folder of Megatron-LM, with Transformer Engine installed. Its arguments go on to "
@@ -82,14 +84,6 @@ def _environment(launch: Launch) -> str:
     return "\n".join(lines)
 
 
-def _has_experts(launch: Launch) -> bool:
-    return any(layer.experts for layer in launch.model.layers)
-
-
-def _is_latent(launch: Launch) -> bool:
-    return launch.model.layers[0].attention.latent is not None
-
-
 def _uses_fsdp(launch: Launch) -> bool:
     return launch.layout.zero in _STRATEGIES
 
@@ -99,18 +93,18 @@ def _batch(launch: Launch) -> Wanted:
         "--seq-length": launch.seq_len,
         "--global-batch-size": launch.global_batch,
         "--micro-batch-size": launch.layout.micro_batch,
-        "--train-iters": launch.tokens and -(-launch.tokens // (launch.seq_len * launch.global_batch)),
+        "--train-iters": degrees(launch).steps,
     }
 
 
 def _parallelism(launch: Launch) -> Wanted:
-    layout, has_experts = launch.layout, _has_experts(launch)
+    layout, is_sparse = launch.layout, has_experts(launch.model)
     return {
         "--tensor-model-parallel-size": layout.tp,
         "--sequence-parallel": layout.sequence_parallel,
         "--context-parallel-size": layout.cp,
-        "--expert-model-parallel-size": has_experts and layout.ep,
-        "--expert-tensor-parallel-size": has_experts and layout.expert_tp,
+        "--expert-model-parallel-size": is_sparse and layout.ep,
+        "--expert-tensor-parallel-size": is_sparse and layout.expert_tp,
         "--pipeline-model-parallel-size": layout.pp,
         LAYOUT: layout.pp != 1 and layout_text(layout.layer_counts or (), launch.model.mtp_layers),
     }
@@ -120,7 +114,7 @@ def _recompute(launch: Launch, departures: list[str]) -> Wanted:
     layout = launch.layout
     if layout.recompute == "selective":
         modules = selective_modules(
-            launch.recipe.attention, has_experts=_has_experts(launch), is_latent=_is_latent(launch)
+            launch.recipe.attention, has_experts=has_experts(launch.model), is_latent=is_latent(launch.model)
         )
         return {"--recompute-granularity": "selective", "--recompute-modules": " ".join(modules)}
     most = max(map(max, layout.recompute_counts or [[0]]))
@@ -134,8 +128,7 @@ def _recompute(launch: Launch, departures: list[str]) -> Wanted:
 
 
 def _sharding(launch: Launch) -> Wanted:
-    layout, fsdp = launch.layout, _uses_fsdp(launch)
-    groups = (layout.dp or 1) // (layout.dp_shard or 1)
+    layout, fsdp, groups = launch.layout, _uses_fsdp(launch), degrees(launch).replicas
     return {
         "--use-distributed-optimizer": layout.zero != 0,
         "--num-distributed-optimizer-instances": layout.zero != 0 and groups > 1 and groups,
@@ -188,7 +181,7 @@ def _kernels(launch: Launch, departures: list[str]) -> Wanted:
 
 
 def _dispatch(launch: Launch) -> Wanted:
-    if not _has_experts(launch):
+    if not has_experts(launch.model):
         return {}
     # DeepEP refuses a group of one rank, which has no traffic to speed up.
     deepep = launch.recipe.dispatcher == "deepep" and (launch.layout.ep, launch.layout.expert_tp) != (1, 1)

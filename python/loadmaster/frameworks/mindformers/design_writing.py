@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from loadmaster.frameworks.features import has_experts
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.design import Design, Rotary, Router
 
@@ -25,7 +26,7 @@ def design_config(model: Model, kind: str) -> dict[str, Any]:
         if kind == "LlamaConfig":
             # It must be above the original length, however short the rows are.
             config["max_position_embedding"] = max(design.max_positions or 0, (rotary.original_positions or 0) + 1)
-    if any(layer.experts for layer in model.layer_kinds):
+    if has_experts(model):
         config |= _router(design.router or Router(), kind)
     return _known(config)
 

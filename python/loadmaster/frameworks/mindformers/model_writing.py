@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from loadmaster.frameworks.features import filled_window
 from loadmaster.frameworks.mindformers.design_writing import design_config
 from loadmaster.frameworks.mindformers.model_reading import read_model
 from loadmaster.frameworks.mindformers.section import Section
@@ -44,8 +45,7 @@ def class_of(config: dict[str, Any]) -> str:
 
 def _seen(layer: Layer, seq_len: int) -> Layer:
     """Without a window that a row never fills."""
-    window = layer.attention.window
-    return layer if window and window < seq_len else replace(layer, attention=replace(layer.attention, window=None))
+    return replace(layer, attention=replace(layer.attention, window=filled_window(layer, seq_len)))
 
 
 def _lacks(model: Model) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.mindformers.design_writing import design_departures
 from loadmaster.frameworks.mindformers.model_writing import class_of, model_config
@@ -73,8 +74,8 @@ def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
         yield f"has no {recipe.loss} loss in graph mode: plan with loss=plain"
     if recipe.dispatcher != "alltoall" and sizes.ep > 1:
         yield f"has no dispatcher {recipe.dispatcher}: plan with alltoall"
-    if not recipe.attention.startswith("flash") and (sizes.cp > 1 or "window_size" in shape):
-        yield f"needs flash attention for cp above 1 and for sliding windows, not {recipe.attention}: plan with flash2"
+    if not recipe.attention.startswith("flash") and "window_size" in shape:
+        yield f"needs flash attention for sliding windows, not {recipe.attention}: plan with flash2"
 
 
 def _departures(launch: Launch, *, legacy: bool) -> Iterator[str]:
@@ -135,7 +136,7 @@ def _kernels(launch: Launch, *, legacy: bool) -> dict[str, Any]:
         fused = recipe.fused_pointwise
         config["max_position_embeddings"] = launch.seq_len
         config |= {"hidden_act": "fusedswiglu" if fused else "silu", "apply_rope_fusion": fused}
-    if any(layer.experts for layer in launch.model.layer_kinds):
+    if has_experts(launch.model):
         config |= {"moe_grouped_gemm": True, "moe_token_dispatcher_type": "alltoall"}
     return config
 

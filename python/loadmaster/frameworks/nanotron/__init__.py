@@ -1,7 +1,34 @@
 """nanotron, with its 1F1B engine, as of commit 2411b02."""
 
+from msgspec.structs import replace
+
+from loadmaster.frameworks.features import filled_window
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
+
+
+def biases(model: Model) -> int:
+    """The vector parameters of a layer, beyond a Llama's two norms."""
+    return model.layers[0].vector_parameters - 2 * model.hidden
+
+
+def has_qkv_biases(model: Model) -> bool:
+    """Whether those are the biases of queries, keys and values, and no others."""
+    attention = model.layers[0].attention
+    return biases(model) == (attention.heads + 2 * attention.kv_heads) * attention.head_dim
+
+
+def needs_qwen2(model: Model, seq_len: int) -> bool:
+    """Its Llama has neither those biases nor a window."""
+    return has_qkv_biases(model) or filled_window(model.layers[0], seq_len) is not None
+
+
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """Its Qwen2 does not run in a pipeline."""
+    return replace(rules, schedules=()) if needs_qwen2(model, seq_len) else rules
+
 
 VERSIONS = (
     Framework(
@@ -18,5 +45,6 @@ VERSIONS = (
             stage_split="by-size",
         ),
         recipe=Recipe(all_reduces_gradients=True),
+        narrowed=_narrowed,
     ),
 )

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.features import filled_window, has_experts
 from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.nanotron import biases, has_qkv_biases, needs_qwen2
 from loadmaster.frameworks.yaml_config import Noted, blank, document
 from loadmaster.inputs.model.design import Design, Rotary
 from loadmaster.records.errors import InputError
@@ -17,7 +19,7 @@ def write(launch: Launch) -> str:
     if lack := next(_lacks(launch), None):
         raise InputError(f"nanotron cannot build {launch.model.name}, because of {lack}: plan it for transformers")
     layout, recipe, sizes, shape = launch.layout, launch.recipe, degrees(launch), _model_config(launch)
-    if refusal := next(_refusals(launch, shape), None):
+    if refusal := next(_refusals(launch), None):
         raise InputError(f"nanotron {refusal}")
     split = ", ".join(map(str, (layout.layer_counts or ((),))[0]))
     values = {
@@ -84,38 +86,29 @@ def _lacks(launch: Launch) -> Iterator[str]:
     attention = layer.attention
     has = {
         "its vision tower": model.vision,
-        "its experts, which nanotron neither splits nor spreads": any(kind.experts for kind in model.layer_kinds),
+        "its experts, which nanotron neither splits nor spreads": has_experts(model),
         "its latent attention": attention.latent,
         "its multi-token prediction": model.mtp_layers,
         "its learned positions": model.learned_positions,
         "its MLP without a gate": not layer.gated,
         "its query and key norms": attention.qk_norm,
         "the width of its heads": {attention.head_dim, attention.value_dim} != {model.hidden // attention.heads},
-        "its mix of layers": len({(_window(launch, i), kind.mlp_width) for i, kind in enumerate(model.layers)}) > 1,
-        "its norms or biases": _biases(launch)
-        not in (0, (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
+        "its mix of layers": len({(filled_window(kind, launch.seq_len), kind.mlp_width) for kind in model.layers}) > 1,
+        "its norms or biases": (biases(model) and not has_qkv_biases(model))
         or (layer.norms, model.other_parameters) != (2, model.hidden),
     }
     return (lack for lack, holds in has.items() if holds)
 
 
-def _biases(launch: Launch) -> int:
-    return launch.model.layers[0].vector_parameters - 2 * launch.model.hidden
-
-
-def _window(launch: Launch, layer: int) -> int | None:
-    window = launch.model.layer_kinds[launch.model.layer_order[layer]].attention.window
-    return window if window and window < launch.seq_len else None
-
-
 def _model_config(launch: Launch) -> dict[str, Any]:
-    model, layer, window = launch.model, launch.model.layers[0], _window(launch, 0)
+    model, layer = launch.model, launch.model.layers[0]
+    window = filled_window(layer, launch.seq_len)
     design = model.design or Design()
     rotary = design.rotary or Rotary()
     known = {"hidden_act": design.activation, "rms_norm_eps": design.norm_eps, "rope_theta": rotary.base}
-    qwen2 = {"is_qwen2_config": True, "attention_bias": bool(_biases(launch)), "sliding_window_size": window}
+    qwen2 = {"is_qwen2_config": True, "attention_bias": has_qkv_biases(model), "sliding_window_size": window}
     return {
-        **(qwen2 | {"log_attn_probs": False} if window or _biases(launch) else {"is_llama_config": True}),
+        **(qwen2 | {"log_attn_probs": False} if needs_qwen2(model, launch.seq_len) else {"is_llama_config": True}),
         "num_hidden_layers": len(model.layer_order),
         "hidden_size": model.hidden,
         "intermediate_size": layer.mlp_width,
@@ -129,7 +122,7 @@ def _model_config(launch: Launch) -> dict[str, Any]:
     }
 
 
-def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
+def _refusals(launch: Launch) -> Iterator[str]:
     recipe = launch.recipe
     if recipe.precision not in _DTYPES:
         yield f"does not train in precision {recipe.precision}: plan with bf16"
@@ -137,8 +130,6 @@ def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
         yield f"has only flash attention, not {recipe.attention}: plan with flash2"
     if recipe.loss != "plain":
         yield f"has no {recipe.loss} loss: plan with loss=plain"
-    if "is_qwen2_config" in shape and launch.layout.pp != 1:
-        yield "has attention biases and windows only in its Qwen2, which does not run in a pipeline: plan with pp=1"
 
 
 def _departures(launch: Launch) -> Iterator[str]:

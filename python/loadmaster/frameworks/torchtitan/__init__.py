@@ -1,7 +1,22 @@
 """torchtitan, with `torch.compile`."""
 
+from msgspec.structs import replace
+
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
+
+LOSS_CHUNKS = 8
+"""As in `rust/core/src/training/cost/part.rs`."""
+
+
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """Each context rank cuts its part of a row into equal chunks for the loss. AMD's flash3 takes only whole rows."""
+    uneven = recipe.loss == "chunked" and seq_len % (2 * LOSS_CHUNKS) == LOSS_CHUNKS
+    whole_rows = recipe.attention == "flash3" and gpu.architecture.startswith("cdna")
+    return replace(rules, context=not (uneven or whole_rows))
+
 
 _CURRENT = Framework(
     name="torchtitan",
@@ -27,6 +42,7 @@ _CURRENT = Framework(
         holds_gathered_inputs=True,
         always_sums_replicas=True,
     ),
+    narrowed=_narrowed,
 )
 
 VERSIONS = (_CURRENT,)

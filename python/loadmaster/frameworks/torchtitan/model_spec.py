@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from loadmaster.frameworks.degrees import degrees
+from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import Code, call, indented
 from loadmaster.frameworks.torchtitan.design import statements
@@ -31,7 +32,7 @@ def uses_deepep(launch: Launch) -> bool:
 def model_spec(launch: Launch, match: Match) -> str:
     """The function `model_spec()`."""
     kernels = {"attn_backend": _attention(launch)}
-    if any(layer.experts for layer in launch.model.layer_kinds):
+    if has_experts(launch.model):
         kernels["moe_comm_backend"] = "deepep" if uses_deepep(launch) else "standard"
     depths = {"num_mtp_layers": launch.model.mtp_layers} if trains_mtp(launch, match) else {}
     registry = call(f"{match.builder.package}.model_registry", flavor=match.flavour.name, **kernels, **depths)
@@ -72,5 +73,5 @@ def _resized(launch: Launch, match: Match, kernels: dict[str, str]) -> Iterator[
 
 def _converters(launch: Launch) -> Iterator[Code]:
     yield call("Float8LinearConverter.Config", filter_fqns=["lm_head", "router.gate"], model_compile_enabled=True)
-    if any(layer.experts for layer in launch.model.layer_kinds):
+    if has_experts(launch.model):
         yield call("Float8GroupedExpertsConverter.Config", model_compile_enabled=True)

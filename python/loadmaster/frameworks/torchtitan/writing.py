@@ -8,7 +8,7 @@ from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import Code, call, indented
-from loadmaster.frameworks.torchtitan import design
+from loadmaster.frameworks.torchtitan import LOSS_CHUNKS, design
 from loadmaster.frameworks.torchtitan.matching import Match, match
 from loadmaster.frameworks.torchtitan.model_spec import model_spec, trains_mtp, uses_deepep
 from loadmaster.records.errors import InputError
@@ -21,8 +21,6 @@ _NEEDS = {
     "DATASET": "the name of a dataset that torchtitan knows",
     "LEARNING_RATE": "the peak learning rate",
 }
-_LOSS_CHUNKS = 8
-"""As `LOSS_CHUNKS` in `rust/core/src/training/cost/part.rs`."""
 _SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "gpipe": "GPipe"}
 _CHECKPOINTS = {"none": "None", "selective": "SelectiveAC.Config()", "full": "FullAC.Config()"}
 _IMPORTS = {
@@ -75,13 +73,11 @@ def _check(launch: Launch) -> None:
         raise InputError(f"torchtitan has no grad_precision {recipe.grad_precision}: plan with grad_precision fp32")
     if recipe.loss == "fused":
         raise InputError("torchtitan has no fused loss: plan with loss chunked or plain")
-    if recipe.loss == "chunked" and launch.seq_len % (cp * _LOSS_CHUNKS):
+    if recipe.loss == "chunked" and launch.seq_len % (cp * LOSS_CHUNKS):
         raise InputError(
-            f"seq_len is {launch.seq_len}, which torchtitan's chunked loss cannot cut into {_LOSS_CHUNKS} equal "
-            f"pieces at cp={cp}: plan with a multiple of {cp * _LOSS_CHUNKS}, or with loss plain"
+            f"seq_len is {launch.seq_len}, which torchtitan's chunked loss cannot cut into {LOSS_CHUNKS} equal "
+            f"pieces at cp={cp}: plan with a multiple of {cp * LOSS_CHUNKS}, or with loss plain"
         )
-    if recipe.attention == "flash3" and cp > 1 and launch.gpu.architecture.startswith("cdna"):
-        raise InputError(f"torchtitan has no flash3 with cp on the {launch.gpu}: plan with attention flash2, or cp=1")
 
 
 def _departures(launch: Launch, found: Match) -> Iterator[str]:
@@ -158,7 +154,7 @@ def _loss(launch: Launch, found: Match) -> Code:
     kind = "deepseek_v3.MTPLoss" if trains_mtp(launch, found) else "CrossEntropyLoss"
     plain = call(f"{kind}.Config", global_vocab_size=launch.model.vocab)
     if launch.recipe.loss == "chunked":
-        return call("ChunkedLossWrapper.Config", num_chunks=_LOSS_CHUNKS, loss_fn=plain)
+        return call("ChunkedLossWrapper.Config", num_chunks=LOSS_CHUNKS, loss_fn=plain)
     return plain
 
 

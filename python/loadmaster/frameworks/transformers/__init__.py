@@ -1,8 +1,12 @@
 """The `Trainer` of transformers on Accelerate's FSDP2. The version is Accelerate's, since the rules are."""
 
+from math import gcd
+
 from msgspec.structs import replace
 
+from loadmaster.frameworks.features import filled_window
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
 
@@ -17,14 +21,16 @@ WITHOUT_SDPA = ("bloom", "gemma2", "gpt_neo", "gpt_oss", "mpt", "xglm")
 
 def suits_sdpa(model: Model, seq_len: int) -> bool:
     """PyTorch's own attention takes a window as a mask, with which it skips no blocks."""
-    windowed = any((layer.attention.window or seq_len) < seq_len for layer in model.layer_kinds)
+    windowed = any(filled_window(layer, seq_len) for layer in model.layer_kinds)
     return model.family not in WITHOUT_SDPA and not windowed
 
 
-def _narrowed(rules: Rules, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """Its context parallelism is a ring around that one kernel. Its tensor parallelism has no loss scaling."""
     context = suits_sdpa(model, seq_len) and recipe.attention != "flash3"
     tensor = model.family in SPLIT_BY_TENSOR and recipe.loss != "chunked" and recipe.precision != "fp16"
+    # Nor does it pad the vocabulary, so tp must divide that as well as the key heads.
+    tensor = tensor and gcd(model.vocab, *(layer.attention.kv_heads for layer in model.layer_kinds)) > 1
     return replace(rules, tensor=tensor, context=context)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.transformers import WITHOUT_SDPA, suits_sdpa
 from loadmaster.records.errors import InputError
@@ -16,7 +17,7 @@ _NEED_FLEX = ("gemma3", "gpt_oss", "llama4", "llama4_text")
 def kernel_arguments(launch: Launch) -> dict[str, object]:
     """Raises InputError if transformers does not have the attention kernel for this model and layout."""
     arguments: dict[str, object] = {"attn_implementation": _attention(launch)}
-    if _has_experts(launch) and launch.model.family not in WITHOUT_GROUPED_EXPERTS:
+    if has_experts(launch.model) and launch.model.family not in WITHOUT_GROUPED_EXPERTS:
         arguments["experts_implementation"] = "grouped_mm"
     return arguments
 
@@ -26,14 +27,10 @@ def kernel_departures(launch: Launch) -> Iterator[str]:
     model, kernel = launch.model, launch.recipe.attention
     if kernel in ("fused-softmax", "flash1"):
         yield f"transformers has no {kernel} attention, and runs {_attention(launch)}"
-    if _has_experts(launch) and model.family in WITHOUT_GROUPED_EXPERTS:
+    if has_experts(model) and model.family in WITHOUT_GROUPED_EXPERTS:
         yield f"transformers has no grouped products for the experts of {model.family}"
     if model.mtp_layers:
         yield "transformers does not train multi-token prediction"
-
-
-def _has_experts(launch: Launch) -> bool:
-    return any(layer.experts for layer in launch.model.layer_kinds)
 
 
 def _attention(launch: Launch) -> str:

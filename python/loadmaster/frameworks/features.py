@@ -1,0 +1,20 @@
+"""What several frameworks ask about a model."""
+
+from loadmaster.inputs.model import Model
+from loadmaster.records.shapes import Layer
+
+
+def has_experts(model: Model) -> bool:
+    """In any layer."""
+    return any(layer.experts for layer in model.layer_kinds)
+
+
+def is_latent(model: Model) -> bool:
+    """Whether its attention goes through latents, as DeepSeek's does."""
+    return any(layer.attention.latent for layer in model.layer_kinds)
+
+
+def filled_window(layer: Layer, seq_len: int) -> int | None:
+    """The layer's sliding window, unless a row is too short for it to hide anything."""
+    window = layer.attention.window
+    return window if window and window < seq_len else None
