@@ -11,6 +11,7 @@ mod lpt;
 mod problem;
 mod redeal;
 mod refine;
+mod sorting;
 #[cfg(test)]
 mod tests;
 

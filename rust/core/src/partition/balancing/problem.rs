@@ -1,5 +1,6 @@
 //! What is to be balanced, and under which limits.
 
+use super::sorting::sort_by_rank;
 use crate::partition::budgets::Budgets;
 
 /// Items with costs, to go into slots that work side by side. A slot has one bin or more, and limits hold for
@@ -110,7 +111,7 @@ impl<'a> Problem<'a> {
         let item =
             |(id, cost): (u32, &f64)| Item { cost: cost + 0.0, tokens: self.tokens_of(id as usize), id };
         let mut items: Vec<Item> = (0..).zip(self.costs).map(item).collect();
-        items.sort_unstable_by_key(Item::rank);
+        sort_by_rank(&mut items);
         items
     }
 

@@ -15,8 +15,8 @@ pub enum Deal {
 impl Balancer<'_> {
     /// The time of the embedding or of the head, if the slot has one, in whole layers.
     pub(super) fn end_layers(&self, slot: usize) -> u64 {
-        let ends = [(0, &self.parts.front), (self.usual.slots() - 1, &self.parts.back)];
-        let own = ends.into_iter().filter(|&(end, _)| end == slot);
+        let both = [(0, &self.parts.front), (self.usual.slots() - 1, &self.parts.back)];
+        let own = both.into_iter().filter(|&(end, _)| end == slot);
         let end_s: f64 = own.map(|(_, part)| part[self.degrees.recompute].busy.total_s()).sum();
         if end_s == 0.0 { 0 } else { (end_s / self.common_layer().1.busy.total_s()).round().min(1e6) as u64 }
     }

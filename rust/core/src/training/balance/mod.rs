@@ -81,7 +81,7 @@ impl<'a> Balancer<'a> {
         degrees: Degrees,
         freedom: Freedom,
         usual: &'a Placement,
-        replicas: Replicas<'a>,
+        &replicas: &Replicas<'a>,
     ) -> Self {
         let sharding = replicas.sharding();
         Self { job, parts, degrees, freedom, usual, sharding, replicas, stages: degrees.pp as usize }

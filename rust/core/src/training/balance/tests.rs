@@ -82,7 +82,7 @@ proptest! {
         let parts = Parts::new(&job, &degrees);
         let usual = Placement::new(&job, degrees.pp, degrees.vpp, &GivenCounts::default());
         let freedom = Freedom { moves_layers: true, redo };
-        let balancer = Balancer::new(&job, &parts, degrees, freedom, &usual, Replicas::new(&job, &degrees));
+        let balancer = Balancer::new(&job, &parts, degrees, freedom, &usual, &Replicas::new(&job, &degrees));
         let cancel = Cancel::default();
         let work = &mut Work::new(100_000_000, &cancel);
         let forecast = balancer.forecast(&balancer.priced(&usual, work), f64::INFINITY).unwrap();

@@ -124,7 +124,7 @@ impl<'a> Balancing<'a> {
     fn with_balancer<T>(&self, degrees: Degrees, freedom: Freedom, act: impl FnOnce(&Balancer) -> T) -> T {
         let (parts, usual) =
             (Parts::new(self.job, &degrees), self.placing.usual(self.job, degrees.pp, degrees.vpp));
-        act(&Balancer::new(self.job, &parts, degrees, freedom, &usual, Replicas::new(self.job, &degrees)))
+        act(&Balancer::new(self.job, &parts, degrees, freedom, &usual, &Replicas::new(self.job, &degrees)))
     }
 
     /// Returns whether a new placement was found that fits.
@@ -241,9 +241,9 @@ impl<'a> Balancing<'a> {
                 self.effort == Effort::Default && degrees.vpp > 1 && degrees.pp * degrees.vpp > FEW_SLOTS;
             let allowance = if hopeless { 0 } else { allowance };
             let work = &mut Work::new(allowance, self.cancel);
-            let (found, bound_s) =
+            let (found, least_s) =
                 self.with_balancer(degrees, freedom, |balancer| balancer.settled(found, work))?;
-            bounds.insert(degrees, bound_s);
+            bounds.insert(degrees, least_s);
             self.record(degrees, freedom, found, goal);
         }
         Ok(goal.ranked.first().and_then(|best| bounds.get(&best.degrees).copied()))

@@ -14,28 +14,28 @@
 //! Only what survives them all has its schedule run, with the layers where they usually lie. The first three bounds hold
 //! for any placement, and a layout that passes them is also forecast, to see whether balancing could make it rank.
 
+mod leaf;
+
 use std::cell::OnceCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::rc::Rc;
 
-use super::balancing::{Balancing, Hope};
+use self::leaf::Leaf;
+use super::balancing::Balancing;
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::balance::{Balancer, Found, Freedom, Redo, Shares, glance_s, hoped_s};
+use crate::training::balance::{glance_s, hoped_s};
 use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::part::{Part, Parts};
 use crate::training::cost::replicas::Replicas;
 use crate::training::cost::slice::Slice;
-use crate::training::estimate::Priced;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
 use crate::training::memory::least_bytes;
 use crate::training::placement::Placement;
-use crate::training::rules::RecomputeCounts;
 use crate::training::stages::Stages;
-use crate::work::Work;
 
 /// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
 const ROUNDING: f64 = 1.0 - 1e-9;
@@ -43,7 +43,6 @@ const ROUNDING: f64 = 1.0 - 1e-9;
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
 const TIMED_AT_ONCE: usize = 6;
-const MOST_WAITING: usize = 1 << 14;
 
 /// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
 const MOST_PLACED_LAYERS: u64 = 400_000;
@@ -90,21 +89,6 @@ struct Wholes {
     least: Part,
     /// No more than a micro-batch takes with the usual placement.
     usual_s: f64,
-}
-
-/// One layout, with its layers where they usually lie.
-struct Leaf<'a> {
-    degrees: Degrees,
-    parts: &'a Parts,
-    usual: &'a Placement,
-    stages: &'a Stages<'a>,
-    replicas: Replicas<'a>,
-}
-
-impl<'a> Leaf<'a> {
-    fn balancer(&self, job: &'a Job, freedom: Freedom) -> Balancer<'a> {
-        Balancer::new(job, self.parts, self.degrees, freedom, self.usual, self.replicas)
-    }
 }
 
 impl<'a, G: Goal> Walk<'a, G> {
@@ -224,14 +208,14 @@ impl<'a, G: Goal> Walk<'a, G> {
         self.spread_evenly_s(degrees, dense.total_s() - dense.launch_s + experts_s) <= self.goal.most_s()
     }
 
-    fn with_parts(&mut self, degrees: &Degrees, recomputes: &[Recompute], branches: &[Branch]) {
+    fn with_parts(&mut self, degrees: &Degrees, kinds: &[Recompute], branches: &[Branch]) {
         let parts = Parts::new(self.job, degrees);
         self.work += 1;
         let spared = self.whole_model(&parts, Recompute::None);
-        for &recompute in recomputes {
+        for &recompute in kinds {
             let recomputed = self.whole_model(&parts, recompute);
             let in_vain = recompute == Recompute::Selective && recomputed.kept_bytes >= spared.kept_bytes;
-            if G::TIMED && in_vain && recomputes.contains(&Recompute::None) {
+            if G::TIMED && in_vain && kinds.contains(&Recompute::None) {
                 continue; // It saves nothing, so the same layout without it fits as well, and is no slower.
             }
             // Where only some layers are recomputed, each cost is at least the less of the two.
@@ -335,102 +319,6 @@ impl<'a, G: Goal> Walk<'a, G> {
             if may_spare { &wholes.spared } else { &wholes.recomputed },
             &wholes.recomputed,
         )
-    }
-
-    /// Offers the layout with its layers where they usually lie. Returns whether it fits so.
-    fn as_usual(&mut self, leaf: &Leaf, most_s: f64) -> bool {
-        let &Leaf { degrees, stages, .. } = leaf;
-        let Some(peak_bytes) = stages.peak_within(&leaf.replicas.sharding(), self.goal.most_bytes()) else {
-            return false;
-        };
-        if !G::TIMED {
-            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement: leaf.usual.clone() });
-            return true;
-        }
-        let least_s = stages.timing(&leaf.replicas).least_s();
-        if least_s <= most_s {
-            self.shortlist.push((least_s.to_bits(), peak_bytes, degrees));
-        }
-        true
-    }
-
-    /// The slowest forecast that is worth trying.
-    fn hoped_most_s(&self, degrees: &Degrees) -> f64 {
-        if self.balancing.takes_any() {
-            f64::INFINITY
-        } else {
-            self.goal.most_s_for(degrees) * self.choices.effort.margin()
-        }
-    }
-
-    /// Hands the layout over for balancing, if its forecast is good enough. Returns whether it is forecast to fit.
-    fn hope(&mut self, leaf: &Leaf) -> bool {
-        let (job, placing, degrees) = (self.job, &self.choices.placing, leaf.degrees);
-        let (stated, most_s) = (job.rules.recompute_counts, self.hoped_most_s(&degrees));
-        let freedom = placing.freedom(job, &degrees, stated);
-        let wished = placing.freedom(job, &degrees, RecomputeCounts::PerSlot);
-        let wished =
-            wished.filter(|wished| wished.redo == Redo::PerSlot && stated != RecomputeCounts::PerSlot);
-        let forecast =
-            freedom.or(wished).and_then(|either| leaf.balancer(job, either).forecast(leaf.stages, most_s));
-        let Some(forecast) = forecast else { return false };
-        let most_bytes = forecast.hopeful(self.goal.most_bytes());
-        let is_promising =
-            |shares: &Option<Shares>| shares.as_ref().map_or(f64::INFINITY, |shares| shares.step_s) <= most_s;
-        if let Some(freedom) = wished {
-            // A count for each slot can do all that one count can, so this may rule out the hope too.
-            let shares = forecast.fastest(Redo::PerSlot, most_bytes);
-            if !is_promising(&shares) {
-                return shares.is_some();
-            }
-            if let Some(shares) = forecast.fastest(Redo::PerSlot, self.goal.most_bytes() as f64) {
-                self.balancing.wish(Hope { degrees, freedom, shares: Some(shares) });
-            }
-        }
-        let Some(freedom) = freedom else { return false };
-        let shares = forecast.fastest(freedom.redo, most_bytes);
-        let may_fit = shares.is_some();
-        if is_promising(&shares) {
-            self.balancing.hope(Hope { degrees, freedom, shares });
-        }
-        may_fit
-    }
-
-    /// Offers the layout with the placement that needs least memory. Returns whether it fits so.
-    fn leanest(&mut self, leaf: &Leaf) -> bool {
-        let freedom = self.choices.placing.freedom(self.job, &leaf.degrees, RecomputeCounts::AllOrNone);
-        let Some(freedom) = freedom else { return false };
-        let (balancer, most_bytes) = (leaf.balancer(self.job, freedom), self.goal.most_bytes());
-        let forecast = balancer.forecast(leaf.stages, f64::INFINITY);
-        self.work += 1;
-        let Some(forecast) = forecast.filter(|forecast| forecast.leanest().0 <= forecast.hopeful(most_bytes))
-        else {
-            return false;
-        };
-        self.work += 50;
-        let (peak_bytes, placement) = balancer.leanest(&forecast, &mut Work::new(0, self.cancel));
-        if peak_bytes <= most_bytes {
-            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees: leaf.degrees, placement });
-        }
-        peak_bytes <= most_bytes
-    }
-
-    /// Places the hopes, and runs the schedules of the `most` promising layouts that wait. The rest wait on, since a
-    /// later and better layout will rule most of them out.
-    pub fn settle(&mut self, most: usize) -> Result<(), Cancelled> {
-        self.balancing.place_the_best(&mut self.goal)?;
-        self.waiting.extend(self.shortlist.drain(..).map(Reverse));
-        for _ in 0..most.max(self.waiting.len().saturating_sub(MOST_WAITING)) {
-            let Some(Reverse(next @ (least_bits, peak_bytes, degrees))) = self.waiting.pop() else { break };
-            self.cancel.check()?;
-            // A second walk meets the layouts of the first again.
-            if f64::from_bits(least_bits) <= self.goal.most_s_for(&degrees) && self.timed.insert(next) {
-                let usual = self.choices.placing.usual(self.job, degrees.pp, degrees.vpp);
-                let Priced { step_s, placement, .. } = Priced::placed(self.job, &degrees, usual);
-                self.goal.offer(Found { step_s, peak_bytes, degrees, placement });
-            }
-        }
-        Ok(())
     }
 }
 
