@@ -51,9 +51,21 @@ def _parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
     return parser, commands.choices
 
 
+def _with_offsets_attached(arguments: Sequence[str]) -> list[str]:
+    """An offset such as `-1,1,1,-1` would be taken for a flag."""
+    attached: list[str] = []
+    for argument in arguments:
+        if attached[-1:] == ["--offset"] and re.match(r"-[0-9]", argument):
+            attached[-1] += f"={argument}"
+        else:
+            attached.append(argument)
+    return attached
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     # People copy `--seq_len` from Python, where it has an underscore.
     spelt = [re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]
+    spelt = _with_offsets_attached(spelt)
     parser, commands = _parsers()
     name = spelt[0] if spelt else ""
     if name in commands:

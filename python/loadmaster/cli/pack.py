@@ -14,6 +14,7 @@ from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.samples import NO_BUDGETS
 from loadmaster.cli.assignment import assignment
+from loadmaster.cli.outputs import is_same, refuse_input
 from loadmaster.inputs.columns import SUFFIXES, check_columns_path, write_columns
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.reading import file_label
@@ -126,24 +127,16 @@ def _checked_output(path: Path, source: str, model: str | None) -> Path:
                 f"cannot write {label}: its name must end in .json for the plan, or {', '.join(SUFFIXES)} for a table"
             )
         check_columns_path(path)
-    if _is_same(path, source) or (model and (_is_same(path, model) or _is_same(path, Path(model, "config.json")))):
-        raise InputError(f"cannot write {label}: it is an input, so give -o another name")
+    refuse_input(path, model, source)
     folder = Path(os.path.realpath(path.expanduser())).parent
     if not folder.is_dir():
         raise InputError(f"cannot write {label}: its folder does not exist")
     # A file there could replace a shard, or be read as one the next time. Shards in the Hub's cache are links.
-    if _is_same(folder, source) or _is_same(path.parent, source):
+    if is_same(folder, source) or is_same(path.parent, source):
         raise InputError(f"cannot write {label}: it is in the folder of shards that is read, so give -o another folder")
     if not path.expanduser().exists() and not os.access(folder, os.W_OK):
         raise InputError(f"cannot write {label}: its folder is read-only")
     return path
-
-
-def _is_same(path: Path, other: str | Path) -> bool:
-    try:
-        return path.expanduser().samefile(Path(other).expanduser())
-    except (OSError, ValueError, RuntimeError):  # One is not there. If that is the input, its reader says so.
-        return False
 
 
 @contextlib.contextmanager

@@ -1,8 +1,10 @@
 """`loadmaster train`. Values stay text until the planner reads them, so its messages are the only ones."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
+from loadmaster.cli.outputs import refuse_input
 from loadmaster.frameworks import VERSIONS
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.writing import json_text
@@ -103,6 +105,8 @@ def run(options: argparse.Namespace) -> str:
         text = given[name]
         given[name] = [chunk.split(",") for chunk in text.split("/")] if name in MATRICES else text.split(",")
     _refuse_gaps_and_clashes(options)
+    if options.output is not None:
+        refuse_input(Path(options.output), options.model, options.source, options.cluster)
     model = options.model
     if options.offset is not None or options.offset_recompute is not None:
         model = Model.load(model)
