@@ -95,7 +95,7 @@ def test_a_pretrained_folder_lies_under_the_files_own_settings(changed, tmp_path
     changes = {"use_legacy": False, "pretrained_model_dir": "weights", MODEL: {"num_hidden_layers": 8}}
     absent = changed(changes)
     assert (absent.model, absent.layout.pp, absent.layout.layer_counts) == (None, 4, None)
-    assert "'weights' has no config.json" in absent.caveats[0]
+    assert "'weights' has no config.json" in absent.why_no_model
     with pytest.raises(lm.InputError, match="point pretrained_model_dir at"):
         changed(changes | {OFFSET: [1, 0, 0, -1]})
     config = {"model_type": "qwen3", "num_hidden_layers": 36, "num_key_value_heads": 8, "intermediate_size": 12288}

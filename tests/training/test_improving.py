@@ -172,3 +172,74 @@ def test_the_command(example, tmp_path, capsys):
     assert printed() == f"{example}\n"
     assert printed("--export", "-o", str(tmp_path / "out.json")) == example.export()
     assert json.loads(printed("--json")) == json.loads((tmp_path / "out.json").read_text()) == example.to_dict()
+
+
+@pytest.mark.parametrize("name", ["run.sh", "cluster.json", "model/config.json"])
+def test_the_output_never_replaces_an_input(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("model").mkdir()
+    texts = {
+        "run.sh": RUN,
+        "cluster.json": '{"gpu": "H100", "count": 8}',
+        "model/config.json": json.dumps(lm.Model.load("llama-3.2-1b").to_dict()),
+    }
+    for path, text in texts.items():
+        Path(path).write_text(text)
+    assert main(["train", "model", "--from", "run.sh", "--cluster", "cluster.json", "-o", f"./{name}"]) == 2
+    assert "it is an input" in capsys.readouterr().err
+    assert Path(name).read_text() == texts[name]
+
+
+def test_an_offset_may_start_with_a_minus(capsys):
+    job = "train llama-3.1-8b --cluster 8xH100 --seq-len 4096 --global-batch 64 --pp 4 --vpp 1 --json"
+    assert main([*job.split(), "--offset", "-1,1,1,-1"]) == 0
+    assert lm.load_plan(json.loads(capsys.readouterr().out)).best.layout.layer_counts == ((7, 9, 9, 7),)
+
+
+def test_a_size_that_is_given_need_not_be_resolved(saved):
+    file = saved("torchrun pretrain_gpt.py --bf16 --micro-batch-size 1 --seq-length $LEN --global-batch-size $GBS")
+    with pytest.raises(lm.InputError, match=r"\$GBS"):
+        improve_training(file, "8xH100", model="llama-3.2-1b", seq_len=2048)
+    plan = improve_training(file, "8xH100", model="llama-3.2-1b", seq_len=2048, global_batch=64).plan
+    assert (plan.seq_len, plan.global_batch) == (2048, 64)
+
+
+def test_a_named_model_of_another_size_is_pointed_out():
+    assert improve_training(EXAMPLE, "H100", model="llama-3.1-70b").caveats == ()
+    caveats = improve_training(EXAMPLE, "H100", model="llama-3.1-8b").caveats
+    assert caveats[0] == "--num-layers is 80, but it is priced with the 32 of llama-3.1-8b"
+
+
+FINETUNE = """
+use_legacy: False
+use_parallel: True
+pretrained_model_dir: /absent
+parallel: {parallel_mode: 1, enable_parallel_optimizer: True, dataset_strategy: [[1, 1], [1, 1, 1, 1]]}
+parallel_config: {model_parallel: 2, pipeline_stage: 4, micro_batch_num: 16, vocab_emb_dp: False}
+recompute_config: {recompute: [3, 2, 1, 0]}
+train_dataset: {data_loader: {config: {seq_length: 4096}}}
+model: {model_config: {offset: [1, 1, 0, -2]}}
+"""
+
+
+def test_a_named_model_is_placed_by_a_yaml_files_offset(saved):
+    with pytest.raises(lm.InputError, match="name the model"):
+        improve_training(saved(FINETUNE), "H100")
+    result = improve_training(saved(FINETUNE), "H100", model="qwen3-8b")
+    layout = result.current.layout
+    assert (layout.layer_counts, layout.recompute_counts, result.caveats) == (((10, 10, 9, 7),), ((3, 2, 1, 0),), ())
+
+
+def test_a_yaml_file_changes_only_where_its_bases_and_defaults_differ(saved, tmp_path):
+    (tmp_path / "base.yaml").write_text(FINETUNE)
+    pins = {"tp": 2, "cp": 1, "pp": 1, "micro_batch": 1, "zero": 1, "sequence_parallel": False, "recompute": "full"}
+    result = improve_training(saved("base_config: base.yaml"), "H100", model="qwen3-8b", **pins)
+    assert set(result.changes) == {
+        Change("runner_config.gradient_accumulation_steps", None, "4"),
+        Change("parallel_config.data_parallel", None, "4"),
+        Change("parallel_config.pipeline_stage", "4", "1"),
+        Change("parallel_config.micro_batch_num", "16", "1"),
+        Change("parallel.dataset_strategy", "[[1, 1], [1, 1, 1, 1]]", "[[4, 1], [4, 1, 1, 1]]"),
+        Change("recompute_config.recompute", "[3, 2, 1, 0]", "true"),
+        Change("model.model_config.offset", "[1, 1, 0, -2]", "[0]"),
+    }

@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from loadmaster.frameworks.framework import Framework
 from loadmaster.frameworks.launch import StatedRun
@@ -21,23 +24,25 @@ _SIGNS = {
     "megatron": r"^micro_batch_size \.\.\. |[-\u2013\u2014](micro.batch.size|\w+.model.parallel.size|num.layers)\b",
 }
 
-# An export is a whole config, of which only these keys place or price the run.
-_KEYS_THAT_MATTER = {
-    "mindformers": r"(parallel_config|parallel|recompute_config|runner_config)\..*|micro_batch_interleave_num"
-    r"|use_parallel|model\.model_config\.(offset|pp_interleave_num|seq_length|compute_dtype|use_(flash|ring)_attention"
-    r"|fused_norm|apply_rope_fusion|moe_token_dispatcher_type)",
-}
+_LAYERS = ("--num-layers", "model.model_config.num_layers", "model.model_config.num_hidden_layers")
+_HIDDEN = ("--hidden-size", "model.model_config.hidden_size")
 
 
 class UserFile(NamedTuple):
     """A file, and the run that it states."""
 
     run: StatedRun
-    text: str
+    settings: dict[str, str]
+    """Each flag or dotted key that it sets."""
 
 
-def read(path: object, *, model: Model | None = None, framework: Framework | None = None) -> UserFile:
-    """`model` and `framework`, which picks a version, take the place of what the file says."""
+def read(
+    path: object, *, model: Model | None = None, framework: Framework | None = None, replaced: Collection[str] = ()
+) -> UserFile:
+    """`model` and `framework`, which picks a version, take the place of what the file says.
+
+    `replaced` names those of `seq_len` and `global_batch` that the caller has, and that the file need not resolve.
+    """
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"the run must be the path of a script, a log or a YAML file, not {shown(path)}")
     file = Path(os.fsdecode(path))
@@ -53,10 +58,23 @@ def read(path: object, *, model: Model | None = None, framework: Framework | Non
             f"{label} is for {name}, but framework is {framework}: leave it out, or give a version of {name}"
         )
     if name == "megatron":
-        return UserFile(
-            megatron.read_text(text, file, model=model, version=framework.version if framework else None), text
-        )
-    return UserFile(import_module(f"loadmaster.frameworks.{name}.reading").read(file), text)
+        version = framework.version if framework else None
+        run = megatron.read_text(text, file, model=model, version=version, replaced=replaced)
+        settings = megatron.stated(text)
+    else:
+        reader = import_module(f"loadmaster.frameworks.{name}.reading")
+        run, settings = reader.read(file, model=model), reader.stated_with_bases(file)
+    if model:
+        run = replace(run, caveats=(*_other_sizes(settings, model), *run.caveats))
+    return UserFile(run, settings)
+
+
+def _other_sizes(settings: dict[str, str], model: Model) -> Iterator[str]:
+    """Naming the wrong model is an easy slip, and changes every figure."""
+    for keys, size in ((_LAYERS, len(model.layer_order)), (_HIDDEN, model.hidden)):
+        for key in keys:
+            if (value := settings.get(key, "")).isdecimal() and value != str(size):
+                yield f"{key} is {value}, but it is priced with the {size} of {model.name}"
 
 
 def changes(file: UserFile, export: str) -> dict[str, tuple[str, str]]:
@@ -65,10 +83,4 @@ def changes(file: UserFile, export: str) -> dict[str, tuple[str, str]]:
     An empty value is one that is not set.
     """
     reader = import_module(f"loadmaster.frameworks.{file.run.framework.name}.reading")
-    old, new = reader.stated(file.text), reader.stated(export)
-    if hasattr(reader, "needed_changes"):
-        return dict(reader.needed_changes(old, new, file.run))
-    matters = re.compile(_KEYS_THAT_MATTER.get(file.run.framework.name, ".*")).fullmatch
-    # A switch that the file does not mention is off already.
-    differing = (key for key, value in new.items() if matters(key) and old.get(key, "false") != value)
-    return {key: (old.get(key, ""), new[key]) for key in differing}
+    return dict(reader.needed_changes(file.settings, reader.stated(export), file.run))

@@ -59,7 +59,8 @@ def improve_training(
     )
     given = None if model is None else Model.load(model)
     chosen = None if framework is None else load_framework(framework)
-    file = reading.read(source, model=given, framework=chosen)
+    replaced = [name for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None]
+    file = reading.read(source, model=given, framework=chosen, replaced=replaced)
     run, label = file.run, file_label(Path(os.fsdecode(source)))
     caveats = list(run.caveats)
     if not (shape := given or run.model):

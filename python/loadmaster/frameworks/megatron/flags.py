@@ -163,6 +163,7 @@ NOT_PRICED = {
     "--defer-embedding-wgrad-compute": OFF,
     "--tensor-parallel-num-weight-shards": UNSET,
     "--rampup-batch-size": UNSET,
+    "--decoder-seq-length": UNSET,
     "--reset-attention-mask": OFF,
     "--spec": UNSET,
 }

@@ -1,6 +1,7 @@
 """What a Megatron script, list of flags or log says about its run."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -24,6 +25,7 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 
 _NEWEST = [*DIALECTS][-1]
+_SIZES = {"seq_len": "--seq-length", "global_batch": "--global-batch-size"}
 
 
 def read(path: str | os.PathLike[str]) -> StatedRun:
@@ -31,10 +33,17 @@ def read(path: str | os.PathLike[str]) -> StatedRun:
     return read_text(read_file(Path(path)), Path(path))
 
 
-def read_text(text: str, path: Path, *, model: Model | None = None, version: str | None = None) -> StatedRun:
-    """`read`, for what `read_file` returned. `model` and `version` take the place of the file's."""
+def read_text(
+    text: str, path: Path, *, model: Model | None = None, version: str | None = None, replaced: Collection[str] = ()
+) -> StatedRun:
+    """`read`, for what `read_file` returned. `model` and `version` take the place of the file's.
+
+    The sizes that `replaced` names are not read.
+    """
     with naming(file_label(path)):
         source = _source(text)
+        for name in replaced:
+            source.flags.pop(_SIZES[name], None)
         try:
             return _stated_run(source, path, model, version or source.version or _NEWEST)
         except InputError as error:

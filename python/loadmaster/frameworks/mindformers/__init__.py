@@ -3,6 +3,8 @@
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.records.recipe import Recipe
 
+DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
 VERSIONS = (
     Framework(
         name="mindformers",

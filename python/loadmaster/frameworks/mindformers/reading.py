@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import StatedRun
-from loadmaster.frameworks.mindformers import VERSIONS, slots
+from loadmaster.frameworks.mindformers import DTYPES, VERSIONS, changes, slots
 from loadmaster.frameworks.mindformers.model_reading import read_model
 from loadmaster.frameworks.mindformers.section import Section, load
 from loadmaster.inputs.model import Model
@@ -37,21 +38,33 @@ _RECOMPUTE_KEYS = (
     *("recompute", "select_recompute", "select_recompute_exclude", "recompute_slice_activation", "mp_comm_recompute"),
     *("select_comm_recompute", "select_comm_recompute_exclude", "parallel_optimizer_comm_recompute"),
 )
-_FORMATS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
-_FORMATS |= {name: name for name in _FORMATS.values()}
+_FORMATS = {dtype: name for name, dtype in DTYPES.items()} | {name: name for name in DTYPES}
 
 
-def read(path: str | os.PathLike[str]) -> StatedRun:
-    """Raises InputError, naming the file and the key, for a file that MindFormers would not train from."""
+def read(path: str | os.PathLike[str], *, model: Model | None = None) -> StatedRun:
+    """`model` takes the place of the file's.
+
+    Raises InputError, naming the file and the key, for a file that MindFormers would not train from.
+    """
     file = Path(path)
     root = load(file)
     with naming(file_label(file)):
-        return _run(root, file)
+        return _run(root, file, model)
 
 
 def stated(text: str) -> dict[str, str]:
     """Each dotted key with its value, spelt in one way, so that two files can be compared."""
     return dict(_flattened(parse_yaml(text, "the MindFormers config", max_depth=MAX_DEPTH), ""))
+
+
+def stated_with_bases(path: Path) -> dict[str, str]:
+    """`stated`, for a file laid over its `base_config`."""
+    return dict(_flattened(load(path).values, ""))
+
+
+def needed_changes(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str, tuple[str, str]]:
+    """Of the differences between two results of `stated`, those without which `run` does not become `new`."""
+    return changes.needed(old, new, run)
 
 
 def _flattened(value: object, key: str) -> Iterator[tuple[str, str]]:
@@ -62,17 +75,18 @@ def _flattened(value: object, key: str) -> Iterator[tuple[str, str]]:
         yield key, value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
 
 
-def _run(root: Section, file: Path) -> StatedRun:
+def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
     _check_keys(root)
     caveats: list[str] = []
     config = root.section("model").section("model_config")
     legacy = root.flag("use_legacy", unset=config.get("type") is not None or config.get("model_type") is None)
-    config, model = _model(root, config, file, caveats, legacy=legacy)
+    config, gap = (config, "") if legacy else _over_pretrained(root, config, file)
+    model = given or (None if gap else _model(root, config, file, caveats, legacy=legacy))
     fields, global_batch = _degrees(root, config, caveats)
     fields |= _placement(root, config, model, fields["pp"], fields["vpp"], caveats)
     layout, habits = Layout(**fields), _habits(config, legacy=legacy)
     caveats += _unpriced(root, config, layout, habits)
-    if model and not legacy and fields["tp"] > 1 == fields["ep"] and any(layer.experts for layer in model.layer_kinds):
+    if model and not legacy and fields["tp"] > 1 == fields["ep"] and has_experts(model):
         caveats.append("with expert_parallel 1 every device holds whole experts, which are priced as split by tp")
     return StatedRun(
         framework=VERSIONS[-1],
@@ -83,6 +97,7 @@ def _run(root: Section, file: Path) -> StatedRun:
         layout=layout,
         habits=habits,
         caveats=tuple(caveats),
+        why_no_model="" if model else gap,
     )
 
 
@@ -100,22 +115,23 @@ def _check_keys(root: Section) -> None:
                 raise InputError(f"{name} has an unknown key {shown(key)}: {nearest(key, keys)}")
 
 
-def _model(
-    root: Section, config: Section, file: Path, caveats: list[str], *, legacy: bool
-) -> tuple[Section, Model | None]:
-    """The model's settings, laid over those of `pretrained_model_dir`, and the model unless that folder is absent."""
-    if not legacy and (folder := root.word("pretrained_model_dir")):
-        places = (Path(folder, "config.json"), file.parent / folder / "config.json")
-        # os.path answers for a name that is too long, where pathlib raises.
-        if (found := next(filter(os.path.isfile, places), None)) is None:
-            caveats.append(f"pretrained_model_dir {shown(folder)} has no config.json here, so the model is unknown")
-            return config, None
-        if not isinstance(base := read_json(found), dict):
-            raise InputError(f"{file_label(found)} must be a mapping of fields, not {shown(base)}")
-        config = Section({**base, **config.values}, config.path)
+def _over_pretrained(root: Section, config: Section, file: Path) -> tuple[Section, str]:
+    """The model's settings, laid over those of `pretrained_model_dir`; and what is lacking, if that folder is."""
+    if not (folder := root.word("pretrained_model_dir")):
+        return config, ""
+    places = (Path(folder, "config.json"), file.parent / folder / "config.json")
+    # os.path answers for a name that is too long, where pathlib raises.
+    if (found := next(filter(os.path.isfile, places), None)) is None:
+        return config, f"pretrained_model_dir {shown(folder)} has no config.json here"
+    if not isinstance(base := read_json(found), dict):
+        raise InputError(f"{file_label(found)} must be a mapping of fields, not {shown(base)}")
+    return Section({**base, **config.values}, config.path), ""
+
+
+def _model(root: Section, config: Section, file: Path, caveats: list[str], *, legacy: bool) -> Model:
     name = str(root.section("trainer").get("model_name") or file.stem)
     name = "".join(character if character.isprintable() else "?" for character in name)
-    return config, read_model(config, root.section("moe_config"), name, caveats, legacy=legacy)
+    return read_model(config, root.section("moe_config"), name, caveats, legacy=legacy)
 
 
 def _degrees(root: Section, config: Section, caveats: list[str]) -> tuple[dict[str, Any], int | None]:
@@ -155,7 +171,7 @@ def _placement(
         if isinstance(recompute, list) or (pp > 1 and offset not in (None, 0, [0] * pp, [[0] * pp] * vpp)):
             raise InputError(
                 "its offset and recompute need the model's layers: "
-                "point pretrained_model_dir at a folder with the model's config.json"
+                "name the model, or point pretrained_model_dir at a folder with its config.json"
             )
         return kind
     # The legacy DeepSeek-V3 places its multi-token prediction as further layers.

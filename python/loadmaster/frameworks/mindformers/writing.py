@@ -6,6 +6,7 @@ from typing import Any
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.mindformers import DTYPES
 from loadmaster.frameworks.mindformers.design_writing import design_departures
 from loadmaster.frameworks.mindformers.model_writing import class_of, model_config
 from loadmaster.frameworks.yaml_config import Noted, blank, document
@@ -13,7 +14,6 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.offsets import PipelinePlacement
 from loadmaster.records.units import GIB
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _COLUMNS = ("input_ids", "labels", "loss_mask", "position_ids")
 _LOSS_SCALE = {"type": "DynamicLossScaleUpdateCell", "loss_scale_value": 65536, "scale_factor": 2, "scale_window": 1000}
 """MindFormers' own default, which only fp16 needs."""
@@ -124,8 +124,8 @@ def _kernels(launch: Launch, *, legacy: bool) -> dict[str, Any]:
     config = {
         "seq_length": launch.seq_len,
         "input_sliced_sig": True,
-        "compute_dtype": _DTYPES[recipe.precision],
-        "param_init_type" if legacy else "params_dtype": _DTYPES[recipe.grad_precision],
+        "compute_dtype": DTYPES[recipe.precision],
+        "param_init_type" if legacy else "params_dtype": DTYPES[recipe.grad_precision],
         "use_flash_attention": flash,
         # Otherwise the causal mask is a square tensor, which the estimate has no room for.
         "use_attn_mask_compression": flash and not ring,
