@@ -413,3 +413,8 @@ def test_a_cost_model_must_answer_with_the_part_that_is_balanced():
 def test_a_class_is_refused_as_a_cost(option):
     with pytest.raises(lm.InputError, match=f"{option} is the class CostModel: give an instance"):
         lm.BatchPlanner(2, 8, **{option: lm.CostModel})
+
+
+def test_without_a_reference_the_balance_is_no_worse_than_that_of_bins_in_order():
+    plan = lm.BatchPlanner(2, 64, objective="balance").plan([15, 38, 7, 53, 42, 43])
+    assert plan.score <= plan.reference_score

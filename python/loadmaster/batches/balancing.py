@@ -84,12 +84,13 @@ def balance(
         amounts = np.bincount(group_of, amounts).astype(np.float64)
         rank_of, loads, lower_bound = _core.balance(amounts, ranks, equal_counts, rates)
         rank_of = rank_of[group_of]
-    ends = np.concatenate([[0], amounts.cumsum()])[np.arange(ranks + 1) * len(amounts) // ranks]
+    edges = np.arange(ranks + 1) * len(amounts) // ranks
+    slices = np.add.reduceat(np.append(amounts, 0), edges[:-1]) * (np.diff(edges) > 0)
     divisors = 1 if speeds is None else rates
     return Balance(
         makespan=float((loads / divisors).max()),
         lower_bound=lower_bound,
-        baseline_makespan=float((np.diff(ends) / divisors).max()),
+        baseline_makespan=float((slices / divisors).max()),
         equal_counts=equal_counts,
         speeds=None if speeds is None else tuple(rates.tolist()),
         version=_core.__version__,

@@ -56,7 +56,7 @@ class PackedCollator:
         most = limits.SAMPLE_TOKENS
         self._form = parse_choice(form, "form", ("transformers", "megatron"))
         self._multiple = parse_count(multiple, "multiple", most=limits.SEQ_LEN)
-        self._seq_len = None if seq_len is None else parse_count(seq_len, "seq_len", most=most)
+        self._seq_len = None if seq_len is None else parse_count(seq_len, "seq_len", most=limits.SEQ_LEN)
         self._rows = None if rows is None else parse_count(rows, "rows", most=most // (self._seq_len or 1))
         self._pad_token_id = parse_count(pad_token_id, "pad_token_id", least=0, most=most)
         self._keep = None if keep is None else _column_names(keep)

@@ -10,7 +10,7 @@ use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::call::{
-    Array, Borrowed, FEW_SAMPLES, decode, detached, encode, input_error, interruptible, signed, unsigned,
+    Array, Borrowed, decode, detached, encode, input_error, interruptible, is_few, signed, unsigned,
 };
 use crate::partition::BorrowedBudgets;
 
@@ -93,7 +93,7 @@ pub fn fewest_bins(
     budgets: BorrowedBudgets<'_>,
 ) -> PyResult<u32> {
     let (tokens, rules) = (unsigned(&tokens)?, Rules::plain(seq_len, budgets.get()?));
-    let packing = detached(py, tokens.len() < FEW_SAMPLES, |cancel| {
+    let packing = detached(py, is_few(tokens.len(), rules.budgets), |cancel| {
         pack(tokens, &rules, Effort::Brief, &mut vec![0; tokens.len()], cancel)
     })?;
     Ok(packing.map_err(input_error)?.bins)

@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use loadmaster_core::cancel::Cancel;
+use loadmaster_core::partition::budgets::Budgets;
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
 use serde::Serialize;
@@ -17,6 +18,11 @@ const SIGNAL_POLL: Duration = Duration::from_millis(50);
 
 /// Work on fewer samples than this takes well under a second.
 pub const FEW_SAMPLES: usize = 100_000;
+
+/// The same, where each budget multiplies the work.
+pub fn is_few(samples: usize, budgets: Budgets) -> bool {
+    samples * (1 + 8 * budgets.caps.len()) < FEW_SAMPLES
+}
 
 /// A new array.
 pub type Array<'py, T> = Bound<'py, PyArray1<T>>;

@@ -8,7 +8,7 @@ use loadmaster_core::partition::split;
 use numpy::{PyArray1, PyReadwriteArray1};
 use pyo3::prelude::*;
 
-use crate::call::{Array, Borrowed, FEW_SAMPLES, decode, detached, input_error, signed, unsigned};
+use crate::call::{Array, Borrowed, FEW_SAMPLES, decode, detached, input_error, is_few, signed, unsigned};
 
 #[derive(FromPyObject)]
 pub enum Lengths<'py> {
@@ -52,7 +52,7 @@ pub fn pack<'py>(
     let (rules, effort): (Rules, Effort) = decode(settings)?;
     let rules = &Rules { budgets: budgets.get()?, ..rules };
     let bin_of: &mut [u32] = bytemuck::cast_slice_mut(bin_of.as_slice_mut()?);
-    let brief = effort == Effort::Default && bin_of.len() < FEW_SAMPLES;
+    let brief = effort == Effort::Default && is_few(bin_of.len(), rules.budgets);
     let packing = match &lengths {
         Lengths::Wide(lengths) => {
             let lengths = lengths.as_slice()?;
@@ -88,7 +88,7 @@ pub fn balance<'py>(
     speeds: Borrowed<'py, f64>,
 ) -> PyResult<(Array<'py, i32>, Array<'py, f64>, f64)> {
     let (costs, speeds) = (costs.as_slice()?, speeds.as_slice()?);
-    let balanced = detached(py, costs.len() < FEW_SAMPLES, |cancel| {
+    let balanced = detached(py, costs.len() < FEW_SAMPLES && speeds.is_empty(), |cancel| {
         balancing::balance(costs, ranks, equal_counts, speeds, cancel)
     })?
     .map_err(input_error)?;

@@ -154,6 +154,10 @@ pub fn regroup(
             best = Some(layout);
         }
     }
+    // Sorting the slots into rounds can leave those less even than they came.
+    let best = best.filter(|best| {
+        objective == Objective::Makespan || score(best) <= objective.score(&problem.loads(start), ranks)
+    });
     let bin_of = best.map_or_else(|| start.to_vec(), |best| best.bin_of());
     if objective == Objective::Makespan && algorithm != Algorithm::Lpt {
         if one_round {

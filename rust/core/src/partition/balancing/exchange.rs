@@ -4,6 +4,9 @@ use super::layout::{Bin, Offer};
 use super::problem::{Item, Problem};
 use crate::work::Work;
 
+/// Where limits refuse nearly every offer, a sweep would try all pairs. It ends after this much more work than usual.
+const LONGEST_SWEEP: usize = 20_000_000;
+
 /// One bin of a pair, and what the rest of its slot adds.
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
@@ -52,6 +55,7 @@ impl Pair<'_> {
         let window = |finish: f64| (late_load - finish / late.slowness, finish / early.slowness - early_load);
         let (mut least, mut most) = window(self.to_beat);
         let takes = early.bin.offers(offer);
+        let most_work = LONGEST_SWEEP + 16 * (takes.len() + late.bin.offers(offer).len());
         let (mut best, mut at, mut steps) = (None, 0, takes.len());
         for given in late.bin.offers(offer) {
             while at < takes.len() && given.cost - takes[at].cost < ideal {
@@ -75,6 +79,9 @@ impl Pair<'_> {
                 (least, most) = (window((early_load + moved(taken)) * early.slowness).0, moved(taken));
             }
             steps += 2;
+            if steps * self.admission_cost() > most_work {
+                break;
+            }
         }
         work.spend(20 + steps * self.admission_cost());
         best

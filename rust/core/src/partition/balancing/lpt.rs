@@ -1,12 +1,15 @@
 //! Longest processing time first (Graham, 1969): each item, by falling cost, goes to the least loaded slot that
 //! admits it. Ties go to the bin with least room, then to the first. Every bin gets one item before any gets two.
 //!
-//! The cost is O(items log slots). With a padding cost every bin is tried for every item.
+//! The cost is O(items log slots). With a padding cost every bin is tried for every item, unless those are too many.
 
 use std::collections::BinaryHeap;
 
 use super::problem::{Item, Problem};
 use crate::cancel::{Cancel, Cancelled};
+
+/// Past this many pairs of an item and a bin, padding is left to the exchanges that follow.
+const MOST_TRIALS: usize = 1 << 26;
 
 /// A tournament tree, whose root is the least of its keys. Unlike a heap it has no branch to mispredict.
 struct Tournament(Vec<u128>);
@@ -64,7 +67,7 @@ pub fn lpt(
     cancel: &Cancel,
 ) -> Result<Option<Vec<u32>>, Cancelled> {
     let mut state = Filling::new(problem, loads);
-    let placed = if problem.padding.is_empty() {
+    let placed = if problem.padding.is_empty() || falling.len() * problem.bins() > MOST_TRIALS {
         let (openers, others) = falling.split_at(state.unopened);
         let opened = state.by_least_load(openers, cancel)?;
         let dealt = state.deal_while_free(others, cancel)?;

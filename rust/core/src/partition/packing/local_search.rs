@@ -210,7 +210,7 @@ impl<'a> Search<'a> {
                 };
                 let mut better = offers[..fitting].iter().rev().take_while(|taken| gain(taken) > best_gain);
                 if let Some(taken) = better.find(|taken| {
-                    steps += 10;
+                    steps += 10 + self.instance.caps.len() * bin.items.len();
                     self.allows(bin, given, taken)
                 }) {
                     (best, best_gain) = (Some((at, *given, *taken)), gain(taken));
@@ -249,7 +249,7 @@ impl<'a> Search<'a> {
         let (mut halves, mut fills) = ([Vec::new(), Vec::new()], [0, 0]);
         let (mut sides, mut side) = (Vec::<usize>::new(), 0);
         for _ in 0..MOST_SPLITS as usize + 2 * pool.len() {
-            work.spend(5);
+            work.spend(5 + self.instance.caps.len() * sides.len() / 2);
             let Some(&item) = pool.get(sides.len()) else { return Some(halves) };
             if side == 2 {
                 side = sides.pop().filter(|_| !sides.is_empty())?;

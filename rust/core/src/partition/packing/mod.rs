@@ -39,6 +39,11 @@ const MOST_TOKENS: i64 = i32::MAX as i64;
 const PIECES_ALWAYS_ALLOWED: u64 = 1 << 24;
 const PIECES_A_SAMPLE: u64 = 64;
 
+/// Choosing by the scarcest limit keeps a tree for each, of all of them, which past this would take over 256 MB.
+const MOST_SHELVED: usize = 1 << 23;
+/// With no more than these, that is only a few times the size of the input.
+const FEW_BUDGETS: usize = 3;
+
 /// An integer type in which lengths are borrowed.
 pub trait Length: Copy + Into<i64> {
     /// As an index, which is out of any range if the length is negative.
@@ -220,7 +225,12 @@ fn greedy(instance: &Instance, cancel: &Cancel) -> Result<Solution, Cancelled> {
     if !budgets.is_empty() && !best.patterns().iter().all(|pattern| budgets.admit(pattern.items())) {
         best = scarcest_first(instance, false, cancel)?;
     }
-    if (instance.limits_items() || !budgets.is_empty()) && best.bins > bound::by_totals(instance) {
+    let affordable = budgets.caps.len() <= FEW_BUDGETS
+        || instance.sizes.len() * (1 + budgets.caps.len()).pow(2) <= MOST_SHELVED;
+    if (instance.limits_items() || !budgets.is_empty())
+        && affordable
+        && best.bins > bound::by_totals(instance)
+    {
         best = std::cmp::min_by_key(best, scarcest_first(instance, true, cancel)?, |solution| solution.bins);
     }
     Ok(best)

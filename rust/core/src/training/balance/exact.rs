@@ -46,8 +46,8 @@ impl Balancer<'_> {
         let layer_s = |&kind: &usize| self.parts.layers[kind][least].busy.total_s();
         let (common_s, mut remaining) = (layer_s(&order[order.len() / 2]), vec![(0.0, 0.0); order.len() + 1]);
         for at in (0..order.len()).rev() {
-            let (own_s, (later_s, costly)) = (layer_s(&order[at]), remaining[at + 1]);
-            remaining[at] = (later_s + own_s, costly + f64::from(own_s >= common_s));
+            let (own_s, (rest_s, costly)) = (layer_s(&order[at]), remaining[at + 1]);
+            remaining[at] = (rest_s + own_s, costly + f64::from(own_s >= common_s));
         }
         let mut search = Search {
             balancer: self,
