@@ -243,3 +243,15 @@ def test_a_yaml_file_changes_only_where_its_bases_and_defaults_differ(saved, tmp
         Change("recompute_config.recompute", "[3, 2, 1, 0]", "true"),
         Change("model.model_config.offset", "[1, 1, 0, -2]", "[0]"),
     }
+
+
+def test_a_yaml_files_model_needs_no_export_for_its_keys_to_change(saved):
+    result = improve_training(saved(FINETUNE), "H100", model="qwen3-vl-8b", tp=4)
+    assert Change("parallel_config.model_parallel", "2", "4") in result.changes
+    assert result.caveats == ()
+
+
+def test_a_saved_improvement_opens_and_exports(example, tmp_path):
+    example.save(tmp_path / "out.json")
+    loaded = lm.load_plan(tmp_path / "out.json")
+    assert (loaded, str(loaded), loaded.export()) == (example, str(example), example.export())

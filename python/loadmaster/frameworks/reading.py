@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loadmaster.frameworks.framework import Framework
-from loadmaster.frameworks.launch import StatedRun
+from loadmaster.frameworks.launch import Launch, StatedRun
 from loadmaster.frameworks.megatron import reading as megatron
 from loadmaster.frameworks.megatron.files import read_file
 from loadmaster.inputs.model import Model
@@ -77,10 +77,10 @@ def _other_sizes(settings: dict[str, str], model: Model) -> Iterator[str]:
                 yield f"{key} is {value}, but it is priced with the {size} of {model.name}"
 
 
-def changes(file: UserFile, export: str) -> dict[str, tuple[str, str]]:
-    """The old and the new value of each flag or key that must change for the file to run as `export` does.
+def changes(file: UserFile, launch: Launch) -> dict[str, tuple[str, str]]:
+    """The old and the new value of each flag or key that must change for the file to run as `launch`.
 
     An empty value is one that is not set.
     """
     reader = import_module(f"loadmaster.frameworks.{file.run.framework.name}.reading")
-    return dict(reader.needed_changes(file.settings, reader.stated(export), file.run))
+    return dict(reader.needed_changes(file.settings, file.run, launch))

@@ -104,7 +104,7 @@ def improve_training(
     try:
         with warnings.catch_warnings():  # They are for whoever asks for the export.
             warnings.simplefilter("ignore", LoadmasterWarning)
-            changed = reading.changes(file._replace(run=replace(run, model=shape)), plan.export())
+            changed = reading.changes(file, plan._launch(0))
     except InputError as error:
         caveats.append(f"the changes are fields of the layout, since the plan cannot be exported: {error}")
         changed = _layout_changes(current.layout, plan.best.layout)

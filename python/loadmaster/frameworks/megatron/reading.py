@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.features import has_experts, is_latent
-from loadmaster.frameworks.launch import StatedRun
+from loadmaster.frameworks.launch import Launch, StatedRun
 from loadmaster.frameworks.megatron import changes
 from loadmaster.frameworks.megatron.command import read_script
 from loadmaster.frameworks.megatron.dump import find_dump, read_dump
@@ -19,6 +19,7 @@ from loadmaster.frameworks.megatron.run_reading import Outline, not_priced, read
 from loadmaster.frameworks.megatron.script import marks
 from loadmaster.frameworks.megatron.source import Source
 from loadmaster.frameworks.megatron.versions import DIALECTS
+from loadmaster.frameworks.megatron.writing import write
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import file_label
 from loadmaster.records import limits
@@ -56,9 +57,9 @@ def stated(text: str) -> dict[str, str]:
     return {flag: marks.readable(value) for flag, value in _source(text).flags.items()}
 
 
-def needed_changes(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str, tuple[str, str]]:
-    """Of the differences between two results of `stated`, those without which `run` does not become `new`."""
-    return changes.needed(old, new, _outline(run.model), run.framework.version)
+def needed_changes(old: dict[str, str], run: StatedRun, launch: Launch) -> dict[str, tuple[str, str]]:
+    """The edits to a result of `stated` without which its `run` does not become `launch`."""
+    return changes.needed(old, stated(write(launch)), _outline(launch.model), run.framework.version)
 
 
 def _source(text: str) -> Source:

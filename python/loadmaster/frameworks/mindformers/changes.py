@@ -40,7 +40,7 @@ def needed(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str
     if new["parallel_config.expert_parallel"] == new["parallel_config.context_parallel"] == "1":
         del wanted["parallel.enable_alltoall"]
     unset = _UNSET | {
-        "parallel_config.vocab_emb_dp": json.dumps(f"{_MODEL}type" in old),  # On for legacy models.
+        "parallel_config.vocab_emb_dp": json.dumps(is_legacy(old)),
         f"{_MODEL}compute_dtype": DTYPES[run.habits["precision"]],
         f"{_MODEL}seq_length": str(run.seq_len),
         f"{_MODEL}use_flash_attention": json.dumps(run.habits["attention"] != "plain"),
@@ -51,6 +51,11 @@ def needed(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str
         if _meaning(old.get(name, unset.get(key, "false"))) != _meaning(value):
             changes[name] = (old.get(name, ""), value)
     return changes
+
+
+def is_legacy(settings: dict[str, str]) -> bool:
+    """A legacy class is named by `type`."""
+    return f"{_MODEL}type" in settings
 
 
 def _strategy(stated: str, dp: int) -> dict[str, str]:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.frameworks.features import has_experts
-from loadmaster.frameworks.launch import StatedRun
+from loadmaster.frameworks.launch import Launch, StatedRun
 from loadmaster.frameworks.mindformers import DTYPES, VERSIONS, changes, slots
 from loadmaster.frameworks.mindformers.model_reading import read_model
 from loadmaster.frameworks.mindformers.section import Section, load
+from loadmaster.frameworks.mindformers.writing import without_model
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import file_label, read_json
 from loadmaster.inputs.reading.documents import MAX_DEPTH
@@ -62,9 +63,9 @@ def stated_with_bases(path: Path) -> dict[str, str]:
     return dict(_flattened(load(path).values, ""))
 
 
-def needed_changes(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str, tuple[str, str]]:
-    """Of the differences between two results of `stated`, those without which `run` does not become `new`."""
-    return changes.needed(old, new, run)
+def needed_changes(old: dict[str, str], run: StatedRun, launch: Launch) -> dict[str, tuple[str, str]]:
+    """The edits to a result of `stated` without which its `run` does not become `launch`."""
+    return changes.needed(old, stated(without_model(launch, legacy=changes.is_legacy(old))), run)
 
 
 def _flattened(value: object, key: str) -> Iterator[tuple[str, str]]:

@@ -22,13 +22,31 @@ _LOSS_SCALE = {"type": "DynamicLossScaleUpdateCell", "loss_scale_value": 65536, 
 def write(launch: Launch) -> str:
     """Raises InputError for a model or a setting that MindFormers does not have."""
     shape = model_config(launch.model, launch.seq_len)
+    values, legacy = _values(launch, shape), "type" in shape
+    notes = [
+        f"Replace each FILL_IN, and start `run_mindformer.py --config FILE` on {launch.gpus} devices with msrun.",
+        "The optimizer's settings, auxiliary losses and checkpoints keep MindFormers' defaults.",
+    ]
+    if class_of(shape) == "telechat3":
+        notes.append("telechat3 is the class that builds a Llama-like model of any shape.")
+    return document(
+        launch, notes, [*_departures(launch, legacy=legacy), *design_departures(launch.model, class_of(shape))], values
+    )
+
+
+def without_model(launch: Launch, *, legacy: bool) -> str:
+    """The rest of the file, for a user who has a model class of their own."""
+    return document(launch, [], [], _values(launch, {"type": "theirs"} if legacy else {}))
+
+
+def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:
     legacy, sizes, recipe = "type" in shape, degrees(launch), launch.recipe
     if refusal := next(_refusals(launch, shape), None):
         raise InputError(f"MindFormers {refusal}")
     placement = PipelinePlacement.from_counts(launch.layout.layer_counts, launch.layout.recompute_counts)
     recompute = placement.recompute if launch.layout.recomputes_some else launch.layout.recompute == "full"
     config = shape | {"offset": placement.offset, "pp_interleave_num": placement.vpp} | _kernels(launch, legacy=legacy)
-    values = {
+    return {
         "run_mode": "train",
         "use_legacy": legacy,
         "use_parallel": True,
@@ -55,15 +73,6 @@ def write(launch: Launch) -> str:
         "train_dataset": _dataset(launch),
         "train_dataset_task": {"type": "CausalLanguageModelDataset"},
     }
-    notes = [
-        f"Replace each FILL_IN, and start `run_mindformer.py --config FILE` on {launch.gpus} devices with msrun.",
-        "The optimizer's settings, auxiliary losses and checkpoints keep MindFormers' defaults.",
-    ]
-    if class_of(shape) == "telechat3":
-        notes.append("telechat3 is the class that builds a Llama-like model of any shape.")
-    return document(
-        launch, notes, [*_departures(launch, legacy=legacy), *design_departures(launch.model, class_of(shape))], values
-    )
 
 
 def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
