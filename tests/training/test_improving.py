@@ -255,3 +255,14 @@ def test_a_saved_improvement_opens_and_exports(example, tmp_path):
     example.save(tmp_path / "out.json")
     loaded = lm.load_plan(tmp_path / "out.json")
     assert (loaded, str(loaded), loaded.export()) == (example, str(example), example.export())
+
+
+@pytest.mark.parametrize("flag", ["--tensor-model-paralel-size", "--tensor-parallel-size", TP[1:], TP[:-5]])
+def test_a_misspelt_parallel_size_is_pointed_out(flag, saved):
+    result = improve_training(saved(EXAMPLE.read_text().replace(TP, flag)), "H100", top=1)
+    assert result.caveats == (f"'{flag}' is left out: did you mean {TP}?",)
+
+
+def test_a_misspelt_section_is_not_read_as_one_device(saved):
+    with pytest.raises(lm.InputError, match="did you mean parallel_config"):
+        improve_training(saved(FINETUNE.replace("parallel_config", "paralel_config")), "H100", model="qwen3-8b")

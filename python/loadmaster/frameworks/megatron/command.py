@@ -1,6 +1,8 @@
 """Finds Megatron's flags, and the number of GPUs, in a script or in a bare list of flags."""
 
 import re
+from collections.abc import Iterator
+from difflib import get_close_matches
 
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, DEFAULTS, LISTS, ON, is_switch
 from loadmaster.frameworks.megatron.script import marks
@@ -19,6 +21,11 @@ _PASSED_ON = re.compile(r"\$\{?[@*]")
 _HOLDS_FLAGS = re.compile(r"ARG|OPT|FLAG", re.IGNORECASE)
 _NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
 _GPUS_A_NODE = ("--nproc-per-node", "--num-gpus", "--gpus-per-node", "--gres", "--ntasks-per-node")
+# The flags that move the estimate most when a slip leaves them out.
+_WEIGHTY = (
+    *(f"--{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "expert-model", "context")),
+    *("--sequence-parallel", "--use-distributed-optimizer", "--recompute-granularity"),
+)
 # What a word processor or a web page makes of quotes and hyphens.
 _TYPOGRAPHY = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "--", "\u2014": "--"}
@@ -34,6 +41,7 @@ def read_script(text: str) -> Source:
         raise InputError("no command in it has Megatron's flags")
     if loose:
         caveats.append(f"{' and '.join(loose)} cannot be resolved, and any flags there are left out")
+    caveats += _slips(words)
     if connections := marks.plain("".join(traced.variables.get(CONNECTIONS, []))):
         flags[CONNECTIONS] = connections
     entry = next((word for word in map(marks.plain, words) if word.endswith(".py")), "gpt")
@@ -52,6 +60,15 @@ def _spelt(word: str) -> str:
     """The flag that `word` is, if it is one."""
     flag = marks.plain(word).partition("=")[0].replace("_", "-")
     return _OTHER_SPELLINGS.get(flag, flag)
+
+
+def _slips(words: list[str]) -> Iterator[str]:
+    """Most unknown flags are Megatron's and do not matter, so only one that is nearly a weighty flag is reported."""
+    for flag in dict.fromkeys(map(_spelt, words)):
+        # Megatron has longer forms of several, as for an encoder.
+        if flag.startswith("-") and flag not in DEFAULTS and not any(known[1:] in flag[1:] for known in _WEIGHTY):
+            for meant in get_close_matches(flag[:100], _WEIGHTY, n=1, cutoff=0.86):
+                yield f"{shown(flag)} is left out: did you mean {meant}?"
 
 
 def _score(words: list[str]) -> int:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +110,9 @@ def _check_keys(root: Section) -> None:
         )
     if (mode := root.word("run_mode", unset="train")) not in ("train", "finetune"):
         raise InputError(f"run_mode is {shown(mode)}, but only train and finetune can be priced")
+    for name in ("parallel_config", "recompute_config", "runner_config"):
+        if close := name not in root.values and get_close_matches(name, list(map(str, root.values)), n=1, cutoff=0.9):
+            raise InputError(f"it has no {name}, but has {shown(close[0])}: did you mean {name}?")
     # MindFormers refuses unknown keys here too, and a misspelt degree would otherwise read as 1.
     for name, keys in (("parallel_config", _PARALLEL_KEYS), ("recompute_config", _RECOMPUTE_KEYS)):
         for key in root.section(name).values:
