@@ -117,6 +117,17 @@ def test_headroom_is_left_free():
     assert refusal.value.overshoot_bytes == nearest.peak_bytes + 40 * 2**30 - nearest.capacity_bytes > 0
 
 
+def test_an_even_split_that_eats_the_headroom_is_not_called_faster():
+    plan = lm.plan_training("qwen3-0.6b", "2xH100", seq_len=32768, global_batch=16, pp=2, headroom="45GiB")
+    assert plan.balance.even.step_s < plan.best.step_s
+    assert "and leave too little headroom" in str(plan)
+
+
+def test_a_kept_placement_may_have_empty_slots_in_its_own_shape():
+    job, kept = JOB | {"pp": 8, "vpp": 1}, lm.PipelinePlacement.from_counts([0, 1, 1, 1, 1, 1, 1, 0])
+    assert lm.plan_training(SMALL, "8xH100", **job, placement=kept).best.layout.layer_counts == kept.layer_counts
+
+
 def test_thorough_is_no_slower():
     job = JOB | {"pp": 4, "tp": 8, "vpp": [5, 7], "top": 1}
     default, thorough = (lm.plan_training("llama-3.1-70b", "64xH100", **job, effort=e) for e in ("default", "thorough"))

@@ -29,7 +29,7 @@ def test_each_pass_starts_as_soon_as_its_stage_and_its_input_allow(seed):
     timeline = lm.simulate_pipeline(
         forward_s, backward_s, micro_batches=rounds * stages, schedule=schedule, delay_s=0.1
     )
-    passes = timeline.passes.tolist()
+    passes, delay_s = timeline.passes.tolist(), 0.1 * (stages > 1)
     ends = {
         (forward, chunk * stages + stage, batch): end for row in passes for stage, chunk, batch, forward, _, end in row
     }
@@ -40,7 +40,7 @@ def test_each_pass_starts_as_soon_as_its_stage_and_its_input_allow(seed):
         for stage, chunk, batch, forward, start, end in row:
             slot = chunk * stages + stage
             assert start == pytest.approx(
-                max(free, ends.get((forward, slot + (-1 if forward else 1), batch), -1) + 0.1)
+                max(free, ends.get((forward, slot + (-1 if forward else 1), batch), -1) + delay_s)
             )
             assert forward or start >= ends[True, slot, batch]
             assert end - start == pytest.approx((forward_s if forward else backward_s)[chunk, stage])

@@ -47,7 +47,7 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     else:
         placing["balanced"] = True
 
-    if kinds == ("some",) and job.framework.rules.recompute_counts == "all-or-none":
+    if kinds and "some" in kinds and "full" not in kinds and job.framework.rules.recompute_counts == "all-or-none":
         raise InputError(f"recompute is 'some', but {job.framework} recomputes all layers or none: use full")
     placing["recompute_some"] = kinds is None or "some" in kinds
     if kinds is not None:

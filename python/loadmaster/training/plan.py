@@ -126,7 +126,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
                 summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
                 summary.ranking(self.candidates, self.baseline, pinned=bool(self.pins)),
                 f"Best: {self.best}",
-                *summary.balanced(self.best, self.balance, self.framework),
+                *summary.balanced(self.best, self.balance, self.framework, *dict(self.pins).get("headroom", [0])),
                 summary.searched(self.legal_layouts, self.rejected, self.pins),
                 "\n  ".join(["Assumed:", *self.assumptions]),
             ]

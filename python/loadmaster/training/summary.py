@@ -57,7 +57,7 @@ def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate |
     return f"{lines}\nThe usual rule of thumb ({rule}) {outcome}."
 
 
-def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: str) -> list[str]:
+def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: str, headroom: int) -> list[str]:
     """A paragraph on the placement of the layers, if there is anything to say."""
     if balance is None:
         return []
@@ -65,10 +65,11 @@ def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: st
     if even := balance.even:
         if even.layout.layer_counts == best.layout.layer_counts:
             lines.append("The even split of the layers is the best that was found.")
-        elif even.fits:
+        elif even.peak_bytes + headroom <= even.capacity_bytes:
             lines.append(f"With its layers split evenly, it would take {even.step_s / best.step_s - 1:.1%} longer.")
         else:
-            lines.append(f"With its layers split evenly, it would need {format_bytes(even.peak_bytes)} and not fit.")
+            verdict = "leave too little headroom" if even.fits else "not fit"
+            lines.append(f"With its layers split evenly, it would need {format_bytes(even.peak_bytes)} and {verdict}.")
         gap = 1 - balance.lower_bound_s / best.step_s
         lines[0] += f" No placement saves more than {max(gap, 0.001):.1%}." if gap > 0 else " No placement is faster."
     if wished := balance.per_slot_recompute:

@@ -81,5 +81,5 @@ pub fn least_bytes(job: &Job, parts: &Parts, whole: &Part, degrees: &Degrees) ->
     // Every stage holds at least one micro-batch of all its layers, and the mean is no more than the most.
     let mean = (states.weights + states.gradients + states.optimizer + whole.kept_bytes) / degrees.pp as f64;
     let passing = whole.working_bytes.max(parts.logits_kept_bytes + parts.loss_working_bytes);
-    (mean + passing / degrees.pp as f64).max(passing)
+    (mean + passing / degrees.pp as f64).max(passing) + Reserve::new(job, degrees).runtime_bytes
 }

@@ -46,6 +46,7 @@ impl Balancer<'_> {
     /// # Errors
     /// If the work is cancelled.
     pub fn improved(&self, found: Found, work: &mut Work) -> Result<Found, Cancelled> {
+        let found = self.recomputing_less(found, work);
         let count = found.placement.recomputable().iter().copied().max().unwrap_or(0);
         let redo = if self.freedom.redo == Redo::BestCount { Redo::First(count) } else { self.freedom.redo };
         let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY);
@@ -73,6 +74,31 @@ impl Balancer<'_> {
             best = std::cmp::min_by_key(best, self.descended(start, redo, &mut chains, work)?, Found::key);
         }
         Ok(best)
+    }
+
+    /// The same layers, with no more recomputed than it takes to fit.
+    fn recomputing_less(&self, found: Found, work: &mut Work) -> Found {
+        let counts = found.placement.counts().to_vec();
+        let mut fitting = |redo: Redo| {
+            let placement = self.placement(counts.clone(), redo, work);
+            let stages = self.priced(&placement, work);
+            Some((stages.peak_within(&self.sharding, self.job.gpu.memory_bytes)?, stages, placement))
+        };
+        let least = match self.freedom.redo {
+            Redo::First(_) => None,
+            Redo::PerSlot => fitting(Redo::PerSlot),
+            Redo::BestCount => {
+                let most = found.placement.recomputable().iter().copied().max().unwrap_or(0);
+                (1..most).rev().map_while(|count| fitting(Redo::First(count))).last()
+            }
+        };
+        let Some((peak_bytes, stages, placement)) = least else { return found };
+        let step_s = stages.timing(&self.replicas).step_s();
+        std::cmp::min_by_key(
+            found,
+            Found { step_s, peak_bytes, degrees: self.degrees, placement },
+            Found::key,
+        )
     }
 
     fn descended(

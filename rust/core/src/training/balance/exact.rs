@@ -83,7 +83,9 @@ impl Search<'_, '_> {
             let middle_s = f64::midpoint(impossible_s, possible_s);
             *(if self.could_take(0, 0, middle_s) { &mut possible_s } else { &mut impossible_s }) = middle_s;
         }
-        impossible_s
+        let one_trip_s =
+            self.stages.passes().iter().map(|slot| slot.total()).sum::<f64>() + self.remaining[0].0;
+        impossible_s.max((one_trip_s + self.closing_s) * (1.0 - 1e-9)).min(reached_s)
     }
 
     /// Whether the slots from `slot` on could take the layers from `placed` on, in a step shorter than `step_s`.
@@ -125,8 +127,13 @@ impl Search<'_, '_> {
         for (stage, own) in passes[..slot].iter().enumerate() {
             let steady = (pipeline.micro_batches() - pipeline.in_flight(stage)) as f64;
             downstream_s -= own.total();
-            let trips = if steady > 0.0 { 2.0 } else { 1.0 };
-            longest_s = longest_s.max(upstream_s + (steady + 1.0) * own.total() + trips * downstream_s);
+            // With no steady part, it runs all its forwards before the one trip, or all its backwards after it.
+            let others_s = if steady > 0.0 {
+                steady * own.total() + downstream_s
+            } else {
+                (pipeline.micro_batches() - 1) as f64 * own.forward.max(own.backward)
+            };
+            longest_s = longest_s.max(upstream_s + own.total() + downstream_s + others_s);
             upstream_s += own.total();
         }
         (longest_s + self.closing_s) * (1.0 - 1e-9)

@@ -54,12 +54,19 @@ pub struct Shares {
 
 /// What a micro-batch takes through the whole model, between `spared` and `recomputed`, if the stages had just enough
 /// memory on average. `None` if they have too little. It is a rougher and kinder guess than a forecast.
-pub fn glance_s(job: &Job, degrees: &Degrees, spared: &Part, recomputed: &Part) -> Option<f64> {
+pub fn glance_s(
+    job: &Job,
+    degrees: &Degrees,
+    most_bytes: u64,
+    spared: &Part,
+    recomputed: &Part,
+) -> Option<f64> {
     let (stages, held) = (degrees.pp as f64, Sharding::new(degrees).states(&job.recipe, spared, 0.0));
     let in_flight =
         f64::midpoint(stages, 1.0).min(degrees.micro_batches(job.global_batch) as f64 / 2.0).max(1.0);
     let bytes = held.weights + held.gradients + held.optimizer + in_flight * spared.kept_bytes;
-    let over = bytes - stages * job.gpu.memory_bytes as f64 * HOPEFUL_MEMORY;
+    let over =
+        bytes - stages * (most_bytes as f64 * HOPEFUL_MEMORY - Reserve::new(job, degrees).runtime_bytes);
     let share =
         if over > 0.0 { over / (in_flight * (spared.kept_bytes - recomputed.kept_bytes)) } else { 0.0 };
     (share <= 1.0)

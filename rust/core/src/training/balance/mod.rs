@@ -123,6 +123,15 @@ impl<'a> Balancer<'a> {
         self.relieved(self.dealt(&layers, Deal::Level), self.freedom.redo, (0.97 * peak_bytes) as u64, work)
     }
 
+    /// The leanest placement, if it fits: for a layout whose memory is too tight for the forecast to judge.
+    pub fn barely_fitting(&self, work: &mut Work) -> Option<Found> {
+        let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY)?;
+        let (peak_bytes, placement) = self.leanest(&forecast, work);
+        let step_s = (peak_bytes <= self.job.gpu.memory_bytes)
+            .then(|| self.priced(&placement, work).timing(&self.replicas).step_s())?;
+        Some(Found { step_s, peak_bytes, degrees: self.degrees, placement })
+    }
+
     /// The layer that most of the model is made of, as this layout runs it, and as it runs when spared recomputation.
     fn common_layer(&self) -> (&Part, &Part) {
         let order = &self.job.model.layer_order;

@@ -48,7 +48,7 @@ impl Timed {
         let degrees = Degrees { pp, vpp, schedule: self.schedule, ..Degrees::SINGLE };
         let times = self.forward_s.iter().flatten().zip(self.backward_s.iter().flatten());
         let slots: Vec<Passes> = times.map(|(&forward, &backward)| Passes::new(forward, backward)).collect();
-        Pipeline::new(&degrees, self.micro_batches).timeline(&slots, self.delay_s)
+        Pipeline::new(&degrees, self.micro_batches).timeline(&slots, if pp > 1 { self.delay_s } else { 0.0 })
     }
 }
 

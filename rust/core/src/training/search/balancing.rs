@@ -102,6 +102,12 @@ impl<'a> Balancing<'a> {
         self.seen < FEW_LAYOUTS
     }
 
+    /// A narrow search has spent almost nothing on its walk, and its user cares about those very layouts.
+    fn work(&self) -> u64 {
+        self.effort.work()
+            * if self.placed.len() <= FEW_LAYOUTS && self.effort == Effort::Default { 10 } else { 1 }
+    }
+
     pub fn newest(&self) -> usize {
         self.newest.len()
     }
@@ -136,6 +142,9 @@ impl<'a> Balancing<'a> {
         let place =
             |shares| self.with_balancer(hope.degrees, hope.freedom, |balancer| balancer.place(shares, work));
         let found = hope.shares.as_ref().and_then(place);
+        let last_resort =
+            || self.with_balancer(hope.degrees, hope.freedom, |balancer| balancer.barely_fitting(work));
+        let found = found.or_else(|| self.takes_any().then(last_resort).flatten());
         let fits = found.is_some();
         self.record(hope.degrees, hope.freedom, found, goal);
         fits
@@ -183,7 +192,7 @@ impl<'a> Balancing<'a> {
     pub fn finish(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
         let mut hopes = std::mem::take(&mut self.waiting);
         hopes.append(&mut self.newest);
-        self.place_in_turn(hopes, usize::MAX, goal, &mut Work::new(self.effort.work() / 4, self.cancel))?;
+        self.place_in_turn(hopes, usize::MAX, goal, &mut Work::new(self.work() / 4, self.cancel))?;
         // A layout may be ranked as it usually lies, and be better so than as it was placed.
         for ranked in goal.ranked.clone() {
             if let Some(freedom) =
@@ -214,7 +223,7 @@ impl<'a> Balancing<'a> {
     }
 
     fn improve(&mut self, goal: &mut Fastest) -> Result<(), Cancelled> {
-        let work = &mut Work::new(self.effort.work(), self.cancel);
+        let work = &mut Work::new(self.work(), self.cancel);
         for (degrees, freedom, found) in self.in_turn(goal) {
             let near =
                 |found: &Found| found.step_s <= goal.most_s_for(&degrees) * self.effort.margin().powi(2);
@@ -234,7 +243,7 @@ impl<'a> Balancing<'a> {
             layouts.retain(|(degrees, ..)| goal.ranked.iter().any(|ranked| ranked.degrees == *degrees));
             layouts.truncate(if self.effort == Effort::Default { 1 } else { FEW_LAYOUTS });
         }
-        let allowance = self.effort.work() / layouts.len().max(2) as u64;
+        let allowance = self.work() / layouts.len().max(2) as u64;
         for (degrees, freedom, found) in layouts {
             // Many chunks have too many placements for the default effort to get through, so it only takes the bound.
             let hopeless =
@@ -251,7 +260,7 @@ impl<'a> Balancing<'a> {
 
     /// The fastest layout found that recomputes by slot, if that beats `best`.
     pub fn wished(&self, best: &Found) -> Result<Option<Found>, Cancelled> {
-        let work = &mut Work::new(self.effort.work() / 6, self.cancel);
+        let work = &mut Work::new(self.work() / 6, self.cancel);
         let mut fastest: Option<Found> = None;
         for wish in self.wishes.iter().filter(|wish| wish.step_s() < best.step_s) {
             let found = self.with_balancer(wish.degrees, wish.freedom, |balancer| {

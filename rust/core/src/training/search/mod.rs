@@ -176,7 +176,10 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
     if let Some(Tuned { layer_counts, .. }) = &choices.placing.kept {
         let counts = GivenCounts { layer_counts: Some(layer_counts.clone()), recompute_counts: None };
         let (pp, vpp) = counts.shape().unwrap_or((1, 1));
-        counts.check(job, &Degrees { pp, vpp, ..Degrees::SINGLE })?;
+        if allows(choices.pp.as_ref(), pp) && allows(choices.vpp.as_ref(), vpp) {
+            let verdict = counts.check(job, &Degrees { pp, vpp, ..Degrees::SINGLE });
+            verdict.map_err(|Illegal(text)| Illegal(text.replace("layer_counts", "the kept placement")))?;
+        }
     }
     let Some((pp, vpp)) = choices.placing.counts.shape() else { return Ok(choices) };
     if !allows(choices.pp.as_ref(), pp) || !allows(choices.vpp.as_ref(), vpp) {

@@ -44,6 +44,13 @@ impl Placing {
         Placement::of(job, placement.stages(), placement.counts().to_vec(), recomputed)
     }
 
+    /// Whether the user has placed the layers for this very shape.
+    pub(super) fn places(&self, degrees: &Degrees) -> bool {
+        let shape = |rows: &SlotCounts| (rows[0].len() as u64, rows.len() as u64);
+        self.counts.layer_counts.is_some()
+            || self.kept.as_ref().is_some_and(|kept| shape(&kept.layer_counts) == (degrees.pp, degrees.vpp))
+    }
+
     fn states_recompute_counts(&self) -> bool {
         self.counts.recompute_counts.is_some()
             || self.kept.as_ref().is_some_and(|kept| kept.recompute_counts.is_some())

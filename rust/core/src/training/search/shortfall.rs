@@ -13,6 +13,8 @@ use crate::training::rules::MOST_STAGES;
 const MOST_GPUS: u64 = 1_000_000;
 /// After this much work, a second or two, only round counts are tried.
 const WORK_ON_EVERY_COUNT: u64 = 1_000_000;
+/// And after this much, none.
+const MOST_WORK: u64 = 5_000_000;
 /// No recipe trains with less for a parameter, beside its gradient: an fp32 weight and two moments.
 const LEAST_STATE_BYTES: f64 = 12.0;
 
@@ -36,6 +38,9 @@ pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, C
     for gpus in reachable_counts(job, choices).filter(|&gpus| gpus >= least) {
         let whole_nodes = gpus.is_multiple_of(node);
         let round = whole_nodes && matches!((gpus / node) >> (gpus / node).trailing_zeros(), 1 | 3);
+        if work > MOST_WORK {
+            break;
+        }
         if work > WORK_ON_EVERY_COUNT && !round {
             remedy.skipped_counts |= remedy.fewest_gpus.is_none();
             continue;

@@ -157,7 +157,7 @@ impl<'a> Space<'a> {
     }
 
     fn slots(&self, degrees: &Degrees) -> Verdict {
-        rules::slots(self.job, degrees, self.choices.placing.counts.layer_counts.is_some())
+        rules::slots(self.job, degrees, self.choices.placing.places(degrees))
     }
 
     fn experts(&self, mesh: Degrees) -> Axis<Spread> {

@@ -271,6 +271,9 @@ impl<'a, G: Goal> Walk<'a, G> {
             let has_hope = |whole_s: Option<f64>| {
                 whole_s.is_some_and(|whole_s| hoped_s(job, &degrees, whole_s) <= hoped_most_s)
             };
+            if self.cancel.check().is_err() {
+                return; // The caller reports it.
+            }
             if !may_rank && !has_hope(least_glance_s) {
                 continue;
             }
@@ -304,8 +307,12 @@ impl<'a, G: Goal> Walk<'a, G> {
 
     /// What a micro-batch might take through the whole model, if layouts like this are worth a forecast.
     fn glance_s(&self, degrees: &Degrees, wholes: &Wholes, branch: &Branch) -> Option<f64> {
-        if !G::TIMED || self.balancing.takes_any() {
+        if G::TIMED && self.balancing.takes_any() {
             return Some(0.0);
+        }
+        // The least memory is that of the most recomputation.
+        if !G::TIMED && branch.mesh.recompute.legal.iter().any(|&kind| kind > degrees.recompute) {
+            return None;
         }
         // Sharding the optimizer costs no more traffic than not to, and leaves more room.
         let outdone = degrees.zero == 0 && branch.shardings.iter().any(|&(zero, _)| zero == 1);
@@ -316,6 +323,7 @@ impl<'a, G: Goal> Walk<'a, G> {
         glance_s(
             self.job,
             degrees,
+            self.goal.most_bytes(),
             if may_spare { &wholes.spared } else { &wholes.recomputed },
             &wholes.recomputed,
         )
