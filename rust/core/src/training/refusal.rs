@@ -28,7 +28,7 @@ rules! {
     NoTensor "no-tensor-parallel" "the framework has no tensor parallelism for this model and these settings",
     NoContext "no-context-parallel" "the framework has no context parallelism for this model and these settings",
     TensorContext "tensor-context" "the framework cannot combine `tp` with `cp`",
-    NoPipeline "no-pipeline" "the framework has no pipeline parallelism",
+    NoPipeline "no-pipeline" "the framework has no pipeline parallelism for this model",
     Heads "heads" "`tp` must divide the attention heads",
     KvHeads "kv-heads" "`tp` must divide the key heads, or be a multiple where the framework copies them",
     MlpWidth "mlp-width" "`tp` must divide the MLP width",
