@@ -128,6 +128,14 @@ def test_a_kept_placement_may_have_empty_slots_in_its_own_shape():
     assert lm.plan_training(SMALL, "8xH100", **job, placement=kept).best.layout.layer_counts == kept.layer_counts
 
 
+def test_megatron_recomputes_multi_token_prediction_only_with_every_layer():
+    def last_stage(counts):
+        layout = lm.Layout(pp=2, ep=8, layer_counts=[46, 0], recompute_counts=counts)
+        return lm.estimate_training("glm-4.5-air", "64xH200", layout, **JOB).memory[1].activations_bytes
+
+    assert last_stage([45, 0]) > 2 * last_stage([46, 0])
+
+
 def test_thorough_is_no_slower():
     job = JOB | {"pp": 4, "tp": 8, "vpp": [5, 7], "top": 1}
     default, thorough = (lm.plan_training("llama-3.1-70b", "64xH100", **job, effort=e) for e in ("default", "thorough"))

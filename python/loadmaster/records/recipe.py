@@ -56,6 +56,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     """Whether sharded weights exist in fp32 only, as in PyTorch's FSDP."""
     stops_recompute_early: bool = False
     """Whether recomputation skips a layer's last product, as PyTorch's non-reentrant checkpoint does."""
+    spares_further_predictions: bool = False
+    """Whether multi-token prediction is recomputed only when every layer is."""
     holds_gathered_inputs: bool = False
     """Whether sequence parallelism holds a layer's two gathered inputs, or gathers them again."""
     gathers_logits: bool = False

@@ -34,7 +34,9 @@ _CURRENT = Framework(
         two_stages_need_overlap=True,
         vocab_multiple=128,
     ),
-    recipe=Recipe(attention="flash3", loss="fused", fused_pointwise=True, overlap_tp=True),
+    recipe=Recipe(
+        attention="flash3", loss="fused", fused_pointwise=True, spares_further_predictions=True, overlap_tp=True
+    ),
     # Before Blackwell, tp and cp want CUDA_DEVICE_MAX_CONNECTIONS=1, and FSDP refuses that value. Megatron
     # only warns, but tensor traffic then does not overlap as it is priced.
     fsdp_with_tensor_needs_blackwell=True,

@@ -32,7 +32,7 @@ def write(launch: Launch) -> str:
     wanted = [
         _batch(launch),
         _parallelism(launch),
-        _recompute(launch, departures),
+        _recompute(launch),
         _sharding(launch),
         _numbers(launch, departures),
         _kernels(launch, departures),
@@ -110,7 +110,7 @@ def _parallelism(launch: Launch) -> Wanted:
     }
 
 
-def _recompute(launch: Launch, departures: list[str]) -> Wanted:
+def _recompute(launch: Launch) -> Wanted:
     layout = launch.layout
     if layout.recompute == "selective":
         modules = selective_modules(
@@ -120,8 +120,6 @@ def _recompute(launch: Launch, departures: list[str]) -> Wanted:
     most = max(map(max, layout.recompute_counts or [[0]]))
     if layout.recompute == "none" or most == 0:
         return {}
-    if layout.recomputes_some and launch.model.mtp_layers:
-        departures.append("beside layers that are kept, Megatron keeps the activations of multi-token prediction too")
     # `uniform` takes groups of layers, and has crashed on a slot that the group's size does not divide.
     method, count = ("block", most) if layout.recomputes_some else ("uniform", 1)
     return {"--recompute-granularity": "full", "--recompute-method": method, "--recompute-num-layers": count}

@@ -33,7 +33,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "precision": "bf16", "attention": "flash3", "loss": "fused", "grad_precision": "fp32",
         "dispatcher": "alltoall", "selective": "modules", "fused_norm": true, "fused_pointwise": true,
         "cast_on_gather": false, "stops_recompute_early": false, "holds_gathered_inputs": false,
-        "gathers_logits": false, "all_reduces_gradients": false, "scatters_messages": false, "upcasts_logits": false, "always_sums_replicas": false,
+        "gathers_logits": false, "all_reduces_gradients": false, "scatters_messages": false, "upcasts_logits": false, "spares_further_predictions": true, "always_sums_replicas": false,
         "overlap_dp": true, "overlap_tp": true, "overlap_cp": true, "overlap_ep": false, "overlap_pp": true,
         "expert_imbalance": 1.2,
     });

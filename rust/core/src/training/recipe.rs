@@ -99,6 +99,8 @@ pub struct Recipe {
     pub cast_on_gather: bool,
     /// Whether recomputation stops before a layer's last product, whose result the backward pass does not need.
     pub stops_recompute_early: bool,
+    /// Whether multi-token prediction is recomputed only when every layer is.
+    pub spares_further_predictions: bool,
     /// Whether sequence parallelism holds the two gathered inputs of a layer, or gathers them again.
     pub holds_gathered_inputs: bool,
     /// Whether every tensor-parallel rank gathers all the logits and computes the whole loss.

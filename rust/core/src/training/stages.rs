@@ -67,7 +67,11 @@ impl<'a> Stages<'a> {
             let spared = degrees.recompute == Recompute::Full && !share.first;
             &parts.layers[share.kind][if spared { Recompute::None } else { degrees.recompute }]
         };
-        let mut stages = Self::without_layers(job, parts, degrees);
+        let spared = degrees.recompute == Recompute::Full
+            && job.recipe.spares_further_predictions
+            && placement.counts() != placement.recomputable();
+        let back = &parts.back[if spared { Recompute::None } else { degrees.recompute }];
+        let mut stages = Self::without_layers(job, parts, back, degrees);
         for share in &placement.by_stage {
             stages.stages[share.place] += layer(share).times(share.layers);
         }
@@ -77,10 +81,10 @@ impl<'a> Stages<'a> {
         stages
     }
 
-    /// Only the ends of the model. Time and memory never fall as layers are added.
-    pub fn without_layers(job: &'a Job, parts: &'a Parts, degrees: &Degrees) -> Self {
+    /// Only the ends of the model, with this for its `back`. Time and memory never fall as layers are added.
+    pub fn without_layers(job: &'a Job, parts: &'a Parts, back: &Part, degrees: &Degrees) -> Self {
         let (count, slots) = (degrees.pp as usize, (degrees.pp * degrees.vpp) as usize);
-        let (front, back) = (&parts.front[degrees.recompute], &parts.back[degrees.recompute]);
+        let front = &parts.front[degrees.recompute];
         let mut stages = vec![Part::default(); count];
         stages[0] = *front;
         stages[count - 1] += *back;

@@ -5,6 +5,7 @@
 
 use super::{Balancer, Found, Redo};
 use crate::cancel::Cancelled;
+use crate::training::cost::part::Part;
 use crate::training::layout::Recompute;
 use crate::training::placement::Placement;
 use crate::training::stages::Stages;
@@ -49,9 +50,12 @@ impl Balancer<'_> {
             let (own_s, (rest_s, costly)) = (layer_s(&order[at]), remaining[at + 1]);
             remaining[at] = (rest_s + own_s, costly + f64::from(own_s >= common_s));
         }
+        // Whether multi-token prediction is recomputed may depend on the placement, so take the less of each cost.
+        let kept_bytes = self.parts.back[self.degrees.recompute].kept_bytes;
+        let back = Part { kept_bytes, ..self.parts.back[least] };
         let mut search = Search {
             balancer: self,
-            stages: Stages::without_layers(self.job, self.parts, &self.degrees),
+            stages: Stages::without_layers(self.job, self.parts, &back, &self.degrees),
             counts: vec![0; slots],
             recomputed: vec![0; slots],
             cheapest_s: order.iter().map(layer_s).fold(f64::INFINITY, f64::min),
