@@ -66,8 +66,9 @@ def test_another_shape_is_built_with_its_own_constants():
         ({"model": SMALL, "cluster": "8xV100"}, "no precision fp16: plan with precision fp32"),
         ({"grad_precision": "bf16"}, "no grad_precision bf16"),
         ({"loss": "fused"}, "no fused loss"),
-        ({"seq_len": 2040, "cp": 2, "dp_shard": 4}, "no context parallelism"),
-        ({"seq_len": 2044, "cp": 2, "dp_shard": 4}, "seq_len is 2044, .* a multiple of 16"),
+        ({"seq_len": 2040, "cp": 2, "dp_shard": 4}, "rule loss-pieces"),
+        ({"seq_len": 2044}, "seq_len is 2044, .* a multiple of 8"),
+        ({"seq_len": 2064, "cp": 4, "dp_shard": 2}, "rule loss-pieces"),
         ({"cluster": "8xMI300X", "attention": "flash3", "cp": 2, "dp_shard": 4}, "no context parallelism"),
     ],
 )

@@ -157,6 +157,7 @@ def test_a_plan_that_cannot_be_exported_lists_fields():
         (f"{RUN} {TP} 5", "8xH100", {"model": "gpt2"}, "its layout on 8xH100-SXM is not legal"),
         (RUN, "8xH100", {"framework": "torchtitan"}, "is for megatron, but framework is torchtitan"),
         ("a,b\n1,2\n", "8xH100", {}, "has no Megatron flags"),
+        ('{"format": "loadmaster.improvement/1"}', "8xH100", {}, "is a plan that loadmaster saved"),
     ],
 )
 def test_what_is_missing_or_wrong_is_named(text, cluster, options, message, saved):

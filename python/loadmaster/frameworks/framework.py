@@ -40,6 +40,8 @@ class Rules(Record, frozen=True, kw_only=True):
     rounds: Literal["of-stages", "equal"] = "of-stages"
     stage_split: Literal["free", "empty-ends", "by-size"] = "free"
     slots_for_the_ends: bool = True
+    splits_whole_vocab: bool = False
+    loss_pieces: int = 1
     vocab_multiple: int = 1
 
 

@@ -47,6 +47,8 @@ def read(
         raise InputError(f"the run must be the path of a script, a log or a YAML file, not {shown(path)}")
     file = Path(os.fsdecode(path))
     text, label = read_file(file), file_label(file)
+    if re.match(r'\s*\{\s*"format"\s*:\s*"loadmaster\.', text):
+        raise InputError(f"{label} is a plan that loadmaster saved: give the script, log or YAML file of the run")
     name = next((name for name, sign in _SIGNS.items() if re.search(sign, text, re.MULTILINE)), None)
     if name is None:
         raise InputError(

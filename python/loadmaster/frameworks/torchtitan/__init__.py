@@ -13,9 +13,8 @@ LOSS_CHUNKS = 8
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """Each context rank cuts its part of a row into equal chunks for the loss. AMD's flash3 takes only whole rows."""
-    uneven = recipe.loss == "chunked" and seq_len % (2 * LOSS_CHUNKS) == LOSS_CHUNKS
     whole_rows = recipe.attention == "flash3" and gpu.architecture.startswith("cdna")
-    return replace(rules, context=not (uneven or whole_rows))
+    return replace(rules, context=not whole_rows, loss_pieces=LOSS_CHUNKS if recipe.loss == "chunked" else 1)
 
 
 _CURRENT = Framework(

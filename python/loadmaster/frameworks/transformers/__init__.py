@@ -1,7 +1,5 @@
 """The `Trainer` of transformers on Accelerate's FSDP2. The version is Accelerate's, since the rules are."""
 
-from math import gcd
-
 from msgspec.structs import replace
 
 from loadmaster.frameworks.features import filled_window
@@ -29,8 +27,6 @@ def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int
     """Its context parallelism is a ring around that one kernel. Its tensor parallelism has no loss scaling."""
     context = suits_sdpa(model, seq_len) and recipe.attention != "flash3"
     tensor = model.family in SPLIT_BY_TENSOR and recipe.loss != "chunked" and recipe.precision != "fp16"
-    # Nor does it pad the vocabulary, so tp must divide that as well as the key heads.
-    tensor = tensor and gcd(model.vocab, *(layer.attention.kv_heads for layer in model.layer_kinds)) > 1
     return replace(rules, tensor=tensor, context=context)
 
 
@@ -42,6 +38,7 @@ VERSIONS = (
             sequence=False,
             expert=False,
             tensor_with_context=False,
+            splits_whole_vocab=True,
             schedules=(),
             zero=(3, 2, 0),
             hybrid_from_zero=2,

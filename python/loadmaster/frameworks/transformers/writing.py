@@ -83,11 +83,7 @@ def _sharded(launch: Launch) -> Sharding:
 
 def _by_tensor(launch: Launch) -> Sharding:
     """The model splits and shards itself as it loads, and Accelerate leaves it alone."""
-    sizes, vocab = degrees(launch), launch.model.vocab
-    if vocab % sizes.tp:
-        raise InputError(
-            f"transformers has no tp={sizes.tp} for a vocabulary of {vocab}: plan with a tp that divides it"
-        )
+    sizes = degrees(launch)
     mesh = call(
         "DistributedConfig",
         tp_size=sizes.tp,

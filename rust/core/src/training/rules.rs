@@ -113,6 +113,10 @@ pub struct Rules {
     pub stage_split: StageSplit,
     /// Whether there may be more slots than layers, so that the embedding and the loss have their own.
     pub slots_for_the_ends: bool,
+    /// Whether `tp` must divide the vocabulary as it is.
+    pub splits_whole_vocab: bool,
+    /// Each context rank cuts its part of a row into this many equal pieces for the loss.
+    pub loss_pieces: u64,
     /// The vocabulary is padded to this times `tp`.
     pub vocab_multiple: u64,
 }
@@ -148,7 +152,9 @@ pub fn mesh(job: &Job, degrees: &Degrees) -> Verdict {
         )?;
         require(layer.mlp_width.is_multiple_of(tp), Rule::MlpWidth)?;
     }
+    require(!rules.splits_whole_vocab || job.model.vocab.is_multiple_of(tp), Rule::Vocab)?;
     require(cp == 1 || job.seq_len.is_multiple_of(2 * cp), Rule::ContextLength)?;
+    require(cp == 1 || job.seq_len.is_multiple_of(rules.loss_pieces * cp), Rule::LossPieces)?;
     require(cp == 1 || !job.recipe.attention.stores_scores(), Rule::ContextKernel)?;
     require(pp == 1 || !job.model.tied || rules.tied_with_pipeline, Rule::TiedPipeline)?;
     require(job.global_batch.is_multiple_of(dp), Rule::Batch)
