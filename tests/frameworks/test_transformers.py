@@ -51,7 +51,7 @@ def test_it_states_the_layout_and_the_settings(options, stated, absent):
         ({"grad_precision": "bf16"}, "no grad_precision bf16"),
         ({"loss": "fused"}, "no fused loss"),
         ({"model": "phi-4", **WITH_TP}, "no tensor parallelism for this model"),
-        ({"model": ODD_VOCABULARY, **WITH_TP}, "no tensor parallelism for this model"),
+        ({"model": ODD_VOCABULARY, **WITH_TP}, "rule vocab"),
         ({"model": "gpt-oss-20b", **WITH_TP}, "tp"),
         ({"tp": 2, "cp": 2, "dp_shard": 2}, "cp"),
         ({"precision": "fp16", **WITH_TP}, "no tensor parallelism"),
