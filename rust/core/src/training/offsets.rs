@@ -11,7 +11,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::layout::SlotCounts;
-use super::placement::even_counts;
+use super::placement::{boundaries, even_counts, rows};
 
 /// A placement. Its matrices have one shape, are not empty, and recompute no more than a slot holds.
 #[derive(Clone, Debug, Deserialize, Serialize, PartialEq, Eq)]
@@ -58,10 +58,6 @@ pub fn repaired(counts: Vec<i64>, layers: u64, pp: u64) -> SlotCounts {
     let at_least_zero = levelled(counts, layers).iter().map(|&count| count.max(0)).collect();
     let counts: Vec<u64> = levelled(at_least_zero, layers).into_iter().map(i64::cast_unsigned).collect();
     rows(&without_gaps(&counts), pp)
-}
-
-fn rows(flat: &[u64], stages: u64) -> SlotCounts {
-    flat.chunks(stages as usize).map(<[u64]>::to_vec).collect()
 }
 
 fn unsigned(values: &[i64]) -> Option<Vec<u64>> {
@@ -125,15 +121,6 @@ fn levelled(mut values: Vec<i64>, total: u64) -> Vec<i64> {
     values
 }
 
-/// The index of each slot's first layer, and then the number of layers.
-fn boundaries(counts: &[u64]) -> Vec<u64> {
-    let ends = counts.iter().scan(0, |passed, count| {
-        *passed += count;
-        Some(*passed)
-    });
-    std::iter::once(0).chain(ends).collect()
-}
-
 fn between(boundaries: &[u64]) -> Vec<u64> {
     boundaries.windows(2).map(|pair| pair[1] - pair[0]).collect()
 }
@@ -176,6 +163,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::{Tuned, levelled, repaired, rows};
+    use crate::random::tests::seeded;
 
     fn has_a_gap(counts: &[u64]) -> bool {
         let enough = counts.iter().sum::<u64>() + 2 >= counts.len() as u64;
@@ -193,7 +181,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig::with_cases(4000))]
+        #![proptest_config(seeded(4000))]
 
         #[test]
         fn adapting_keeps_every_layer_and_the_number_recomputed(old in placements(), pp in 1..17_u64, vpp in 1..7_u64) {

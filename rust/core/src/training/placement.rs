@@ -151,6 +151,12 @@ impl Placement {
         Self { stages, counts, recomputable, by_slot, by_stage }
     }
 
+    /// From the layers of each slot, with full recomputation for up to `most` of each.
+    pub fn recomputing_first(job: &Job, stages: usize, counts: Vec<u64>, most: u64) -> Self {
+        let recomputable = counts.iter().map(|&count| count.min(most)).collect();
+        Self::of(job, stages, counts, recomputable)
+    }
+
     pub fn stages(&self) -> usize {
         self.stages
     }
@@ -165,17 +171,40 @@ impl Placement {
         &self.recomputable
     }
 
+    /// The most that it applies to in any slot.
+    pub fn most_recomputable(&self) -> u64 {
+        self.recomputable.iter().copied().max().unwrap_or(0)
+    }
+
     pub fn slots(&self) -> usize {
         self.counts.len()
     }
 
     /// The complete layout.
     pub fn layout(&self, degrees: Degrees) -> Layout {
-        let rows = |flat: &[u64]| flat.chunks(self.stages).map(<[u64]>::to_vec).collect();
+        let stages = self.stages as u64;
         let none = vec![0; self.slots()];
         let recomputed = if degrees.recompute == Recompute::Full { &self.recomputable } else { &none };
-        Layout { degrees, layer_counts: rows(&self.counts), recompute_counts: rows(recomputed) }
+        Layout {
+            degrees,
+            layer_counts: rows(&self.counts, stages),
+            recompute_counts: rows(recomputed, stages),
+        }
     }
+}
+
+/// Counts in slot order, as `[chunk][stage]`.
+pub(super) fn rows(flat: &[u64], stages: u64) -> SlotCounts {
+    flat.chunks(stages as usize).map(<[u64]>::to_vec).collect()
+}
+
+/// The index of each slot's first layer, and then the number of layers.
+pub(super) fn boundaries(counts: &[u64]) -> Vec<u64> {
+    let ends = counts.iter().scan(0, |passed, count| {
+        *passed += count;
+        Some(*passed)
+    });
+    std::iter::once(0).chain(ends).collect()
 }
 
 /// Adds `share` to its like among the shares from `own` on, or else to their end.

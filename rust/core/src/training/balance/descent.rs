@@ -47,7 +47,7 @@ impl Balancer<'_> {
     /// If the work is cancelled.
     pub fn improved(&self, found: Found, work: &mut Work) -> Result<Found, Cancelled> {
         let found = self.recomputing_less(found, work);
-        let count = found.placement.recomputable().iter().copied().max().unwrap_or(0);
+        let count = found.placement.most_recomputable();
         let redo = if self.freedom.redo == Redo::BestCount { Redo::First(count) } else { self.freedom.redo };
         let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY);
         let mut starts = Vec::new();
@@ -69,7 +69,7 @@ impl Balancer<'_> {
                 .and_then(|forecast| forecast.fastest(redo, forecast.hopeful(self.job.gpu.memory_bytes)));
             let shares = shares.filter(|shares| shares.step_s < best.step_s * (1.0 + NEAR));
             let Some(start) = shares.and_then(|shares| self.place_by(&shares, deal, work)) else { continue };
-            let count = start.placement.recomputable().iter().copied().max().unwrap_or(0);
+            let count = start.placement.most_recomputable();
             let redo = if self.freedom.redo == Redo::BestCount { Redo::First(count) } else { redo };
             best = std::cmp::min_by_key(best, self.descended(start, redo, &mut chains, work)?, Found::key);
         }
@@ -88,7 +88,7 @@ impl Balancer<'_> {
             Redo::First(_) => None,
             Redo::PerSlot => fitting(Redo::PerSlot),
             Redo::BestCount => {
-                let most = found.placement.recomputable().iter().copied().max().unwrap_or(0);
+                let most = found.placement.most_recomputable();
                 (1..most).rev().map_while(|count| fitting(Redo::First(count))).last()
             }
         };

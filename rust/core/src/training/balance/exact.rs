@@ -108,12 +108,11 @@ impl Search<'_, '_> {
                 common += (free_s / self.common_s).floor();
                 room_s += free_s;
             }
-            let owed = if stage >= slot {
+            let owed = if balancer.freedom.moves_layers && stage >= slot {
                 balancer.fewest_layers(stage).saturating_sub(self.counts[stage])
             } else {
                 0
             };
-            let owed = if balancer.freedom.moves_layers { owed } else { 0 };
             upstream_s += passes[stage].total() + owed as f64 * self.cheapest_s + 2.0 * self.stages.delay_s();
         }
         let (left_s, common_left) = self.remaining[placed];

@@ -19,7 +19,7 @@ use super::cost::replicas::Replicas;
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Recompute};
-use super::placement::Placement;
+use super::placement::{Placement, boundaries};
 use super::stages::Stages;
 use crate::work::Work;
 
@@ -157,7 +157,7 @@ impl<'a> Balancer<'a> {
     /// The placement of `counts` that recomputes as `redo` says.
     fn placement(&self, counts: Vec<u64>, redo: Redo, work: &mut Work) -> Placement {
         let recomputed = match redo {
-            Redo::First(most) => counts.iter().map(|&count| count.min(most)).collect(),
+            Redo::First(most) => return Placement::recomputing_first(self.job, self.stages, counts, most),
             Redo::BestCount => counts.clone(),
             Redo::PerSlot => self.least_recomputed(&counts, work),
         };
@@ -169,8 +169,7 @@ impl<'a> Balancer<'a> {
         let mut recomputed = vec![0; counts.len()];
         let mut stages =
             self.priced(&Placement::of(self.job, self.stages, counts.to_vec(), recomputed.clone()), work);
-        let firsts: Vec<u64> =
-            counts.iter().scan(0, |at, count| Some(std::mem::replace(at, *at + count))).collect();
+        let firsts = boundaries(counts);
         for stage in 0..self.stages {
             while stages.memory_of(&self.sharding, stage).total() > self.job.gpu.memory_bytes {
                 let open = self.slots_of(stage).filter(|&slot| recomputed[slot] < counts[slot]);

@@ -1,8 +1,8 @@
 //! Balancing the layouts that a walk has hopes of, most promising first.
 //!
-//! Every layout whose forecast could rank is given a placement and priced. The work that is left goes to improving
-//! those that came near, then to near misses, and then to proving the best placements optimal. So a narrow search
-//! is settled exactly, and a wide one spends its time at the top.
+//! Every layout whose forecast could rank is given a placement and priced. The work that is left goes to placing
+//! near misses, then to improving those that came near, and then to proving the best placements optimal. So a narrow
+//! search of short pipelines is usually settled exactly, and a wide one spends its time at the top.
 
 use std::collections::BTreeMap;
 
@@ -205,7 +205,7 @@ impl<'a> Balancing<'a> {
         self.prove(goal)
     }
 
-    /// The ranked layouts first, and then the others by how fast they are.
+    /// The placed layouts, those with most hope of a rank first.
     fn in_turn(&self, goal: &Fastest) -> Vec<(Degrees, Freedom, Option<Found>)> {
         let mut layouts: Vec<_> = self
             .placed

@@ -151,9 +151,8 @@ fn even(job: &Job, placing: &Placing, best: &Found) -> Option<Placement> {
     placing.freedom(job, &best.degrees, job.rules.recompute_counts).filter(|freedom| freedom.moves_layers)?;
     let counts = Placement::new(job, pp, vpp, &GivenCounts::default()).counts().to_vec();
     let (held, redone) = (best.placement.counts(), best.placement.recomputable());
-    let most = if held == redone { u64::MAX } else { redone.iter().copied().max().unwrap_or(0) };
-    let recomputed = counts.iter().map(|&count| count.min(most)).collect();
-    Some(Placement::of(job, pp as usize, counts, recomputed))
+    let most = if held == redone { u64::MAX } else { best.placement.most_recomputable() };
+    Some(Placement::recomputing_first(job, pp as usize, counts, most))
 }
 
 /// A small part of the grid that is usually near the best. Walking it first gives the whole walk good bounds.

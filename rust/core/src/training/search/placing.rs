@@ -40,8 +40,7 @@ impl Placing {
 
     fn with_count(&self, job: &Job, placement: Placement) -> Placement {
         let Some(most) = self.recompute_layers else { return placement };
-        let recomputed = placement.counts().iter().map(|&count| count.min(most)).collect();
-        Placement::of(job, placement.stages(), placement.counts().to_vec(), recomputed)
+        Placement::recomputing_first(job, placement.stages(), placement.counts().to_vec(), most)
     }
 
     /// Whether the user has placed the layers for this very shape.

@@ -316,10 +316,10 @@ impl<'a, G: Goal> Walk<'a, G> {
         }
         // Sharding the optimizer costs no more traffic than not to, and leaves more room.
         let outdone = degrees.zero == 0 && branch.shardings.iter().any(|&(zero, _)| zero == 1);
-        let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
         if outdone {
             return None;
         }
+        let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
         glance_s(
             self.job,
             degrees,
