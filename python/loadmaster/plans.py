@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from loadmaster.batches import array_plan
 from loadmaster.batches.balancing import Balance
 from loadmaster.batches.epochs import EpochPlan
@@ -16,7 +14,6 @@ from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.reading.array_documents import read_array_document
-from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.training import improvement
@@ -55,18 +52,4 @@ def _read(saved: object) -> Any:
         raise InputError(
             f"format {shown(written)} is not a plan that this version reads: it reads {', '.join(_READERS)}"
         )
-    plan = read(saved)
-    _check_rules(plan.packing if isinstance(plan, EpochPlan) else plan)
-    return plan
-
-
-def _check_rules(plan: object) -> None:
-    """Refuses an edited plan whose arrays have the right sizes, but which no planner could have made."""
-    if isinstance(plan, Packing) and plan.oversized and plan.oversize == "error":
-        raise InputError("not a whole packing plan: it has oversized samples, but oversize is 'error'")
-    if isinstance(plan, BatchPlan):
-        if plan.ranks * plan.bins_per_rank > limits.BINS:
-            raise InputError(f"not a whole batches plan: a round may have at most {limits.BINS:,} bins")
-        is_grouped = (np.diff(plan.bin_of[plan.order]) >= 0).all() and (np.bincount(plan.order) == 1).all()
-        if not is_grouped or not np.diff(plan.bins.offsets).all():
-            raise InputError("not a whole batches plan: order and bin_of must list the same bins, and none empty")
+    return read(saved)

@@ -67,6 +67,9 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
         """Whether the arrays agree with each other, as they may not in a file that was edited."""
         raise NotImplementedError
 
+    def _check_rules(self) -> None:
+        """Refuses an edited plan whose arrays agree, but which no planner could have made."""
+
 
 def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
     """The plan that `to_dict` wrote."""
@@ -83,6 +86,7 @@ def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
         raise InputError(f"not a whole {kind.KIND} plan: it holds text that is not Unicode") from None
     if not plan._is_whole():
         raise InputError(f"not a whole {kind.KIND} plan: its arrays and its counts do not agree")
+    plan._check_rules()
     return plan
 
 

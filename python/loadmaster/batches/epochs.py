@@ -110,6 +110,9 @@ class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
             and bool((np.diff(self.offsets) > 0).all())
         )
 
+    def _check_rules(self) -> None:
+        self.packing._check_rules()
+
     def _heading(self) -> str:
         return f"{counted(self.steps, 'step')} on {counted(self.settings.ranks, 'rank')}"
 

@@ -101,6 +101,10 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
             and self.samples == sum(self.histogram[:, 1].tolist()) == len(self.bin_of) - len(self.pieces)
         )
 
+    def _check_rules(self) -> None:
+        if self.oversized and self.oversize == "error":
+            raise InputError("not a whole packing plan: it has oversized samples, but oversize is 'error'")
+
     def __repr__(self) -> str:
         samples, rows = counted(self.samples, "sample"), counted(self.num_bins, "row")
         return f"<Packing {samples} in {rows} of {self.capacity:,}, {self._quality()}>"

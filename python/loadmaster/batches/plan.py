@@ -10,6 +10,8 @@ from loadmaster.batches.bins import Bins, Regrouping
 from loadmaster.batches.pricing import PARTS
 from loadmaster.batches.samples import Caps
 from loadmaster.batches.summary import against_bound, counted
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
 from loadmaster.records.text import table
 
 
@@ -137,6 +139,13 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
             and numbers_below(self.bin_of, slots * self.bins_per_rank)
             and numbers_below(self.order, samples)
         )
+
+    def _check_rules(self) -> None:
+        if self.ranks * self.bins_per_rank > limits.BINS:
+            raise InputError(f"not a whole batches plan: a round may have at most {limits.BINS:,} bins")
+        is_grouped = (np.diff(self.bin_of[self.order]) >= 0).all() and (np.bincount(self.order) == 1).all()
+        if not is_grouped or not np.diff(self.bins.offsets).all():
+            raise InputError("not a whole batches plan: order and bin_of must list the same bins, and none empty")
 
     def __repr__(self) -> str:
         decision = "regrouped" if self.accepted else "reference kept"

@@ -108,7 +108,7 @@ def run(options: argparse.Namespace) -> str:
     if options.output is not None:
         refuse_input(Path(options.output), options.model, options.source, options.cluster)
     model = options.model
-    if options.offset is not None or options.offset_recompute is not None:
+    if options.offset is not None:
         model = Model.load(model)
         given |= _kept(model, options, given)
     rank = parse_count(1 if options.candidate is None else options.candidate, "--candidate", most=limits.CANDIDATES)

@@ -9,6 +9,11 @@ def has_experts(model: Model) -> bool:
     return any(layer.experts for layer in model.layer_kinds)
 
 
+def has_biased_experts(model: Model) -> bool:
+    """In any layer."""
+    return any(layer.experts and layer.experts.bias for layer in model.layer_kinds)
+
+
 def is_latent(model: Model) -> bool:
     """Whether its attention goes through latents, as DeepSeek's does."""
     return any(layer.attention.latent for layer in model.layer_kinds)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 from msgspec.structs import asdict, force_setattr
 
@@ -105,20 +105,19 @@ def as_list(value: object) -> list[object] | None:
     return items
 
 
-def _parse_matrix(name: str, value: object) -> SlotCounts:
+def as_rows(value: object) -> list[list[object]]:
+    """The rows of a matrix, of which there is at least one. A flat list is one row; what is no list is an empty one."""
     items = as_list(value) or []
     nested = [as_list(item) for item in items]
-    rows = [row or [] for row in nested] if any(row is not None for row in nested) else [items]
+    return [row or [] for row in nested] if any(row is not None for row in nested) else [items]
+
+
+def _parse_matrix(name: str, value: object) -> SlotCounts:
+    rows = as_rows(value)
     stages, chunks = len(rows[0]), len(rows)
     if not stages or any(len(row) != stages for row in rows):
         raise InputError(f"{name} must be equal rows of counts, one row for each chunk, not {shown(value)}")
     if stages > limits.LAYOUT["pp"] or chunks > limits.LAYOUT["vpp"] or stages * chunks > limits.SLOTS:
         raise InputError(f"{name} has {chunks} rows of {stages}, which is more than a pipeline may have")
     what = f"a count in {name}"
-    return tuple(tuple([_parse_slot(count, what) for count in row]) for row in rows)
-
-
-def _parse_slot(count: object, what: str) -> int:
-    # A search returns hundreds of counts, and all are plain.
-    is_plain = type(count) is int and 0 <= count <= limits.SLOTS
-    return cast(int, count) if is_plain else parse_count(count, what, least=0, most=limits.SLOTS)
+    return tuple(tuple([parse_count(count, what, least=0, most=limits.SLOTS) for count in row]) for row in rows)

@@ -40,6 +40,11 @@ def shown(value: object) -> str:
         return "a huge number"
 
 
+def masked(name: str) -> str:
+    """A name from a user's file, with `?` for each character that cannot be printed."""
+    return "".join(character if character.isprintable() else "?" for character in name)
+
+
 def parse_count(value: object, what: str, *, least: int = 1, most: int) -> int:
     """A whole number, from an integer, an integral float, or text such as `8_192`, `1e9` or `15T`."""
     if type(value) is int and least <= value <= most:

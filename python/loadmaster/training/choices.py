@@ -33,7 +33,7 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     placement = given.get("placement", "balanced")
     if isinstance(placement, PipelinePlacement):
         _check_kept(job, placement, pins)
-        by_slot = kinds is None and "recompute_counts" not in pins and not isinstance(placement.recompute, bool)
+        by_slot = kinds is None and not isinstance(placement.recompute, bool)
         recomputes = any(map(any, placement.recompute_counts))
         placing["kept"] = {
             "layer_counts": placement.layer_counts,

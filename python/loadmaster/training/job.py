@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from loadmaster.frameworks import load_framework
+from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.inputs.gpu import Gpu
@@ -102,7 +103,7 @@ class Job(Record, frozen=True, kw_only=True):
     @property
     def has_experts(self) -> bool:
         """Whether any layer has routed experts."""
-        return any(layer.experts for layer in self.model.layer_kinds)
+        return has_experts(self.model)
 
     def for_core(self) -> tuple[bytes, bytes]:
         """The core's `Job` and `Outlook`."""

@@ -8,7 +8,7 @@ import numpy as np
 from loadmaster import _core
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
-from loadmaster.records.layout import Layout, Schedule, as_list, parse_field
+from loadmaster.records.layout import Layout, Schedule, as_rows, parse_field
 from loadmaster.records.offsets import parse_shape
 from loadmaster.records.timeline import PASS, PipelineTimeline
 from loadmaster.records.units import parse_count, parse_number, shown
@@ -62,9 +62,7 @@ def timeline_of(job: Job, layout: Layout) -> PipelineTimeline:
 
 
 def _times(value: object, what: str) -> list[list[float]]:
-    items = as_list(value) or []
-    nested = [as_list(item) for item in items]
-    rows = [row or [] for row in nested] if any(row is not None for row in nested) else [items]
+    rows = as_rows(value)
     if not rows[0] or any(len(row) != len(rows[0]) for row in rows):
         raise InputError(f"{what} must be a time for each stage, or equal rows of them, not {shown(value)}")
     parse_shape(len(rows[0]), len(rows))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loadmaster.frameworks.features import is_latent
+from loadmaster.frameworks.features import has_biased_experts, is_latent
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
@@ -11,8 +11,7 @@ from loadmaster.records.recipe import Recipe
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """It cannot split experts that have biases."""
-    has_biases = any(layer.experts and layer.experts.bias for layer in model.layer_kinds)
-    return replace(rules, free_expert_tp=False, splits_experts=False) if has_biases else rules
+    return replace(rules, free_expert_tp=False, splits_experts=False) if has_biased_experts(model) else rules
 
 
 def _exported(recipe: Recipe, model: Model) -> Recipe:

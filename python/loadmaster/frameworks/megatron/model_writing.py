@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
+from loadmaster.frameworks.features import has_biased_experts
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.megatron.flags import ON, Flags
 from loadmaster.frameworks.megatron.layer_lists import list_text
@@ -149,7 +150,7 @@ def _layer(model: Model, design: Design, departures: list[str]) -> Wanted:
         departures.append(f"the activation is {activation}, since no flag gives {design.activation}")
     if design.norm_eps is None:
         departures.append("the model's config gives no epsilon for its norms: add --norm-epsilon")
-    has_biases = design.mlp_bias or any(layer.experts and layer.experts.bias for layer in model.layer_kinds)
+    has_biases = design.mlp_bias or has_biased_experts(model)
     return {
         "--normalization": "RMSNorm" if design.norm == "rms" else "LayerNorm",
         "--norm-epsilon": design.norm_eps,

@@ -24,6 +24,7 @@ from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import file_label
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
+from loadmaster.records.units import masked
 
 _NEWEST = [*DIALECTS][-1]
 _SIZES = {"seq_len": "--seq-length", "global_batch": "--global-batch-size"}
@@ -79,7 +80,7 @@ def _stated_run(source: Source, path: Path, model: Model | None, version: str) -
         if flag in source.flags:
             raise InputError(f"{flag} gives the model {what}, which loadmaster cannot price")
     gap = "" if model else missing_shape(flags)
-    shape = model or (None if gap else read_model(flags, _name(path), caveats))
+    shape = model or (None if gap else read_model(flags, masked(path.name), caveats))
     if source.has_own_model and model is None:
         gap = "its flags give only a part of it"
     run = read_run(flags, _outline(shape))
@@ -106,7 +107,3 @@ def _stated_run(source: Source, path: Path, model: Model | None, version: str) -
         shard_groups=run.shard_groups,
         why_no_model="; ".join([gap, *source.caveats]) if gap else "",
     )
-
-
-def _name(path: Path) -> str:
-    return "".join(character if character.isprintable() else "?" for character in path.name)

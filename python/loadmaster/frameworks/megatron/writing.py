@@ -2,7 +2,7 @@
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
-from loadmaster.frameworks.features import has_experts, is_latent
+from loadmaster.frameworks.features import has_biased_experts, has_experts, is_latent
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, LISTS, ON
 from loadmaster.frameworks.megatron.model_writing import Wanted, as_text, model_flags
@@ -165,13 +165,12 @@ def _kernels(launch: Launch, departures: list[str]) -> Wanted:
     # Left to itself, Transformer Engine takes the best kernel that the GPU and the model's attention allow.
     is_best = recipe.attention == "flash3" or gpu.architecture.startswith(("ampere", "ada"))
     backend = "unfused" if not recipe.attention.startswith("flash") else "auto" if is_best else "flash"
-    has_biased_experts = any(layer.experts and layer.experts.bias for layer in launch.model.layers)
     return {
         "--transformer-impl": "transformer_engine",
         "--attention-backend": backend,
         "--flash-attention-version": backend == "flash" and 2,
         "--no-masked-softmax-fusion": recipe.attention == "plain",
-        "--no-bias-dropout-fusion": has_biased_experts,
+        "--no-bias-dropout-fusion": has_biased_experts(launch.model),
         "--cross-entropy-loss-fusion": recipe.loss == "fused",
         # Megatron 0.21 refuses Transformer Engine's own kernel before its version 2.19, as unstable.
         "--cross-entropy-fusion-impl": recipe.loss == "fused" and "native",

@@ -21,7 +21,7 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.layout import Layout
 from loadmaster.records.offsets import parse_shape
-from loadmaster.records.units import shown
+from loadmaster.records.units import masked, shown
 from loadmaster.records.words import nearest, parse_choice, parse_flag
 
 _DEGREES = {
@@ -134,8 +134,7 @@ def _over_pretrained(root: Section, config: Section, file: Path) -> tuple[Sectio
 
 
 def _model(root: Section, config: Section, file: Path, caveats: list[str], *, legacy: bool) -> Model:
-    name = str(root.section("trainer").get("model_name") or file.stem)
-    name = "".join(character if character.isprintable() else "?" for character in name)
+    name = masked(str(root.section("trainer").get("model_name") or file.stem))
     return read_model(config, root.section("moe_config"), name, caveats, legacy=legacy)
 
 

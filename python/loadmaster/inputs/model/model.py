@@ -16,6 +16,7 @@ from loadmaster.inputs.model.sources import find_config
 from loadmaster.records.errors import naming, warn
 from loadmaster.records.record import Record, json_values
 from loadmaster.records.shapes import Layer, VisionTower
+from loadmaster.records.units import masked
 
 
 class Model(Record, frozen=True):
@@ -80,7 +81,7 @@ class Model(Record, frozen=True):
                 return read_saved(config, cls)
             shape, caveats = read_config(config)
             given = config.get("_name_or_path")
-            model = cls(name=_printable(name or (isinstance(given, str) and given) or shape["family"]), **shape)
+            model = cls(name=masked(name or (isinstance(given, str) and given) or shape["family"]), **shape)
         if caveats:
             warn(f"{origin}: {'; '.join(caveats)}")
         return model
@@ -137,7 +138,3 @@ def _rounded(count: int) -> str:
         if count >= size:
             return f"{count / size:.4g}{unit}"
     return f"{count:,}"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
