@@ -12,6 +12,8 @@ def known_fields(mapping: object, keys: Collection[str], what: str) -> dict[str,
     """The entries of `mapping`, each under its spelling in `keys`. Any other key is an error."""
     if not isinstance(mapping, Mapping):
         raise InputError(f"{what} must be a mapping of keys to values, not {shown(mapping)}")
+    if all(written in keys for written in mapping):  # Folding would be most of the time that a long list takes.
+        return dict(mapping)
     spellings = {fold(key): key for key in keys}
     fields: dict[str, object] = {}
     for written, value in mapping.items():

@@ -1,0 +1,97 @@
+"""The limits of a workflow, and a check for each kind of value in one."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from loadmaster.inputs.reading import known_fields
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_number, shown
+from loadmaster.records.words import fold
+
+MAX_STAGES = 64
+MAX_GPU_TYPES = 32
+MAX_PARTS = 8
+MAX_CONFIGS = 1024
+MAX_DEVICES = 1024
+MAX_UNITS = 2**31 - 1
+MAX_NAIVE_WEIGHT = 10**6
+SHORTEST_S = 1e-9
+CHEAPEST = 1e-6
+LARGEST = 1e9
+"""Of any time, power or price."""
+
+_LONGEST_NAME = 100
+_LONGEST_NOTE = 500
+
+
+def stated(mapping: object, keys: Collection[str], what: str) -> dict[str, Any]:
+    """The known entries of a mapping, without those that are left empty."""
+    return {key: value for key, value in known_fields(mapping, keys, what).items() if value is not None}
+
+
+def require(entries: Mapping[str, object], *keys: str) -> None:
+    if missing := [key for key in keys if key not in entries]:
+        raise InputError(f"{' and '.join(missing)} must be given")
+
+
+def parse_amount(value: object, what: str, *, least: float = 0) -> float:
+    """A time or a power."""
+    if type(value) is float and least <= value <= LARGEST:
+        return value
+    return parse_number(value, what, least=least, most=LARGEST)
+
+
+def parse_price(value: object, what: str, *, least: float = CHEAPEST) -> float:
+    return parse_amount(value.strip().strip("$") if isinstance(value, str) else value, what, least=least)
+
+
+def parse_name(value: object, what: str) -> str:
+    if type(value) is int:  # YAML reads 4090 as a number.
+        value = shown(value)
+    if not isinstance(value, str) or not value.strip() or not value.isprintable() or len(value) > _LONGEST_NAME:
+        raise InputError(f"{what} must be printable text of 1 to {_LONGEST_NAME} characters, not {shown(value)}")
+    return value.strip()
+
+
+def parse_note(value: object, what: str) -> str | None:
+    """A note on one line, since a spreadsheet's cell may hold several."""
+    if value is None:
+        return None
+    note = " ".join(value.split()) if isinstance(value, str) else None
+    if note is None or not note.isprintable() or len(note) > _LONGEST_NOTE:
+        raise InputError(f"{what} must be printable text of at most {_LONGEST_NOTE} characters, not {shown(value)}")
+    return note or None
+
+
+def parse_list(value: object, what: str, *, least: int = 1, most: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        raise InputError(f"{what} must be a list, not {shown(value)}")
+    if not least <= len(value) <= most:
+        raise InputError(f"{what} must have from {least} to {most:,} items, not {len(value):,}")
+    return value
+
+
+def parse_named(value: object, what: str, *, most: int) -> dict[str, Any]:
+    """A mapping whose keys are the user's own names."""
+    if not isinstance(value, Mapping):
+        raise InputError(f"{what} must be a mapping of names to values, not {shown(value)}")
+    if len(value) > most:
+        raise InputError(f"{what} may have at most {most:,} entries, not {len(value):,}")
+    names = [parse_name(name, f"a name in {what}") for name in value]
+    check_distinct(names, what)
+    return dict(zip(names, value.values(), strict=True))
+
+
+def check_distinct(names: Iterable[str], what: str) -> None:
+    """Names are matched in any letter case, so they must differ by more than that."""
+    seen = set()
+    for name in names:
+        if fold(name) in seen:
+            raise InputError(f"{what} has the name {name!r} twice")
+        seen.add(fold(name))
+
+
+def spelling(name: str, known: Iterable[str]) -> str | None:
+    """The one of `known` that `name` means."""
+    folded = fold(name)
+    return next((other for other in known if fold(other) == folded), None)
