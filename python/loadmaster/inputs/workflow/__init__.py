@@ -1,6 +1,11 @@
-"""A chain of model stages that makes one output, with each stage's measured latency on each type of GPU."""
+"""A chain of model stages that makes one output, with each stage's measured latency on each type of GPU.
+
+A file is read into a `Description` (`sources`, `extending`, `describing`, `profiles`), whose formulas and variants are
+worked out (`resolving`) into the resolved form, which is checked and made into a `Workflow` (`resolved`).
+"""
 
 from loadmaster.inputs.workflow.stages import Config, FixedStage, GpuOffer, NaiveShare, Stage
+from loadmaster.inputs.workflow.starter import starter_files
 from loadmaster.inputs.workflow.workflow import Workflow, WorkflowLike
 
-__all__ = ["Config", "FixedStage", "GpuOffer", "NaiveShare", "Stage", "Workflow", "WorkflowLike"]
+__all__ = ["Config", "FixedStage", "GpuOffer", "NaiveShare", "Stage", "Workflow", "WorkflowLike", "starter_files"]

@@ -19,8 +19,10 @@ SHORTEST_S = 1e-9
 CHEAPEST = 1e-6
 LARGEST = 1e9
 """Of any time, power or price."""
+MAX_NAMES = 256
+"""Parameters, variants or price lists."""
+LONGEST_NAME = 100
 
-_LONGEST_NAME = 100
 _LONGEST_NOTE = 500
 
 
@@ -32,6 +34,17 @@ def stated(mapping: object, keys: Collection[str], what: str) -> dict[str, Any]:
 def require(entries: Mapping[str, object], *keys: str) -> None:
     if missing := [key for key in keys if key not in entries]:
         raise InputError(f"{' and '.join(missing)} must be given")
+
+
+def check_power(entries: Mapping[str, object]) -> None:
+    if "first_power_w" in entries and "power_w" not in entries:
+        raise InputError("first_power_w needs power_w: give both, or neither")
+
+
+def stage_label(item: object, number: int) -> str:
+    """How a message names a stage whose keys have not been read yet."""
+    name = item.get("name") if isinstance(item, Mapping) else None
+    return f"stage {shown(name) if isinstance(name, str) else number}"
 
 
 def parse_amount(value: object, what: str, *, least: float = 0) -> float:
@@ -48,8 +61,8 @@ def parse_price(value: object, what: str, *, least: float = CHEAPEST) -> float:
 def parse_name(value: object, what: str) -> str:
     if type(value) is int:  # YAML reads 4090 as a number.
         value = shown(value)
-    if not isinstance(value, str) or not value.strip() or not value.isprintable() or len(value) > _LONGEST_NAME:
-        raise InputError(f"{what} must be printable text of 1 to {_LONGEST_NAME} characters, not {shown(value)}")
+    if not isinstance(value, str) or not value.strip() or not value.isprintable() or len(value) > LONGEST_NAME:
+        raise InputError(f"{what} must be printable text of 1 to {LONGEST_NAME} characters, not {shown(value)}")
     return value.strip()
 
 
@@ -69,6 +82,12 @@ def parse_list(value: object, what: str, *, least: int = 1, most: int) -> Sequen
     if not least <= len(value) <= most:
         raise InputError(f"{what} must have from {least} to {most:,} items, not {len(value):,}")
     return value
+
+
+def parse_names(value: object, what: str, *, most: int) -> list[str]:
+    """A list of names, or one alone."""
+    listed = parse_list([value] if isinstance(value, str) else value, what, least=0, most=most)
+    return [parse_name(name, f"a name under {what}") for name in listed]
 
 
 def parse_named(value: object, what: str, *, most: int) -> dict[str, Any]:

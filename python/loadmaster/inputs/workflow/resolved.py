@@ -105,7 +105,7 @@ def _read_stages(listed: object) -> tuple[list[Stage | FixedStage], dict[str, di
     naive = {}
     for number, item in enumerate(parse_list(listed, "stages", most=fields.MAX_STAGES), start=1):
         is_fixed = isinstance(item, Mapping) and "time_s" in item
-        entries = stated(item, (FixedStage if is_fixed else Stage).__struct_fields__, f"stage {number}")
+        entries = stated(item, (FixedStage if is_fixed else Stage).__struct_fields__, fields.stage_label(item, number))
         name = parse_name(entries.get("name"), f"the name of stage {number}")
         with naming(f"stage {name!r}"):
             stages.append(_read_fixed_stage(name, entries) if is_fixed else _read_stage(name, entries))
@@ -163,8 +163,7 @@ def _read_config(gpu: str, devices: int, entries: Mapping[str, object], units: t
         raise InputError(f"unit_s must be a list as long as units, which has {len(units)}, not {shown(listed)}")
     unit_s = tuple(parse_amount(seconds, "unit_s", least=SHORTEST_S) for seconds in listed)
     setup_s = parse_amount(entries.get("setup_s", 0.0), "setup_s")
-    if "first_power_w" in entries and "power_w" not in entries:
-        raise InputError("first_power_w needs power_w: give both, or neither")
+    fields.check_power(entries)
     first_s = entries.get("first_s", work_s([1] * len(units), unit_s, setup_s))
     weight_s = entries.get("weight_s", min(work_s(units, unit_s, setup_s), fields.LARGEST))
     return Config(

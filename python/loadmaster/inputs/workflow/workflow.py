@@ -1,47 +1,139 @@
 """A workflow, resolved to the figures that the serving planner reads."""
 
+import functools
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
-from loadmaster.inputs.workflow import resolved
+from loadmaster.inputs.reading import file_label, read_document
+from loadmaster.inputs.workflow import resolved, sources
+from loadmaster.inputs.workflow.description import Description
 from loadmaster.inputs.workflow.fields import stated
+from loadmaster.inputs.workflow.formulas import plain
+from loadmaster.inputs.workflow.resolving import resolve
+from loadmaster.inputs.workflow.settings import parameter_values, with_settings
 from loadmaster.inputs.workflow.stages import FixedStage, GpuOffer, Stage
-from loadmaster.records.errors import InputError
+from loadmaster.inputs.workflow.summary import summary_lines
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
+from loadmaster.records.units import format_duration, shown
+
+# `workflow` and `variant` are labels that say where a resolved workflow came from.
+_RESOLVED_KEYS = ("format", *resolved.KEYS, "description", "workflow", "variant")
 
 
 class Workflow(Printable, frozen=True, kw_only=True):
-    """A chain of stages that makes one output."""
+    """A chain of stages that makes one output, under one value for each parameter and one choice for each variant."""
 
     name: str
     playback_s: float | None
+    """How long the output plays for. None for a batch pipeline."""
     frames: int | None
     first_chunk_frames: int | None
     overlap: bool
+    """Whether a stage works on the first output of the one before it while that one goes on."""
     naive_extra_weight: int
+    """The naive weights of the stages that are fused away."""
     gpus: tuple[GpuOffer, ...]
     stages: tuple[Stage | FixedStage, ...]
+    description: Description | None = None
+    """What `changed` resolves again. None if the workflow was given in the resolved form."""
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.gpus, self.stages))
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name!r}: {', '.join(stage.name for stage in self.stages)}>"
+
+    def __str__(self) -> str:
+        facts = [f"{len(self.stages)} {'overlapping ' * self.overlap}stage{'s' * (len(self.stages) > 1)}"]
+        facts += [f"{format_duration(self.playback_s)} of playback"] if self.playback_s else []
+        facts += [f"{self.frames:,} frames"] if self.frames else []
+        return "\n".join(
+            [f"{self.name}: {', '.join(facts)}", *summary_lines(self.stages, self.settings, self.variants)]
+        )
+
+    @property
+    def settings(self) -> dict[str, float | str]:
+        """Each parameter's value and each variant's choice."""
+        if self.description is None:
+            return {}
+        values = parameter_values(self.description)
+        return {**{name: plain(value) for name, value in values.items()}, **self.description.chosen}
+
+    @property
+    def variants(self) -> dict[str, tuple[str, ...]]:
+        """The choices of each variant. The price lists, if there are any, are those of `pricing`."""
+        return self.description.choices if self.description else {}
+
+    @property
+    def searchable(self) -> tuple[str, ...]:
+        """The variants that are marked as leaving the output the same, and whose choices differ."""
+        return tuple(
+            name
+            for name, variant in (self.description.variants if self.description else {}).items()
+            if variant.searchable and any(one != variant.choices[variant.default] for one in variant.choices.values())
+        )
+
+    @classmethod
+    def builtins(cls) -> tuple[str, ...]:
+        """The names of the built-in workflows."""
+        return sources.builtin_names()
 
     @classmethod
     def load(cls, source: "WorkflowLike", /, **settings: object) -> "Workflow":
-        """A workflow from a mapping."""
+        """A workflow from a built-in name, the path of a YAML or JSON file, or a mapping, with `settings` changed."""
         if isinstance(source, Workflow):
-            return source
-        if isinstance(source, Mapping):
-            return cls.from_dict(source)
-        raise InputError("a workflow must be a mapping")
+            workflow = source
+        elif isinstance(source, Mapping):
+            workflow = cls.from_dict(source)
+        elif isinstance(found := sources.locate(source, Path()), str):
+            workflow = _builtin(found)
+        else:
+            document = read_document(found)
+            with naming(file_label(found)):
+                workflow = _from_document(document, found)
+        return workflow.changed(**settings)
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, object]) -> "Workflow":
-        """A workflow from its resolved form."""
-        return cls(**resolved.read_resolved(stated(mapping, ("format", *resolved.KEYS, "workflow", "variant"), "it")))
+        """A workflow from the contents of a workflow file, from the resolved form, or from what `to_dict` gave."""
+        return _from_document(mapping, None)
+
+    def changed(self, /, **settings: object) -> "Workflow":
+        """The workflow with other values for some parameters, or other choices for some variants."""
+        if not settings:
+            return self
+        with naming(f"workflow {self.name!r}"):
+            if self.description is None:
+                raise InputError(f"it is in the resolved form, so it has no setting {shown(next(iter(settings)))}")
+            return _from_description(with_settings(self.description, settings))
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure written out."""
+        """Every figure written out, with all that `changed` needs, so that it depends on no other file."""
         values = json_values(self)
-        return {"format": "loadmaster.workflow/1", **values, "gpus": {gpu.pop("name"): gpu for gpu in values["gpus"]}}
+        values["gpus"] = {gpu.pop("name"): gpu for gpu in values["gpus"]}
+        return {"format": f"loadmaster.workflow/{sources.FORMAT_VERSION}", **values}
 
 
 WorkflowLike: TypeAlias = Workflow | Mapping[str, object] | str | os.PathLike[str]
+
+
+@functools.cache
+def _builtin(name: str) -> Workflow:
+    return _from_description(sources.builtin_description(name))
+
+
+def _from_description(description: Description) -> Workflow:
+    return Workflow(**resolved.read_resolved(resolve(description)), description=description)
+
+
+def _from_document(document: object, path: Path | None) -> Workflow:
+    if not isinstance(document, Mapping) or not resolved.is_resolved(document):
+        return _from_description(sources.read_description(document, path))
+    sources.check_version(document)
+    entries = stated(document, _RESOLVED_KEYS, "the workflow")
+    description = sources.read_saved_description(entries["description"]) if "description" in entries else None
+    return Workflow(**resolved.read_resolved(entries), description=description)

@@ -1,0 +1,3 @@
+# Five seconds of video in a chat.
+base: podcast
+parameters: {duration_s: 5}

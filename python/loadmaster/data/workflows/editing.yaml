@@ -1,0 +1,3 @@
+# Editing: the video stages alone.
+base: podcast
+drop: [gemma, flux, others]

@@ -1,0 +1,2 @@
+# A story. StreamWise's figures for it equal the podcast's.
+base: podcast

@@ -1,0 +1,80 @@
+"""Measured latency and power for each stage, GPU and number of devices, from a table or from a list of rows."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from loadmaster.inputs.reading import file_label, read_table
+from loadmaster.inputs.workflow import fields
+from loadmaster.inputs.workflow.description import Measurement
+from loadmaster.records.errors import InputError, naming, warn
+from loadmaster.records.units import parse_count, shown
+from loadmaster.records.words import fold, nearest
+
+_COLUMNS = Measurement.__struct_fields__
+_REQUIRED = ("stage", "gpu", "devices", "latency_s")
+_LEAST = {"latency_s": fields.SHORTEST_S, "first_latency_s": fields.SHORTEST_S, "power_w": 0, "first_power_w": 0}
+_MAX_ROWS = fields.MAX_STAGES * fields.MAX_CONFIGS
+
+
+def read_profiles(path: Path) -> list[Measurement]:
+    """The rows of a CSV file."""
+    table = read_table(path, columns=_COLUMNS, required=_REQUIRED)
+    if len(table.rows) > _MAX_ROWS:
+        raise InputError(f"{file_label(path)} may have at most {_MAX_ROWS:,} rows, not {len(table.rows):,}")
+    for column in table.other_columns:
+        warn(f"{file_label(path)}: the column {shown(column)} is not read: {nearest(column, _COLUMNS)}")
+    cells = {
+        row.where: {
+            **{column: row.text(column) for column in ("stage", "gpu", "note")},
+            "devices": row.count("devices"),
+            **{column: row.number(column) for column in _LEAST},
+        }
+        for row in table.rows
+    }
+    return _measurements(cells)
+
+
+def parse_profiles(listed: object) -> list[Measurement]:
+    """The rows of a list of mappings."""
+    if not isinstance(listed, list | tuple):
+        raise InputError(f"profiles must be the path of a CSV file or a list of rows, not {shown(listed)}")
+    rows = fields.parse_list(listed, "profiles", most=_MAX_ROWS)
+    return _measurements({f"profiles, row {number}": row for number, row in enumerate(rows, start=1)})
+
+
+def overlaid(old: Iterable[Measurement], new: Iterable[Measurement]) -> list[Measurement]:
+    """Both sets of rows, with a new row in place of an old one for the same replica."""
+    return list({_replica(row): row for row in (*old, *new)}.values())
+
+
+def _replica(row: Measurement) -> tuple[str, str, int]:
+    return fold(row.stage), fold(row.gpu), row.devices
+
+
+def _measurements(rows: Mapping[str, object]) -> list[Measurement]:
+    measurements = []
+    first_seen: dict[tuple[str, str, int], str] = {}
+    for where, row in rows.items():
+        entries = fields.stated(row, _COLUMNS, where)
+        with naming(where):
+            measured = _measurement(entries)
+            if (earlier := first_seen.setdefault(_replica(measured), where)) != where:
+                raise InputError(
+                    f"stage {measured.stage!r} on {measured.devices}x{measured.gpu} is also in "
+                    f"{earlier.rpartition(', ')[2]}: keep one"
+                )
+        measurements.append(measured)
+    return measurements
+
+
+def _measurement(entries: Mapping[str, Any]) -> Measurement:
+    fields.require(entries, *_REQUIRED)
+    fields.check_power(entries)
+    return Measurement(
+        stage=fields.parse_name(entries["stage"], "stage"),
+        gpu=fields.parse_name(entries["gpu"], "gpu"),
+        devices=parse_count(entries["devices"], "devices", most=fields.MAX_DEVICES),
+        note=fields.parse_note(entries.get("note"), "note"),
+        **{key: fields.parse_amount(entries[key], key, least=low) for key, low in _LEAST.items() if key in entries},
+    )
