@@ -26,7 +26,7 @@ from loadmaster.inputs.workflow.variants import pick, read_variants
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import json_values
 from loadmaster.records.units import shown
-from loadmaster.records.words import fold, nearest, parse_flag
+from loadmaster.records.words import fold, parse_flag
 
 _RESERVED = (PRICING, *ROW_NAMES["weight_s"])
 
@@ -120,11 +120,9 @@ def _rows_of(steps: Sequence[Step], gpus: Sequence[str], rows: Sequence[Measurem
     measured = {row.stage for row in kept}
     for name in stage_of.values():
         if name not in measured:
-            if spare := dict.fromkeys(row.stage for row in rows if fold(row.stage) not in stage_of):
-                advice = nearest(name, list(spare)[: fields.MAX_STAGES])
-            else:
-                advice = "add one, or give the stage a time_s if it uses no GPU"
-            raise InputError(f"stage {name!r} has no row in profiles: {advice}")
+            spare = dict.fromkeys(row.stage for row in rows if fold(row.stage) not in stage_of)
+            advice = fields.hint(name, spare) or ": add one, or give the stage a time_s if it uses no GPU"
+            raise InputError(f"stage {name!r} has no row in profiles{advice}")
     return kept
 
 

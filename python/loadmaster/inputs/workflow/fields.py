@@ -1,12 +1,13 @@
 """The limits of a workflow, and a check for each kind of value in one."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any
 
 from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_number, shown
-from loadmaster.records.words import fold
+from loadmaster.records.units import masked, parse_number, shown
+from loadmaster.records.words import fold, nearest
 
 MAX_STAGES = 64
 MAX_GPU_TYPES = 32
@@ -66,14 +67,14 @@ def parse_name(value: object, what: str) -> str:
     return value.strip()
 
 
-def parse_note(value: object, what: str) -> str | None:
-    """A note on one line, since a spreadsheet's cell may hold several."""
+def parse_note(value: object) -> str | None:
+    """A note as a plan can print it: short and on one line. Nothing depends on one, so no text is refused."""
     if value is None:
         return None
-    note = " ".join(value.split()) if isinstance(value, str) else None
-    if note is None or not note.isprintable() or len(note) > _LONGEST_NOTE:
-        raise InputError(f"{what} must be printable text of at most {_LONGEST_NOTE} characters, not {shown(value)}")
-    return note or None
+    if not isinstance(value, str):
+        raise InputError(f"note must be text, not {shown(value)}")
+    note = " ".join(value.split())
+    return masked(note if len(note) <= _LONGEST_NOTE else f"{note[: _LONGEST_NOTE - 3]}...") or None
 
 
 def parse_list(value: object, what: str, *, least: int = 1, most: int) -> Sequence[Any]:
@@ -114,3 +115,8 @@ def spelling(name: str, known: Iterable[str]) -> str | None:
     """The one of `known` that `name` means."""
     folded = fold(name)
     return next((other for other in known if fold(other) == folded), None)
+
+
+def hint(name: str, known: Collection[str]) -> str:
+    """The end of a message about `name` if it looks like a slip for one of `known`, and otherwise nothing."""
+    return f": {nearest(name, known)}" if get_close_matches(name.casefold(), [*map(str.casefold, known)]) else ""

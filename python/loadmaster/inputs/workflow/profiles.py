@@ -37,8 +37,6 @@ def read_profiles(path: Path) -> list[Measurement]:
 
 def parse_profiles(listed: object) -> list[Measurement]:
     """The rows of a list of mappings."""
-    if not isinstance(listed, list | tuple):
-        raise InputError(f"profiles must be the path of a CSV file or a list of rows, not {shown(listed)}")
     rows = fields.parse_list(listed, "profiles", most=_MAX_ROWS)
     return _measurements({f"profiles, row {number}": row for number, row in enumerate(rows, start=1)})
 
@@ -75,6 +73,6 @@ def _measurement(entries: Mapping[str, Any]) -> Measurement:
         stage=fields.parse_name(entries["stage"], "stage"),
         gpu=fields.parse_name(entries["gpu"], "gpu"),
         devices=parse_count(entries["devices"], "devices", most=fields.MAX_DEVICES),
-        note=fields.parse_note(entries.get("note"), "note"),
+        note=fields.parse_note(entries.get("note")),
         **{key: fields.parse_amount(entries[key], key, least=low) for key, low in _LEAST.items() if key in entries},
     )

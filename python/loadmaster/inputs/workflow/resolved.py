@@ -175,5 +175,5 @@ def _read_config(gpu: str, devices: int, entries: Mapping[str, object], units: t
         weight_s=parse_amount(weight_s, "weight_s", least=SHORTEST_S),
         power_w=_optional_amount(entries, "power_w"),
         first_power_w=_optional_amount(entries, "first_power_w"),
-        note=fields.parse_note(entries.get("note"), "note"),
+        note=fields.parse_note(entries.get("note")),
     )

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from loadmaster.inputs.workflow import fields, resolved
 from loadmaster.inputs.workflow.describing import describe, read_parameters
 from loadmaster.inputs.workflow.description import Description, Measurement
 from loadmaster.inputs.workflow.extending import extended
-from loadmaster.inputs.workflow.fields import spelling, stated
+from loadmaster.inputs.workflow.fields import hint, spelling, stated
 from loadmaster.inputs.workflow.profiles import overlaid, parse_profiles, read_profiles
 from loadmaster.inputs.workflow.settings import parameter_values, parameters_in_use
 from loadmaster.records.errors import InputError, naming, warn
@@ -81,7 +80,7 @@ def read_description(document: object, path: Path | None, depth: int = 0) -> Des
     for doubt in (
         *_unused_rows(description, rows, dropped),
         *_doubtful_gpus(description, listed, rows),
-        *(f"the parameter {name!r} is not used{_hint(name, used)}" for name in own if name not in used),
+        *(f"the parameter {name!r} is not used{hint(name, used)}" for name in own if name not in used),
     ):
         warn(f"{file_label(path) if path else 'the workflow'}: {doubt}")
     # Otherwise setting one, such as a base's parameter for a stage that is dropped, would quietly do nothing.
@@ -107,6 +106,8 @@ def _beside(folder: Path, written: str | os.PathLike[str]) -> Path:
 def _read_rows(profiles: object, folder: Path) -> list[Measurement]:
     if isinstance(profiles, str | os.PathLike):
         return read_profiles(_beside(folder, profiles))
+    if not isinstance(profiles, list | tuple):
+        raise InputError(f"profiles must be the path of a CSV file or a list of rows, not {shown(profiles)}")
     return parse_profiles(profiles)
 
 
@@ -136,7 +137,7 @@ def _check_dropped(
         if spelling(name, (step.name for step in description.stages)):
             raise InputError(f"{name!r} is under both stages and drop: keep one")
         if spelling(name, known) is None:
-            raise InputError(f"drop names {name!r}, which is no stage of the base or the profiles{_hint(name, known)}")
+            raise InputError(f"drop names {name!r}, which is no stage of the base or the profiles{hint(name, known)}")
 
 
 def _unused_rows(description: Description, rows: Sequence[Measurement], dropped: Sequence[str]) -> list[str]:
@@ -145,7 +146,7 @@ def _unused_rows(description: Description, rows: Sequence[Measurement], dropped:
     unused = list(dict.fromkeys(row.stage for row in rows if fold(row.stage) not in expected))
     return [
         f"profiles has rows for {name!r}, which is not a stage on GPUs"
-        + (_hint(name, stages) or ": add it to stages, or name it under drop")
+        + (hint(name, stages) or ": add it to stages, or name it under drop")
         for name in unused[: fields.MAX_STAGES]
     ]
 
@@ -154,17 +155,13 @@ def _doubtful_gpus(description: Description, listed: Collection[str], rows: Sequ
     """A misspelt GPU would be taken for one more type, with no price or with no rows."""
     measured = dict.fromkeys(row.gpu for row in description.profiles)
     doubts = [
-        f"gpus lists {name!r}, which has no row in profiles{_hint(name, measured)}"
+        f"gpus lists {name!r}, which has no row in profiles{hint(name, measured)}"
         for name in listed
         if spelling(name, measured) is None
     ]
     priced = [name for name, offer in description.gpus.items() if offer["price_per_hour"] is not None]
     for name in dict.fromkeys(row.gpu for row in rows):
         is_unlisted = name in measured and spelling(name, [*listed, *priced]) is None
-        if is_unlisted and resolved.catalogue_server_size(name) is None and (hint := _hint(name, priced)):
-            doubts.append(f"profiles has rows for the GPU {name!r}, which is not under gpus{hint}")
+        if is_unlisted and resolved.catalogue_server_size(name) is None and (advice := hint(name, priced)):
+            doubts.append(f"profiles has rows for the GPU {name!r}, which is not under gpus{advice}")
     return doubts
-
-
-def _hint(name: str, known: Collection[str]) -> str:
-    return f": {nearest(name, known)}" if get_close_matches(name.casefold(), [*map(str.casefold, known)]) else ""
