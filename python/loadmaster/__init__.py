@@ -20,12 +20,19 @@ from loadmaster.batches.trainer import PackedTrainerMixin
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.model import Model
+from loadmaster.inputs.workflow import Workflow
 from loadmaster.plans import load_plan
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.offsets import PipelinePlacement
+from loadmaster.records.serving import ServingMetrics
 from loadmaster.records.timeline import PipelineTimeline
+from loadmaster.serving.evaluation import evaluate_serving, evaluate_serving_many
+from loadmaster.serving.frontier import ServingFrontier, serving_frontier
+from loadmaster.serving.plan import ServingPlan
+from loadmaster.serving.planner import plan_serving
+from loadmaster.serving.scaling import ServingCapacity, scale_serving
 from loadmaster.training.improvement import TrainingImprovement
 from loadmaster.training.improving import improve_training
 from loadmaster.training.offsets import adapt_pipeline
@@ -60,23 +67,33 @@ __all__ = [
     "Predictions",
     "Round",
     "RoundLoads",
+    "ServingCapacity",
+    "ServingFrontier",
+    "ServingMetrics",
+    "ServingPlan",
     "StepTotals",
     "TrainingEstimate",
     "TrainingImprovement",
     "TrainingPlan",
+    "Workflow",
     "__version__",
     "adapt_pipeline",
     "balance",
     "count_micro_batches",
     "estimate_training",
+    "evaluate_serving",
+    "evaluate_serving_many",
     "improve_training",
     "load_lengths",
     "load_plan",
     "micro_batches",
     "pack",
     "pack_dataset",
+    "plan_serving",
     "plan_training",
     "predict_runs",
+    "scale_serving",
+    "serving_frontier",
     "simulate_pipeline",
     "simulate_training",
     "split_work",

@@ -13,6 +13,8 @@ __all__ = [
     "balance",
     "count_parameters",
     "estimate_training",
+    "evaluate_serving",
+    "evaluate_serving_many",
     "even_counts",
     "fewest_bins",
     "fit_constants",
@@ -20,12 +22,15 @@ __all__ = [
     "model_cost",
     "pack",
     "plan_epoch",
+    "plan_serving",
     "plan_training",
     "predict_runs",
     "regroup",
     "repair_counts",
     "sample_costs",
+    "scale_serving",
     "score_loads",
+    "serving_frontier",
     "simulate_pipeline",
     "simulate_training",
     "slot_loads",
@@ -74,3 +79,10 @@ def regroup(job: object, settings: bytes, start: NDArray[np.int32]) -> tuple[NDA
 def slot_loads(job: object, bin_of: NDArray[np.int32]) -> NDArray[np.float64]: ...
 def score_loads(objective: bytes, loads: NDArray[np.float64], ranks: int) -> float: ...
 def plan_epoch(samples: object, settings: bytes, epoch: int) -> dict[str, Any]: ...
+def evaluate_serving(workflow: bytes, allocation: bytes) -> bytes: ...
+def evaluate_serving_many(
+    workflow: bytes, columns: Sequence[tuple[int, int]], replicas: NDArray[np.int32], metrics: bytes
+) -> list[NDArray[np.float64]]: ...
+def plan_serving(workflow: bytes, request: bytes) -> bytes: ...
+def serving_frontier(workflow: bytes, request: bytes) -> bytes: ...
+def scale_serving(kinds: bytes, requests_per_minute: float, utilisation: float) -> bytes: ...

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -69,7 +69,7 @@ class Cluster(Record, frozen=True):
             return source
         if isinstance(source, Mapping):
             return cls.from_dict(source)
-        if isinstance(source, str) and not _names_a_file(source):
+        if isinstance(source, str) and not names_a_file(source):
             with naming(f"cluster {shown(source)}"):
                 return _from_shorthand(source)
         if not isinstance(source, str | os.PathLike):
@@ -109,24 +109,30 @@ class Cluster(Record, frozen=True):
 ClusterLike: TypeAlias = Cluster | Mapping[str, object] | str | os.PathLike[str]
 
 
-def _names_a_file(text: str) -> bool:
+def names_a_file(text: str) -> bool:
     """A stray file named `8xH100` must not change what the shorthand means."""
     if text.lower().endswith(_FILE_SUFFIXES) or "/" in text or os.sep in text:
         return True
     return not _TERM.fullmatch(text) and os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a long name)
 
 
-def _from_shorthand(text: str) -> Cluster:
-    counts: Counter[Gpu] = Counter()
+def shorthand_terms(text: str, *, least: int = 1) -> Iterator[tuple[int, str]]:
+    """Each count and name in `32xH100+64xA100`."""
     for part in text.split("+"):
         term = " ".join(part.split())
         parts = _TERM.fullmatch(term)
         if not parts:
             raise InputError(_why_not_a_term(term))
-        count = parse_count(parts[1], "the number of GPUs", most=MAX_GPUS)
+        count = parse_count(parts[1], "the number of GPUs", least=least, most=MAX_GPUS)
         if not parts[2]:
             raise InputError(f"the GPU's name is missing, as in {count}xH100")
-        counts[Gpu.load(parts[2])] += count
+        yield count, parts[2]
+
+
+def _from_shorthand(text: str) -> Cluster:
+    counts: Counter[Gpu] = Counter()
+    for count, name in shorthand_terms(text):
+        counts[Gpu.load(name)] += count
     return Cluster(tuple(GpuGroup(gpu, count) for gpu, count in counts.items()))
 
 

@@ -141,6 +141,17 @@ def format_rate(bytes_s: float) -> str:
     return f"{bytes_s / 1e9:,g} GB/s"
 
 
+def format_money(amount: float) -> str:
+    """`1,234.50`, or three significant digits of a small amount. It has no sign, since the currency is the user's."""
+    return f"{amount:,.2f}" if amount >= 1 or not amount else f"{amount:#.3g}"
+
+
+def format_energy(joules: float) -> str:
+    """Three significant digits: `2.14 kWh`, `35 Wh`, `120 J`."""
+    unit, scale = next((unit for unit in (("kWh", 3.6e6), ("Wh", 3.6e3)) if joules >= unit[1]), ("J", 1))
+    return f"{float(f'{joules / scale:.3g}'):,g} {unit}"
+
+
 def format_duration(seconds: float) -> str:
     """Three significant digits in the unit that reads best: `850 ms`, `12.3 s`, `4.5 h`, `54.2 days`."""
     units = (("days", 86_400, 2), ("h", 3_600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1), ("us", 1e-6, 0))
@@ -149,6 +160,11 @@ def format_duration(seconds: float) -> str:
         if amount and abs(amount) >= fewest:
             return f"{amount:,g} {unit}"
     return "0 s"
+
+
+def format_seconds(seconds: float) -> str:
+    """As `format_duration`, but in seconds up to two hours, so that the times of one request compare at a glance."""
+    return f"{seconds:,.0f} s" if 100 <= seconds < 7200 else format_duration(seconds)
 
 
 def _split(value: object, what: str, expected: str, *, whole: bool = False) -> tuple[Fraction, str]:

@@ -9,6 +9,7 @@ mod batches;
 mod call;
 mod offsets;
 mod partition;
+mod serving;
 mod training;
 
 use pyo3::prelude::*;
@@ -36,6 +37,10 @@ mod _core {
     use super::offsets::{adapt_counts, even_counts, repair_counts};
     #[pymodule_export]
     use super::partition::{balance, group, pack, split_work};
+    #[pymodule_export]
+    use super::serving::{
+        evaluate_serving, evaluate_serving_many, plan_serving, scale_serving, serving_frontier,
+    };
     #[pymodule_export]
     use super::training::{
         estimate_training, fit_constants, plan_training, predict_runs, simulate_pipeline, simulate_training,

@@ -7,5 +7,7 @@ pub mod hardware;
 pub mod model;
 pub mod partition;
 mod random;
+pub mod serving;
+mod simplex;
 pub mod training;
 mod work;

@@ -31,6 +31,66 @@ pub fn split_work(units: u64, speeds: &[f64]) -> Vec<u64> {
     shares
 }
 
+/// Equal workers, each of which needs `start_s` before its first unit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Team {
+    /// At least one.
+    pub workers: u64,
+    /// The time before a worker can begin.
+    pub start_s: f64,
+    /// The time of each unit.
+    pub unit_s: f64,
+    /// Set by [`split_among_teams`]: the units that every worker takes.
+    pub each: u64,
+    /// Set by [`split_among_teams`]: how many workers take one more.
+    pub extra: u64,
+}
+
+impl Team {
+    /// When a worker with this many units ends.
+    pub fn finish_s(&self, units: u64) -> f64 {
+        self.start_s + units as f64 * self.unit_s
+    }
+}
+
+/// [`split_work`] for teams, which are dealt a whole round at a time, so that their size costs nothing.
+pub fn split_among_teams(units: u64, teams: &mut [Team]) {
+    // When all would end together, if units could be cut. Teams that start later than that are left out.
+    let mut level_s = f64::INFINITY;
+    loop {
+        let (mut rate, mut owed) = (0.0, units as f64);
+        for team in teams.iter().filter(|team| team.start_s <= level_s) {
+            let speed = team.workers as f64 / team.unit_s;
+            rate += speed;
+            owed += speed * team.start_s;
+        }
+        let before = std::mem::replace(&mut level_s, owed / rate);
+        if level_s >= before || teams.iter().all(|team| team.start_s <= level_s || team.start_s > before) {
+            break;
+        }
+    }
+    level_s *= 1.0 - (2 * teams.len() + 8) as f64 * f64::EPSILON;
+    let mut left = units;
+    for team in teams.iter_mut() {
+        team.each = ((level_s - team.start_s) / team.unit_s) as u64;
+        team.extra = 0;
+        if team.each.saturating_mul(team.workers) > left {
+            team.each = left / team.workers;
+        }
+        left -= team.each * team.workers;
+    }
+    while left > 0 {
+        let next_s = |team: &Team| team.finish_s(team.each + 1);
+        let Some(team) = teams.iter_mut().min_by(|a, b| next_s(a).total_cmp(&next_s(b))) else { break };
+        if left < team.workers {
+            team.extra = left;
+            break;
+        }
+        team.each += 1;
+        left -= team.workers;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -51,6 +111,31 @@ mod tests {
             }
             let speeds: Vec<f64> = speeds.iter().map(|&speed| speed as f64).collect();
             prop_assert_eq!(split_work(units, &speeds), shares);
+        }
+
+        #[test]
+        fn teams_end_when_their_workers_would(
+            units in 1..500_u64,
+            shapes in prop::collection::vec((1..9_u64, 0..60_u32, 1..20_u32), 1..5),
+            starts_late: bool,
+        ) {
+            let mut teams: Vec<Team> = shapes.iter().map(|&(workers, start, unit)| Team {
+                workers, start_s: f64::from(start * u32::from(starts_late)), unit_s: unit.into(), ..Team::default()
+            }).collect();
+            let workers: Vec<Team> = teams.iter().flat_map(|&team| (0..team.workers).map(move |_| team)).collect();
+            let mut finishes: Vec<f64> = workers.iter().flat_map(|team| (1..=units).map(|n| team.finish_s(n))).collect();
+            finishes.sort_by(f64::total_cmp);
+            let end_s = finishes[units as usize - 1];
+
+            split_among_teams(units, &mut teams);
+            prop_assert_eq!(teams.iter().map(|team| team.each * team.workers + team.extra).sum::<u64>(), units);
+            let most = |team: &Team| team.each + u64::from(team.extra > 0);
+            prop_assert!(teams.iter().all(|team| most(team) == 0 || team.finish_s(most(team)) <= end_s));
+            if !starts_late {
+                let speeds: Vec<f64> = workers.iter().map(|team| 1.0 / team.unit_s).collect();
+                let ends = split_work(units, &speeds).into_iter().zip(&workers).map(|(n, team)| team.finish_s(n));
+                prop_assert!((ends.fold(0.0, f64::max) - end_s).abs() < 1e-9);
+            }
         }
     }
 

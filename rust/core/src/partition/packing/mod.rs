@@ -14,7 +14,6 @@ mod knapsack;
 mod local_search;
 mod pattern_lp;
 mod scarcest;
-mod simplex;
 #[cfg(test)]
 mod tests;
 mod thorough;

@@ -8,9 +8,9 @@ use std::collections::BTreeSet;
 
 use super::instance::{Instance, Pattern};
 use super::knapsack::Knapsack;
-use super::simplex::{Column, Simplex};
 use crate::arithmetic::gcd;
 use crate::cancel::Cancelled;
+use crate::simplex::{Column, Simplex};
 use crate::work::Work;
 
 /// A pivot costs the square of this.
@@ -47,7 +47,7 @@ impl Relaxation {
         let demands: Vec<f64> = (0..).zip(&counts).map(|(row, &count)| count as f64 + hair(row)).collect();
         let alike: Vec<f64> =
             units.iter().map(|size| (capacity / size).min(instance.max_items).into()).collect();
-        let mut simplex = Simplex::new(&demands, &alike);
+        let mut simplex = Simplex::new(&demands, &alike, 1.0);
 
         // A place may go to a smaller item for free. That keeps the prices in order of size, and so saves most of
         // the pivots (Valério de Carvalho, 2005).

@@ -1,7 +1,7 @@
 //! The revised simplex method with a dense inverse: minimise `cost · x` where `A x = demands` and `x >= 0`.
 //!
-//! Nothing rests on its accuracy. Its solution only guides a packing that is built exactly, and its duals only
-//! suggest a bound that is proved in whole numbers.
+//! Nothing rests on its accuracy. Its solution only guides a plan that is built exactly, and its duals only
+//! suggest a bound that is proved apart from it.
 
 use crate::work::Work;
 
@@ -27,8 +27,8 @@ pub struct Simplex {
 }
 
 impl Simplex {
-    /// Starts from a column of cost 1 for each row, with `diagonal` as its only entry.
-    pub fn new(demands: &[f64], diagonal: &[f64]) -> Self {
+    /// Starts from a column of this `cost` for each row, with `diagonal` as its only entry.
+    pub fn new(demands: &[f64], diagonal: &[f64], cost: f64) -> Self {
         let rows = demands.len();
         let mut inverse = vec![0.0; rows * rows];
         for (row, entry) in diagonal.iter().enumerate() {
@@ -37,10 +37,10 @@ impl Simplex {
         Self {
             basis: (0..)
                 .zip(diagonal)
-                .map(|(row, &entry)| Column { cost: 1.0, entries: vec![(row, entry)] })
+                .map(|(row, &entry)| Column { cost, entries: vec![(row, entry)] })
                 .collect(),
             amounts: demands.iter().zip(diagonal).map(|(demand, entry)| demand / entry).collect(),
-            duals: diagonal.iter().map(|entry| 1.0 / entry).collect(),
+            duals: diagonal.iter().map(|entry| cost / entry).collect(),
             inverse,
         }
     }

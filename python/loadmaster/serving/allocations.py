@@ -1,0 +1,92 @@
+"""Allocations as users give them, checked against a workflow."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from loadmaster.inputs.fleet import gpu_name
+from loadmaster.inputs.gpu_fields import MAX_GPUS
+from loadmaster.inputs.reading import known_fields
+from loadmaster.inputs.workflow import Stage
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.serving import GroupMetrics
+from loadmaster.records.units import parse_count, shown
+from loadmaster.records.words import parse_choice
+from loadmaster.serving.job import Job
+
+GroupLike: TypeAlias = GroupMetrics | Mapping[str, Any] | Sequence[Any]
+
+FIELDS = ("stage", "gpu", "devices", "replicas")
+
+
+def listed(values: object, what: str) -> list[Any]:
+    """The items of a list of groups."""
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
+        raise InputError(f"{what} must be a list of groups, not {shown(values)}")
+    return list(values)
+
+
+def group_fields(group: object, fields: Sequence[str]) -> list[Any]:
+    """These fields of a group that is a mapping, a tuple, or one from a plan."""
+    if isinstance(group, GroupMetrics):
+        return [getattr(group, field) for field in fields]
+    if isinstance(group, Mapping):
+        entries = known_fields(group, GroupMetrics.__struct_fields__, "it")  # A saved plan's have figures too.
+        if missing := [field for field in fields if field not in entries]:
+            raise InputError(f"it has no {' and no '.join(missing)}")
+        return [entries[field] for field in fields]
+    if not isinstance(group, tuple | list) or len(group) != len(fields):
+        raise InputError(f"it must be a mapping or a tuple of {', '.join(fields)}, not {shown(group)}")
+    return list(group)
+
+
+def locate(job: Job, stage: object, gpu: object, devices: object) -> tuple[int, int]:
+    """The numbers by which the core knows a stage and its config."""
+    names = [stage.name for stage in job.stages]
+    name = parse_choice(stage, "stage", [stage.name for stage in job.workflow.stages])
+    if name not in names:
+        raise InputError(f"stage {name!r} uses no GPU, so it takes no group")
+    with naming(f"stage {name!r}"):
+        wanted = (gpu_name(gpu, job.offers), parse_count(devices, "devices", most=MAX_GPUS))
+        configs = job.stages[names.index(name)].configs
+        for index, config in enumerate(configs):
+            if (config.gpu, config.devices) == wanted:
+                if job.straddles(config):
+                    raise InputError(
+                        f"a replica on {config.devices} {config.gpu} would take part of a second server of "
+                        f"{job.offers[config.gpu].server_size}: choose another width, or rules='streamwise'"
+                    )
+                return names.index(name), index
+        widths = ", ".join(str(config.devices) for config in configs if config.gpu == wanted[0])
+        rows = f"it has rows for {widths}" if widths else f"it runs on {runs_on(job.stages[names.index(name)])}"
+        raise InputError(f"its profile has no row for {wanted[1]} {wanted[0]}: {rows}")
+
+
+def runs_on(stage: Stage) -> str:
+    """The types of GPU that a stage has rows for."""
+    return ", ".join(dict.fromkeys(config.gpu for config in stage.configs))
+
+
+def core_allocation(job: Job, allocation: object, *, left_out: Iterable[str] = ()) -> list[list[dict[str, int]]]:
+    """The groups of each stage, without those that have no replicas or are of a stage that is `left_out`."""
+    replicas_of: list[dict[int, int]] = [{} for _ in job.stages]
+    skipped, names = set(left_out), [*(stage.name for stage in job.workflow.stages), *left_out]
+    for number, group in enumerate(listed(allocation, "an allocation"), start=1):
+        with naming(f"group {number}"):
+            name, gpu, devices, replicas = group_fields(group, FIELDS)
+            count = parse_count(replicas, "replicas", least=0, most=MAX_GPUS)
+            if count and parse_choice(name, "stage", names) not in skipped:
+                stage, config = locate(job, name, gpu, devices)
+                if config in replicas_of[stage]:
+                    raise InputError(f"stage {shown(name)} already has a group on {devices} {gpu}: add them up")
+                replicas_of[stage][config] = count
+    for one, counts in zip(job.stages, replicas_of, strict=True):
+        check_replicas(one, sum(counts.values()))
+    return [[{"config": config, "replicas": counts[config]} for config in sorted(counts)] for counts in replicas_of]
+
+
+def check_replicas(stage: Stage, replicas: int) -> None:
+    """Refuses a stage with no replica, or with several if it cannot be split."""
+    if not replicas:
+        raise InputError(f"stage {stage.name!r} has no replica: every stage that needs GPUs must have a group")
+    if replicas > 1 and not stage.split:
+        raise InputError(f"stage {stage.name!r} cannot be split, so it takes one replica, not {replicas:,}")

@@ -1,0 +1,164 @@
+"""What to rent: the plans that no other beats on both of two metrics."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from loadmaster import _core
+from loadmaster.inputs.fleet import FleetLike, shorthand
+from loadmaster.inputs.workflow import Workflow, WorkflowLike
+from loadmaster.records.errors import InputError
+from loadmaster.records.record import Record
+from loadmaster.records.serving import GroupMetrics, ServingMetrics
+from loadmaster.records.text import table
+from loadmaster.records.units import parse_count, shown
+from loadmaster.records.words import parse_choice
+from loadmaster.serving import goals, variants
+from loadmaster.serving.assumptions import assumptions
+from loadmaster.serving.goals import METRICS, Limits
+from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.saved import ServingResult
+from loadmaster.serving.solving import EFFORTS, Effort, over_limits, solve, unless_no_room, with_room
+from loadmaster.serving.variants import Choices
+
+USUAL_AXES = ("ttff_s", "cost")
+USUAL_POINTS = 24
+USUAL_COUNT = 4096
+_MOST_POINTS = 1000
+
+
+class FrontierPoint(Record, frozen=True, kw_only=True):
+    """One plan of a frontier."""
+
+    metrics: ServingMetrics
+    lower_bound: float
+    """No plan that is as good on the first axis is below this on the second."""
+    choices: Choices
+    """The variants that it needs, if they were searched."""
+
+    @property
+    def allocation(self) -> tuple[GroupMetrics, ...]:
+        """The groups of replicas."""
+        return self.metrics.groups
+
+    @property
+    def fleet(self) -> dict[str, int]:
+        """The GPUs to rent, in whole servers."""
+        return self.metrics.rented
+
+
+class ServingFrontier(ServingResult, frozen=True, kw_only=True):
+    """Plans that trade one metric against another, over every fleet up to a largest one."""
+
+    KIND: ClassVar[str] = "serving_frontier"
+
+    axes: tuple[str, str]
+    limits: Limits
+    points: tuple[FrontierPoint, ...]
+    """Rising on the first axis and falling on the second."""
+
+    def __post_init__(self) -> None:
+        figures = [getattr(point.metrics, name, None) for point in self.points for name in self.axes]
+        if not figures or None in figures or not {*self.axes, *dict(self.limits)} <= METRICS.keys():
+            raise InputError(f"a frontier needs at least one point, each with its {' and '.join(self.axes)}")
+
+    @property
+    def fleet(self) -> dict[str, int]:
+        """The most GPUs that it could choose from."""
+        return {held.gpu: held.available or 0 for held in self.points[0].metrics.usage}
+
+    def __repr__(self) -> str:
+        return f"<ServingFrontier {self.workflow.name}: {len(self.points)} points of {' and '.join(self.axes)}>"
+
+    def __str__(self) -> str:
+        x, y = self.axes
+        names = list(dict.fromkeys((x, y, "time_s")))
+        rows = [[*names, "gap", "rent", "variants" if self.points[0].choices else ""]]
+        for point in self.points:
+            value = getattr(point.metrics, y)
+            figures = [METRICS[name](getattr(point.metrics, name)) for name in names]
+            gap = 1 - point.lower_bound / value if value else 0
+            rows.append([*figures, f"{gap:.1%}", shorthand(point.fleet), variants.in_words(point.choices)])
+        within = f", with {goals.in_words(self.limits)}" if self.limits else ""
+        return "\n\n".join(
+            [
+                f"{self.workflow.name}: {y} against {x}, on up to {shorthand(self.fleet)}{within}",
+                f"{table(rows, left=(len(names) + 1, len(names) + 2))}\n"
+                f"The gap is the most by which {y} could be lower at that {x}.",
+                self._assumed(),
+            ]
+        )
+
+
+def serving_frontier(
+    workflow: WorkflowLike,
+    fleet: FleetLike | None = None,
+    *,
+    axes: Sequence[str] = USUAL_AXES,
+    points: int = USUAL_POINTS,
+    limits: Mapping[str, float | str] | None = None,
+    rules: Rules = "deployable",
+    pricing: str | None = None,
+    search_variants: bool | Iterable[str] = False,
+    effort: Effort = "default",
+) -> ServingFrontier:
+    """The Pareto frontier of two metrics over every fleet, with the servers to rent for each point.
+
+    Args:
+        workflow: A `Workflow`, a built-in name or a path.
+        fleet: The most GPUs of each type. By default, 4,096 of each that the workflow has.
+        axes: Two metrics, such as `("time", "energy")`.
+        points: The most plans to search for, in each variant. Each takes about as long as `plan_serving`.
+        limits: As for `plan_serving`, like the rest.
+        rules: The model that prices a plan.
+        pricing: The workflow's price list to use.
+        search_variants: Whether variants are chosen too, for each point.
+        effort: How long each search may take.
+    """
+    if isinstance(axes, str) or not isinstance(axes, Sequence) or len(axes) != 2:
+        raise InputError(f"axes must be two metrics, such as ttff and cost, not {shown(axes)}")
+    x, y = (goals.parse_metric(axis, "an axis") for axis in axes)
+    if x == y:
+        raise InputError(f"axes must be two different metrics, not {x} twice")
+    loaded, most = Workflow.load(workflow), goals.parse_limits(limits)
+    every = {offer.name: USUAL_COUNT for offer in loaded.gpus}
+    given = Job.load(loaded, rules, every if fleet is None else fleet, pricing)
+    request = {
+        "fleet": given.core_fleet,
+        "axes": (x, y),
+        "limits": most,
+        "points": parse_count(points, "points", least=2, most=_MOST_POINTS),
+        "effort": EFFORTS[parse_choice(effort, "effort", EFFORTS)],
+    }
+    jobs = variants.variants_of(given, search_variants)
+    for job in jobs.values():
+        goals.check_known(job, [x, y, *dict(most)])
+
+    def trace(job: Job) -> Any:
+        return unless_no_room(job, _core.serving_frontier(job.core, msgspec.json.encode(request)))
+
+    traced = with_room(jobs, trace)
+    plans = [(jobs[choices].metrics(plan), choices) for choices, found in traced.items() for plan in found["plans"]]
+    if not plans:
+        raise over_limits([(jobs[choices], solve(jobs[choices], [x], most)) for choices in traced], most, "auto")
+    kept: list[FrontierPoint] = []
+    for metrics, choices in sorted(plans, key=lambda plan: (getattr(plan[0], x), getattr(plan[0], y))):
+        if not kept or getattr(metrics, y) < getattr(kept[-1].metrics, y):
+            bound = min(_bound_at(found["bounds"], getattr(metrics, x)) for found in traced.values())
+            kept.append(FrontierPoint(metrics=metrics, lower_bound=min(bound, getattr(metrics, y)), choices=choices))
+    return ServingFrontier(
+        axes=(x, y),
+        limits=most,
+        points=tuple(kept),
+        workflow=given.workflow,
+        rules=given.rules,
+        assumptions=assumptions(given, [group for point in kept for group in point.allocation]),
+        version=_core.__version__,
+    )
+
+
+def _bound_at(bounds: Sequence[tuple[float | None, float]], x: float) -> float:
+    """A bound under a looser limit holds under this one too."""
+    return max((bound for limit, bound in bounds if limit is None or limit >= x), default=math.inf)

@@ -1,0 +1,97 @@
+"""Objectives and limits, in the words that users give them."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, TypeAlias
+
+from loadmaster.inputs.fleet import shorthand
+from loadmaster.records.errors import InputError
+from loadmaster.records.serving import ServingMetrics
+from loadmaster.records.units import format_energy, format_money, format_seconds, parse_number, shown
+from loadmaster.records.words import fold, parse_choice
+from loadmaster.serving.job import COSTS, Job
+
+Objective = Literal["ttff_cost", "time", "ttff", "cost", "energy", "time_cost", "energy_cost", "time_energy"]
+Limits: TypeAlias = tuple[tuple[str, float], ...]
+
+METRICS: dict[str, Callable[[float], str]] = {
+    **dict.fromkeys(("time_s", "first_chunk_s", "ttff_s", "tbf_s"), format_seconds),
+    "energy_j": format_energy,
+    **dict.fromkeys(COSTS, format_money),
+    "gpus": "{:,.0f}".format,
+}
+"""Each metric, and how it is printed."""
+
+_SHORT_NAMES = {name[:-2]: name for name in METRICS if name.endswith(("_s", "_j"))}
+_UNITS: dict[str, dict[str, float]] = {
+    "_s": {"ms": 1e-3, "s": 1, "min": 60, "h": 3600},
+    "_j": {"j": 1, "kj": 1e3, "mj": 1e6, "wh": 3600, "kwh": 3.6e6},
+}
+_LIMIT_RANGE = (1e-12, 1e30)
+
+
+def parse_metric(name: object, what: str) -> str:
+    """A metric by its name, with or without its unit."""
+    return parse_choice(_SHORT_NAMES.get(fold(name), name) if isinstance(name, str) else name, what, METRICS)
+
+
+def factors(objective: str) -> list[str]:
+    """The metrics whose product an objective is."""
+    return [_SHORT_NAMES.get(word, word) for word in objective.split("_")]
+
+
+def value_of(metrics: ServingMetrics, objective: str) -> float:
+    """An objective's value."""
+    return float(math.prod(getattr(metrics, name) for name in factors(objective)))
+
+
+def parse_limits(limits: object) -> Limits:
+    """The most that each metric may be, from a mapping such as `{"ttff": "30 s", "cost": 40}`."""
+    if limits is None:
+        return ()
+    if not isinstance(limits, Mapping):
+        raise InputError(f"limits must be a mapping such as {{'ttff_s': 30}}, not {shown(limits)}")
+    parsed: dict[str, float] = {}
+    for written, most in limits.items():
+        name = parse_metric(written, "a limit's name")
+        if name in parsed:
+            raise InputError(f"limits has {name} twice")
+        parsed[name] = _amount(most, name)
+    return tuple(parsed.items())
+
+
+def _amount(value: object, metric: str) -> float:
+    scale = 1.0
+    if isinstance(value, str):
+        value = value.strip().strip("$") if metric in COSTS else value
+        parts = re.fullmatch(r"(.*[0-9.]) ?([a-z]+)", value.strip(), re.IGNORECASE)
+        if parts and (unit := _UNITS.get(metric[-2:], {}).get(parts[2].lower())):
+            value, scale = parts[1], unit
+    least, most = _LIMIT_RANGE
+    if not least <= (amount := scale * parse_number(value, f"the limit on {metric}")) <= most:
+        raise InputError(f"the limit on {metric} must be above zero and at most {most:g}, not {shown(value)}")
+    return amount
+
+
+def in_words(limits: Limits) -> str:
+    """Such as `ttff_s within 30 s and cost within 40.00`."""
+    return " and ".join(f"{name} within {METRICS[name](most)}" for name, most in limits)
+
+
+def check_known(job: Job, metrics: Iterable[str]) -> None:
+    """Refuses to minimise or limit a metric that the workflow lacks the figures for."""
+    fleet = job.fleet or {}
+    for metric in metrics:
+        if metric == "tbf_s" and not job.workflow.frames:
+            raise InputError(f"tbf_s needs frames, which workflow {job.workflow.name!r} does not have")
+        if metric in COSTS and (free := [gpu for gpu in fleet if job.offers[gpu].price_per_hour is None]):
+            raise InputError(
+                f"{metric} needs a price_per_hour for {', '.join(free)}: give one under the workflow's gpus, "
+                "or plan for time or ttff alone"
+            )
+        for stage in job.stages if metric == "energy_j" else ():
+            for config in stage.configs:
+                if config.power_w is None and config.devices <= fleet.get(config.gpu, 0):
+                    row = shorthand({config.gpu: config.devices})
+                    raise InputError(f"energy_j needs a power_w for stage {stage.name!r} on {row}, whose row has none")

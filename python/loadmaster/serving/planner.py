@@ -1,0 +1,78 @@
+"""The search for the best allocation of a fleet to a workflow."""
+
+from collections.abc import Iterable, Mapping
+from typing import get_args
+
+from loadmaster._core import __version__
+from loadmaster.inputs.fleet import FleetLike
+from loadmaster.inputs.workflow import WorkflowLike
+from loadmaster.records.errors import InputError
+from loadmaster.records.words import parse_choice
+from loadmaster.serving import goals
+from loadmaster.serving.assumptions import assumptions
+from loadmaster.serving.goals import Objective
+from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.plan import ServingPlan, VariantValue
+from loadmaster.serving.solving import EFFORTS, Effort, Solver, broken, over_limits, solve, with_room
+from loadmaster.serving.variants import variants_of
+
+
+def plan_serving(
+    workflow: WorkflowLike,
+    fleet: FleetLike,
+    *,
+    objective: Objective = "ttff_cost",
+    limits: Mapping[str, float | str] | None = None,
+    solver: Solver = "auto",
+    rules: Rules = "deployable",
+    pricing: str | None = None,
+    search_variants: bool | Iterable[str] = False,
+    effort: Effort = "default",
+) -> ServingPlan:
+    """The GPUs that each stage of a workflow should get for one request, with a lower bound and the naive baseline.
+
+    Args:
+        workflow: A `Workflow`, a built-in name or a path.
+        fleet: Such as "256xA100+64xH100", a mapping of names to counts, or a `Cluster`. It need not all be used.
+        objective: What to minimise: time, ttff, cost, energy, or the product that its name says.
+        limits: The most that any metrics may be, such as `{"ttff_s": 30}`.
+        solver: "auto" is exact where that is quick, and else searches locally. The others are baselines.
+        rules: "deployable" deals whole units and packs replicas into servers. "streamwise" is the reference model.
+        pricing: The workflow's price list to use, such as "reserved".
+        search_variants: True also chooses among the variants that leave the output the same. Or name the variants.
+        effort: "thorough" may search for 16 times as long, and proves more plans optimal.
+
+    Raises:
+        InfeasibleError: If the fleet has no room for a stage, or no plan is found within the limits.
+    """
+    if fleet is None:
+        raise InputError("a plan needs a fleet, such as '64xH100'. serving_frontier suggests what to rent")
+    objective = parse_choice(objective, "objective", get_args(Objective))
+    solver = parse_choice(solver, "solver", get_args(Solver))
+    work = EFFORTS[parse_choice(effort, "effort", EFFORTS)]
+    factors, most = goals.factors(objective), goals.parse_limits(limits)
+    jobs = variants_of(Job.load(workflow, rules, fleet, pricing), search_variants)
+    for job in jobs.values():
+        goals.check_known(job, [*factors, *dict(most)])
+
+    answers = with_room(jobs, lambda job: solve(job, factors, most, solver, work))
+    values = {choices: answer.value for choices, answer in answers.items() if not broken(answer.metrics, most)}
+    if not values:
+        raise over_limits([(jobs[choices], answer) for choices, answer in answers.items()], most, solver)
+
+    ranked = [*sorted(values, key=values.__getitem__), *(choices for choices in jobs if choices not in values)]
+    job, best = jobs[ranked[0]], answers[ranked[0]]
+    return ServingPlan(
+        objective=objective,
+        limits=most,
+        solver=solver,
+        value=best.value,
+        lower_bound=min(answer.lower_bound for answer in answers.values() if answer.lower_bound is not None),
+        metrics=best.metrics,
+        baseline=best.baseline,
+        variants=tuple(VariantValue(choices=choices, value=values.get(choices)) for choices in ranked if choices),
+        workflow=job.workflow,
+        rules=job.rules,
+        assumptions=assumptions(job, best.metrics.groups),
+        version=__version__,
+    )

@@ -1,0 +1,62 @@
+"""What the serving planner's results share: their inputs, and being saved and read back."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from loadmaster.inputs.reading import check_format, known_fields
+from loadmaster.inputs.workflow import Workflow
+from loadmaster.inputs.writing import write_json
+from loadmaster.records.errors import InputError
+from loadmaster.records.record import json_values
+from loadmaster.records.text import Printable
+from loadmaster.serving.job import Rules
+
+_FORMAT_VERSION = 1
+
+
+class ServingResult(Printable, frozen=True, kw_only=True):
+    """A result with the resolved workflow that it is for."""
+
+    KIND: ClassVar[str]
+
+    workflow: Any
+    """A `Workflow`. msgspec cannot read one, so it must not be told."""
+    rules: Rules
+    assumptions: tuple[str, ...]
+    version: str
+    """The loadmaster that made it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, which `load_plan` reads back."""
+        fields = msgspec.structs.asdict(self)
+        # The inputs go last, since they are long.
+        inputs = {name: fields.pop(name) for name in reversed(ServingResult.__struct_fields__)}
+        values = json_values(fields | inputs | {"workflow": self.workflow.to_dict()})
+        return {"format": f"loadmaster.{self.KIND}/{_FORMAT_VERSION}", **values}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as JSON, whole or not at all."""
+        write_json(Path(path), self.to_dict())
+
+    def _assumed(self) -> str:
+        return "\n  ".join(["Assumed:", *self.assumptions])
+
+
+Result = TypeVar("Result", bound=ServingResult)
+
+
+def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
+    """The result that `to_dict` wrote."""
+    check_format(saved["format"], kind.KIND, _FORMAT_VERSION)
+    fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
+    del fields["format"]
+    if "workflow" in fields:
+        fields["workflow"] = Workflow.from_dict(fields["workflow"])
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"not a whole {kind.KIND.replace('_', ' ')} plan: {error}") from None

@@ -1,0 +1,166 @@
+"""The GPUs that keep up with a stream of requests."""
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar
+
+import msgspec
+
+from loadmaster import _core
+from loadmaster.inputs.fleet import shorthand
+from loadmaster.inputs.workflow import FixedStage, WorkflowLike
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.record import Record
+from loadmaster.records.serving import GpuUsage, Servers, rented, usage_line
+from loadmaster.records.text import table
+from loadmaster.records.units import format_money, format_seconds, parse_number, shown
+from loadmaster.serving.allocations import GroupLike, core_allocation, listed
+from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.saved import ServingResult
+
+USUAL_UTILISATION = 0.8
+"""A common target for autoscalers. Queues grow without bound as utilisation nears 1."""
+
+_ASSUMED = (
+    "Requests arrive evenly, and each runs as the allocation runs one.",
+    "No queueing, so nothing is said of waits: leave room for bursts with a lower utilisation.",
+)
+
+
+class StageCapacity(Record, frozen=True, kw_only=True):
+    """What one stage needs of one type of GPU."""
+
+    stage: str
+    gpu: str
+    devices: int | None
+    """The GPUs of each replica. Like `replicas`, None under `rules="streamwise"`, which counts only GPUs."""
+    replicas: int | None
+    gpus: int
+    base_gpus: int
+    """The GPUs of one request."""
+    time_s: float
+    """How long one request keeps those busy."""
+    utilisation: float
+
+
+class ServingCapacity(ServingResult, frozen=True, kw_only=True):
+    """A fleet for a rate of requests."""
+
+    KIND: ClassVar[str] = "serving_capacity"
+
+    requests_per_minute: float
+    utilisation: float
+    """The target, which no stage is above."""
+    mix: tuple[tuple[str, str, float], ...]
+    """Each variant, choice and share of the output, if requests differ."""
+    stages: tuple[StageCapacity, ...]
+    usage: tuple[GpuUsage, ...]
+    servers: tuple[Servers, ...]
+    cost_per_hour: float | None
+    """Whole servers, or under `rules="streamwise"` the GPUs alone, and the stages with a price of their own."""
+
+    @property
+    def fleet(self) -> dict[str, int]:
+        """The GPUs to rent, in whole servers."""
+        return rented(self.usage)
+
+    def __repr__(self) -> str:
+        return f"<ServingCapacity {self.workflow.name}: {shorthand(self.fleet)}>"
+
+    def __str__(self) -> str:
+        rows = [["stage", "replicas", "each on", "GPUs", "busy a request", "utilisation"]]
+        for need in self.stages:
+            shape = [f"{need.replicas:,}", f"{need.devices}x{need.gpu}"] if need.replicas else ["", need.gpu]
+            rows.append([need.stage, *shape, f"{need.gpus:,}", format_seconds(need.time_s), f"{need.utilisation:.0%}"])
+        total = usage_line(self.usage)
+        if self.cost_per_hour is not None and self.requests_per_minute:
+            each = format_money(self.cost_per_hour / 60 / self.requests_per_minute)
+            total += f"\nCosts {format_money(self.cost_per_hour)} an hour, or {each} a request."
+        mix = "".join(f", {share:.0%} at {name}={choice}" for name, choice, share in self.mix)
+        heading = f"{self.workflow.name} at {self.requests_per_minute:,g} a minute{mix}"
+        return "\n\n".join(
+            [f"{heading}, at most {self.utilisation:.0%} busy", f"{table(rows, left=(0, 2))}\n{total}", self._assumed()]
+        )
+
+
+def scale_serving(
+    workflow: WorkflowLike,
+    allocation: Iterable[GroupLike],
+    requests_per_minute: float,
+    *,
+    utilisation: float = USUAL_UTILISATION,
+    mix: Mapping[str, Mapping[str, float]] | None = None,
+    rules: Rules = "deployable",
+    pricing: str | None = None,
+) -> ServingCapacity:
+    """The replicas and servers that keep up with a rate of requests, each of which runs on `allocation`.
+
+    Args:
+        workflow: A `Workflow`, a built-in name or a path.
+        allocation: The groups of one request, as `evaluate_serving` takes them. No group gets fewer replicas.
+        requests_per_minute: The rate.
+        utilisation: The largest share of the time for which any group is busy.
+        mix: The shares of the output that each choice of one variant has: `{"quality": {"high": 1, "low": 3}}`.
+        rules: "deployable" counts whole replicas and servers. "streamwise" counts GPUs, as the reference does.
+        pricing: The workflow's price list to use.
+    """
+    job, groups = Job.load(workflow, rules, None, pricing), listed(allocation, "an allocation")
+    rate = parse_number(requests_per_minute, "requests_per_minute", least=1e-9, most=1e9)
+    target = parse_number(utilisation, "utilisation", least=1e-3, most=1)
+    shares = _parse_mix(mix)
+    kinds = [(_same_stages(job, name, choice), share) for name, choice, share in shares] or [(job, 1.0)]
+    encoded = msgspec.json.encode(
+        [
+            {"workflow": msgspec.Raw(kind.core), "allocation": core_allocation(kind, groups), "share": share}
+            for kind, share in kinds
+        ]
+    )
+    found = msgspec.json.decode(_core.scale_serving(encoded, rate, target))
+    if found is None:
+        raise InputError(f"requests_per_minute is {rate:g}, which would take more than a million million GPUs")
+    stages = tuple(
+        StageCapacity(
+            **need | {"stage": job.stages[need["stage"]].name, "gpu": job.workflow.gpus[need["gpu"]].name},
+            replicas=need["devices"] and need["gpus"] // need["devices"],
+        )
+        for need in found["needs"]
+    )
+    fixed_price = sum(
+        share * stage.price for kind, share in kinds for stage in kind.workflow.stages if isinstance(stage, FixedStage)
+    )
+    is_priced = all(job.offers[need.gpu].price_per_hour for need in stages)
+    return ServingCapacity(
+        requests_per_minute=rate,
+        utilisation=target,
+        mix=shares,
+        stages=stages,
+        usage=job.usage(found["gpus"]),
+        servers=job.servers(found["gpus"]),
+        cost_per_hour=found["cost_per_hour"] + 60 * rate * fixed_price if is_priced else None,
+        workflow=job.workflow,
+        rules=job.rules,
+        assumptions=_ASSUMED,
+        version=_core.__version__,
+    )
+
+
+def _parse_mix(mix: object) -> tuple[tuple[str, str, float], ...]:
+    if mix is None:
+        return ()
+    entries = list(mix.items()) if isinstance(mix, Mapping) else []
+    if len(entries) != 1 or not isinstance(entries[0][1], Mapping):
+        raise InputError(
+            f"mix must be the shares of one variant, as in {{'quality': {{'high': 1, 'low': 3}}}}, not {shown(mix)}"
+        )
+    name, choices = entries[0]
+    weights = {one: parse_number(weight, f"the share of {one}", least=0, most=1e18) for one, weight in choices.items()}
+    if not (total := sum(weights.values())):
+        raise InputError(f"mix gives no choice of {shown(name)} a share above zero")
+    return tuple((str(name), str(choice), weight / total) for choice, weight in weights.items() if weight)
+
+
+def _same_stages(job: Job, name: str, choice: str) -> Job:
+    with naming("mix"):
+        varied = job.varied({name: choice})
+        if [stage.name for stage in varied.stages] != [stage.name for stage in job.stages]:
+            raise InputError(f"{name}={choice} has other stages, so it cannot share the replicas of this allocation")
+    return varied

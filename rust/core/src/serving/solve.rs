@@ -1,0 +1,154 @@
+//! Local search and the exact programme in turn, each of which helps the other.
+//!
+//! A short search gives a plan good enough to prune with, and most small fleets are then solved in a few
+//! milliseconds. The others get a long search and a second attempt at a proof.
+
+use super::anneal::{Schedule, anneal, rounded};
+use super::bound::Bound;
+use super::exact::exhaust;
+use super::goal::{Goal, ROUNDING};
+use super::metrics::Metric;
+use super::plan::Found;
+use super::problem::Problem;
+use crate::cancel::{Cancel, Cancelled};
+use crate::work::Work;
+
+/// How hot the walks start, in turn. On random fleets no one heat was best, and a mix missed least.
+const HEATS: [f64; 4] = [0.01, 0.03, 0.003, 0.09];
+/// The heat of the last walk, which goes on from the best plan.
+const POLISH: (f64, f64) = (0.002, 0.000_02);
+/// How many relaxed plans are rounded to find each walk's start.
+const BLENDS: usize = 4;
+
+/// The work of one search and one attempt at a proof.
+#[derive(Clone, Copy)]
+struct Round {
+    bounding: u64,
+    walks: u64,
+    /// Of each walk. A step takes about half a microsecond.
+    steps: u64,
+    proving: u64,
+}
+
+impl Round {
+    const SHORT: Self = Self { bounding: 1_000_000, walks: 2, steps: 1_200, proving: 2_000_000 };
+
+    /// Larger plans have more to choose, up to where a default search takes about a second.
+    fn long(gpus: f64, effort: u64) -> Self {
+        let size = (gpus as u64).clamp(64, 384);
+        Self {
+            bounding: effort * size * 100_000,
+            walks: 8 * effort.isqrt(),
+            steps: effort.isqrt() * size * 300,
+            proving: effort * 30_000_000,
+        }
+    }
+}
+
+/// A plan with a bound.
+#[derive(Clone, Debug)]
+pub struct Solved {
+    pub best: Found,
+    /// Equal to the plan's value if that is proved optimal, and infinite if no plan keeps the limits.
+    pub lower_bound: f64,
+}
+
+impl Solved {
+    pub fn new(best: Found, lower_bound: f64) -> Self {
+        let is_met = best.score.is_feasible() && lower_bound >= best.score.value * (1.0 - 2.0 * ROUNDING);
+        Self { lower_bound: if is_met { best.score.value } else { lower_bound }, best }
+    }
+
+    fn is_settled(&self) -> bool {
+        self.lower_bound.is_infinite()
+            || (self.best.score.is_feasible() && self.lower_bound >= self.best.score.value)
+    }
+}
+
+/// A plan that was found in another way, with a bound.
+pub fn bounded(problem: &Problem, best: Found, effort: u64, cancel: &Cancel) -> Result<Solved, Cancelled> {
+    let work = &mut Work::new(Round::long(0.0, effort).bounding, cancel);
+    Ok(Solved::new(best, Bound::new(problem, work)?.value))
+}
+
+/// The best plan found from `start`, in at most `effort` times the usual work.
+pub fn solve(problem: &Problem, start: &Found, effort: u64, cancel: &Cancel) -> Result<Solved, Cancelled> {
+    let from_start = Solved::new(start.clone(), 0.0);
+    let first = run(problem, start, from_start, Round::SHORT, cancel)?;
+    if first.is_settled() {
+        return Ok(first);
+    }
+    let round = Round::long(first.best.metrics.gpus, effort);
+    run(problem, start, first, round, cancel)
+}
+
+/// Of the plans that are as fast as `best`, a cheap one. Where the time rests on only some of the GPUs, as the
+/// time to a first chunk does, a search for speed alone leaves any number of others in use.
+pub fn economise(problem: &Problem, best: Found, cancel: &Cancel) -> Result<Found, Cancelled> {
+    let rests_on_all =
+        !problem.workflow.overlap && best.metrics.gpus >= problem.fleet.iter().sum::<u64>() as f64;
+    let metric = match problem.goal.factors[..] {
+        [Metric::TtffS] if !rests_on_all || best.metrics.ttff_s <= best.metrics.first_chunk_s => {
+            Metric::TtffS
+        }
+        [Metric::TimeS] if !rests_on_all => Metric::TimeS,
+        _ => return Ok(best),
+    };
+    let is_priced =
+        problem.workflow.gpus.iter().zip(problem.fleet).all(|(gpu, &n)| n == 0 || gpu.price_per_hour > 0.0);
+    let factors = if is_priced { vec![Metric::Cost] } else { vec![Metric::TimeS, Metric::Gpus] };
+    let limits = problem.goal.limits.iter().copied().chain([(metric, best.metrics[metric])]).collect();
+    let thrifty = problem.aiming_at(Goal { factors, limits });
+    let Some(start) = thrifty.found(&best.allocation).filter(|start| start.score.is_feasible()) else {
+        return Ok(best);
+    };
+    let long = Round::long(start.metrics.gpus, 1);
+    let round = if start.metrics.gpus > 64.0 {
+        Round { walks: 2, proving: Round::SHORT.proving, ..long }
+    } else {
+        Round::SHORT
+    };
+    let cheapest = run(&thrifty, &start, Solved::new(start.clone(), 0.0), round, cancel)?.best;
+    Ok(problem.found(&cheapest.allocation).unwrap_or(best))
+}
+
+fn run(
+    problem: &Problem,
+    start: &Found,
+    before: Solved,
+    round: Round,
+    cancel: &Cancel,
+) -> Result<Solved, Cancelled> {
+    let bound = Bound::new(problem, &mut Work::new(round.bounding, cancel))?;
+    let (mut best, enough) = (before.best, bound.value * (1.0 + ROUNDING));
+    for (walk, heat) in (0..round.walks).zip(HEATS.into_iter().cycle()) {
+        let (mut from, seed) = (start.clone(), round.steps + walk);
+        for (blend, draw) in bound.blends.iter().rev().take(BLENDS).zip(BLENDS as u64 * seed..) {
+            from.improve(rounded(problem, blend, draw));
+        }
+        let schedule = Schedule { steps: round.steps, heat: (heat, 0.003 * heat.sqrt()), seed };
+        best.improve(Some(anneal(problem, &from, schedule, enough, cancel)?));
+    }
+    let schedule = Schedule { steps: round.steps * round.walks / 4, heat: POLISH, seed: 0 };
+    best = anneal(problem, &best, schedule, enough, cancel)?;
+    let searched = Solved::new(best, bound.value.max(before.lower_bound));
+    if searched.is_settled() {
+        Ok(searched)
+    } else {
+        prove(problem, &bound, searched, &mut Work::new(round.proving, cancel))
+    }
+}
+
+/// Tries every plan that could be better, if the work allows.
+pub fn prove(problem: &Problem, bound: &Bound, solved: Solved, work: &mut Work) -> Result<Solved, Cancelled> {
+    let Solved { mut best, lower_bound } = solved;
+    let ceiling = if best.score.is_feasible() { best.score.value * (1.0 - ROUNDING) } else { f64::INFINITY };
+    let Some((cut, slack)) = bound.slack(&best.metrics, ceiling) else {
+        return Ok(Solved::new(best, ceiling));
+    };
+    let Some(exhausted) = exhaust(problem, cut, slack, work)? else {
+        return Ok(Solved::new(best, lower_bound));
+    };
+    best.improve(exhausted.best);
+    Ok(Solved::new(best, lower_bound.max(exhausted.least.min(ceiling))))
+}
