@@ -172,7 +172,6 @@ def test_the_data_decides_the_length_of_a_row(changed):
         ({CHUNKS: 2, "parallel.pipeline_config": None}, "pp_interleave_num has no effect"),
         ({"use_parallel": False}, "use_parallel is off"),
         ({f"{MODEL}.type": "OurConfig", f"{MODEL}.rms_norm_eps": 0.1}, "read as a Llama"),
-        (MCORE, "whole experts"),
     ],
 )
 def test_what_is_not_priced_is_a_caveat(changed, changes, words):

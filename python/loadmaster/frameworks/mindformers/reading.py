@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch, StatedRun
 from loadmaster.frameworks.mindformers import DTYPES, VERSIONS, changes, slots
 from loadmaster.frameworks.mindformers.model_reading import read_model
@@ -88,8 +87,6 @@ def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
     fields |= _placement(root, config, model, fields["pp"], fields["vpp"], caveats)
     layout, habits = Layout(**fields), _habits(config, legacy=legacy)
     caveats += _unpriced(root, config, layout, habits)
-    if model and not legacy and fields["tp"] > 1 == fields["ep"] and has_experts(model):
-        caveats.append("with expert_parallel 1 every device holds whole experts, which are priced as split by tp")
     return StatedRun(
         framework=VERSIONS[-1],
         model=model,
