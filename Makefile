@@ -11,7 +11,7 @@ RUNTIME := msgspec numpy ruamel.yaml pytest
 # environment, which spares it a torch of its own.
 VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
 
-.PHONY: run test test-all lint bench bench-training bench-batches
+.PHONY: run test test-all lint bench bench-training bench-batches bench-serving
 
 run: $(VENV)/built
 	@$(BIN)/loadmaster train llama-3.1-70b --cluster 64xH100 --seq-len 8192 --global-batch 128
@@ -31,9 +31,9 @@ lint: $(VENV)/built $(VENV)/tools
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
-bench: bench-training bench-batches
+bench: bench-training bench-batches bench-serving
 
-bench-training bench-batches: bench-%: $(VENV)/built $(CACHE)/%-peers/ready
+bench-training bench-batches bench-serving: bench-%: $(VENV)/built $(CACHE)/%-peers/ready
 	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-columns=min,median --benchmark-time-unit=ms
 
 $(BIN)/maturin:
@@ -51,6 +51,7 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 $(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 datasets==5.2.0 torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
 $(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
+$(CACHE)/serving-peers/ready: PACKAGES := pytest-benchmark
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(RUNTIME) $(PACKAGES)

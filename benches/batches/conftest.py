@@ -1,4 +1,4 @@
-"""Lengths to run on, and a table of how good each answer was, to read beside the table of times."""
+"""Lengths to run on."""
 
 from pathlib import Path
 
@@ -13,7 +13,6 @@ STAND_INS = {
     "azure_conv_2023": (1200, 14_000),
     "mooncake_conversation": (7000, 126_000),
 }
-QUALITY = pytest.StashKey[list]()
 
 
 @pytest.fixture(scope="session")
@@ -30,18 +29,5 @@ def draw():
 
 
 @pytest.fixture
-def data():
-    if not DATA.is_dir():
-        pytest.skip("needs the reference data in ../shared/data")
-    return DATA
-
-
-@pytest.fixture
-def note(request):
-    return lambda text: request.config.stash.setdefault(QUALITY, []).append(f"{request.node.name:<66}{text}")
-
-
-def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section("quality" if DATA.is_dir() else "quality, on log-normal stand-ins for the real lengths")
-    for line in config.stash.get(QUALITY, []):
-        terminalreporter.line(line)
+def data(shared):
+    return shared / "batches"
