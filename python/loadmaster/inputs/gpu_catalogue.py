@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -28,13 +28,20 @@ def find(name: object) -> Mapping[str, object]:
         name = shown(name)
     if not isinstance(name, str):
         raise InputError(f"a GPU's name must be text such as 'H100', not {shown(name)}")
-    squeezed = _squeeze(name[: _LONGEST_NAME + 1])
-    if len(name) <= _LONGEST_NAME:
-        for entry in _entries():
-            if _pattern(entry["model"], entry["words"]).fullmatch(squeezed):
-                figures: Mapping[str, object] = entry["figures"]
-                return figures
-    raise InputError(f"unknown GPU {shown(name)}: {_advice(squeezed)}")
+    if entries := matching(name, _entries()):
+        figures: Mapping[str, object] = entries[0]["figures"]
+        return figures
+    raise InputError(f"unknown GPU {shown(name)}: {_advice(_squeeze(name[: _LONGEST_NAME + 1]))}")
+
+
+def matching(name: str, entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those entries whose `model` is in `name` and whose `words` cover the rest of it."""
+    if len(name) > _LONGEST_NAME:
+        return []
+    squeezed = _squeeze(name)
+    # Compiling every entry's pattern would be most of the time that a short command takes.
+    likely = (entry for entry in entries if any(model in squeezed for model in entry["model"].lower().split("|")))
+    return [entry for entry in likely if _pattern(entry["model"], entry["words"]).fullmatch(squeezed)]
 
 
 def _entries() -> list[dict[str, Any]]:
@@ -51,7 +58,7 @@ def _squeeze(name: str) -> str:
 @functools.cache
 def _pattern(model: str, words: str) -> re.Pattern[str]:
     any_words = f"(?:{'|'.join(words.lower().split())}|gpus?)*"
-    return re.compile(any_words + model.lower() + any_words)
+    return re.compile(f"{any_words}(?:{model.lower()}){any_words}")
 
 
 def _advice(squeezed: str) -> str:

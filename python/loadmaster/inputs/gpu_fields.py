@@ -93,7 +93,7 @@ def read_fields(entries: Mapping[str, object]) -> dict[str, Any]:
 def check_field(field: str, value: object) -> object:
     """`value` as the plain type of its field."""
     if field == "name":
-        return _check_name(value)
+        return check_name(value, field)
     if field == "architecture":
         return parse_choice(value, field, ARCHITECTURES)
     if field in _FLAGS:
@@ -113,10 +113,11 @@ def _in_range(field: str, number: Any, key: str, written: object) -> object:
     return number
 
 
-def _check_name(value: object) -> str:
+def check_name(value: object, what: str) -> str:
+    """A short, printable name on one line."""
     text = shown(value) if type(value) is int else value  # YAML reads 5090 as a number.
     name = " ".join(text.split()) if isinstance(text, str) else ""
     # A zero-width joiner is part of some scripts and emoji, though not printable alone.
     if not 0 < len(name) <= _LONGEST_NAME or not name.replace("\u200d", "").isprintable():
-        raise InputError(f"name must be printable text of 1 to {_LONGEST_NAME} characters, not {shown(value)}")
+        raise InputError(f"{what} must be printable text of 1 to {_LONGEST_NAME} characters, not {shown(value)}")
     return name

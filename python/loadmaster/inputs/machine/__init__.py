@@ -1,0 +1,6 @@
+"""One machine, written by hand or detected."""
+
+from loadmaster.inputs.machine.gpu import MachineGpu
+from loadmaster.inputs.machine.machine import Machine, MachineLike
+
+__all__ = ["Machine", "MachineGpu", "MachineLike"]

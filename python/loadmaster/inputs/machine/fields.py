@@ -1,0 +1,135 @@
+"""The keys of a machine file, and the values that each field may take.
+
+As in a cluster file, a quantity has two keys: a short one with the unit in its value (`ram: 64GiB`), and the field
+itself, with the unit in its name (`ram_bytes: 68719476736`).
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Literal, TypeAlias, get_args
+
+from loadmaster.inputs.gpu_fields import check_name
+from loadmaster.inputs.reading import known_fields
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_bytes, parse_count, parse_number, parse_rate, shown
+from loadmaster.records.words import fold, parse_choice, parse_flag
+
+OperatingSystem: TypeAlias = Literal["linux", "macos", "windows"]
+Vendor: TypeAlias = Literal["nvidia", "amd", "apple", "other"]
+
+MAX_GPUS = 64
+MAX_BYTES = 2**60 - 1
+# A plan exports these to a shell, so a machine file from someone else must not be able to set any other.
+DEVICE_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
+RATE_RANGES = {
+    "ram_bytes_s": (1e8, 1e15, "100 MB/s to 1 PB/s"),
+    "memory_bytes_s": (1e9, 1e15, "1 GB/s to 1 PB/s"),
+    "disk_bytes_s": (1e5, 1e13, "100 kB/s to 10 TB/s"),
+}
+
+_SHORT_KEYS = {
+    "ram_bytes": "ram",
+    "available_bytes": "available",
+    "ram_bytes_s": "ram_bandwidth",
+    "disk_free_bytes": "disk_free",
+    "disk_bytes_s": "disk_bandwidth",
+    "total_bytes": "memory",
+    "free_bytes": "free",
+    "memory_bytes_s": "memory_bandwidth",
+}
+_FIELD_OF = {key: field for field, key in _SHORT_KEYS.items()}
+_WHOLE_RANGES = {
+    **dict.fromkeys(("available_bytes", "disk_free_bytes", "total_bytes", "free_bytes"), (0, MAX_BYTES)),
+    "ram_bytes": (1, MAX_BYTES),
+    "cores": (1, 65_536),
+    "sockets": (1, 1024),
+    "index": (0, 4095),
+    "count": (1, MAX_GPUS),
+}
+_OPTIONAL = ("cpu", "uuid", "disk_free_bytes", *RATE_RANGES)
+_OS_SPELLINGS = {"mac": "macos", "mac_os": "macos", "darwin": "macos", "osx": "macos", "win32": "windows"}
+_LONGEST_LINE = 1000
+
+
+def read_fields(mapping: object, fields: Collection[str], what: str) -> dict[str, Any]:
+    """The checked fields that `mapping` gives, under either of their keys. A key left blank is left out."""
+    keys = [*(_SHORT_KEYS.get(field, field) for field in fields), *(field for field in fields if field in _SHORT_KEYS)]
+    values: dict[str, Any] = {}
+    for key, written in known_fields(mapping, keys, what).items():
+        field = _FIELD_OF.get(key, key)
+        if written is None and key not in _OPTIONAL:
+            continue
+        if field in values:
+            raise InputError(f"{_SHORT_KEYS[field]} and {field} set the same thing: keep one")
+        values[field] = check_field(field, written) if key == field else _quantity(field, key, written)
+    return values
+
+
+def check_field(field: str, value: object) -> object:
+    """`value` as the plain type of its field. A field with no rule here is checked by its record."""
+    if value is None and field in _OPTIONAL:
+        return None
+    if field in RATE_RANGES:
+        return _rate_in_range(field, parse_number(value, field), field, value)
+    if field in _WHOLE_RANGES:
+        least, most = _WHOLE_RANGES[field]
+        return parse_count(value, field, least=least, most=most)
+    return _CHECKS[field](value, field) if field in _CHECKS else value
+
+
+def _quantity(field: str, key: str, written: object) -> float:
+    if field in RATE_RANGES:
+        return _rate_in_range(field, parse_rate(written, key), key, written)
+    size = parse_bytes(written, key)
+    least = 1 if key in ("ram", "memory") else 0
+    if not least <= size <= MAX_BYTES:
+        raise InputError(f"{key} must be {'above zero' if size < least else 'under 1024 PiB'}, not {shown(written)}")
+    return size
+
+
+def _rate_in_range(field: str, rate: float, key: str, written: object) -> float:
+    least, most, in_words = RATE_RANGES[field]
+    if not least <= rate <= most:
+        raise InputError(f"{key} must be from {in_words}, not {shown(written)}")
+    return rate
+
+
+def _os(value: object, what: str) -> str:
+    spelt = _OS_SPELLINGS.get(fold(value), value) if isinstance(value, str) else value
+    return str(parse_choice(spelt, what, get_args(OperatingSystem)))
+
+
+def _environment(value: object, what: str) -> tuple[tuple[str, str], ...]:
+    if isinstance(value, tuple | list) and all(_is_pair(pair) for pair in value):
+        value = dict(value)
+    variables = known_fields(value, DEVICE_VARIABLES, what)
+    for name, setting in variables.items():
+        if type(setting) not in (str, int) or not _is_line(setting):
+            raise InputError(f"{what}: {name} must be one line of text, not {shown(setting)}")
+    return tuple((name, str(setting)) for name, setting in variables.items())
+
+
+def _is_pair(pair: object) -> bool:
+    return isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)
+
+
+def _is_line(value: object) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_LINE and value.isprintable()
+    return isinstance(value, int) and abs(value) < MAX_BYTES
+
+
+def _warnings(value: object, what: str) -> tuple[str, ...]:
+    if not isinstance(value, tuple | list) or not all(isinstance(line, str) and _is_line(line) for line in value):
+        raise InputError(f"{what} must be a list of short, printable lines, not {shown(value)}")
+    return tuple(value)
+
+
+_CHECKS: Mapping[str, Callable[[object, str], object]] = {
+    **dict.fromkeys(("name", "cpu", "uuid"), check_name),
+    "os": _os,
+    "vendor": lambda value, what: parse_choice(value, what, get_args(Vendor)),
+    "unified": parse_flag,
+    "environment": _environment,
+    "warnings": _warnings,
+}

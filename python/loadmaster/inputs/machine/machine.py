@@ -1,0 +1,154 @@
+"""The machine that a checkpoint is placed on."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from msgspec.structs import force_setattr
+
+from loadmaster.inputs.machine.fields import MAX_GPUS, OperatingSystem, check_field, read_fields
+from loadmaster.inputs.machine.gpu import MachineGpu, check_within, read_gpus
+from loadmaster.inputs.reading import check_format, file_label, read_document
+from loadmaster.inputs.writing import write_json, write_whole
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.record import json_values
+from loadmaster.records.text import Printable, table
+from loadmaster.records.units import format_bytes, format_rate, shown
+
+_FORMAT_VERSION = 1
+_DEFAULT_CORES = 8
+_OS_NAMES = {"linux": "Linux", "macos": "macOS", "windows": "Windows"}
+
+
+class Machine(Printable, frozen=True, kw_only=True):
+    """One computer: its memory, cores, disk and GPUs. A figure that is not known is None."""
+
+    os: OperatingSystem
+    cpu: str | None = None
+    ram_bytes: int
+    """All the RAM, or a container's limit if that is less."""
+    available_bytes: int
+    """The RAM that a new process can have."""
+    cores: int
+    """The physical cores that a new process can use."""
+    sockets: int = 1
+    ram_bytes_s: float | None = None
+    disk_free_bytes: int | None = None
+    disk_bytes_s: float | None = None
+    gpus: tuple[MachineGpu, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()
+    """The variables that must be set for each GPU's `index` to mean what was detected."""
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for field in self.__struct_fields__:
+            force_setattr(self, field, check_field(field, getattr(self, field)))
+        check_within("available", self.available_bytes, "ram", self.ram_bytes)
+        force_setattr(self, "gpus", _checked_gpus(self.gpus, self.ram_bytes))
+
+    def __str__(self) -> str:
+        cores = f"{self.cores} core{'s' * (self.cores > 1)}" + f" in {self.sockets} sockets" * (self.sockets > 1)
+        ram = f"{format_bytes(self.available_bytes)} available of {format_bytes(self.ram_bytes)}"
+        disk = "free space unknown" if self.disk_free_bytes is None else f"{format_bytes(self.disk_free_bytes)} free"
+        rows = [
+            ("System", ", ".join(filter(None, (_OS_NAMES[self.os], self.cpu, cores)))),
+            ("RAM", _with_rate(ram, self.ram_bytes_s)),
+            ("Disk", _with_rate(disk, self.disk_bytes_s)),
+            *([(f"GPU {gpu.index}", _gpu_summary(gpu)) for gpu in self.gpus] or [("GPU", "none")]),
+            *(("Needs", f"{name}={value}") for name, value in self.environment),
+        ]
+        return table(rows, left=(0, 1))
+
+    @classmethod
+    def load(cls, source: "MachineLike") -> "Machine":
+        """A machine from the path of a YAML or JSON file, or from a mapping with the file's keys."""
+        if isinstance(source, Machine):
+            return source
+        if isinstance(source, Mapping):
+            return cls.from_dict(source)
+        path = _as_path(source, "a machine must be a Machine, a mapping or the path of a machine file")
+        document: Any = read_document(path)
+        with naming(file_label(path)):
+            return cls.from_dict(document)
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, object]) -> "Machine":
+        """A machine from the contents of a machine file, or from what `to_dict` gave. Only `ram` is required."""
+        if isinstance(mapping, Mapping) and "format" in mapping:  # First, since a newer format may have new keys.
+            check_format(mapping["format"], "machine", _FORMAT_VERSION)
+        given = read_fields(mapping, ("format", *cls.__struct_fields__), "the machine")
+        if "format" in given:
+            check_format(given.pop("format"), "machine", _FORMAT_VERSION)
+        if "ram_bytes" not in given:
+            raise InputError("the machine has no ram: give it, as in 'ram: 64GiB'")
+        gpus = read_gpus(given.pop("gpus", ()), given["ram_bytes"])
+        defaults = {
+            "os": "macos" if any(gpu.vendor == "apple" for gpu in gpus) else "linux",
+            "available_bytes": given["ram_bytes"],
+            "cores": _DEFAULT_CORES * given.get("sockets", 1),
+            "ram_bytes_s": next((gpu.memory_bytes_s for gpu in gpus if gpu.unified), None),
+        }
+        return cls(**(defaults | given), gpus=gpus)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure written out, so that it means the same whatever becomes of the catalogue."""
+        values = json_values(self) | {"environment": dict(self.environment)}
+        return {"format": f"loadmaster.machine/{_FORMAT_VERSION}", **values}
+
+    def save(self, path: "PathLike") -> None:
+        """Writes a machine file: JSON if its name ends in `.json`, and otherwise YAML."""
+        target = _as_path(path, "a machine must be saved to a path")
+        if target.suffix.lower() == ".json":
+            write_json(target, self.to_dict())
+        else:
+            write_whole(target, yaml_text(self).encode())
+
+
+PathLike: TypeAlias = str | os.PathLike[str]
+MachineLike: TypeAlias = Machine | Mapping[str, object] | PathLike
+
+
+def yaml_text(machine: Machine) -> str:
+    """A machine file, under a summary in comments, since exact sizes are hard to read."""
+    from ruamel.yaml import YAML  # It is slow to import.
+
+    writer, text = YAML(pure=True), io.StringIO()
+    writer.width = 4096
+    writer.dump(machine.to_dict(), text)
+    return "".join(f"# {line}\n" for line in str(machine).splitlines()) + text.getvalue()
+
+
+def _as_path(path: object, expected: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"{expected}, not {shown(path)}")
+    return Path(os.fsdecode(path))
+
+
+def _checked_gpus(gpus: object, ram_bytes: int) -> tuple[MachineGpu, ...]:
+    if not isinstance(gpus, tuple | list) or len(gpus) > MAX_GPUS or not all(isinstance(g, MachineGpu) for g in gpus):
+        raise InputError(f"gpus must be a list of at most {MAX_GPUS} GPUs, not {shown(gpus)}")
+    indices = [gpu.index for gpu in gpus]
+    for gpu in gpus:
+        if indices.count(gpu.index) > 1:
+            raise InputError(f"two GPUs have the index {gpu.index}: give each its own, or leave them all out")
+        if gpu.unified and len(gpus) > 1:
+            raise InputError(f"{gpu.name} shares the machine's RAM, so it must be the only GPU, not one of {len(gpus)}")
+        if gpu.unified:
+            check_within(f"the memory of {gpu.name}, which is unified,", gpu.total_bytes, "ram", ram_bytes)
+    return tuple(gpus)
+
+
+def _gpu_summary(gpu: MachineGpu) -> str:
+    if gpu.unified:
+        memory = f"may use {format_bytes(gpu.free_bytes)} of the RAM"
+    elif gpu.total_bytes:
+        memory = f"{format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
+    else:
+        memory = "memory unknown"
+    return _with_rate(f"{gpu.name}, {memory}", gpu.memory_bytes_s)
+
+
+def _with_rate(text: str, bytes_s: float | None) -> str:
+    return text if bytes_s is None else f"{text}, {format_rate(bytes_s)}"
