@@ -6,7 +6,7 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loadmaster
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 # The other environments import the package, and its extension, from the checkout.
 FROM_CHECKOUT := PYTHONPATH=python
-RUNTIME := msgspec numpy ruamel.yaml pytest
+RUNTIME := msgspec numpy nvidia-ml-py psutil ruamel.yaml pytest
 # The frameworks that check our exports conflict with each other. Each is a folder that is laid over the heavy
 # environment, which spares it a torch of its own.
 VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
@@ -20,8 +20,9 @@ test: $(VENV)/built $(VENV)/tools
 	cargo test --locked --quiet
 	$(BIN)/pytest -q -rs --ignore tests/heavy
 
-test-all: test $(CACHE)/heavy/ready $(VALIDATORS)
-	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators $(CACHE)/heavy/bin/python -m pytest -q tests/heavy
+test-all: test $(CACHE)/heavy/ready $(VALIDATORS) $(CACHE)/llama.ready
+	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators LOADMASTER_LLAMA=$(CACHE)/llama \
+		$(CACHE)/heavy/bin/python -m pytest -q tests/heavy
 
 lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check
@@ -48,7 +49,7 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 	$(BIN)/pip install --quiet --group checks
 	@touch $@
 
-$(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 datasets==5.2.0 torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
+$(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 datasets==5.2.0 gguf torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
 $(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
 $(CACHE)/serving-peers/ready: PACKAGES := pytest-benchmark
@@ -60,4 +61,11 @@ $(CACHE)/%/ready: Makefile
 $(CACHE)/validators/%.ready: tests/heavy/validators/%.txt | $(CACHE)/heavy/ready
 	rm -rf $(basename $@)
 	DS_BUILD_OPS=0 $(CACHE)/heavy/bin/pip install --quiet --no-deps --target $(basename $@) $$(grep -v '^#' $<)
+	@touch $@
+
+# The real engine, and a software Vulkan driver that gives it pretend GPUs.
+$(CACHE)/llama.ready:
+	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches llama.cpp from conda-forge." >&2; exit 1; }
+	rm -rf $(basename $@)
+	micromamba create --quiet --yes --prefix $(basename $@) --channel conda-forge llama.cpp=9222 mesa-lavapipe
 	@touch $@

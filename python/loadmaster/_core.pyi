@@ -1,7 +1,7 @@
 """The Rust core. Descriptions and results cross as JSON, and whatever has an entry for each sample as an array."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,7 @@ __all__ = [
     "model_cost",
     "pack",
     "plan_epoch",
+    "plan_placement",
     "plan_serving",
     "plan_training",
     "predict_runs",
@@ -85,4 +86,10 @@ def evaluate_serving_many(
 ) -> list[NDArray[np.float64]]: ...
 def plan_serving(workflow: bytes, request: bytes) -> bytes: ...
 def serving_frontier(workflow: bytes, request: bytes) -> bytes: ...
+def plan_placement(request: bytes) -> bytes: ...
 def scale_serving(kinds: bytes, requests_per_minute: float, utilisation: float) -> bytes: ...
+def ggml_types() -> list[tuple[str, int, int]]: ...
+@final
+class TensorTally:
+    def add(self, start: bytes, file_bytes: int, is_gguf: bool) -> bytes | int: ...
+    def sizes(self) -> bytes: ...

@@ -7,8 +7,10 @@
 
 mod batches;
 mod call;
+mod checkpoint;
 mod offsets;
 mod partition;
+mod placement;
 mod serving;
 mod training;
 
@@ -32,11 +34,15 @@ mod _core {
         unbalanced_bins,
     };
     #[pymodule_export]
+    use super::checkpoint::{TensorTally, ggml_types};
+    #[pymodule_export]
     use super::count_parameters;
     #[pymodule_export]
     use super::offsets::{adapt_counts, even_counts, repair_counts};
     #[pymodule_export]
     use super::partition::{balance, group, pack, split_work};
+    #[pymodule_export]
+    use super::placement::plan_placement;
     #[pymodule_export]
     use super::serving::{
         evaluate_serving, evaluate_serving_many, plan_serving, scale_serving, serving_frontier,

@@ -3,9 +3,11 @@
 mod arithmetic;
 pub mod batches;
 pub mod cancel;
+pub mod checkpoint;
 pub mod hardware;
 pub mod model;
 pub mod partition;
+pub mod placement;
 mod random;
 pub mod serving;
 mod simplex;

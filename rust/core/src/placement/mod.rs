@@ -1,0 +1,127 @@
+//! Which weights of a checkpoint live in VRAM, in RAM and on disk, and how fast that decodes.
+//!
+//! An engine's rules give a frame: where the dense weights and the KV cache go. They must be in memory, or there
+//! is no plan. Experts then fill the room that is left.
+
+mod colibri;
+mod experts;
+mod frame;
+mod llama_cpp;
+pub mod request;
+pub mod speed;
+#[cfg(test)]
+mod tests;
+
+use serde::Serialize;
+
+use self::experts::{DISK, Experts, RAM, VRAM};
+use self::frame::{Frame, Holding};
+use self::request::{Engine, Request, in_proportion};
+use self::speed::{Bottleneck, TokenTime, token_time};
+
+/// A checkpoint on a machine.
+#[derive(Clone, Debug, Serialize)]
+pub struct Placement {
+    frame: Frame,
+    experts: Experts,
+    /// The room for experts in RAM, and how many of each layer's that is.
+    cache_bytes: u64,
+    cache_slots_per_layer: u64,
+    cold_bytes: u64,
+    /// The share of the experts' bytes that is in memory.
+    resident_share: f64,
+    /// The share of choices that is, by the profile or else if all experts are used alike.
+    hit_rate: f64,
+    /// What the speed assumes.
+    likely_hit_rate: f64,
+    time: TokenTime,
+    bottleneck: Bottleneck,
+    /// With any placement, and with no weight moved to a slower tier.
+    largest_context: u64,
+    largest_context_as_placed: u64,
+}
+
+/// What must be in RAM is more than its budget.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Shortfall {
+    host: Holding,
+    short_bytes: u64,
+    /// Zero if no context fits.
+    largest_context: u64,
+}
+
+impl Request {
+    /// Places the checkpoint.
+    ///
+    /// # Errors
+    /// If the machine is too small.
+    pub fn place(&self) -> Result<Placement, Shortfall> {
+        let mut frame = self.frame(self.context);
+        if !frame.fits() {
+            let short_bytes = frame.host_needs_bytes() - frame.host.budget_bytes;
+            let largest_context = self.largest_context(0, self.context, Frame::fits);
+            return Err(Shortfall { host: frame.host, short_bytes, largest_context });
+        }
+        let experts = experts::place(self, &frame);
+        let (cache_bytes, on_gpus) = (frame.warm_room_bytes(), weights_on_gpus(&frame));
+        let longest = self.model.max_context.max(self.context);
+        let largest_context_as_placed = self.largest_context(self.context, longest, |other| {
+            other.fits() && weights_on_gpus(other) >= on_gpus && other.warm_room_bytes() >= experts.bytes[RAM]
+        });
+
+        frame.host.expert_bytes = experts.bytes[RAM];
+        let rooms: Vec<u64> = frame.gpus.iter().map(Holding::room_bytes).collect();
+        for (gpu, bytes) in frame.gpus.iter_mut().zip(in_proportion(experts.bytes[VRAM], &rooms)) {
+            gpu.expert_bytes += bytes;
+        }
+        let (time, likely_hit_rate) = token_time(self, &frame, &experts);
+        let layers = &self.model.layers;
+        let expert_bytes: u64 = layers.iter().map(|layer| layer.expert_bytes).sum();
+        let resident_share = 1.0 - experts.bytes[DISK] as f64 / expert_bytes.max(1) as f64;
+        let most_slots = layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
+        let hit_rate = if self.usage.is_some() { (1.0 - experts.miss_rate).max(0.0) } else { resident_share };
+        Ok(Placement {
+            cache_bytes,
+            cache_slots_per_layer: cache_bytes
+                .checked_div(self.slot_bytes(&frame))
+                .unwrap_or(0)
+                .min(most_slots),
+            cold_bytes: experts.bytes[DISK],
+            resident_share,
+            hit_rate,
+            likely_hit_rate: if self.usage.is_some() { hit_rate } else { likely_hit_rate.max(hit_rate) },
+            time,
+            bottleneck: time.bottleneck(),
+            largest_context: self.largest_context(self.context, longest, Frame::fits),
+            largest_context_as_placed,
+            frame,
+            experts,
+        })
+    }
+
+    fn frame(&self, context: u64) -> Frame {
+        match self.engine {
+            Engine::Colibri { keeps_host_copy } => colibri::frame(self, context, keeps_host_copy),
+            Engine::LlamaCpp => llama_cpp::frame(self, context),
+        }
+    }
+
+    /// One usual expert of each layer that is not whole on a GPU.
+    fn slot_bytes(&self, frame: &Frame) -> u64 {
+        let cached = self.model.layers.iter().enumerate().filter(|(index, _)| frame.holder(*index).is_none());
+        cached.map(|(_, layer)| layer.typical_expert_bytes).sum()
+    }
+
+    /// The longest context up to `most` whose frame passes, as that of `least` is taken to.
+    fn largest_context(&self, mut least: u64, mut most: u64, passes: impl Fn(&Frame) -> bool) -> u64 {
+        while least < most {
+            let middle = most - (most - least) / 2;
+            if passes(&self.frame(middle)) { least = middle } else { most = middle - 1 }
+        }
+        least
+    }
+}
+
+fn weights_on_gpus(frame: &Frame) -> u64 {
+    frame.gpus.iter().map(|gpu| gpu.dense_bytes + gpu.expert_bytes).sum()
+}

@@ -1,0 +1,163 @@
+//! What a placement is asked for.
+
+use serde::Deserialize;
+
+use super::speed::Constants;
+
+/// A checkpoint, a machine and the user's choices. All sizes together are below 2^62.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Request {
+    /// What is to be placed.
+    pub model: Model,
+    /// Where.
+    pub machine: Machine,
+    /// Whose way of placing it is followed.
+    pub engine: Engine,
+    /// The tokens that the KV cache is sized for.
+    pub context: u64,
+    /// The bytes of 32 elements of the KV cache, which is a block of every quantised type.
+    pub kv_block_bytes: u64,
+    /// For each layer, how often each expert is chosen, on any scale. Empty where that is not known.
+    pub usage: Option<Vec<Vec<f64>>>,
+    /// The engine's efficiencies.
+    pub constants: Constants,
+}
+
+/// A way of placing weights.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Engine {
+    /// Expert by expert.
+    Colibri {
+        /// Whether dense weights on a GPU are held in RAM as well.
+        keeps_host_copy: bool,
+    },
+    /// Layer by layer.
+    LlamaCpp,
+}
+
+/// The sizes of a checkpoint, in bytes.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Model {
+    /// The layers that run, in order.
+    pub layers: Vec<Layer>,
+    /// The input embedding.
+    pub embedding_bytes: u64,
+    /// The output head, without a matrix that it shares with the embedding.
+    pub head_bytes: u64,
+    /// That shared matrix.
+    pub tied_bytes: u64,
+    /// Whatever else is loaded.
+    pub other_bytes: u64,
+    /// The size of the usual expert.
+    pub typical_expert_bytes: u64,
+    /// The experts that a token visits in each layer.
+    pub top_k: u64,
+    /// The hidden width.
+    pub hidden: u64,
+    /// The size of the vocabulary.
+    pub vocab: u64,
+    /// The attention scratch for each token, in elements.
+    pub scratch_elements: u64,
+    /// The longest context worth trying.
+    pub max_context: u64,
+}
+
+/// One layer.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Layer {
+    /// What every token reads.
+    pub dense_bytes: u64,
+    /// How many routed experts it has.
+    pub experts: u64,
+    /// All of them.
+    pub expert_bytes: u64,
+    /// The usual one.
+    pub typical_expert_bytes: u64,
+    /// Keys and values for each token.
+    pub cache_elements: u64,
+    /// How many tokens it looks back, if limited.
+    pub window: Option<u64>,
+    /// What it keeps whatever the context.
+    pub state_bytes: u64,
+}
+
+/// The memory and the speeds that may be used.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Machine {
+    /// What a new process can have.
+    pub available_bytes: u64,
+    /// The user's cap on that, in place of the usual share.
+    pub ram_cap_bytes: Option<u64>,
+    /// The user's cap on what is put on all GPUs together.
+    pub vram_cap_bytes: Option<u64>,
+    /// Physical cores.
+    pub cores: u64,
+    /// The bandwidth of RAM.
+    pub ram_bytes_s: f64,
+    /// That of the disk.
+    pub disk_bytes_s: f64,
+    /// The GPUs that were chosen. A unified one is alone.
+    pub gpus: Vec<Gpu>,
+}
+
+/// One GPU.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Gpu {
+    /// What it can be given.
+    pub free_bytes: u64,
+    /// Its bandwidth.
+    pub memory_bytes_s: f64,
+    /// Whether its memory is the machine's RAM.
+    pub unified: bool,
+}
+
+/// The share of available memory that is planned with, in percent, as in colibri.
+const USUAL_RAM_PERCENT: u128 = 88;
+
+impl Request {
+    /// The KV cache of a layer with this many cells. It saturates, since so large a cache fits nowhere.
+    pub(super) fn kv_bytes(&self, layer: &Layer, cells: u64) -> u64 {
+        let bytes = u128::from(cells) * u128::from(layer.cache_elements) * u128::from(self.kv_block_bytes);
+        bytes.div_ceil(32).min(1 << 48) as u64 + layer.state_bytes
+    }
+}
+
+impl Layer {
+    /// The tokens that it attends to.
+    pub(super) fn cells(&self, context: u64) -> u64 {
+        self.window.map_or(context, |window| window.min(context))
+    }
+}
+
+impl Machine {
+    /// Never more than there is, and never more than the user allows.
+    pub(super) fn ram_budget_bytes(&self) -> u64 {
+        let usual = (u128::from(self.available_bytes) * USUAL_RAM_PERCENT / 100) as u64;
+        self.ram_cap_bytes.map_or(usual, |cap| cap.min(self.available_bytes))
+    }
+
+    /// What each GPU may hold: what is free less its reserve, cut in proportion to keep within the user's cap.
+    pub(super) fn gpu_budgets(&self, reserves: &[u64]) -> Vec<u64> {
+        let usable =
+            self.gpus.iter().zip(reserves).map(|(gpu, &reserve)| gpu.free_bytes.saturating_sub(reserve));
+        let usable: Vec<u64> = usable.collect();
+        self.vram_cap_bytes.map_or(usable.clone(), |cap| in_proportion(cap, &usable))
+    }
+
+    pub(super) fn is_unified(&self) -> bool {
+        self.gpus.iter().any(|gpu| gpu.unified)
+    }
+}
+
+/// As much of `bytes` as the rooms hold, shared in proportion to them and to the byte.
+pub(super) fn in_proportion(bytes: u64, rooms: &[u64]) -> Vec<u64> {
+    let mut room_left: u128 = rooms.iter().map(|&room| u128::from(room)).sum();
+    let mut left = u128::from(bytes).min(room_left);
+    let share = |&room: &u64| {
+        let share = (left * u128::from(room)).checked_div(room_left).unwrap_or(0);
+        (left, room_left) = (left - share, room_left - u128::from(room));
+        share as u64
+    };
+    rooms.iter().map(share).collect()
+}

@@ -1,0 +1,130 @@
+//! The time to decode one token: what it reads from each tier, the CPU's arithmetic, and a cost for each layer.
+
+use serde::{Deserialize, Serialize};
+
+use super::experts::{DISK, Experts, RAM, Tiered, VRAM, chosen};
+use super::frame::Frame;
+use super::request::Request;
+
+/// How well an engine uses the hardware.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Constants {
+    /// The share of the disk's bandwidth that reading experts reaches.
+    pub disk_efficiency: f64,
+    /// The same for RAM.
+    pub ram_efficiency: f64,
+    /// The same for VRAM.
+    pub vram_efficiency: f64,
+    /// The weights that one core multiplies in a second.
+    pub core_bytes_s: f64,
+    /// For each layer, however small.
+    pub layer_s: f64,
+    /// For each layer whose work goes from a GPU to the CPU and back.
+    pub handover_s: f64,
+    /// A cache with a share `s` of the experts serves `s^(skew + skew_slope * top_k / experts)` of the choices.
+    pub skew: f64,
+    /// The fewer the experts to choose from, the more evenly they are used.
+    pub skew_slope: f64,
+    /// But it serves at most this many times its share.
+    pub most_gain: f64,
+}
+
+/// Where a token's time goes.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct TokenTime {
+    /// Reading experts that are not in memory.
+    pub disk_s: f64,
+    /// Reading RAM.
+    pub ram_s: f64,
+    /// Reading VRAM.
+    pub vram_s: f64,
+    /// The CPU's arithmetic, and the cost of each layer.
+    pub compute_s: f64,
+}
+
+/// What takes most of a token's time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Bottleneck {
+    /// Reading experts.
+    Disk,
+    /// Reading RAM and VRAM.
+    Memory,
+    /// Arithmetic, and the cost of each layer.
+    Compute,
+    /// None of them takes half.
+    Mixed,
+}
+
+impl TokenTime {
+    pub(super) fn bottleneck(&self) -> Bottleneck {
+        let memory_s = self.ram_s + self.vram_s;
+        let terms = [
+            (self.disk_s, Bottleneck::Disk),
+            (memory_s, Bottleneck::Memory),
+            (self.compute_s, Bottleneck::Compute),
+        ];
+        let half_s = (self.disk_s + memory_s + self.compute_s) / 2.0;
+        terms.into_iter().find(|&(time_s, _)| time_s > half_s).map_or(Bottleneck::Mixed, |(_, term)| term)
+    }
+}
+
+/// The time, and the share of the expert bytes that a token finds in memory.
+pub(super) fn token_time(request: &Request, frame: &Frame, experts: &Experts) -> (TokenTime, f64) {
+    let Request { model, machine, constants, .. } = request;
+    let mut time = TokenTime::default();
+    let mut read = |gpu: Option<usize>, bytes: f64| {
+        if let Some(gpu) = gpu {
+            time.vram_s += bytes / (machine.gpus[gpu].memory_bytes_s * constants.vram_efficiency);
+        } else {
+            time.ram_s += bytes / (machine.ram_bytes_s * constants.ram_efficiency);
+            time.compute_s += bytes / (machine.cores as f64 * constants.core_bytes_s);
+        }
+    };
+    // A GPU with no tier of its own computes on the weights in RAM.
+    let in_place = frame.runs_on[0].filter(|_| frame.gpus.iter().all(|gpu| gpu.budget_bytes == 0));
+    let (mut whole_bytes, mut handovers) = (0.0, 0.0);
+    for (index, layer) in model.layers.iter().enumerate() {
+        let gpu = frame.runs_on[index];
+        // On average, half of the context is filled.
+        let kv_bytes = request.kv_bytes(layer, layer.cells(request.context / 2));
+        read(gpu, layer.dense_bytes as f64);
+        read(gpu.filter(|&gpu| frame.gpus[gpu].kv_bytes > 0).or(in_place), kv_bytes as f64);
+        if layer.experts > 0 && frame.holder(index).is_some() {
+            let bytes = chosen(request, layer) * layer.expert_bytes as f64 / layer.experts as f64;
+            read(gpu, bytes);
+            whole_bytes += bytes;
+        } else if gpu.is_some() && in_place.is_none() && experts.counts[index][VRAM] < layer.experts {
+            handovers += 1.0;
+        }
+    }
+    read(frame.runs_on[model.layers.len()], (model.head_bytes + model.tied_bytes) as f64);
+
+    let routed = if request.usage.is_some() { experts.read_bytes } else { likely_reads(request, experts) };
+    let hot_bytes = experts.bytes[VRAM].max(1) as f64;
+    for (gpu, holding) in frame.gpus.iter().enumerate().filter(|_| experts.bytes[VRAM] > 0) {
+        read(Some(gpu), routed[VRAM] * holding.expert_bytes as f64 / hot_bytes);
+    }
+    read(in_place, routed[RAM] + routed[DISK]);
+    time.disk_s = routed[DISK] / (machine.disk_bytes_s * constants.disk_efficiency);
+    time.compute_s += model.layers.len().max(1) as f64 * constants.layer_s + handovers * constants.handover_s;
+    let all_bytes = whole_bytes + routed.iter().sum::<f64>();
+    (time, if all_bytes > 0.0 { 1.0 - routed[DISK] / all_bytes } else { 1.0 })
+}
+
+/// With no profile: a cache learns which experts are busy, so it serves more than its share of the choices.
+fn likely_reads(request: &Request, experts: &Experts) -> Tiered<f64> {
+    let Constants { skew, skew_slope, most_gain, .. } = request.constants;
+    let all_bytes: f64 = experts.bytes.iter().sum::<u64>() as f64;
+    let read_bytes: f64 = experts.read_bytes.iter().sum();
+    if all_bytes == 0.0 {
+        return [0.0; 3];
+    }
+    let exponent = (skew + skew_slope * read_bytes / all_bytes).min(1.0);
+    let served = |bytes: u64| {
+        let share = bytes as f64 / all_bytes;
+        libm::pow(share, exponent).min(most_gain * share)
+    };
+    let (hot, resident) = (served(experts.bytes[VRAM]), served(experts.bytes[VRAM] + experts.bytes[RAM]));
+    [hot, resident - hot, 1.0 - resident].map(|share| share * read_bytes)
+}
