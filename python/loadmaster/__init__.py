@@ -19,6 +19,7 @@ from loadmaster.batches.sampler import PackedBatchSampler, StepTotals
 from loadmaster.batches.trainer import PackedTrainerMixin
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.lengths import load_lengths
+from loadmaster.inputs.machine import Machine
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.workflow import Workflow
 from loadmaster.plans import load_plan
@@ -56,6 +57,7 @@ __all__ = [
     "Layout",
     "LoadmasterError",
     "LoadmasterWarning",
+    "Machine",
     "MicroBatches",
     "Model",
     "PackedBatchSampler",

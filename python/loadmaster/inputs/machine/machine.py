@@ -16,6 +16,7 @@ from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import format_bytes, format_rate, shown
+from loadmaster.records.words import parse_flag
 
 _FORMAT_VERSION = 1
 _DEFAULT_CORES = 8
@@ -91,6 +92,19 @@ class Machine(Printable, frozen=True, kw_only=True):
             "ram_bytes_s": next((gpu.memory_bytes_s for gpu in gpus if gpu.unified), None),
         }
         return cls(**(defaults | given), gpus=gpus)
+
+    @classmethod
+    def detect(cls, *, path: "PathLike | None" = None, probe: bool = False) -> "Machine":
+        """This machine, as a process started from this one would find it. What had to be guessed is in `warnings`.
+
+        `path` is a folder or a file on the disk that holds the weights, by default the current folder.
+        `probe` takes a few seconds to measure the bandwidth of the RAM and of that disk.
+        """
+        from loadmaster.inputs.machine.detection.host import Host  # Most programs never detect.
+        from loadmaster.inputs.machine.detection.survey import survey
+
+        where = None if path is None else _as_path(path, "path must be the path of a folder or a file")
+        return cls(**survey(Host(), path=where, probe=parse_flag(probe, "probe")))
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure written out, so that it means the same whatever becomes of the catalogue."""

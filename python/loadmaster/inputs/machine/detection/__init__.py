@@ -1,0 +1,1 @@
+"""Finds out what this machine has. Imported only by `Machine.detect`."""
