@@ -124,18 +124,20 @@ def test_threads_get_the_same_batch_plans():
     assert after_batch_plans(code) == "8"
 
 
+FORK = """
+import os, signal, warnings
+warnings.simplefilter("ignore", DeprecationWarning)
+first = {plans}()
+if not os.fork():
+    signal.alarm(200)  # A child that hangs must not outlive the test.
+    os._exit(0 if {plans}() == first else 1)
+print(os.wait()[1])
+"""
+
+
 @posix_only
 def test_a_fork_can_plan_batches_after_its_parent_has():
-    code = """
-        import os, signal, warnings
-        warnings.simplefilter("ignore", DeprecationWarning)
-        first = batch_plans()
-        if not os.fork():
-            signal.alarm(200)  # A child that hangs must not outlive the test.
-            os._exit(0 if batch_plans() == first else 1)
-        print(os.wait()[1])
-    """
-    assert after_batch_plans(code) == "0"
+    assert after_batch_plans(FORK.format(plans="batch_plans")) == "0"
 
 
 @posix_only
@@ -153,6 +155,49 @@ def test_ctrl_c_stops_a_thorough_packing_from_inside_the_core():
             # A search that ran to its end would raise on the same line, but only after seconds of work.
             is_prompt = time.process_time() - sent[0] < 0.5
             print("_core.pack" in traceback.extract_tb(stop.__traceback__)[-1].line, is_prompt)
+    """
+    assert run(code) == "True True"
+
+
+SERVING_PLANS = """
+import loadmaster as lm
+
+def serving_plans():
+    plan = lm.plan_serving("podcast", "12xA100+4xH100")
+    many = lm.evaluate_serving_many("podcast", plan.allocation, [[one.replicas for one in plan.allocation]] * 100)
+    return plan, plan.scale(5), lm.serving_frontier("chat", "8xA100", points=3), many["cost"].tolist()
+"""
+
+
+def test_threads_get_the_same_serving_plans():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as pool:
+            print(list(pool.map(lambda _: serving_plans(), range(4))).count(serving_plans()))
+    """
+    assert run(SERVING_PLANS + textwrap.dedent(code)) == "4"
+
+
+@posix_only
+def test_a_fork_can_plan_serving_after_its_parent_has():
+    assert run(SERVING_PLANS + FORK.format(plans="serving_plans")) == "0"
+
+
+@posix_only
+@pytest.mark.parametrize("search", ["plan_serving", "serving_frontier"])
+def test_ctrl_c_stops_a_serving_search_from_inside_the_core(search):
+    code = f"""
+        import os, signal, threading, time, traceback, loadmaster as lm
+        podcast, sent = lm.Workflow.load("podcast"), []
+        def interrupt():
+            sent.append(time.process_time())
+            os.kill(os.getpid(), signal.SIGINT)
+        threading.Timer(0.3, interrupt).start()
+        try:
+            lm.{search}(podcast, "1024xA100+1024xH100", effort="thorough")
+        except KeyboardInterrupt as stop:
+            is_prompt = time.process_time() - sent[0] < 0.5
+            print("_core.{search}" in traceback.extract_tb(stop.__traceback__)[-1].line, is_prompt)
     """
     assert run(code) == "True True"
 

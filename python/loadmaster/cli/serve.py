@@ -13,6 +13,7 @@ from loadmaster.inputs.workflow import Workflow, starter_files
 from loadmaster.inputs.writing import check_writable, json_text, write_whole
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
+from loadmaster.records.words import fold
 from loadmaster.serving.frontier import USUAL_COUNT, USUAL_POINTS, serving_frontier
 from loadmaster.serving.goals import METRICS, Objective
 from loadmaster.serving.planner import plan_serving
@@ -58,7 +59,10 @@ def run(options: argparse.Namespace) -> str:
     if options.init:
         return _init(options)
     _refuse_gaps_and_clashes(options)
-    workflow = Workflow.load(options.workflow, **_pairs(options.set, "--set"))
+    settings = _pairs(options.set, "--set")
+    if options.pricing is not None and "pricing" in map(fold, settings):
+        raise InputError("--pricing and --set both give the price list, so leave out one")
+    workflow = Workflow.load(options.workflow, **settings)
     if options.output is not None:
         refuse_input(Path(options.output), None, options.workflow, options.fleet)
         _refuse_table(Path(options.output))

@@ -154,7 +154,7 @@ def usage_line(usage: Sequence[GpuUsage]) -> str:
         servers = f" in {held.servers:,} server{'s' * (held.servers > 1)}" if held.servers else ""
         return f"{held.used:,}{among} {held.gpu}{servers}"
 
-    return f"Uses {', '.join(map(words, usage))}."
+    return f"Uses {', '.join(map(words, usage)) or 'no GPU'}."
 
 
 def servers_table(servers: Sequence[Servers]) -> str:

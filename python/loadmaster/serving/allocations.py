@@ -1,6 +1,6 @@
 """Allocations as users give them, checked against a workflow."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from loadmaster.inputs.fleet import gpu_name
@@ -18,11 +18,20 @@ GroupLike: TypeAlias = GroupMetrics | Mapping[str, Any] | Sequence[Any]
 FIELDS = ("stage", "gpu", "devices", "replicas")
 
 
+def items_of(values: Any) -> list[Any] | None:
+    """The items of a collection. None for text or any other single value, such as an array with no axes."""
+    try:
+        items = None if isinstance(values, str | bytes) else iter(values)
+    except TypeError:
+        return None
+    return None if items is None else list(items)
+
+
 def listed(values: object, what: str) -> list[Any]:
     """The items of a list of groups."""
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
+    if isinstance(values, Mapping) or (items := items_of(values)) is None:
         raise InputError(f"{what} must be a list of groups, not {shown(values)}")
-    return list(values)
+    return items
 
 
 def group_fields(group: object, fields: Sequence[str]) -> list[Any]:
@@ -59,6 +68,12 @@ def locate(job: Job, stage: object, gpu: object, devices: object) -> tuple[int, 
         widths = ", ".join(str(config.devices) for config in configs if config.gpu == wanted[0])
         rows = f"it has rows for {widths}" if widths else f"it runs on {runs_on(job.stages[names.index(name)])}"
         raise InputError(f"its profile has no row for {wanted[1]} {wanted[0]}: {rows}")
+
+
+def chosen(values: object, what: str, choices: Collection[str]) -> list[str]:
+    """One name or several, each of them among `choices`, without repeats."""
+    items = items_of(values)
+    return list(dict.fromkeys(parse_choice(name, what, choices) for name in ([values] if items is None else items)))
 
 
 def runs_on(stage: Stage) -> str:

@@ -1,7 +1,6 @@
 """The figures of allocations that the user gives."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,11 +15,11 @@ from loadmaster.inputs.workflow import WorkflowLike
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.serving import ServingMetrics
 from loadmaster.records.units import shown
-from loadmaster.records.words import parse_choice
 from loadmaster.serving.allocations import (
     FIELDS,
     GroupLike,
     check_replicas,
+    chosen,
     core_allocation,
     group_fields,
     listed,
@@ -92,14 +91,12 @@ def evaluate_serving_many(
     return dict(zip(names, found, strict=True))
 
 
-def _only(job: Job, stages: Any) -> tuple[Job, list[str]]:
+def _only(job: Job, stages: object) -> tuple[Job, list[str]]:
     """The job with these stages alone, and the names of the others."""
     if stages is None:
         return job, []
     names = [stage.name for stage in job.workflow.stages]
-    wanted = stages if isinstance(stages, Iterable) and not isinstance(stages, str) else [stages]
-    kept = {parse_choice(name, "a stage", names) for name in wanted}
-    if not kept:
+    if not (kept := chosen(stages, "a stage", names)):
         raise InputError(f"stages must name at least one of {', '.join(names)}")
     workflow = replace(job.workflow, stages=tuple(stage for stage in job.workflow.stages if stage.name in kept))
     return Job(workflow, job.rules, job.fleet), [name for name in names if name not in kept]

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 from loadmaster.inputs.fleet import shorthand
+from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.records.errors import InputError
 from loadmaster.records.serving import ServingMetrics
-from loadmaster.records.units import format_energy, format_money, format_seconds, parse_number, shown
+from loadmaster.records.units import format_energy, format_money, format_seconds, parse_count, parse_number, shown
 from loadmaster.records.words import fold, parse_choice
 from loadmaster.serving.job import COSTS, Job
 
@@ -26,7 +27,7 @@ METRICS: dict[str, Callable[[float], str]] = {
 _SHORT_NAMES = {name[:-2]: name for name in METRICS if name.endswith(("_s", "_j"))}
 _UNITS: dict[str, dict[str, float]] = {
     "_s": {"ms": 1e-3, "s": 1, "min": 60, "h": 3600},
-    "_j": {"j": 1, "kj": 1e3, "mj": 1e6, "wh": 3600, "kwh": 3.6e6},
+    "_j": {"J": 1, "kJ": 1e3, "MJ": 1e6, "Wh": 3600, "kWh": 3.6e6},
 }
 _LIMIT_RANGE = (1e-12, 1e30)
 
@@ -34,6 +35,15 @@ _LIMIT_RANGE = (1e-12, 1e30)
 def parse_metric(name: object, what: str) -> str:
     """A metric by its name, with or without its unit."""
     return parse_choice(_SHORT_NAMES.get(fold(name), name) if isinstance(name, str) else name, what, METRICS)
+
+
+def parse_objective(name: object) -> Objective:
+    """An objective by its name. One that is a single metric may have its unit, as a limit does."""
+    short = {metric: word for word, metric in _SHORT_NAMES.items() if word in get_args(Objective)}
+    objective: Objective = parse_choice(
+        short.get(fold(name), name) if isinstance(name, str) else name, "objective", get_args(Objective)
+    )
+    return objective
 
 
 def factors(objective: str) -> list[str]:
@@ -62,21 +72,29 @@ def parse_limits(limits: object) -> Limits:
 
 
 def _amount(value: object, metric: str) -> float:
-    scale = 1.0
+    scale, what = 1.0, f"the limit on {metric}"
+    if metric == "gpus":
+        return float(parse_count(value, what, most=MAX_GPUS))
     if isinstance(value, str):
         value = value.strip().strip("$") if metric in COSTS else value
         parts = re.fullmatch(r"(.*[0-9.]) ?([a-z]+)", value.strip(), re.IGNORECASE)
-        if parts and (unit := _UNITS.get(metric[-2:], {}).get(parts[2].lower())):
-            value, scale = parts[1], unit
+        if parts and (units := _UNITS.get(metric[-2:])):
+            value, scale = parts[1], units[parse_choice(parts[2], f"the unit of {what}", units)]
     least, most = _LIMIT_RANGE
-    if not least <= (amount := scale * parse_number(value, f"the limit on {metric}")) <= most:
-        raise InputError(f"the limit on {metric} must be above zero and at most {most:g}, not {shown(value)}")
+    if not least <= (amount := scale * parse_number(value, what)) <= most:
+        raise InputError(f"{what} must be above zero and at most {most:g}, not {shown(value)}")
     return amount
 
 
 def in_words(limits: Limits) -> str:
     """Such as `ttff_s within 30 s and cost within 40.00`."""
     return " and ".join(f"{name} within {METRICS[name](most)}" for name, most in limits)
+
+
+def over_in_words(name: str, figure: float, most: float) -> str:
+    """A figure that is over its limit, with all its digits if they would print alike."""
+    words = METRICS[name](figure)
+    return words if words != METRICS[name](most) else f"{words} ({figure} against {most})"
 
 
 def check_known(job: Job, metrics: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """The allocation of a fleet to a workflow."""
 
+import math
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -46,6 +47,10 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         for metrics in (self.metrics, self.baseline):
             if not metrics.stages or any(getattr(metrics, name, None) is None for name in needed):
                 raise InputError(f"a serving plan needs its stages and its {', '.join(needed)}")
+        if not dict(self.limits).keys() <= goals.METRICS.keys():
+            raise InputError(f"a serving plan's limits must be on {', '.join(goals.METRICS)}")
+        if not math.isclose(self.value, goals.value_of(self.metrics, self.objective)) or self.lower_bound > self.value:
+            raise InputError(f"a serving plan's value must be its {self.objective}, and no less than its lower_bound")
 
     @property
     def allocation(self) -> tuple[GroupMetrics, ...]:

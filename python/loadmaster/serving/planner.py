@@ -47,7 +47,7 @@ def plan_serving(
     """
     if fleet is None:
         raise InputError("a plan needs a fleet, such as '64xH100'. serving_frontier suggests what to rent")
-    objective = parse_choice(objective, "objective", get_args(Objective))
+    objective = goals.parse_objective(objective)
     solver = parse_choice(solver, "solver", get_args(Solver))
     work = EFFORTS[parse_choice(effort, "effort", EFFORTS)]
     factors, most = goals.factors(objective), goals.parse_limits(limits)

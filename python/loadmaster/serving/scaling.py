@@ -13,6 +13,7 @@ from loadmaster.records.record import Record
 from loadmaster.records.serving import GpuUsage, Servers, rented, usage_line
 from loadmaster.records.text import table
 from loadmaster.records.units import format_money, format_seconds, parse_number, shown
+from loadmaster.records.words import fold
 from loadmaster.serving.allocations import GroupLike, core_allocation, listed
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.saved import ServingResult
@@ -152,6 +153,8 @@ def _parse_mix(mix: object) -> tuple[tuple[str, str, float], ...]:
             f"mix must be the shares of one variant, as in {{'quality': {{'high': 1, 'low': 3}}}}, not {shown(mix)}"
         )
     name, choices = entries[0]
+    if fold(str(name)) == "pricing":
+        raise InputError("mix cannot be of pricing, since requests share their servers: choose one price list")
     weights = {one: parse_number(weight, f"the share of {one}", least=0, most=1e18) for one, weight in choices.items()}
     if not (total := sum(weights.values())):
         raise InputError(f"mix gives no choice of {shown(name)} a share above zero")

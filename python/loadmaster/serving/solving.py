@@ -12,7 +12,7 @@ from loadmaster.records.errors import InfeasibleError
 from loadmaster.records.serving import ServingMetrics
 from loadmaster.serving import goals
 from loadmaster.serving.allocations import runs_on
-from loadmaster.serving.goals import METRICS, Limits
+from loadmaster.serving.goals import Limits
 from loadmaster.serving.job import Job
 from loadmaster.serving.variants import Choices
 
@@ -78,19 +78,21 @@ def over_limits(tried: Sequence[tuple[Job, Answer]], limits: Limits, solver: Sol
     job, answer = min(tried, key=lambda one: max(getattr(one[1].metrics, name) / most for name, most in limits))
     fleet, is_proved = shorthand(job.fleet or {}), all(answer.lower_bound is None for _, answer in tried)
     figures = " and ".join(
-        f"{name} {METRICS[name](getattr(answer.metrics, name))}" for name, _ in broken(answer.metrics, limits)
+        f"{name} {goals.over_in_words(name, getattr(answer.metrics, name), most)}"
+        for name, most in broken(answer.metrics, limits)
     )
     if solver != "auto" and not is_proved:
         message = f"the {solver} plan does not keep {goals.in_words(limits)}: it has {figures}. Try solver 'auto'"
         return InfeasibleError(message, nearest=answer.metrics)
     for name, most in limits:
         each = [solve(job, [name], ()) for job, _ in tried]
-        alone, words = min(each, key=lambda one: one.value), METRICS[name]
+        alone = min(each, key=lambda one: one.value)
         if alone.value > most:
             bound = min(one.lower_bound or 0.0 for one in each)
             least = "the least possible is" if bound >= alone.value else "the least found is"
             message = f"{_none(is_proved or bound > most)} on {fleet} with {goals.in_words(((name, most),))}"
-            return InfeasibleError(f"{message}: {least} {words(alone.value)}", nearest=alone.metrics)
+            figure = goals.over_in_words(name, alone.value, most)
+            return InfeasibleError(f"{message}: {least} {figure}", nearest=alone.metrics)
     return InfeasibleError(
         f"{_none(is_proved)} on {fleet} with {goals.in_words(limits)}"
         f"{', though each can be kept alone' if len(limits) > 1 else ''}: the nearest has {figures}",

@@ -3,10 +3,11 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable
+
+import numpy as np
 
 from loadmaster.records.errors import InputError
-from loadmaster.records.words import parse_choice
+from loadmaster.serving.allocations import chosen, items_of
 from loadmaster.serving.job import Job
 
 Choices = tuple[tuple[str, str], ...]
@@ -17,13 +18,12 @@ _MOST_COMBINATIONS = 256
 def variants_of(job: Job, searched: object) -> dict[Choices, Job]:
     """The job under each combination of choices, with its own first. `searched` is a flag, or names of variants."""
     variants = {name: choices for name, choices in job.workflow.variants.items() if name != "pricing"}
-    if searched is None or isinstance(searched, bool):
+    if searched is None or isinstance(searched, bool | np.bool_):
         names = list(job.workflow.searchable) if searched else []
     else:
-        written = searched if isinstance(searched, Iterable) and not isinstance(searched, str) else [searched]
-        if not variants and written:
+        if not variants and items_of(searched) != []:
             raise InputError(f"workflow {job.workflow.name!r} has no variants to search")
-        names = list(dict.fromkeys(parse_choice(name, "a variant to search", variants) for name in written))
+        names = chosen(searched, "a variant to search", variants)
     if (count := math.prod(len(variants[name]) for name in names)) > _MOST_COMBINATIONS:
         raise InputError(f"{', '.join(names)} make {count:,} combinations: search at most {_MOST_COMBINATIONS}")
     own = tuple((name, str(job.workflow.settings[name])) for name in names)

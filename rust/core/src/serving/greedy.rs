@@ -12,6 +12,10 @@ use crate::cancel::{Cancel, Cancelled};
 
 /// A step adds at least this share of the replicas that a group has.
 const GROWTH: u64 = 16;
+/// Any other step adds at least this share of its stage's GPUs, or a large group would grow one GPU at a time.
+const FINEST: u64 = 256;
+/// It stops after this much scoring, which only dozens of stages or of awkward widths on a vast fleet need.
+const MOST_WORK: u64 = 3_000_000_000;
 /// Being over a limit by some fraction counts as this many times that fraction of the objective.
 const LIMIT_WEIGHT: f64 = 100.0;
 
@@ -31,6 +35,9 @@ pub fn greedy(problem: &Problem, smallest: &Found, cancel: &Cancel) -> Result<Fo
         let mut chosen: Option<(f64, Step)> = None;
         for step in steps(&draft) {
             cancel.check()?;
+            if draft.work as u64 > MOST_WORK {
+                return Ok(best);
+            }
             apply(&mut draft, step);
             if let Some(metrics) = draft.metrics().filter(|metrics| metrics.gpus > current.metrics.gpus) {
                 let change = penalised(problem.goal.score(&metrics)) - penalised(current.score);
@@ -76,8 +83,10 @@ fn steps(draft: &Draft) -> Vec<Step> {
             }
             for group in draft.groups(stage).iter().filter(|group| group.config != config) {
                 let gpus = group.replicas * draft.pace(stage, group.config).devices;
-                offer(Some(group.config), gpus / pace.devices + 1);
-                offer(Some(group.config), group.replicas);
+                offer(Some(group.config), (gpus + held / FINEST) / pace.devices + 1);
+                if group.replicas * pace.devices > gpus + held / FINEST {
+                    offer(Some(group.config), group.replicas);
+                }
             }
         }
     }

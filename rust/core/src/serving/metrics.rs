@@ -35,7 +35,8 @@ impl Outcome {
 
     /// Over a request that lasts `request_s`.
     pub(super) fn energy_j(self, request_s: f64) -> f64 {
-        self.work_j + self.idle_w * request_s
+        // The two cancel where nothing is drawn while busy, and rounding may leave less than nothing.
+        (self.work_j + self.idle_w * request_s).max(0.0)
     }
 }
 

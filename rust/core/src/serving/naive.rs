@@ -7,6 +7,8 @@ use super::plan::Found;
 use super::problem::Problem;
 use super::workflow::{Allocation, Group, Grow, NaiveShare};
 
+const TRIES_A_DOUBLING: u32 = 4;
+
 /// What a stage holds of one type of GPU.
 struct Holding<'a> {
     stage: usize,
@@ -30,7 +32,7 @@ pub fn naive(problem: &Problem, order: &[usize], smallest: &Found) -> Found {
     for &gpu in order {
         let mut room = problem.fleet[gpu];
         // The reference can overfill servers, where widths do not divide each other.
-        loop {
+        for tries in 0.. {
             let mut filled = allocation.clone();
             for holding in divide(problem, gpu, room, &allocation) {
                 let config = holding.widths.iter().find(|(devices, _)| *devices == holding.devices);
@@ -42,7 +44,8 @@ pub fn naive(problem: &Problem, order: &[usize], smallest: &Found) -> Found {
                 allocation = filled;
                 break;
             }
-            room -= over.div_ceil(2).min(room);
+            // Less room may change nothing for a long way, where replicas are capped, so the steps grow.
+            room -= over.div_ceil(2).max(1 << (tries / TRIES_A_DOUBLING)).min(room);
         }
     }
     for groups in &mut allocation {

@@ -26,6 +26,8 @@ pub struct Draft<'a> {
     kept_outcomes: Vec<Outcome>,
     /// A bit for each stage that has changed.
     changed: u64,
+    /// The work of scoring it so far, in steps of roughly a nanosecond.
+    pub work: usize,
 }
 
 impl<'a> Draft<'a> {
@@ -44,6 +46,7 @@ impl<'a> Draft<'a> {
             kept_outcomes: outcomes.clone(),
             outcomes,
             changed: 0,
+            work: 0,
         }
     }
 
@@ -118,14 +121,16 @@ impl<'a> Draft<'a> {
                 return None;
             }
             self.outcomes[stage] = workflow.outcome(stage, &self.groups[stage]);
+            self.work += 20 * self.groups[stage].len();
         }
+        self.work += 5 * (self.outcomes.len() + self.used.len());
         let mut fits = true;
         let rent = workflow.rent(self.used.iter().copied(), |gpu, used| {
             let size = workflow.gpus[gpu].server_size;
             if !needs_packing[gpu] {
                 return used.div_ceil(size);
             }
-            let layout = workflow.lay_out(&self.groups, gpu);
+            let layout = workflow.lay_out_counting(&self.groups, gpu, &mut self.work);
             fits &= servers::reach(&layout, size) <= fleet[gpu];
             servers::count(&layout)
         });

@@ -9,6 +9,8 @@ use super::workflow::{Allocation, Group, Rules, Workflow};
 
 /// Far above any fleet, and low enough to count in.
 const MOST_GPUS: f64 = 1e12;
+/// Without this, rounding would add a replica to a load that fits exactly.
+const LOAD_NOISE: f64 = 1e-14;
 
 /// One kind of request. All kinds have the same stages, types of GPU and groups.
 #[derive(Clone, Debug, Deserialize)]
@@ -59,7 +61,8 @@ pub fn scale(kinds: &[Kind], requests_per_minute: f64, utilisation: f64) -> Opti
     let mut used = vec![0; workflow.gpus.len()];
     for need in needs.values_mut() {
         let (load, devices) = (requests_per_minute * need.time_s / 60.0, need.devices.unwrap_or(1));
-        let replicas = ((need.base_gpus / devices) as f64 * (load / utilisation).max(1.0)).ceil();
+        let copies = (load / utilisation * (1.0 - LOAD_NOISE)).max(1.0);
+        let replicas = ((need.base_gpus / devices) as f64 * copies).ceil();
         if replicas * devices as f64 > MOST_GPUS {
             return None;
         }

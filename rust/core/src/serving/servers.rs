@@ -57,6 +57,16 @@ impl Workflow {
 
     /// The servers of one type, with the emptiest last. Each replica is of a width that the type holds.
     pub(super) fn lay_out(&self, allocation: &[Vec<Group>], gpu: usize) -> Vec<Servers> {
+        self.lay_out_counting(allocation, gpu, &mut 0)
+    }
+
+    /// The same, adding to `work` what it took. That is from nanoseconds to milliseconds, so searches count it.
+    pub(super) fn lay_out_counting(
+        &self,
+        allocation: &[Vec<Group>],
+        gpu: usize,
+        work: &mut usize,
+    ) -> Vec<Servers> {
         let mut left = Vec::new();
         for (stage, groups) in allocation.iter().enumerate() {
             for group in groups {
@@ -66,7 +76,7 @@ impl Workflow {
                 }
             }
         }
-        pack(left, self.gpus[gpu].server_size)
+        pack(left, self.gpus[gpu].server_size, work)
     }
 }
 
@@ -84,7 +94,7 @@ fn load(tenants: &[Tenant]) -> u64 {
     tenants.iter().map(|tenant| tenant.devices * tenant.replicas).sum()
 }
 
-fn pack(mut left: Vec<Tenant>, size: u64) -> Vec<Servers> {
+fn pack(mut left: Vec<Tenant>, size: u64, work: &mut usize) -> Vec<Servers> {
     left.sort_by_key(|tenant| std::cmp::Reverse(tenant.devices));
     let mut layout = Vec::new();
     while let Some(&widest) = left.first() {
@@ -95,7 +105,7 @@ fn pack(mut left: Vec<Tenant>, size: u64) -> Vec<Servers> {
             continue;
         }
         left[0].replicas -= 1;
-        let mut taken = fill(&left, size - widest.devices);
+        let mut taken = fill(&left, size - widest.devices, work);
         left[0].replicas += 1;
         taken[0] += 1;
         let count = left.iter().zip(&taken).filter_map(|(tenant, &n)| tenant.replicas.checked_div(n)).min();
@@ -113,7 +123,8 @@ fn pack(mut left: Vec<Tenant>, size: u64) -> Vec<Servers> {
 }
 
 /// How many of each to take so that `room` is as full as it can be, the widest first.
-fn fill(tenants: &[Tenant], room: u64) -> Vec<u64> {
+fn fill(tenants: &[Tenant], room: u64, work: &mut usize) -> Vec<u64> {
+    *work += 50 + 10 * tenants.len();
     let mut free = room;
     let greedy = tenants.iter().map(|tenant| {
         let taken = tenant.replicas.min(free / tenant.devices);
@@ -126,6 +137,7 @@ fn fill(tenants: &[Tenant], room: u64) -> Vec<u64> {
     }
     // fewest[i][n]: the fewest of tenant i with which it and those after it come to exactly n GPUs.
     let sums = room as usize + 1;
+    *work += 3 * tenants.len() * sums;
     let mut fewest = vec![None; (tenants.len() + 1) * sums];
     fewest[tenants.len() * sums] = Some(0);
     for (index, tenant) in tenants.iter().enumerate().rev() {
@@ -169,7 +181,7 @@ mod tests {
         fn every_replica_has_a_place(size in 1..13_u64, shapes in prop::collection::vec((1..13_u64, 1..30_u64), 1..7)) {
             let shapes: Vec<_> = shapes.iter().map(|&(width, n)| (if width > size { 2 * size } else { width }, n)).collect();
             let mut gpus = vec![0; shapes.len()];
-            for servers in pack(tenants(&shapes), size) {
+            for servers in pack(tenants(&shapes), size, &mut 0) {
                 prop_assert!(load(&servers.holds) <= size || servers.holds.len() == 1);
                 for tenant in servers.holds {
                     gpus[tenant.stage] += servers.count * tenant.replicas * tenant.devices.min(size);
@@ -181,13 +193,13 @@ mod tests {
         #[test]
         fn powers_of_two_leave_no_gaps(shapes in prop::collection::vec((0..5_u32, 1..30_u64), 1..7)) {
             let all = tenants(&shapes.iter().map(|&(power, n)| (1 << power, n)).collect::<Vec<_>>());
-            prop_assert_eq!(reach(&pack(all.clone(), 8), 8), load(&all));
+            prop_assert_eq!(reach(&pack(all.clone(), 8, &mut 0), 8), load(&all));
         }
     }
 
     #[test]
     fn it_fills_servers_that_first_fit_would_not() {
-        assert_eq!(count(&pack(tenants(&[(4, 1), (3, 2), (2, 3)]), 8)), 2);
-        assert_eq!(reach(&pack(tenants(&[(5, 3)]), 8), 8), 21);
+        assert_eq!(count(&pack(tenants(&[(4, 1), (3, 2), (2, 3)]), 8, &mut 0)), 2);
+        assert_eq!(reach(&pack(tenants(&[(5, 3)]), 8, &mut 0), 8), 21);
     }
 }

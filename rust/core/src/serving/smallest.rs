@@ -7,7 +7,9 @@ use super::problem::Problem;
 use super::servers;
 
 /// Fitting stages of several widths into several types is as hard as bin packing.
-const MOST_TRIALS: u32 = 200_000;
+const MOST_TRIALS: usize = 200_000;
+/// Packing counts as a further trial for each so much work.
+const WORK_A_TRIAL: usize = 2000;
 
 /// Why a fleet holds no plan at all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -25,7 +27,7 @@ struct Fitting<'a> {
     /// Each stage with its narrowest config of each type. Those that are hardest to place come first.
     choices: Vec<(usize, Vec<usize>)>,
     deepest: usize,
-    trials: u32,
+    trials: usize,
 }
 
 /// A plan that fits the fleet, whatever its limits.
@@ -73,10 +75,13 @@ impl Fitting<'_> {
         None
     }
 
-    fn fits(&self, gpu: usize) -> bool {
+    fn fits(&mut self, gpu: usize) -> bool {
         let Problem { workflow, fleet, needs_packing, .. } = self.draft.problem;
-        let reach = || {
-            servers::reach(&workflow.lay_out(self.draft.allocation(), gpu), workflow.gpus[gpu].server_size)
+        let mut reach = || {
+            let mut work = 0;
+            let layout = workflow.lay_out_counting(self.draft.allocation(), gpu, &mut work);
+            self.trials += work / WORK_A_TRIAL;
+            servers::reach(&layout, workflow.gpus[gpu].server_size)
         };
         self.draft.used(gpu) <= fleet[gpu] && (!needs_packing[gpu] || reach() <= fleet[gpu])
     }

@@ -12,6 +12,8 @@ use crate::random::Random;
 
 /// Steps at each temperature.
 const STEPS_A_LEVEL: u64 = 64;
+/// The most scoring at each temperature. Only plans that are slow to pack reach it, and they get fewer steps.
+const WORK_A_LEVEL: u64 = 3000 * STEPS_A_LEVEL;
 
 /// How long and how hot a run is.
 #[derive(Clone, Copy, Debug)]
@@ -35,13 +37,16 @@ pub fn anneal(
     let levels = (schedule.steps / STEPS_A_LEVEL).max(1);
     let cooling = libm::pow(schedule.heat.1 / schedule.heat.0, 1.0 / levels as f64);
     let (mut heat, mut leniency) = (schedule.heat.0, Leniency { limits: 4.0, stalls: 1.0 });
-    for _ in 0..levels {
+    for level in 1..=levels {
         cancel.check()?;
         if best.score.is_feasible() && best.score.value <= enough {
             break;
         }
         let mut height = leniency.height(problem, current);
         for _ in 0..STEPS_A_LEVEL {
+            if mover.draft.work as u64 > level * WORK_A_LEVEL {
+                break;
+            }
             mover.change();
             let Some(metrics) = mover.draft.has_changed().then(|| mover.draft.metrics()).flatten() else {
                 mover.draft.undo();

@@ -10,7 +10,7 @@ mod options;
 use self::front::{Front, Judge, Partial, Tally};
 use self::options::{Options, options};
 use super::bound::prices::Cut;
-use super::plan::Found;
+use super::plan::{Draft, Found};
 use super::problem::Problem;
 use super::workflow::Allocation;
 use crate::cancel::Cancelled;
@@ -88,9 +88,13 @@ pub fn exhaust(
                 work.spend(30);
                 let to_beat = result.best.as_ref().map_or(f64::INFINITY, |best| best.score.value);
                 if let Some(value) = fence.value(&joined).filter(|&value| value < to_beat) {
-                    work.spend(200 * stages.len());
                     result.least = result.least.min(value);
-                    let found = problem.found(&allocation(&stages, &tables, joined));
+                    let mut draft = Draft::new(problem, &allocation(&stages, &tables, joined));
+                    let found = draft.found();
+                    work.spend(draft.work.max(200 * stages.len()));
+                    if !work.remains()? {
+                        return Ok(None);
+                    }
                     result.best = found
                         .filter(|found| found.score.is_feasible() && found.score.value < to_beat)
                         .or(result.best);

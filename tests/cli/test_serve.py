@@ -1,0 +1,107 @@
+"""`loadmaster serve`, from a starter workflow to a plan, a frontier and a fleet for a rate."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+import loadmaster as lm
+from loadmaster.cli import main
+
+CHAT = "serve chat --fleet 8xA100"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda line: (main(shlex.split(line)), *capsys.readouterr())
+
+
+def chat(**options):
+    return lm.plan_serving("chat", "8xA100", **options)
+
+
+def test_it_prints_the_allocation_the_gap_the_baseline_and_what_is_left_out(run):
+    status, out, err = run(CHAT)
+    assert (status, out, err) == (0, f"{chat()}\n", "")
+    for words in ("each on", "time to first frame", "Optimal. The naive plan's", "Servers:", "No model loading"):
+        assert words in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "--objective cost --limit 'ttff<=2h' --limit gpus=8",
+            lambda: chat(objective="cost", limits={"ttff": 7200, "gpus": 8}),
+        ),
+        ("--solver greedy --rules streamwise", lambda: chat(solver="greedy", rules="streamwise")),
+        ("--pricing reserved --effort thorough", lambda: chat(pricing="reserved", effort="thorough")),
+        ("--search-variants", lambda: chat(search_variants=True)),
+        ("--set quality=low", lambda: lm.plan_serving(lm.Workflow.load("chat", quality="low"), "8xA100")),
+        ("--rate 3 --utilisation 0.5", lambda: chat().scale(3, utilisation=0.5)),
+        ("--rate 3 --mix quality=high:1,low:3", lambda: chat().scale(3, mix={"quality": {"high": 1, "low": 3}})),
+        (
+            "--frontier --axes 'time, energy' --points 3",
+            lambda: lm.serving_frontier("chat", "8xA100", axes=("time", "energy"), points=3),
+        ),
+    ],
+)
+def test_json_and_the_saved_file_are_what_python_gives(run, flags, expected):
+    status, out, err = run(f"{CHAT} {flags} --json -o plan.json")
+    assert (status, err) == (0, "")
+    assert json.loads(out) == expected().to_dict() == lm.load_plan("plan.json").to_dict()
+
+
+def test_a_rate_prints_the_plan_and_then_its_fleet(run):
+    assert run(f"{CHAT} --rate 3") == (0, f"{chat()}\n\n{chat().scale(3)}\n", "")
+
+
+@pytest.mark.parametrize("name", ["", "'my film.yaml'"])
+def test_the_starter_plans_with_the_command_that_init_prints(run, name):
+    status, out, _ = run(f"serve --init {name}")
+    assert status == 0
+    status, out, err = run(out.splitlines()[-1].strip().removeprefix("loadmaster "))
+    assert (status, err) == (0, "")
+    assert "on 16xA100+8xH100" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("serve --init", "workflow.csv"),
+        ("serve chat --fleet ours.json -o ours.json", "ours.json"),
+        (f"{CHAT} -o p.csv", "p.csv"),
+    ],
+)
+def test_no_input_is_written_over(run, line, name):
+    Path(name).write_text(text := json.dumps({"gpu": "A100", "count": 8}))
+    assert run(line)[:2] == (2, "")
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {name: text}
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("serve chat --fleet 3xA100 --json", 1, "the 7 stages need at least 7 GPUs"),
+        (f"{CHAT} --limit ttff=1s -o plan.json", 1, "with ttff_s within 1 s: the least possible is"),
+        ("serve", 2, "name a WORKFLOW"),
+        ("serve chat", 2, "give --fleet"),
+        ("serve podcst --fleet 8xA100", 2, "did you mean 'podcast'"),
+        (f"{CHAT} --limit ttff", 2, "--limit must be a name, = and a value"),
+        (f"{CHAT} --set quality=low --set quality=high", 2, "'quality' twice"),
+        (f"{CHAT} --set pricing=spot --pricing reserved", 2, "both give the price list"),
+        (f"{CHAT} --points 3", 2, "--points goes with --frontier"),
+        (f"{CHAT} --frontier --rate 3", 2, "--rate is for a single plan"),
+        (f"{CHAT} --utilisation 0.5", 2, "--utilisation goes with --rate"),
+        (f"{CHAT} --rate 3 --mix high:1", 2, "as in quality=high:1,low:3"),
+        (f"{CHAT} -o missing/plan.json", 2, "its folder does not exist"),
+        ("serve --init --fleet 8xA100", 2, "leave out --fleet"),
+        ("serve --init ours.txt", 2, "ends in .yaml"),
+    ],
+)
+def test_a_refusal_is_one_line_with_its_status_and_writes_nothing(run, line, status, message):
+    found, out, err = run(line)
+    assert (found, out, len(err.splitlines()), list(Path().iterdir())) == (status, "", 1, [])
+    assert message in err

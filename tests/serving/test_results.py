@@ -1,0 +1,104 @@
+"""Repeating, printing, saving and opening the three results."""
+
+import copy
+import functools
+import json
+import math
+import operator
+import pickle
+import re
+
+import pytest
+
+import loadmaster as lm
+
+MAKERS = {
+    "serving": lambda film: lm.plan_serving(film, "8xA100", limits={"cost": 5}, search_variants=True),
+    "serving_frontier": lambda film: lm.serving_frontier(film, "16xA100", points=2, limits={"cost": 5}),
+    "serving_capacity": lambda film: lm.plan_serving(film, "8xA100").scale(5, mix={"quality": {"full": 1, "draft": 1}}),
+}
+
+
+def places(value, path=()):
+    """The path to each value outside the workflow, through the first item of each list."""
+    keys = value.keys() - {"workflow"} if isinstance(value, dict) else [0] if isinstance(value, list) and value else []
+    for key in sorted(keys):
+        yield (*path, key)
+        yield from places(value[key], (*path, key))
+
+
+def edited(saved, path, value):
+    changed = saved | {path[0]: copy.deepcopy(saved[path[0]])}
+    functools.reduce(operator.getitem, path[:-1], changed)[path[-1]] = value
+    return changed
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_result_repeats_and_comes_back_equal(film, kind, tmp_path):
+    result, path = MAKERS[kind](film), tmp_path / "plan.json"
+    result.save(path)
+    assert json.loads(path.read_text()) == result.to_dict()
+    assert result.to_dict()["format"] == f"loadmaster.{kind}/1"
+    for other in (MAKERS[kind](film), lm.load_plan(path), pickle.loads(pickle.dumps(result))):
+        assert (other, hash(other), str(other)) == (result, hash(result), str(result))
+    with pytest.raises(AttributeError):
+        result.rules = "streamwise"
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_result_prints_with_its_assumptions_and_its_names_escaped(film, kind):
+    result = MAKERS[kind](film | {"name": "<b>ours</b>"})
+    assert str(result).startswith("<b>ours</b>")
+    assert str(result).endswith("\n  ".join(["Assumed:", *result.assumptions]))
+    assert "&lt;b&gt;ours" in result._repr_html_()
+    assert len(repr(result).splitlines()) == 1
+
+
+def test_a_plan_repeats_the_notes_on_the_rows_that_it_uses(film):
+    film["profiles"][0]["note"], film["profiles"][1]["note"] = "guessed", "unused"
+    notes = [line for line in lm.plan_serving(film, "8xA100").assumptions if line.startswith("Marked")]
+    assert notes == ["Marked 'guessed' in the profiles: script on 1xA100."]
+
+
+def test_a_saved_plan_holds_what_it_takes_to_plan_again(film, rules):
+    plan = lm.plan_serving(film, "8xA100+4xH100", rules=rules, objective="energy", limits={"ttff": 50})
+    saved = plan.to_dict()
+    again = {name: saved[name] for name in ("objective", "solver", "rules")}
+    assert lm.plan_serving(saved["workflow"], plan.fleet, limits=dict(saved["limits"]), **again) == plan
+    assert (
+        lm.evaluate_serving(saved["workflow"], saved["metrics"]["groups"], fleet=plan.fleet, rules=rules)
+        == plan.metrics
+    )
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_an_edited_file_is_refused_or_still_prints(film, kind):
+    saved = MAKERS[kind](film).to_dict()
+    del saved["workflow"]["description"]  # Reading it would take most of the time.
+    refused = 0
+    for path in places(saved):
+        for value in (0, None, [], "stages", 5e-324, 10**400, math.nan):
+            try:
+                loaded = lm.load_plan(edited(saved, path, value))
+            except lm.InputError:
+                refused += 1
+            else:
+                assert not re.search(r"\b(nan|inf)\b", f"{loaded} {loaded!r} {loaded.fleet}"), (path, value)
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        (["format"], "loadmaster.serving/2", "is newer"),
+        (["metrics", "groups", 0, "replicas"], -1, r"metrics\.groups\[0\]\.replicas must be 0 or from"),
+        (["metrics", "cost"], None, "needs its stages and its ttff_s, cost"),
+        (["value"], 1, "value must be its ttff_cost"),
+        (["lower_bound"], 1e9, "no less than its lower_bound"),
+        (["workflow", "stages", 0, "units"], [0], "stage 'script': units"),
+    ],
+)
+def test_a_broken_file_is_named(film, tmp_path, path, value, message):
+    (tmp_path / "plan.json").write_text(json.dumps(edited(MAKERS["serving"](film).to_dict(), path, value)))
+    with pytest.raises(lm.InputError, match=rf"plan\.json: .*{message}"):
+        lm.load_plan(tmp_path / "plan.json")
