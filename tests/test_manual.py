@@ -32,14 +32,15 @@ def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-def test_the_readme_shows_real_output(capsys):
-    (console,) = blocks("README.md", "console")
+@pytest.mark.parametrize("page", ["README.md", "docs/serving.md"])
+def test_the_output_of_a_command_is_real(page, capsys):
+    (console,) = blocks(page, "console")
     command, shown = console.removesuffix("...\n").split("\n", 1)
     assert main(shlex.split(command)[2:]) == 0
     assert capsys.readouterr().out.startswith(shown)
 
 
-@pytest.mark.parametrize("page", ["docs/packing.md", "docs/balancing.md", "docs/pipelines.md"])
+@pytest.mark.parametrize("page", ["docs/packing.md", "docs/balancing.md", "docs/pipelines.md", "docs/serving.md"])
 def test_examples_run_in_turn_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names, printed = {}, []
