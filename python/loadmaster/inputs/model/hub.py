@@ -1,5 +1,7 @@
-"""Fetching a model's config from the Hugging Face Hub."""
+"""Fetching a model's config from the Hugging Face Hub, and the words for a request that fails."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from loadmaster.inputs.model.builtin import find_builtin
@@ -8,13 +10,24 @@ from loadmaster.records.errors import InputError
 
 def download_config(repository: str, revision: str | None) -> Path:
     """The `config.json` of a repository, in the Hub client's cache. Nothing else is downloaded."""
+    with asking_hub(repository, revision, "config.json"):
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(repository, "config.json", revision=revision))
+
+
+@contextmanager
+def asking_hub(repository: str, revision: str | None, file: str) -> Iterator[None]:
+    """Turns a missing Hub client, or its failure to fetch `file`, into an `InputError`."""
     try:
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors
     except ImportError:
         advice = 'reading from the Hub needs the hub extra: run pip install ".[hub]" in the loadmaster checkout'
         raise _failure(repository, advice) from None
     try:
-        return Path(hf_hub_download(repository, "config.json", revision=revision))
+        yield
+    except InputError:
+        raise
     except errors.GatedRepoError as error:
         raise _failure(repository, "it is gated: accept its terms on its Hub page and set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:
@@ -24,11 +37,11 @@ def download_config(repository: str, revision: str | None) -> Path:
     except errors.LocalEntryNotFoundError as error:
         raise _failure(repository, "the Hub is out of reach or refused, and the config is not cached") from error
     except errors.EntryNotFoundError as error:
-        raise _failure(repository, "it has no config.json") from error
+        raise _failure(repository, f"it has no {file}") from error
     # The client lets its HTTP library's errors through, and which library that is depends on its version.
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
-        raise _failure(repository, f"the download failed ({type(error).__name__}: {first_line})") from error
+        raise _failure(repository, f"the download failed for {file} ({type(error).__name__}: {first_line})") from error
 
 
 def _failure(repository: str, reason: str) -> InputError:

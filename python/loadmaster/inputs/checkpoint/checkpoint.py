@@ -1,0 +1,178 @@
+"""The description of a checkpoint that the placement planner takes."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, get_args
+
+from loadmaster.inputs.checkpoint import limits
+from loadmaster.inputs.checkpoint.estimate import estimate
+from loadmaster.inputs.checkpoint.layers import CheckpointLayer
+from loadmaster.inputs.checkpoint.mixes import check_stored_as
+from loadmaster.inputs.checkpoint.saved import FORMAT, is_saved, read_saved
+from loadmaster.inputs.checkpoint.sources import read_source
+from loadmaster.inputs.checkpoint.summary import summary
+from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_LAYERS, wrong
+from loadmaster.inputs.writing import write_json
+from loadmaster.records.errors import naming
+from loadmaster.records.record import json_values
+from loadmaster.records.text import Printable
+from loadmaster.records.units import format_bytes
+
+Location: TypeAlias = Literal["local", "hub", "estimate"]
+FileFormat: TypeAlias = Literal["safetensors", "gguf"]
+
+_LIMITS = {
+    **dict.fromkeys(("embedding_bytes", "head_bytes", "other_bytes", "unused_bytes"), limits.MAX_BYTES),
+    **dict.fromkeys(("hidden", "heads", "vocab", "scratch_elements"), limits.MAX_SIZE),
+    "files": limits.MAX_FILES,
+    "idle_layers": MAX_LAYERS,
+    "top_k": MAX_EXPERTS,
+    "max_context": limits.MAX_CONTEXT,
+}
+
+
+class Checkpoint(Printable, frozen=True, kw_only=True):
+    """A model's weights as they are stored, in bytes. Get one from `Checkpoint.load`. A figure not stated is 0."""
+
+    name: str
+    source: str
+    """The absolute path of the folder or of a GGUF's first part, the Hub id, or for an estimate the model's name."""
+    location: Location
+    hub_file: str | None = None
+    """A GGUF's first part, within its repository."""
+    file_format: FileFormat
+    family: str = ""
+    """The config's `model_type`, or the GGUF's architecture."""
+    quantisation: str = ""
+    files: int = 1
+    layers: tuple[CheckpointLayer, ...]
+    """Those that run when decoding."""
+    idle_layers: int = 0
+    """Multi-token-prediction layers that a GGUF's `block_count` includes. Their bytes are in `unused_bytes`."""
+    embedding_bytes: int = 0
+    """The input tables, of which a token reads one row."""
+    head_bytes: int = 0
+    """The last norm, and the output head's own matrix."""
+    tied_bytes: int = 0
+    """The part of `embedding_bytes` that a tied head reuses."""
+    other_bytes: int = 0
+    unused_bytes: int = 0
+    """What decoding text does not read: towers for images and sound, multi-token prediction, a tied head's copy."""
+    top_k: int = 0
+    """The experts that a token visits in a layer."""
+    hidden: int = 0
+    heads: int = 0
+    vocab: int = 0
+    max_context: int = 0
+    scratch_elements: int = 0
+    """For each token, the keys and values that latent attention expands to."""
+    warnings: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for field in ("name", "source", "family", "quantisation", *["hub_file"] * (self.hub_file is not None)):
+            limits.check_text(field, getattr(self, field))
+        limits.check_choice("location", self.location, get_args(Location))
+        limits.check_choice("file_format", self.file_format, get_args(FileFormat))
+        limits.check_wholes(self, _LIMITS)
+        limits.check_whole("tied_bytes", self.tied_bytes, self.embedding_bytes)
+        if not isinstance(self.layers, tuple) or not all(isinstance(layer, CheckpointLayer) for layer in self.layers):
+            raise wrong("layers", self.layers, "a tuple of CheckpointLayer")
+        limits.check_whole("the number of layers", len(self.layers), MAX_LAYERS, least=1)
+        limits.check_whole("the number of experts", self.expert_count, limits.MAX_TOTAL_EXPERTS)
+        limits.check_whole("the sum of its bytes", self.model_bytes, limits.MAX_BYTES, least=1)
+        if not isinstance(self.warnings, tuple):
+            raise wrong("warnings", self.warnings, "a tuple of texts")
+        for warning in self.warnings:
+            limits.check_text("a warning", warning)
+
+    @classmethod
+    def load(cls, source: "CheckpointLike", *, quantisation: str | None = None) -> "Checkpoint":
+        """The checkpoint in a folder, a safetensors or GGUF file, a Hub repository or a saved file.
+
+        Only headers are read. `quantisation` chooses among GGUF files. Where there are none, as for a `Model`, a
+        built-in name or a config, the sizes in that quantisation are estimated.
+        """
+        if quantisation is not None and not (isinstance(quantisation, str) and quantisation.strip()):
+            raise wrong("quantisation", quantisation, "a name such as 'Q4_K_M' or 'bf16'")
+        if isinstance(source, str | os.PathLike):
+            fields, origin = read_source(source, quantisation and quantisation.strip())
+            with naming(origin):
+                return cls(**fields)
+        if isinstance(source, Mapping) and (quantisation is None or is_saved(source)):
+            source = cls.from_dict(source)
+        if isinstance(source, Checkpoint):
+            check_stored_as(source.quantisation, quantisation, source.name)
+            return source
+        if isinstance(source, Model | Mapping):
+            return cls(**estimate(source, quantisation))
+        raise wrong("the checkpoint", source, "a path, a Hub id, a Checkpoint, or a model with a quantisation")
+
+    @classmethod
+    def from_model(cls, model: ModelLike, quantisation: str) -> "Checkpoint":
+        """An estimate for anything that `Model.load` takes, in one of `quantisations()`."""
+        return cls(**estimate(model, quantisation))
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, Any]) -> "Checkpoint":
+        """The checkpoint that `to_dict` wrote."""
+        return cls(**read_saved(mapping))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, from which it can be planned without its files."""
+        return {"format": FORMAT, **json_values(self)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_dict` as JSON."""
+        if not isinstance(path, str | os.PathLike):
+            raise wrong("the place to save a checkpoint", path, "a path")
+        write_json(Path(os.fsdecode(path)), self.to_dict())
+
+    @property
+    def model_bytes(self) -> int:
+        """Every tensor, once."""
+        outside = self.embedding_bytes + self.head_bytes + self.other_bytes + self.unused_bytes
+        return outside + sum(layer.dense_bytes + layer.expert_bytes for layer in self.layers)
+
+    @property
+    def dense_bytes(self) -> int:
+        """All but the routed experts."""
+        return self.model_bytes - self.expert_bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        """The routed experts of the layers that run."""
+        return sum(layer.expert_bytes for layer in self.layers)
+
+    @property
+    def expert_count(self) -> int:
+        """Routed experts, summed over the layers."""
+        return sum(layer.experts for layer in self.layers)
+
+    @property
+    def expert_layers(self) -> int:
+        """The layers that have routed experts."""
+        return sum(layer.experts > 0 for layer in self.layers)
+
+    @property
+    def per_cap_bytes(self) -> int:
+        """One cache slot in every layer: the sum of the layers' typical experts."""
+        return sum(layer.typical_expert_bytes for layer in self.layers)
+
+    @property
+    def typical_expert_bytes(self) -> int:
+        """The median of the layers' typical experts."""
+        sizes = sorted(layer.typical_expert_bytes for layer in self.layers if layer.experts) or [0]
+        return (sizes[(len(sizes) - 1) // 2] + sizes[len(sizes) // 2]) // 2
+
+    def __str__(self) -> str:
+        return summary(self)
+
+    def __repr__(self) -> str:
+        parts = (self.file_format, self.quantisation, f"{len(self.layers)} layers", format_bytes(self.model_bytes))
+        return f"<Checkpoint {self.name!r}: {', '.join(filter(None, parts))}>"
+
+
+CheckpointLike: TypeAlias = Checkpoint | ModelLike
+"""Anything that `Checkpoint.load` takes."""

@@ -1,0 +1,140 @@
+"""The architecture that the `config.json` beside safetensors describes.
+
+A `Model` needs every shape and refuses hybrids. Here the weights are already known, so any family is read.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from loadmaster.inputs.checkpoint.assembly import Architecture
+from loadmaster.inputs.checkpoint.hybrids import layer_mixers, state_bytes
+from loadmaster.inputs.checkpoint.layers import LayerCache, attention_cache
+from loadmaster.inputs.checkpoint.limits import MAX_CONTEXT
+from loadmaster.inputs.model.families import FAMILIES
+from loadmaster.inputs.model.fields import Fields
+from loadmaster.inputs.model.guess import guess_traits
+from loadmaster.inputs.model.layers import read_layers
+from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_LAYERS, wrong
+from loadmaster.inputs.model.traits import Traits
+from loadmaster.inputs.model.vision import MULTIMODAL
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import masked
+
+_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_UNCOUNTED = {
+    "index_head_dim": "the keys of its sparse-attention indexer are left out of the cache",
+    "compress_ratios": "its compressed attention is cached as uncompressed, which overstates the cache",
+    "block_configs": "its layers differ one by one, and each is given the cache of a full layer",
+    "is_encoder_decoder": "it has an encoder, which counts with the decoder's layers, and whose cache is left out",
+    "cross_attention_layers": "its cross-attention layers are cached as self-attention",
+}
+
+
+def read_config(config: object, layers_found: int) -> Architecture:
+    """`layers_found` in the tensors' names stands in for a number of layers that the config does not state."""
+    if not isinstance(config, Mapping):
+        raise wrong("the content", config, "a mapping of fields")
+    whole = Fields(config)
+    text, traits = _language_model(whole)
+    count = text.size("num_hidden_layers", max(layers_found, 1), most=MAX_LAYERS)
+    heads = _largest(text, "num_attention_heads")
+    warnings = [warning for name, warning in _UNCOUNTED.items() if text.get(name)]
+    tied = [section.flag("tie_word_embeddings") for section in (whole, text) if section.has("tie_word_embeddings")]
+    fields = {
+        "family": masked(whole.text("model_type")),
+        "top_k": _largest(text, "num_experts_per_tok", most=MAX_EXPERTS),
+        "hidden": text.count("hidden_size"),
+        "heads": heads,
+        "vocab": text.count("vocab_size"),
+        "max_context": min(text.count("max_position_embeddings", most=2**64), MAX_CONTEXT),
+        "scratch_elements": heads * (text.count("qk_nope_head_dim") + text.count("v_head_dim")),
+    }
+    caches = _caches(text, traits, count, warnings)
+    return Architecture(
+        caches=caches,
+        prediction_layers=text.count("num_nextn_predict_layers"),
+        experts=_largest(text, "num_experts", most=MAX_EXPERTS),
+        tied=any(tied) if tied else None,
+        fields=fields,
+        warnings=tuple(warnings),
+    )
+
+
+def stated_quantisation(config: Mapping[str, Any]) -> str:
+    """How the config says that the weights are quantised, such as `fp8` or `awq 4-bit`; empty if it does not."""
+    for name, unnamed in (("quantization", "mlx"), ("quantization_config", "")):
+        if isinstance(section := config.get(name), Mapping):
+            method, bits = section.get("quant_method", unnamed), section.get("bits")
+            words = (method if isinstance(method, str) else "", f"{bits}-bit" if isinstance(bits, int) else "")
+            return masked(" ".join(filter(None, words))[:60])
+    return ""
+
+
+def _language_model(whole: Fields) -> tuple[Fields, Traits]:
+    """Its section, with its family's defaults, and that family's traits."""
+    text, family = whole, whole.text("model_type")
+    for name in _TEXT_SECTIONS:
+        if text.has(name):
+            text = text.section(name)
+            family = text.text("model_type") or family
+    entry = FAMILIES.get(MULTIMODAL[family].text_family if family in MULTIMODAL else family)
+    traits = entry if isinstance(entry, Traits) else Traits()
+    if not isinstance(entry, Traits):
+        # These also read fields that bear only on the number of parameters, which may be missing or odd.
+        with contextlib.suppress(InputError):
+            traits = entry(text) if entry else guess_traits(text)[0]
+            traits = traits if entry else replace(traits, defaults={})
+    if text is not whole:
+        text = text.with_defaults(traits.nested_defaults)
+    return text.with_defaults(traits.defaults).with_values(traits.derived), traits
+
+
+def _largest(text: Fields, name: str, *, most: int = 2**24) -> int:
+    """A few configs give a figure for each layer or modality."""
+    if isinstance(text.get(name), list):
+        text = text.with_values({str(text.spelling(name)): max(text.numbers(name), default=0)})
+    return text.count(name, most=most)
+
+
+def _caches(text: Fields, traits: Traits, count: int, warnings: list[str]) -> tuple[LayerCache, ...]:
+    mixers = layer_mixers(text, count)
+    state = state_bytes(text) if {"state", "both"}.intersection(mixers) else 0
+    if not state and {"state", "both"}.intersection(mixers):
+        warnings.append("the state of its recurrent layers is not known, and is left out")
+    attention = _attention_caches(text, traits, count)
+    if attention is None and {"attention", "both"}.intersection(mixers):
+        warnings.append("the config does not give the number and size of the attention heads: the cache is left out")
+    with_own_keys = count - text.count("num_kv_shared_layers", most=count)
+
+    def cache(layer: int) -> LayerCache:
+        if mixers[layer] == "state":
+            return LayerCache("state", state_bytes=state)
+        if mixers[layer] == "none" or attention is None:
+            return LayerCache()
+        if layer >= with_own_keys:
+            return msgspec.structs.replace(attention[layer], key_elements=0, value_elements=0)
+        return msgspec.structs.replace(attention[layer], state_bytes=state if mixers[layer] == "both" else 0)
+
+    return tuple(map(cache, range(count)))
+
+
+def _attention_caches(text: Fields, traits: Traits, count: int) -> list[LayerCache] | None:
+    """What each layer would keep if it had attention."""
+    if rank := text.count("kv_lora_rank"):
+        return [LayerCache("mla", rank + text.count("qk_rope_head_dim"))] * count
+    if not text.has("num_attention_heads") or not (text.has("hidden_size") or text.has("head_dim")):
+        return None
+    listed = text.words("layer_types")
+    stand_ins = {
+        "num_hidden_layers": count,
+        "hidden_size": text.count("hidden_size") or 1,
+        "dense_intermediate_size": 1,
+        "layer_types": [listed[layer % len(listed)] for layer in range(count)] if listed else None,
+    }
+    kinds, order = read_layers(text.with_values(stand_ins), Traits(windows=traits.windows))
+    caches = [attention_cache(kind.attention) for kind in kinds]
+    return [caches[kind] for kind in order]

@@ -1,0 +1,139 @@
+"""The sizes that a model would have in a quantisation, without its files."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from loadmaster import _core
+from loadmaster.inputs.checkpoint.layers import CheckpointLayer, attention_cache
+from loadmaster.inputs.checkpoint.limits import MAX_CONTEXT
+from loadmaster.inputs.checkpoint.mixes import MIXES, Mix, find_mix
+from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.inputs.model.layers import mlp_biases
+from loadmaster.records.errors import InputError
+from loadmaster.records.shapes import Attention, Layer
+
+# A byte for each weight, and a 32-bit scale for each square of 128 x 128.
+_FP8_BYTES = (128**2 + 4, 128**2)
+# What llama-quantize uses when a row is not a whole number of blocks.
+_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
+# With exactly eight experts, attention is so small a part of the model that llama-quantize spends more on it.
+_EIGHT_EXPERTS = {"key": "Q8_0", "value": "Q8_0", "output": "Q5_K"}
+
+
+class _Place(NamedTuple):
+    number: int
+    out_of: int
+    layer: Layer
+
+
+_LAYER_RULES: dict[str, Callable[[int, int, Attention], bool]] = {
+    "all": lambda index, count, attention: True,
+    "first two": lambda index, count, attention: index < 2,
+    "first four": lambda index, count, attention: index < 4,
+    "first eighth": lambda index, count, attention: index < count // 8,
+    "first sixteenth": lambda index, count, attention: index < count // 16,
+    "ends and every third": lambda index, count, attention: (
+        not count // 8 <= index < 7 * count // 8 or (index - count // 8) % 3 == 2
+    ),
+    "grouped": lambda index, count, attention: attention.heads >= 4 * attention.kv_heads,
+}
+
+
+def estimate(source: ModelLike, quantisation: object) -> dict[str, Any]:
+    """The fields of a checkpoint. A GGUF leaves the vision tower to a file of its own, which is not counted."""
+    model = Model.load(source)
+    if quantisation is None:
+        raise InputError(f"the model {model.name!r} has no files to read, so give a quantisation: {', '.join(MIXES)}")
+    name = find_mix(quantisation)
+    mix, layers = MIXES[name], model.layers
+    head_bytes = _matrix_bytes(mix.head, model.hidden, model.vocab)
+    embedding_type = next((wider.type for wider in mix.wider.get("embedding", ())), mix.type)
+    token_bytes = head_bytes if model.tied else _matrix_bytes(embedding_type, model.hidden, model.vocab)
+    attention = layers[0].attention
+    expanded = attention.head_dim - attention.latent.rope_dim + attention.value_dim if attention.latent else 0
+    return {
+        "name": model.name,
+        "source": model.name,
+        "location": "estimate",
+        "file_format": mix.file_format,
+        "family": model.family,
+        "quantisation": name,
+        "files": 0,
+        "layers": tuple(_layer(mix, model.hidden, _Place(i, len(layers), layer)) for i, layer in enumerate(layers)),
+        "embedding_bytes": token_bytes + model.learned_positions * model.hidden * _loose_bytes(mix),
+        "head_bytes": model.other_parameters * _loose_bytes(mix) + (0 if model.tied else head_bytes),
+        "tied_bytes": token_bytes if model.tied else 0,
+        "unused_bytes": 0 if mix.file_format == "gguf" else model.vision_parameters * _loose_bytes(mix),
+        "top_k": max((kind.experts.top_k for kind in model.layer_kinds if kind.experts), default=0),
+        "hidden": model.hidden,
+        "heads": attention.heads,
+        "vocab": model.vocab,
+        "max_context": min((model.design and model.design.max_positions) or model.learned_positions, MAX_CONTEXT),
+        "scratch_elements": attention.heads * expanded,
+    }
+
+
+def _layer(mix: Mix, hidden: int, place: _Place) -> CheckpointLayer:
+    def stored(matrices: Iterator[tuple[str, int, int]]) -> int:
+        return sum(_matrix_bytes(_type(mix, kind, place), inputs, outputs) for kind, inputs, outputs in matrices)
+
+    layer, cache = place.layer, attention_cache(place.layer.attention)
+    dense_bytes = stored(_attention(layer.attention, hidden)) + stored(_mlp(hidden, layer.mlp_width, layer.gated))
+    dense_bytes += layer.vector_parameters * _loose_bytes(mix)
+    if not (experts := layer.experts):
+        return CheckpointLayer(dense_bytes, cache=cache)
+    router_bytes = hidden * experts.count * _loose_bytes(mix)
+    each = stored(_mlp(hidden, experts.width, layer.gated))
+    each += experts.bias * mlp_biases(hidden, experts.width, layer.gated) * _loose_bytes(mix)
+    return CheckpointLayer(dense_bytes + router_bytes, experts.count, experts.count * each, each, cache)
+
+
+def _attention(attention: Attention, hidden: int) -> Iterator[tuple[str, int, int]]:
+    """Each matrix's kind, inputs and outputs. Blocks run along the inputs, so the matrices are as GGUF splits them."""
+    heads, latent = attention.heads, attention.latent
+    yield "output", heads * attention.value_dim, hidden
+    if latent is None:
+        yield "query", hidden, heads * attention.head_dim
+        yield "key", hidden, attention.kv_heads * attention.head_dim
+        yield "value", hidden, attention.kv_heads * attention.value_dim
+        return
+    yield "latent", hidden, latent.q_rank
+    yield "latent", latent.q_rank or hidden, heads * attention.head_dim
+    yield "latent", hidden, latent.kv_rank + latent.rope_dim
+    yield "latent", attention.head_dim - latent.rope_dim, heads * latent.kv_rank
+    yield "latent", latent.kv_rank, heads * attention.value_dim
+
+
+def _mlp(hidden: int, width: int, gated: bool) -> Iterator[tuple[str, int, int]]:
+    yield "up", hidden, width * (1 + gated)
+    yield "down", width, hidden
+
+
+def _type(mix: Mix, kind: str, place: _Place) -> str:
+    index, count, layer = place
+    if layer.experts and layer.experts.count == 8 and kind in _EIGHT_EXPERTS and mix.head == "Q6_K":
+        if kind != "output":
+            return _EIGHT_EXPERTS[kind]
+        return _EIGHT_EXPERTS[kind] if mix.type in ("Q2_K", "Q3_K", "Q4_K", "IQ4_XS") else mix.type
+    applies = (wider for wider in mix.wider.get(kind, ()) if _LAYER_RULES[wider.where](index, count, layer.attention))
+    return next((wider.type for wider in applies), mix.type)
+
+
+def _matrix_bytes(type_name: str, inputs: int, outputs: int) -> int:
+    if type_name == "FP8":
+        return inputs * outputs * _FP8_BYTES[0] // _FP8_BYTES[1]
+    blocks = _blocks()
+    candidates = (blocks[name] for name in (type_name, _FALLBACKS.get(type_name, "F16"), "F16"))
+    elements, block_bytes = next(block for block in candidates if inputs % block[0] == 0)
+    return inputs // elements * block_bytes * outputs
+
+
+def _loose_bytes(mix: Mix) -> int:
+    """The size of a parameter that is never quantised: norms, biases, routers and positions."""
+    return 4 if mix.file_format == "gguf" else 2
+
+
+@functools.cache
+def _blocks() -> dict[str, tuple[int, int]]:
+    return {name: (elements, block_bytes) for name, elements, block_bytes in _core.ggml_types()}

@@ -1,0 +1,67 @@
+"""One layer of a checkpoint: its weights, and what it keeps of a sequence."""
+
+from typing import Literal, TypeAlias, get_args
+
+from loadmaster.inputs.checkpoint.limits import (
+    MAX_BYTES,
+    MAX_CONTEXT,
+    MAX_SIZE,
+    MAX_STATE_BYTES,
+    check_choice,
+    check_whole,
+    check_wholes,
+)
+from loadmaster.inputs.model.limits import MAX_EXPERTS, wrong
+from loadmaster.records.record import Record
+from loadmaster.records.shapes import Attention
+
+CacheKind: TypeAlias = Literal["gqa", "mla", "state", "none"]
+
+
+class LayerCache(Record, frozen=True):
+    """What a layer keeps of a sequence. Elements are for each token, and 0 where it reads another layer's."""
+
+    kind: CacheKind = "none"
+    key_elements: int = 0
+    """With latent attention, the latent and the rotary key."""
+    value_elements: int = 0
+    window: int | None = None
+    """The most tokens that it keeps, if limited."""
+    state_bytes: int = 0
+    """The fixed state of one sequence. A layer that runs attention beside a recurrence has elements too."""
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, get_args(CacheKind))
+        check_wholes(self, {"key_elements": MAX_SIZE, "value_elements": MAX_SIZE, "state_bytes": MAX_STATE_BYTES})
+        if self.window is not None:
+            check_whole("window", self.window, MAX_CONTEXT, least=1)
+
+
+class CheckpointLayer(Record, frozen=True):
+    """The weights of one layer."""
+
+    dense_bytes: int
+    """What every token passes: attention, norms, the router, and the dense MLP or the shared experts."""
+    experts: int = 0
+    expert_bytes: int = 0
+    """All its routed experts, with their scales and biases."""
+    typical_expert_bytes: int = 0
+    """The median expert."""
+    cache: LayerCache = LayerCache()
+
+    def __post_init__(self) -> None:
+        check_wholes(self, {"dense_bytes": MAX_BYTES, "experts": MAX_EXPERTS, "expert_bytes": MAX_BYTES})
+        if bool(self.experts) != bool(self.expert_bytes):
+            right = "above 0" if self.experts else "0"
+            raise wrong("expert_bytes", self.expert_bytes, f"{right} in a layer of {self.experts} experts")
+        check_whole("typical_expert_bytes", self.typical_expert_bytes, self.expert_bytes, least=min(self.experts, 1))
+        if not isinstance(self.cache, LayerCache):
+            raise wrong("cache", self.cache, "a LayerCache")
+
+
+def attention_cache(attention: Attention) -> LayerCache:
+    """What a layer with this attention keeps."""
+    window = attention.window and min(attention.window, MAX_CONTEXT)
+    if latent := attention.latent:
+        return LayerCache("mla", latent.kv_rank + latent.rope_dim, 0, window)
+    return LayerCache("gqa", attention.kv_heads * attention.head_dim, attention.kv_heads * attention.value_dim, window)

@@ -1,0 +1,38 @@
+"""What every checkpoint must satisfy, so that no sum or product of its figures overflows in Rust."""
+
+from collections.abc import Mapping
+
+from loadmaster.inputs.model.limits import wrong
+
+MAX_BYTES = 2**60 - 1
+MAX_SIZE = 2**24 - 1
+"""Widths, vocabularies, and the elements that a layer caches for a token."""
+MAX_CONTEXT = 2**31
+MAX_STATE_BYTES = 2**40
+MAX_TOTAL_EXPERTS = 2**22
+MAX_FILES = 99_999
+"""Parts are numbered with five digits."""
+
+
+def check_wholes(record: object, limits: Mapping[str, int]) -> None:
+    """Raises InputError for the first named field of `record` that is not a whole number from 0 to its limit."""
+    for field, most in limits.items():
+        check_whole(field, getattr(record, field), most)
+
+
+def check_whole(field: str, value: object, most: int, *, least: int = 0) -> None:
+    """Raises InputError unless `value` is a whole number from `least` to `most`."""
+    if type(value) is not int or not least <= value <= most:
+        raise wrong(field, value, f"a whole number from {least} to {most:,}")
+
+
+def check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
+    """Raises InputError unless `value` is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise wrong(field, value, f"one of {', '.join(choices)}")
+
+
+def check_text(field: str, value: object) -> None:
+    """Raises InputError unless `value` is text that a file and a command line can hold."""
+    if not isinstance(value, str) or "\0" in value or value.encode(errors="replace").decode() != value:
+        raise wrong(field, value, "text that UTF-8 can hold")

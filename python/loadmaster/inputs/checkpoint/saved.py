@@ -1,0 +1,53 @@
+"""The saved form of a checkpoint, which plans hold too."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
+from loadmaster.inputs.model.limits import wrong
+from loadmaster.inputs.reading import check_format, known_fields
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.record import Record
+
+_VERSION = 1
+FORMAT = f"loadmaster.checkpoint/{_VERSION}"
+
+
+def is_saved(document: object) -> bool:
+    """Whether this is a saved checkpoint, and not a model's config."""
+    return isinstance(document, Mapping) and str(document.get("format")).strip().startswith("loadmaster.checkpoint")
+
+
+def read_saved(saved: object) -> dict[str, Any]:
+    """The fields of the checkpoint that `to_dict` turned into `saved`."""
+    from loadmaster.inputs.checkpoint.checkpoint import Checkpoint  # Which imports this module.
+
+    if not isinstance(saved, Mapping):
+        raise wrong("a saved checkpoint", saved, "a mapping")
+    if "format" not in saved:
+        raise InputError(f"it has no format, such as {FORMAT!r}; for a model's config, give a quantisation too")
+    check_format(saved["format"], "checkpoint", _VERSION)
+    fields = _fields({key: value for key, value in saved.items() if key != "format"}, Checkpoint, "the checkpoint")
+    for name in ("layers", "warnings"):
+        if not isinstance(fields.setdefault(name, ()), list | tuple):
+            raise wrong(name, fields[name], "a list")
+    layers = tuple(_layer(layer, f"layers[{index}]") for index, layer in enumerate(fields["layers"]))
+    return fields | {"layers": layers, "warnings": tuple(fields["warnings"])}
+
+
+def _layer(saved: object, what: str) -> CheckpointLayer:
+    fields = _fields(saved, CheckpointLayer, what)
+    with naming(what):
+        cache = LayerCache(**_fields(fields.pop("cache", {}), LayerCache, "cache"))
+        return CheckpointLayer(**fields, cache=cache)
+
+
+def _fields(saved: object, record: type[Record], what: str) -> dict[str, Any]:
+    fields = known_fields(saved, record.__struct_fields__, what)
+    if len(fields) < len(record.__struct_fields__):  # Asking msgspec for each layer would be slow.
+        for field in msgspec.structs.fields(record):
+            if field.required and field.name not in fields:
+                raise InputError(f"{what} has no {field.name}")
+    return fields

@@ -1,0 +1,110 @@
+"""Reads a checkpoint from the files of a store."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from loadmaster.inputs.checkpoint import selection
+from loadmaster.inputs.checkpoint.assembly import assemble
+from loadmaster.inputs.checkpoint.config import read_config, stated_quantisation
+from loadmaster.inputs.checkpoint.estimate import estimate
+from loadmaster.inputs.checkpoint.headers import Sizes, read_headers
+from loadmaster.inputs.checkpoint.metadata import read_metadata
+from loadmaster.inputs.checkpoint.mixes import check_stored_as, is_same, name_of_file_type, quantisation_in
+from loadmaster.inputs.checkpoint.stores import Store
+from loadmaster.inputs.reading.documents import parse_json
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.units import masked, shown
+
+CONFIG_FILE = "config.json"
+_TYPE_NAMES = {"F32": "fp32", "F16": "fp16", "F8_E4M3": "fp8", "F8_E5M2": "fp8", "I8": "int8"}
+
+
+class Reading(NamedTuple):
+    """A checkpoint that has been read, but not yet checked."""
+
+    fields: dict[str, Any]
+    origin: str
+    """What to call it in messages."""
+
+
+def read_store(store: Store, quantisation: str | None) -> Reading:
+    """The one checkpoint in a folder or a repository, or the one in this quantisation."""
+    names = store.names()
+    models = selection.gguf_models(names)
+    has_shards = selection.has_safetensors(name for name in names if "/" not in name)
+    prefers_shards = has_shards and quantisation is None and CONFIG_FILE in names
+    if models and not prefers_shards:
+        return read_gguf(store, selection.choose_gguf(store, models, quantisation), quantisation)
+    if has_shards:
+        return read_safetensors(store, None, quantisation)
+    if CONFIG_FILE in names and quantisation is not None:
+        return _estimated(store, quantisation)
+    advice = "give the folder that holds them"
+    if CONFIG_FILE in names:
+        advice = f"download them, or give a quantisation such as bf16 to estimate their size from {CONFIG_FILE}"
+    raise InputError(f"{store.label()} has no safetensors shards and no GGUF model: {advice}")
+
+
+def read_safetensors(store: Store, chosen: str | None, quantisation: str | None) -> Reading:
+    """The checkpoint that the shard or index `chosen` belongs to; in another quantisation, an estimate of it."""
+    if CONFIG_FILE not in store.names():
+        raise InputError(f"{store.label(CONFIG_FILE)} is missing: safetensors need the model's config beside them")
+    config: Any = parse_json(store.text(CONFIG_FILE), store.label(CONFIG_FILE))
+    shards = selection.safetensors_shards(store, chosen)
+    sizes, _ = read_headers(store, shards, is_gguf=False)
+    with naming(store.label(CONFIG_FILE)):
+        architecture = read_config(config, len(sizes.layers))
+    with naming(store.label()):
+        fields = assemble(sizes, architecture)
+    main_type = _main_type(sizes)
+    stored_as = stated_quantisation(config) or _TYPE_NAMES.get(main_type, main_type.lower())
+    if quantisation is not None and not is_same(stored_as, quantisation):
+        return _estimated(store, quantisation)
+    fields |= {"name": masked(store.name), "file_format": "safetensors", "quantisation": stored_as}
+    return Reading(fields | store.whereabouts(None) | {"files": len(shards)}, store.label())
+
+
+def read_gguf(store: Store, chosen: str, quantisation: str | None) -> Reading:
+    """The model that the file `chosen` is a part of, or the whole."""
+    parts = selection.all_parts(store, chosen)
+    sizes, metadata = read_headers(store, parts, is_gguf=True)
+    _check_split(store, parts, metadata, sizes)
+    label, name = store.label(parts[0]), masked(selection.model_name(parts[0]).rpartition("/")[2])
+    with naming(label):
+        fields = assemble(sizes, read_metadata(metadata[0]))
+    stated = name_of_file_type(metadata[0].get("general.file_type")) or _main_type(sizes)
+    # A publisher's own mix, such as UD-Q4_K_XL, is named only in the file's name.
+    stored_as = quantisation_in(name) or stated
+    if quantisation and selection.model_name(quantisation).casefold() not in parts[0].casefold():
+        check_stored_as(stated, quantisation, label)
+    fields |= {"name": name, "file_format": "gguf", "quantisation": stored_as, "files": len(parts)}
+    return Reading(fields | store.whereabouts(parts[0]), label)
+
+
+def _check_split(store: Store, parts: Sequence[str], metadata: Sequence[Mapping[str, Any]], sizes: Sizes) -> None:
+    for number, (part, values) in enumerate(zip(parts, metadata, strict=True)):
+        stated = (values.get("split.no", 0), values.get("split.count") or 1)
+        if stated != (number, len(parts)):
+            place = stated[0] + 1 if isinstance(stated[0], int) else stated[0]
+            raise InputError(
+                f"{store.label(part)} says that it is part {shown(place)} of {shown(stated[1])}, but is named as "
+                f"part {number + 1} of {len(parts)}: the parts must keep names that end like -00001-of-00003.gguf"
+            )
+    expected = metadata[0].get("split.tensors.count", sizes.tensors)
+    if expected != sizes.tensors:
+        raise InputError(
+            f"{store.label(parts[0])} says that its parts hold {shown(expected)} tensors, but they hold "
+            f"{sizes.tensors}: download them all again, from one revision"
+        )
+
+
+def _estimated(store: Store, quantisation: str) -> Reading:
+    config = parse_json(store.text(CONFIG_FILE), store.label(CONFIG_FILE))
+    with naming(store.label(CONFIG_FILE)):
+        if not isinstance(config, Mapping):
+            raise InputError(f"it must be a mapping of fields, not {shown(config)}")
+        return Reading(estimate({**config, "_name_or_path": store.name}, quantisation), store.label())
+
+
+def _main_type(sizes: Sizes) -> str:
+    return masked(max(sizes.bytes_by_type, key=sizes.bytes_by_type.__getitem__)[:20])
