@@ -1,4 +1,6 @@
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,3 +13,9 @@ def shared():
     if not SHARED_DATA.is_dir():
         pytest.skip("needs the reference data in ../shared/data")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def sparse():
+    """The writers of `sparse_checkpoints.py`: `write_safetensors`, `write_shard`, `write_gguf`, `write_raw_gguf`."""
+    return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("sparse_checkpoints.py"))))
