@@ -14,11 +14,11 @@ from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.reading.array_documents import read_array_document
+from loadmaster.inputs.results import read_result
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.serving.frontier import ServingFrontier
 from loadmaster.serving.plan import ServingPlan
-from loadmaster.serving.saved import read_result
 from loadmaster.serving.scaling import ServingCapacity
 from loadmaster.training import improvement
 from loadmaster.training import plan as training

@@ -7,21 +7,11 @@ import msgspec
 from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.reading import read_builtin
+from loadmaster.records.constant import Constant
 from loadmaster.records.record import Record
 
 # Every measured run had NVLink.
 _PCIE_BYTES_S = 100e9
-
-
-class Constant(Record, frozen=True, kw_only=True):
-    """One fitted constant."""
-
-    value: float
-    prior: float
-    """Where physics or published microbenchmarks put it. The fit is pulled toward this."""
-    spread: float
-    """How far it may stray from the prior: a standard deviation of its logarithm."""
-    meaning: str
 
 
 class Calibration(Record, frozen=True, kw_only=True):

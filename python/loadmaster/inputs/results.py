@@ -1,0 +1,80 @@
+"""Results that carry their resolved inputs, and are saved and read back whole."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+
+from loadmaster.inputs.reading import check_format, known_fields
+from loadmaster.inputs.writing import write_json
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.record import json_values
+from loadmaster.records.text import Printable
+from loadmaster.records.units import shown
+
+_FORMAT_VERSION = 1
+_FIGURES = (1e-100, 1e100)
+_DEEPEST = 10
+
+
+class SavedResult(Printable, frozen=True, kw_only=True):
+    """A result with what it assumes."""
+
+    KIND: ClassVar[str]
+    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]]
+    """The fields that have a `to_dict` of their own, each with its reader. msgspec must take them for `Any`."""
+
+    assumptions: tuple[str, ...]
+    version: str
+    """The loadmaster that made it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, which `load_plan` reads back."""
+        fields = msgspec.structs.asdict(self)
+        # The descriptions go last, since they are long.
+        last = {name: fields.pop(name) for name in SavedResult.__struct_fields__}
+        last |= {name: fields.pop(name).to_dict() for name in self.DESCRIPTIONS}
+        return {"format": f"loadmaster.{self.KIND}/{_FORMAT_VERSION}", **json_values(fields | last)}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as JSON, whole or not at all."""
+        write_json(Path(path), self.to_dict())
+
+    def _assumed(self) -> str:
+        return "\n  ".join(["Assumed:", *self.assumptions])
+
+
+Result = TypeVar("Result", bound=SavedResult)
+
+
+def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
+    """The result that `to_dict` wrote."""
+    check_format(saved["format"], kind.KIND, _FORMAT_VERSION)
+    fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
+    del fields["format"]
+    _check_figures({name: value for name, value in fields.items() if name not in kind.DESCRIPTIONS}, "")
+    for name, read in kind.DESCRIPTIONS.items():
+        if name in fields:
+            with naming(name):
+                fields[name] = read(fields[name])
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise InputError(f"not a whole {kind.KIND.replace('_', ' ')} plan: {error}") from None
+
+
+def _check_figures(value: object, where: str, depth: int = 0) -> None:
+    """An edited figure must not print as NaN or overflow. msgspec refuses whatever is nested deeper than this looks."""
+    if isinstance(value, int | float):
+        if value and not _FIGURES[0] <= value <= _FIGURES[1]:
+            raise InputError(
+                f"{where.lstrip('.')} must be 0 or from {_FIGURES[0]:g} to {_FIGURES[1]:g}, not {shown(value)}"
+            )
+    elif depth < _DEEPEST and isinstance(value, Mapping):
+        for key, item in value.items():
+            _check_figures(item, f"{where}.{key}", depth + 1)
+    elif depth < _DEEPEST and isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _check_figures(item, f"{where}[{index}]", depth + 1)
