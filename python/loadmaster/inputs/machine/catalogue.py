@@ -1,6 +1,7 @@
 """The memory and bandwidth of GPUs by name: those of `data/gpus.json`, and those of `data/machine_gpus.json`."""
 
 import functools
+import re
 from difflib import get_close_matches
 from typing import Any
 
@@ -55,6 +56,8 @@ def all_gpus() -> list[ListedGpu]:
 
 def nearest_name(name: str) -> str | None:
     """The listed name that is most like an unlisted one, if any is."""
+    if unsized := find(re.sub(r" [0-9]{1,4} ?gi?b\b", "", name, flags=re.IGNORECASE)):
+        return unsized.name
     by_squeezed = {squeeze(gpu.name): gpu.name for gpu in all_gpus()}
     typed = squeeze(name).removeprefix("nvidia").removeprefix("geforce").removeprefix("apple")
     close = get_close_matches(typed, by_squeezed, n=1, cutoff=0.7)

@@ -18,6 +18,7 @@ Vendor: TypeAlias = Literal["nvidia", "amd", "apple", "other"]
 
 MAX_GPUS = 64
 MAX_BYTES = 2**60 - 1
+LONGEST_LINE = 1000
 # A plan exports these to a shell, so a machine file from someone else must not be able to set any other.
 DEVICE_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
@@ -46,14 +47,18 @@ _WHOLE_RANGES = {
     "index": (0, 4095),
     "count": (1, MAX_GPUS),
 }
+# Words for a key that look nothing like it.
+_MEANT = {"memory": "ram", "vram": "memory", "threads": "cores", "cpus": "cores", "model": "name"}
 _OPTIONAL = ("cpu", "uuid", "disk_free_bytes", *RATE_RANGES)
 _OS_SPELLINGS = {"mac": "macos", "mac_os": "macos", "darwin": "macos", "osx": "macos", "win32": "windows"}
-_LONGEST_LINE = 1000
 
 
 def read_fields(mapping: object, fields: Collection[str], what: str) -> dict[str, Any]:
     """The checked fields that `mapping` gives, under either of their keys. A key left blank is left out."""
     keys = [*(_SHORT_KEYS.get(field, field) for field in fields), *(field for field in fields if field in _SHORT_KEYS)]
+    for stray in mapping if isinstance(mapping, Mapping) else ():
+        if isinstance(stray, str) and fold(stray) not in keys and (meant := _MEANT.get(fold(stray))) in keys:
+            raise InputError(f"{what} has an unknown key {shown(stray)}: did you mean {meant!r}?")
     values: dict[str, Any] = {}
     for key, written in known_fields(mapping, keys, what).items():
         field = _FIELD_OF.get(key, key)
@@ -115,7 +120,7 @@ def _is_pair(pair: object) -> bool:
 
 def _is_line(value: object) -> bool:
     if isinstance(value, str):
-        return len(value) <= _LONGEST_LINE and value.isprintable()
+        return len(value) <= LONGEST_LINE and value.isprintable()
     return isinstance(value, int) and abs(value) < MAX_BYTES
 
 

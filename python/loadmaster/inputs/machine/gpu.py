@@ -55,8 +55,6 @@ def check_within(part: str, part_bytes: int, whole: str, whole_bytes: int) -> No
 
 def read_gpus(written: object, ram_bytes: int) -> tuple[MachineGpu, ...]:
     """The GPUs of a list of names and mappings, or of one of either."""
-    if isinstance(written, str) and written.strip().casefold() in ("", "none"):
-        return ()
     gpus: list[MachineGpu] = []
     for number, item in enumerate(_items(written), start=1):
         with naming(f"gpus, item {number}"):
@@ -73,7 +71,10 @@ def read_gpus(written: object, ram_bytes: int) -> tuple[MachineGpu, ...]:
 
 def _items(written: object) -> Iterator[object]:
     for item in written if isinstance(written, list | tuple) else [written]:
-        yield from _AND.split(item) if isinstance(item, str) else [item]
+        if isinstance(item, str):
+            yield from (name for name in _AND.split(item) if name.strip().casefold() not in ("", "none", "0"))
+        elif type(item) is not int or item:
+            yield item
 
 
 def _given_fields(item: object) -> dict[str, Any]:

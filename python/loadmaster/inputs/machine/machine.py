@@ -47,6 +47,8 @@ class Machine(Printable, frozen=True, kw_only=True):
         for field in self.__struct_fields__:
             force_setattr(self, field, check_field(field, getattr(self, field)))
         check_within("available", self.available_bytes, "ram", self.ram_bytes)
+        if self.cores < self.sockets:
+            raise InputError(f"cores is {self.cores}, but sockets is {self.sockets}: count the cores of all sockets")
         force_setattr(self, "gpus", _checked_gpus(self.gpus, self.ram_bytes))
 
     def __str__(self) -> str:

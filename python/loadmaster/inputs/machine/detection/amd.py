@@ -3,7 +3,7 @@
 import re
 
 from loadmaster.inputs.machine import catalogue
-from loadmaster.inputs.machine.detection.cards import Card, visible
+from loadmaster.inputs.machine.detection.cards import Card, settings_of, visible
 from loadmaster.inputs.machine.detection.host import Host
 
 _NODES = "/sys/class/kfd/kfd/topology/nodes"
@@ -12,16 +12,19 @@ _AMD = "0x1002"
 _NAME_LISTS = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
 # No file says that a GPU is part of the processor, but its instruction set does. From LLVM's AMDGPUUsage.
 _INTEGRATED = re.compile(r"gfx(902|909|90c|1013|103[3567]|1103|115.)")
+# Desktop Ryzens since the 7000 series have two compute units, of two SIMDs each, to drive a screen.
+_DISPLAY_ONLY_SIMDS = 4
 _STRIX_HALO = "gfx1151"
 _DISPLAY_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
 _MOST_ADAPTERS = 32
 
 
-def find_amd(host: Host) -> list[Card]:
-    """The visible cards. ROCR_VISIBLE_DEVICES chooses first, and HIP's variable then chooses among what is left."""
+def find_amd(host: Host) -> tuple[list[Card], dict[str, str]]:
+    """The visible cards, and the variables that chose them: ROCR_VISIBLE_DEVICES, then HIP's among what it left."""
     cards = _from_registry(host) if host.os == "windows" else visible(host, "ROCR_VISIBLE_DEVICES", _from_sysfs(host))
     variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in host.environ else "CUDA_VISIBLE_DEVICES"
-    return visible(host, variable, cards)
+    chosen = visible(host, variable, cards)
+    return chosen, settings_of(host, "ROCR_VISIBLE_DEVICES", variable) if chosen else {}
 
 
 def _from_sysfs(host: Host) -> list[Card]:
@@ -57,6 +60,7 @@ def _sysfs_card(host: Host, node: dict[str, int]) -> Card:
         free_bytes=None if total is None or used is None else total - used,
         uuid=f"GPU-{node['unique_id']:016x}" if node.get("unique_id") else None,
         integrated=integrated,
+        display_only=integrated and node["simd_count"] <= _DISPLAY_ONLY_SIMDS,
         unified=unified,
         memory_bytes_s=listed.memory_bytes_s if listed else None,
     )
@@ -74,6 +78,8 @@ def _from_registry(host: Host) -> list[Card]:
     for number in range(_MOST_ADAPTERS):
         key = f"{_DISPLAY_ADAPTERS}\\{number:04}"
         name, size = host.registry(key, "DriverDesc"), host.registry(key, "HardwareInformation.qwMemorySize")
+        if isinstance(size, bytes):  # Some drivers store it as binary data.
+            size = int.from_bytes(size, "little")
         if isinstance(name, str) and catalogue.vendor_in(name) == "amd":
             cards.append(
                 Card(

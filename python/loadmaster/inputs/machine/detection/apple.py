@@ -30,8 +30,9 @@ def find_apple(host: Host, cpu: str | None, ram_bytes: int) -> list[Card]:
 def _working_set_bytes(host: Host, ram_bytes: int) -> int:
     if wired_mib := whole_number(host.sysctl("iogpu.wired_limit_mb")):  # 0 unless the user has raised it.
         return wired_mib * 2**20
-    # In a frozen application, `sys.executable` is the application, not Python.
-    if not getattr(sys, "frozen", False) and (recommended := whole_number(host.output(*METAL_QUERY) or "")):
+    # In a frozen application, `sys.executable` is the application, and in an embedded Python it may be missing.
+    has_python = sys.executable and not getattr(sys, "frozen", False)
+    if has_python and (recommended := whole_number(host.output(*METAL_QUERY) or "")):
         return recommended
     usual = catalogue.metal_working_set_bytes(ram_bytes)
     host.warn(f"Metal did not say how much of the RAM the GPU may use, so the usual {format_bytes(usual)} is assumed")

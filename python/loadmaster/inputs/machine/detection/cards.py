@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from loadmaster.inputs.machine import catalogue
 from loadmaster.inputs.machine.detection.host import Host, label
-from loadmaster.inputs.machine.fields import Vendor
+from loadmaster.inputs.machine.fields import LONGEST_LINE, MAX_BYTES, Vendor
 from loadmaster.inputs.machine.gpu import MachineGpu
 from loadmaster.records.record import Record
 from loadmaster.records.units import GIB, format_bytes, shown
@@ -24,6 +24,8 @@ class Card(Record, frozen=True, kw_only=True):
     uuid: str | None = None
     integrated: bool = False
     """Whether it is part of the processor. It may still have memory that the firmware set aside for it alone."""
+    display_only: bool = False
+    """Whether it is an integrated GPU too small to be worth computing on."""
     unified: bool = False
     memory_bytes_s: float | None = None
     """Given only where the catalogue would not know it by `name`."""
@@ -44,6 +46,9 @@ def visible(host: Host, variable: str, cards: Sequence[Card]) -> list[Card]:
     chosen: list[Card] = []
     for entry in setting.split(","):
         card = _named(entry.strip(), cards)
+        if card and card.vendor == "nvidia" and is_uuid(entry) != is_uuid(setting):  # As PyTorch reads it too.
+            host.warn(f"{variable} mixes numbers and UUIDs, so the list ends before {shown(entry)}")
+            break
         if card is None:
             if entry.strip() not in ("", "-1"):
                 host.warn(f"{variable} has {shown(entry)}, which names no single GPU, so the list ends there")
@@ -58,10 +63,24 @@ def visible(host: Host, variable: str, cards: Sequence[Card]) -> list[Card]:
     return chosen
 
 
+def is_uuid(entry: str) -> bool:
+    """Whether an entry of such a variable, or its first, is a UUID and not a number."""
+    return entry.lstrip().startswith(("GPU-", "MIG-"))
+
+
+def settings_of(host: Host, *variables: str) -> dict[str, str]:
+    """Those of the variables that are set. A machine keeps them, since its GPUs' numbers mean nothing without."""
+    settings = {variable: host.environ[variable] for variable in variables if variable in host.environ}
+    kept = {name: text for name, text in settings.items() if text.isprintable() and len(text) <= LONGEST_LINE}
+    for variable in sorted(settings.keys() - kept.keys()):
+        host.warn(f"{variable} is not one short line, so it is not recorded: set it again for the engine")
+    return kept
+
+
 def _named(entry: str, cards: Sequence[Card]) -> Card | None:
     if number := re.match(r"\+?[0-9]{1,9}", entry):  # CUDA reads `1gpu` as 1.
         return cards[int(number[0])] if int(number[0]) < len(cards) else None
-    if not entry.startswith(("GPU-", "MIG-")):
+    if not is_uuid(entry):
         return None
     devices = [device for card in cards for device in (card, *(card.instances or ()))]
     named = [d for d in devices if entry == d.old_uuid or (d.uuid or "").lower().startswith(entry.lower())]
@@ -75,8 +94,8 @@ def described(host: Host, index: int, card: Card, ram_bytes: int) -> MachineGpu:
     total, free = card.total_bytes, card.free_bytes
     if card.unified:
         total, free = ram_bytes, ram_bytes if free is None else free
-    elif not total:
-        total = free = listed.total_bytes or 0 if listed else 0
+    elif not total or total > MAX_BYTES:  # A driver may write "unknown" as 2^64 - 1.
+        total = free = (listed.total_bytes or 0) if listed else 0
         result = f"the catalogue's {format_bytes(total)} is taken to be free" if total else "nothing is placed on it"
         host.warn(f"GPU {index}, {name}, does not report its memory, so {result}")
     elif free is None:

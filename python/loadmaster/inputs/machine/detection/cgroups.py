@@ -50,10 +50,14 @@ def _groups(host: Host, controller: str) -> Iterator[tuple[PurePosixPath, bool]]
         if not path or not (is_v2 or controller in controllers.split(",")):
             continue
         group = PurePosixPath(path)
-        for mounted, mount_point in _mounts(host, None if is_v2 else controller):
-            # A container may be shown its own group as the top, under the name that the group has outside.
-            is_below = group.is_relative_to(mounted) and ".." not in group.parts
-            below = group.relative_to(mounted) if is_below else PurePosixPath()
+        mounts = _mounts(host, None if is_v2 else controller)
+        holding = [
+            (mount_point, group.relative_to(mounted))
+            for mounted, mount_point in mounts
+            if group.is_relative_to(mounted) and ".." not in group.parts
+        ]
+        # A container may be shown its own group as the top, under a name that does not match.
+        for mount_point, below in holding or [(mounts[0][1], PurePosixPath())]:
             yield from ((mount_point / ancestor, is_v2) for ancestor in (below, *below.parents))
 
 

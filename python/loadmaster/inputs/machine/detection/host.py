@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loadmaster.inputs.machine.fields import OperatingSystem
+from loadmaster.inputs.machine.fields import LONGEST_LINE, OperatingSystem
 from loadmaster.records.units import masked
 
 # nvidia-smi takes seconds to wake several idle GPUs, and never returns from one that has hung.
@@ -30,7 +30,7 @@ class Host:
 
     def warn(self, message: str) -> None:
         """Notes a guess or a gap, for `Machine.warnings`."""
-        self.warnings.append(masked(message))
+        self.warnings.append(masked(message)[:LONGEST_LINE])
 
     def text(self, path: str) -> str:
         """A file under `/proc`, `/sys` or `/usr`."""
@@ -96,7 +96,7 @@ class Host:
 
         try:
             memory = psutil.virtual_memory()
-        except (OSError, LookupError, ValueError, RuntimeError):
+        except (OSError, LookupError, ValueError, RuntimeError, psutil.Error):
             return None
         return memory.total, memory.available
 
@@ -106,11 +106,14 @@ class Host:
 
         try:
             return psutil.cpu_count(logical=False), psutil.cpu_count()
-        except (OSError, ValueError):
+        except (OSError, LookupError, ValueError):
             return None, os.cpu_count()
 
     def affinity(self) -> set[int] | None:
         """The logical CPUs that this process may run on. macOS has no such mask."""
+        if hasattr(os, "sched_getaffinity"):  # Unlike psutil, it needs no /proc.
+            with contextlib.suppress(OSError):
+                return os.sched_getaffinity(0)
         import psutil
 
         with contextlib.suppress(AttributeError, OSError, psutil.Error):

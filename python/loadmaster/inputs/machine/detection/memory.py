@@ -4,6 +4,7 @@ import re
 
 from loadmaster.inputs.machine.detection import cgroups
 from loadmaster.inputs.machine.detection.host import Host, whole_number
+from loadmaster.inputs.machine.fields import MAX_BYTES
 from loadmaster.records.errors import InputError
 
 _RECLAIMABLE_PAGES = ("free", "inactive", "speculative", "purgeable")
@@ -11,11 +12,11 @@ _RECLAIMABLE_PAGES = ("free", "inactive", "speculative", "purgeable")
 
 def find_memory(host: Host) -> tuple[int, int]:
     """Total and available bytes."""
-    read = {"linux": _linux_memory, "macos": _macos_memory, "windows": Host.memory}[host.os]
-    figures = read(host)
+    read = {"linux": _linux_memory, "macos": _macos_memory}.get(host.os)
+    figures = read(host) if read else host.memory()
     if figures is None and (figures := host.memory()):
         host.warn("the system's own count of available RAM could not be read, so it is an estimate")
-    if figures is None or not figures[0]:
+    if figures is None or not 0 < figures[0] <= MAX_BYTES:
         raise InputError("this system does not tell how much RAM it has: describe it in a machine file")
     total, available = figures
     if host.os == "linux":
@@ -26,7 +27,8 @@ def find_memory(host: Host) -> tuple[int, int]:
 
 def _linux_memory(host: Host) -> tuple[int, int] | None:
     kib = host.table("/proc/meminfo")
-    return (kib["MemTotal"] * 1024, kib["MemAvailable"] * 1024) if {"MemTotal", "MemAvailable"} <= set(kib) else None
+    total, available = kib.get("MemTotal"), kib.get("MemAvailable")
+    return (total * 1024, available * 1024) if total and available is not None else None
 
 
 def _macos_memory(host: Host) -> tuple[int, int] | None:

@@ -1,6 +1,5 @@
 """NVIDIA's GPUs, from NVML or else from nvidia-smi, numbered as CUDA will number them."""
 
-import csv
 import re
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from loadmaster.inputs.machine import catalogue
-from loadmaster.inputs.machine.detection.cards import Card, visible
+from loadmaster.inputs.machine.detection.cards import Card, is_uuid, settings_of, visible
 from loadmaster.inputs.machine.detection.host import Host, whole_number
 
 QUERY = (
@@ -26,12 +25,11 @@ _BYTES_PER_PROFILE_GB = 950_000_000
 
 def find_nvidia(host: Host) -> tuple[list[Card], dict[str, str]]:
     """The visible cards in CUDA's order, and the variables that make it that order."""
-    by_bus = _from_nvml(host)
-    if by_bus is None:
-        by_bus = _from_smi(host)
-    cards = [card for _, card in sorted(by_bus, key=lambda pair: pair[0])]
+    cards = [card for _, card in sorted(_by_address(host), key=lambda pair: pair[0])]
     chosen = visible(host, "CUDA_VISIBLE_DEVICES", cards)
-    environment = _order_needed(host, cards) if chosen else {}
+    if not chosen:
+        return [], {}
+    environment = _order_needed(host, cards) | settings_of(host, "CUDA_VISIBLE_DEVICES")
     instances = [
         _with_bandwidth(instance, card)
         for device in chosen
@@ -54,14 +52,11 @@ def find_nvidia(host: Host) -> tuple[list[Card], dict[str, str]]:
 
 def _order_needed(host: Host, cards: list[Card]) -> dict[str, str]:
     """By default CUDA puts the card that it thinks fastest first, which matters only among unlike cards."""
-    by_uuid = host.environ.get("CUDA_VISIBLE_DEVICES", "").lstrip().startswith(("GPU-", "MIG-"))
-    order = host.environ.get("CUDA_DEVICE_ORDER")
-    if by_uuid or order == "PCI_BUS_ID" or len({card.name for card in cards}) < 2:
+    if is_uuid(host.environ.get("CUDA_VISIBLE_DEVICES", "")) or len({card.name for card in cards}) < 2:
         return {}
-    if order is None:
-        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    host.warn("the GPUs are numbered by PCI bus, and CUDA may number them otherwise: set CUDA_DEVICE_ORDER=PCI_BUS_ID")
-    return {}
+    if host.environ.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID") != "PCI_BUS_ID":
+        host.warn("the GPUs are numbered by PCI bus, and CUDA may not agree: set CUDA_DEVICE_ORDER=PCI_BUS_ID")
+    return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def _with_bandwidth(instance: Card, card: Card) -> Card:
@@ -78,18 +73,27 @@ def _card(name: str, uuid: str | None, total: int | None, free: int | None) -> C
     return Card(name=name, vendor="nvidia", uuid=uuid, total_bytes=total, free_bytes=free, unified=unified)
 
 
-def _from_nvml(host: Host) -> list[tuple[str, Card]] | None:
-    """Each card with its PCI address, or None if NVML does not work."""
-    nvml = host.nvml()
-    if nvml is None:
-        return None
+def _by_address(host: Host) -> list[tuple[str, Card]]:
+    """Each card with its PCI address."""
+    failure = None
+    if nvml := host.nvml():
+        try:
+            return _from_nvml(host, nvml)
+        except nvml.NVMLError as error:
+            # Most machines have no such library, and nothing is wrong with them.
+            failure = None if error.value == nvml.NVML_ERROR_LIBRARY_NOT_FOUND else f"NVML says: {error}"
+    report = host.output(*QUERY)
+    cards = _from_smi(host, report or "")
+    if not cards and (failure or report is not None):
+        host.warn(f"no NVIDIA GPU is listed, since {failure or 'nvidia-smi failed or gave no answer in time'}")
+    return cards
+
+
+def _from_nvml(host: Host, nvml: Any) -> list[tuple[str, Card]]:
+    nvml.nvmlInit()
     try:
-        nvml.nvmlInit()
-    except nvml.NVMLError:
-        return None
-    try:
-        count, cards = _ask(nvml, nvml.nvmlDeviceGetCount), []
-        for number in range(count or 0):
+        cards = []
+        for number in range(nvml.nvmlDeviceGetCount()):
             if (handle := _ask(nvml, nvml.nvmlDeviceGetHandleByIndex, number)) is None:
                 host.warn(f"NVIDIA GPU {number} cannot be opened, so it is left out")
                 continue
@@ -98,7 +102,7 @@ def _from_nvml(host: Host) -> list[tuple[str, Card]] | None:
             if (_ask(nvml, nvml.nvmlDeviceGetMigMode, handle) or [None])[0] == nvml.NVML_DEVICE_MIG_ENABLE:
                 card = replace(card, instances=_nvml_instances(nvml, handle, card))
             cards.append((f"{pci.domain:08x}:{pci.bus:02x}:{pci.device:02x}" if pci else "", card))
-        return None if count is None else cards
+        return cards
     finally:
         _ask(nvml, nvml.nvmlShutdown)
 
@@ -128,20 +132,18 @@ def _nvml_instances(nvml: Any, handle: object, card: Card) -> tuple[Card, ...]:
     return tuple(instances)
 
 
-def _from_smi(host: Host) -> list[tuple[str, Card]]:
-    report, cards = host.output(*QUERY), []
-    if report is None:
-        return []
-    for row in csv.reader(report.splitlines(), skipinitialspace=True, quoting=csv.QUOTE_NONE):
+def _from_smi(host: Host, report: str) -> list[tuple[str, Card]]:
+    cards = []
+    for line in report.splitlines():
+        # It quotes nothing, so the name, which may hold a comma, is asked for last.
+        row = [cell.strip() for cell in line.split(",", 5)]
         if len(row) < 6:
             continue
-        bus, uuid, total, free, mig_mode, *name = row  # The name comes last, since a comma in it is not quoted.
-        card = _card(", ".join(name), uuid if uuid.startswith("GPU-") else None, _from_mib(total), _from_mib(free))
+        bus, uuid, total, free, mig_mode, name = row
+        card = _card(name, uuid if uuid.startswith("GPU-") else None, _from_mib(total), _from_mib(free))
         if mig_mode == "Enabled":
             card = replace(card, instances=_smi_instances(host, card))
         cards.append((bus.lower(), card))
-    if not cards:
-        host.warn("nvidia-smi is installed, but failed or gave no answer in time, so no NVIDIA GPU is listed")
     return cards
 
 

@@ -7,6 +7,7 @@ from loadmaster.inputs.machine.detection import cgroups
 from loadmaster.inputs.machine.detection.host import Host, label, whole_number
 
 _CPUS = "/sys/devices/system/cpu"
+_MEMORY_NODES = "/sys/devices/system/node"
 _WINDOWS_CPU = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 # SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX for a core or a package, up to its first mask of CPUs:
 # the relationship, the record's size, the mask, and the group of 64 CPUs that the mask is of.
@@ -32,7 +33,7 @@ def find_cores(host: Host) -> tuple[int, int]:
     cores, sockets = read(host) or _estimated_cores(host)
     if host.os == "linux" and (quota := cgroups.cpu_quota(host)):
         cores = min(cores, max(int(quota), 1))  # Rounded down: one throttled thread holds up all the others.
-    return cores, sockets
+    return cores, min(sockets, cores)
 
 
 def _linux_cores(host: Host) -> tuple[int, int] | None:
@@ -44,7 +45,12 @@ def _linux_cores(host: Host) -> tuple[int, int] | None:
         if not core:
             return None
         cores.add((host.text(f"{topology}/physical_package_id"), core))
-    return (len(cores), len({socket for socket, _ in cores})) if cores else None
+    sockets = len({socket for socket, _ in cores})
+    if "CPU implementer" in host.text("/proc/cpuinfo"):
+        # Older kernels number each cluster of an Arm chip as a package. A real socket has a memory node of its own.
+        nodes = sum(bool(re.fullmatch(r"node[0-9]+", name)) for name in host.names(_MEMORY_NODES))
+        sockets = min(sockets, max(nodes, 1))
+    return (len(cores), sockets) if cores else None
 
 
 def _macos_cores(host: Host) -> tuple[int, int] | None:

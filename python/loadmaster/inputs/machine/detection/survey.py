@@ -52,22 +52,24 @@ def survey(host: Host, *, path: Path | None = None, probe: bool = False) -> dict
 
 def _cards(host: Host) -> tuple[list[tuple[int, Card]], dict[str, str]]:
     """The cards that one engine would use, each with its number. An engine is built for one maker's."""
-    nvidia, environment = find_nvidia(host)
-    if nvidia:
+    found, environment = find_nvidia(host)
+    if found:
         # What else is wrong with cards that will not be used is not worth a warning.
         noted = len(host.warnings)
-        unused = [card.name for card in find_amd(host) if not card.integrated]
+        unused = [card.name for card in find_amd(host)[0] if not card.integrated]
         del host.warnings[noted:]
         if unused:
             host.warn(f"{unused[0]} is left out, since an engine uses one maker's GPUs and there is one of NVIDIA's")
-    cards = [*enumerate(nvidia or find_amd(host))]
+    else:
+        found, environment = find_amd(host)
+    cards = [*enumerate(found)]
     # An integrated GPU would only slow a real one down. It keeps its number, so the others keep theirs.
     discrete = [(index, card) for index, card in cards if not (card.integrated or card.unified)]
-    kept = discrete or cards[:1]
+    kept = discrete or [(index, card) for index, card in cards if not card.display_only][:1]
     for index, card in cards:
         if index not in dict(kept):
             host.warn(f"GPU {index}, {card.name}, is part of the processor, and is left out")
-    return kept, environment
+    return kept, environment if kept else {}
 
 
 def _disk_free_bytes(host: Host, path: Path) -> int | None:
