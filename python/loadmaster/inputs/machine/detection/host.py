@@ -111,13 +111,14 @@ class Host:
 
     def affinity(self) -> set[int] | None:
         """The logical CPUs that this process may run on. macOS has no such mask."""
-        if hasattr(os, "sched_getaffinity"):  # Unlike psutil, it needs no /proc.
+        if sys.platform == "linux":
             with contextlib.suppress(OSError):
-                return os.sched_getaffinity(0)
-        import psutil
+                return os.sched_getaffinity(0)  # Unlike psutil, it needs no /proc.
+        if sys.platform == "win32":
+            import psutil
 
-        with contextlib.suppress(AttributeError, OSError, psutil.Error):
-            return set(psutil.Process().cpu_affinity())
+            with contextlib.suppress(OSError, psutil.Error):
+                return set(psutil.Process().cpu_affinity())
         return None
 
     def registry(self, key: str, name: str) -> object:
