@@ -17,11 +17,15 @@ from loadmaster.batches.plan import BatchPlan, Round
 from loadmaster.batches.planner import BatchPlanner
 from loadmaster.batches.sampler import PackedBatchSampler, StepTotals
 from loadmaster.batches.trainer import PackedTrainerMixin
+from loadmaster.inputs.checkpoint import Checkpoint
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.machine import Machine
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.workflow import Workflow
+from loadmaster.placement.plan import PlacementPlan
+from loadmaster.placement.planner import plan_placement
+from loadmaster.placement.quantisations import QuantisationTable, compare_quantisations
 from loadmaster.plans import load_plan
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.records.estimate import TrainingEstimate
@@ -48,6 +52,7 @@ __all__ = [
     "BatchPlanner",
     "BatchProblem",
     "Bins",
+    "Checkpoint",
     "Cluster",
     "CostModel",
     "EpochPlan",
@@ -66,7 +71,9 @@ __all__ = [
     "Packing",
     "PipelinePlacement",
     "PipelineTimeline",
+    "PlacementPlan",
     "Predictions",
+    "QuantisationTable",
     "Round",
     "RoundLoads",
     "ServingCapacity",
@@ -81,6 +88,7 @@ __all__ = [
     "__version__",
     "adapt_pipeline",
     "balance",
+    "compare_quantisations",
     "count_micro_batches",
     "estimate_training",
     "evaluate_serving",
@@ -91,6 +99,7 @@ __all__ = [
     "micro_batches",
     "pack",
     "pack_dataset",
+    "plan_placement",
     "plan_serving",
     "plan_training",
     "predict_runs",

@@ -15,6 +15,8 @@ from loadmaster.batches.plan import BatchPlan
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.reading.array_documents import read_array_document
 from loadmaster.inputs.results import read_result
+from loadmaster.placement.plan import PlacementPlan
+from loadmaster.placement.quantisations import QuantisationTable
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.serving.frontier import ServingFrontier
@@ -24,12 +26,12 @@ from loadmaster.training import improvement
 from loadmaster.training import plan as training
 
 _ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
-_SERVING_RESULTS = (ServingPlan, ServingFrontier, ServingCapacity)
+_RESULTS = (ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantisationTable)
 _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     f"loadmaster.{training.KIND}": training.read_plan,
     f"loadmaster.{improvement.KIND}": improvement.read_improvement,
     **{f"loadmaster.{kind.KIND}": functools.partial(array_plan.read_plan, kind) for kind in _ARRAY_PLANS},
-    **{f"loadmaster.{kind.KIND}": functools.partial(read_result, kind) for kind in _SERVING_RESULTS},
+    **{f"loadmaster.{kind.KIND}": functools.partial(read_result, kind) for kind in _RESULTS},
 }
 
 
@@ -37,7 +39,8 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again.
 
     It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `Packing`, `Balance`, `BatchPlan`,
-    `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier` or `ServingCapacity`.
+    `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier`, `ServingCapacity`, `PlacementPlan` or
+    `QuantisationTable`.
     """
     if isinstance(source, Mapping):
         return _read(source)

@@ -12,11 +12,11 @@ from difflib import get_close_matches
 from typing import NoReturn
 
 from loadmaster import __version__
-from loadmaster.cli import detect, pack, predict, serve, train
+from loadmaster.cli import detect, pack, place, predict, serve, train
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
 from loadmaster.records.words import nearest
 
-_COMMANDS = {"train": train, "pack": pack, "serve": serve, "detect": detect, "predict": predict}
+_COMMANDS = {"train": train, "pack": pack, "serve": serve, "place": place, "detect": detect, "predict": predict}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 

@@ -14,7 +14,7 @@ from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.samples import NO_BUDGETS
 from loadmaster.cli.assignment import assignment
-from loadmaster.cli.outputs import is_same, refuse_input
+from loadmaster.cli.options import is_same, refuse_input
 from loadmaster.inputs.columns import SUFFIXES, check_columns_path, write_columns
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.reading import file_label

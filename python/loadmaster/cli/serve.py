@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from loadmaster.cli.outputs import refuse_input
+from loadmaster.cli.options import given, refuse_input
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.workflow import Workflow, starter_files
 from loadmaster.inputs.writing import check_writable, json_text, write_whole
@@ -66,36 +66,32 @@ def run(options: argparse.Namespace) -> str:
     if options.output is not None:
         refuse_input(Path(options.output), None, options.workflow, options.fleet)
         _refuse_table(Path(options.output))
-    shared = _given(options, _SHARED)
+    shared = given(options, _SHARED)
     shared["limits"] = _pairs(options.limit, "--limit")
     results: list[ServingResult]
     if options.frontier:
-        own = _given(options, ["points"]) | ({} if options.axes is None else {"axes": options.axes.split(",")})
+        own = given(options, ["points"]) | ({} if options.axes is None else {"axes": options.axes.split(",")})
         results = [serving_frontier(workflow, options.fleet, **shared, **own)]
     else:
-        plan = plan_serving(workflow, options.fleet, **shared, **_given(options, ["objective", "solver"]))
+        plan = plan_serving(workflow, options.fleet, **shared, **given(options, ["objective", "solver"]))
         results = [plan]
         if options.rate is not None:
-            results.append(plan.scale(options.rate, mix=_mix(options.mix), **_given(options, ["utilisation"])))
+            results.append(plan.scale(options.rate, mix=_mix(options.mix), **given(options, ["utilisation"])))
     if options.output is not None:
         results[-1].save(options.output)
     return json_text(results[-1].to_dict()) if options.json else "\n\n".join(map(str, results))
 
 
-def _given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
-
-
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
     if options.workflow is None:
         raise InputError("name a WORKFLOW, such as podcast, or start your own with --init")
-    if options.frontier and (clashing := _given(options, _OF_A_PLAN)):
+    if options.frontier and (clashing := given(options, _OF_A_PLAN)):
         raise InputError(f"--{next(iter(clashing))} is for a single plan, so leave out it or --frontier")
-    if not options.frontier and (stray := _given(options, _OF_A_FRONTIER)):
+    if not options.frontier and (stray := given(options, _OF_A_FRONTIER)):
         raise InputError(f"--{next(iter(stray))} goes with --frontier")
     if not options.frontier and options.fleet is None:
         raise InputError("give --fleet, such as 256xA100+64xH100, or ask what to rent with --frontier")
-    if options.rate is None and (stray := _given(options, ["utilisation", "mix"])):
+    if options.rate is None and (stray := given(options, ["utilisation", "mix"])):
         raise InputError(f"--{next(iter(stray))} goes with --rate")
 
 

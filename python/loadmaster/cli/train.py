@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from loadmaster.cli.outputs import refuse_input
+from loadmaster.cli.options import refuse_input
 from loadmaster.frameworks import VERSIONS
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.writing import json_text

@@ -87,15 +87,16 @@ class Row:
             found = {mark: numeral for mark, numeral in found.items() if "." not in numeral}
         return parse_count(self._settle(column, cell, found) or cell, self._what(column), least=least, most=most)
 
-    def number(self, column: str) -> float | None:
+    def number(self, column: str, *, may_be_zero: bool = False) -> float | None:
         """A finite number above zero. `45%` is 0.45, and a cell may repeat its column's unit: `3 s` in `step_s`."""
         cell = self.text(column)
         if cell is None or cell.lower() == "none":
             return None
         numeral = self._settle(column, cell, readings(_without_unit(cell, column)))
         number = float(numeral or "nan") / (100 if cell.endswith("%") else 1)
-        if not 0 < number < math.inf:
-            raise InputError(f"{self._what(column)} must be a number above zero, not {shown(cell)}")
+        if not 0 <= number < math.inf or not (number or may_be_zero):
+            least = "of zero or more" if may_be_zero else "above zero"
+            raise InputError(f"{self._what(column)} must be a number {least}, not {shown(cell)}")
         return number
 
     def flag(self, column: str) -> bool | None:

@@ -39,7 +39,11 @@ class Header(NamedTuple):
 
 def read_table(path: Path, *, columns: Collection[str], required: Collection[str]) -> Table:
     """The table at `path`, which has at least one row and a header with every `required` column."""
-    text, label = read_text(path), file_label(path)
+    return parse_table(read_text(path), file_label(path), columns=columns, required=required)
+
+
+def parse_table(text: str, label: str, *, columns: Collection[str], required: Collection[str]) -> Table:
+    """`read_table`, for the text of the file that `label` names."""
     spellings = {fold(column): column for column in (*columns, *required)}
     header = find_header(text, spellings)
     index_of: dict[str, int] = {}

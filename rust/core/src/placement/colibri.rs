@@ -2,7 +2,7 @@
 //!
 //! The figures are those of its own planner (`c/resource_plan.py`, July 2026).
 
-use super::frame::{Frame, Holding};
+use super::frame::{Frame, Holding, Way};
 use super::request::{Request, in_proportion};
 
 const GPU_RESERVE_BYTES: u64 = 2_000_000_000;
@@ -11,7 +11,7 @@ const RUNTIME_BYTES: u64 = 3_700_000_000;
 const EXPERTS_IN_FLIGHT: u64 = 64;
 const SCRATCH_ELEMENT_BYTES: u64 = 4;
 
-pub fn frame(request: &Request, context: u64, keeps_host_copy: bool) -> Frame {
+pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
     let Request { model, machine, .. } = request;
     // The engine keeps a cache for one more layer, with which it drafts tokens.
     let cached = model.layers.iter().chain(model.layers.last());
@@ -42,7 +42,7 @@ pub fn frame(request: &Request, context: u64, keeps_host_copy: bool) -> Frame {
     let budgets = machine.gpu_budgets(&vec![GPU_RESERVE_BYTES; machine.gpus.len()]);
     let room = budgets.iter().fold(0, |all: u64, &budget| all.saturating_add(budget));
     // Every token reads every dense weight, so they come first. The engine takes all of them or none.
-    let moves = room > 0 && matrices + model.tied_bytes <= room;
+    let moves = way == Way::Planned && room > 0 && matrices + model.tied_bytes <= room;
     let dense = in_proportion(if moves { matrices } else { 0 }, &budgets);
     let rooms: Vec<u64> = budgets.iter().zip(&dense).map(|(budget, dense)| budget - dense).collect();
     let copies = in_proportion(if moves { model.tied_bytes } else { 0 }, &rooms);
@@ -59,7 +59,8 @@ pub fn frame(request: &Request, context: u64, keeps_host_copy: bool) -> Frame {
     if moves {
         frame.hot_room_bytes -= matrices + model.tied_bytes;
         frame.host.dense_bytes -= matrices;
-        frame.host.copy_bytes = if keeps_host_copy { matrices } else { 0 };
+        // The engine releases the host's copy of an expert on a GPU, but not that of a dense weight.
+        frame.host.copy_bytes = matrices;
         frame.runs_on.fill((0..budgets.len()).rev().max_by_key(|&gpu| budgets[gpu]));
     }
     frame

@@ -29,6 +29,15 @@ impl Holding {
     }
 }
 
+/// How the GPUs are used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    /// Dense weights first, and experts in the room that is left.
+    Planned,
+    /// The engine's plain way, as a baseline: experts alone for colibri, and whole layers for llama.cpp.
+    Plain,
+}
+
 /// A placement but for the experts that are placed one by one.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Frame {

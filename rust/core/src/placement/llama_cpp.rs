@@ -4,7 +4,7 @@
 //! layers can stay on the host. Moving one more layer's experts there only shrinks the layers, and filling each
 //! GPU in turn finds a split whenever there is one, so the fewest such layers are found by bisection.
 
-use super::frame::{Frame, Holding};
+use super::frame::{Frame, Holding, Way};
 use super::request::{Layer, Request};
 
 /// The tokens that it computes at once: its default, which the command states.
@@ -25,7 +25,7 @@ struct Fitting<'a> {
     budgets: Vec<u64>,
 }
 
-pub fn frame(request: &Request, context: u64) -> Frame {
+pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
     let Request { model, machine, .. } = request;
     let all_cells = context.next_multiple_of(CELL_STEP);
     let cells = |layer: &Layer| {
@@ -51,6 +51,9 @@ pub fn frame(request: &Request, context: u64) -> Frame {
         let largest = model.layers.iter().map(|layer| layer.expert_bytes).max().unwrap_or(0);
         fitting.reserve_bytes += largest / 3 * 2;
         fitting.set_budgets(pool_room);
+        if way == Way::Plain {
+            return fitting.last_layers(0);
+        }
         // In one pool that is too small, a cache of the busiest experts is worth more than whole layers.
         let all_bytes: u64 = model.layers.iter().map(|layer| layer.dense_bytes + layer.expert_bytes).sum();
         fitting.partial(pool_room.is_some_and(|room| all_bytes + fitting.kv_bytes.iter().sum::<u64>() > room))
@@ -84,16 +87,16 @@ impl Fitting<'_> {
     /// As many dense parts as fit, and only if that is all of them, as many layers of experts.
     fn partial(&self, keeps_experts_home: bool) -> Placed {
         let layers = self.kv_bytes.len();
-        let on_host = least(layers + 1, |on_host| self.split(on_host, layers, None).is_some());
-        let first_whole_layer = if on_host > 0 || keeps_experts_home {
-            layers
-        } else {
-            least(layers, |first| self.split(0, first, None).is_some())
-        };
-        (
-            self.split(on_host, first_whole_layer, None).unwrap_or_else(|| vec![None; layers + 1]),
-            first_whole_layer,
-        )
+        let fits = |first_whole_layer| self.split(0, first_whole_layer, None).is_some();
+        self.last_layers(if keeps_experts_home { layers } else { least(layers, fits) })
+    }
+
+    /// As many of the last layers as fit.
+    fn last_layers(&self, first_whole_layer: usize) -> Placed {
+        let slots = self.kv_bytes.len() + 1;
+        let split = |on_host| self.split(on_host, first_whole_layer, None);
+        let runs_on = split(least(slots, |on_host| split(on_host).is_some()));
+        (runs_on.unwrap_or_else(|| vec![None; slots]), first_whole_layer)
     }
 
     /// The GPU of each layer and the head, with `on_host` layers left out, if they fit.

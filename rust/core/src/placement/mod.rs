@@ -15,7 +15,7 @@ mod tests;
 use serde::Serialize;
 
 use self::experts::{DISK, Experts, RAM, VRAM};
-use self::frame::{Frame, Holding};
+use self::frame::{Frame, Holding, Way};
 use self::request::{Engine, Request, in_proportion};
 use self::speed::{Bottleneck, TokenTime, token_time};
 
@@ -36,6 +36,8 @@ pub struct Placement {
     likely_hit_rate: f64,
     time: TokenTime,
     bottleneck: Bottleneck,
+    /// A token's time with the GPUs used the plain way, if that differs and fits.
+    plain_time: Option<TokenTime>,
     /// With any placement, and with no weight moved to a slower tier.
     largest_context: u64,
     largest_context_as_placed: u64,
@@ -56,7 +58,7 @@ impl Request {
     /// # Errors
     /// If the machine is too small.
     pub fn place(&self) -> Result<Placement, Shortfall> {
-        let mut frame = self.frame(self.context);
+        let mut frame = self.frame(self.context, Way::Planned);
         if !frame.fits() {
             let short_bytes = frame.host_needs_bytes() - frame.host.budget_bytes;
             let largest_context = self.largest_context(0, self.context, Frame::fits);
@@ -68,12 +70,9 @@ impl Request {
         let largest_context_as_placed = self.largest_context(self.context, longest, |other| {
             other.fits() && weights_on_gpus(other) >= on_gpus && other.warm_room_bytes() >= experts.bytes[RAM]
         });
+        let plain_time = self.plain_time(&frame);
 
-        frame.host.expert_bytes = experts.bytes[RAM];
-        let rooms: Vec<u64> = frame.gpus.iter().map(Holding::room_bytes).collect();
-        for (gpu, bytes) in frame.gpus.iter_mut().zip(in_proportion(experts.bytes[VRAM], &rooms)) {
-            gpu.expert_bytes += bytes;
-        }
+        hold(&mut frame, &experts);
         let (time, likely_hit_rate) = token_time(self, &frame, &experts);
         let layers = &self.model.layers;
         let expert_bytes: u64 = layers.iter().map(|layer| layer.expert_bytes).sum();
@@ -92,6 +91,7 @@ impl Request {
             likely_hit_rate: if self.usage.is_some() { hit_rate } else { likely_hit_rate.max(hit_rate) },
             time,
             bottleneck: time.bottleneck(),
+            plain_time,
             largest_context: self.largest_context(self.context, longest, Frame::fits),
             largest_context_as_placed,
             frame,
@@ -99,11 +99,21 @@ impl Request {
         })
     }
 
-    fn frame(&self, context: u64) -> Frame {
+    fn frame(&self, context: u64, way: Way) -> Frame {
         match self.engine {
-            Engine::Colibri { keeps_host_copy } => colibri::frame(self, context, keeps_host_copy),
-            Engine::LlamaCpp => llama_cpp::frame(self, context),
+            Engine::Colibri => colibri::frame(self, context, way),
+            Engine::LlamaCpp => llama_cpp::frame(self, context, way),
         }
+    }
+
+    fn plain_time(&self, planned: &Frame) -> Option<TokenTime> {
+        let mut frame = self.frame(self.context, Way::Plain);
+        if !frame.fits() || (frame.gpus == planned.gpus && frame.host == planned.host) {
+            return None;
+        }
+        let experts = experts::place(self, &frame);
+        hold(&mut frame, &experts);
+        Some(token_time(self, &frame, &experts).0)
     }
 
     /// One usual expert of each layer that is not whole on a GPU.
@@ -116,9 +126,18 @@ impl Request {
     fn largest_context(&self, mut least: u64, mut most: u64, passes: impl Fn(&Frame) -> bool) -> u64 {
         while least < most {
             let middle = most - (most - least) / 2;
-            if passes(&self.frame(middle)) { least = middle } else { most = middle - 1 }
+            if passes(&self.frame(middle, Way::Planned)) { least = middle } else { most = middle - 1 }
         }
         least
+    }
+}
+
+/// Adds the experts that were placed one by one to what each device holds.
+fn hold(frame: &mut Frame, experts: &Experts) {
+    frame.host.expert_bytes = experts.bytes[RAM];
+    let rooms: Vec<u64> = frame.gpus.iter().map(Holding::room_bytes).collect();
+    for (gpu, bytes) in frame.gpus.iter_mut().zip(in_proportion(experts.bytes[VRAM], &rooms)) {
+        gpu.expert_bytes += bytes;
     }
 }
 

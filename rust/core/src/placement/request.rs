@@ -28,10 +28,7 @@ pub struct Request {
 #[serde(rename_all = "snake_case")]
 pub enum Engine {
     /// Expert by expert.
-    Colibri {
-        /// Whether dense weights on a GPU are held in RAM as well.
-        keeps_host_copy: bool,
-    },
+    Colibri,
     /// Layer by layer.
     LlamaCpp,
 }

@@ -56,7 +56,7 @@ prop_compose! {
                 disk_bytes_s: 3e9,
                 gpus: vram_mb.iter().map(gpu).collect(),
             },
-            engine: if is_colibri { Engine::Colibri { keeps_host_copy: true } } else { Engine::LlamaCpp },
+            engine: if is_colibri { Engine::Colibri } else { Engine::LlamaCpp },
             context,
             kv_block_bytes: 64,
             usage: None,
@@ -109,7 +109,7 @@ proptest! {
     #[test]
     fn no_split_holds_one_more_layer_of_experts(request in request()) {
         let request = Request { engine: Engine::LlamaCpp, ..request };
-        let frame = request.frame(request.context);
+        let frame = request.frame(request.context, super::Way::Planned);
         if request.machine.is_unified() || frame.runs_on[0].is_none() || frame.first_whole_layer == 0 {
             return Ok(());
         }

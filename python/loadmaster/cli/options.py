@@ -1,9 +1,17 @@
-"""Keeps `-o` from replacing a file that the command reads."""
+"""What the commands share: passing on the flags that were given, and keeping `-o` from replacing an input."""
 
+import argparse
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from loadmaster.inputs.reading import file_label
 from loadmaster.records.errors import InputError
+
+
+def given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    """Those of the named options that were given, so that the planner's defaults are the only ones."""
+    return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
 def refuse_input(path: Path, model: str | None, *others: str | None) -> None:

@@ -1,0 +1,93 @@
+"""`loadmaster place`. Values stay text until the planner reads them, so its messages are the only ones."""
+
+import argparse
+import os
+from pathlib import Path
+
+from loadmaster.cli.options import given, refuse_input
+from loadmaster.inputs.model.builtin import find_builtin
+from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.writing import check_writable, json_text
+from loadmaster.placement.plan import PlacementPlan
+from loadmaster.placement.planner import USUAL_CONTEXT, plan_placement
+from loadmaster.placement.quantisations import QuantisationTable, compare_quantisations
+from loadmaster.records.errors import InputError, warn
+
+HELP = "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."
+MEANT = {
+    "--quantization": "--quantisation",
+    "--gpus": "--gpu",
+    "--ctx": "--context",
+    "--ram": "--ram-cap",
+    "--vram": "--vram-cap",
+}
+
+_SHARED = ("machine", "context", "engine", "kv_type", "gpus", "ram_cap", "vram_cap")
+_OF_A_PLAN = ("policy", "usage", "export")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="a folder, a .gguf or .safetensors file, a Hub id, or a model's name")
+    add("--machine", metavar="FILE", help="as `loadmaster detect` writes, or by hand (default: this machine)")
+    add("--engine", metavar="X", help="llama.cpp (the default for GGUF) or colibri")
+    add("--context", metavar="N", help=f"the tokens that the KV cache holds (default {USUAL_CONTEXT})")
+    add("--kv-type", metavar="X", help="such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri")
+    add("--quantisation", metavar="X", help="such as Q4_K_M, for a Hub id or a model; 'all' gives a table of them")
+    add("--gpu", dest="gpus", metavar="LIST", help="none, or indices such as 0,1 (default: all)")
+    add("--ram-cap", metavar="SIZE", help="such as 48GB (default: 88%% of what is available)")
+    add("--vram-cap", metavar="SIZE", help="for all GPUs together (default: what is free, less a reserve)")
+    add("--policy", metavar="X", help="colibri's: quality (the default), balanced or experimental-fast")
+    add("--usage", metavar="FILE", help="how often each expert is chosen: a CSV file, or colibri's .coli_usage")
+    add("--export", action="store_const", const=True, help="print only the engine's settings, for `eval` in a shell")
+    add("-o", "--output", metavar="FILE", help="also save the plan as JSON")
+
+
+def run(options: argparse.Namespace) -> str:
+    if options.export and options.json:
+        raise InputError("--export and --json each print one thing alone, so leave out one")
+    if options.output is not None:
+        _check_output(Path(options.output), options)
+    result = _table(options) if _wants_table(options) else _plan(options)
+    if options.output is not None:
+        result.save(options.output)
+    if not (options.json or options.export):
+        return str(result)
+    for message in result.warnings:
+        warn(message)
+    return (
+        result.export().rstrip("\n")
+        if isinstance(result, PlacementPlan) and options.export
+        else json_text(result.to_dict())
+    )
+
+
+def _wants_table(options: argparse.Namespace) -> bool:
+    if options.quantisation is not None:
+        return bool(options.quantisation.strip().casefold() == "all")
+    return (
+        not os.path.lexists(options.checkpoint)
+        and find_builtin(options.checkpoint) is not None
+        and "/" not in options.checkpoint
+    )
+
+
+def _table(options: argparse.Namespace) -> QuantisationTable:
+    if stray := given(options, _OF_A_PLAN):
+        raise InputError(f"--{next(iter(stray))} is for one checkpoint, so choose one, as in --quantisation Q4_K_M")
+    return compare_quantisations(options.checkpoint, **given(options, _SHARED))
+
+
+def _plan(options: argparse.Namespace) -> PlacementPlan:
+    plan = plan_placement(options.checkpoint, **given(options, (*_SHARED, "policy", "usage", "quantisation")))
+    if options.machine is None or options.export:
+        plan.environment(os.environ)  # It warns of variables that would undo the plan.
+    return plan
+
+
+def _check_output(path: Path, options: argparse.Namespace) -> None:
+    refuse_input(path, options.checkpoint, options.machine, options.usage)
+    # A checkpoint has files that only it names.
+    if path.name.lower().endswith((".gguf", ".safetensors", ".index.json")) or path.name == "config.json":
+        raise InputError(f"cannot write {file_label(path)}: a checkpoint's files have such names, so give -o another")
+    check_writable(path)

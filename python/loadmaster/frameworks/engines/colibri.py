@@ -1,0 +1,141 @@
+"""colibri, which streams experts from disk, and is set up by environment variables.
+
+The names and their rules are those of its planner (`c/resource_plan.py`) and of its `docs/ENVIRONMENT.md`.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from loadmaster.frameworks.engines.engine import Engine, Job, default_line
+from loadmaster.frameworks.shell import quote
+from loadmaster.inputs.checkpoint import Checkpoint
+from loadmaster.inputs.machine import MachineGpu
+from loadmaster.records.placement import Placement, Setting
+
+_MAIN_FAMILIES = ("glm_moe_dsa", "glm5_moe", "glm", "mistral_large4")
+_OTHER_FAMILIES = (
+    *("deepseek_v4", "deepseek_v41", "flint", "glm5_next", "inkling", "inkling_mm_model", "kimi_k3", "kimi_linear"),
+    *("lfm3", "lfm3_vl", "mimo_v2", "muse_spark", "olmoe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen4_exp"),
+)
+_DEVICE_LISTS = ("COLI_GPU", "COLI_GPUS")
+_GPU_BLOCK = ("COLI_CUDA", *_DEVICE_LISTS, "CUDA_DENSE", "CUDA_EXPERT_GB", "CUDA_RELEASE_HOST", "COLI_CUDA_PIPE")
+_DRAFTS_PAY_FROM = 0.9
+_MB = 10**6
+
+
+class Colibri(Engine):
+    """Experts one by one in VRAM, in RAM or on disk."""
+
+    name = core_name = "colibri"
+    places_layers = False
+    setting_names = (
+        *("COLI_POLICY", "OMP_NUM_THREADS", "RAM_GB", "CTX", "KV8", "REPIN", *_GPU_BLOCK),
+        *("DRAFT", "PIPE", "COLI_NUMA", "PIN_GB", "COLI_METAL", "COLI_NO_OMP_TUNE"),
+    )
+    kv_block_bytes: ClassVar[Mapping[str, int]] = {"f32": 128, "fp8": 33}
+    baseline = "with experts alone on the GPUs"
+
+    def can_use(self, gpu: MachineGpu) -> bool:
+        return not gpu.unified or gpu.vendor == "apple"
+
+    def doubts(self, checkpoint: Checkpoint) -> list[str]:
+        family = checkpoint.family.removesuffix("_text")
+        if checkpoint.file_format == "gguf":
+            return ["colibri's settings are known for safetensors only, so it may not run this GGUF: try llama.cpp."]
+        if family in _MAIN_FAMILIES:
+            return []
+        if family in _OTHER_FAMILIES:
+            return [f"colibri runs {family} with a binary of its own, which ignores most of these variables."]
+        return [
+            f"colibri cannot run {family or 'a model of unknown family'}. The tiers hold for any engine that streams "
+            "experts; for a command, use a GGUF of it with llama.cpp."
+        ]
+
+    def settings(self, job: Job, placed: Placement) -> list[Setting]:
+        return [*_basics(job, placed), *_gpu_block(job, placed), *_tuning(job, placed)]
+
+    def hints(self, job: Job, placed: Placement) -> list[str]:
+        if job.machine.sockets == 1 or job.machine.os != "linux" or placed.tiers.vram.weight_bytes:
+            return []
+        return ["Try it under `numactl --interleave=all`, but never with a GPU, where that has been ten times slower."]
+
+    def variables(self, settings: Sequence[Setting], user: Mapping[str, str], *, cuda: bool) -> dict[str, str]:
+        values = {setting.name: setting.value or "" for setting in settings}
+        if not cuda or user.get("COLI_CUDA") == "0":
+            return {name: value for name, value in values.items() if name not in _GPU_BLOCK}
+        if any(name in user for name in _DEVICE_LISTS):
+            values = {name: value for name, value in values.items() if name not in _DEVICE_LISTS}
+        # A pinned profile fills the GPUs, and would otherwise stop at the engine's default of 10 GB.
+        if user.get("PIN") and "CUDA_EXPERT_GB" in values:
+            values["PIN_GB"] = values["CUDA_EXPERT_GB"]
+        return values
+
+    def command(self, settings: Sequence[Setting]) -> tuple[str, ...]:
+        return ()
+
+    def shell_lines(self, settings: Sequence[Setting]) -> list[str]:
+        """The rules of `variables`, left to the shell, so that a saved export heeds the user of the day."""
+        values = {setting.name: setting.value or "" for setting in settings}
+        lines = [default_line(name, value) for name, value in values.items() if name not in _GPU_BLOCK]
+        if "CUDA_EXPERT_GB" not in values:
+            return lines
+        block = [
+            f'test -n "${{COLI_GPU+set}}${{COLI_GPUS+set}}" || export {name}={quote(value)};'
+            if name in _DEVICE_LISTS
+            else default_line(name, value)
+            for name, value in values.items()
+            if name in _GPU_BLOCK
+        ]
+        block.append(f'if test -n "${{PIN-}}"; then {default_line("PIN_GB", values["CUDA_EXPERT_GB"])} fi;')
+        return [*lines, 'if test "${COLI_CUDA-}" != 0; then', *(f"  {line}" for line in block), "fi;"]
+
+
+def _gigabytes(size: int) -> str:
+    """Rounded down, so that it is never more than there is."""
+    return f"{size // _MB / 1000:.3f}"
+
+
+def _basics(job: Job, placed: Placement) -> Iterator[Setting]:
+    promise = "may trade quality for speed" if job.policy == "experimental-fast" else "keeps quantisation and routing"
+    yield Setting("COLI_POLICY", job.policy, promise)
+    yield Setting("OMP_NUM_THREADS", str(job.machine.cores), "one thread for each physical core")
+    yield Setting("RAM_GB", _gigabytes(placed.tiers.ram.budget_bytes or 0), "the RAM budget")
+    yield Setting("CTX", str(job.context), "the context that the KV cache was sized for")
+    if job.kv_type == "fp8":
+        yield Setting("KV8", "1", "keeps the KV cache in fp8")
+    if job.policy == "balanced":
+        yield Setting("REPIN", "64", "chooses the hot experts again every 64 tokens")
+
+
+def _gpu_block(job: Job, placed: Placement) -> Iterator[Setting]:
+    vram = placed.tiers.vram
+    if not vram.weight_bytes:
+        return
+    indices = [str(device.index) for device in placed.devices if device.budget_bytes]
+    yield Setting("COLI_CUDA", "1", "uses the GPUs")
+    yield Setting(_DEVICE_LISTS[len(indices) > 1], ",".join(indices), "those that have room")
+    if vram.dense_bytes:
+        yield Setting("CUDA_DENSE", "1", "every token reads the dense weights, so they gain most from VRAM")
+    room = (vram.budget_bytes or 0) - vram.dense_bytes - vram.copy_bytes
+    yield Setting(
+        "CUDA_EXPERT_GB", _gigabytes(min(room, job.checkpoint.expert_bytes + _MB - 1)), "the room for experts"
+    )
+    if vram.expert_bytes:
+        yield Setting("CUDA_RELEASE_HOST", "1", "an expert on a GPU then takes no RAM")
+    if job.kv_type != "fp8":  # The engine turns it off with that cache.
+        yield Setting("COLI_CUDA_PIPE", str(min(len(indices), 2)), "keeps activations on the device")
+
+
+def _tuning(job: Job, placed: Placement) -> Iterator[Setting]:
+    has_tier, is_disk_bound = bool(placed.tiers.vram.weight_bytes), placed.bottleneck == "disk"
+    if placed.bottleneck == "compute" or (is_disk_bound and placed.hit_rate < _DRAFTS_PAY_FROM):
+        yield Setting("DRAFT", "0", "drafted tokens route to more experts, and here cost more than they save")
+    if is_disk_bound and not has_tier:
+        yield Setting("PIPE", "1", "overlaps reading with arithmetic")
+    if job.machine.os == "linux" and job.machine.sockets > 1:
+        yield Setting("COLI_NUMA", "1", "spreads the experts over the sockets' memory, and leaves DMA buffers alone")
+    if job.checkpoint.expert_bytes and not placed.tiers.disk.experts and not has_tier:
+        yield Setting("PIN_GB", "all", "every expert can stay in RAM")
+    if any(gpu.unified for gpu in job.gpus):
+        yield Setting("COLI_METAL", "1", "the GPU computes on the weights where they lie in RAM")
+        yield Setting("COLI_NO_OMP_TUNE", "1", "spinning threads would take the GPU's power")

@@ -1,0 +1,75 @@
+"""What the placement planner asks of an inference engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, NamedTuple
+
+from loadmaster.frameworks.shell import quote
+from loadmaster.inputs.checkpoint import Checkpoint
+from loadmaster.inputs.machine import Machine, MachineGpu
+from loadmaster.records.placement import Placement, Policy, Setting
+
+
+class Job(NamedTuple):
+    """A checkpoint, a machine and the user's choices, all checked."""
+
+    checkpoint: Checkpoint
+    machine: Machine
+    gpus: tuple[MachineGpu, ...]
+    """Those that may be used, in the order of their indices."""
+    context: int
+    kv_type: str
+    policy: Policy
+    ram_cap_bytes: int | None
+    vram_cap_bytes: int | None
+    usage: tuple[tuple[float, ...], ...] | None
+
+
+class Engine(ABC):
+    """An engine's abilities and settings. Its way of placing weights is in the core, under `core_name`."""
+
+    name: ClassVar[str]
+    core_name: ClassVar[str]
+    places_layers: ClassVar[bool]
+    """Whether a GPU takes whole layers, and not single experts."""
+    setting_names: ClassVar[tuple[str, ...]]
+    """All that `settings` can give."""
+    kv_block_bytes: ClassVar[Mapping[str, int]]
+    """The bytes of 32 elements in each type of KV cache that it has. The first is its default."""
+    baseline: ClassVar[str]
+    """Its plain way of using GPUs, in words."""
+
+    def can_use(self, gpu: MachineGpu) -> bool:
+        """Whether its way of placing weights covers this GPU."""
+        return True
+
+    @abstractmethod
+    def doubts(self, checkpoint: Checkpoint) -> list[str]:
+        """Why it may not run the checkpoint."""
+
+    @abstractmethod
+    def settings(self, job: Job, placed: Placement) -> list[Setting]:
+        """What makes it follow the placement."""
+
+    @abstractmethod
+    def hints(self, job: Job, placed: Placement) -> list[str]:
+        """What is worth trying, but is never set."""
+
+    @abstractmethod
+    def variables(self, settings: Sequence[Setting], user: Mapping[str, str], *, cuda: bool) -> dict[str, str]:
+        """Those of its settings that go in the environment, beside what the user has set."""
+
+    @abstractmethod
+    def command(self, settings: Sequence[Setting]) -> tuple[str, ...]:
+        """The program and its arguments. Empty if the environment holds all its settings."""
+
+    @abstractmethod
+    def shell_lines(self, settings: Sequence[Setting]) -> list[str]:
+        """Its settings for a POSIX shell. Each line ends its statement, so that they may be joined into one."""
+
+
+def default_line(name: str, value: str) -> str:
+    """Exports a variable, unless the user has set it, even to nothing."""
+    word = quote(value)
+    # Only outside double quotes does every shell read quotes inside the braces alike.
+    return f'export {name}="${{{name}-{word}}}";' if word == value else f"{name}=${{{name}-{word}}}; export {name};"

@@ -1,0 +1,73 @@
+"""The user's choices of policy, caps and GPUs, checked."""
+
+import re
+from collections import Counter
+from typing import Any, get_args
+
+from loadmaster.frameworks.engines import Engine
+from loadmaster.inputs.machine import Machine, MachineGpu
+from loadmaster.inputs.machine.fields import MAX_BYTES, check_field
+from loadmaster.records.errors import InputError
+from loadmaster.records.placement import Policy
+from loadmaster.records.units import parse_bytes, parse_number, shown
+from loadmaster.records.words import fold, nearest
+
+# A smaller bare number was surely meant as gigabytes.
+_LEAST_BARE_BYTES = 10**6
+
+
+def parse_policy(name: object) -> Policy:
+    """One of the three policies."""
+    policies: dict[str, Policy] = {fold(policy): policy for policy in get_args(Policy)}
+    if not isinstance(name, str) or fold(name) not in policies:
+        raise InputError(f"unknown policy {shown(name)}: {nearest(name, get_args(Policy))}")
+    return policies[fold(name)]
+
+
+def parse_cap(value: Any, what: str) -> int | None:
+    """Bytes, from a size with its unit or a number of bytes. None for no cap, which 0 and `auto` also mean."""
+    if value is None or (isinstance(value, str) and value.strip().casefold() in ("0", "auto")):
+        return None
+    if not hasattr(value, "__float__"):
+        return min(parse_bytes(value, what), MAX_BYTES) or None
+    size = parse_number(value, what, least=0, most=MAX_BYTES)
+    if 0 < size < _LEAST_BARE_BYTES:
+        raise InputError(f"{what} is {size:g} bytes: give it with its unit, as in '{size:g}GB'")
+    return int(size) or None
+
+
+def choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tuple[MachineGpu, ...], list[str]]:
+    """The GPUs that a plan may use, in order, and a warning for each that was wanted and is left out."""
+    present = {gpu.index: gpu for gpu in machine.gpus}
+    indices = _indices(wanted)
+    warnings = [f"GPU {index} was not detected, so it is left out." for index in indices or () if index not in present]
+    chosen = [present[index] for index in sorted(present) if indices is None or index in indices]
+    warnings += [
+        f"{engine.name} has no plan for GPU {gpu}, so it is left out." for gpu in chosen if not engine.can_use(gpu)
+    ]
+    chosen = list(filter(engine.can_use, chosen))
+    # An engine is built for one maker's GPUs, and numbers only those.
+    free: Counter[str] = Counter()
+    for gpu in chosen:
+        free[gpu.vendor] += gpu.free_bytes
+    makers = [vendor for vendor, _ in free.most_common() if vendor != "other"][:1]
+    others = [gpu for gpu in chosen if gpu.vendor not in (*makers, "other")]
+    warnings += [f"GPU {gpu} is left out, since an engine uses one maker's GPUs at a time." for gpu in others]
+    return tuple(gpu for gpu in chosen if gpu not in others), warnings
+
+
+def _indices(wanted: Any) -> list[int] | None:
+    if wanted is None:
+        return None
+    if isinstance(wanted, str):
+        if (word := fold(wanted)) in ("all", "auto", "none", ""):
+            return None if word in ("all", "auto") else []
+        wanted = re.split(r"\s*,\s*|\s+", wanted.strip())
+    try:
+        listed = list(wanted)
+    except TypeError:
+        listed = [wanted]
+    try:
+        return list(dict.fromkeys(int(str(check_field("index", index))) for index in listed))
+    except InputError as error:
+        raise InputError(f"gpus must be 'all', 'none' or indices such as 0,1: {error}") from None

@@ -1,0 +1,97 @@
+"""A checkpoint's place on a machine, and the settings that make an engine follow it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from loadmaster.frameworks.engines import ENGINES
+from loadmaster.frameworks.engines.engine import default_line
+from loadmaster.inputs.checkpoint import Checkpoint
+from loadmaster.inputs.machine import Machine
+from loadmaster.inputs.results import SavedResult
+from loadmaster.inputs.usage import Usage
+from loadmaster.placement import summary
+from loadmaster.records.errors import InputError
+from loadmaster.records.placement import Bottleneck, Device, Policy, Setting, Speed, Tiers
+from loadmaster.records.units import shown
+from loadmaster.records.words import parse_flag
+
+
+class PlacementPlan(SavedResult, frozen=True, kw_only=True):
+    """Which weights live in VRAM, in RAM and on disk, how fast that decodes, and how to tell the engine."""
+
+    KIND: ClassVar[str] = "placement"
+    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
+        "machine": Machine.from_dict,
+        "checkpoint": Checkpoint.from_dict,
+    }
+
+    engine: str
+    policy: Policy
+    quality_preserving: bool
+    """Whether the policy keeps the checkpoint's quantisation and routing."""
+    context: int
+    kv_type: str
+    ram_cap_bytes: int | None
+    vram_cap_bytes: int | None
+
+    tiers: Tiers
+    devices: tuple[Device, ...]
+    layer_experts: tuple[tuple[int, int, int], ...]
+    cache_bytes: int
+    cache_slots_per_layer: int
+    resident_share: float
+    hit_rate: float
+    likely_hit_rate: float
+    speed: Speed
+    baseline_tokens_s: float | None
+    bottleneck: Bottleneck
+    largest_context: int
+    largest_context_as_placed: int
+
+    settings: tuple[Setting, ...]
+    hints: tuple[str, ...]
+    """What is worth trying, but is never set."""
+    warnings: tuple[str, ...]
+    usage: Usage | None
+    machine: Any
+    """A `Machine`."""
+    checkpoint: Any
+    """A `Checkpoint`."""
+
+    def __post_init__(self) -> None:
+        if self.engine not in ENGINES:
+            raise InputError(f"a placement's engine must be {' or '.join(ENGINES)}, not {shown(self.engine)}")
+        # An export is run by a shell, so a plan from someone else must not be able to set just anything.
+        for setting in self.settings:
+            if setting.name not in ENGINES[self.engine].setting_names:
+                raise InputError(f"a placement for {self.engine} has no setting {shown(setting.name)}")
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """`llama-server` and its arguments, for `subprocess`. Empty for colibri, which has `environment` alone."""
+        return ENGINES[self.engine].command(self.settings)
+
+    def environment(self, user_env: Mapping[str, str] | None = None, *, cuda: bool = True) -> dict[str, str]:
+        """A new mapping of `user_env` and the plan's variables. One that the user has set always wins.
+
+        `cuda=False` is for a colibri that was built without GPU support.
+        """
+        user = {} if user_env is None else user_env
+        if not isinstance(user, Mapping):
+            raise InputError(f"user_env must be a mapping such as os.environ, not {shown(user)}")
+        ours = ENGINES[self.engine].variables(self.settings, user, cuda=parse_flag(cuda, "cuda"))
+        return self._device_variables() | ours | dict(user)
+
+    def export(self) -> str:
+        """Text for `eval` in a POSIX shell: it sets what `environment` would, and then runs `command`, if any."""
+        lines = [default_line(name, value) for name, value in self._device_variables().items()]
+        return "\n".join([*lines, *ENGINES[self.engine].shell_lines(self.settings)]) + "\n"
+
+    def _device_variables(self) -> dict[str, str]:
+        return dict(self.machine.environment) if self.tiers.vram.weight_bytes else {}
+
+    def __repr__(self) -> str:
+        return f"<PlacementPlan {self.checkpoint.name} for {self.engine}: {self.speed}, {self.bottleneck}>"
+
+    def __str__(self) -> str:
+        return "\n\n".join([*summary.sections(self), self._assumed()])

@@ -1,0 +1,139 @@
+"""Which quantisations of a model fit a machine, before any is downloaded."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Literal
+
+from loadmaster._core import __version__
+from loadmaster.frameworks.engines import load_engine
+from loadmaster.inputs.checkpoint import Checkpoint, quantisations
+from loadmaster.inputs.machine import Machine, MachineLike
+from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.inputs.results import SavedResult
+from loadmaster.placement.plan import PlacementPlan
+from loadmaster.placement.planner import USUAL_CONTEXT, plan_placement
+from loadmaster.placement.summary import gib, machine_in_words
+from loadmaster.records import limits
+from loadmaster.records.errors import InfeasibleError
+from loadmaster.records.placement import Bottleneck, Speed, format_speed
+from loadmaster.records.record import Record
+from loadmaster.records.text import table
+from loadmaster.records.units import format_bytes, parse_count
+
+_FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
+
+
+class QuantisationFit(Record, frozen=True, kw_only=True):
+    """One quantisation on the machine. If it cannot run, it has only its size and `short_bytes`."""
+
+    quantisation: str
+    model_bytes: int
+    fits: Literal["vram", "ram", "disk"] | None
+    """The slowest tier that a token reads weights from."""
+    vram_bytes: int = 0
+    ram_bytes: int = 0
+    disk_bytes: int = 0
+    speed: Speed | None = None
+    bottleneck: Bottleneck | None = None
+    largest_context: int = 0
+    short_bytes: int = 0
+
+
+class QuantisationTable(SavedResult, frozen=True, kw_only=True):
+    """The usual quantisations of a model, from the largest to the smallest."""
+
+    KIND: ClassVar[str] = "quantisations"
+    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
+        "machine": Machine.from_dict,
+        "model": Model.from_dict,
+    }
+
+    engine: str
+    context: int
+    rows: tuple[QuantisationFit, ...]
+    warnings: tuple[str, ...]
+    machine: Any
+    """A `Machine`."""
+    model: Any
+    """A `Model`."""
+
+    @property
+    def largest_in_memory(self) -> QuantisationFit | None:
+        """The largest that reads nothing from disk."""
+        return next((row for row in self.rows if row.fits in ("vram", "ram")), None)
+
+    def __repr__(self) -> str:
+        running = sum(row.fits is not None for row in self.rows)
+        return f"<QuantisationTable {self.model.name}: {running} of {len(self.rows)} run>"
+
+    def __str__(self) -> str:
+        gpus = "".join(f", {gpu}" for gpu in self.machine.gpus)
+        title = f"{self.model.name} on {machine_in_words(self.machine)}{gpus}: {self.engine}, context {self.context:,}"
+        rows = [["", "GiB", "VRAM", "RAM", "disk", "runs", "tokens/s", "context up to"], *map(_cells, self.rows)]
+        best = self.largest_in_memory
+        verdict = f"{best.quantisation} is the largest that fits in memory." if best else "None fits in memory."
+        warnings = ["\n  ".join(["Warnings:", *self.warnings])] * bool(self.warnings)
+        return "\n\n".join([title, f"{table(rows, left=(0, 5))}\n{verdict}", *warnings, self._assumed()])
+
+
+def compare_quantisations(
+    model: ModelLike,
+    machine: MachineLike | None = None,
+    *,
+    context: int = USUAL_CONTEXT,
+    engine: str = "llama.cpp",
+    kv_type: str | None = None,
+    gpus: str | int | Iterable[int] | None = None,
+    ram_cap: str | int | None = None,
+    vram_cap: str | int | None = None,
+) -> QuantisationTable:
+    """`plan_placement` for each usual quantisation of a model, with sizes estimated from its shape."""
+    loaded, runner = Model.load(model), load_engine(engine, "gguf")
+    host = Machine.detect() if machine is None else Machine.load(machine)
+    tokens = parse_count(context, "context", most=limits.SEQ_LEN)
+    chosen = list(gpus) if isinstance(gpus, Iterable) and iter(gpus) is gpus else gpus
+    options: dict[str, Any] = {"kv_type": kv_type, "gpus": chosen, "ram_cap": ram_cap, "vram_cap": vram_cap}
+    rows, plans = [], []
+    for name in quantisations():
+        checkpoint = Checkpoint.from_model(loaded, name)
+        if runner.places_layers and checkpoint.file_format != "gguf":
+            continue
+        try:
+            plans.append(plan_placement(checkpoint, host, context=tokens, engine=runner.name, **options))
+            rows.append(_fit(plans[-1]))
+        except InfeasibleError as error:
+            size, short_bytes = checkpoint.model_bytes, error.overshoot_bytes or 0
+            rows.append(QuantisationFit(quantisation=name, model_bytes=size, fits=None, short_bytes=short_bytes))
+    return QuantisationTable(
+        engine=runner.name,
+        context=tokens,
+        rows=tuple(rows),
+        warnings=tuple(line for plan in plans[:1] for line in plan.warnings if all(line in p.warnings for p in plans)),
+        machine=host,
+        model=loaded,
+        assumptions=tuple(dict.fromkeys(line for plan in plans for line in plan.assumptions)),
+        version=__version__,
+    )
+
+
+def _fit(plan: PlacementPlan) -> QuantisationFit:
+    tiers = plan.tiers
+    is_on_gpus = tiers.vram.weight_bytes and not tiers.ram.experts and not plan.speed.ram_s
+    return QuantisationFit(
+        quantisation=plan.checkpoint.quantisation,
+        model_bytes=plan.checkpoint.model_bytes,
+        fits="disk" if tiers.disk.experts else "vram" if is_on_gpus else "ram",
+        vram_bytes=tiers.vram.weight_bytes,
+        ram_bytes=tiers.ram.weight_bytes,
+        disk_bytes=tiers.disk.weight_bytes,
+        speed=plan.speed,
+        bottleneck=plan.bottleneck,
+        largest_context=plan.largest_context,
+    )
+
+
+def _cells(row: QuantisationFit) -> list[str]:
+    sizes = [row.quantisation, *map(gib, (row.model_bytes, row.vram_bytes, row.ram_bytes, row.disk_bytes))]
+    if row.fits is None or row.speed is None:
+        return [*sizes, f"no: {format_bytes(row.short_bytes)} short", "", ""]
+    speed = f"{format_speed(row.speed.low_tokens_s)} to {format_speed(row.speed.high_tokens_s)}"
+    return [*sizes, _FITS[row.fits], speed, f"{row.largest_context:,}"]

@@ -1,0 +1,121 @@
+"""Hands a job to the core, and reads its answer."""
+
+from typing import Any
+
+import msgspec
+
+from loadmaster import _core
+from loadmaster.frameworks.engines import Engine, Job
+from loadmaster.placement import calibration, reasons
+from loadmaster.records.placement import Device, Placement, Speed, Tier, Tiers
+from loadmaster.records.record import Record
+
+# For a checkpoint that states no limit.
+_LONGEST_CONTEXT = 2**20
+
+
+class Shortfall(Record, frozen=True, kw_only=True):
+    """What must be in RAM, where that is more than the budget."""
+
+    host: dict[str, int]
+    short_bytes: int
+    largest_context: int
+
+
+def solve(job: Job, engine: Engine, constants: dict[str, float]) -> Placement | Shortfall:
+    """The placement, or why there is none."""
+    answer = msgspec.json.decode(_core.plan_placement(msgspec.json.encode(_request(job, engine, constants))))
+    if "Err" in answer:
+        return msgspec.convert(answer["Err"], Shortfall)
+    placed = answer["Ok"]
+    frame, plain = placed["frame"], placed["plain_time"]
+    devices = tuple(
+        Device(
+            **{name: getattr(gpu, name) for name in ("index", "name", "total_bytes", "free_bytes")},
+            **holding,
+            layers=frame["runs_on"].count(position) if engine.places_layers else 0,
+        )
+        for position, (gpu, holding) in enumerate(zip(job.gpus, frame["gpus"], strict=True))
+    )
+    as_given = ("cache_bytes", "cache_slots_per_layer", "resident_share", "hit_rate", "likely_hit_rate", "bottleneck")
+    return Placement(
+        tiers=_tiers(job, engine, placed, devices),
+        devices=devices,
+        layer_experts=tuple(map(tuple, placed["experts"]["counts"])),
+        speed=_speed(placed["time"]),
+        baseline_tokens_s=plain and _speed(plain).tokens_s,
+        **{name: placed[name] for name in (*as_given, "largest_context", "largest_context_as_placed")},
+    )
+
+
+def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str, Any]:
+    checkpoint, machine = job.checkpoint, job.machine
+    sizes = ("embedding_bytes", "head_bytes", "tied_bytes", "other_bytes", "typical_expert_bytes")
+    model = {name: getattr(checkpoint, name) for name in (*sizes, "top_k", "hidden", "vocab", "scratch_elements")}
+    model["max_context"] = checkpoint.max_context or _LONGEST_CONTEXT
+    model["layers"] = [
+        {
+            **{
+                name: getattr(layer, name)
+                for name in ("dense_bytes", "experts", "expert_bytes", "typical_expert_bytes")
+            },
+            "cache_elements": layer.cache.key_elements + layer.cache.value_elements,
+            "window": layer.cache.window,
+            "state_bytes": layer.cache.state_bytes,
+        }
+        for layer in checkpoint.layers
+    ]
+    gpus = [
+        {
+            "free_bytes": gpu.free_bytes,
+            "memory_bytes_s": gpu.memory_bytes_s
+            or (gpu.unified and machine.ram_bytes_s)
+            or calibration.USUAL_VRAM_BYTES_S,
+            "unified": gpu.unified,
+        }
+        for gpu in job.gpus
+    ]
+    return {
+        "model": model,
+        "machine": {
+            "available_bytes": machine.available_bytes,
+            "ram_cap_bytes": job.ram_cap_bytes,
+            "vram_cap_bytes": job.vram_cap_bytes,
+            "cores": machine.cores,
+            "ram_bytes_s": machine.ram_bytes_s or calibration.usual_ram_bytes_s(machine),
+            "disk_bytes_s": machine.disk_bytes_s or calibration.USUAL_DISK_BYTES_S,
+            "gpus": gpus,
+        },
+        "engine": engine.core_name,
+        "context": job.context,
+        "kv_block_bytes": engine.kv_block_bytes[job.kv_type],
+        "usage": job.usage,
+        "constants": calibration.of_engine(constants, engine.core_name),
+    }
+
+
+def _speed(time: dict[str, float]) -> Speed:
+    tokens_s, factor = 1 / sum(time.values()), calibration.LIKELY_FACTOR
+    return Speed(tokens_s=tokens_s, low_tokens_s=tokens_s / factor, high_tokens_s=tokens_s * factor, **time)
+
+
+def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Device, ...]) -> Tiers:
+    counts = [sum(layer[tier] for layer in placed["experts"]["counts"]) for tier in range(3)]
+    host = placed["frame"]["host"]
+    on_gpus = {name: sum(getattr(device, name) for device in devices) for name in host}
+    on_gpus["reserve_bytes"] = sum(device.reserve_bytes for device in devices if device.held_bytes)
+    on_disk = {"budget_bytes": None, "dense_bytes": job.checkpoint.unused_bytes, "expert_bytes": placed["cold_bytes"]}
+    free = (sum(gpu.free_bytes for gpu in job.gpus), job.machine.available_bytes, job.machine.disk_free_bytes)
+
+    def tier(name: str, held: dict[str, Any], available_bytes: int | None, experts: int) -> Tier:
+        bare = Tier(
+            **{"runtime_bytes" if key == "reserve_bytes" else key: size for key, size in held.items()},
+            available_bytes=available_bytes,
+            weight_bytes=held["dense_bytes"] + held["expert_bytes"],
+            experts=experts,
+            reason="",
+        )
+        return msgspec.structs.replace(bare, reason=reasons.of_tier(name, bare, job, engine, devices))
+
+    parts = zip(Tiers.__struct_fields__, (on_gpus, host, on_disk), free, counts, strict=True)
+    return Tiers(**{part[0]: tier(*part) for part in parts})

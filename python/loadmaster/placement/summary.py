@@ -1,0 +1,99 @@
+"""A placement as text."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from loadmaster.frameworks.engines import ENGINES
+from loadmaster.frameworks.shell import quote
+from loadmaster.inputs.machine import Machine
+from loadmaster.records.placement import Device, Tier, format_speed
+from loadmaster.records.text import table
+from loadmaster.records.units import GIB, format_bytes, masked
+
+if TYPE_CHECKING:
+    from loadmaster.placement.plan import PlacementPlan
+
+_LIMITS = {
+    "disk": "reading experts from disk",
+    "memory": "memory bandwidth",
+    "compute": "compute",
+    "mixed": "a mix, with no one part taking half",
+}
+_LONGEST_ALIGNED = 32
+
+
+def sections(plan: "PlacementPlan") -> Iterator[str]:
+    """Its paragraphs, but for the assumptions."""
+    checkpoint = plan.checkpoint
+    kind = " ".join(filter(None, (checkpoint.quantisation, checkpoint.file_format)))
+    yield (
+        f"{checkpoint.name} ({kind}, {format_bytes(checkpoint.model_bytes)}) on {machine_in_words(plan.machine)}\n"
+        f"{plan.engine}, context {plan.context:,}, KV cache {plan.kv_type}, policy {plan.policy}, "
+        f"quality-preserving {'yes' if plan.quality_preserving else 'no'}"
+    )
+    yield _sizes(plan)
+    yield table([*_figures(plan)], left=(0, 1))
+    yield table(
+        [(name, tier.reason) for name, tier in zip(("VRAM", "RAM", "Disk"), plan.tiers.values(), strict=True)],
+        left=(0, 1),
+    )
+    yield "\n".join(["Settings (auto-tune):", *_settings(plan), *(f"  {hint}" for hint in plan.hints)])
+    if plan.warnings:
+        yield "\n  ".join(["Warnings:", *plan.warnings])
+
+
+def machine_in_words(machine: Machine) -> str:
+    """Its cores and RAM. The GPUs are in the tables."""
+    return f"{machine.cores} core{'s' * (machine.cores > 1)} and {format_bytes(machine.ram_bytes)} of RAM"
+
+
+def gib(size: int | None) -> str:
+    """A cell of a table in GiB, which is blank for nothing."""
+    return f"{size / GIB:,.1f}" if size else ""
+
+
+def _sizes(plan: "PlacementPlan") -> str:
+    def row(label: str, held: Tier | Device, runtime_bytes: int, free_bytes: int | None) -> list[str]:
+        parts = [held.dense_bytes, held.expert_bytes, held.copy_bytes, held.kv_bytes, runtime_bytes]
+        return [label, *map(gib, parts), gib(sum(parts)) or "0.0", gib(free_bytes)]
+
+    ram, disk = plan.tiers.ram, plan.tiers.disk
+    rows = [
+        ["GiB", "dense", "experts", "copies", "KV", "runtime", "total", "free"],
+        *(row(f"VRAM {gpu}", gpu, gpu.reserve_bytes * bool(gpu.held_bytes), gpu.free_bytes) for gpu in plan.devices),
+        row("RAM", ram, ram.runtime_bytes, ram.available_bytes),
+        row("Disk", disk, 0, disk.available_bytes),
+    ]
+    return table(rows, left=(0,))
+
+
+def _figures(plan: "PlacementPlan") -> Iterator[tuple[str, str]]:
+    speed = plan.speed
+    yield "Speed", f"{speed}, limited by {_LIMITS[plan.bottleneck]}"
+    if plan.baseline_tokens_s:
+        yield "Baseline", f"{format_speed(plan.baseline_tokens_s)} tokens/s {ENGINES[plan.engine].baseline}"
+    parts = {"disk": speed.disk_s, "RAM": speed.ram_s, "VRAM": speed.vram_s, "compute": speed.compute_s}
+    longest_first = sorted(parts.items(), key=lambda part: -part[1])
+    yield "Time", ", ".join(f"{name} {time_s * speed.tokens_s:.0%}" for name, time_s in longest_first if time_s)
+    if plan.checkpoint.expert_count:
+        yield "Experts", _experts(plan)
+    longest = f"up to {plan.largest_context_as_placed:,} as placed"
+    if plan.largest_context > plan.largest_context_as_placed:
+        longest += f", and {plan.largest_context:,} with weights moved to slower tiers"
+    yield "Context", longest
+
+
+def _experts(plan: "PlacementPlan") -> str:
+    if not plan.tiers.disk.experts:
+        return "all in memory, hit rate 100%"
+    # Never 100%, since some are not.
+    resident, hit, likely = (f"{min(x, 0.99):.0%}" for x in (plan.resident_share, plan.hit_rate, plan.likely_hit_rate))
+    rate = f"{hit} by the profile" if plan.usage else f"{hit} if all are used alike, and an estimated {likely}"
+    return f"{resident} in memory, with {plan.cache_slots_per_layer} slots a layer in RAM; hit rate {rate}"
+
+
+def _settings(plan: "PlacementPlan") -> Iterator[str]:
+    joint = " " if plan.command else "="
+    words = [one.name if one.value is None else f"{one.name}{joint}{masked(quote(one.value))}" for one in plan.settings]
+    width = max((len(word) for word in words if len(word) <= _LONGEST_ALIGNED), default=0)
+    return (f"  {word:{width}}  {setting.reason}" for word, setting in zip(words, plan.settings, strict=True))

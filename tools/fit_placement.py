@@ -1,0 +1,222 @@
+"""Fits the constants of the placement planner's speed model, and prints the table of `docs/placement.md`.
+
+Each published run is planned from end to end, from what a user would type about its machine. Each machine is also
+predicted by constants that were fitted without it.
+"""
+
+import argparse
+import csv
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import mean, median
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+import loadmaster
+from loadmaster.frameworks.engines import ENGINES, Engine, Job
+from loadmaster.inputs.checkpoint import Checkpoint, CheckpointLayer, LayerCache
+from loadmaster.inputs.machine import Machine
+from loadmaster.inputs.writing import write_json
+from loadmaster.placement.calibration import LIKELY_FACTOR, shipped_calibration
+from loadmaster.placement.solving import solve
+from loadmaster.records.placement import Placement
+
+Constants = dict[str, float]
+
+# Physical cores by the makers' specifications, for rows that leave them out.
+CORES = {
+    **{"Core Ultra 7 270K Plus": 24, "Apple M4 Pro": 14, "Ryzen AI 9 HX 370": 12, "Ryzen 9 9950X": 16},
+    **{"Ryzen 7 9800X3D": 8, "Ryzen AI 365": 10, "EPYC 9355": 32, "Ryzen 9 7950X": 16, "Xeon Gold 6454S": 32},
+}
+# The scatter of one measurement: of the logarithm of a speed, and of a hit rate.
+SPEED_NOISE, HIT_NOISE = 0.3, 0.12
+
+
+class Run(NamedTuple):
+    machine: str
+    job: Job
+    engine: Engine
+    tokens_s: float
+    hit_rate: float | None = None
+    is_plain: bool = False
+    """Whether the run left its dense weights on the CPU, as our baseline does."""
+
+
+def rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def made_up(layers: Sequence[CheckpointLayer], **fields: Any) -> Checkpoint:
+    return Checkpoint(
+        name="made up", source="made up", location="estimate", file_format="safetensors", layers=tuple(layers), **fields
+    )
+
+
+def glm(expert_bytes: int) -> Checkpoint:
+    """GLM-5.2, from the figures that are published with its runs."""
+    cache, table_bytes = LayerCache("mla", 576), 950 * 10**6
+    dense_bytes = (9_900 * 10**6 - 2 * table_bytes) // 78
+    layers = [CheckpointLayer(dense_bytes, cache=cache)] * 3
+    layers += [CheckpointLayer(dense_bytes, 256, 256 * expert_bytes, expert_bytes, cache)] * 75
+    return made_up(layers, embedding_bytes=table_bytes, head_bytes=table_bytes, top_k=8, scratch_elements=64 * 448)
+
+
+def job_on(checkpoint: Checkpoint, engine: Engine, described: dict[str, Any], ram_cap: int | None = None) -> Job:
+    machine = Machine.from_dict(described)
+    return Job(
+        checkpoint, machine, machine.gpus, 4096, next(iter(engine.kv_block_bytes)), "quality", ram_cap, None, None
+    )
+
+
+def processors(row: dict[str, str]) -> dict[str, Any]:
+    sockets, name = re.fullmatch(r"(?:(\d) x )?(.*)", row["cpu"]).groups("1")  # type: ignore[union-attr]
+    return {"sockets": int(sockets), "cores": int(row.get("cores") or int(sockets) * CORES[name])}
+
+
+def streamed(path: Path) -> Iterator[Run]:
+    """Runs that drop experts change the output, and are left out."""
+    for row in rows(path):
+        if row["router_pruned"] == "yes":
+            continue
+        gpus = (
+            row["gpu"] if re.fullmatch(r"(\d x )?RTX .*", row["gpu"]) else row["cpu"] if "Metal" in row["gpu"] else ""
+        )
+        described = processors(row) | {"ram": f"{row['ram_gb']}GiB", "gpus": gpus}
+        described["disk_bytes_s"] = float(row["disk_gbps"]) * 1e9 if row["disk_gbps"] else None
+        checkpoint = glm(20_100_000 if "grouped int4" in row["note"] else 18_900_000)
+        ram_cap = int(float(row["ram_budget_gb"]) * 1e9) if row["ram_budget_gb"] else None
+        job = job_on(checkpoint, ENGINES["colibri"], described, ram_cap)
+        hit_rate = float(row["hit_rate"]) if row["hit_rate"] else None
+        yield Run(row["cpu"], job, ENGINES["colibri"], float(row["tok_s"]), hit_rate, "left on the CPU" in row["note"])
+
+
+def resident(path: Path) -> Iterator[Run]:
+    """llama.cpp, its fork and KTransformers all count as llama.cpp. The RAM held the whole model."""
+    for row in rows(path):
+        checkpoint = Checkpoint.from_model(row["model"], "Q4_K_M")
+        if row["model_gib"]:
+            checkpoint = scaled(checkpoint, float(row["model_gib"]) * 2**30 / checkpoint.model_bytes)
+        described = processors(row) | {"ram": "1TB", "gpus": row["gpu"]}
+        name = re.sub(r"^\d x ", "", row["cpu"])
+        yield Run(name, job_on(checkpoint, ENGINES["llama.cpp"], described), ENGINES["llama.cpp"], float(row["tok_s"]))
+
+
+def scaled(checkpoint: Checkpoint, factor: float) -> Checkpoint:
+    def sizes(record: object, *names: str) -> dict[str, Any]:
+        return {name: int(getattr(record, name) * factor) for name in names}
+
+    layers = (
+        replace(one, **sizes(one, "dense_bytes", "expert_bytes", "typical_expert_bytes")) for one in checkpoint.layers
+    )
+    return replace(checkpoint, layers=tuple(layers), **sizes(checkpoint, "embedding_bytes", "head_bytes"))
+
+
+def profiled(path: Path) -> Iterator[Run]:
+    """For each usage profile, the hit rate of a cache that holds a quarter of the experts, and one that holds half."""
+    profiles: dict[tuple[str, str, int], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows(path):
+        profiles[row["model"], row["workload"], int(row["top_k"])][row["layer"]].append(float(row["weight"]))
+    for (model, _, top_k), layers in profiles.items():
+        count = max(map(len, layers.values()))
+        checkpoint = made_up([CheckpointLayer(0, count, count * 10**6, 10**6)] * len(layers), top_k=top_k)
+        job = job_on(checkpoint, ENGINES["colibri"], {"ram": "1TB"})
+        runtime_bytes = placed(Run(model, job, ENGINES["colibri"], 0), {}).tiers.ram.runtime_bytes
+        usage = tuple((*weights, *[0.0] * (count - len(weights))) for weights in layers.values())
+        for share in (4, 2):
+            run = Run(
+                model,
+                job._replace(ram_cap_bytes=runtime_bytes + checkpoint.expert_bytes // share),
+                ENGINES["colibri"],
+                0,
+            )
+            yield run._replace(hit_rate=placed(run._replace(job=run.job._replace(usage=usage)), {}).hit_rate)
+
+
+def placed(run: Run, constants: Constants) -> Placement:
+    answer = solve(run.job, run.engine, shipped_calibration().values | constants)
+    assert isinstance(answer, Placement)
+    return answer
+
+
+def speed_ratio(run: Run, answer: Placement) -> float:
+    """Measured over predicted."""
+    return run.tokens_s / ((run.is_plain and answer.baseline_tokens_s) or answer.speed.tokens_s)
+
+
+def residuals(runs: Sequence[Run], constants: Constants) -> Iterator[float]:
+    """The runs of one machine share its faults, so n of them count for the square root of n."""
+    sizes = Counter(run.machine for run in runs)
+    for run in runs:
+        answer, weight = placed(run, constants), sizes[run.machine] ** -0.25
+        if run.tokens_s:
+            yield weight * softened(math.log(speed_ratio(run, answer)) / SPEED_NOISE)
+        if run.hit_rate is not None:
+            yield weight * softened((run.hit_rate - answer.likely_hit_rate) / HIT_NOISE)
+
+
+def softened(error: float) -> float:
+    """Its square grows only linearly for a large error, so that one wild run cannot steer the fit."""
+    return math.copysign(math.sqrt(2 * (math.hypot(1, error) - 1)), error)
+
+
+def fit(runs: Sequence[Run]) -> Constants:
+    """Gauss-Newton on the constants' logarithms, each pulled toward its prior."""
+    known = shipped_calibration().constants
+    priors, spreads = (np.array([getattr(one, name) for one in known.values()]) for name in ("prior", "spread"))
+
+    def values(point: np.ndarray) -> Constants:
+        return dict(zip(known, (priors * np.exp(spreads * point)).tolist(), strict=True))
+
+    def errors(point: np.ndarray) -> np.ndarray:
+        return np.array([*residuals(runs, values(point)), *point])
+
+    point = np.zeros(len(known))
+    for _ in range(6):
+        here = errors(point)
+        slopes = np.array([(errors(point + step) - here) / 1e-4 for step in np.eye(len(point)) * 1e-4])
+        point -= 0.8 * np.linalg.lstsq(slopes.T, here, rcond=None)[0]
+    return {name: float(f"{value:.3g}") for name, value in values(point).items()}
+
+
+def summary(ratios: Sequence[float]) -> str:
+    inside = [1 / LIKELY_FACTOR <= ratio <= LIKELY_FACTOR for ratio in ratios]
+    return f"{sum(inside)} ({mean(inside):.0%}) | {math.exp(median(abs(math.log(ratio)) for ratio in ratios)):.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--write", action="store_true", help="replace data/placement.json in the checkout")
+    options = parser.parse_args()
+
+    timed = [*streamed(options.folder / "streamed_decode.csv"), *resident(options.folder / "resident_decode.csv")]
+    runs = [*timed, *profiled(options.folder / "expert_usage.csv")]
+    whole = fit(runs)
+    machines = dict.fromkeys(run.machine for run in timed)
+    with ProcessPoolExecutor() as pool:
+        others = ([run for run in runs if run.machine != machine] for machine in machines)
+        without = dict(zip(machines, pool.map(fit, others), strict=True))
+    ratios = [[speed_ratio(run, placed(run, one)) for one in (whole, without[run.machine])] for run in timed]
+    for run, (fitted, left_out) in zip(timed, ratios, strict=True):
+        print(f"{run.machine:32} {run.tokens_s:6.2f} tokens/s: {fitted:.2f} times ours, {left_out:.2f} left out")
+    print("\n| Runs | Count | In range | Median factor | In range, left out | Median factor |\n|---|" + "--:|" * 5)
+    for label in (*ENGINES, "All"):
+        own = [pair for run, pair in zip(timed, ratios, strict=True) if label in (run.engine.name, "All")]
+        print(f"| {label} | {len(own)} | {' | '.join(map(summary, zip(*own, strict=True)))} |")
+    print(f"\n{whole}")
+    if options.write:
+        old = shipped_calibration()
+        new = replace(old, constants={name: replace(one, value=whole[name]) for name, one in old.constants.items()})
+        write_json(Path(loadmaster.__file__).with_name("data") / "placement.json", msgspec.to_builtins(new))
+
+
+if __name__ == "__main__":
+    main()
