@@ -25,9 +25,12 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.units import masked
 
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_MAX_LAYER_READS = 2**16
+"""Bounds the time that a config takes whose layers all differ."""
 _UNCOUNTED = {
     "index_head_dim": "the keys of its sparse-attention indexer are left out of the cache",
-    "compress_ratios": "its compressed attention is cached as uncompressed, which overstates the cache",
+    "compress_ratios": "its compressed attention is counted as ordinary attention, so the cache is a guess",
+    "compress_rates": "its compressed attention is counted as ordinary attention, so the cache is a guess",
     "block_configs": "its layers differ one by one, and each is given the cache of a full layer",
     "is_encoder_decoder": "it has an encoder, which counts with the decoder's layers, and whose cache is left out",
     "cross_attention_layers": "its cross-attention layers are cached as self-attention",
@@ -42,7 +45,7 @@ def read_config(config: object, layers_found: int) -> Architecture:
     text, traits = _language_model(whole)
     count = text.size("num_hidden_layers", max(layers_found, 1), most=MAX_LAYERS)
     heads = _largest(text, "num_attention_heads")
-    warnings = [warning for name, warning in _UNCOUNTED.items() if text.get(name)]
+    warnings = list(dict.fromkeys(warning for name, warning in _UNCOUNTED.items() if text.get(name)))
     tied = [section.flag("tie_word_embeddings") for section in (whole, text) if section.has("tie_word_embeddings")]
     fields = {
         "family": masked(whole.text("model_type")),
@@ -135,6 +138,24 @@ def _attention_caches(text: Fields, traits: Traits, count: int) -> list[LayerCac
         "dense_intermediate_size": 1,
         "layer_types": [listed[layer % len(listed)] for layer in range(count)] if listed else None,
     }
-    kinds, order = read_layers(text.with_values(stand_ins), Traits(windows=traits.windows))
-    caches = [attention_cache(kind.attention) for kind in kinds]
-    return [caches[kind] for kind in order]
+    text, overrides = text.with_values(stand_ins), _overrides(text)
+
+    def read(changes: Mapping[str, Any]) -> list[LayerCache]:
+        kinds, order = read_layers(text.with_values(changes), Traits(windows=traits.windows))
+        caches = [attention_cache(kind.attention) for kind in kinds]
+        return [caches[kind] for kind in order]
+
+    caches = read({})
+    distinct = {repr(changes): changes for changes in overrides.values()}
+    if len(distinct) * count > _MAX_LAYER_READS:
+        raise text.wrong("per_layer_config", f"at most {_MAX_LAYER_READS // count} different sets of fields")
+    changed = {key: read(changes) for key, changes in distinct.items()}
+    return [changed[repr(overrides[layer])][layer] if layer in overrides else caches[layer] for layer in range(count)]
+
+
+def _overrides(text: Fields) -> dict[int, Mapping[str, Any]]:
+    """The fields in which some layers differ from the rest, as transformers 5 saves them."""
+    section = text.section("per_layer_config")
+    if not all(key.isdecimal() and len(key) < 10 for key, _ in section.items()):
+        raise text.wrong("per_layer_config", "a mapping from the number of a layer to its own fields")
+    return {int(key): section.section(key).values for key, _ in section.items()}

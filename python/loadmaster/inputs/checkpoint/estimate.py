@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from loadmaster import _core
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, attention_cache
 from loadmaster.inputs.checkpoint.limits import MAX_CONTEXT
@@ -17,8 +19,7 @@ from loadmaster.records.shapes import Attention, Layer
 _FP8_BYTES = (128**2 + 4, 128**2)
 # What llama-quantize uses when a row is not a whole number of blocks.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
-# With exactly eight experts, attention is so small a part of the model that llama-quantize spends more on it.
-_EIGHT_EXPERTS = {"key": "Q8_0", "value": "Q8_0", "output": "Q5_K"}
+_LAYERS_OF_70B = 80
 
 
 class _Place(NamedTuple):
@@ -47,6 +48,9 @@ def estimate(source: ModelLike, quantisation: object) -> dict[str, Any]:
         raise InputError(f"the model {model.name!r} has no files to read, so give a quantisation: {', '.join(MIXES)}")
     name = find_mix(quantisation)
     mix, layers = MIXES[name], model.layers
+    if mix.file_format == "gguf" and all(kind.attention.window for kind in model.layer_kinds):
+        # llama.cpp slides only where full layers lie between: it keeps the whole context for Mistral and Phi-3.
+        layers = tuple(replace(layer, attention=replace(layer.attention, window=None)) for layer in layers)
     head_bytes = _matrix_bytes(mix.head, model.hidden, model.vocab)
     embedding_type = next((wider.type for wider in mix.wider.get("embedding", ())), mix.type)
     token_bytes = head_bytes if model.tied else _matrix_bytes(embedding_type, model.hidden, model.vocab)
@@ -75,8 +79,8 @@ def estimate(source: ModelLike, quantisation: object) -> dict[str, Any]:
 
 
 def _layer(mix: Mix, hidden: int, place: _Place) -> CheckpointLayer:
-    def stored(matrices: Iterator[tuple[str, int, int]]) -> int:
-        return sum(_matrix_bytes(_type(mix, kind, place), inputs, outputs) for kind, inputs, outputs in matrices)
+    def stored(matrices: Iterator[tuple[str, int, int]], type_name: str = "") -> int:
+        return sum(_matrix_bytes(type_name or _type(mix, kind, place), *shape) for kind, *shape in matrices)
 
     layer, cache = place.layer, attention_cache(place.layer.attention)
     dense_bytes = stored(_attention(layer.attention, hidden)) + stored(_mlp(hidden, layer.mlp_width, layer.gated))
@@ -84,7 +88,7 @@ def _layer(mix: Mix, hidden: int, place: _Place) -> CheckpointLayer:
     if not (experts := layer.experts):
         return CheckpointLayer(dense_bytes, cache=cache)
     router_bytes = hidden * experts.count * _loose_bytes(mix)
-    each = stored(_mlp(hidden, experts.width, layer.gated))
+    each = stored(_mlp(hidden, experts.width, layer.gated), mix.stacked)
     each += experts.bias * mlp_biases(hidden, experts.width, layer.gated) * _loose_bytes(mix)
     return CheckpointLayer(dense_bytes + router_bytes, experts.count, experts.count * each, each, cache)
 
@@ -101,8 +105,8 @@ def _attention(attention: Attention, hidden: int) -> Iterator[tuple[str, int, in
     yield "latent", hidden, latent.q_rank
     yield "latent", latent.q_rank or hidden, heads * attention.head_dim
     yield "latent", hidden, latent.kv_rank + latent.rope_dim
-    yield "latent", attention.head_dim - latent.rope_dim, heads * latent.kv_rank
-    yield "latent", latent.kv_rank, heads * attention.value_dim
+    yield "by head", attention.head_dim - latent.rope_dim, heads * latent.kv_rank
+    yield "by head", latent.kv_rank, heads * attention.value_dim
 
 
 def _mlp(hidden: int, width: int, gated: bool) -> Iterator[tuple[str, int, int]]:
@@ -112,12 +116,18 @@ def _mlp(hidden: int, width: int, gated: bool) -> Iterator[tuple[str, int, int]]
 
 def _type(mix: Mix, kind: str, place: _Place) -> str:
     index, count, layer = place
-    if layer.experts and layer.experts.count == 8 and kind in _EIGHT_EXPERTS and mix.head == "Q6_K":
-        if kind != "output":
-            return _EIGHT_EXPERTS[kind]
-        return _EIGHT_EXPERTS[kind] if mix.type in ("Q2_K", "Q3_K", "Q4_K", "IQ4_XS") else mix.type
+    # With exactly eight experts, attention is so small a part of the model that llama-quantize spends more on it.
+    if layer.experts and layer.experts.count == 8 and mix.head == "Q6_K":
+        if kind in ("key", "value"):
+            return "Q8_0"
+        if kind == "output":
+            return mix.output_among_eight or mix.type
     applies = (wider for wider in mix.wider.get(kind, ()) if _LAYER_RULES[wider.where](index, count, layer.attention))
-    return next((wider.type for wider in applies), mix.type)
+    chosen = next((wider.type for wider in applies), mix.type)
+    # It does the same for the values of what it takes for a 70B model, which it knows by its depth.
+    if kind == "value" and count == _LAYERS_OF_70B and chosen in ("Q3_K", "Q4_K"):
+        return "Q5_K"
+    return (kind == "by head" and mix.stacked) or chosen
 
 
 def _matrix_bytes(type_name: str, inputs: int, outputs: int) -> int:

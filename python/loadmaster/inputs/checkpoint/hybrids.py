@@ -11,7 +11,7 @@ Mixer: TypeAlias = Literal["attention", "state", "both", "none"]
 _NAMED: dict[str, Mixer] = {
     **dict.fromkeys(("linear_attention", "mamba", "mamba2", "conv", "recurrent", "M"), "state"),
     **dict.fromkeys(("mlp", "moe", "-", "E"), "none"),
-    "hybrid": "both",
+    **dict.fromkeys(("hybrid", "hybrid_sliding"), "both"),
 }
 
 
@@ -60,8 +60,10 @@ def state_bytes(text: Fields) -> int:
         return states.convolution_bytes(length, hidden)
     if state := first("mamba_d_state", "ssm_state_size", "state_size"):
         inner = first("mamba_d_ssm") or first("mamba_num_heads") * first("mamba_head_dim")
-        inner = inner or hidden * (first("mamba_expand", "expand") or 2)
         groups = first("mamba_n_groups", "mamba_ngroups", "n_groups")
+        if text.has("state_size") and not groups:  # The first Mamba has no MLP, so this width is its own.
+            inner = first("intermediate_size")
+        inner = inner or hidden * (first("mamba_expand", "expand") or 2)
         return states.state_space_bytes(first("mamba_d_conv", "conv_kernel"), inner, state, groups)
     if first("block_size", "layer_group_size") or text.has("attn_type_list"):  # Lightning attention.
         heads = text.size("num_attention_heads")

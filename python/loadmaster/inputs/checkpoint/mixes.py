@@ -29,47 +29,51 @@ class Mix(NamedTuple):
     wider: Mapping[str, tuple[Wider, ...]] = {}
     """By kind of tensor. The first that applies is used."""
     file_format: str = "gguf"
+    stacked: str = ""
+    """Of tensors with three dimensions, if they have a type of their own."""
+    output_among_eight: str = ""
+    """Of attention's output in a model of exactly eight experts, in place of `wider`'s; by default `type`."""
 
 
 def _plain(type_name: str, file_format: str = "gguf") -> Mix:
     return Mix(type_name, type_name, file_format=file_format)
 
 
-def _medium(type_name: str) -> Mix:
-    return Mix(type_name, wider=dict.fromkeys(("value", "down"), (Wider("Q6_K", "ends and every third"),)))
+def _k_mix(type_name: str, **wider: tuple[Wider, ...]) -> Mix:
+    return Mix(type_name, wider=wider, output_among_eight="Q5_K")
 
 
+_SPREAD_Q6 = (Wider("Q6_K", "ends and every third"),)
 _FIRST_EIGHTH_Q5 = (Wider("Q5_K", "first eighth"),)
-_GROUPED_Q4 = Wider("Q4_K", "grouped")
+_ALL_Q3, _ALL_Q4 = (Wider("Q3_K"),), (Wider("Q4_K"),)
 
 # From largest to smallest.
-MIXES = {
+_RANKED = {
     "bf16": _plain("BF16", "safetensors"),
     "F16": _plain("F16"),
     "Q8_0": _plain("Q8_0"),
     "fp8": Mix("FP8", "BF16", {"embedding": (Wider("BF16"),)}, "safetensors"),
     "Q6_K": Mix("Q6_K"),
-    "Q5_K_M": _medium("Q5_K"),
-    "Q5_K_S": Mix("Q5_K"),
-    "Q4_K_M": _medium("Q4_K"),
-    "Q4_K_S": Mix("Q4_K", wider={"value": (Wider("Q5_K", "first four"),), "down": _FIRST_EIGHTH_Q5}),
+    "Q5_K_M": _k_mix("Q5_K", value=_SPREAD_Q6, down=_SPREAD_Q6),
+    "Q5_K_S": _k_mix("Q5_K"),
+    "Q4_K_M": _k_mix("Q4_K", value=_SPREAD_Q6, down=_SPREAD_Q6),
+    "Q4_K_S": _k_mix("Q4_K", value=(Wider("Q5_K", "first four"),), down=_FIRST_EIGHTH_Q5),
     "Q4_0": Mix("Q4_0"),
-    "IQ4_XS": Mix("IQ4_XS", wider={"value": (Wider("Q5_K", "grouped"),), "down": _FIRST_EIGHTH_Q5}),
+    "IQ4_XS": _k_mix("IQ4_XS", value=(Wider("Q5_K", "grouped"),), down=_FIRST_EIGHTH_Q5),
     "Q3_K_L": Mix("Q3_K", wider=dict.fromkeys(("value", "down", "output"), (Wider("Q5_K"),))),
-    "Q3_K_M": Mix(
+    "Q3_K_M": _k_mix(
         "Q3_K",
-        wider={
-            "value": (Wider("Q5_K", "first two"), Wider("Q4_K")),
-            "down": (Wider("Q5_K", "first sixteenth"), Wider("Q4_K")),
-            "output": (Wider("Q4_K"),),
-        },
+        value=(Wider("Q5_K", "first two"), *_ALL_Q4),
+        down=(Wider("Q5_K", "first sixteenth"), *_ALL_Q4),
+        output=_ALL_Q4,
     ),
-    "Q3_K_S": Mix("Q3_K"),
-    "Q2_K": Mix(
-        "Q2_K", wider={"value": (_GROUPED_Q4, Wider("Q3_K")), "down": (Wider("Q3_K"),), "output": (Wider("Q3_K"),)}
-    ),
+    "Q3_K_S": _k_mix("Q3_K"),
+    "Q2_K": _k_mix("Q2_K", value=(Wider("Q4_K", "grouped"), *_ALL_Q3), down=_ALL_Q3, output=_ALL_Q3),
 }
+# Only experts shrink in this one, so it has no place in that order.
+MIXES = _RANKED | {"MXFP4_MOE": Mix("Q8_0", "Q8_0", stacked="MXFP4")}
 _ALIASES = {"q4_k": "q4_k_m", "q5_k": "q5_k_m", "q3_k": "q3_k_m", "fp16": "f16", "bfloat16": "bf16", "fp32": "f32"}
+_ALIASES["mxfp4"] = "mxfp4_moe"
 
 # general.file_type, which is llama.cpp's llama_ftype. Its gaps are types that were dropped.
 _FILE_TYPES = {
@@ -83,8 +87,8 @@ _IN_NAME = re.compile(r"(?:^|[-._])((?:UD-)?[IT]?Q\d(?:_[A-Z0-9]{1,3}){1,2})$", 
 
 
 def quantisations() -> tuple[str, ...]:
-    """The quantisations that `Checkpoint.from_model` takes, from largest to smallest."""
-    return tuple(MIXES)
+    """The usual quantisations, which `Checkpoint.from_model` takes, from largest to smallest."""
+    return tuple(_RANKED)
 
 
 def find_mix(quantisation: object) -> str:

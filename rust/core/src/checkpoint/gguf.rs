@@ -74,7 +74,9 @@ pub fn read(start: Start, tally: &mut Tally) -> Result<Metadata, HeaderError> {
 fn alignment(metadata: &Metadata) -> Result<u64, HeaderError> {
     match metadata.get("general.alignment") {
         None => Ok(DEFAULT_ALIGNMENT),
-        Some(&Value::Whole(bytes)) if u32::try_from(bytes).is_ok_and(u32::is_power_of_two) => Ok(bytes as u64),
+        Some(&Value::Whole(bytes)) if u32::try_from(bytes).is_ok_and(u32::is_power_of_two) => {
+            Ok(bytes as u64)
+        }
         Some(_) => Err(HeaderError::Malformed("general.alignment is not a power of two".into())),
     }
 }
@@ -153,9 +155,14 @@ impl<'a> Cursor<'a> {
     fn list(&mut self, key: &str) -> Result<Value, HeaderError> {
         let (kind, length) = (self.kind(key)?, self.unsigned(8)?);
         match kind {
-            Kind::Whole { bytes, signed } if length <= LONGEST_KEPT_LIST && self.kept_lists < MAX_KEPT_LISTS => {
+            Kind::Whole { bytes, signed }
+                if length <= LONGEST_KEPT_LIST && self.kept_lists < MAX_KEPT_LISTS =>
+            {
                 self.kept_lists += 1;
-                return (0..length).map(|_| self.whole(bytes, signed)).collect::<Result<_, _>>().map(Value::List);
+                return (0..length)
+                    .map(|_| self.whole(bytes, signed))
+                    .collect::<Result<_, _>>()
+                    .map(Value::List);
             }
             Kind::Whole { bytes, .. } | Kind::Real { bytes } => {
                 self.take(length.saturating_mul(bytes))?;
@@ -185,7 +192,10 @@ impl<'a> Cursor<'a> {
         let [row, outer @ ..] = shape;
         if !row.is_multiple_of(dtype.block_elements) {
             let ggml::Type { name: dtype, block_elements, .. } = dtype;
-            return Err(malformed(name, &format!("has rows of {row}, and {dtype} needs a multiple of {block_elements}")));
+            return Err(malformed(
+                name,
+                &format!("has rows of {row}, and {dtype} needs a multiple of {block_elements}"),
+            ));
         }
         let bytes = (outer.into_iter().chain([dtype.block_bytes]))
             .try_fold(row / dtype.block_elements, u64::checked_mul)

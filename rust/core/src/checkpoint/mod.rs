@@ -27,7 +27,9 @@ pub enum HeaderError {
     #[error("is {0}")]
     OtherFormat(&'static str),
     /// The file ends inside its header.
-    #[error("is cut off: its header needs at least {needed} bytes, but the file has {file_bytes}; download it again")]
+    #[error(
+        "is cut off: its header needs at least {needed} bytes, but the file has {file_bytes}; download it again"
+    )]
     HeaderCutOff {
         /// Where the header would end at the earliest.
         needed: u64,
@@ -121,7 +123,8 @@ impl<'a> Start<'a> {
 
     /// Adds the tensors, whose offsets count from `data_start`, if the file has room for them all.
     fn count(self, tensors: &[Tensor], data_start: u64, tally: &mut Tally) -> Result<(), HeaderError> {
-        let end = |tensor: &Tensor| u128::from(data_start) + u128::from(tensor.offset) + u128::from(tensor.bytes);
+        let end =
+            |tensor: &Tensor| u128::from(data_start) + u128::from(tensor.offset) + u128::from(tensor.bytes);
         let Some(last) = tensors.iter().max_by_key(|tensor| end(tensor)) else { return Ok(()) };
         let file_bytes = self.file_bytes;
         if end(last) > file_bytes.into() {

@@ -36,7 +36,9 @@ pub fn role(name: &str) -> Role {
     let mut words = name.as_bytes().split(|&byte| byte == b'.');
     let (mut previous, mut outside): (&[u8], _) = (b"", Role::Other);
     while let Some(word) = words.next() {
-        if let (b"layers" | b"layer" | b"blk" | b"blocks" | b"block" | b"h", Some(layer)) = (previous, number(word)) {
+        if let (b"layers" | b"layer" | b"blk" | b"blocks" | b"block" | b"h", Some(layer)) =
+            (previous, number(word))
+        {
             return part(words).map_or(Role::Unused, |part| Role::Layer(layer, part));
         }
         if is_unused(word, previous.is_empty()) {
@@ -74,7 +76,11 @@ fn outside_layers(word: &[u8]) -> Role {
     match word {
         b"token_embd" | b"embed_tokens" | b"tok_embeddings" | b"word_embeddings" | b"wte" | b"embed_in"
         | b"embed" | b"embedding" | b"embeddings" => Role::Tokens,
-        b"position_embd" | b"token_types" | b"per_layer_token_embd" | b"wpe" | b"embed_positions"
+        b"position_embd"
+        | b"token_types"
+        | b"per_layer_token_embd"
+        | b"wpe"
+        | b"embed_positions"
         | b"embed_tokens_per_layer" => Role::Input,
         b"output" | b"lm_head" | b"head" | b"embed_out" | b"output_layer" | b"unembedding" => Role::Head,
         b"output_norm" | b"norm" | b"ln_f" | b"norm_f" | b"final_norm" | b"final_layernorm"
@@ -109,6 +115,8 @@ fn part<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<Part> {
 
 /// The same tensors as llama.cpp's `--n-cpu-moe` moves, biases and scales included.
 fn is_gguf_experts(word: &[u8]) -> bool {
-    let matrix = word.strip_prefix(b"ffn_").and_then(|rest| rest.strip_suffix(b"_exps").or(rest.strip_suffix(b"_chexps")));
+    let matrix = word
+        .strip_prefix(b"ffn_")
+        .and_then(|rest| rest.strip_suffix(b"_exps").or(rest.strip_suffix(b"_chexps")));
     matches!(matrix, Some(b"gate" | b"up" | b"down" | b"gate_up"))
 }

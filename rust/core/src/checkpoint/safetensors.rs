@@ -63,7 +63,8 @@ impl<'de> Visitor<'de> for Header<'de> {
                 map.next_value::<IgnoredAny>()?;
                 continue;
             }
-            let fault = |cause: &dyn fmt::Display| A::Error::custom(format!("{:?}: {cause}", abridged(&name)));
+            let fault =
+                |cause: &dyn fmt::Display| A::Error::custom(format!("{:?}: {cause}", abridged(&name)));
             let Entry { dtype, shape, data_offsets: (offset, end) } =
                 map.next_value().map_err(|cause| fault(&cause))?;
             let bytes = end
