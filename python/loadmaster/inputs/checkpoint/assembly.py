@@ -6,6 +6,10 @@ from loadmaster.inputs.checkpoint.headers import LayerSizes, Sizes
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
+from loadmaster.records.units import format_bytes
+
+_MOST_UNRECOGNISED_BYTES = 2**28
+"""Above the projections and tables of rotations that real models have outside their layers."""
 
 
 class Architecture(Record, frozen=True, kw_only=True):
@@ -68,6 +72,10 @@ def _doubts(sizes: Sizes, architecture: Architecture, layers: tuple[CheckpointLa
     if len(sizes.layers) > len(layers) + architecture.prediction_layers:
         doubts.append(
             f"the model declares {len(layers)} layers, but holds {len(sizes.layers)}: the rest count as unused"
+        )
+    if sizes.other_bytes > _MOST_UNRECOGNISED_BYTES:
+        doubts.append(
+            f"{format_bytes(sizes.other_bytes)} of tensors are in no layer, embedding or head, by their names"
         )
     if sizes.repeated_tensors:
         doubts.append(f"{sizes.repeated_tensors:,} tensors repeat the name of an earlier one, and are counted once")

@@ -108,9 +108,12 @@ def _caches(text: Fields, traits: Traits, count: int, warnings: list[str]) -> tu
     state = state_bytes(text) if {"state", "both"}.intersection(mixers) else 0
     if not state and {"state", "both"}.intersection(mixers):
         warnings.append("the state of its recurrent layers is not known, and is left out")
-    attention = _attention_caches(text, traits, count)
-    if attention is None and {"attention", "both"}.intersection(mixers):
-        warnings.append("the config does not give the number and size of the attention heads: the cache is left out")
+    attention = None
+    if {"attention", "both"}.intersection(mixers):
+        try:
+            attention = _attention_caches(text, traits, count)
+        except InputError as error:  # The weights can still be placed.
+            warnings.append(f"the cache is left out, because {error}")
     with_own_keys = count - text.count("num_kv_shared_layers", most=count)
 
     def cache(layer: int) -> LayerCache:
@@ -125,16 +128,14 @@ def _caches(text: Fields, traits: Traits, count: int, warnings: list[str]) -> tu
     return tuple(map(cache, range(count)))
 
 
-def _attention_caches(text: Fields, traits: Traits, count: int) -> list[LayerCache] | None:
+def _attention_caches(text: Fields, traits: Traits, count: int) -> list[LayerCache]:
     """What each layer would keep if it had attention."""
     if rank := text.count("kv_lora_rank"):
         return [LayerCache("mla", rank + text.count("qk_rope_head_dim"))] * count
-    if not text.has("num_attention_heads") or not (text.has("hidden_size") or text.has("head_dim")):
-        return None
     listed = text.words("layer_types")
     stand_ins = {
         "num_hidden_layers": count,
-        "hidden_size": text.count("hidden_size") or 1,
+        "hidden_size": text.size("hidden_size", 1 if text.has("head_dim") else None),
         "dense_intermediate_size": 1,
         "layer_types": [listed[layer % len(listed)] for layer in range(count)] if listed else None,
     }

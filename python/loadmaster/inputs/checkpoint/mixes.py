@@ -49,8 +49,8 @@ _ALL_Q3, _ALL_Q4 = (Wider("Q3_K"),), (Wider("Q4_K"),)
 
 # From largest to smallest.
 _RANKED = {
-    "bf16": _plain("BF16", "safetensors"),
     "F16": _plain("F16"),
+    "bf16": _plain("BF16", "safetensors"),
     "Q8_0": _plain("Q8_0"),
     "fp8": Mix("FP8", "BF16", {"embedding": (Wider("BF16"),)}, "safetensors"),
     "Q6_K": Mix("Q6_K"),

@@ -32,17 +32,22 @@ def model_name(file: str) -> str:
 def choose_gguf(store: Store, models: Mapping[str, str], quantisation: str | None) -> str:
     """The only model, or the one whose name holds the quantisation."""
     names = list(models)
-    if quantisation is not None:
-        word = rf"(?<![a-z0-9_]){re.escape(model_name(quantisation))}"
-        # Narrowest first: Q4_K_M is also in UD-Q4_K_M, and Q2_K starts Q2_K_L.
-        patterns = (f"^{word}$", f"(?<!UD-){word}$", f"{word}(?![a-z0-9_])", rf"_{re.escape(quantisation)}$")
-        matches = ([name for name in names if re.search(pattern, name, re.IGNORECASE)] for pattern in patterns)
-        names = next(filter(None, matches), names if len(names) == 1 else [])
+    if quantisation is not None and len(names) > 1:
+        names = named_for(quantisation, names)
     if len(names) == 1:
         return models[names[0]]
     if not names:
         raise InputError(f"{store.label()} has no GGUF file named {shown(quantisation)}; it has {_listed(models)}")
     raise InputError(f"{store.label()} has {len(names)} GGUF models: give the quantisation of one of {_listed(names)}")
+
+
+def named_for(quantisation: str, names: Sequence[str]) -> list[str]:
+    """The models' names that hold the quantisation best. It may also be a whole name."""
+    word = rf"(?<![a-z0-9]){re.escape(model_name(quantisation))}"
+    # Narrowest first: Q4_K_M is also in UD-Q4_K_M. Q2_K starts Q2_K_L, which is another.
+    patterns = (f"^{word}$", f"(?<!UD-){word}$", f"{word}(?![a-z0-9_])")
+    matches = ([name for name in names if re.search(pattern, name, re.IGNORECASE)] for pattern in patterns)
+    return next(filter(None, matches), [])
 
 
 def all_parts(store: Store, name: str) -> list[str]:
@@ -72,7 +77,7 @@ def safetensors_shards(store: Store, chosen: str | None = None) -> list[str]:
     """The shards that the index names, or else all of them. With `chosen`, the set that this file belongs to."""
     names = [name for name in store.names() if "/" not in name]
     if chosen and chosen.lower().endswith(INDEX_SUFFIX):
-        return _required(store, _indexed(store, chosen), names, f"shards that {masked(chosen)} names")
+        return _present(store, _indexed(store, chosen), chosen)
     indexes = sorted(_with_suffix(names, INDEX_SUFFIX), key=lambda name: name != f"model{INDEX_SUFFIX}")
     shards = _with_suffix(names, ".safetensors")
     if chosen is None:
@@ -81,7 +86,7 @@ def safetensors_shards(store: Store, chosen: str | None = None) -> list[str]:
     for index in indexes:
         listed = _indexed(store, index)
         if chosen is None or chosen in listed:
-            return _required(store, listed, names, f"shards that {masked(index)} names")
+            return _present(store, listed, index)
     # One look at each set of parts. The plain name comes before variants such as model.fp16.safetensors.
     sets = [chosen] if chosen else sorted({_set_of(name): name for name in shards}.values(), key=len)
     return [part for name in sets for part in all_parts(store, name)]
@@ -105,10 +110,15 @@ def _indexed(store: Store, index: str) -> list[str]:
     return shards
 
 
-def _required(store: Store, wanted: list[str], present: Collection[str], what: str) -> list[str]:
+def _present(store: Store, shards: list[str], index: str) -> list[str]:
     # A shard in a subfolder is not listed, and is found missing when it is read.
+    present = [*store.names(), *(shard for shard in shards if "/" in shard)]
+    return _required(store, shards, present, f"shards that {masked(index)} names")
+
+
+def _required(store: Store, wanted: list[str], present: Collection[str], what: str) -> list[str]:
     absent = set(wanted).difference(present)
-    missing = [name for name in wanted if name in absent and ("/" not in name or what == "parts")]
+    missing = [name for name in wanted if name in absent]
     if missing:
         others = f", as {'is' if len(missing) == 2 else 'are'} {len(missing) - 1} more" if missing[1:] else ""
         raise InputError(f"{store.label(missing[0])} is missing{others}: download all {len(wanted)} {what}")

@@ -32,8 +32,8 @@ def read_store(store: Store, quantisation: str | None) -> Reading:
     names = store.names()
     models = selection.gguf_models(names)
     has_shards = selection.has_safetensors(name for name in names if "/" not in name)
-    prefers_shards = has_shards and quantisation is None and CONFIG_FILE in names
-    if models and not prefers_shards:
+    names_a_gguf = quantisation is not None and selection.named_for(quantisation, list(models))
+    if names_a_gguf or (models and not (has_shards and CONFIG_FILE in names)):
         return read_gguf(store, selection.choose_gguf(store, models, quantisation), quantisation)
     if has_shards:
         return read_safetensors(store, None, quantisation)
@@ -75,8 +75,8 @@ def read_gguf(store: Store, chosen: str, quantisation: str | None) -> Reading:
     stated = name_of_file_type(metadata[0].get("general.file_type")) or _main_type(sizes)
     # A publisher's own mix, such as UD-Q4_K_XL, is named only in the file's name.
     stored_as = quantisation_in(name) or stated
-    if quantisation and selection.model_name(quantisation).casefold() not in parts[0].casefold():
-        check_stored_as(stated, quantisation, label)
+    if quantisation and not selection.named_for(quantisation, [selection.model_name(parts[0])]):
+        check_stored_as(stored_as, quantisation, label)
     fields |= {"name": name, "file_format": "gguf", "quantisation": stored_as, "files": len(parts)}
     return Reading(fields | store.whereabouts(parts[0]), label)
 

@@ -39,7 +39,7 @@ pub fn role(name: &str) -> Role {
         if let (b"layers" | b"layer" | b"blk" | b"blocks" | b"block" | b"h", Some(layer)) =
             (previous, number(word))
         {
-            return part(words).map_or(Role::Unused, |part| Role::Layer(layer, part));
+            return in_layer(layer, words);
         }
         if is_unused(word, previous.is_empty()) {
             return Role::Unused;
@@ -89,20 +89,24 @@ fn outside_layers(word: &[u8]) -> Role {
     }
 }
 
-/// From the words after the layer's number. None for a buffer that old files hold and no engine loads.
-fn part<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<Part> {
+/// From the words after the layer's number.
+fn in_layer<'a>(layer: u64, words: impl Iterator<Item = &'a [u8]>) -> Role {
     let (mut previous, mut part): (&[u8], _) = (b"", Part::Dense);
     for word in words {
         if let (Part::Stacked, Some(expert)) = (part, number(word)) {
-            return Some(Part::Expert(expert));
+            return Role::Layer(layer, Part::Expert(expert));
         }
         match (previous, word) {
-            (b"attn" | b"attention", b"bias" | b"masked_bias") | (b"rotary_emb", b"inv_freq") => return None,
+            (_, b"ngram_embedding") => return Role::Input,
+            // Buffers that old files hold and no engine loads.
+            (b"attn" | b"attention", b"bias" | b"masked_bias") | (b"rotary_emb", b"inv_freq") => {
+                return Role::Unused;
+            }
             (_, b"shared_expert" | b"shared_experts" | b"router" | b"e_score_correction_bias") => {
-                return Some(Part::Dense);
+                return Role::Layer(layer, Part::Dense);
             }
             (_, b"experts" | b"switch_mlp")
-            | (b"block_sparse_moe", b"input_linear" | b"output_linear")
+            | (b"block_sparse_moe" | b"mlp", b"input_linear" | b"output_linear")
             | (b"moe", b"gate_proj" | b"up_proj" | b"down_proj" | b"gate_up_proj")
             | (b"mlp", b"mlp1_weight" | b"mlp2_weight" | b"mlp1_bias" | b"mlp2_bias") => part = Part::Stacked,
             _ if is_gguf_experts(word) => part = Part::Stacked,
@@ -110,7 +114,7 @@ fn part<'a>(words: impl Iterator<Item = &'a [u8]>) -> Option<Part> {
         }
         previous = word;
     }
-    Some(part)
+    Role::Layer(layer, part)
 }
 
 /// The same tensors as llama.cpp's `--n-cpu-moe` moves, biases and scales included.

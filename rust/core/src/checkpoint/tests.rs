@@ -182,6 +182,7 @@ fn names_outside_the_experts_have_their_roles() {
         ("model.language_model.embed_tokens.weight", Role::Tokens),
         ("backbone.embeddings.weight", Role::Tokens),
         ("transformer.wpe.weight", Role::Input),
+        ("model.layers.1.ple.ngram_embedding.weight", Role::Input),
         ("per_layer_token_embd.weight", Role::Input),
         ("language_model.lm_head.scales", Role::Head),
         ("lm_head.bias", Role::BesideHead),
