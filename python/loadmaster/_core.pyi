@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 __all__ = [
+    "TensorTally",
     "__version__",
     "adapt_counts",
     "audit_bins",
@@ -18,6 +19,7 @@ __all__ = [
     "even_counts",
     "fewest_bins",
     "fit_constants",
+    "ggml_types",
     "group",
     "model_cost",
     "pack",
