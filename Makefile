@@ -5,13 +5,13 @@ BIN := $(VENV)/bin
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loadmaster
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
 # The other environments import the package, and its extension, from the checkout.
-FROM_CHECKOUT := PYTHONPATH=python
+FROM_CHECKOUT := PYTHONPATH=python LOADMASTER_LLAMA=$(CACHE)/llama
 RUNTIME := msgspec numpy nvidia-ml-py psutil ruamel.yaml pytest
 # The frameworks that check our exports conflict with each other. Each is a folder that is laid over the heavy
 # environment, which spares it a torch of its own.
 VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
 
-.PHONY: run test test-all lint bench bench-training bench-batches bench-serving
+.PHONY: run test test-all lint bench bench-training bench-batches bench-serving bench-placement
 
 run: $(VENV)/built
 	@$(BIN)/loadmaster train llama-3.1-70b --cluster 64xH100 --seq-len 8192 --global-batch 128
@@ -21,8 +21,7 @@ test: $(VENV)/built $(VENV)/tools
 	$(BIN)/pytest -q -rs --ignore tests/heavy
 
 test-all: test $(CACHE)/heavy/ready $(VALIDATORS) $(CACHE)/llama.ready
-	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators LOADMASTER_LLAMA=$(CACHE)/llama \
-		$(CACHE)/heavy/bin/python -m pytest -q tests/heavy
+	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators $(CACHE)/heavy/bin/python -m pytest -q tests/heavy
 
 lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check
@@ -32,9 +31,10 @@ lint: $(VENV)/built $(VENV)/tools
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
-bench: bench-training bench-batches bench-serving
+bench: bench-training bench-batches bench-serving bench-placement
 
-bench-training bench-batches bench-serving: bench-%: $(VENV)/built $(CACHE)/%-peers/ready
+bench-placement: $(CACHE)/llama.ready
+bench-training bench-batches bench-serving bench-placement: bench-%: $(VENV)/built $(CACHE)/%-peers/ready
 	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-columns=min,median --benchmark-time-unit=ms
 
 $(BIN)/maturin:
@@ -53,6 +53,7 @@ $(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 datasets==5.2.0 gguf torch=
 $(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
 $(CACHE)/serving-peers/ready: PACKAGES := pytest-benchmark
+$(CACHE)/placement-peers/ready: PACKAGES := gguf pytest-benchmark
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(RUNTIME) $(PACKAGES)

@@ -170,6 +170,18 @@ def _deepseek2(m, layer, values):
     return norms | attention | mlp
 
 
+def _glm4moe(m, layer, values):
+    """Its last layer drafts tokens, and llama.cpp does not load it."""
+    values |= {"{}.leading_dense_block_count": 1, "{}.expert_shared_count": 1, "{}.nextn_predict_layers": 1}
+    values["{}.expert_weights_scale"] = 1.0
+    routed = _experts(m) | _mlp(m, m.expert_width, "_shexp") | {"exp_probs_b.bias": ("F32", m.experts)}
+    tensors = _norms(m.hidden, "attn", "post_attention") | _attention(m) | (routed if layer else _mlp(m, m.width))
+    if layer == m.layers - 1:
+        tensors |= _matrices(m, **{"nextn.eh_proj": (2 * m.hidden, m.hidden)})
+        tensors |= dict.fromkeys(("nextn.enorm.weight", "nextn.hnorm.weight"), ("F32", m.hidden))
+    return tensors
+
+
 def _qwen3next(m, layer, values):
     state, key_heads, value_heads, kernel = 128, 16, 32, 4
     inner, channels = state * value_heads, state * (2 * key_heads + value_heads)
@@ -198,6 +210,7 @@ ARCHITECTURES = {
     "qwen3moe": (_qwen3moe, {"layers": 48, "experts": 128}),
     "deepseek2": (_deepseek2, _LATENT | {"experts": 64, "top_k": 6, "expert_width": 1536}),
     "gemma3": (_gemma3, {"layers": 34, "heads": 8, "head_dim": 256, "width": 10_240, "window": 1024, "tied": True}),
+    "glm4moe": (_glm4moe, {"layers": 47, "experts": 128}),
     "gpt-oss": (_gpt_oss, {"kv_heads": 8, "head_dim": 64, "experts": 32, "top_k": 4, "window": 128}),
     "qwen3next": (_qwen3next, {"heads": 16, "kv_heads": 2, "head_dim": 256, "experts": 64, "expert_width": 512}),
 }

@@ -32,15 +32,19 @@ def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/serving.md"])
-def test_the_output_of_a_command_is_real(page, capsys):
-    (console,) = blocks(page, "console")
-    command, shown = console.removesuffix("...\n").split("\n", 1)
-    assert main(shlex.split(command)[2:]) == 0
-    assert capsys.readouterr().out.startswith(shown)
+@pytest.mark.parametrize("page", ["README.md", "docs/serving.md", "docs/placement.md"])
+def test_the_output_of_a_command_is_real(page, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    assert blocks(page, "console")
+    for console in blocks(page, "console"):
+        command, shown = console.removesuffix("...\n").split("\n", 1)
+        assert main(shlex.split(command)[2:]) == 0
+        assert capsys.readouterr().out.startswith(shown)
 
 
-@pytest.mark.parametrize("page", ["docs/packing.md", "docs/balancing.md", "docs/pipelines.md", "docs/serving.md"])
+@pytest.mark.parametrize(
+    "page", [f"docs/{name}.md" for name in ("packing", "balancing", "pipelines", "serving", "placement", "checkpoints")]
+)
 def test_examples_run_in_turn_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names, printed = {}, []

@@ -5,6 +5,7 @@ predicted by constants that were fitted without it.
 """
 
 import argparse
+import bisect
 import csv
 import math
 import re
@@ -22,9 +23,9 @@ from msgspec.structs import replace
 import loadmaster
 from loadmaster.frameworks.engines import ENGINES, Engine, Job
 from loadmaster.inputs.checkpoint import Checkpoint, CheckpointLayer, LayerCache
-from loadmaster.inputs.machine import Machine
 from loadmaster.inputs.writing import write_json
 from loadmaster.placement.calibration import LIKELY_FACTOR, shipped_calibration
+from loadmaster.placement.choices import checked_job
 from loadmaster.placement.solving import solve
 from loadmaster.records.placement import Placement
 
@@ -35,6 +36,8 @@ CORES = {
     **{"Core Ultra 7 270K Plus": 24, "Apple M4 Pro": 14, "Ryzen AI 9 HX 370": 12, "Ryzen 9 9950X": 16},
     **{"Ryzen 7 9800X3D": 8, "Ryzen AI 365": 10, "EPYC 9355": 32, "Ryzen 9 7950X": 16, "Xeon Gold 6454S": 32},
 }
+# For each socket, by the number of channels that a row states: DDR5-4800, and the EPYC's DDR5-6400.
+RAM_BYTES_S = {"8": 8 * 38.4e9, "12": 12 * 51.2e9}
 # The scatter of one measurement: of the logarithm of a speed, and of a hit rate.
 SPEED_NOISE, HIT_NOISE = 0.3, 0.12
 
@@ -69,16 +72,9 @@ def glm(expert_bytes: int) -> Checkpoint:
     return made_up(layers, embedding_bytes=table_bytes, head_bytes=table_bytes, top_k=8, scratch_elements=64 * 448)
 
 
-def job_on(checkpoint: Checkpoint, engine: Engine, described: dict[str, Any], ram_cap: int | None = None) -> Job:
-    machine = Machine.from_dict(described)
-    return Job(
-        checkpoint, machine, machine.gpus, 4096, next(iter(engine.kv_block_bytes)), "quality", ram_cap, None, None
-    )
-
-
 def processors(row: dict[str, str]) -> dict[str, Any]:
     sockets, name = re.fullmatch(r"(?:(\d) x )?(.*)", row["cpu"]).groups("1")  # type: ignore[union-attr]
-    return {"sockets": int(sockets), "cores": int(row.get("cores") or int(sockets) * CORES[name])}
+    return {"cpu": name, "sockets": int(sockets), "cores": int(row.get("cores") or int(sockets) * CORES[name])}
 
 
 def streamed(path: Path) -> Iterator[Run]:
@@ -93,7 +89,7 @@ def streamed(path: Path) -> Iterator[Run]:
         described["disk_bytes_s"] = float(row["disk_gbps"]) * 1e9 if row["disk_gbps"] else None
         checkpoint = glm(20_100_000 if "grouped int4" in row["note"] else 18_900_000)
         ram_cap = int(float(row["ram_budget_gb"]) * 1e9) if row["ram_budget_gb"] else None
-        job = job_on(checkpoint, ENGINES["colibri"], described, ram_cap)
+        job = checked_job(checkpoint, described, ENGINES["colibri"], caps=(ram_cap, None))
         hit_rate = float(row["hit_rate"]) if row["hit_rate"] else None
         yield Run(row["cpu"], job, ENGINES["colibri"], float(row["tok_s"]), hit_rate, "left on the CPU" in row["note"])
 
@@ -104,9 +100,33 @@ def resident(path: Path) -> Iterator[Run]:
         checkpoint = Checkpoint.from_model(row["model"], "Q4_K_M")
         if row["model_gib"]:
             checkpoint = scaled(checkpoint, float(row["model_gib"]) * 2**30 / checkpoint.model_bytes)
-        described = processors(row) | {"ram": "1TB", "gpus": row["gpu"]}
-        name = re.sub(r"^\d x ", "", row["cpu"])
-        yield Run(name, job_on(checkpoint, ENGINES["llama.cpp"], described), ENGINES["llama.cpp"], float(row["tok_s"]))
+        described: dict[str, Any] = processors(row) | {"ram": "1TB", "gpus": row["gpu"]}
+        if row["ram"]:
+            described["ram_bytes_s"] = described["sockets"] * RAM_BYTES_S[row["ram"].split()[0]]
+        engine = ENGINES["llama.cpp"]
+        run = Run(described["cpu"], checked_job(checkpoint, described, engine), engine, float(row["tok_s"]))
+        yield run if row["expert_layers_on_cpu"] == "all" else as_published(run, int(row["expert_layers_on_cpu"]))
+
+
+def as_published(run: Run, layers_on_cpu: int) -> Run:
+    """The run with its VRAM capped, so that no fewer layers of experts stay on the CPU than it had there."""
+
+    def capped(size: int) -> Run:
+        return run._replace(job=run.job._replace(vram_cap_bytes=size))
+
+    def holds_more(size: int) -> bool:
+        return sum(in_ram > 0 for _, in_ram, _ in placed(capped(size), {}).layer_experts) < layers_on_cpu
+
+    sizes = range(10**8, 10**11, 10**8)
+    return capped(sizes[bisect.bisect_left(sizes, True, key=holds_more) - 1])
+
+
+def as_bare(run: Run) -> Run:
+    """The run from its hardware's names alone, with the planner's own choice of layers."""
+    machine = run.job.machine
+    if not any(gpu.unified for gpu in machine.gpus):
+        machine = replace(machine, ram_bytes_s=None)
+    return run._replace(job=run.job._replace(machine=machine, vram_cap_bytes=None))
 
 
 def scaled(checkpoint: Checkpoint, factor: float) -> Checkpoint:
@@ -127,7 +147,7 @@ def profiled(path: Path) -> Iterator[Run]:
     for (model, _, top_k), layers in profiles.items():
         count = max(map(len, layers.values()))
         checkpoint = made_up([CheckpointLayer(0, count, count * 10**6, 10**6)] * len(layers), top_k=top_k)
-        job = job_on(checkpoint, ENGINES["colibri"], {"ram": "1TB"})
+        job = checked_job(checkpoint, {"ram": "1TB"}, ENGINES["colibri"])
         runtime_bytes = placed(Run(model, job, ENGINES["colibri"], 0), {}).tiers.ram.runtime_bytes
         usage = tuple((*weights, *[0.0] * (count - len(weights))) for weights in layers.values())
         for share in (4, 2):
@@ -211,7 +231,8 @@ def main() -> None:
     for label in (*ENGINES, "All"):
         own = [pair for run, pair in zip(timed, ratios, strict=True) if label in (run.engine.name, "All")]
         print(f"| {label} | {len(own)} | {' | '.join(map(summary, zip(*own, strict=True)))} |")
-    print(f"\n{whole}")
+    print("\nFrom names alone:", summary([speed_ratio(run, placed(as_bare(run), whole)) for run in timed]))
+    print(whole)
     if options.write:
         old = shipped_calibration()
         new = replace(old, constants={name: replace(one, value=whole[name]) for name, one in old.constants.items()})

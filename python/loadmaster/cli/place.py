@@ -8,8 +8,9 @@ from loadmaster.cli.options import given, refuse_input
 from loadmaster.inputs.model.builtin import find_builtin
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import check_writable, json_text
+from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.planner import USUAL_CONTEXT, plan_placement
+from loadmaster.placement.planner import plan_placement
 from loadmaster.placement.quantisations import QuantisationTable, compare_quantisations
 from loadmaster.records.errors import InputError, warn
 
@@ -75,6 +76,8 @@ def _wants_table(options: argparse.Namespace) -> bool:
 def _table(options: argparse.Namespace) -> QuantisationTable:
     if stray := given(options, _OF_A_PLAN):
         raise InputError(f"--{next(iter(stray))} is for one checkpoint, so choose one, as in --quantisation Q4_K_M")
+    if options.checkpoint.lower().endswith(".gguf"):
+        raise InputError("a GGUF file has one quantisation: for a table, give the model's name, config or Hub id")
     return compare_quantisations(options.checkpoint, **given(options, _SHARED))
 
 

@@ -20,30 +20,22 @@ _DEEPEST = 10
 
 
 class SavedResult(Printable, frozen=True, kw_only=True):
-    """A result with what it assumes."""
+    """A result that can be saved. It has no fields, so that a record with fields can be its second base."""
 
     KIND: ClassVar[str]
     DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]]
     """The fields that have a `to_dict` of their own, each with its reader. msgspec must take them for `Any`."""
 
-    assumptions: tuple[str, ...]
-    version: str
-    """The loadmaster that made it."""
-
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
         fields = msgspec.structs.asdict(self)
         # The descriptions go last, since they are long.
-        last = {name: fields.pop(name) for name in SavedResult.__struct_fields__}
-        last |= {name: fields.pop(name).to_dict() for name in self.DESCRIPTIONS}
+        last = {name: fields.pop(name).to_dict() for name in self.DESCRIPTIONS}
         return {"format": f"loadmaster.{self.KIND}/{_FORMAT_VERSION}", **json_values(fields | last)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON, whole or not at all."""
         write_json(Path(path), self.to_dict())
-
-    def _assumed(self) -> str:
-        return "\n  ".join(["Assumed:", *self.assumptions])
 
 
 Result = TypeVar("Result", bound=SavedResult)

@@ -1,5 +1,6 @@
 """How often each expert is chosen: from a table, from colibri's own history file, or from Python values."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -44,7 +45,9 @@ def load_usage(source: object, experts: Sequence[int]) -> Usage:
 
 
 def _shares(weights: list[float]) -> tuple[float, ...]:
-    total = sum(weights)
+    total = math.fsum(weights)
+    if math.isclose(total, 1):  # So that a plan's own profile gives the same plan again.
+        total = 1
     return tuple(weight / total if weight > total * _LEAST_SHARE else 0.0 for weight in weights) if total else ()
 
 
@@ -59,7 +62,7 @@ def _entries(source: object, experts: Sequence[int]) -> Iterator[_Entry]:
         path = Path(os.fsdecode(source))
         text = read_text(path)
         is_history = _TRIPLE.fullmatch(text.lstrip().partition("\n")[0])
-        yield from (_history if is_history else _table)(text, file_label(path))
+        yield from _history(text, file_label(path), experts) if is_history else _table(text, file_label(path))
         return
     if not isinstance(source, Mapping):
         source = _by_layer(_listed(source, "usage must be a path, a mapping or a row for each layer"), experts)
@@ -100,12 +103,18 @@ def _checked(where: str, layer: object, expert: object, weight: object) -> _Entr
         )
 
 
-def _history(text: str, label: str) -> Iterator[_Entry]:
-    """Lines of layer, expert and count. Those with a negative layer describe the file."""
+def _history(text: str, label: str, experts: Sequence[int]) -> Iterator[_Entry]:
+    """Lines of layer, expert and count. Those with a negative layer describe the file: -1 has the model's shape."""
     for number, line in enumerate(text.split("\n"), start=1):
         if parts := _TRIPLE.fullmatch(line):
-            if int(parts[1]) >= 0:
-                yield f"{label}, line {number}", int(parts[1]), int(parts[2]), float(parts[3])
+            where, (first, second, third) = f"{label}, line {number}", map(int, parts.groups())
+            if first >= 0:
+                yield where, first, second, float(third)
+            elif first == -1 and (second, third) != (len(experts), max(experts)):
+                raise InputError(
+                    f"{where}: it is of {second} layers with {third} experts, "
+                    f"and the checkpoint has {len(experts)} with {max(experts)}"
+                )
         elif line.strip():
             raise InputError(f"{label}, line {number}: expected a layer, an expert and a count, not {shown(line)}")
 
@@ -113,8 +122,7 @@ def _history(text: str, label: str) -> Iterator[_Entry]:
 def _table(text: str, label: str) -> Iterator[_Entry]:
     for row in parse_table(text, label, columns=("layer", "expert", *_WEIGHTS), required=("layer", "expert")).rows:
         given = (weight for name in _WEIGHTS if (weight := row.number(name, may_be_zero=True)) is not None)
-        cells = {"layer": row.count("layer", least=0), "expert": row.count("expert", least=0)}
-        cells_and_weight = [*cells.values(), next(given, None)]
-        if None in cells_and_weight:
+        cells = (row.count("layer", least=0), row.count("expert", least=0), next(given, None))
+        if None in cells:
             raise InputError(f"{row.where}: a row needs a layer, an expert and a weight (or count)")
-        yield _checked(row.where, *cells_and_weight)
+        yield _checked(row.where, *cells)

@@ -1,5 +1,6 @@
 """The fitted constants of the speed model, and the figures that stand in for those that a machine leaves out."""
 
+import re
 from functools import cache
 
 import msgspec
@@ -13,11 +14,15 @@ USUAL_DISK_BYTES_S = 3.5e9
 """An NVMe drive on PCIe 3."""
 USUAL_VRAM_BYTES_S = 500e9
 """A mid-range card."""
-LIKELY_FACTOR = 1.7
-"""The likely range goes this far either way. One machine has moved by a factor of 2 on its usage history alone."""
+LIKELY_FACTOR = 1.73
+"""The likely range goes this far either way, so its top is under three times its bottom."""
 
-# Two channels of DDR5-5600, and twelve. Servers have about one channel of DDR5-4800 for every six cores.
-_DESKTOP_BYTES_S, _LARGEST_SOCKET_BYTES_S, _CORE_BYTES_S = 90e9, 540e9, 6.4e9
+# A desktop has two channels of DDR5-5200. A server has one of DDR5-4800 for every four cores, from four to twelve.
+_DESKTOP_BYTES_S = 83.2e9
+_CHANNEL_BYTES_S, _CORES_A_CHANNEL, _CHANNELS = 38.4e9, 4, (4, 12)
+_MOST_DESKTOP_CORES = 16
+_SERVER = re.compile(r"epyc|xeon|threadripper|neoverse|graviton|altra", re.IGNORECASE)
+_DESKTOP = re.compile(r"ryzen|core(\(tm\))? ?(i[3579]|ultra)", re.IGNORECASE)
 
 
 class Calibration(Record, frozen=True, kw_only=True):
@@ -39,9 +44,13 @@ def of_engine(values: dict[str, float], core_name: str) -> dict[str, float]:
 
 
 def usual_ram_bytes_s(machine: Machine) -> float:
-    """The bandwidth that machines with so many cores and sockets tend to have."""
-    socket = _CORE_BYTES_S * machine.cores / machine.sockets
-    return machine.sockets * min(max(socket, _DESKTOP_BYTES_S), _LARGEST_SOCKET_BYTES_S)
+    """The bandwidth that machines with such a processor tend to have."""
+    cpu, (fewest, most) = machine.cpu or "", _CHANNELS
+    is_small = machine.cores <= _MOST_DESKTOP_CORES or _DESKTOP.search(cpu)
+    if is_small and machine.sockets == 1 and not _SERVER.search(cpu):
+        return _DESKTOP_BYTES_S
+    channels = min(max(machine.cores // machine.sockets // _CORES_A_CHANNEL, fewest), most)
+    return machine.sockets * channels * _CHANNEL_BYTES_S
 
 
 @cache

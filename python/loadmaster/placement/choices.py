@@ -1,19 +1,51 @@
-"""The user's choices of policy, caps and GPUs, checked."""
+"""The user's choices of context, caps, GPUs and policy, checked."""
 
 import re
 from collections import Counter
 from typing import Any, get_args
 
-from loadmaster.frameworks.engines import Engine
-from loadmaster.inputs.machine import Machine, MachineGpu
+from loadmaster.frameworks.engines import Engine, Job
+from loadmaster.inputs.checkpoint import Checkpoint
+from loadmaster.inputs.machine import Machine, MachineGpu, MachineLike
 from loadmaster.inputs.machine.fields import MAX_BYTES, check_field
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.placement import Policy
-from loadmaster.records.units import parse_bytes, parse_number, shown
-from loadmaster.records.words import fold, nearest
+from loadmaster.records.units import parse_bytes, parse_count, parse_number, shown
+from loadmaster.records.words import fold, nearest, parse_choice
 
+USUAL_CONTEXT = 4096
 # A smaller bare number was surely meant as gigabytes.
 _LEAST_BARE_BYTES = 10**6
+
+
+def checked_job(
+    checkpoint: Checkpoint,
+    machine: MachineLike | None,
+    engine: Engine,
+    *,
+    context: object = USUAL_CONTEXT,
+    kv_type: object = None,
+    gpus: object = None,
+    caps: tuple[object, object] = (None, None),
+) -> Job:
+    """The job for these choices, with the default policy. `caps` are those of RAM and of VRAM."""
+    if machine is None:
+        host = Machine.detect(path=checkpoint.source if checkpoint.location == "local" else None)
+    else:
+        host = Machine.load(machine)
+    chosen, left_out = _choose_gpus(host, engine, gpus)
+    types = list(engine.kv_block_bytes)
+    return Job(
+        checkpoint=checkpoint,
+        machine=host,
+        gpus=chosen,
+        left_out=tuple(left_out),
+        context=parse_count(context, "context", most=limits.SEQ_LEN),
+        kv_type=types[0] if kv_type is None else parse_choice(kv_type, f"kv_type for {engine.name}", types),
+        ram_cap_bytes=_parse_cap(caps[0], "ram_cap"),
+        vram_cap_bytes=_parse_cap(caps[1], "vram_cap"),
+    )
 
 
 def parse_policy(name: object) -> Policy:
@@ -24,7 +56,7 @@ def parse_policy(name: object) -> Policy:
     return policies[fold(name)]
 
 
-def parse_cap(value: Any, what: str) -> int | None:
+def _parse_cap(value: Any, what: str) -> int | None:
     """Bytes, from a size with its unit or a number of bytes. None for no cap, which 0 and `auto` also mean."""
     if value is None or (isinstance(value, str) and value.strip().casefold() in ("0", "auto")):
         return None
@@ -36,7 +68,7 @@ def parse_cap(value: Any, what: str) -> int | None:
     return int(size) or None
 
 
-def choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tuple[MachineGpu, ...], list[str]]:
+def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tuple[MachineGpu, ...], list[str]]:
     """The GPUs that a plan may use, in order, and a warning for each that was wanted and is left out."""
     present = {gpu.index: gpu for gpu in machine.gpus}
     indices = _indices(wanted)

@@ -11,12 +11,12 @@ from loadmaster.inputs.results import SavedResult
 from loadmaster.inputs.usage import Usage
 from loadmaster.placement import summary
 from loadmaster.records.errors import InputError
-from loadmaster.records.placement import Bottleneck, Device, Policy, Setting, Speed, Tiers
+from loadmaster.records.placement import Placement, Policy, Setting
 from loadmaster.records.units import shown
 from loadmaster.records.words import parse_flag
 
 
-class PlacementPlan(SavedResult, frozen=True, kw_only=True):
+class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
     """Which weights live in VRAM, in RAM and on disk, how fast that decodes, and how to tell the engine."""
 
     KIND: ClassVar[str] = "placement"
@@ -34,24 +34,13 @@ class PlacementPlan(SavedResult, frozen=True, kw_only=True):
     ram_cap_bytes: int | None
     vram_cap_bytes: int | None
 
-    tiers: Tiers
-    devices: tuple[Device, ...]
-    layer_experts: tuple[tuple[int, int, int], ...]
-    cache_bytes: int
-    cache_slots_per_layer: int
-    resident_share: float
-    hit_rate: float
-    likely_hit_rate: float
-    speed: Speed
-    baseline_tokens_s: float | None
-    bottleneck: Bottleneck
-    largest_context: int
-    largest_context_as_placed: int
-
     settings: tuple[Setting, ...]
     hints: tuple[str, ...]
     """What is worth trying, but is never set."""
     warnings: tuple[str, ...]
+    assumptions: tuple[str, ...]
+    version: str
+    """The loadmaster that made it."""
     usage: Usage | None
     machine: Any
     """A `Machine`."""
@@ -94,4 +83,4 @@ class PlacementPlan(SavedResult, frozen=True, kw_only=True):
         return f"<PlacementPlan {self.checkpoint.name} for {self.engine}: {self.speed}, {self.bottleneck}>"
 
     def __str__(self) -> str:
-        return "\n\n".join([*summary.sections(self), self._assumed()])
+        return "\n\n".join(summary.sections(self))

@@ -7,19 +7,15 @@ import msgspec
 from loadmaster._core import __version__
 from loadmaster.frameworks.engines import Engine, Job, load_engine
 from loadmaster.inputs.checkpoint import Checkpoint, CheckpointLike
-from loadmaster.inputs.machine import Machine, MachineLike
+from loadmaster.inputs.machine import MachineLike
 from loadmaster.inputs.usage import UsageLike, load_usage
 from loadmaster.placement import reasons
 from loadmaster.placement.calibration import shipped_calibration
-from loadmaster.placement.choices import choose_gpus, parse_cap, parse_policy
+from loadmaster.placement.choices import USUAL_CONTEXT, checked_job, parse_policy
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.solving import Shortfall, solve
-from loadmaster.records import limits
 from loadmaster.records.errors import InfeasibleError
-from loadmaster.records.units import format_bytes, parse_count
-from loadmaster.records.words import parse_choice
-
-USUAL_CONTEXT = 4096
+from loadmaster.records.units import format_bytes
 
 
 def plan_placement(
@@ -43,34 +39,29 @@ def plan_placement(
     `usage` says how often each expert is chosen. `quantisation` goes with a Hub id or a model's name.
     Raises `InfeasibleError` if what must be in memory does not fit.
     """
-    chosen_policy, tokens = parse_policy(policy), parse_count(context, "context", most=limits.SEQ_LEN)
-    caps = parse_cap(ram_cap, "ram_cap"), parse_cap(vram_cap, "vram_cap")
-    described = None if machine is None else Machine.load(machine)
     loaded = Checkpoint.load(checkpoint, quantisation=quantisation)
-    host = described or Machine.detect(path=loaded.source if loaded.location == "local" else None)
     runner = load_engine(engine, loaded.file_format)
-    types = list(runner.kv_block_bytes)
-    cache_type = types[0] if kv_type is None else parse_choice(kv_type, f"kv_type for {runner.name}", types)
-    chosen_gpus, left_out = choose_gpus(host, runner, gpus)
+    job = checked_job(loaded, machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=(ram_cap, vram_cap))
     shares = None if usage is None else load_usage(usage, [layer.experts for layer in loaded.layers])
-    return _plan(Job(loaded, host, chosen_gpus, tokens, cache_type, chosen_policy, *caps, shares), runner, left_out)
+    return plan_job(job._replace(policy=parse_policy(policy), usage=shares), runner)
 
 
-def _plan(job: Job, engine: Engine, left_out: list[str]) -> PlacementPlan:
+def plan_job(job: Job, engine: Engine) -> PlacementPlan:
+    """The plan for inputs that have been checked."""
     placed = solve(job, engine, shipped_calibration().values)
     if isinstance(placed, Shortfall):
         shorter = placed.largest_context
-        nearest = _plan(job._replace(context=shorter), engine, left_out) if shorter else None
+        nearest = plan_job(job._replace(context=shorter), engine) if shorter else None
         raise InfeasibleError(_too_small(job, placed), nearest=nearest, overshoot_bytes=placed.short_bytes)
     inherited = (*engine.doubts(job.checkpoint), *job.checkpoint.warnings, *job.machine.warnings)
     return PlacementPlan(
-        **{name: value for name, value in job._asdict().items() if name != "gpus"},
+        **{name: value for name, value in job._asdict().items() if name not in ("gpus", "left_out")},
         **msgspec.structs.asdict(placed),
         engine=engine.name,
         quality_preserving=job.policy != "experimental-fast",
         settings=tuple(engine.settings(job, placed)),
         hints=tuple(engine.hints(job, placed)),
-        warnings=(*reasons.warnings(job, placed, left_out), *inherited),
+        warnings=(*reasons.warnings(job, placed), *inherited),
         assumptions=tuple(reasons.assumptions(job, engine, placed)),
         version=__version__,
     )

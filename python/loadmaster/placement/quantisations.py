@@ -9,15 +9,15 @@ from loadmaster.inputs.checkpoint import Checkpoint, quantisations
 from loadmaster.inputs.machine import Machine, MachineLike
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.results import SavedResult
+from loadmaster.placement.choices import USUAL_CONTEXT, checked_job
 from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.planner import USUAL_CONTEXT, plan_placement
+from loadmaster.placement.planner import plan_job
 from loadmaster.placement.summary import gib, machine_in_words
-from loadmaster.records import limits
 from loadmaster.records.errors import InfeasibleError
 from loadmaster.records.placement import Bottleneck, Speed, format_speed
 from loadmaster.records.record import Record
-from loadmaster.records.text import table
-from loadmaster.records.units import format_bytes, parse_count
+from loadmaster.records.text import headed, table
+from loadmaster.records.units import format_bytes
 
 _FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
 
@@ -49,8 +49,15 @@ class QuantisationTable(SavedResult, frozen=True, kw_only=True):
 
     engine: str
     context: int
+    kv_type: str
+    gpus: tuple[int, ...]
+    ram_cap_bytes: int | None
+    vram_cap_bytes: int | None
     rows: tuple[QuantisationFit, ...]
     warnings: tuple[str, ...]
+    assumptions: tuple[str, ...]
+    version: str
+    """The loadmaster that made it."""
     machine: Any
     """A `Machine`."""
     model: Any
@@ -66,13 +73,13 @@ class QuantisationTable(SavedResult, frozen=True, kw_only=True):
         return f"<QuantisationTable {self.model.name}: {running} of {len(self.rows)} run>"
 
     def __str__(self) -> str:
-        gpus = "".join(f", {gpu}" for gpu in self.machine.gpus)
+        gpus = "".join(f", {gpu}" for gpu in self.machine.gpus if gpu.index in self.gpus)
         title = f"{self.model.name} on {machine_in_words(self.machine)}{gpus}: {self.engine}, context {self.context:,}"
         rows = [["", "GiB", "VRAM", "RAM", "disk", "runs", "tokens/s", "context up to"], *map(_cells, self.rows)]
         best = self.largest_in_memory
         verdict = f"{best.quantisation} is the largest that fits in memory." if best else "None fits in memory."
-        warnings = ["\n  ".join(["Warnings:", *self.warnings])] * bool(self.warnings)
-        return "\n\n".join([title, f"{table(rows, left=(0, 5))}\n{verdict}", *warnings, self._assumed()])
+        notes = [*headed("Warnings", self.warnings), *headed("Assumed", self.assumptions)]
+        return "\n\n".join([title, f"{table(rows, left=(0, 5))}\n{verdict}", *notes])
 
 
 def compare_quantisations(
@@ -88,27 +95,24 @@ def compare_quantisations(
 ) -> QuantisationTable:
     """`plan_placement` for each usual quantisation of a model, with sizes estimated from its shape."""
     loaded, runner = Model.load(model), load_engine(engine, "gguf")
-    host = Machine.detect() if machine is None else Machine.load(machine)
-    tokens = parse_count(context, "context", most=limits.SEQ_LEN)
-    chosen = list(gpus) if isinstance(gpus, Iterable) and iter(gpus) is gpus else gpus
-    options: dict[str, Any] = {"kv_type": kv_type, "gpus": chosen, "ram_cap": ram_cap, "vram_cap": vram_cap}
+    checkpoints = [Checkpoint.from_model(loaded, name) for name in quantisations()]
+    checkpoints = [one for one in checkpoints if one.file_format == "gguf" or not runner.places_layers]
+    caps = ram_cap, vram_cap
+    job = checked_job(checkpoints[0], machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=caps)
     rows, plans = [], []
-    for name in quantisations():
-        checkpoint = Checkpoint.from_model(loaded, name)
-        if runner.places_layers and checkpoint.file_format != "gguf":
-            continue
+    for checkpoint in checkpoints:
         try:
-            plans.append(plan_placement(checkpoint, host, context=tokens, engine=runner.name, **options))
+            plans.append(plan_job(job._replace(checkpoint=checkpoint), runner))
             rows.append(_fit(plans[-1]))
         except InfeasibleError as error:
-            size, short_bytes = checkpoint.model_bytes, error.overshoot_bytes or 0
+            name, size, short_bytes = checkpoint.quantisation, checkpoint.model_bytes, error.overshoot_bytes or 0
             rows.append(QuantisationFit(quantisation=name, model_bytes=size, fits=None, short_bytes=short_bytes))
     return QuantisationTable(
         engine=runner.name,
-        context=tokens,
+        **{name: getattr(job, name) for name in ("machine", "context", "kv_type", "ram_cap_bytes", "vram_cap_bytes")},
+        gpus=tuple(gpu.index for gpu in job.gpus),
         rows=tuple(rows),
         warnings=tuple(line for plan in plans[:1] for line in plan.warnings if all(line in p.warnings for p in plans)),
-        machine=host,
         model=loaded,
         assumptions=tuple(dict.fromkeys(line for plan in plans for line in plan.assumptions)),
         version=__version__,

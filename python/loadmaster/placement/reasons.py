@@ -52,12 +52,12 @@ def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], ex
     return "It holds every layer" + ", on no more GPUs than it takes, since each adds a hop" * is_alone + "."
 
 
-def warnings(job: Job, placed: Placement, left_out: Sequence[str]) -> Iterator[str]:
-    """What may surprise, most serious first. `left_out` has those about GPUs that were not taken."""
+def warnings(job: Job, placed: Placement) -> Iterator[str]:
+    """What may surprise, most serious first."""
     tiers, checkpoint = placed.tiers, job.checkpoint
     if tiers.disk.experts and not placed.cache_slots_per_layer:
         yield "The RAM has no room for one expert of each layer, so hardly any is found there."
-    yield from left_out
+    yield from job.left_out
     budget_bytes = tiers.vram.budget_bytes or 0
     if job.vram_cap_bytes and budget_bytes < job.vram_cap_bytes and any(not gpu.unified for gpu in job.gpus):
         usable = format_bytes(budget_bytes)
@@ -82,6 +82,8 @@ def assumptions(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
     yield "The speed is that of decoding one sequence, with half of the context filled. Prompts are not timed."
     if machine.ram_bytes_s is None and speed.ram_s:
         yield f"The RAM reads {format_rate(calibration.usual_ram_bytes_s(machine))}: give ram_bandwidth if known."
+    if machine.sockets > 1 and speed.ram_s and not engine.spans_sockets:
+        yield f"{engine.name} is as fast as on one of the {machine.sockets} sockets."
     if machine.disk_bytes_s is None and speed.disk_s:
         yield f"The disk reads {format_rate(calibration.USUAL_DISK_BYTES_S)}: give disk_bandwidth if known."
     if speed.vram_s and any(
@@ -92,10 +94,9 @@ def assumptions(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
         silent = sum(
             not shares for shares, layer in zip(job.usage, job.checkpoint.layers, strict=True) if layer.experts
         )
-        yield (
-            "The work is like that of the usage profile."
-            + f" Its {silent} missing layers use all experts alike." * bool(silent)
-        )
+        yield "The work is like that of the usage profile."
+        if silent:
+            yield f"All experts are used alike in its {silent} missing layer{'s' * (silent > 1)}."
     elif placed.likely_hit_rate > placed.hit_rate:
         yield "The cache has learnt which experts are busy. A usage profile would replace that estimate."
     if not job.checkpoint.expert_count:

@@ -75,14 +75,15 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
         }
         for gpu in job.gpus
     ]
+    share = 1 if engine.spans_sockets else 1 / machine.sockets
     return {
         "model": model,
         "machine": {
             "available_bytes": machine.available_bytes,
             "ram_cap_bytes": job.ram_cap_bytes,
             "vram_cap_bytes": job.vram_cap_bytes,
-            "cores": machine.cores,
-            "ram_bytes_s": machine.ram_bytes_s or calibration.usual_ram_bytes_s(machine),
+            "cores": round(machine.cores * share),
+            "ram_bytes_s": share * (machine.ram_bytes_s or calibration.usual_ram_bytes_s(machine)),
             "disk_bytes_s": machine.disk_bytes_s or calibration.USUAL_DISK_BYTES_S,
             "gpus": gpus,
         },

@@ -7,7 +7,7 @@ from loadmaster.frameworks.engines import ENGINES
 from loadmaster.frameworks.shell import quote
 from loadmaster.inputs.machine import Machine
 from loadmaster.records.placement import Device, Tier, format_speed
-from loadmaster.records.text import table
+from loadmaster.records.text import headed, table
 from loadmaster.records.units import GIB, format_bytes, masked
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _LONGEST_ALIGNED = 32
 
 
 def sections(plan: "PlacementPlan") -> Iterator[str]:
-    """Its paragraphs, but for the assumptions."""
+    """Its paragraphs."""
     checkpoint = plan.checkpoint
     kind = " ".join(filter(None, (checkpoint.quantisation, checkpoint.file_format)))
     yield (
@@ -37,9 +37,9 @@ def sections(plan: "PlacementPlan") -> Iterator[str]:
         [(name, tier.reason) for name, tier in zip(("VRAM", "RAM", "Disk"), plan.tiers.values(), strict=True)],
         left=(0, 1),
     )
-    yield "\n".join(["Settings (auto-tune):", *_settings(plan), *(f"  {hint}" for hint in plan.hints)])
-    if plan.warnings:
-        yield "\n  ".join(["Warnings:", *plan.warnings])
+    yield from headed("Settings (auto-tune)", [*_settings(plan), *plan.hints])
+    yield from headed("Warnings", plan.warnings)
+    yield from headed("Assumed", plan.assumptions)
 
 
 def machine_in_words(machine: Machine) -> str:
@@ -96,4 +96,4 @@ def _settings(plan: "PlacementPlan") -> Iterator[str]:
     joint = " " if plan.command else "="
     words = [one.name if one.value is None else f"{one.name}{joint}{masked(quote(one.value))}" for one in plan.settings]
     width = max((len(word) for word in words if len(word) <= _LONGEST_ALIGNED), default=0)
-    return (f"  {word:{width}}  {setting.reason}" for word, setting in zip(words, plan.settings, strict=True))
+    return (f"{word:{width}}  {setting.reason}" for word, setting in zip(words, plan.settings, strict=True))

@@ -12,7 +12,7 @@ from loadmaster.inputs.workflow import Workflow, WorkflowLike
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
 from loadmaster.records.serving import GroupMetrics, ServingMetrics
-from loadmaster.records.text import table
+from loadmaster.records.text import headed, table
 from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import parse_choice
 from loadmaster.serving import goals, variants
@@ -87,7 +87,7 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
                 f"{self.workflow.name}: {y} against {x}, on up to {shorthand(self.fleet)}{within}",
                 f"{table(rows, left=(len(names) + 1, len(names) + 2))}\n"
                 f"The gap is the most by which {y} could be lower at that {x}.",
-                self._assumed(),
+                *headed("Assumed", self.assumptions),
             ]
         )
 

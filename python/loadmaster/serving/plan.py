@@ -8,7 +8,7 @@ from loadmaster.inputs.fleet import shorthand
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
 from loadmaster.records.serving import GroupMetrics, ServingMetrics, servers_table, usage_line
-from loadmaster.records.text import table
+from loadmaster.records.text import headed, table
 from loadmaster.serving import goals, variants
 from loadmaster.serving.goals import Limits, Objective
 from loadmaster.serving.saved import ServingResult
@@ -97,7 +97,7 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
                 f"{self._comparison()}\n{self._verdict()}",
                 *([self._variants_table()] if self.variants else []),
                 *([servers_table(self.metrics.servers)] if self.metrics.servers else []),
-                self._assumed(),
+                *headed("Assumed", self.assumptions),
             ]
         )
 

@@ -16,3 +16,6 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
     workflow: Any
     """A `Workflow`."""
     rules: Rules
+    assumptions: tuple[str, ...]
+    version: str
+    """The loadmaster that made it."""

@@ -11,7 +11,7 @@ from loadmaster.inputs.workflow import FixedStage, WorkflowLike
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
 from loadmaster.records.serving import GpuUsage, Servers, rented, usage_line
-from loadmaster.records.text import table
+from loadmaster.records.text import headed, table
 from loadmaster.records.units import format_money, format_seconds, parse_number, shown
 from loadmaster.records.words import fold
 from loadmaster.serving.allocations import GroupLike, core_allocation, listed
@@ -79,7 +79,11 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
         mix = "".join(f", {share:.0%} at {name}={choice}" for name, choice, share in self.mix)
         heading = f"{self.workflow.name} at {self.requests_per_minute:,g} a minute{mix}"
         return "\n\n".join(
-            [f"{heading}, at most {self.utilisation:.0%} busy", f"{table(rows, left=(0, 2))}\n{total}", self._assumed()]
+            [
+                f"{heading}, at most {self.utilisation:.0%} busy",
+                f"{table(rows, left=(0, 2))}\n{total}",
+                *headed("Assumed", self.assumptions),
+            ]
         )
 
 

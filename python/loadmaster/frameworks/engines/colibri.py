@@ -27,7 +27,7 @@ class Colibri(Engine):
     """Experts one by one in VRAM, in RAM or on disk."""
 
     name = core_name = "colibri"
-    places_layers = False
+    places_layers, spans_sockets = False, True
     setting_names = (
         *("COLI_POLICY", "OMP_NUM_THREADS", "RAM_GB", "CTX", "KV8", "REPIN", *_GPU_BLOCK),
         *("DRAFT", "PIPE", "COLI_NUMA", "PIN_GB", "COLI_METAL", "COLI_NO_OMP_TUNE"),

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 from loadmaster.frameworks.shell import quote
 from loadmaster.inputs.checkpoint import Checkpoint
 from loadmaster.inputs.machine import Machine, MachineGpu
+from loadmaster.inputs.usage import Usage
 from loadmaster.records.placement import Placement, Policy, Setting
 
 
@@ -17,12 +18,14 @@ class Job(NamedTuple):
     machine: Machine
     gpus: tuple[MachineGpu, ...]
     """Those that may be used, in the order of their indices."""
+    left_out: tuple[str, ...]
+    """A warning for each that was wanted and may not."""
     context: int
     kv_type: str
-    policy: Policy
     ram_cap_bytes: int | None
     vram_cap_bytes: int | None
-    usage: tuple[tuple[float, ...], ...] | None
+    policy: Policy = "quality"
+    usage: Usage | None = None
 
 
 class Engine(ABC):
@@ -32,6 +35,8 @@ class Engine(ABC):
     core_name: ClassVar[str]
     places_layers: ClassVar[bool]
     """Whether a GPU takes whole layers, and not single experts."""
+    spans_sockets: ClassVar[bool]
+    """Whether it gains from a second socket's cores and memory."""
     setting_names: ClassVar[tuple[str, ...]]
     """All that `settings` can give."""
     kv_block_bytes: ClassVar[Mapping[str, int]]

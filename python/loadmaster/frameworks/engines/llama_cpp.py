@@ -23,7 +23,8 @@ class LlamaCpp(Engine):
     """Runs of layers on each GPU, with the experts of the first layers on the host."""
 
     name, core_name = "llama.cpp", "llama_cpp"
-    places_layers = True
+    # A weight lies in one socket's memory, and every thread reads it from there.
+    places_layers, spans_sockets = True, False
     setting_names = (
         *("-m", "-hf", "-hff", "-c", "-np", "-t", "-ctk", "-ctv", "-fa", "-ub", "-fit"),
         *("-ngl", "-dev", "-ncmoe", "-sm", "-mg", "-ts", "-cram", "--no-repack"),

@@ -1,0 +1,118 @@
+"""The `llama-server` command. `tests/heavy/test_llama_cpp.py` has the engine itself price it."""
+
+import shlex
+import subprocess
+
+import msgspec
+import pytest
+
+import loadmaster as lm
+
+MIB = 2**20
+
+
+def flags(plan):
+    return {one.name: one.value for one in plan.settings}
+
+
+def held_mib(plan):
+    return [((gpu.dense_bytes + gpu.expert_bytes) // MIB, gpu.kv_bytes // MIB) for gpu in plan.devices]
+
+
+def test_figures_that_the_engine_printed(gguf, machine):
+    one = lm.plan_placement(gguf, machine(64, 6.9), context=8192)
+    assert (flags(one)["-ncmoe"], held_mib(one), one.tiers.ram.weight_bytes // MIB) == ("36", [(4457, 768)], 11699)
+    two = lm.plan_placement(gguf, machine(64, 6.8, 5.4), context=8192)
+    assert (flags(two)["-ncmoe"], flags(two)["-ts"], held_mib(two)) == ("24", "37,12", [(4624, 592), (3721, 176)])
+
+
+def test_the_whole_command(gguf, machine):
+    plan = lm.plan_placement(gguf, machine(64, 6.9), context=8192, kv_type="f16")
+    rest = "-c 8192 -np 1 -t 16 -ctk f16 -ctv f16 -fa on -ub 512 -fit off -ngl 49 -ncmoe 36 -sm none -mg 0"
+    assert plan.command == ("llama-server", "-m", str(gguf), *rest.split())
+    assert shlex.split(plan.export()) == list(plan.command)
+    assert plan.speed.tokens_s > plan.baseline_tokens_s
+
+
+@pytest.mark.parametrize(
+    ("vram_gb", "options", "expected"),
+    [
+        ((), {}, {"-ngl": "0", "-dev": "none", "-ncmoe": None}),
+        ((24,), {"gpus": "none"}, {"-ngl": "0", "-dev": "none"}),
+        ((24,), {}, {"-ngl": "49", "-ncmoe": None, "-mg": "0"}),
+        ((8, 24), {}, {"-ngl": "49", "-ncmoe": None, "-mg": "1", "-ts": None}),
+        ((12, 12), {}, {"-ngl": "49", "-ncmoe": None, "-ts": "30,19"}),
+        ((12, 12, 12), {"gpus": [2, 1]}, {"-ts": "0,30,19"}),
+        ((1.6,), {}, {"-ngl": "16", "-ncmoe": "48"}),
+    ],
+)
+def test_offloading(gguf, machine, vram_gb, options, expected):
+    given = flags(lm.plan_placement(gguf, machine(64, *vram_gb), **options))
+    assert {name: given.get(name) for name in expected} == expected
+
+
+def test_the_fastest_gpu_that_holds_it_all_is_used_alone(gguf):
+    plan = lm.plan_placement(gguf, {"ram": "32GB", "gpus": "RTX 3090 + RTX 5090 + RTX 4090"})
+    assert [gpu.layers for gpu in plan.devices] == [0, 49, 0]
+
+
+def test_one_maker_s_gpus_are_used(gguf):
+    plan = lm.plan_placement(gguf, {"ram": "32GB", "gpus": "RTX 3060 + RX 7900 XTX"})
+    assert [gpu.name for gpu in plan.devices] == ["RX 7900 XTX"]
+    assert "0:RTX 3060 is left out" in plan.warnings[0]
+
+
+def test_cold_experts_stay_in_the_file_and_leave_no_room_for_prompts(gguf, machine):
+    assert flags(lm.plan_placement(gguf, machine(8))).items() >= {"--no-repack": None, "-cram": "0"}.items()
+    tight = lm.plan_placement(gguf, machine(24))
+    ram = tight.tiers.ram
+    assert int(flags(tight)["-cram"]) == (ram.budget_bytes - ram.weight_bytes - ram.kv_bytes - ram.runtime_bytes) // MIB
+
+
+def test_unified_memory_is_counted_once(gguf):
+    for ram_gib in (16, 24, 64):
+        plan = lm.plan_placement(gguf, {"ram": f"{ram_gib}GiB", "gpus": "M4 Pro"})
+        tiers = (plan.tiers.vram, plan.tiers.ram)
+        assert (
+            sum(t.weight_bytes + t.copy_bytes + t.kv_bytes + t.runtime_bytes for t in tiers) <= 0.88 * ram_gib * 2**30
+        )
+        assert bool(plan.tiers.disk.experts) == (ram_gib == 16)
+
+
+def test_layers_that_are_not_loaded_are_still_numbered(gguf, machine):
+    checkpoint = msgspec.structs.replace(lm.Checkpoint.load(gguf), idle_layers=1)
+    given = flags(lm.plan_placement(checkpoint, machine(64, 12, 12)))
+    assert (given["-ngl"], given["-ts"]) == ("50", "30,20")
+
+
+def test_a_checkpoint_on_the_hub_is_named_by_its_repository(gguf, machine):
+    there = {"location": "hub", "source": "org/name@v2", "hub_file": "Q4/model.gguf"}
+    plan = lm.plan_placement(msgspec.structs.replace(lm.Checkpoint.load(gguf), **there), machine(64, disk_free="1GB"))
+    assert plan.command[1:5] == ("-hf", "org/name", "-hff", "Q4/model.gguf")
+    assert "the download takes 15.8 GiB" in plan.warnings[0]
+
+
+def test_it_says_what_the_engine_cannot_run(gguf, moe, machine):
+    newer = msgspec.structs.replace(lm.Checkpoint.load(gguf), family="novel")
+    assert "cannot run novel" in lm.plan_placement(newer, machine(64)).warnings[0]
+    assert "reads GGUF only" in lm.plan_placement(moe, machine(64), engine="llama.cpp").warnings[0]
+    assert not lm.plan_placement(gguf, machine(64)).warnings
+
+
+def test_a_twin_that_would_undo_the_plan_is_warned_of(gguf, machine):
+    plan = lm.plan_placement(gguf, machine(64, 8))
+    assert plan.environment({"LLAMA_ARG_CTX_SIZE": "1"}) == {"LLAMA_ARG_CTX_SIZE": "1"}
+    with pytest.warns(lm.LoadmasterWarning, match="LLAMA_ARG_N_CPU_MOE"):
+        plan.environment({"LLAMA_ARG_N_CPU_MOE": "36"})
+
+
+def test_any_path_reaches_the_server_unchanged(sparse, machine, tmp_path):
+    path = sparse.write_gguf(tmp_path / 'it\'s $(touch x) `touch x`; "*" &.gguf', layers=2)
+    plan = lm.plan_placement(path, machine(64, 8, environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}))
+    server = tmp_path / "llama-server"
+    server.write_text('#!/bin/sh\nprintf "%s\\n" "$CUDA_DEVICE_ORDER" "$@"\n')
+    server.chmod(0o755)
+    command = ["sh", "-c", 'PATH=".:$PATH"; unset CUDA_DEVICE_ORDER; eval "$1"', "sh", plan.export()]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ["PCI_BUS_ID", *plan.command[1:]]
+    assert not (tmp_path / "x").exists()

@@ -1,0 +1,197 @@
+"""What holds for every placement, whichever the engine."""
+
+import contextlib
+import json
+import math
+import pickle
+import random
+
+import pytest
+
+import loadmaster as lm
+
+GB = 10**9
+MODELS = ["deepseek-v3", "gemma-3-27b", "gpt-oss-120b", "llama-3.2-1b", "mixtral-8x7b", "qwen3-30b-a3b", "gpt2"]
+
+
+def random_case(seed):
+    draw = random.Random(seed)
+    checkpoint = lm.Checkpoint.from_model(draw.choice(MODELS), draw.choice(["bf16", "Q8_0", "Q4_K_M", "Q2_K"]))
+    gpus = [{"memory": f"{draw.choice([1, 4, 12, 24, 80])}GB"} for _ in range(draw.randint(0, 3))]
+    machine = {"ram": f"{draw.choice([8, 16, 64, 256])}GB", "gpus": "M3 Ultra" if seed % 7 == 0 else gpus}
+    options = {"engine": draw.choice(["colibri", "llama.cpp"]), "context": draw.choice([1, 4096, 100_000])}
+    caps = {name: draw.choice([None, None, "6GB", "40GB", "1TB"]) for name in ("ram_cap", "vram_cap")}
+    return checkpoint, lm.Machine.from_dict(machine), options | caps
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_byte_is_placed_once_within_what_there_is(seed):
+    checkpoint, machine, options = random_case(seed)
+    try:
+        plan = lm.plan_placement(checkpoint, machine, **options)
+    except lm.InfeasibleError as refusal:
+        plan, short_bytes = refusal.nearest, refusal.overshoot_bytes
+        assert short_bytes > 0
+    if plan is None:
+        with pytest.raises(lm.InfeasibleError):
+            lm.plan_placement(checkpoint, machine, **options | {"context": 1})
+        return
+    tiers, ram = plan.tiers.values(), plan.tiers["ram"]
+    assert sum(tier.weight_bytes for tier in tiers) == checkpoint.model_bytes
+    assert sum(tier.expert_bytes for tier in tiers) == checkpoint.expert_bytes
+    assert [sum(counts) for counts in plan.layer_experts] == [layer.experts for layer in checkpoint.layers]
+    assert [tier.experts for tier in tiers] == [sum(column) for column in zip(*plan.layer_experts, strict=True)]
+    assert ram.weight_bytes + ram.copy_bytes + ram.kv_bytes + ram.runtime_bytes <= ram.budget_bytes
+    assert ram.budget_bytes <= min(machine.available_bytes, plan.ram_cap_bytes or math.inf)
+    assert all(gpu.held_bytes <= max(0, gpu.free_bytes - gpu.reserve_bytes) for gpu in plan.devices)
+    assert sum(gpu.held_bytes for gpu in plan.devices) <= (plan.vram_cap_bytes or math.inf)
+    assert plan.resident_share == pytest.approx(1 - plan.tiers.disk.expert_bytes / max(checkpoint.expert_bytes, 1))
+    assert plan.speed.low_tokens_s < plan.speed.tokens_s < plan.speed.high_tokens_s <= 3 * plan.speed.low_tokens_s
+    assert all(part.reason for part in (*tiers, *plan.settings))
+    assert lm.load_plan(json.loads(json.dumps(plan.to_dict(), allow_nan=False))) == plan
+    assert checkpoint.name in str(plan)
+
+
+@pytest.mark.parametrize("engine", ["colibri", "llama.cpp"])
+def test_the_largest_contexts(machine, engine):
+    def planned(context):
+        return lm.plan_placement("qwen3-32b:Q4_K_M", machine(32, 4), engine=engine, context=context)
+
+    plan = planned(1024)
+    assert plan.largest_context_as_placed <= plan.largest_context < plan.checkpoint.max_context or engine != "colibri"
+    assert planned(plan.largest_context_as_placed).tiers.vram.weight_bytes == plan.tiers.vram.weight_bytes
+    assert planned(plan.largest_context).context == plan.largest_context
+    with pytest.raises(lm.InfeasibleError, match="Try a context of") as refusal:
+        planned(10**6)
+    assert min(refusal.value.nearest.context, plan.checkpoint.max_context) == plan.largest_context
+
+
+def test_a_smaller_cache_holds_a_longer_context(machine):
+    plans = [lm.plan_placement("llama-3.1-8b:Q8_0", machine(16), kv_type=kind) for kind in ("f16", "q8_0", "q4_0")]
+    assert [plan.tiers.ram.kv_bytes for plan in plans] == [32 * 4096 * 2048 * size // 32 for size in (64, 34, 18)]
+    assert plans[0].largest_context < plans[1].largest_context < plans[2].largest_context
+
+
+@pytest.mark.parametrize(
+    ("ram_gb", "fields", "bottleneck"),
+    [
+        (16, {}, "disk"),
+        (64, {"ram_bandwidth": "5GB/s"}, "memory"),
+        (64, {"cores": 2}, "compute"),
+        (16, {"ram_bandwidth": "20GB/s", "disk_bandwidth": "7GB/s"}, "mixed"),
+    ],
+)
+def test_each_bottleneck_is_reached(moe, machine, ram_gb, fields, bottleneck):
+    assert lm.plan_placement(moe, machine(ram_gb, **fields)).bottleneck == bottleneck
+
+
+def test_a_dense_model_that_is_too_large_is_refused_with_what_would_help(machine):
+    with pytest.raises(lm.InfeasibleError, match=r"short of RAM.*39\.6 GiB of dense weights.*a ram_cap of 42\.\d GiB"):
+        lm.plan_placement("llama-3.1-70b:Q4_K_M", machine(48))
+    assert lm.plan_placement("llama-3.1-70b:Q4_K_M", machine(48), ram_cap="43GiB").bottleneck == "memory"
+
+
+def test_a_cap_is_never_raised_nor_beyond_the_machine(moe, machine):
+    assert lm.plan_placement(moe, machine(64), ram_cap=7 * GB).tiers.ram.budget_bytes == 7 * GB
+    over = lm.plan_placement(moe, machine(64, available="20GB"), ram_cap="50GB")
+    assert (over.tiers.ram.budget_bytes, "clamped" in over.warnings[0]) == (20 * GB, True)
+    assert lm.plan_placement(moe, machine(64), ram_cap=0, vram_cap="0") == lm.plan_placement(moe, machine(64))
+
+
+def test_with_no_machine_it_plans_for_this_one(gguf):
+    with contextlib.suppress(lm.InfeasibleError):
+        assert lm.plan_placement(gguf, gpus="none").machine.ram_bytes == lm.Machine.detect().ram_bytes
+
+
+def test_the_tiers_read_as_a_mapping(moe, machine):
+    tiers = lm.plan_placement(moe, machine(16)).tiers
+    assert dict(tiers) == {"vram": tiers.vram, "ram": tiers.ram, "disk": tiers.disk}
+    assert (list(tiers), len(tiers), "ram" in tiers) == (["vram", "ram", "disk"], 3, True)
+
+
+def test_a_plan_is_immutable_and_pickles_and_escapes(gguf, tmp_path):
+    plan = lm.plan_placement(gguf, {"ram": "64GB", "gpus": [{"name": "<b>", "memory": "8GB"}]})
+    plan.save(tmp_path / "plan.json")
+    assert lm.load_plan(tmp_path / "plan.json") == pickle.loads(pickle.dumps(plan)) == plan
+    assert "0:&lt;b&gt;" in plan._repr_html_()
+    with pytest.raises(AttributeError):
+        plan.context = 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"settings": [{"name": "X=1; touch x; Y", "value": "1", "reason": ""}]}, "has no setting"),
+        ({"settings": [{"name": "LD_PRELOAD", "value": "x", "reason": ""}]}, "has no setting"),
+        ({"engine": "vllm"}, "engine must be"),
+        ({"hit_rate": math.nan}, "hit_rate"),
+        ({"machine": {}}, "machine: the machine has no ram"),
+        ({"format": "loadmaster.placement/2"}, "is newer"),
+    ],
+)
+def test_an_edited_plan_is_refused(moe, machine, change, message):
+    with pytest.raises(lm.InputError, match=message):
+        lm.load_plan(lm.plan_placement(moe, machine(16)).to_dict() | change)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"context": "8k"}, "8000 or 8192"),
+        ({"context": 0}, "context must be at least 1"),
+        ({"engine": "lama.cpp"}, "did you mean 'llama.cpp'"),
+        ({"kv_type": "q8_0"}, "kv_type for colibri cannot be 'q8_0'"),
+        ({"ram_cap": 16}, "as in '16GB'"),
+        ({"vram_cap": "16"}, "vram_cap must be a size with its unit"),
+        ({"gpus": "first"}, "gpus must be 'all', 'none' or indices"),
+        ({"gpus": [-1]}, "at least 0"),
+    ],
+)
+def test_a_wrong_argument_is_named(moe, machine, options, message):
+    with pytest.raises(lm.InputError, match=message):
+        lm.plan_placement(moe, machine(16), **options)
+
+
+ODD = [0, -1, 1.5, 2**63, 10**400, math.nan, math.inf, "", "x", b"8", True, [], [[]], {}, {1: 2}, object(), 2**26]
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoint", "machine", "context", "policy", "engine", "kv_type", "gpus", "ram_cap", "usage"]
+)
+def test_any_argument_gives_a_plan_or_one_line(toy, machine, name):
+    for value in ODD:
+        try:
+            text = str(lm.plan_placement(**{"checkpoint": toy, "machine": machine(16, 8)} | {name: value}))
+            assert "nan" not in text.replace(str(toy), "")
+        except lm.LoadmasterError as error:
+            assert len(str(error).splitlines()) == 1  # noqa: PT017
+
+
+def test_the_largest_checkpoint_and_machine_do_not_overflow(toy):
+    saved = lm.Checkpoint.load(toy).to_dict()
+    cache = {"kind": "gqa", "key_elements": 2**24 - 1, "value_elements": 2**24 - 1, "state_bytes": 2**40}
+    layer = {"dense_bytes": 2**46, "experts": 16, "expert_bytes": 2**47, "typical_expert_bytes": 2**43, "cache": cache}
+    widest = dict.fromkeys(("hidden", "vocab", "scratch_elements"), 2**24 - 1)
+    huge = saved | widest | {"layers": [layer] * 4096, "max_context": 2**31}
+    vast = {"ram_bytes": 2**60 - 1, "gpus": [{"total_bytes": 2**60 - 1, "count": 64}]}
+    for engine in ("colibri", "llama.cpp"):
+        plan = lm.plan_placement(huge, vast, engine=engine, context=1)
+        assert sum(tier.weight_bytes for tier in plan.tiers.values()) == plan.checkpoint.model_bytes
+        with pytest.raises(lm.InfeasibleError):
+            lm.plan_placement(huge, {"ram": "1TB"}, engine=engine, context=2**26)
+
+
+def test_each_row_of_the_table_of_quantisations_is_a_plan(machine, tmp_path):
+    table = lm.compare_quantisations("llama-3.1-70b", machine(32, 32), context=8192, gpus=iter([0]))
+    assert [row.model_bytes for row in table.rows] == sorted((row.model_bytes for row in table.rows), reverse=True)
+    assert list(dict.fromkeys(row.fits for row in table.rows)) == [None, "ram", "vram"]
+    assert table.largest_in_memory is next(row for row in table.rows if row.fits)
+    for row in table.rows:
+        try:
+            plan = lm.plan_placement("llama-3.1-70b", machine(32, 32), context=8192, quantisation=row.quantisation)
+            assert (row.speed, row.vram_bytes, row.short_bytes) == (plan.speed, plan.tiers.vram.weight_bytes, 0)
+        except lm.InfeasibleError as refusal:
+            assert (row.fits, row.short_bytes) == (None, refusal.overshoot_bytes)  # noqa: PT017
+    table.save(tmp_path / "table.json")
+    assert lm.load_plan(tmp_path / "table.json") == table
+    assert f"{table.largest_in_memory.quantisation} is the largest" in str(table)
