@@ -35,10 +35,19 @@ def test_a_plan_holds_what_it_takes_to_plan_again(plan):
     assert lm.estimate_training(layout=lm.Layout(**best["layout"]), **job, **best["settings"]) == plan.best
 
 
+def trimmed(loaded, saved):
+    """Without the fields that have been added since."""
+    if isinstance(saved, dict):
+        return {name: trimmed(loaded[name], value) for name, value in saved.items()}
+    if isinstance(saved, list):
+        return [trimmed(*pair) for pair in zip(loaded, saved, strict=True)]
+    return loaded
+
+
 @pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.name)
 def test_each_format_that_was_ever_written_opens_whole(path):
     saved, loaded = json.loads(path.read_text()), lm.load_plan(path).to_dict()
-    assert {name: loaded[name] for name in saved} == saved
+    assert trimmed(loaded, saved) == saved
 
 
 @pytest.mark.parametrize("change", [{"memory": []}, {"layout": {"tp": 2}}, {"step_s": 0}])

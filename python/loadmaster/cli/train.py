@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.cli.options import refuse_input
+from loadmaster.cli.settings import SETTINGS
 from loadmaster.frameworks import VERSIONS
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.writing import json_text
@@ -12,7 +13,6 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import MATRICES
 from loadmaster.records.offsets import PipelinePlacement, parse_offset, parse_recompute
-from loadmaster.records.recipe import CHOICES
 from loadmaster.records.units import parse_count
 from loadmaster.training.choices import EVERY_RECOMPUTE
 from loadmaster.training.improvement import TrainingImprovement
@@ -46,12 +46,6 @@ _PLACING = {
     "headroom": "memory that every GPU must have to spare, such as 4GiB",
     "effort": "default, or thorough to balance for seconds",
 }
-_SETTINGS = {
-    **{name: ", ".join(choices) for name, choices in CHOICES.items()},
-    "overlap": "yes or no: whether traffic runs beside computation",
-    "expert_imbalance": "tokens on the busiest expert rank over the mean",
-    "image_patches": "patches that the vision tower encodes for each row (default 0)",
-}
 _BUDGET = {
     "tokens": "tokens to train on, such as 15T",
     "goodput": f"the share of the run that makes progress (default {USUAL_GOODPUT})",
@@ -73,6 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--framework", metavar="NAME[@VERSION]", help=f"{', '.join(VERSIONS)} (default {USUAL_FRAMEWORK})"
     )
     parser.add_argument("--top", metavar="N", help=f"how many layouts to rank (default {USUAL_TOP})")
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="constants that `loadmaster calibrate` fitted to your runs"
+    )
     parser.add_argument("-o", "--output", metavar="FILE", help="also save the plan as JSON")
     parser.add_argument(
         "--from",
@@ -90,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     stages.add_argument("--offset-recompute", metavar="X", help="and its recomputation: true, false or [4,3,2,1]")
     for title, flags in (
         ("layout (one value pins a field; a list such as 4,8 limits it)", _PINS),
-        ("settings (the framework's by default)", _SETTINGS),
+        ("settings (the framework's by default)", SETTINGS),
         ("days, cost and energy", _BUDGET),
     ):
         group = parser.add_argument_group(title)
@@ -99,14 +96,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
-    names = ("seq_len", "global_batch", "framework", "top", *_PINS, *_PLACING, *_SETTINGS, *_BUDGET)
+    names = ("seq_len", "global_batch", "framework", "top", "calibration", *_PINS, *_PLACING, *SETTINGS, *_BUDGET)
     given: dict[str, Any] = {name: value for name in names if (value := getattr(options, name)) is not None}
     for name in given.keys() & _PINS.keys():
         text = given[name]
         given[name] = [chunk.split(",") for chunk in text.split("/")] if name in MATRICES else text.split(",")
     _refuse_gaps_and_clashes(options)
     if options.output is not None:
-        refuse_input(Path(options.output), options.model, options.source, options.cluster)
+        refuse_input(Path(options.output), options.model, options.source, options.cluster, options.calibration)
     model = options.model
     if options.offset is not None:
         model = Model.load(model)

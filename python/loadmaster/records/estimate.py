@@ -1,15 +1,14 @@
 """What one training layout costs."""
 
-from itertools import groupby
-
 from msgspec.structs import asdict
 
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout, matrix_text
+from loadmaster.records.memory import StageMemory, memory_table
 from loadmaster.records.recipe import TrainingSettings
 from loadmaster.records.record import Record
-from loadmaster.records.text import Printable, table
-from loadmaster.records.units import GIB, format_bytes, format_count, format_duration
+from loadmaster.records.text import Printable
+from loadmaster.records.units import format_bytes, format_count, format_duration
 
 _TIME_LABELS = {
     "launch_s": "kernel launches",
@@ -20,7 +19,6 @@ _TIME_LABELS = {
     "dp_s": "DP traffic",
     "bubble_s": "pipeline bubble",
 }
-_MOST_STAGE_ROWS = 8
 
 
 class StepTime(Record, frozen=True, kw_only=True):
@@ -38,22 +36,8 @@ class StepTime(Record, frozen=True, kw_only=True):
     bubble_s: float
     """The stage waiting for other stages."""
     optimizer_s: float
-
-
-class StageMemory(Record, frozen=True, kw_only=True):
-    """The memory of one GPU of a pipeline stage, at its peak."""
-
-    weights_bytes: int
-    gradients_bytes: int
-    optimizer_bytes: int
-    activations_bytes: int
-    """Kept for the micro-batches in flight."""
-    logits_bytes: int
-    workspace_bytes: int
-    """Gathered weights, gradients on their way, and the layer whose backward pass is running."""
-    reserve_bytes: int
-    """The CUDA context, communication buffers and fragmentation."""
-    total_bytes: int
+    imbalance_s: float = 0.0
+    """With `lengths`, waiting for the rank with the costliest rows."""
 
 
 class TrainingEstimate(Printable, frozen=True, kw_only=True):
@@ -70,6 +54,8 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     mfu: float
     """The arithmetic that the model needs (masked attention and recomputation excluded) over the GPUs' peak."""
     micro_batches: int
+    trainable_parameters: int | None = None
+    """None only in a file that was saved without it."""
     time: StepTime
     memory: tuple[StageMemory, ...]
     """One for each stage."""
@@ -113,7 +99,9 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
             if self.energy_j is not None:
                 figures.append(f"at most {_format_energy(self.energy_j)} in the GPUs")
             lines.append(f"  Run     {', '.join(figures)}")
-        return "\n".join([*lines, f"  Memory  {self._verdict()}; GiB on each GPU:", self._memory_table()])
+        return "\n".join(
+            [*lines, f"  Memory  {self._verdict()}; GiB on each GPU:", memory_table(self.layout, self.memory)]
+        )
 
     def _placement(self) -> list[str]:
         """The matrices, where the layout's one line does not imply them."""
@@ -133,25 +121,6 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
         shares = sorted(((seconds / self.step_s, name) for name, seconds in asdict(self.time).items()), reverse=True)
         named = ((share, _TIME_LABELS.get(name, name.removesuffix("_s"))) for share, name in shares)
         return ", ".join(f"{name} {share:.1%}" for share, name in named if share >= 0.0005)
-
-    def _memory_table(self) -> str:
-        """A row for each run of equal stages. Of a long pipeline, only the ends and the fullest."""
-        layers = [sum(column) for column in zip(*(self.layout.layer_counts or ()), strict=True)]
-        cells = [
-            [str(count), *(f"{size / GIB:.1f}" for size in asdict(stage).values())]
-            for count, stage in zip(layers, self.memory, strict=True)
-        ]
-        runs = [list(stages) for _, stages in groupby(range(len(cells)), key=cells.__getitem__)]
-        fullest = max(runs, key=lambda stages: self.memory[stages[0]].total_bytes)
-        shown = runs if len(runs) <= _MOST_STAGE_ROWS else [*runs[:2], fullest, *runs[-2:]]
-        header = ["stage", "layers", *(name.removesuffix("_bytes") for name in StageMemory.__struct_fields__)]
-        rows: list[list[str]] = []
-        for run in runs:
-            if run in shown:
-                rows.append([f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]), *cells[run[0]]])
-            elif rows[-1][0] != "...":
-                rows.append(["...", *[""] * len(cells[0])])
-        return table([header, *rows], indent=10)
 
 
 def _format_energy(joules: float) -> str:

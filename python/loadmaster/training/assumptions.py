@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from loadmaster.records.units import format_count, format_rate
-from loadmaster.training.calibration import shipped_calibration
 from loadmaster.training.job import Job
 
 # Only three of the measured runs have longer rows and more than one node.
@@ -12,7 +11,13 @@ _WELL_MEASURED_SEQ_LEN = 32_768
 
 def assumptions(job: Job) -> tuple[str, ...]:
     """One line for each thing that moves the answer, then one for each gap in the evidence."""
-    return (*_of_the_system(job), *_of_the_model(job), *_of_the_budget(job), *_of_the_evidence(job))
+    return (
+        *_of_the_system(job),
+        *_of_the_model(job),
+        *_of_the_budget(job),
+        *job.calibration.in_words(),
+        *_of_the_evidence(job),
+    )
 
 
 def _that_apply(applies: dict[str, object]) -> list[str]:
@@ -66,5 +71,5 @@ def _of_the_evidence(job: Job) -> Iterator[str]:
         "multi-token prediction": job.model.mtp_layers,
         "a chunked loss": job.recipe.loss == "chunked",
     }
-    if none := shipped_calibration().unmeasured(job.gpu, job.framework) + _that_apply(features):
+    if none := job.calibration.unmeasured(job.gpu, job.framework) + _that_apply(features):
         yield f"no measured run covers {' or '.join(none)}"

@@ -1,6 +1,7 @@
 """The fitted constants of the cost model, and how far its predictions have been from measured runs."""
 
 from functools import cache
+from typing import TypeAlias
 
 import msgspec
 
@@ -8,7 +9,9 @@ from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.constant import Constant
+from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
+from loadmaster.records.units import shown
 
 # Every measured run had NVLink.
 _PCIE_BYTES_S = 100e9
@@ -30,6 +33,10 @@ class Calibration(Record, frozen=True, kw_only=True):
         """The constants as the core takes them."""
         return {name: constant.value for name, constant in self.constants.items()}
 
+    def in_words(self) -> tuple[str, ...]:
+        """Lines for a plan's assumptions. The shipped calibration needs none."""
+        return ()
+
     def unmeasured(self, gpu: Gpu, framework: Framework) -> list[str]:
         """Which of the two no measured run has been compared with."""
         is_like_them = gpu.architecture in self.measured_architectures and gpu.scale_up_bytes_s > _PCIE_BYTES_S
@@ -41,6 +48,16 @@ class Calibration(Record, frozen=True, kw_only=True):
         kinds = {"dense": True, "experts": experts, "unfamiliar": unfamiliar}
         lows, highs = zip(*(self.likely_ranges[kind] for kind, applies in kinds.items() if applies), strict=True)
         return min(lows), max(highs)
+
+
+CalibrationLike: TypeAlias = Calibration
+
+
+def load_calibration(source: CalibrationLike | None) -> Calibration:
+    """The user's calibration, or with None the shipped one."""
+    if not isinstance(source, Calibration | None):
+        raise InputError(f"calibration must be a Calibration, not {shown(source)}")
+    return shipped_calibration() if source is None else source
 
 
 @cache

@@ -153,7 +153,7 @@ def _own_recipe(job: Job, run: StatedRun) -> Recipe:
     stated: dict[str, object] = {"precision": recipe.precision}
     if not recipe.attention.startswith("flash"):
         stated["attention"] = recipe.attention
-    return with_checked_settings(recipe, job.gpu, stated)
+    return with_checked_settings(recipe, job.gpu, job.model, stated)
 
 
 def _estimate(job: Job, layout: Layout) -> TrainingEstimate:

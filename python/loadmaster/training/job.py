@@ -1,6 +1,6 @@
 """A training run without its layout: the checked inputs, as the core and a saved plan take them."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import msgspec
 
@@ -14,34 +14,22 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.recipe import (
-    AttentionKernel,
-    Dispatcher,
-    GradPrecision,
-    Loss,
-    Precision,
     Recipe,
-    TrainingSettings,
 )
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, parse_number, shown
-from loadmaster.training.calibration import shipped_calibration
+from loadmaster.training.calibration import Calibration, CalibrationLike, load_calibration
 from loadmaster.training.core_job import CoreJob
-from loadmaster.training.recipes import with_checked_settings
+from loadmaster.training.recipes import SettingOptions, with_checked_settings
 
 USUAL_GOODPUT = 0.9
 _MOST_USUAL_STEP_TOKENS = 10**9
 
 
-class JobOptions(TypedDict, total=False):
+class JobOptions(SettingOptions, total=False):
     """The options that `plan_training` and `estimate_training` share. None takes the default."""
 
-    precision: Precision | None
-    attention: AttentionKernel | None
-    loss: Loss | None
-    grad_precision: GradPrecision | None
-    dispatcher: Dispatcher | None
-    overlap: bool | None
-    expert_imbalance: float | None
+    calibration: CalibrationLike | None
     image_patches: int | None
     tokens: int | float | str | None
     goodput: float | None
@@ -58,6 +46,7 @@ class Job(Record, frozen=True, kw_only=True):
     image_patches: int
     framework: Framework
     recipe: Recipe
+    calibration: Calibration
     tokens: int | None
     goodput: float
 
@@ -74,7 +63,7 @@ class Job(Record, frozen=True, kw_only=True):
         """Loads and checks a user's arguments."""
         model, known = Model.load(model), load_framework(framework)
         cluster = _one_group(Cluster.load(cluster), options.get("price_per_gpu_hour"))
-        settings = {name: options.get(name) for name in TrainingSettings.__struct_fields__}
+        settings = {name: options.get(name) for name in SettingOptions.__annotations__}
         patches, tokens, goodput = options.get("image_patches"), options.get("tokens"), options.get("goodput")
         job = cls(
             model=model,
@@ -83,7 +72,8 @@ class Job(Record, frozen=True, kw_only=True):
             global_batch=_parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
             image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
             framework=known,
-            recipe=with_checked_settings(known.recipe_for(model), cluster.groups[0].gpu, settings),
+            recipe=with_checked_settings(known.recipe_for(model), cluster.groups[0].gpu, model, settings),
+            calibration=load_calibration(options.get("calibration")),
             tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
             goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
         )
@@ -107,7 +97,7 @@ class Job(Record, frozen=True, kw_only=True):
 
     def for_core(self) -> tuple[bytes, bytes]:
         """The core's `Job` and `Outlook`."""
-        calibration = shipped_calibration()
+        calibration = self.calibration
         job = CoreJob(
             model=self.model,
             gpu=self.gpu,

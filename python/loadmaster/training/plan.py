@@ -22,6 +22,7 @@ from loadmaster.records.text import Printable
 from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import parse_count
 from loadmaster.training import summary
+from loadmaster.training.calibration import Calibration, load_calibration
 from loadmaster.training.job import Job
 from loadmaster.training.recipes import with_settings
 from loadmaster.training.simulation import timeline_of
@@ -53,6 +54,8 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     goodput: float
     pins: tuple[tuple[str, tuple[Any, ...]], ...]
     """Each field of the layout that was pinned or limited, with its allowed values."""
+    calibration: Calibration | None = None
+    """The user's own, if it was planned with one."""
     version: str
     """The loadmaster that made it, which fixes the cost model and its constants."""
 
@@ -85,6 +88,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
             image_patches=self.image_patches,
             framework=launch.framework,
             recipe=launch.recipe,
+            calibration=load_calibration(self.calibration),
             tokens=self.tokens,
             goodput=self.goodput,
         )

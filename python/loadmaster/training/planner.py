@@ -101,6 +101,7 @@ def plan_training(
         tokens=job.tokens,
         goodput=job.goodput,
         pins=tuple(pins.items()),
+        calibration=None if options.get("calibration") is None else job.calibration,
         version=_core.__version__,
     )
 

@@ -1,15 +1,37 @@
 """Applies a user's or a log's settings to a framework's recipe."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 from msgspec.structs import replace
 
 from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
-from loadmaster.records.recipe import CHOICES, OVERLAPS, Recipe
+from loadmaster.records.recipe import (
+    CHOICES,
+    OVERLAPS,
+    AttentionKernel,
+    Dispatcher,
+    GradPrecision,
+    Loss,
+    Precision,
+    Recipe,
+)
 from loadmaster.records.units import parse_number
 from loadmaster.records.words import parse_choice, parse_flag
+
+
+class SettingOptions(TypedDict, total=False):
+    """The arguments that change a recipe. None takes the default."""
+
+    precision: Precision | None
+    attention: AttentionKernel | None
+    loss: Loss | None
+    grad_precision: GradPrecision | None
+    dispatcher: Dispatcher | None
+    overlap: bool | None
+    expert_imbalance: float | None
 
 
 def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
@@ -28,7 +50,7 @@ def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     return replace(recipe, **changes)
 
 
-def with_checked_settings(recipe: Recipe, gpu: Gpu, given: dict[str, object]) -> Recipe:
+def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[str, object]) -> Recipe:
     """`recipe` with a user's settings, which must be possible on this GPU. None keeps a default."""
     settings = {name: _parse(name, value) for name, value in given.items() if value is not None}
     result = with_settings(recipe, gpu, settings)

@@ -2,18 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::cost::needs::{model_flops_per_token, trainable_parameters};
 use super::cost::part::Parts;
 use super::cost::replicas::Replicas;
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Layout};
-use super::memory::Memory;
+use super::memory::{Memory, StageMemory};
 use super::placement::{GivenCounts, Placement};
 use super::refusal::Illegal;
 use super::request::Request;
 use super::schedule::timeline::Timeline;
 use super::stages::{Stages, Time};
-use crate::model::{Layer, keys_seen};
 
 const HOUR_S: f64 = 3600.0;
 
@@ -28,19 +28,6 @@ pub struct Outlook {
     pub goodput: f64,
     /// The price of one GPU for an hour, if known.
     pub price_per_gpu_hour: Option<f64>,
-}
-
-/// The memory of one GPU of a stage.
-#[derive(Clone, Copy, Debug, Serialize)]
-struct StageMemory {
-    weights_bytes: u64,
-    gradients_bytes: u64,
-    optimizer_bytes: u64,
-    activations_bytes: u64,
-    logits_bytes: u64,
-    workspace_bytes: u64,
-    reserve_bytes: u64,
-    total_bytes: u64,
 }
 
 /// A layout with its time and memory. The fields are documented on the Python class.
@@ -59,6 +46,7 @@ pub struct Estimate {
     tokens_per_s: f64,
     mfu: f64,
     micro_batches: u64,
+    trainable_parameters: u64,
     time: Time,
     memory: Vec<StageMemory>,
     days: Option<f64>,
@@ -138,6 +126,7 @@ impl Estimate {
             tokens_per_s,
             mfu: tokens_per_s * model_flops_per_token(job) / (gpus * peak_flops),
             micro_batches: degrees.micro_batches(job.global_batch),
+            trainable_parameters: trainable_parameters(job),
             time: priced.time,
             memory: priced.memory.iter().map(StageMemory::new).collect(),
             days: run_s.map(|run_s| run_s / (24.0 * HOUR_S)),
@@ -146,38 +135,4 @@ impl Estimate {
             energy_j: run_s.zip(job.gpu.power_w).map(|(run_s, power_w)| gpus * power_w * run_s),
         }
     }
-}
-
-impl StageMemory {
-    fn new(memory: &Memory) -> Self {
-        let [weights, gradients, optimizer, activations, logits, workspace, reserve] = memory.terms();
-        Self {
-            weights_bytes: weights,
-            gradients_bytes: gradients,
-            optimizer_bytes: optimizer,
-            activations_bytes: activations,
-            logits_bytes: logits,
-            workspace_bytes: workspace,
-            reserve_bytes: reserve,
-            total_bytes: memory.total(),
-        }
-    }
-}
-
-/// The arithmetic that the model needs, forward and backward: no recomputation, padding or masked attention.
-fn model_flops_per_token(job: &Job) -> f64 {
-    let (model, seq_len) = (&job.model, job.seq_len as f64);
-    let multiplies = |layer: &Layer, hidden: u64, row_len: f64, causal: bool| {
-        let attention = &layer.attention;
-        layer.multiplies_per_token(hidden) as f64
-            + attention.multiplies_per_pair() as f64 * keys_seen(attention.window, row_len, causal)
-    };
-    let text = |layer: &Layer| multiplies(layer, model.hidden, seq_len, true);
-    let head = (model.vocab * model.hidden) as f64;
-    let further = text(job.last_layer()) + head + (2 * model.hidden * model.hidden) as f64;
-    let patches = job.image_patches as f64;
-    let vision = model.vision.map_or(0.0, |tower| {
-        tower.depth as f64 * multiplies(&tower.layer, tower.hidden, patches, false) * patches / seq_len
-    });
-    6.0 * (model.layers().map(text).sum::<f64>() + head + model.mtp_layers as f64 * further + vision)
 }

@@ -6,7 +6,7 @@ use super::constants::Constants;
 use super::recipe::{Precision, Recipe};
 use super::rules::Rules;
 use crate::hardware::Gpu;
-use crate::model::{Experts, Layer, Model};
+use crate::model::{Experts, Layer, Model, keys_seen};
 
 /// A model, a cluster, a batch and the software. Every size is positive and bounded by the caller.
 #[derive(Clone, Debug, Deserialize)]
@@ -17,6 +17,9 @@ pub struct Job {
     pub gpu: Gpu,
     /// How many there are.
     pub gpus: u64,
+    /// Where stages are on several types of GPU, the network bandwidth of the slowest.
+    #[serde(skip)]
+    pub slowest_nic_bytes_s: Option<f64>,
     /// Tokens in a row.
     pub seq_len: u64,
     /// Rows in a step.
@@ -61,6 +64,11 @@ impl Job {
     /// The GPU's fp8 peak, if the job runs in fp8 and the GPU has one.
     pub fn fp8_peak_flops(&self) -> Option<f64> {
         self.gpu.fp8_flops.filter(|_| self.recipe.precision == Precision::Fp8)
+    }
+
+    /// The mean number of keys that a token attends to, if samples are rounded up to `multiple`.
+    pub fn keys_seen(&self, window: Option<u64>, _multiple: u64) -> f64 {
+        keys_seen(window, self.seq_len as f64, true)
     }
 
     /// Tokens in a step.

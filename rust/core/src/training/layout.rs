@@ -119,6 +119,12 @@ impl Degrees {
         self.tp * self.cp * self.dp
     }
 
+    /// What a packed sample's tokens are rounded up to, so that the context ranks can each take two pieces of it.
+    pub fn sample_multiple(&self) -> u64 {
+        let pieces = if self.cp > 1 { 2 * self.cp } else { 1 };
+        pieces * if self.cp > 1 && self.sequence_parallel { self.tp } else { 1 }
+    }
+
     /// Micro-batches in a step. Rounded up, since a logged run need not divide evenly.
     pub fn micro_batches(&self, global_batch: u64) -> u64 {
         global_batch.div_ceil(self.dp * self.micro_batch)

@@ -1,5 +1,7 @@
 //! The terms of a GPU's memory, what is held back beside them, and a bound on their sum.
 
+use serde::Serialize;
+
 use super::cost::part::{Part, Parts};
 use super::cost::states::Sharding;
 use super::job::Job;
@@ -47,6 +49,35 @@ impl Memory {
             *self;
         [weights, gradients, optimizer, activations, logits, workspace, runtime + fragmentation]
             .map(|bytes| bytes as u64)
+    }
+}
+
+/// The same as users see it.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct StageMemory {
+    weights_bytes: u64,
+    gradients_bytes: u64,
+    optimizer_bytes: u64,
+    activations_bytes: u64,
+    logits_bytes: u64,
+    workspace_bytes: u64,
+    reserve_bytes: u64,
+    total_bytes: u64,
+}
+
+impl StageMemory {
+    pub fn new(memory: &Memory) -> Self {
+        let [weights, gradients, optimizer, activations, logits, workspace, reserve] = memory.terms();
+        Self {
+            weights_bytes: weights,
+            gradients_bytes: gradients,
+            optimizer_bytes: optimizer,
+            activations_bytes: activations,
+            logits_bytes: logits,
+            workspace_bytes: workspace,
+            reserve_bytes: reserve,
+            total_bytes: memory.total(),
+        }
     }
 }
 

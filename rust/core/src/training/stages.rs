@@ -26,6 +26,8 @@ pub struct Time {
     dp_s: f64,
     bubble_s: f64,
     optimizer_s: f64,
+    /// Waiting for the rank with the costliest rows.
+    pub imbalance_s: f64,
 }
 
 /// The cost of every slot and stage. It holds for any ZeRO stage, so the search shares it among them.
@@ -63,15 +65,27 @@ pub struct Before(usize, Part, Passes, f64);
 
 impl<'a> Stages<'a> {
     pub fn new(job: &'a Job, parts: &'a Parts, placement: &Placement, degrees: &Degrees) -> Self {
+        Self::unlike(job, |_| parts, placement, degrees)
+    }
+
+    /// The same where stages have GPUs of different types. `parts_on` takes a slot, of which the first are the stages.
+    pub fn unlike(
+        job: &'a Job,
+        parts_on: impl Fn(usize) -> &'a Parts,
+        placement: &Placement,
+        degrees: &Degrees,
+    ) -> Self {
         let layer = |share: &Share| {
             let spared = degrees.recompute == Recompute::Full && !share.first;
-            &parts.layers[share.kind][if spared { Recompute::None } else { degrees.recompute }]
+            &parts_on(share.place).layers[share.kind]
+                [if spared { Recompute::None } else { degrees.recompute }]
         };
         let spared = degrees.recompute == Recompute::Full
             && job.recipe.spares_further_predictions
             && placement.counts() != placement.recomputable();
-        let back = &parts.back[if spared { Recompute::None } else { degrees.recompute }];
-        let mut stages = Self::without_layers(job, parts, back, degrees);
+        let back =
+            &parts_on(placement.slots() - 1).back[if spared { Recompute::None } else { degrees.recompute }];
+        let mut stages = Self::without_layers(job, parts_on(0), back, degrees);
         for share in &placement.by_stage {
             stages.stages[share.place] += layer(share).times(share.layers);
         }
@@ -95,7 +109,7 @@ impl<'a> Stages<'a> {
         stages[count - 1].dense_parameters += copies * parts.head_parameters;
         stages[count - 1].vocab_parameters += copies * parts.head_parameters;
 
-        let neighbours = Group::new(job, degrees.pp, degrees.stage_gpus());
+        let neighbours = Group::of_stages(job, degrees);
         let message_s = neighbours.shift_s(parts.boundary_bytes);
         let hidden =
             if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
@@ -204,13 +218,23 @@ impl<'a> Stages<'a> {
 
     /// The memory of the fullest stage, or `None` as soon as one needs more than `most_bytes`.
     pub fn peak_within(&self, sharding: &Sharding, most_bytes: u64) -> Option<u64> {
-        let mut totals = self.memory(sharding).map(|memory| memory.total());
-        totals.try_fold(0, |peak, total| (total <= most_bytes).then_some(peak.max(total)))
+        self.peak_within_each(sharding, |_| most_bytes)
+    }
+
+    /// The same with a limit for each stage.
+    pub fn peak_within_each(&self, sharding: &Sharding, most_bytes: impl Fn(usize) -> u64) -> Option<u64> {
+        let mut totals = self.memory(sharding).map(|memory| memory.total()).enumerate();
+        totals.try_fold(0, |peak, (stage, total)| (total <= most_bytes(stage)).then_some(peak.max(total)))
     }
 
     pub fn timing(&'a self, replicas: &Replicas) -> Timing<'a> {
+        self.timing_by(|_, stage| replicas.synchronisation(stage))
+    }
+
+    /// The same, given what data parallelism costs each stage.
+    pub fn timing_by(&'a self, cost: impl Fn(usize, &Part) -> Synchronisation) -> Timing<'a> {
         let synchronisation: Vec<_> =
-            self.stages.iter().map(|stage| replicas.synchronisation(stage)).collect();
+            self.stages.iter().enumerate().map(|(index, stage)| cost(index, stage)).collect();
         let slots = self.passes.iter().zip(synchronisation.iter().cycle());
         let closing_s = |stage: &Synchronisation| stage.traffic_s + stage.optimizer_s;
         let slowest = synchronisation.iter().max_by(|a, b| closing_s(a).total_cmp(&closing_s(b)));
@@ -273,6 +297,7 @@ impl Timing<'_> {
             dp_s,
             bubble_s: if stages.len() == 1 { 0.0 } else { idle_s.max(0.0) },
             optimizer_s: self.closing.optimizer_s,
+            imbalance_s: 0.0,
         }
     }
 }

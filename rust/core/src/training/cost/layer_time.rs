@@ -6,7 +6,7 @@
 use super::kernels::{Linear, Passes};
 use super::part::Busy;
 use super::slice::{Slice, separate_norms};
-use crate::model::{Experts, Layer, Matrix, Split, keys_seen, mlp_matrices};
+use crate::model::{Experts, Layer, Matrix, Split, mlp_matrices};
 use crate::training::layout::Recompute;
 use crate::training::recipe::{AttentionKernel, Dispatcher, Precision, Selective};
 
@@ -147,8 +147,7 @@ fn attention(slice: &Slice, layer: &Layer) -> Passes {
         AttentionKernel::Plain => PLAIN_SOFTMAX,
         AttentionKernel::FusedSoftmax => FUSED_SOFTMAX,
         kernel => {
-            let keys =
-                keys_seen(attention.window, slice.row_len, slice.causal) + FLASH_OVERHEAD_KEYS * slice.cp;
+            let keys = slice.keys_seen(attention) + FLASH_OVERHEAD_KEYS * slice.cp;
             let pairs = slice.tokens * slice.heads(attention) * keys;
             let least_flops = if kernel == AttentionKernel::Flash3 { SOFTMAX_BOUND_FLOPS } else { 0.0 };
             return Passes::new(1.0, FLASH_BACKWARD)

@@ -3,6 +3,7 @@
 pub mod kernels;
 mod layer_memory;
 pub mod layer_time;
+pub mod needs;
 pub mod network;
 pub mod part;
 pub mod replicas;

@@ -6,6 +6,7 @@
 
 use crate::arithmetic::gcd;
 use crate::training::job::Job;
+use crate::training::layout::Degrees;
 
 /// Nodes that a collective can span before it competes for the links between switches.
 const UNCONGESTED_NODES: f64 = 8.0;
@@ -54,6 +55,13 @@ impl Group {
         let rings = libm::pow(local, constants.nic_exponent.min(1.0));
         let ring_bytes_s = if local > 1.0 { scale_up_bytes_s.min(rings * nic_bytes_s) } else { nic_bytes_s };
         Self { nic_bytes_s, ring_bytes_s, pair_bytes_s: near.nic_bytes_s, ..near }
+    }
+
+    /// The stages of a pipeline. Those on different types of GPU meet over the network.
+    pub fn of_stages(job: &Job, degrees: &Degrees) -> Self {
+        let group = Self::new(job, degrees.pp, degrees.stage_gpus());
+        let Some(nic_bytes_s) = job.slowest_nic_bytes_s else { return group };
+        Self { pair_bytes_s: nic_bytes_s * job.constants.network_efficiency.min(1.0), ..group }
     }
 
     /// One all-gather or reduce-scatter of a tensor that has `bytes` when whole. An all-reduce is two.

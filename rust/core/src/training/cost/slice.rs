@@ -2,7 +2,7 @@
 
 use super::kernels::Rates;
 use super::network::Group;
-use crate::model::{Attention, Experts, Layer, Matrix, Split};
+use crate::model::{Attention, Experts, Layer, Matrix, Split, keys_seen};
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
 
@@ -18,6 +18,8 @@ pub struct Slice<'a> {
     pub row_len: f64,
     /// Whether a token sees only earlier ones.
     pub causal: bool,
+    /// What the samples of a row are rounded up to.
+    pub sample_multiple: u64,
     /// Tokens inside a tensor-parallel block.
     pub tokens: f64,
     /// Tokens between those blocks: fewer under sequence parallelism.
@@ -44,6 +46,7 @@ impl<'a> Slice<'a> {
             hidden: job.model.hidden,
             row_len: job.seq_len as f64,
             causal: true,
+            sample_multiple: degrees.sample_multiple(),
             tokens,
             stream_tokens: if sequence_parallel { tokens / tp as f64 } else { tokens },
             tp: tp as f64,
@@ -101,6 +104,15 @@ impl<'a> Slice<'a> {
         let (key_dim, value_dim) = (attention.head_dim as f64, attention.value_dim as f64);
         [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim]
             .map(|width| width * self.tokens)
+    }
+
+    /// The mean number of keys that a token attends to.
+    pub fn keys_seen(&self, attention: &Attention) -> f64 {
+        if self.causal {
+            self.job.keys_seen(attention.window, self.sample_multiple)
+        } else {
+            keys_seen(attention.window, self.row_len, false)
+        }
     }
 
     /// Elements of the full score matrix on this GPU.
