@@ -223,3 +223,25 @@ def test_estimates_are_what_llama_quantize_writes(name, architecture, sparse, ll
             written_mib = float(re.search(r"quant size += +([\d.]+) MiB", printed)[1])
             errors[quantisation] = estimate.model_bytes / MIB / written_mib - 1
     assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.0001)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        ("cpmant", {"dim_head": 24, "dim_ff": 48}),
+        ("mimo_v2_flash", GROUPED | SLIDING | ALTERNATE | {"head_dim": 24, "v_head_dim": 16}),
+        ("ctrl", {"dff": 48}),
+        ("modernbert-decoder", {}),
+    ],
+)
+def test_what_only_the_tensors_tell(family, fields, tmp_path):
+    shapes = {name: value for name, value in TINY.items() if name != "num_key_value_heads" or "mimo" in family}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shapes | fields))
+    model.save_pretrained(tmp_path)
+    checkpoint = Checkpoint.load(tmp_path)
+    embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+    assert checkpoint.tied_bytes == (embedding.nbytes if head is embedding else 0)
+    with torch.no_grad():
+        cache = model.eval()(torch.arange(1, TOKENS)[None], use_cache=True).past_key_values
+    ours = [layer.cache.key_elements + layer.cache.value_elements for layer in checkpoint.layers]
+    assert ours == [kept_by(cache, index)[0] for index in range(LAYERS)]

@@ -91,3 +91,19 @@ def test_a_cache_that_is_not_counted_whole_is_warned_of(load, changes, warning):
 )
 def test_the_quantisation_is_the_stated_one_or_the_main_type(load, changes, name):
     assert load(BASE | changes).quantisation == name
+
+
+@pytest.mark.parametrize(
+    ("keys", "values", "expected"),
+    [
+        ((32, 64), (24, 64), LayerCache("gqa", 32, 24)),
+        ((4, 64), (4, 64), FULL),
+        ((512, 1), (512, 1), FULL),
+        ((2**30, 2), (16, 64), FULL),
+    ],
+    ids=["wider", "packed rows", "one column", "absurd"],
+)
+def test_the_matrices_show_heads_that_the_config_does_not(sparse, tmp_path, keys, values, expected):
+    tensors = {"layers.1.self_attn.k_proj.weight": keys, "layers.1.self_attn.v_proj.weight": values}
+    layers = Checkpoint.load(sparse.write_safetensors(tmp_path, tensors, BASE)).layers
+    assert [layer.cache for layer in layers] == [FULL, expected, FULL, FULL]

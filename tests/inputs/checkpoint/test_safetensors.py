@@ -243,3 +243,10 @@ def test_a_folder_without_weights_is_named(sparse, folder, tmp_path):
     sparse.write_shard(bare / "model.safetensors", {})
     with pytest.raises(InputError, match="bare: it holds no weights"):
         Checkpoint.load(bare)
+
+
+@pytest.mark.parametrize("name", ["transformer.w.weight", "model.embeddings.tok_embeddings.weight", "decoder.weight"])
+def test_a_tied_matrix_is_found_under_any_of_its_names(sparse, tmp_path, name):
+    tensors = {name: 1000, "model.embeddings.norm.weight": 1, "lm_head.dense.weight": 20, "layers.0.mlp.weight": 300}
+    checkpoint = Checkpoint.load(sparse.write_safetensors(tmp_path, tensors, {"tie_word_embeddings": True}))
+    assert (checkpoint.tied_bytes, checkpoint.embedding_bytes, checkpoint.head_bytes) == (1000, 1001, 20)

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from loadmaster.inputs.checkpoint.headers import LayerSizes, Sizes
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
+from loadmaster.inputs.checkpoint.limits import MAX_SIZE
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
 from loadmaster.records.units import format_bytes
@@ -35,6 +38,8 @@ def assemble(sizes: Sizes, architecture: Architecture) -> dict[str, Any]:
     count = len(architecture.caches)
     running = (*sizes.layers, *[LayerSizes()] * count)[:count]
     layers = tuple(_layer(*pair, architecture.experts) for pair in zip(running, architecture.caches, strict=True))
+    if architecture.tied and not sizes.token_bytes:  # The one matrix was saved under the head's name.
+        sizes = replace(sizes, token_bytes=sizes.head_bytes, head_bytes=0)
     # Some files hold a tied head a second time. One of another size was quantised apart, and is used.
     copy_bytes = sizes.head_bytes if architecture.tied and sizes.head_bytes == sizes.token_bytes else 0
     is_tied = sizes.head_bytes == copy_bytes and architecture.tied is not False
@@ -50,12 +55,24 @@ def assemble(sizes: Sizes, architecture: Architecture) -> dict[str, Any]:
 
 
 def _layer(sizes: LayerSizes, cache: LayerCache, declared_experts: int) -> CheckpointLayer:
+    cache = _widened(cache, *sizes.cached_rows)
     experts = sizes.separate_experts or declared_experts or sizes.stacked_experts
     expert_bytes = sizes.separate_bytes + sizes.stacked_bytes
     if not experts or not expert_bytes:
         return CheckpointLayer(sizes.total_bytes, cache=cache)
     typical_bytes = max(sizes.median_bytes + sizes.stacked_bytes // experts, 1)
     return CheckpointLayer(sizes.dense_bytes, experts, expert_bytes, typical_bytes, cache)
+
+
+def _widened(cache: LayerCache, key_rows: int, value_rows: int) -> LayerCache:
+    """Some families have more or wider heads than the usual fields of a config say, which their matrices show.
+
+    Fewer rows show nothing, since some quantisations pack several into one.
+    """
+    if cache.kind != "gqa" or not cache.key_elements or max(key_rows, value_rows) > MAX_SIZE:
+        return cache
+    keys, values = max(cache.key_elements, key_rows), max(cache.value_elements, value_rows)
+    return replace(cache, key_elements=keys, value_elements=values)
 
 
 def _doubts(sizes: Sizes, architecture: Architecture, layers: tuple[CheckpointLayer, ...]) -> list[str]:

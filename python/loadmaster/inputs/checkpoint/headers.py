@@ -25,6 +25,7 @@ class LayerSizes(Record, frozen=True):
     median_bytes: int = 0
     stacked_bytes: int = 0
     stacked_experts: int = 0
+    cached_rows: tuple[int, int] = (0, 0)
 
     @property
     def total_bytes(self) -> int:

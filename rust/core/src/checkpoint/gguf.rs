@@ -201,7 +201,7 @@ impl<'a> Cursor<'a> {
             .try_fold(row / dtype.block_elements, u64::checked_mul)
             .ok_or_else(|| malformed(name, &format!("has the absurd shape {:?}", &shape[..rank])))?;
         let stack = if rank >= 3 { shape[rank - 1] } else { 0 };
-        Ok(Tensor { name: name.into(), dtype: dtype.name.into(), offset, bytes, stack })
+        Ok(Tensor { name: name.into(), dtype: dtype.name.into(), offset, bytes, stack, rows: 0 })
     }
 }
 

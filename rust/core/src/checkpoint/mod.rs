@@ -149,6 +149,8 @@ struct Tensor<'a> {
     bytes: u64,
     /// The outermost dimension of a tensor with three or more, which is where experts are stacked; else 0.
     stack: u64,
+    /// The outputs of a matrix in safetensors; else 0. A GGUF is cached as its metadata says.
+    rows: u64,
 }
 
 /// An unsigned number of up to eight bytes.

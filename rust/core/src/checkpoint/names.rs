@@ -9,7 +9,7 @@ pub enum Role {
     Input,
     /// The output head's own matrix.
     Head,
-    /// The last norm, or the head's bias.
+    /// The last norm, the head's bias, or a transform just before it.
     BesideHead,
     /// In the numbered layer.
     Layer(u64, Part),
@@ -45,13 +45,29 @@ pub fn role(name: &str) -> Role {
             return Role::Unused;
         }
         outside = match (outside, word) {
-            (Role::Head, b"bias") => Role::BesideHead,
+            (Role::Head, b"bias" | b"dense" | b"norm" | b"layer_norm") => Role::BesideHead,
+            (Role::Tokens, b"norm" | b"LayerNorm" | b"position_embeddings" | b"token_type_embeddings") => {
+                Role::Input
+            }
+            // These two words name other things too, where more follows or another comes before.
+            (Role::Other, b"w") if previous == b"transformer" => Role::Tokens,
+            (Role::Other, b"weight") if previous == b"decoder" => Role::Head,
+            (Role::Other, b"bias") if previous == b"decoder" => Role::BesideHead,
             (Role::Other, _) => outside_layers(word),
             _ => outside,
         };
         previous = word;
     }
     outside
+}
+
+/// Whether this matrix makes the keys (0) or the values (1) that a layer caches.
+pub fn cached_projection(name: &str) -> Option<usize> {
+    match name.strip_suffix(".weight")?.rsplit('.').next()? {
+        "k_proj" | "project_k" => Some(0),
+        "v_proj" | "project_v" => Some(1),
+        _ => None,
+    }
 }
 
 /// Digits alone. One that overflows is still a number, so that it is refused as too large.
@@ -75,7 +91,7 @@ fn is_unused(word: &[u8], is_first: bool) -> bool {
 fn outside_layers(word: &[u8]) -> Role {
     match word {
         b"token_embd" | b"embed_tokens" | b"tok_embeddings" | b"word_embeddings" | b"wte" | b"embed_in"
-        | b"embed" | b"embedding" | b"embeddings" => Role::Tokens,
+        | b"embed" | b"embedding" | b"input_embedding" | b"embeddings" => Role::Tokens,
         b"position_embd"
         | b"token_types"
         | b"per_layer_token_embd"

@@ -39,8 +39,8 @@ struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 struct Entry<'a> {
     #[serde(borrow, default)]
     dtype: Cow<'a, str>,
-    #[serde(default, deserialize_with = "stack")]
-    shape: u64,
+    #[serde(default, deserialize_with = "stack_and_rows")]
+    shape: (u64, u64),
     data_offsets: (u64, u64),
 }
 
@@ -70,30 +70,32 @@ impl<'de> Visitor<'de> for Header<'de> {
             let bytes = end
                 .checked_sub(offset)
                 .ok_or_else(|| fault(&format_args!("data_offsets run backwards, from {offset} to {end}")))?;
-            self.0.push(Tensor { name, dtype, offset, bytes, stack: shape });
+            self.0.push(Tensor { name, dtype, offset, bytes, stack: shape.0, rows: shape.1 });
         }
         Ok(self)
     }
 }
 
-/// [`Tensor::stack`] of a shape, without allocating for its dimensions.
-fn stack<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+/// [`Tensor::stack`] and [`Tensor::rows`] of a shape, without allocating for its dimensions.
+fn stack_and_rows<'de, D: Deserializer<'de>>(deserializer: D) -> Result<(u64, u64), D::Error> {
     struct Dimensions;
 
     impl<'de> Visitor<'de> for Dimensions {
-        type Value = u64;
+        type Value = (u64, u64);
 
         fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
             formatter.write_str("a shape, as a list of whole numbers")
         }
 
-        fn visit_seq<A: SeqAccess<'de>>(self, mut dimensions: A) -> Result<u64, A::Error> {
-            let (mut outermost, mut rank) = (None, 0);
+        fn visit_seq<A: SeqAccess<'de>>(self, mut dimensions: A) -> Result<(u64, u64), A::Error> {
+            let (mut outermost, mut innermost, mut rank) = (None, 0, 0);
             while let Some(dimension) = dimensions.next_element::<u64>()? {
                 outermost.get_or_insert(dimension);
-                rank += 1;
+                (innermost, rank) = (dimension, rank + 1);
             }
-            Ok(outermost.filter(|_| rank >= 3).unwrap_or(0))
+            // bitsandbytes stores a whole matrix as one column.
+            let is_matrix = rank == 2 && innermost > 1;
+            Ok((outermost.filter(|_| rank >= 3).unwrap_or(0), outermost.filter(|_| is_matrix).unwrap_or(0)))
         }
     }
 

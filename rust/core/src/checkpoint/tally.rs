@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hasher};
 
 use serde::Serialize;
 
-use super::names::{Part, Role, role};
+use super::names::{Part, Role, cached_projection, role};
 use super::{HeaderError, Tensor, at_most};
 
 pub const MAX_LAYERS: u64 = 4096;
@@ -70,6 +70,8 @@ pub struct LayerSizes {
     pub stacked_bytes: u64,
     /// How many experts the shapes of those show; 0 if they are flattened.
     pub stacked_experts: u64,
+    /// The outputs of its key and of its value projection; 0 where it has no such matrix.
+    pub cached_rows: [u64; 2],
 }
 
 impl Tally {
@@ -114,7 +116,12 @@ impl Tally {
 impl Layer {
     fn add(&mut self, part: Part, tensor: &Tensor) -> Result<(), HeaderError> {
         match part {
-            Part::Dense => self.sizes.dense_bytes += tensor.bytes,
+            Part::Dense => {
+                self.sizes.dense_bytes += tensor.bytes;
+                if let Some(which) = cached_projection(&tensor.name) {
+                    self.sizes.cached_rows[which] = self.sizes.cached_rows[which].max(tensor.rows);
+                }
+            }
             Part::Expert(expert) => {
                 let expert = at_most(expert, MAX_EXPERTS - 1, "the number of an expert")?;
                 *self.expert_bytes.entry(expert).or_default() += tensor.bytes;
