@@ -1,8 +1,11 @@
 """llama.cpp itself prices our flags, on GPUs that a software Vulkan driver pretends to be."""
 
 import bisect
+import json
 import os
+import socket
 import subprocess
+import urllib.request
 from pathlib import Path
 from typing import NamedTuple
 
@@ -135,3 +138,30 @@ def test_the_server_takes_every_flag_of_the_export(llama, files, vram_gb):
 
     assert status("--version") == 0
     assert status("--no-such-flag --version") != 0
+
+
+@pytest.mark.parametrize(
+    ("vram_gb", "flag"), [((), "-dev"), ((1,), "-mg"), ((0.84,), "-ncmoe"), ((0.836, 0.836), "-ts")], ids=str
+)
+def test_the_export_starts_a_server_that_decodes(llama, sparse, tmp_path, vram_gb, flag):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    metadata = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens}
+    metadata["tokenizer.ggml.token_type"] = [2, 3, 3] + [6] * 256
+    shapes = {"layers": 8, "hidden": 256, "heads": 2, "kv_heads": 2, "experts": 32, "top_k": 2, "expert_width": 256}
+    path = sparse.write_gguf(tmp_path / "tiny.gguf", metadata=metadata, vocab=len(tokens), **shapes)
+    plan = planned(path, vram_gb, ram="4GB", context=512, kv_type="q8_0")
+    assert flag in plan.command
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    script = f"exec {llama / 'bin'}/{plan.export().rstrip()} --host 127.0.0.1 --port {port}"
+    options = {"env": environment(llama, len(vram_gb)), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(["sh", "-c", script], text=True, errors="replace", **options) as server:
+        try:
+            assert any("is listening" in line for line in server.stdout)
+            # The weights are zeros, so a bias picks a token that is valid text.
+            asked = {"prompt": "a", "n_predict": 3, "temperature": 0, "logit_bias": [[tokens.index("<0x61>"), 10]]}
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            with direct.open(f"http://127.0.0.1:{port}/completion", json.dumps(asked).encode(), timeout=120) as answer:
+                assert json.load(answer)["content"] == "aaa"
+        finally:
+            server.kill()

@@ -60,6 +60,7 @@ def test_one_maker_s_gpus_are_used(gguf):
     plan = lm.plan_placement(gguf, {"ram": "32GB", "gpus": "RTX 3060 + RX 7900 XTX"})
     assert [gpu.name for gpu in plan.devices] == ["RX 7900 XTX"]
     assert "0:RTX 3060 is left out" in plan.warnings[0]
+    assert flags(plan)["-mg"] == "0"  # A build for AMD's GPUs does not count NVIDIA's.
 
 
 def test_cold_experts_stay_in_the_file_and_leave_no_room_for_prompts(gguf, machine):
@@ -116,3 +117,28 @@ def test_any_path_reaches_the_server_unchanged(sparse, machine, tmp_path):
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
     assert printed.splitlines() == ["PCI_BUS_ID", *plan.command[1:]]
     assert not (tmp_path / "x").exists()
+
+
+def test_a_slow_gpu_is_left_idle_if_the_fast_ones_hold_it_all():
+    fast, mixed = (
+        lm.plan_placement("llama-3.1-70b:Q4_K_M", {"ram": "64GB", "gpus": gpus})
+        for gpus in ("2x RTX 5090", "T4 + 2x RTX 5090")
+    )
+    assert (mixed.speed, flags(mixed)["-ts"]) == (fast.speed, f"0,{flags(fast)['-ts']}")
+
+
+@pytest.mark.parametrize("vram_gb", [(20, 20), (12, 12), (7,), (5, 4), (1.6,)], ids=str)
+def test_the_same_flags_serve_the_longest_context_as_placed(gguf, machine, vram_gb):
+    def placing(context):
+        given = flags(lm.plan_placement(gguf, machine(64, *vram_gb), context=context))
+        return [given.get(name) for name in ("-ngl", "-ncmoe", "-sm", "-mg", "-ts")]
+
+    longest = lm.plan_placement(gguf, machine(64, *vram_gb)).largest_context_as_placed
+    assert placing(4096) == placing(longest) != placing(longest + 1)
+
+
+@pytest.mark.parametrize(("name", "value"), [("--no-repack", "--metrics"), ("-m", None), ("-m", "a\0b")])
+def test_an_edited_plan_cannot_add_a_flag(gguf, machine, name, value):
+    saved = lm.plan_placement(gguf, machine(64)).to_dict()
+    with pytest.raises(lm.InputError, match=f"the setting {name} takes"):
+        lm.load_plan(saved | {"settings": [{"name": name, "value": value, "reason": ""}]})

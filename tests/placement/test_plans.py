@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import random
+import re
 
 import pytest
 
@@ -47,6 +48,7 @@ def test_every_byte_is_placed_once_within_what_there_is(seed):
     assert sum(gpu.held_bytes for gpu in plan.devices) <= (plan.vram_cap_bytes or math.inf)
     assert plan.resident_share == pytest.approx(1 - plan.tiers.disk.expert_bytes / max(checkpoint.expert_bytes, 1))
     assert plan.speed.low_tokens_s < plan.speed.tokens_s < plan.speed.high_tokens_s <= 3 * plan.speed.low_tokens_s
+    assert (plan.baseline_tokens_s or 0) < plan.speed.tokens_s
     assert all(part.reason for part in (*tiers, *plan.settings))
     assert lm.load_plan(json.loads(json.dumps(plan.to_dict(), allow_nan=False))) == plan
     assert checkpoint.name in str(plan)
@@ -195,3 +197,55 @@ def test_each_row_of_the_table_of_quantisations_is_a_plan(machine, tmp_path):
     table.save(tmp_path / "table.json")
     assert lm.load_plan(tmp_path / "table.json") == table
     assert f"{table.largest_in_memory.quantisation} is the largest" in str(table)
+
+
+def test_a_table_in_which_nothing_runs_still_says_which_gpu_was_left_out(machine):
+    table = lm.compare_quantisations("llama-3.1-70b", machine(8, 48), gpus=1)
+    assert (table.largest_in_memory, table.warnings) == (None, ("GPU 1 was not detected, so it is left out.",))
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "ram", "options"),
+    [("llama-3.1-8b:Q4_K_M", "8GiB", {}), ("llama-3.1-8b:Q4_K_M", "24GiB", {"engine": "colibri", "context": 32768})],
+)
+def test_a_gpu_that_shares_the_ram_is_not_used_where_only_the_cpu_has_room(checkpoint, ram, options):
+    plan = lm.plan_placement(checkpoint, {"ram": ram, "gpus": "M4 Pro"}, **options)
+    alone = lm.plan_placement(checkpoint, {"ram": ram, "gpus": "M4 Pro"}, gpus="none", **options)
+    assert (plan.settings, plan.speed, plan.tiers.ram) == (alone.settings, alone.speed, alone.tiers.ram)
+    assert "The GPU is not used" in plan.tiers.vram.reason
+
+
+@pytest.mark.parametrize("gpus", [[], "M3 Max", "GB10"])
+def test_the_cap_that_a_refusal_suggests_is_enough(gpus):
+    def planned(ram, **options):
+        return lm.plan_placement("llama-3.1-70b:Q4_K_M", {"ram": ram, "gpus": gpus}, **options)
+
+    with pytest.raises(lm.InfeasibleError) as refusal:
+        planned("46GiB")
+    assert planned("46GiB", ram_cap=re.search(r"ram_cap of (\S+ GiB)", str(refusal.value))[1]).context == 4096
+    with pytest.raises(lm.InfeasibleError, match="Try a smaller quantisation"):
+        planned("36GiB")
+
+
+def test_a_refusal_names_a_vram_cap_that_is_in_the_way(machine):
+    with pytest.raises(lm.InfeasibleError, match="a higher vram_cap"):
+        lm.plan_placement("llama-3.1-70b:Q4_K_M", machine(16, 80), vram_cap="8GB")
+
+
+def test_the_plain_way_is_taken_where_it_is_faster():
+    machine = {"ram": "24GiB", "cores": 12, "gpus": "RTX 3060"}
+    plan = lm.plan_placement("mixtral-8x7b:Q4_K_M", machine, engine="colibri", context=2048)
+    assert (plan.baseline_tokens_s, plan.tiers.vram.dense_bytes, "CUDA_DENSE" in plan.environment()) == (None, 0, False)
+    assert "faster than giving the room to the dense weights" in plan.tiers.vram.reason
+
+
+@pytest.mark.parametrize(
+    ("vram_gb", "holds"),
+    [
+        ((), "the runtime, the dense weights, the KV cache and all 6,144 experts"),
+        ((1.6,), "the runtime, the dense weights that no GPU has, the rest of the KV cache and all 6,144 experts"),
+        ((24,), "the runtime and the dense weights that no GPU has"),
+    ],
+)
+def test_the_reason_of_the_ram_lists_what_it_holds(gguf, machine, vram_gb, holds):
+    assert lm.plan_placement(gguf, machine(64, *vram_gb)).tiers.ram.reason.endswith(f"It holds {holds}.")

@@ -78,7 +78,7 @@ def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tupl
         f"{engine.name} has no plan for GPU {gpu}, so it is left out." for gpu in chosen if not engine.can_use(gpu)
     ]
     chosen = list(filter(engine.can_use, chosen))
-    # An engine is built for one maker's GPUs, and numbers only those.
+    # An engine is built for one maker's GPUs.
     free: Counter[str] = Counter()
     for gpu in chosen:
         free[gpu.vendor] += gpu.free_bytes

@@ -51,9 +51,14 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
         if self.engine not in ENGINES:
             raise InputError(f"a placement's engine must be {' or '.join(ENGINES)}, not {shown(self.engine)}")
         # An export is run by a shell, so a plan from someone else must not be able to set just anything.
-        for setting in self.settings:
-            if setting.name not in ENGINES[self.engine].setting_names:
-                raise InputError(f"a placement for {self.engine} has no setting {shown(setting.name)}")
+        engine = ENGINES[self.engine]
+        for name, value in ((setting.name, setting.value) for setting in self.settings):
+            if name not in engine.setting_names:
+                raise InputError(f"a placement for {self.engine} has no setting {shown(name)}")
+            # One value too many or too few, and the engine would take a later value for a flag.
+            if (value is None) != (name in engine.switches) or "\0" in (value or ""):
+                right = "no value" if name in engine.switches else "a value that a shell can pass on"
+                raise InputError(f"the setting {name} takes {right}, not {shown(value)}")
 
     @property
     def command(self) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Plans a checkpoint onto one machine."""
 
+import math
 from collections.abc import Iterable
 
 import msgspec
@@ -15,7 +16,7 @@ from loadmaster.placement.choices import USUAL_CONTEXT, checked_job, parse_polic
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.solving import Shortfall, solve
 from loadmaster.records.errors import InfeasibleError
-from loadmaster.records.units import format_bytes
+from loadmaster.records.units import GIB, format_bytes
 
 
 def plan_placement(
@@ -52,7 +53,7 @@ def plan_job(job: Job, engine: Engine) -> PlacementPlan:
     if isinstance(placed, Shortfall):
         shorter = placed.largest_context
         nearest = plan_job(job._replace(context=shorter), engine) if shorter else None
-        raise InfeasibleError(_too_small(job, placed), nearest=nearest, overshoot_bytes=placed.short_bytes)
+        raise InfeasibleError(_too_small(job, engine, placed), nearest=nearest, overshoot_bytes=placed.short_bytes)
     inherited = (*engine.doubts(job.checkpoint), *job.checkpoint.warnings, *job.machine.warnings)
     return PlacementPlan(
         **{name: value for name, value in job._asdict().items() if name not in ("gpus", "left_out")},
@@ -67,16 +68,21 @@ def plan_job(job: Job, engine: Engine) -> PlacementPlan:
     )
 
 
-def _too_small(job: Job, short: Shortfall) -> str:
+def _too_small(job: Job, engine: Engine, short: Shortfall) -> str:
     host = short.host
+    has_own_vram = engine.places_layers and any(not gpu.unified for gpu in job.gpus)
     needs = {
-        "weights that no GPU has room for" if job.gpus else "dense weights": host["dense_bytes"] + host["copy_bytes"],
+        "dense weights" + " that no GPU has room for" * has_own_vram: host["dense_bytes"] + host["copy_bytes"],
         "KV cache": host["kv_bytes"],
         "runtime": host["reserve_bytes"],
     }
     remedies = [f"a context of {short.largest_context:,}"] * bool(short.largest_context)
-    if host["budget_bytes"] + short.short_bytes <= job.machine.available_bytes:
-        remedies.append(f"a ram_cap of {format_bytes(host['budget_bytes'] + short.short_bytes + 2**27)}")
+    needed_bytes = host["budget_bytes"] + short.short_bytes
+    if needed_bytes <= job.machine.available_bytes:
+        remedies.append(f"a ram_cap of {math.ceil(10 * needed_bytes / GIB) / 10} GiB")
+    uncapped = job._replace(vram_cap_bytes=None)
+    if job.vram_cap_bytes and not isinstance(solve(uncapped, engine, shipped_calibration().values), Shortfall):
+        remedies.append("a higher vram_cap")
     return (
         f"{job.checkpoint.name} cannot run on this machine: it is {format_bytes(short.short_bytes)} short of RAM. "
         f"The budget is {format_bytes(host['budget_bytes'])} of {format_bytes(job.machine.available_bytes)} available, "

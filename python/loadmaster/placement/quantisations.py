@@ -107,12 +107,14 @@ def compare_quantisations(
         except InfeasibleError as error:
             name, size, short_bytes = checkpoint.quantisation, checkpoint.model_bytes, error.overshoot_bytes or 0
             rows.append(QuantisationFit(quantisation=name, model_bytes=size, fits=None, short_bytes=short_bytes))
+    # With no plan to take them from, it still matters that a GPU was left out, or that the machine was guessed at.
+    warnings = plans[0].warnings if plans else (*job.left_out, *job.machine.warnings)
     return QuantisationTable(
         engine=runner.name,
         **{name: getattr(job, name) for name in ("machine", "context", "kv_type", "ram_cap_bytes", "vram_cap_bytes")},
         gpus=tuple(gpu.index for gpu in job.gpus),
         rows=tuple(rows),
-        warnings=tuple(line for plan in plans[:1] for line in plan.warnings if all(line in p.warnings for p in plans)),
+        warnings=tuple(line for line in warnings if all(line in plan.warnings for plan in plans)),
         model=loaded,
         assumptions=tuple(dict.fromkeys(line for plan in plans for line in plan.assumptions)),
         version=__version__,

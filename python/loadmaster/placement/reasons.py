@@ -1,6 +1,7 @@
 """The words of a placement: why each tier holds what it does, what to watch, and what was assumed."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal, TypeAlias
 
 from loadmaster.frameworks.engines import Engine, Job
 from loadmaster.placement import calibration
@@ -10,46 +11,92 @@ from loadmaster.records.units import format_bytes, format_rate
 # The speed of each engine has been compared with runs of these kinds, and with no others.
 _UNMEASURED = "No measured run covers {}, so the speed may be outside its range."
 
+Way: TypeAlias = Literal["dense_first", "plain", "host_only"]
+"""How the GPUs are used. Mirrors the enum of its name in `rust/core/src/placement/frame.rs`."""
 
-def of_tier(name: str, tier: Tier, job: Job, engine: Engine, devices: Sequence[Device]) -> str:
+
+def of_tier(name: str, tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], way: Way) -> str:
     """Why the tier holds what it does."""
-    experts = f"{tier.experts:,} of {job.checkpoint.expert_count:,} experts"
     if name == "vram":
-        return _of_vram(tier, job, engine, devices, experts)
+        return _of_vram(tier, job, engine, devices, way)
     if name == "ram":
-        is_capped = job.ram_cap_bytes == tier.budget_bytes
-        budget = "the cap" if is_capped else "what is available" if job.ram_cap_bytes else "88% of what is available"
-        if any(gpu.unified for gpu in job.gpus):
-            budget = "what the GPU leaves of the pool" if engine.places_layers else "what the GPU may use of the pool"
-        held = ["the runtime", "the weights that no GPU has", *["a copy of the dense ones"] * bool(tier.copy_bytes)]
-        return f"The budget is {budget}. It holds {', '.join(held)}{f', and then {experts}' * bool(tier.experts)}."
-    held = [f"{experts} have no room in memory, and are read when chosen."] * bool(tier.experts)
-    held += ["Towers and drafting layers are not loaded, since decoding text does not use them."] * bool(
-        tier.dense_bytes
+        return f"The budget is {_ram_budget(tier, job, engine, devices)}. It holds {_in_ram(tier, job, devices)}."
+    held = (
+        [f"{_experts(tier, job).capitalize()} have no room in memory, and are read when chosen."]
+        if tier.experts
+        else []
     )
+    if tier.dense_bytes:
+        held.append("Weights that decoding text does not use, such as towers and drafting layers, are not loaded.")
     return " ".join(held) or "Nothing is read once the model has loaded."
 
 
-def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], experts: str) -> str:
+def _experts(tier: Tier, job: Job) -> str:
+    count = job.checkpoint.expert_count
+    return f"all {count:,} experts" if tier.experts == count else f"{tier.experts:,} of {count:,} experts"
+
+
+def _ram_budget(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device]) -> str:
+    budget = "88% of what is available"
+    if job.ram_cap_bytes:
+        budget = "the cap" if job.ram_cap_bytes <= job.machine.available_bytes else "what is available"
+    for gpu, device in zip(job.gpus, devices, strict=True):
+        if gpu.unified and device.held_bytes:
+            return f"{budget}, less what the GPU takes of it"
+        if gpu.unified and not engine.places_layers and tier.budget_bytes == gpu.free_bytes:
+            return "what the GPU may use of the pool"
+    return budget
+
+
+def _in_ram(tier: Tier, job: Job, devices: Sequence[Device]) -> str:
+    is_shared = any(device.dense_bytes for device in devices)
+    parts = {
+        "the runtime": tier.runtime_bytes,
+        "the dense weights" + " that no GPU has" * is_shared: tier.dense_bytes,
+        "a copy of those on the GPUs": tier.copy_bytes,
+        "the rest of the KV cache" if any(device.kv_bytes for device in devices) else "the KV cache": tier.kv_bytes,
+        _experts(tier, job): tier.experts,
+    }
+    *others, last = (words for words, amount in parts.items() if amount)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], way: Way) -> str:
     if not devices:
-        return "No GPU is chosen." if job.machine.gpus else "The machine has no GPU."
+        return "No GPU is used." if job.machine.gpus else "The machine has no GPU."
+    if way == "host_only":
+        return "The GPU is not used: it shares the RAM, and using it would leave too little room for weights."
     if job.gpus[0].unified and not engine.places_layers:
         return "The GPU shares the RAM, and computes on the weights where they lie."
     if not tier.weight_bytes:
-        return "Nothing fits beside the reserve."
-    if not engine.places_layers:
-        first = "The dense weights come first, since every token reads them"
-        if not tier.dense_bytes:
-            return f"The dense weights do not fit, so it holds {experts}, the busiest first."
-        return f"{first}, and then {experts}, the busiest first." if tier.experts else f"{first}."
+        return "Nothing that the engine can put there fits the budget."
+    return _by_layers(tier, job, devices, way) if engine.places_layers else _by_experts(tier, job, way)
+
+
+def _by_experts(tier: Tier, job: Job, way: Way) -> str:
+    experts = _experts(tier, job) + ", the busiest first" * (tier.experts < job.checkpoint.expert_count)
+    if way == "plain":
+        return f"It holds {experts}, which here is faster than giving the room to the dense weights."
+    if not tier.dense_bytes:
+        return f"The dense weights do not fit, so it holds {experts}."
+    return f"The dense weights come first, since every token reads them{f', and then {experts}' * bool(tier.experts)}."
+
+
+def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str:
     layers, offloaded = len(job.checkpoint.layers), sum(device.layers for device in devices) - 1
+    if not offloaded:
+        return "It has room for the head alone."
     if offloaded < layers:
-        return f"It has room for the head and the last {offloaded} of {layers} layers, with their KV cache."
+        last = f"the head and the last {offloaded} of {layers} layers"
+        if way == "plain":
+            return f"It holds {last}, whole, which here is faster than every layer's dense weights."
+        lack = " but not their experts" * bool(job.checkpoint.expert_count)
+        return f"It has room for {last}, with their KV cache{lack}."
     if tier.experts < job.checkpoint.expert_count:
-        then = f", and then {experts}, by whole layers" * bool(tier.experts)
+        then = f", and then {_experts(tier, job)}, by whole layers" * bool(tier.experts)
         return f"Each layer's dense weights and KV cache come first, since every token reads them{then}."
-    is_alone = sum(bool(device.layers) for device in devices) < len(devices)
-    return "It holds every layer" + ", on no more GPUs than it takes, since each adds a hop" * is_alone + "."
+    has_spare = not all(device.layers for device in devices)
+    return "It holds every layer" + ". The GPUs that are left would add only hops, or are slower" * has_spare + "."
 
 
 def warnings(job: Job, placed: Placement) -> Iterator[str]:

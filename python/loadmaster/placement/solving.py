@@ -116,7 +116,7 @@ def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Devi
             experts=experts,
             reason="",
         )
-        return msgspec.structs.replace(bare, reason=reasons.of_tier(name, bare, job, engine, devices))
+        return msgspec.structs.replace(bare, reason=reasons.of_tier(name, bare, job, engine, devices, placed["way"]))
 
     parts = zip(Tiers.__struct_fields__, (on_gpus, host, on_disk), free, counts, strict=True)
     return Tiers(**{part[0]: tier(*part) for part in parts})

@@ -59,12 +59,15 @@ def _sizes(plan: "PlacementPlan") -> str:
 
     ram, disk = plan.tiers.ram, plan.tiers.disk
     rows = [
-        ["GiB", "dense", "experts", "copies", "KV", "runtime", "total", "free"],
+        ["GiB", "dense", "experts", "copies", "KV", "runtime", "total", "available"],
         *(row(f"VRAM {gpu}", gpu, gpu.reserve_bytes * bool(gpu.held_bytes), gpu.free_bytes) for gpu in plan.devices),
         row("RAM", ram, ram.runtime_bytes, ram.available_bytes),
         row("Disk", disk, 0, disk.available_bytes),
     ]
-    return table(rows, left=(0,))
+    sizes = table(rows, left=(0,))
+    if plan.tiers.vram.weight_bytes and any(gpu.unified for gpu in plan.machine.gpus):
+        return f"{sizes}\nThe GPU's memory is a part of the RAM: both totals come out of the RAM that is available."
+    return sizes
 
 
 def _figures(plan: "PlacementPlan") -> Iterator[tuple[str, str]]:
@@ -79,7 +82,7 @@ def _figures(plan: "PlacementPlan") -> Iterator[tuple[str, str]]:
         yield "Experts", _experts(plan)
     longest = f"up to {plan.largest_context_as_placed:,} as placed"
     if plan.largest_context > plan.largest_context_as_placed:
-        longest += f", and {plan.largest_context:,} with weights moved to slower tiers"
+        longest += f", and {plan.largest_context:,} if planned anew"
     yield "Context", longest
 
 

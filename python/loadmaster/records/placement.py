@@ -128,12 +128,12 @@ class Placement(Record, frozen=True, kw_only=True):
     """What the speed assumes. With no profile it is an estimate, of a cache that has learnt the busy experts."""
     speed: Speed
     baseline_tokens_s: float | None
-    """With the GPUs used the plain way: whole layers for llama.cpp, experts alone for colibri. None if no different."""
+    """With the GPUs used the plain way: whole layers for llama.cpp, experts alone for colibri. None if no slower."""
     bottleneck: Bottleneck
     largest_context: int
     """The longest that fits at all, up to the model's own limit."""
     largest_context_as_placed: int
-    """The longest that moves no weight to a slower tier."""
+    """The longest that moves no weight, so that only the setting of the context changes."""
 
 
 def format_speed(tokens_s: float) -> str:

@@ -111,7 +111,7 @@ def _gpu_block(job: Job, placed: Placement) -> Iterator[Setting]:
     vram = placed.tiers.vram
     if not vram.weight_bytes:
         return
-    indices = [str(device.index) for device in placed.devices if device.budget_bytes]
+    indices = [str(job.engine_index(device.index)) for device in placed.devices if device.budget_bytes]
     yield Setting("COLI_CUDA", "1", "uses the GPUs")
     yield Setting(_DEVICE_LISTS[len(indices) > 1], ",".join(indices), "those that have room")
     if vram.dense_bytes:
@@ -129,13 +129,14 @@ def _gpu_block(job: Job, placed: Placement) -> Iterator[Setting]:
 def _tuning(job: Job, placed: Placement) -> Iterator[Setting]:
     has_tier, is_disk_bound = bool(placed.tiers.vram.weight_bytes), placed.bottleneck == "disk"
     if placed.bottleneck == "compute" or (is_disk_bound and placed.hit_rate < _DRAFTS_PAY_FROM):
-        yield Setting("DRAFT", "0", "drafted tokens route to more experts, and here cost more than they save")
+        cost = "route to more experts" if job.checkpoint.expert_count else "add arithmetic"
+        yield Setting("DRAFT", "0", f"drafted tokens {cost}, and here cost more than they save")
     if is_disk_bound and not has_tier:
         yield Setting("PIPE", "1", "overlaps reading with arithmetic")
     if job.machine.os == "linux" and job.machine.sockets > 1:
         yield Setting("COLI_NUMA", "1", "spreads the experts over the sockets' memory, and leaves DMA buffers alone")
     if job.checkpoint.expert_bytes and not placed.tiers.disk.experts and not has_tier:
         yield Setting("PIN_GB", "all", "every expert can stay in RAM")
-    if any(gpu.unified for gpu in job.gpus):
+    if any(gpu.unified for gpu in job.gpus) and placed.speed.vram_s:
         yield Setting("COLI_METAL", "1", "the GPU computes on the weights where they lie in RAM")
         yield Setting("COLI_NO_OMP_TUNE", "1", "spinning threads would take the GPU's power")

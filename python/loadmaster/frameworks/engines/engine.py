@@ -27,6 +27,13 @@ class Job(NamedTuple):
     policy: Policy = "quality"
     usage: Usage | None = None
 
+    def engine_index(self, index: int) -> int:
+        """A chosen GPU's number for an engine, which is built for one maker's GPUs and counts only those."""
+        makers = {"other", *(gpu.vendor for gpu in self.gpus)}
+        if len(makers) == 1:
+            return index
+        return index - sum(gpu.index < index and gpu.vendor not in makers for gpu in self.machine.gpus)
+
 
 class Engine(ABC):
     """An engine's abilities and settings. Its way of placing weights is in the core, under `core_name`."""
@@ -39,6 +46,8 @@ class Engine(ABC):
     """Whether it gains from a second socket's cores and memory."""
     setting_names: ClassVar[tuple[str, ...]]
     """All that `settings` can give."""
+    switches: ClassVar[tuple[str, ...]] = ()
+    """Those of them that take no value."""
     kv_block_bytes: ClassVar[Mapping[str, int]]
     """The bytes of 32 elements in each type of KV cache that it has. The first is its default."""
     baseline: ClassVar[str]

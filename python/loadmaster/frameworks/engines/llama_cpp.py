@@ -29,6 +29,7 @@ class LlamaCpp(Engine):
         *("-m", "-hf", "-hff", "-c", "-np", "-t", "-ctk", "-ctv", "-fa", "-ub", "-fit"),
         *("-ngl", "-dev", "-ncmoe", "-sm", "-mg", "-ts", "-cram", "--no-repack"),
     )
+    switches = ("--no-repack",)
     kv_block_bytes: ClassVar[Mapping[str, int]] = {
         **{"f16": 64, "bf16": 64, "f32": 128, "q8_0": 34},
         **{"q5_1": 24, "q5_0": 22, "q4_1": 20, "q4_0": 18, "iq4_nl": 18},
@@ -90,7 +91,7 @@ def _basics(job: Job) -> Iterator[Setting]:
 
 
 def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
-    counts = {device.index: device.layers for device in placed.devices if device.layers}
+    counts = {job.engine_index(device.index): device.layers for device in placed.devices if device.layers}
     if not counts:
         yield Setting("-ngl", "0", "no layer goes on a GPU")
         yield Setting("-dev", "none", "nor do buffers for reading prompts")
@@ -99,17 +100,18 @@ def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
     # The engine also numbers the layers that it does not load, which stand just before the head.
     counts[max(counts)] += job.checkpoint.idle_layers
     which = "every layer" if offloaded > layers else f"the last {offloaded - 1} of {layers} layers"
-    yield Setting("-ngl", str(sum(counts.values())), f"{which} and the head")
+    yield Setting("-ngl", str(sum(counts.values())), f"{which} and the head" if offloaded > 1 else "the head alone")
     on_host = [layer for layer, (_, *others) in enumerate(placed.layer_experts) if any(others)]
     if on_host:
-        yield Setting("-ncmoe", str(on_host[-1] + 1), "the fewest layers whose experts must stay on the host")
+        yield Setting("-ncmoe", str(on_host[-1] + 1), "the experts of this many layers stay on the host")
     if len(counts) == 1:
         yield Setting("-sm", "none", "one GPU is used")
         yield Setting("-mg", str(min(counts)), "and this is it")
     else:
         split = ",".join(str(counts.get(index, 0)) for index in range(max(counts) + 1))
         yield Setting("-sm", "layer", "each GPU takes a run of layers")
-        yield Setting("-ts", split, "it counts layers, not bytes, and those with no experts on the GPU are small")
+        uneven = ", and those with no experts on the GPU are small" * bool(on_host)
+        yield Setting("-ts", split, f"it counts layers, not bytes{uneven}")
 
 
 def _host(placed: Placement) -> Iterator[Setting]:

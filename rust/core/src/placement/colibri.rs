@@ -33,16 +33,18 @@ pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
     };
     if machine.is_unified() {
         // The GPU reads the weights where they lie in RAM, so it has no tier, but it can map only so much.
-        frame.host.budget_bytes = frame.host.budget_bytes.min(machine.gpus[0].free_bytes);
         frame.gpus = vec![Holding::default()];
-        frame.runs_on.fill(Some(0));
+        if way != Way::HostOnly {
+            frame.host.budget_bytes = frame.host.budget_bytes.min(machine.gpus[0].free_bytes);
+            frame.runs_on.fill(Some(0));
+        }
         return frame;
     }
 
     let budgets = machine.gpu_budgets(&vec![GPU_RESERVE_BYTES; machine.gpus.len()]);
     let room = budgets.iter().fold(0, |all: u64, &budget| all.saturating_add(budget));
     // Every token reads every dense weight, so they come first. The engine takes all of them or none.
-    let moves = way == Way::Planned && room > 0 && matrices + model.tied_bytes <= room;
+    let moves = way == Way::DenseFirst && room > 0 && matrices + model.tied_bytes <= room;
     let dense = in_proportion(if moves { matrices } else { 0 }, &budgets);
     let rooms: Vec<u64> = budgets.iter().zip(&dense).map(|(budget, dense)| budget - dense).collect();
     let copies = in_proportion(if moves { model.tied_bytes } else { 0 }, &rooms);

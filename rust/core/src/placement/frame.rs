@@ -30,12 +30,15 @@ impl Holding {
 }
 
 /// How the GPUs are used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Way {
     /// Dense weights first, and experts in the room that is left.
-    Planned,
+    DenseFirst,
     /// The engine's plain way, as a baseline: experts alone for colibri, and whole layers for llama.cpp.
     Plain,
+    /// Not at all. A GPU that shares the RAM takes its reserve from it, and may reach only a part of it.
+    HostOnly,
 }
 
 /// A placement but for the experts that are placed one by one.
@@ -61,6 +64,11 @@ impl Frame {
 
     pub(super) fn fits(&self) -> bool {
         self.host_needs_bytes() <= self.host.budget_bytes
+    }
+
+    /// Whether the settings that give `other` also give this.
+    pub(super) fn is_placed_as(&self, other: &Frame) -> bool {
+        self.runs_on == other.runs_on && self.first_whole_layer == other.first_whole_layer
     }
 
     /// The room for experts in RAM.

@@ -45,8 +45,8 @@ pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
     let pool_room = machine.is_unified().then(|| pool.saturating_sub(beside_gpu));
     fitting.set_budgets(pool_room);
 
-    let whole = fitting.whole_on_fastest().or_else(|| fitting.split(0, 0, None).map(|runs_on| (runs_on, 0)));
-    let (runs_on, first_whole_layer) = whole.unwrap_or_else(|| {
+    let on_host = (way == Way::HostOnly).then(|| (vec![None; model.layers.len() + 1], 0));
+    let (runs_on, first_whole_layer) = on_host.or_else(|| fitting.whole_on_fastest()).unwrap_or_else(|| {
         // To read a prompt, a GPU is sent the host's experts a matrix at a time. A fused one is two of three.
         let largest = model.layers.iter().map(|layer| layer.expert_bytes).max().unwrap_or(0);
         fitting.reserve_bytes += largest / 3 * 2;
@@ -76,12 +76,14 @@ impl Fitting<'_> {
         self.budgets = budgets.into_iter().map(|budget| budget.min(most)).collect();
     }
 
-    /// Each further GPU adds a hop for every token, so one that holds it all is used alone.
+    /// Each further GPU adds a hop for every token, so one that holds it all is used alone. Otherwise a slow
+    /// GPU is used only if the faster ones do not hold it all.
     fn whole_on_fastest(&self) -> Option<Placed> {
         let gpus = &self.request.machine.gpus;
         let mut order: Vec<usize> = (0..gpus.len()).collect();
         order.sort_by(|&a, &b| gpus[b].memory_bytes_s.total_cmp(&gpus[a].memory_bytes_s));
-        order.into_iter().find_map(|gpu| self.split(0, 0, Some(gpu))).map(|runs_on| (runs_on, 0))
+        let mut choices = order.chunks(1).chain((2..=order.len()).map(|count| &order[..count]));
+        choices.find_map(|chosen| self.split(0, 0, Some(chosen))).map(|runs_on| (runs_on, 0))
     }
 
     /// As many dense parts as fit, and only if that is all of them, as many layers of experts.
@@ -104,14 +106,15 @@ impl Fitting<'_> {
         &self,
         on_host: usize,
         first_whole_layer: usize,
-        only: Option<usize>,
+        only: Option<&[usize]>,
     ) -> Option<Vec<Option<usize>>> {
         let model = &self.request.model;
         let sizes = model.layers.iter().zip(&self.kv_bytes).enumerate().map(|(index, (layer, kv_bytes))| {
             layer.dense_bytes + kv_bytes + if index >= first_whole_layer { layer.expert_bytes } else { 0 }
         });
         let open = self.budgets.iter().copied().enumerate();
-        let mut gpus = open.filter(|&(gpu, budget)| budget > 0 && only.is_none_or(|only| only == gpu));
+        let mut gpus =
+            open.filter(|&(gpu, budget)| budget > 0 && only.is_none_or(|only| only.contains(&gpu)));
         let (mut runs_on, mut current) = (vec![None; on_host], gpus.next());
         for bytes in sizes.chain([model.head_bytes + model.tied_bytes]).skip(on_host) {
             let (gpu, room) = current.into_iter().chain(&mut gpus).find(|&(_, room)| bytes <= room)?;

@@ -1,7 +1,7 @@
 //! Which weights of a checkpoint live in VRAM, in RAM and on disk, and how fast that decodes.
 //!
 //! An engine's rules give a frame: where the dense weights and the KV cache go. They must be in memory, or there
-//! is no plan. Experts then fill the room that is left.
+//! is no plan. Experts then fill the room that is left. Of the few ways to use the GPUs, the fastest is taken.
 
 mod colibri;
 mod experts;
@@ -22,6 +22,7 @@ use self::speed::{Bottleneck, TokenTime, token_time};
 /// A checkpoint on a machine.
 #[derive(Clone, Debug, Serialize)]
 pub struct Placement {
+    way: Way,
     frame: Frame,
     experts: Experts,
     /// The room for experts in RAM, and how many of each layer's that is.
@@ -36,9 +37,9 @@ pub struct Placement {
     likely_hit_rate: f64,
     time: TokenTime,
     bottleneck: Bottleneck,
-    /// A token's time with the GPUs used the plain way, if that differs and fits.
+    /// A token's time with the GPUs used the plain way, if that fits and is slower.
     plain_time: Option<TokenTime>,
-    /// With any placement, and with no weight moved to a slower tier.
+    /// With any placement, and with this one.
     largest_context: u64,
     largest_context_as_placed: u64,
 }
@@ -52,34 +53,41 @@ pub struct Shortfall {
     largest_context: u64,
 }
 
+/// One way of using the GPUs that fits.
+#[derive(Clone)]
+struct Trial {
+    way: Way,
+    frame: Frame,
+    experts: Experts,
+    cache_bytes: u64,
+    time: TokenTime,
+    likely_hit_rate: f64,
+}
+
 impl Request {
     /// Places the checkpoint.
     ///
     /// # Errors
     /// If the machine is too small.
     pub fn place(&self) -> Result<Placement, Shortfall> {
-        let mut frame = self.frame(self.context, Way::Planned);
-        if !frame.fits() {
-            let short_bytes = frame.host_needs_bytes() - frame.host.budget_bytes;
-            let largest_context = self.largest_context(0, self.context, Frame::fits);
-            return Err(Shortfall { host: frame.host, short_bytes, largest_context });
-        }
-        let experts = experts::place(self, &frame);
-        let (cache_bytes, on_gpus) = (frame.warm_room_bytes(), weights_on_gpus(&frame));
+        let trials: Vec<Trial> = self.ways().filter_map(|way| self.trial(way)).collect();
+        let fastest = trials.iter().min_by(|a, b| a.time.total_s().total_cmp(&b.time.total_s()));
+        let Trial { way, frame, experts, cache_bytes, time, likely_hit_rate } =
+            fastest.ok_or_else(|| self.shortfall())?.clone();
+        let plain_time = trials.iter().find(|trial| trial.way == Way::Plain).map(|trial| trial.time);
         let longest = self.model.max_context.max(self.context);
-        let largest_context_as_placed = self.largest_context(self.context, longest, |other| {
-            other.fits() && weights_on_gpus(other) >= on_gpus && other.warm_room_bytes() >= experts.bytes[RAM]
+        let largest_context_as_placed = largest(self.context, longest, |context| {
+            let other = self.frame(context, way);
+            other.fits() && other.is_placed_as(&frame) && other.warm_room_bytes() >= experts.bytes[RAM]
         });
-        let plain_time = self.plain_time(&frame);
 
-        hold(&mut frame, &experts);
-        let (time, likely_hit_rate) = token_time(self, &frame, &experts);
         let layers = &self.model.layers;
         let expert_bytes: u64 = layers.iter().map(|layer| layer.expert_bytes).sum();
         let resident_share = 1.0 - experts.bytes[DISK] as f64 / expert_bytes.max(1) as f64;
         let most_slots = layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
         let hit_rate = if self.usage.is_some() { (1.0 - experts.miss_rate).max(0.0) } else { resident_share };
         Ok(Placement {
+            way,
             cache_bytes,
             cache_slots_per_layer: cache_bytes
                 .checked_div(self.slot_bytes(&frame))
@@ -91,8 +99,8 @@ impl Request {
             likely_hit_rate: if self.usage.is_some() { hit_rate } else { likely_hit_rate.max(hit_rate) },
             time,
             bottleneck: time.bottleneck(),
-            plain_time,
-            largest_context: self.largest_context(self.context, longest, Frame::fits),
+            plain_time: plain_time.filter(|plain| plain.total_s() > time.total_s()),
+            largest_context: largest(self.context, longest, |context| self.fits(context)),
             largest_context_as_placed,
             frame,
             experts,
@@ -106,14 +114,32 @@ impl Request {
         }
     }
 
-    fn plain_time(&self, planned: &Frame) -> Option<TokenTime> {
-        let mut frame = self.frame(self.context, Way::Plain);
-        if !frame.fits() || (frame.gpus == planned.gpus && frame.host == planned.host) {
-            return None;
-        }
-        let experts = experts::place(self, &frame);
+    /// The ways that are worth trying. The first wins a tie.
+    fn ways(&self) -> impl Iterator<Item = Way> {
+        [Way::DenseFirst, Way::Plain].into_iter().chain(self.machine.is_unified().then_some(Way::HostOnly))
+    }
+
+    fn fits(&self, context: u64) -> bool {
+        self.ways().any(|way| self.frame(context, way).fits())
+    }
+
+    fn trial(&self, way: Way) -> Option<Trial> {
+        let mut frame = Some(self.frame(self.context, way)).filter(Frame::fits)?;
+        let (experts, cache_bytes) = (experts::place(self, &frame), frame.warm_room_bytes());
         hold(&mut frame, &experts);
-        Some(token_time(self, &frame, &experts).0)
+        let (time, likely_hit_rate) = token_time(self, &frame, &experts);
+        Some(Trial { way, frame, experts, cache_bytes, time, likely_hit_rate })
+    }
+
+    /// That of the way which asks least of the RAM.
+    fn shortfall(&self) -> Shortfall {
+        let way = if self.machine.is_unified() { Way::HostOnly } else { Way::DenseFirst };
+        let frame = self.frame(self.context, way);
+        Shortfall {
+            host: frame.host,
+            short_bytes: frame.host_needs_bytes() - frame.host.budget_bytes,
+            largest_context: largest(0, self.context, |context| self.fits(context)),
+        }
     }
 
     /// One usual expert of each layer that is not whole on a GPU.
@@ -121,15 +147,15 @@ impl Request {
         let cached = self.model.layers.iter().enumerate().filter(|(index, _)| frame.holder(*index).is_none());
         cached.map(|(_, layer)| layer.typical_expert_bytes).sum()
     }
+}
 
-    /// The longest context up to `most` whose frame passes, as that of `least` is taken to.
-    fn largest_context(&self, mut least: u64, mut most: u64, passes: impl Fn(&Frame) -> bool) -> u64 {
-        while least < most {
-            let middle = most - (most - least) / 2;
-            if passes(&self.frame(middle, Way::Planned)) { least = middle } else { most = middle - 1 }
-        }
-        least
+/// The largest number up to `most` that passes, as `least` is taken to.
+fn largest(mut least: u64, mut most: u64, passes: impl Fn(u64) -> bool) -> u64 {
+    while least < most {
+        let middle = most - (most - least) / 2;
+        if passes(middle) { least = middle } else { most = middle - 1 }
     }
+    least
 }
 
 /// Adds the experts that were placed one by one to what each device holds.
@@ -139,8 +165,4 @@ fn hold(frame: &mut Frame, experts: &Experts) {
     for (gpu, bytes) in frame.gpus.iter_mut().zip(in_proportion(experts.bytes[VRAM], &rooms)) {
         gpu.expert_bytes += bytes;
     }
-}
-
-fn weights_on_gpus(frame: &Frame) -> u64 {
-    frame.gpus.iter().map(|gpu| gpu.dense_bytes + gpu.expert_bytes).sum()
 }

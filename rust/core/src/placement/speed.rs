@@ -57,6 +57,10 @@ pub enum Bottleneck {
 }
 
 impl TokenTime {
+    pub(super) fn total_s(&self) -> f64 {
+        self.disk_s + self.ram_s + self.vram_s + self.compute_s
+    }
+
     pub(super) fn bottleneck(&self) -> Bottleneck {
         let memory_s = self.ram_s + self.vram_s;
         let terms = [
@@ -64,7 +68,7 @@ impl TokenTime {
             (memory_s, Bottleneck::Memory),
             (self.compute_s, Bottleneck::Compute),
         ];
-        let half_s = (self.disk_s + memory_s + self.compute_s) / 2.0;
+        let half_s = self.total_s() / 2.0;
         terms.into_iter().find(|&(time_s, _)| time_s > half_s).map_or(Bottleneck::Mixed, |(_, term)| term)
     }
 }

@@ -107,9 +107,18 @@ proptest! {
     }
 
     #[test]
+    fn a_gpu_that_shares_the_ram_does_no_harm(request in request()) {
+        let machine = Machine { gpus: Vec::new(), ..request.machine.clone() };
+        let without = Request { machine, ..request.clone() }.place();
+        if let (true, Ok(without)) = (request.machine.is_unified(), without) {
+            prop_assert!(request.place().is_ok_and(|with| with.time.total_s() <= without.time.total_s()));
+        }
+    }
+
+    #[test]
     fn no_split_holds_one_more_layer_of_experts(request in request()) {
         let request = Request { engine: Engine::LlamaCpp, ..request };
-        let frame = request.frame(request.context, super::Way::Planned);
+        let frame = request.frame(request.context, super::Way::DenseFirst);
         if request.machine.is_unified() || frame.runs_on[0].is_none() || frame.first_whole_layer == 0 {
             return Ok(());
         }
