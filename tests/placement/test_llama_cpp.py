@@ -142,3 +142,16 @@ def test_an_edited_plan_cannot_add_a_flag(gguf, machine, name, value):
     saved = lm.plan_placement(gguf, machine(64)).to_dict()
     with pytest.raises(lm.InputError, match=f"the setting {name} takes"):
         lm.load_plan(saved | {"settings": [{"name": name, "value": value, "reason": ""}]})
+
+
+@pytest.mark.parametrize("cap_gb", [20, 40])
+def test_a_cap_does_not_spread_over_many_gpus_what_one_holds(gguf, machine, cap_gb):
+    plan = lm.plan_placement(gguf, machine(64, 24, 24, 24), vram_cap=f"{cap_gb}GB")
+    assert [gpu.layers for gpu in plan.devices] == [49, 0, 0]
+    assert (plan.tiers.vram.budget_bytes, plan.warnings) == (cap_gb * 10**9, ())
+
+
+def test_a_policy_is_said_to_change_nothing(gguf, machine):
+    usual, fast = (lm.plan_placement(gguf, machine(64), policy=name) for name in ("quality", "experimental-fast"))
+    assert fast.command == usual.command
+    assert "changes no setting" in fast.warnings[0]

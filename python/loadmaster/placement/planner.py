@@ -62,7 +62,7 @@ def plan_job(job: Job, engine: Engine) -> PlacementPlan:
         quality_preserving=job.policy != "experimental-fast",
         settings=tuple(engine.settings(job, placed)),
         hints=tuple(engine.hints(job, placed)),
-        warnings=(*reasons.warnings(job, placed), *inherited),
+        warnings=(*reasons.warnings(job, engine, placed), *inherited),
         assumptions=tuple(reasons.assumptions(job, engine, placed)),
         version=__version__,
     )

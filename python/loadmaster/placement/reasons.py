@@ -99,7 +99,7 @@ def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str
     return "It holds every layer" + ". The GPUs that are left would add only hops, or are slower" * has_spare + "."
 
 
-def warnings(job: Job, placed: Placement) -> Iterator[str]:
+def warnings(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
     """What may surprise, most serious first."""
     tiers, checkpoint = placed.tiers, job.checkpoint
     if tiers.disk.experts and not placed.cache_slots_per_layer:
@@ -116,6 +116,8 @@ def warnings(job: Job, placed: Placement) -> Iterator[str]:
         yield f"{format_bytes(tiers.disk.expert_bytes)} of experts are cold, so the speed depends on the disk."
     if 0 < checkpoint.max_context < job.context:
         yield f"The context of {job.context:,} is longer than the model's own {checkpoint.max_context:,}."
+    if job.policy != "quality" and engine.places_layers:
+        yield f"{engine.name} has no policies, so {job.policy} changes no setting, and the output stays the same."
     free = job.machine.disk_free_bytes
     if checkpoint.location != "local" and free is not None and free < checkpoint.model_bytes:
         yield f"The disk has {format_bytes(free)} free, and the download takes {format_bytes(checkpoint.model_bytes)}."

@@ -41,7 +41,7 @@ pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
         return frame;
     }
 
-    let budgets = machine.gpu_budgets(&vec![GPU_RESERVE_BYTES; machine.gpus.len()]);
+    let budgets = machine.gpu_budgets(GPU_RESERVE_BYTES, &[]);
     let room = budgets.iter().fold(0, |all: u64, &budget| all.saturating_add(budget));
     // Every token reads every dense weight, so they come first. The engine takes all of them or none.
     let moves = way == Way::DenseFirst && room > 0 && matrices + model.tied_bytes <= room;

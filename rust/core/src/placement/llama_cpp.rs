@@ -22,6 +22,8 @@ struct Fitting<'a> {
     request: &'a Request,
     kv_bytes: Vec<u64>,
     reserve_bytes: u64,
+    /// With unified memory, what the host leaves of the pool.
+    pool_room: Option<u64>,
     budgets: Vec<u64>,
 }
 
@@ -36,21 +38,21 @@ pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
     let kv_bytes: Vec<u64> = model.layers.iter().map(|layer| request.kv_bytes(layer, cells(layer))).collect();
     // Logits, activations, and the attention mask in two precisions.
     let compute_bytes = MICRO_BATCH * (4 * (model.vocab + HIDDEN_WIDTHS * model.hidden) + 6 * all_cells);
-    let mut fitting =
-        Fitting { request, kv_bytes, reserve_bytes: DRIVER_BYTES + compute_bytes, budgets: Vec::new() };
     let pool = machine.ram_budget_bytes();
     let host =
         Holding { budget_bytes: pool, reserve_bytes: RUNTIME_BYTES + compute_bytes, ..Holding::default() };
     let beside_gpu = host.reserve_bytes + model.embedding_bytes + model.other_bytes;
     let pool_room = machine.is_unified().then(|| pool.saturating_sub(beside_gpu));
-    fitting.set_budgets(pool_room);
+    let reserve_bytes = DRIVER_BYTES + compute_bytes;
+    let mut fitting = Fitting { request, kv_bytes, reserve_bytes, pool_room, budgets: Vec::new() };
+    fitting.set_budgets(&[]);
 
     let on_host = (way == Way::HostOnly).then(|| (vec![None; model.layers.len() + 1], 0));
     let (runs_on, first_whole_layer) = on_host.or_else(|| fitting.whole_on_fastest()).unwrap_or_else(|| {
         // To read a prompt, a GPU is sent the host's experts a matrix at a time. A fused one is two of three.
         let largest = model.layers.iter().map(|layer| layer.expert_bytes).max().unwrap_or(0);
         fitting.reserve_bytes += largest / 3 * 2;
-        fitting.set_budgets(pool_room);
+        fitting.set_budgets(&[]);
         if way == Way::Plain {
             return fitting.last_layers(0);
         }
@@ -69,21 +71,24 @@ fn least(most: usize, passes: impl Fn(usize) -> bool) -> usize {
 type Placed = (Vec<Option<usize>>, usize);
 
 impl Fitting<'_> {
-    fn set_budgets(&mut self, pool_room: Option<u64>) {
+    fn set_budgets(&mut self, first: &[usize]) {
         let machine = &self.request.machine;
-        let most = pool_room.map_or(u64::MAX, |room| room.saturating_sub(self.reserve_bytes));
-        let budgets = machine.gpu_budgets(&vec![self.reserve_bytes; machine.gpus.len()]);
+        let most = self.pool_room.map_or(u64::MAX, |room| room.saturating_sub(self.reserve_bytes));
+        let budgets = machine.gpu_budgets(self.reserve_bytes, first);
         self.budgets = budgets.into_iter().map(|budget| budget.min(most)).collect();
     }
 
     /// Each further GPU adds a hop for every token, so one that holds it all is used alone. Otherwise a slow
     /// GPU is used only if the faster ones do not hold it all.
-    fn whole_on_fastest(&self) -> Option<Placed> {
+    fn whole_on_fastest(&mut self) -> Option<Placed> {
         let gpus = &self.request.machine.gpus;
         let mut order: Vec<usize> = (0..gpus.len()).collect();
         order.sort_by(|&a, &b| gpus[b].memory_bytes_s.total_cmp(&gpus[a].memory_bytes_s));
         let mut choices = order.chunks(1).chain((2..=order.len()).map(|count| &order[..count]));
-        choices.find_map(|chosen| self.split(0, 0, Some(chosen))).map(|runs_on| (runs_on, 0))
+        choices.find_map(|chosen| {
+            self.set_budgets(chosen);
+            self.split(0, 0, Some(chosen)).map(|runs_on| (runs_on, 0))
+        })
     }
 
     /// As many dense parts as fit, and only if that is all of them, as many layers of experts.

@@ -134,12 +134,25 @@ impl Machine {
         self.ram_cap_bytes.map_or(usual, |cap| cap.min(self.available_bytes))
     }
 
-    /// What each GPU may hold: what is free less its reserve, cut in proportion to keep within the user's cap.
-    pub(super) fn gpu_budgets(&self, reserves: &[u64]) -> Vec<u64> {
-        let usable =
-            self.gpus.iter().zip(reserves).map(|(gpu, &reserve)| gpu.free_bytes.saturating_sub(reserve));
-        let usable: Vec<u64> = usable.collect();
-        self.vram_cap_bytes.map_or(usable.clone(), |cap| in_proportion(cap, &usable))
+    /// What each GPU may hold: what is free less the reserve, cut in proportion to keep within the user's cap.
+    /// The GPUs that are `first` have their share of the cap before the others.
+    pub(super) fn gpu_budgets(&self, reserve_bytes: u64, first: &[usize]) -> Vec<u64> {
+        let usable = |is_first: bool| -> Vec<u64> {
+            let of = |(index, gpu): (usize, &Gpu)| {
+                if first.contains(&index) == is_first {
+                    gpu.free_bytes.saturating_sub(reserve_bytes)
+                } else {
+                    0
+                }
+            };
+            self.gpus.iter().enumerate().map(of).collect()
+        };
+        let (mut firsts, mut others) = (usable(true), usable(false));
+        if let Some(cap) = self.vram_cap_bytes {
+            firsts = in_proportion(cap, &firsts);
+            others = in_proportion(cap - firsts.iter().sum::<u64>(), &others);
+        }
+        firsts.iter().zip(others).map(|(first, other)| first + other).collect()
     }
 
     pub(super) fn is_unified(&self) -> bool {
