@@ -18,8 +18,8 @@ import loadmaster
 from loadmaster.frameworks import VERSIONS
 from loadmaster.inputs.runs import LoggedRun, read_runs
 from loadmaster.inputs.writing import write_json
-from loadmaster.training.calibration import shipped_calibration
-from loadmaster.training.fitting import fit
+from loadmaster.training.defaults import defaults
+from loadmaster.training.fitting import fit_defaults
 from loadmaster.training.logged_jobs import framework_of
 from loadmaster.training.predictions import Predictions, predict
 
@@ -35,7 +35,7 @@ def trust_in_time(run: LoggedRun) -> float:
 
 def fitted(runs: Sequence[LoggedRun]) -> dict[str, float]:
     """Rounded as they are shipped, so that the table describes what users get."""
-    values = fit(runs, shipped_calibration(), trust_in_time=trust_in_time)
+    values = fit_defaults(runs, trust_in_time=trust_in_time)
     return {name: float(f"{value:.3g}") for name, value in values.items()}
 
 
@@ -95,7 +95,7 @@ def main() -> None:
     every = {run.line for run in timed}
     named, hidden = zip(*held.values(), strict=True)
     frameworks = {framework_of(run).name for run in timed} & VERSIONS.keys()
-    old = shipped_calibration()
+    old = defaults()
     new = replace(
         old,
         constants={name: replace(constant, value=values[name]) for name, constant in old.constants.items()},

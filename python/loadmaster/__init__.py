@@ -38,6 +38,8 @@ from loadmaster.serving.frontier import ServingFrontier, serving_frontier
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.planner import plan_serving
 from loadmaster.serving.scaling import ServingCapacity, scale_serving
+from loadmaster.training.calibrating import calibrate
+from loadmaster.training.calibration import Calibration
 from loadmaster.training.improvement import TrainingImprovement
 from loadmaster.training.improving import improve_training
 from loadmaster.training.offsets import adapt_pipeline
@@ -45,6 +47,7 @@ from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import estimate_training, plan_training, simulate_training
 from loadmaster.training.predictions import Predictions, predict_runs
 from loadmaster.training.simulation import simulate_pipeline
+from loadmaster.training.sizing import ClusterSizing, size_cluster
 
 __all__ = [
     "Balance",
@@ -52,8 +55,10 @@ __all__ = [
     "BatchPlanner",
     "BatchProblem",
     "Bins",
+    "Calibration",
     "Checkpoint",
     "Cluster",
+    "ClusterSizing",
     "CostModel",
     "EpochPlan",
     "EpochSettings",
@@ -88,6 +93,7 @@ __all__ = [
     "__version__",
     "adapt_pipeline",
     "balance",
+    "calibrate",
     "compare_quantisations",
     "count_micro_batches",
     "estimate_training",
@@ -107,5 +113,6 @@ __all__ = [
     "serving_frontier",
     "simulate_pipeline",
     "simulate_training",
+    "size_cluster",
     "split_work",
 ]

@@ -24,9 +24,10 @@ from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.scaling import ServingCapacity
 from loadmaster.training import improvement
 from loadmaster.training import plan as training
+from loadmaster.training.sizing import ClusterSizing
 
 _ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
-_RESULTS = (ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantisationTable)
+_RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantisationTable)
 _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     f"loadmaster.{training.KIND}": training.read_plan,
     f"loadmaster.{improvement.KIND}": improvement.read_improvement,
@@ -38,8 +39,8 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
 def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again.
 
-    It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `Packing`, `Balance`, `BatchPlan`,
-    `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier`, `ServingCapacity`, `PlacementPlan` or
+    It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `ClusterSizing`, `Packing`, `Balance`,
+    `BatchPlan`, `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier`, `ServingCapacity`, `PlacementPlan` or
     `QuantisationTable`.
     """
     if isinstance(source, Mapping):

@@ -9,7 +9,7 @@ import pytest
 import loadmaster as lm
 from loadmaster.inputs.runs import read_runs
 from loadmaster.training.calibration import shipped_calibration
-from loadmaster.training.fitting import fit
+from loadmaster.training.fitting import fit_defaults
 from loadmaster.training.predictions import predict
 
 LLAMA = {"layers": 32, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "head_dim": 128, "vocab": 128256}
@@ -171,7 +171,7 @@ def test_the_fit_recovers_other_hardware_despite_a_wild_run(table):
     runs = read_runs(table(*(row | {"step_s": time} for row, time in zip(rows, times, strict=True))))
 
     before = predict(runs, calibration.values).errors[0].median_step_error
-    after = predict(runs, fit(runs, calibration, trust_in_time=lambda _: 1)).errors[0].median_step_error
+    after = predict(runs, fit_defaults(runs, trust_in_time=lambda _: 1)).errors[0].median_step_error
     assert after < 0.02 < 0.15 < before
 
 

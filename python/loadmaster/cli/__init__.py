@@ -12,11 +12,20 @@ from difflib import get_close_matches
 from typing import NoReturn
 
 from loadmaster import __version__
-from loadmaster.cli import detect, pack, place, predict, serve, train
+from loadmaster.cli import calibrate, detect, pack, place, predict, serve, size, train
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
 from loadmaster.records.words import nearest
 
-_COMMANDS = {"train": train, "pack": pack, "serve": serve, "place": place, "detect": detect, "predict": predict}
+_COMMANDS = {
+    "train": train,
+    "size": size,
+    "pack": pack,
+    "serve": serve,
+    "place": place,
+    "detect": detect,
+    "predict": predict,
+    "calibrate": calibrate,
+}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 

@@ -10,8 +10,9 @@ HELP = "Price a table of training runs, and compare with what was measured."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUNS.csv", help="one run a row: the model's shape, the GPUs and the layout")
+    parser.add_argument("--calibration", metavar="FILE", help="what `loadmaster calibrate` fitted to your runs")
 
 
 def run(options: argparse.Namespace) -> str:
-    predictions = predict_runs(options.runs)
+    predictions = predict_runs(options.runs, calibration=options.calibration)
     return json_text(predictions.to_dict()) if options.json else str(predictions)

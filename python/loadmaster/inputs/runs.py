@@ -1,28 +1,34 @@
 """A table of training runs: what was run and, where known, what was measured."""
 
+import csv
+import io
 import math
 import os
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import Row, Table, file_label, read_table
+from loadmaster.inputs.reading.tables import parse_table
 from loadmaster.inputs.run_shapes import SHAPE_COLUMNS, read_model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.layout import Layout, Recompute
 from loadmaster.records.recipe import CHOICES
 from loadmaster.records.record import Record
-from loadmaster.records.units import GIB, parse_number
+from loadmaster.records.units import GIB, parse_number, shown
 
 PeakKind = Literal["allocated_max", "reserved_max", "reserved_rank0", "device_max"]
+RunsLike: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 
 _USUAL_SEQ_LEN = 4096
 _MESH = ("dp", "tp", "pp", "cp")
 _DEGREES = (*_MESH, "vpp", "ep", "expert_tp", "dp_shard", "micro_batch")
+_BATCH = ("seq_len", "global_batch")
 _UNUSED = ("group", "variant", "mfu", "flag", "note")
 _COLUMNS = (
     *("source", "framework", "model", *SHAPE_COLUMNS, "gpu", "gpus", "gpus_per_node", "nic_gbps"),
@@ -53,10 +59,21 @@ class LoggedRun(Record, frozen=True, kw_only=True):
     """False if it ran out of memory."""
 
 
-def read_runs(path: str | os.PathLike[str]) -> list[LoggedRun]:
-    """Every row of the table, in order."""
-    table = read_table(Path(path), columns=_COLUMNS, required=("gpu",))
-    _warn_of_guesses(table, file_label(Path(path)))
+def label_of(source: RunsLike) -> str:
+    """What messages call the table."""
+    return file_label(Path(source)) if isinstance(source, str | os.PathLike) else "runs"
+
+
+def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
+    """Every row of a CSV file or of a list, in order. `to_fit` refuses to guess the size of a run."""
+    required = ("gpu", *_BATCH) if to_fit else ("gpu",)
+    if isinstance(source, str | os.PathLike):
+        table = read_table(Path(source), columns=_COLUMNS, required=required)
+    else:
+        table = _table_of(source, required)
+    for row in table.rows if to_fit else ():
+        _check_stated(row)
+    _warn_of_guesses(table, label_of(source))
     gpus: dict[object, Gpu] = {}
     models: dict[object, Model] = {}
     runs = []
@@ -66,6 +83,30 @@ def read_runs(path: str | os.PathLike[str]) -> list[LoggedRun]:
         except InputError as error:
             raise error if str(error).startswith(row.where) else InputError(f"{row.where}: {error}") from None
     return runs
+
+
+def _table_of(source: object, required: Iterable[str]) -> Table:
+    """Mappings go through the reader of files, so that their cells mean the same. The first is line 1."""
+    rows = list(source) if isinstance(source, Iterable) else []
+    if not rows or not all(isinstance(row, Mapping) for row in rows):
+        raise InputError(f"runs must be the path of a CSV file, or a list of mappings, not {shown(source)}")
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    table = parse_table(text.getvalue(), "runs", columns=_COLUMNS, required=tuple(required))
+    for row in table.rows:
+        row.line -= 1
+    return table
+
+
+def _check_stated(row: Row) -> None:
+    """A wrong guess at these would be fitted as if it were the hardware's doing."""
+    for column in _BATCH:
+        if not row.count(column, least=0):
+            raise InputError(f"{row.where}: {column} is empty, and a run that is calibrated on must state it")
+    if not (row.count("gpus", least=0) or row.count("dp", least=0)):
+        raise InputError(f"{row.where}: gpus is empty, and a run that is calibrated on must state it, or dp")
 
 
 def _warn_of_guesses(table: Table, label: str) -> None:

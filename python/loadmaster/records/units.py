@@ -9,6 +9,7 @@ import numbers
 import operator
 import re
 import reprlib
+from datetime import timedelta
 from fractions import Fraction
 
 from loadmaster.records.errors import InputError
@@ -26,6 +27,17 @@ _FLOPS_UNIT = re.compile(r"([gtp]?)flop(s|/s|s/s)", re.IGNORECASE)
 _PREFIX_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 _COUNT_SUFFIXES = {"": 1, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _WATTS = {"w": 1, "kw": 1000}
+_MONEY_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "second"), 1),
+    **dict.fromkeys(("min", "minute"), 60),
+    **dict.fromkeys(("h", "hr", "hour"), 3_600),
+    **dict.fromkeys(("d", "day"), 86_400),
+    **dict.fromkeys(("w", "wk", "week"), 7 * 86_400),
+    **dict.fromkeys(("mo", "month"), 30 * 86_400),
+    **dict.fromkeys(("y", "yr", "year"), 365 * 86_400),
+}
+_AMOUNTS = (1e-6, 1e18)
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
@@ -117,6 +129,28 @@ def parse_power(value: object, what: str) -> float:
     if unit.lower() not in _WATTS or amount < 0:
         raise _must_be(what, expected, value)
     return _to_float(amount * _WATTS[unit.lower()], what, value)
+
+
+def parse_duration(value: object, what: str) -> float:
+    """Seconds, from `14 days`, `36h`, `2 weeks` or a `timedelta`. A month is 30 days."""
+    expected = "a time above zero with its unit, such as 14 days or 36h"
+    amount, unit = _split(f"{value.total_seconds()} s" if isinstance(value, timedelta) else value, what, expected)
+    # Only a longer unit has a plural: `ms` is not one.
+    scale = _SECONDS.get(unit.lower().removesuffix("s") if len(unit) > 2 else unit.lower())
+    if scale is None or not _AMOUNTS[0] <= amount <= _AMOUNTS[1]:
+        raise _must_be(what, expected, value)
+    return float(amount * scale)
+
+
+def parse_money(value: object, what: str) -> float:
+    """An amount in the user's currency, from `250,000`, `$250k` or `1.5M`."""
+    expected = "an amount above zero, such as 250000 or 1.5M"
+    bare = value.strip(" $\u20ac\u00a3\u00a5") if isinstance(value, str) else value
+    amount, suffix = _split(bare, what, expected, whole=True)
+    scale = _MONEY_SUFFIXES.get(suffix.lower())
+    if scale is None or not _AMOUNTS[0] <= amount <= _AMOUNTS[1]:
+        raise _must_be(what, expected, value)
+    return float(amount * scale)
 
 
 def format_bytes(size: float) -> str:

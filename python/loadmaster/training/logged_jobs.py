@@ -1,7 +1,11 @@
 """Turns a logged run into the run that the core prices."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
+from loadmaster import _core
 from loadmaster.frameworks.framework import Framework
 from loadmaster.frameworks.logged import logged_framework
 from loadmaster.inputs.runs import LoggedRun
@@ -38,3 +42,9 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
         constants=constants,
     )
     return {"job": job, "layout": run.layout, "peak_kind": run.peak_kind}
+
+
+def priced(runs: Sequence[LoggedRun], constants: dict[str, float]) -> list[dict[str, Any]]:
+    """The core's `Prediction` of each run."""
+    encoded = msgspec.json.encode([core_run(run, constants) for run in runs])
+    return msgspec.json.decode(_core.predict_runs(encoded), type=list[dict[str, Any]])

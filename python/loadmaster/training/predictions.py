@@ -1,20 +1,16 @@
 """Prices a table of runs, and compares the predictions with whatever was measured."""
 
-import os
 from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Any
 
-import msgspec
-
-from loadmaster import _core
-from loadmaster.inputs.runs import LoggedRun, read_runs
+from loadmaster.inputs.runs import LoggedRun, RunsLike, read_runs
 from loadmaster.records.layout import Layout
 from loadmaster.records.record import Record, json_values
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import GIB
-from loadmaster.training.calibration import shipped_calibration
-from loadmaster.training.logged_jobs import core_run, framework_of
+from loadmaster.training.calibration import CalibrationLike, load_calibration
+from loadmaster.training.logged_jobs import framework_of, priced
 
 _MOST_ROWS_BESIDE_ERRORS = 40
 
@@ -78,14 +74,13 @@ class Predictions(Printable, frozen=True, kw_only=True):
         return f"{_runs_table(self.runs)}\n\n{_errors_table(self.errors)}"
 
 
-def predict_runs(path: str | os.PathLike[str]) -> Predictions:
+def predict_runs(path: RunsLike, *, calibration: CalibrationLike | None = None) -> Predictions:
     """Prices every row of a CSV of runs, with the estimate that the search uses. No rule refuses a row."""
-    return predict(read_runs(path), shipped_calibration().values)
+    return predict(read_runs(path), load_calibration(calibration).values)
 
 
 def predict(runs: Sequence[LoggedRun], constants: dict[str, float]) -> Predictions:
     """The predictions under some constants."""
-    priced = msgspec.json.decode(_core.predict_runs(msgspec.json.encode([core_run(run, constants) for run in runs])))
     predictions = tuple(
         RunPrediction(
             line=run.line,
@@ -101,7 +96,7 @@ def predict(runs: Sequence[LoggedRun], constants: dict[str, float]) -> Predictio
             peak_error=run.peak_bytes and figures["peak_bytes"] / run.peak_bytes - 1,
             ran=run.ran,
         )
-        for run, figures in zip(runs, priced, strict=True)
+        for run, figures in zip(runs, priced(runs, constants), strict=True)
     )
     by_source: dict[str | None, list[RunPrediction]] = {}
     for prediction in predictions:

@@ -3,19 +3,19 @@
 //! Levenberg–Marquardt on the constants' logarithms. Each is pulled toward a prior, so one that the runs say
 //! little about stays where physics put it. Errors count by a Cauchy loss, so a faulty run has little say.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::constants::Constants;
 use super::layout::Degrees;
 use super::runs::Run;
 use crate::cancel::{Cancel, Cancelled};
 
-/// The relative error beyond which a run counts for less and less.
-const USUAL_ERROR: f64 = 0.1;
 /// A run that is known only to fit, or not to, should clear the GPU's memory by this share.
 const FIT_MARGIN: f64 = 0.02;
 /// Calling a run that fails "fitting" wastes a launch; the opposite only passes over a layout.
 const FALSE_FIT_WEIGHT: f64 = 2.0;
+/// A rough fit ends at a step that makes the observations less than 5% likelier.
+const LEAST_ROUGH_GAIN: f64 = 0.1;
 const ITERATIONS: usize = 30;
 const DIFFERENCE: f64 = 1e-3;
 
@@ -37,8 +37,27 @@ pub struct Observation {
 pub struct Prior {
     /// The likeliest values.
     pub centre: Constants,
-    /// The standard deviations of their logarithms.
+    /// The standard deviations of their logarithms. Zero holds a constant still.
     pub spread: Constants,
+    /// How their logarithms move together, for one standard deviation of a cause that they share.
+    pub together: Option<Constants>,
+    /// The relative error beyond which a run counts for less and less.
+    pub usual_error: f64,
+    /// The same for the memory by which a call on whether a run fits is wrong.
+    pub usual_call_error: f64,
+    /// Whether to trade the last digits for speed: slopes are kept while they lead downhill, and the fit ends early.
+    #[serde(default)]
+    pub rough: bool,
+}
+
+/// The outcome of a fit.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Fitted {
+    /// The likeliest values.
+    pub constants: Constants,
+    /// The logarithm of how likely the prior made the observations, by Laplace's approximation. It leaves out a
+    /// term that depends on their weights alone, so it compares priors on the same observations.
+    pub log_evidence: f64,
 }
 
 /// A relative error and its weight.
@@ -49,44 +68,72 @@ struct Problem<'a> {
     layouts: Vec<Degrees>,
     centre: Vec<f64>,
     spread: Vec<f64>,
+    together: Option<Vec<f64>>,
+    usual_error: f64,
+    usual_call_error: f64,
 }
 
 /// The constants that explain the observations best.
 ///
 /// # Errors
 /// If cancelled.
-pub fn fit(observations: &mut [Observation], prior: &Prior, cancel: &Cancel) -> Result<Constants, Cancelled> {
+pub fn fit(observations: &mut [Observation], prior: &Prior, cancel: &Cancel) -> Result<Fitted, Cancelled> {
     let (centre, spread) = (prior.centre.to_vec(), prior.spread.to_vec());
-    // The unknowns are distances from the prior, in its standard deviations.
-    let mut point = vec![0.0; centre.len()];
-    let mut problem = Problem { observations, layouts: Vec::new(), centre, spread };
-    let mut damping = 1.0;
+    let together = prior.together.map(Constants::to_vec);
+    let Prior { usual_error, usual_call_error, .. } = *prior;
+    // The unknowns are distances from the prior, in its standard deviations. The shared cause comes last.
+    let mut point = vec![0.0; centre.len() + usize::from(together.is_some())];
+    let mut problem = Problem {
+        observations,
+        layouts: Vec::new(),
+        centre,
+        spread,
+        together,
+        usual_error,
+        usual_call_error,
+    };
+    let (mut damping, mut log_evidence) = (1.0, 0.0);
+    let mut slopes = Vec::new();
     for _ in 0..ITERATIONS {
         cancel.check()?;
-        problem.fill_layouts(&point);
+        let fresh = slopes.is_empty() || !prior.rough;
+        if fresh {
+            problem.fill_layouts(&point);
+        }
         let residuals = problem.residuals(&point);
-        let (curvature, gradient) = problem.normal_equations(&point, &residuals);
-        let before = loss(&point, &residuals);
-        let improved = (0..12).find_map(|_| {
+        if fresh {
+            slopes = problem.slopes(&point, &residuals);
+        }
+        let (curvature, gradient) = problem.normal_equations(&point, &residuals, &slopes);
+        let before = loss(&point, &residuals, usual_error);
+        let improved = (0..if fresh { 12 } else { 1 }).find_map(|_| {
             let step = solve(&curvature, &gradient, damping);
             let next: Vec<f64> = point.iter().zip(step).map(|(at, step)| at - step).collect();
-            let after = loss(&next, &problem.residuals(&next));
+            let after = loss(&next, &problem.residuals(&next), usual_error);
             damping *= if after < before { 0.3 } else { 5.0 };
             (after < before).then_some((next, after))
         });
-        let Some((next, after)) = improved else { break };
-        point = next;
-        if before - after < 1e-5 * before {
-            break;
+        let after;
+        (point, after) = improved.unwrap_or((point, before));
+        log_evidence = -0.5 * (after + log_determinant(&curvature));
+        if before - after <= if prior.rough { LEAST_ROUGH_GAIN } else { 1e-5 * before } {
+            if fresh {
+                break;
+            }
+            slopes.clear();
         }
     }
-    Ok(problem.constants(&point))
+    let readings =
+        problem.observations.iter().flat_map(|each| [each.step_s, each.peak_bytes]).flatten().count();
+    log_evidence -= readings as f64 * libm::log(usual_error);
+    Ok(Fitted { constants: problem.constants(&point), log_evidence })
 }
 
 impl Problem<'_> {
     fn constants(&self, point: &[f64]) -> Constants {
-        let value = |i: usize| self.centre[i] * libm::exp(self.spread[i] * point[i]);
-        Constants::from_slice(&(0..point.len()).map(value).collect::<Vec<_>>())
+        let shared = |i: usize| self.together.as_ref().map_or(0.0, |moves| moves[i] * point[moves.len()]);
+        let value = |i: usize| self.centre[i] * libm::exp(self.spread[i] * point[i] + shared(i));
+        Constants::from_slice(&(0..self.centre.len()).map(value).collect::<Vec<_>>())
     }
 
     /// What a log leaves blank depends on the constants. It is held still within a step, to keep that smooth.
@@ -111,21 +158,25 @@ impl Problem<'_> {
             residuals.extend(observation.step_s.map(against(predicted.step_s)));
             residuals.extend(observation.peak_bytes.map(against(predicted.peak_bytes)));
             let over = libm::log(predicted.needed_bytes as f64 / observation.run.job.gpu.memory_bytes as f64);
+            let scale = self.usual_error / self.usual_call_error;
             residuals.extend(observation.ran.map(|(ran, weight)| {
                 if ran {
-                    ((over + FIT_MARGIN).max(0.0), weight)
+                    ((over + FIT_MARGIN).max(0.0) * scale, weight)
                 } else {
-                    ((over - FIT_MARGIN).min(0.0), weight * FALSE_FIT_WEIGHT)
+                    ((over - FIT_MARGIN).min(0.0) * scale, weight * FALSE_FIT_WEIGHT)
                 }
             }));
         }
         residuals
     }
 
-    /// The curvature and gradient of the loss, with the Cauchy loss taken as reweighted squares.
-    fn normal_equations(&mut self, point: &[f64], residuals: &[Residual]) -> (Vec<Vec<f64>>, Vec<f64>) {
-        let slopes: Vec<Vec<f64>> = (0..point.len())
+    /// How each residual changes with each unknown.
+    fn slopes(&mut self, point: &[f64], residuals: &[Residual]) -> Vec<Vec<f64>> {
+        (0..point.len())
             .map(|i| {
+                if self.spread.get(i) == Some(&0.0) {
+                    return vec![0.0; residuals.len()];
+                }
                 let mut moved = point.to_vec();
                 moved[i] += DIFFERENCE;
                 self.residuals(&moved)
@@ -134,11 +185,20 @@ impl Problem<'_> {
                     .map(|(to, from)| (to.0 - from.0) / DIFFERENCE)
                     .collect()
             })
-            .collect();
+            .collect()
+    }
+
+    /// The curvature and gradient of the loss, with the Cauchy loss taken as reweighted squares.
+    fn normal_equations(
+        &self,
+        point: &[f64],
+        residuals: &[Residual],
+        slopes: &[Vec<f64>],
+    ) -> (Vec<Vec<f64>>, Vec<f64>) {
         let errors: Vec<f64> = residuals.iter().map(|residual| residual.0).collect();
         let weights: Vec<f64> = residuals
             .iter()
-            .map(|(error, weight)| weight / (USUAL_ERROR * USUAL_ERROR + error * error))
+            .map(|(error, weight)| weight / (self.usual_error * self.usual_error + error * error))
             .collect();
         let dot = |a: &[f64], b: &[f64]| {
             a.iter().zip(b).zip(&weights).map(|((a, b), weight)| a * b * weight).sum::<f64>()
@@ -152,28 +212,36 @@ impl Problem<'_> {
     }
 }
 
-fn loss(point: &[f64], residuals: &[Residual]) -> f64 {
+fn loss(point: &[f64], residuals: &[Residual], usual_error: f64) -> f64 {
     let cauchy =
-        |(error, weight): &Residual| weight * libm::log1p(error * error / (USUAL_ERROR * USUAL_ERROR));
+        |(error, weight): &Residual| weight * libm::log1p(error * error / (usual_error * usual_error));
     residuals.iter().map(cauchy).sum::<f64>() + point.iter().map(|at| at * at).sum::<f64>()
 }
 
-/// Solves (matrix + damping × I) x = right by elimination. The matrix is positive definite, so no pivot is small.
+/// Solves (matrix + damping × I) x = right.
 fn solve(matrix: &[Vec<f64>], right: &[f64], damping: f64) -> Vec<f64> {
-    let size = right.len();
     let mut rows: Vec<Vec<f64>> =
         matrix.iter().zip(right).map(|(row, &right)| [row.as_slice(), &[right]].concat()).collect();
     for (i, row) in rows.iter_mut().enumerate() {
         row[i] += damping;
     }
-    for i in 0..size {
+    diagonalised(rows).iter().enumerate().map(|(i, row)| row[right.len()] / row[i]).collect()
+}
+
+fn log_determinant(matrix: &[Vec<f64>]) -> f64 {
+    diagonalised(matrix.to_vec()).iter().enumerate().map(|(i, row)| libm::log(row[i])).sum()
+}
+
+/// Gauss–Jordan elimination. The matrix is positive definite, so no pivot is small.
+fn diagonalised(mut rows: Vec<Vec<f64>>) -> Vec<Vec<f64>> {
+    for i in 0..rows.len() {
         let pivot = rows[i].clone();
         for row in rows.iter_mut().enumerate().filter_map(|(j, row)| (j != i).then_some(row)) {
             let factor = row[i] / pivot[i];
             row.iter_mut().zip(&pivot).for_each(|(value, pivot)| *value -= factor * pivot);
         }
     }
-    rows.iter().enumerate().map(|(i, row)| row[size] / row[i]).collect()
+    rows
 }
 
 #[cfg(test)]
@@ -182,5 +250,10 @@ mod tests {
     fn solve_inverts_a_damped_system() {
         let solution = super::solve(&[vec![3.0, 1.0], vec![1.0, 2.0]], &[6.0, 7.0], 1.0);
         assert!((solution[0] - 1.0).abs() < 1e-12 && (solution[1] - 2.0).abs() < 1e-12, "{solution:?}");
+    }
+
+    #[test]
+    fn the_determinant_is_the_product_of_the_pivots() {
+        assert!((super::log_determinant(&[vec![3.0, 1.0], vec![1.0, 2.0]]) - libm::log(5.0)).abs() < 1e-12);
     }
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::cost::needs::model_flops_per_token;
 use super::estimate::Priced;
 use super::job::Job;
 use super::layout::{Degrees, Layout, Recompute, Schedule};
@@ -50,6 +51,8 @@ pub struct Prediction {
     pub layout: Layout,
     /// Seconds for one step.
     pub step_s: f64,
+    /// The time of the model's arithmetic at the GPUs' peak, which no measurement can beat.
+    pub least_step_s: f64,
     /// The reading of the run's kind.
     pub peak_bytes: f64,
     /// The memory that it needs, whatever the reading.
@@ -127,9 +130,12 @@ impl Run {
         } else {
             &priced.memory
         };
+        let job = &self.job;
+        let peak_flops = job.gpus as f64 * job.fp8_peak_flops().unwrap_or(job.gpu.peak_flops);
         Prediction {
             layout: priced.placement.layout(degrees),
             step_s: priced.step_s,
+            least_step_s: job.step_tokens() * model_flops_per_token(job) / peak_flops,
             peak_bytes: ranks.iter().map(|memory| self.reading(memory)).fold(0.0, f64::max),
             needed_bytes,
             fits: needed_bytes <= self.job.gpu.memory_bytes,

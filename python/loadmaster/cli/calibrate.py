@@ -1,0 +1,26 @@
+"""`loadmaster calibrate`."""
+
+import argparse
+from pathlib import Path
+
+from loadmaster.cli.options import refuse_input
+from loadmaster.inputs.writing import check_writable, json_text
+from loadmaster.training.calibrating import calibrate
+
+HELP = "Fit the training estimate to your own logged runs."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", metavar="RUNS.csv", help="as for predict, with step_s, peak_gib or oom filled in")
+    parser.add_argument("--source", metavar="NAME", help="use only the rows with this in their source column")
+    parser.add_argument("-o", "--output", metavar="FILE", help="save it as JSON, for --calibration")
+
+
+def run(options: argparse.Namespace) -> str:
+    if options.output is not None:
+        refuse_input(Path(options.output), None, options.runs)
+        check_writable(Path(options.output))
+    calibration = calibrate(options.runs, source=options.source)
+    if options.output is not None:
+        calibration.save(options.output)
+    return json_text(calibration.to_dict()) if options.json else str(calibration)

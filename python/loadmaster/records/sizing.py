@@ -1,0 +1,76 @@
+"""The parts of a cluster's sizing: what it must meet, a size that was tried, and the outcome for a type of GPU."""
+
+from typing import Literal
+
+from loadmaster.records.layout import Layout
+from loadmaster.records.record import Record
+
+SizingObjective = Literal["fewest", "cheapest", "fastest"]
+
+
+class ClusterSize(Record, frozen=True, kw_only=True):
+    """A number of GPUs of one type, with the best layout on them."""
+
+    gpu: str
+    gpus: int
+    global_batch: int
+    layout: Layout
+    days: float
+    days_range: tuple[float, float]
+    """The likely range, as for a step."""
+    gpu_hours: float
+    cost: float | None
+    """None without a price."""
+    mfu: float
+
+    def __str__(self) -> str:
+        return f"{self.gpus}x{self.gpu}"
+
+
+class SizingGoal(Record, frozen=True, kw_only=True):
+    """What a size must meet, and what makes one that does better than another."""
+
+    deadline_days: float | None
+    budget: float | None
+    objective: SizingObjective
+    cautious: bool
+    """Whether the slow end of the likely range must meet them too."""
+
+    def strain(self, size: ClusterSize) -> float:
+        """The share of the deadline or the budget that it takes, whichever is more. Up to 1 meets both."""
+        return max(self.shares(size.days, size.cost)) * (size.days_range[1] / size.days if self.cautious else 1)
+
+    def shares(self, days: float, cost: float | None) -> tuple[float, float]:
+        """Of the deadline and of the budget. 0 for one that is not set."""
+        return days / self.deadline_days if self.deadline_days else 0, (cost or 0) / self.budget if self.budget else 0
+
+    def rank(self, size: ClusterSize) -> tuple[float, ...]:
+        """Lower is better, among sizes of one type."""
+        first = {"fewest": size.gpus, "cheapest": size.gpu_hours, "fastest": size.days}[self.objective]
+        return first, size.days, size.gpus, size.global_batch
+
+
+class GpuSizing(Record, frozen=True, kw_only=True):
+    """The outcome for one type of GPU."""
+
+    gpu: str
+    price_per_gpu_hour: float | None
+    most_gpus: int
+    """The user's limit, or else the count beyond which more GPUs had stopped paying."""
+    size: ClusterSize | None
+    """The best that meets the goal, if any does."""
+    nearest: ClusterSize | None
+    """If none does, the one that came closest."""
+    reason: str | None
+    """If none does, why."""
+    untried_counts: int
+    """Counts up to `most_gpus` that the search had no work left for, and no bound rules out."""
+    promising_counts: int
+    """Those of them that could win if they were a little more efficient than any count from half as many up."""
+    lower_bound: float | None
+    """No count up to `most_gpus` meets the goal with less of the objective: GPUs, GPU hours or days."""
+
+    @property
+    def optimal(self) -> bool:
+        """Whether trying every count would give the same."""
+        return not self.untried_counts

@@ -1,0 +1,189 @@
+"""Finds, for each type of GPU, the count that best meets a deadline or a budget."""
+
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, get_args
+
+from loadmaster.inputs.cluster import Cluster
+from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.records import limits
+from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
+from loadmaster.records.layout import Layout
+from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal, SizingObjective
+from loadmaster.records.units import format_count, parse_count, parse_duration, parse_money
+from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.training.calibration import load_calibration
+from loadmaster.training.job import JobOptions
+from loadmaster.training.plan import TrainingPlan
+from loadmaster.training.planner import USUAL_FRAMEWORK, PlanOptions, estimate_training, plan_training
+from loadmaster.training.sizing.counts import read_batches
+from loadmaster.training.sizing.offers import Offer, OffersLike, read_offers
+from loadmaster.training.sizing.result import ClusterSizing
+from loadmaster.training.sizing.search import CountSearch
+from loadmaster.training.sizing.summary import days_text, goal_text, money_text
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+USUAL_SEARCHES = 48
+_MOST_SEARCHES = 10**6
+# Layouts are priced on a sample of the user's data, which differs a little from one to the next.
+_BOUND_SLACK = 0.98
+
+
+def size_cluster(
+    model: ModelLike,
+    gpus: OffersLike,
+    *,
+    seq_len: int,
+    global_batch: int | Iterable[int],
+    deadline: str | timedelta | None = None,
+    budget: float | str | None = None,
+    objective: SizingObjective | None = None,
+    cautious: bool = False,
+    max_gpus: int | None = None,
+    max_searches: int = USUAL_SEARCHES,
+    framework: str = USUAL_FRAMEWORK,
+    top: int = 1,
+    **options: "Unpack[PlanOptions]",
+) -> ClusterSizing:
+    """How many GPUs of each type train on `tokens` within a deadline or a budget, and the time and cost frontier.
+
+    Args:
+        model: As for `plan_training`, like `seq_len`, `framework`, `top` and the options. `tokens` is required.
+        gpus: Types with their prices for a GPU hour, as `{"H100": 2.5, "A100": 1.4}`, `"H100=2.5,A100=1.4"` or
+            `"H100"`. Or a cluster, whose counts are then limits.
+        global_batch: Rows in a step: one value, or a list or range from which each count takes what suits it.
+        deadline: Such as "14 days".
+        budget: In the currency of the prices.
+        objective: The "fewest" GPUs (the default with a deadline), the "cheapest", or the "fastest" (the default
+            with only a budget).
+        cautious: Whether the slow end of the likely range must meet the deadline and the budget too.
+        max_gpus: The most of each type. By default, counts are tried until more GPUs stop paying.
+        max_searches: How many counts and batches of each type may be planned.
+
+    Raises InputError if an input is wrong, and InfeasibleError if no type meets the goal.
+    """
+    if name := min(options.keys() - PlanOptions.__annotations__.keys(), default=None):
+        known = [*PlanOptions.__annotations__, *(size_cluster.__kwdefaults__ or ())]
+        raise TypeError(f"size_cluster() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
+    if options.get("tokens") is None:
+        raise InputError("tokens is missing: give how many to train on, such as 2T")
+    tokens = parse_count(options["tokens"], "tokens", most=limits.TOKENS)
+    offers = read_offers(gpus, options.pop("price_per_gpu_hour", None), max_gpus)
+    goal, batches = _read_goal(deadline, budget, objective, cautious, offers), read_batches(global_batch)
+    searches = parse_count(max_searches, "max_searches", most=_MOST_SEARCHES)
+    job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len, "framework": framework}
+    if options.get("calibration") is not None:
+        options["calibration"] = load_calibration(options["calibration"])
+
+    def plan(cluster: Cluster, batch: int) -> TrainingPlan:
+        return plan_training(cluster=cluster, global_batch=batch, top=top, **job, **options)
+
+    shared = {name: value for name, value in options.items() if name in JobOptions.__annotations__}
+    outcomes: list[tuple[GpuSizing, CountSearch | None]] = []
+    for offer in offers:
+        try:
+            search = CountSearch(offer, goal, batches, plan, _least_gpu_hours(offer, batches[-1], job | shared))
+            outcomes.append((search.run(searches), search))
+        except InputError as error:
+            # A setting such as fp8 may suit only some of the types. A wrong input suits none.
+            if offer is offers[-1] and not any(search for _, search in outcomes):
+                raise
+            outcomes.append((_refused(offer, str(error)), None))
+    priced = all(offer.price for offer in offers)
+    outcomes.sort(key=lambda outcome: _rank(outcome[0], goal, priced=priced))
+    searched = [search for _, search in outcomes if search]
+    plans = tuple(search.best_plan for search in searched if search.best_plan)
+    if not plans:
+        raise _nothing_meets(outcomes[0][0], searched, offers, goal, tokens)
+    rivals = [[size for search in searched for size in search.sizes]] if priced else [each.sizes for each in searched]
+    frontier = tuple(size for sizes in rivals for size in _unbeaten(sizes))
+    return ClusterSizing(goal=goal, types=tuple(sizing for sizing, _ in outcomes), frontier=frontier, plans=plans)
+
+
+def _read_goal(
+    deadline: object, budget: object, objective: object, cautious: object, offers: Sequence[Offer]
+) -> SizingGoal:
+    if deadline is None and budget is None:
+        raise InputError("give a deadline, such as 14 days, or a budget, or both")
+    if budget is not None and (free := [offer.gpu.name for offer in offers if not offer.price]):
+        raise InputError(f"a budget needs a price for a GPU hour, and {free[0]} has none: write {free[0]}=2.50")
+    usual = "fastest" if deadline is None else "fewest"
+    return SizingGoal(
+        deadline_days=None if deadline is None else parse_duration(deadline, "deadline") / 86_400,
+        budget=None if budget is None else parse_money(budget, "budget"),
+        objective=parse_choice(usual if objective is None else objective, "objective", get_args(SizingObjective)),
+        cautious=parse_flag(cautious, "cautious"),
+    )
+
+
+def _least_gpu_hours(offer: Offer, batch: int, job: dict[str, Any]) -> float:
+    """The computation alone, of whole steps on one GPU with no end of memory: matrices can be no larger."""
+    whole = estimate_training(
+        cluster=offer.cluster(1), layout=Layout(micro_batch=batch, recompute="none"), global_batch=batch, **job
+    )
+    return (whole.gpu_hours or 0) * whole.time.compute_s / whole.step_s * _BOUND_SLACK
+
+
+def _refused(offer: Offer, reason: str) -> GpuSizing:
+    return GpuSizing(
+        gpu=offer.gpu.name,
+        price_per_gpu_hour=offer.price,
+        most_gpus=0,
+        size=None,
+        nearest=None,
+        reason=reason,
+        untried_counts=0,
+        promising_counts=0,
+        lower_bound=None,
+    )
+
+
+def _rank(sizing: GpuSizing, goal: SizingGoal, *, priced: bool) -> tuple[float, ...]:
+    """Between types, fewer GPUs are no merit if they cost more."""
+    if sizing.size is None:
+        return (1, goal.strain(sizing.nearest)) if sizing.nearest else (2,)
+    if priced and goal.objective != "fastest":
+        return 0, sizing.size.cost or 0
+    return 0, *goal.rank(sizing.size)
+
+
+def _unbeaten(sizes: Sequence[ClusterSize]) -> list[ClusterSize]:
+    """Slowest first."""
+
+    def cost(size: ClusterSize) -> float:
+        return size.cost or size.gpu_hours
+
+    kept: list[ClusterSize] = []
+    for size in sorted(sizes, key=lambda size: (size.days, cost(size))):
+        if not kept or cost(size) < cost(kept[-1]):
+            kept.append(size)
+    return kept[::-1]
+
+
+def _nothing_meets(
+    closest: GpuSizing, searched: Sequence[CountSearch], offers: Sequence[Offer], goal: SizingGoal, tokens: int
+) -> InfeasibleError | InputError:
+    size = closest.nearest
+    if size is None:
+        refusals = [search.refusal for search in searched if search.refusal]
+        return min(refusals, key=lambda refusal: isinstance(refusal, InputError))
+    strain, shares = goal.strain(size), goal.shares(size.days, size.cost)
+    # With a little over, so that the figures still do once they are rounded.
+    slowdown = 1.005 * strain / max(shares)
+    is_late, is_dear = (share * strain / max(shares) > 1 for share in shares)
+    more = [days_text(size.days * slowdown)] * is_late + [
+        f"a budget of {money_text((size.cost or 0) * slowdown)}"
+    ] * is_dear
+    changes = [f"allow {' and '.join(more)}", f"train on {format_count(tokens / strain / 1.005)} tokens"]
+    if is_late:
+        limit = next(offer.most for offer in offers if offer.gpu.name == size.gpu)
+        is_limited = limit is not None and 2 * size.gpus > limit
+        changes.append(f"allow more than {limit:,} GPUs" if is_limited else "raise global_batch to keep more GPUs busy")
+    if closest.promising_counts:
+        changes.append(f"raise max_searches to try {closest.promising_counts:,} less round counts")
+    return InfeasibleError(
+        f"no cluster was found that finishes within {goal_text(goal)}: {closest.reason}; {', or '.join(changes)}",
+        nearest=size,
+    )

@@ -1,0 +1,87 @@
+"""Calibrates on five runs of each published source, and prints the tables of `docs/calibration.md`.
+
+Each source starts from constants fitted without it, and is scored on its runs that were not drawn.
+"""
+
+import argparse
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+from fit_constants import fitted
+from msgspec.structs import replace
+
+from loadmaster.inputs.runs import LoggedRun, read_runs
+from loadmaster.training.calibrating import calibrate_from
+from loadmaster.training.fitting import fit_own
+from loadmaster.training.predictions import SourceErrors, predict
+
+DRAWN, WILD_FACTOR = 5, 3
+
+
+class Draw(NamedTuple):
+    before: SourceErrors
+    after: SourceErrors
+    with_wild_run: SourceErrors
+    said_to_help: bool | None
+    within_range: float
+
+
+def draw(runs: Sequence[LoggedRun], start: dict[str, float], seed: int) -> Draw:
+    """A source with no more than five runs keeps one back."""
+    shuffled = sorted(runs, key=lambda run: hashlib.sha256(f"{seed} {run.line}".encode()).digest())
+    count = min(DRAWN, len(runs) - 1)
+    (first, *others), rest = shuffled[:count], shuffled[count:]
+    calibration = calibrate_from([first, *others], start)
+    after = predict(rest, start | {each.name: each.value for each in calibration.constants})
+    wild = fit_own([replace(first, step_s=(first.step_s or 0) * WILD_FACTOR), *others], start)
+    within = []
+    for run, prediction in zip(rest, after.runs, strict=True):
+        experts = any(layer.experts for layer in run.model.layer_kinds)
+        low, high = calibration.likely_range(experts=experts, unfamiliar=False)
+        within.append(low <= (run.step_s or 0) / prediction.step_s <= high)
+    helps = calibration.step_error.helps if calibration.step_error else None
+    return Draw(predict(rest, start).errors[0], after.errors[0], predict(rest, wild).errors[0], helps, mean(within))
+
+
+def cells(pairs: Sequence[tuple[float | None, float | None]]) -> list[str]:
+    """The mean error before and after, and the draws in which it fell."""
+    known = [(before, after) for before, after in pairs if before is not None and after is not None]
+    if not known:
+        return [""] * 3
+    means = [f"{mean(errors):.1%}" for errors in zip(*known, strict=True)]
+    return [*means, str(sum(after < before for before, after in known))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=Path)
+    parser.add_argument("--draws", type=int, default=10)
+    options = parser.parse_args()
+
+    runs, every = read_runs(options.runs), []
+    print("| Source | Timed runs | Time before | After | Draws better | With a wild run | In range ", end="")
+    print("| Memory before | After | Draws better |\n|---|" + "--:|" * 9)
+    for source in dict.fromkeys(run.source for run in runs):
+        start = fitted([run for run in runs if run.source != source])
+        timed = [run for run in runs if run.source == source and run.step_s]
+        draws = [draw(timed, start, seed) for seed in range(options.draws)]
+        every += draws
+        row = [
+            *cells([(each.before.median_step_error, each.after.median_step_error) for each in draws]),
+            f"{mean(each.with_wild_run.median_step_error or 0 for each in draws):.1%}",
+            f"{mean(each.within_range for each in draws):.0%}",
+            *cells([(each.before.median_peak_error, each.after.median_peak_error) for each in draws]),
+        ]
+        print(f"| {source} | {len(timed):,} |", " | ".join(row), "|", flush=True)
+
+    print("\n| The verdict on time | Draws | Time before | After | Draws better |\n|---|" + "--:|" * 4)
+    for verdict, words in ((True, "Helps"), (False, "Does not help")):
+        pairs = [(e.before.median_step_error, e.after.median_step_error) for e in every if e.said_to_help is verdict]
+        print(f"| {words} | {len(pairs)} |", " | ".join(cells(pairs)), "|")
+
+
+if __name__ == "__main__":
+    main()
