@@ -49,7 +49,7 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 	$(BIN)/pip install --quiet --group checks
 	@touch $@
 
-$(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 datasets==5.2.0 gguf torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
+$(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 bitsandbytes==0.50.2 datasets==5.2.0 gguf peft==0.22.0 torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
 $(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
 $(CACHE)/serving-peers/ready: PACKAGES := pytest-benchmark

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from loadmaster.frameworks.abilities import refuse_missing
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.records.layout import Recompute, Schedule
@@ -43,6 +44,7 @@ class Rules(Record, frozen=True, kw_only=True):
     splits_whole_vocab: bool = False
     loss_pieces: int = 1
     vocab_multiple: int = 1
+    offloads_only_shards: bool = False
 
 
 class Framework(Record, frozen=True, kw_only=True):
@@ -66,7 +68,8 @@ class Framework(Record, frozen=True, kw_only=True):
         return self.exported(self.recipe, model) if self.exported else self.recipe
 
     def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
-        """The rules that hold for one job."""
+        """The rules that hold for one job. Raises InputError if its export cannot fine-tune as the recipe says."""
+        refuse_missing(self.name, self.version, recipe)
         rules = self.narrowed(self.rules, gpu, model, recipe, seq_len) if self.narrowed else self.rules
         if self.fsdp_with_tensor_needs_blackwell and not gpu.architecture.startswith("blackwell"):
             return replace(rules, zero_with_tensor=1)

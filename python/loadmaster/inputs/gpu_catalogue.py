@@ -31,7 +31,21 @@ def find(name: object) -> Mapping[str, object]:
     if entries := matching(name, _entries()):
         figures: Mapping[str, object] = entries[0]["figures"]
         return figures
-    raise InputError(f"unknown GPU {shown(name)}: {_advice(_squeeze(name[: _LONGEST_NAME + 1]))}")
+    advice = _advice(_squeeze(name[: _LONGEST_NAME + 1]))
+    if cards := [card for card in matching(name, read_builtin("machine_gpus.json")["gpus"]) if "memory" in card]:
+        advice = _without_speed(cards[0], advice)
+    raise InputError(f"unknown GPU {shown(name)}: {advice}")
+
+
+def _without_speed(card: dict[str, Any], advice: str) -> str:
+    """For a card that only machine files know, the cluster file that lacks only its speed."""
+    known = f"name: {card['name']}, memory: {card['memory']}, memory_bandwidth: {card['memory_bandwidth']}"
+    links = "gpus_per_node: 1, scale_up: 32 GB/s, nic: 10 Gb/s"
+    return (
+        f"its matmul speed is not listed. Put its dense 16-bit TFLOP/s in a cluster file: "
+        f"{{count: 1, gpu: {{{known}, peak: ... TFLOP/s, {links}}}}}"
+        + (f". Or {advice.partition('? If')[0]}?" if advice.startswith("did you mean") else "")
+    )
 
 
 def matching(name: str, entries: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

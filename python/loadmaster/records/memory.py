@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from msgspec.structs import asdict
-
 from loadmaster.records.layout import Layout
 from loadmaster.records.record import Record
 from loadmaster.records.text import table
@@ -27,13 +25,17 @@ class StageMemory(Record, frozen=True, kw_only=True):
     reserve_bytes: int
     """The CUDA context, communication buffers and fragmentation."""
     total_bytes: int
+    host_bytes: int = 0
+    """What this GPU offloads to its host's memory. It is no part of the total."""
 
 
 def memory_table(layout: Layout, memory: Sequence[StageMemory], gpus: Sequence[str] = ()) -> str:
-    """A row for each run of equal stages. Of a long pipeline, only the ends and the fullest. `gpus` names each stage's."""
+    """A row for each run of equal stages, on these `gpus`. Of a long pipeline, only the ends and the fullest."""
     layers = [sum(column) for column in zip(*(layout.layer_counts or ()), strict=True)]
+    offloads = any(stage.host_bytes for stage in memory)
+    terms = [name for name in StageMemory.__struct_fields__ if offloads or name != "host_bytes"]
     cells = [
-        [str(count), *(f"{size / GIB:.1f}" for size in asdict(stage).values())]
+        [str(count), *(f"{getattr(stage, name) / GIB:.1f}" for name in terms)]
         for count, stage in zip(layers, memory, strict=True)
     ]
     cells = [[*gpus[stage : stage + 1], *row] for stage, row in enumerate(cells)]
@@ -44,7 +46,7 @@ def memory_table(layout: Layout, memory: Sequence[StageMemory], gpus: Sequence[s
         "stage",
         *["GPU"] * bool(gpus),
         "layers",
-        *(name.removesuffix("_bytes") for name in StageMemory.__struct_fields__),
+        *(name.removesuffix("_bytes") for name in terms),
     ]
     rows: list[list[str]] = []
     for run in runs:

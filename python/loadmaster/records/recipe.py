@@ -9,6 +9,10 @@ AttentionKernel = Literal["plain", "fused-softmax", "flash1", "flash2", "flash3"
 Loss = Literal["plain", "fused", "chunked"]
 Dispatcher = Literal["alltoall", "deepep"]
 GradPrecision = Literal["fp32", "bf16", "fp16"]
+Quantize = Literal["none", "int8", "nf4"]
+FrozenPart = Literal["embeddings", "head", "vision"]
+Optimizer = Literal["adamw", "adamw-8bit", "sgd", "adafactor", "muon"]
+Offload = Literal["none", "optimizer", "parameters"]
 
 CHOICES = {
     "precision": get_args(Precision),
@@ -16,12 +20,39 @@ CHOICES = {
     "loss": get_args(Loss),
     "grad_precision": get_args(GradPrecision),
     "dispatcher": get_args(Dispatcher),
+    "quantize": get_args(Quantize),
+    "optimizer": get_args(Optimizer),
+    "offload": get_args(Offload),
 }
 """The settings that are one of a few words."""
 OVERLAPS = ("overlap_dp", "overlap_tp", "overlap_cp", "overlap_ep", "overlap_pp")
 
 
-class TrainingSettings(Record, frozen=True, kw_only=True):
+class Tuning(Record, frozen=True, kw_only=True):
+    """What is trained, by which optimizer, and where its states live. The defaults train everything on the GPU."""
+
+    lora_rank: int = 0
+    """The rank of the adapters, which are then all that is trained. 0 for none."""
+    lora_targets: tuple[str, ...] = ()
+    """The modules that get one, by PEFT's names. `experts` stands for the routed ones, and `gate` for their router."""
+    quantize: Quantize = "none"
+    """How the linear modules under the adapters are stored."""
+    freeze: tuple[FrozenPart, ...] = ()
+    freeze_layers: int = 0
+    """How many first layers are frozen, and have no adapters."""
+    optimizer: Optimizer = "adamw"
+    offload: Offload = "none"
+    """What the host holds. `parameters` includes the optimizer."""
+    host_link_bytes_s: float | None = None
+    """The link between one GPU and its host, in each direction. None without `offload`."""
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Whether any weight is left as it is."""
+        return bool(self.lora_rank or self.freeze or self.freeze_layers)
+
+
+class TrainingSettings(Tuning, frozen=True, kw_only=True):
     """The settings that an estimate assumes and a user can change. Each is an argument of the planner."""
 
     precision: Precision
@@ -39,7 +70,7 @@ class TrainingSettings(Record, frozen=True, kw_only=True):
     """Tokens on the busiest expert-parallel rank over the mean."""
 
 
-class Recipe(Record, frozen=True, kw_only=True):
+class Recipe(Tuning, frozen=True, kw_only=True):
     """The settings, and the habits of a framework that change a cost. The defaults are plain PyTorch's."""
 
     precision: Precision = "bf16"
@@ -77,6 +108,8 @@ class Recipe(Record, frozen=True, kw_only=True):
     overlap_pp: bool = True
     expert_imbalance: float = 1.2
     """An allowance, not a measurement."""
+    lora_modules: tuple[str, ...] = ()
+    """`lora_targets` in the core's words."""
 
     @property
     def settings(self) -> TrainingSettings:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from loadmaster.records.units import format_count, format_rate
 from loadmaster.training.job import Job
+from loadmaster.training.tuning import OPTIMIZERS, tuning_in_words
 
 # Only three of the measured runs have longer rows and more than one node.
 _WELL_MEASURED_SEQ_LEN = 32_768
@@ -14,6 +15,7 @@ def assumptions(job: Job) -> tuple[str, ...]:
     return (
         *_of_the_system(job),
         *_of_the_model(job),
+        *tuning_in_words(job.recipe, job.model),
         *_of_the_budget(job),
         *job.calibration.in_words(),
         *_of_the_evidence(job),
@@ -27,7 +29,7 @@ def _that_apply(applies: dict[str, object]) -> list[str]:
 def _of_the_system(job: Job) -> Iterator[str]:
     recipe, gpu, rules = job.recipe, job.gpu, job.framework.rules
     kernels = f"{recipe.attention} attention, {recipe.loss} loss"
-    yield f"{recipe.precision} with {recipe.grad_precision} gradients, Adam, {kernels}"
+    yield f"{recipe.precision} with {recipe.grad_precision} gradients, {OPTIMIZERS[recipe.optimizer]}, {kernels}"
     overlapped: dict[str, object] = {
         "DP": recipe.overlap_dp,
         "TP": recipe.overlap_tp,
@@ -48,7 +50,8 @@ def _of_the_model(job: Job) -> Iterator[str]:
         yield f"multi-token prediction of depth {model.mtp_layers} is trained, on the last stage"
     if model.vision:
         images = f"{job.image_patches:,} image patches a row" if job.image_patches else "no images (see image_patches)"
-        yield f"the vision tower is trained, on the first stage, with {images}"
+        state = "frozen" if recipe.lora_rank or "vision" in recipe.freeze else "trained"
+        yield f"the vision tower is {state}, on the first stage, with {images}"
 
 
 def _of_the_budget(job: Job) -> Iterator[str]:

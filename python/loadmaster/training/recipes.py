@@ -1,11 +1,12 @@
 """Applies a user's or a log's settings to a framework's recipe."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 from msgspec.structs import replace
 
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
+from loadmaster.inputs.model.modules import modules_of
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.recipe import (
@@ -20,9 +21,10 @@ from loadmaster.records.recipe import (
 )
 from loadmaster.records.units import parse_number
 from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.training.tuning import TuningOptions, checked_tuning
 
 
-class SettingOptions(TypedDict, total=False):
+class SettingOptions(TuningOptions, total=False):
     """The arguments that change a recipe. None takes the default."""
 
     precision: Precision | None
@@ -47,13 +49,19 @@ def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     # Gradients are in fp32 or in the working format, whichever 16-bit name they were given.
     if changes.get("grad_precision", recipe.grad_precision) != "fp32":
         changes["grad_precision"] = "bf16" if changes["precision"] == "fp8" else changes["precision"]
-    return replace(recipe, **changes)
+    recipe = replace(recipe, **changes)
+    # An 8-bit product holds its input where only a reentrant checkpoint frees it, but such a checkpoint needs a
+    # backward pass through frozen layers.
+    stops_early = recipe.quantize != "int8" and (recipe.stops_recompute_early or recipe.freeze_layers > 0)
+    return replace(recipe, stops_recompute_early=stops_early, lora_modules=modules_of(recipe.lora_targets))
 
 
 def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[str, object]) -> Recipe:
     """`recipe` with a user's settings, which must be possible on this GPU. None keeps a default."""
-    settings = {name: _parse(name, value) for name, value in given.items() if value is not None}
-    result = with_settings(recipe, gpu, settings)
+    given = {name: value for name, value in given.items() if value is not None}
+    tuning = {name: given.pop(name) for name in TuningOptions.__annotations__ if name in given}
+    settings = {name: _parse(name, value) for name, value in given.items()}
+    result = with_settings(recipe, gpu, settings | checked_tuning(tuning, gpu, model))
     if result.precision == "fp32" and settings.get("grad_precision", "fp32") != "fp32":
         raise InputError(f"grad_precision is {settings['grad_precision']}, but with precision fp32 it can only be fp32")
     if result.precision == "fp32" and result.attention.startswith("flash"):

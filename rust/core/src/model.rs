@@ -125,6 +125,36 @@ pub enum Split {
     Whole,
 }
 
+/// A matrix as a checkpoint stores it. Families fuse different ones, so some of these overlap.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "kebab-case")]
+#[expect(missing_docs, reason = "each names its projection")]
+pub enum Module {
+    Query,
+    Key,
+    Value,
+    QueryKeyValue,
+    QueryDown,
+    QueryUp,
+    KeyValueDown,
+    KeyValueUp,
+    Output,
+    Gate,
+    Up,
+    GateUp,
+    Down,
+    Router,
+    ExpertsUp,
+    ExpertsDown,
+}
+
+impl Module {
+    /// Whether each routed expert has one.
+    pub fn is_routed(self) -> bool {
+        matches!(self, Self::ExpertsUp | Self::ExpertsDown)
+    }
+}
+
 impl Matrix {
     /// Its number of weights.
     pub fn size(self) -> u64 {
@@ -187,10 +217,48 @@ impl Attention {
 impl Layer {
     /// The matrices that every token passes: attention, the dense or shared MLP, and the router.
     pub fn matrices(&self, hidden: u64) -> impl Iterator<Item = Matrix> + use<> {
-        let router =
-            Matrix { rows: hidden, columns: self.experts.map_or(0, |e| e.count), split: Split::Whole };
-        let mlp = mlp_matrices(hidden, self.mlp_width, self.gated);
+        let (mlp, router) = (mlp_matrices(hidden, self.mlp_width, self.gated), self.router(hidden));
         self.attention.matrices(hidden).into_iter().chain(mlp).chain([router]).filter(|m| m.size() > 0)
+    }
+
+    fn router(&self, hidden: u64) -> Matrix {
+        Matrix { rows: hidden, columns: self.experts.map_or(0, |e| e.count), split: Split::Whole }
+    }
+
+    /// Every module that a checkpoint of some family could have for this layer, with its shape.
+    pub fn modules(&self, hidden: u64) -> impl Iterator<Item = (Module, Matrix)> + use<> {
+        let Attention { heads, kv_heads, head_dim, value_dim, latent, .. } = self.attention;
+        let widening = |columns| Matrix { rows: hidden, columns, split: Split::Columns };
+        let [first, second, third, fourth, fifth] = self.attention.matrices(hidden);
+        let attention = match latent {
+            None => [
+                (Module::Query, widening(heads * head_dim)),
+                (Module::Key, widening(kv_heads * head_dim)),
+                (Module::Value, widening(kv_heads * value_dim)),
+                (Module::QueryKeyValue, first),
+                (Module::Output, second),
+            ],
+            Some(Latent { q_rank, .. }) => [
+                (Module::QueryDown, first),
+                (if q_rank == 0 { Module::Query } else { Module::QueryUp }, second),
+                (Module::KeyValueDown, third),
+                (Module::KeyValueUp, fourth),
+                (Module::Output, fifth),
+            ],
+        };
+        let [gate_up, down] = mlp_matrices(hidden, self.mlp_width, self.gated);
+        let [experts_up, experts_down] =
+            mlp_matrices(hidden, self.experts.map_or(0, |e| e.width), self.gated);
+        let mlp = [
+            (Module::Gate, widening(self.mlp_width * u64::from(self.gated))),
+            (Module::Up, widening(self.mlp_width)),
+            (Module::GateUp, gate_up),
+            (Module::Down, down),
+            (Module::Router, self.router(hidden)),
+            (Module::ExpertsUp, experts_up),
+            (Module::ExpertsDown, experts_down),
+        ];
+        attention.into_iter().chain(mlp).filter(|(_, matrix)| matrix.size() > 0)
     }
 
     /// Parameters of one routed expert; 0 in a dense layer.

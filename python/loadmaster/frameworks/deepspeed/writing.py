@@ -11,6 +11,7 @@ from loadmaster.frameworks.transformers.program import Sharding, checkpointing, 
 _FILE = "loadmaster_deepspeed.json"
 _LARGEST_BUCKET = 500_000_000
 """DeepSpeed's default, in elements."""
+_ADAPTERS_BUCKET = 5_000_000
 
 
 def write(launch: Launch) -> str:
@@ -24,6 +25,10 @@ def write(launch: Launch) -> str:
         imports=["import json", "import torch", "from pathlib import Path"],
         prelude=shell.write_file(_FILE, json.dumps(_config(launch), indent=2)),
     )
+    if recipe.offload != "none":
+        # DeepSpeed refuses the Trainer's optimizer, and builds its own for the host from the same arguments.
+        adam = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
+        sharding.arguments["deepspeed"] = Code(f"{config} | {json.dumps({'optimizer': adam})}")
     if launch.layout.zero == 0 and recipe.overlap_dp and launch.gpus > 1:
         sharding.departures.append("DeepSpeed does not overlap its traffic with computation at zero=0")
     return script(launch, sharding)
@@ -39,8 +44,13 @@ def _config(launch: Launch) -> dict[str, object]:
         "fp16": {"enabled": recipe.precision == "fp16"},
         "data_types": {"grad_accum_dtype": recipe.grad_precision},
         "communication_data_type": recipe.grad_precision,
-        "zero_optimization": {"stage": sizes.zero, **(_buffers(launch) if sizes.zero else {})},
+        "zero_optimization": {"stage": sizes.zero, **(_buffers(launch) if sizes.zero else {}), **_offload(launch)},
     }
+
+
+def _offload(launch: Launch) -> dict[str, object]:
+    keys = {"none": (), "optimizer": ("offload_optimizer",), "parameters": ("offload_optimizer", "offload_param")}
+    return {key: {"device": "cpu", "pin_memory": True} for key in keys[launch.recipe.offload]}
 
 
 def _buffers(launch: Launch) -> dict[str, object]:
@@ -48,12 +58,14 @@ def _buffers(launch: Launch) -> dict[str, object]:
     model = launch.model
     embeddings = model.vocab * model.hidden * (1 if model.tied else 2)
     layer = (model.parameters - model.vision_parameters - embeddings) // len(model.layer_order)
+    # Adapters are so small that a bucket of a layer's size would stay nearly empty.
+    bucket = min(-(-layer // 2), _ADAPTERS_BUCKET if launch.recipe.lora_rank else _LARGEST_BUCKET)
     buffers: dict[str, object] = {
         "overlap_comm": launch.recipe.overlap_dp,
         "reduce_scatter": True,
         "contiguous_gradients": True,
         # One bucket fills while the other is sent.
-        "reduce_bucket_size": min(-(-layer // 2), _LARGEST_BUCKET),
+        "reduce_bucket_size": bucket,
     }
     if launch.layout.zero == 3:
         buffers |= {

@@ -10,7 +10,9 @@ from loadmaster.records.recipe import Recipe
 
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
-    """It cannot split experts that have biases."""
+    """It cannot split experts that have biases. Only its distributed optimizer offloads, and Muon needs no FSDP."""
+    if recipe.offload != "none" or recipe.optimizer == "muon":
+        rules = replace(rules, zero=(1,) if recipe.offload != "none" else (1, 0), hybrid_from_zero=None)
     return replace(rules, free_expert_tp=False, splits_experts=False) if has_biased_experts(model) else rules
 
 

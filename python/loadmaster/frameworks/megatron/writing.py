@@ -34,6 +34,7 @@ def write(launch: Launch) -> str:
         _parallelism(launch),
         _recompute(launch),
         _sharding(launch),
+        _optimizer(launch),
         _numbers(launch, departures),
         _kernels(launch, departures),
         _dispatch(launch),
@@ -133,6 +134,16 @@ def _sharding(launch: Launch) -> Wanted:
         "--use-megatron-fsdp": fsdp,
         "--data-parallel-sharding-strategy": _STRATEGIES.get(layout.zero or 0),
         "--ckpt-format": fsdp and "fsdp_dtensor",
+    }
+
+
+def _optimizer(launch: Launch) -> Wanted:
+    offloads = launch.recipe.offload != "none"
+    return {
+        "--optimizer": launch.recipe.optimizer == "muon" and "muon",
+        "--optimizer-cpu-offload": offloads,
+        "--optimizer-offload-fraction": offloads and "1.0",
+        "--use-precision-aware-optimizer": offloads,
     }
 
 

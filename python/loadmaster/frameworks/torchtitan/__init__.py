@@ -14,6 +14,9 @@ LOSS_CHUNKS = 8
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """Each context rank cuts its part of a row into equal chunks for the loss. AMD's flash3 takes only whole rows."""
     whole_rows = recipe.attention == "flash3" and gpu.architecture.startswith("cdna")
+    if recipe.offload != "none":
+        # A pipeline keeps its weights gathered, and so on the GPU.
+        rules = replace(rules, zero=(3,), schedules=())
     return replace(rules, context=not whole_rows, loss_pieces=LOSS_CHUNKS if recipe.loss == "chunked" else 1)
 
 

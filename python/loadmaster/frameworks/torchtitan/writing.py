@@ -108,7 +108,7 @@ def _config(launch: Launch, found: Match) -> Code:
         dtype="float32",
         mixed_precision_param="float32" if launch.recipe.precision == "fp32" else "bfloat16",
         mixed_precision_reduce="float32",
-        enable_cpu_offload=False,
+        enable_cpu_offload=launch.recipe.offload != "none",
         disable_cuda_graphs=True,
     )
     return call(

@@ -27,7 +27,20 @@ def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int
     """Its context parallelism is a ring around that one kernel. Its tensor parallelism has no loss scaling."""
     context = suits_sdpa(model, seq_len) and recipe.attention != "flash3"
     tensor = model.family in SPLIT_BY_TENSOR and recipe.loss != "chunked" and recipe.precision != "fp16"
-    return replace(rules, tensor=tensor, context=context)
+    rules = replace(rules, tensor=tensor, context=context)
+    if recipe.has_frozen_weights or recipe.offload != "none":
+        # A model that splits itself is sharded as it loads, before anything can be frozen or added.
+        rules = replace(rules, tensor=False)
+    if recipe.offload != "none":
+        return replace(rules, zero=(3,), offloads_only_shards=True)
+    if _needs_whole_tensors(recipe):
+        return replace(rules, zero=(0,), tensor=False, context=False)
+    return rules
+
+
+def _needs_whole_tensors(recipe: Recipe) -> bool:
+    """FSDP shards no integer weights, and these two optimizers do not take its tensors."""
+    return recipe.quantize == "int8" or recipe.optimizer in ("adamw-8bit", "adafactor")
 
 
 VERSIONS = (

@@ -7,6 +7,7 @@ from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.transformers import tuning
 from loadmaster.frameworks.transformers.kernels import kernel_arguments, kernel_departures
 from loadmaster.records.errors import InputError
 
@@ -58,6 +59,8 @@ class Sharding:
     """Of `TrainingArguments`."""
     loading: dict[str, object]
     """Of `from_pretrained`."""
+    upcasts: bool = False
+    """Whether the weights that are trained must then be cast to fp32."""
     imports: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
     """Statements of the trainer, for what `TrainingArguments` cannot say."""
@@ -105,7 +108,7 @@ def _arguments(launch: Launch) -> dict[str, object]:
         "dataloader_drop_last": True,
         "bf16": recipe.precision == "bf16",
         "fp16": recipe.precision == "fp16",
-        "optim": "adamw_torch_fused",
+        **tuning.OPTIMIZERS[recipe.optimizer],
         "torch_compile": False,
         "use_liger_kernel": recipe.loss == "chunked",
         **({"liger_kernel_config": _LIGER} if recipe.loss == "chunked" else {}),
@@ -116,12 +119,17 @@ def _program(launch: Launch, sharding: Sharding) -> str:
     auto = "AutoModelForImageTextToText" if launch.model.vision else "AutoModelForCausalLM"
     names = f"{auto}, HfArgumentParser, Trainer, TrainingArguments, default_data_collator"
     imports = [*sharding.imports, "from datasets import load_from_disk", f"from transformers import {names}"]
-    options = call("dict", **kernel_arguments(launch), **sharding.loading)
+    imports += tuning.imports(launch.recipe)
+    quantised = tuning.quantisation(launch.recipe, dtype(launch.recipe.precision))
+    options = call("dict", **kernel_arguments(launch), **sharding.loading, **quantised)
+    loaded = f"{auto}.from_pretrained(name, **options)"
+    changes = list(tuning.statements(launch.recipe, upcasts=sharding.upcasts))
+    load = [f"model = {loaded}", *changes, "return model"] if changes else [f"return {loaded}"]
     return _PROGRAM.format(
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
         seq_len=launch.seq_len,
         arguments=call("dict", **_arguments(launch), **sharding.arguments),
-        load=indented(f"options = {options}\nreturn {auto}.from_pretrained(name, **options)"),
+        load=indented("\n".join([f"options = {options}", *load])),
         trainer=indented(_methods(sharding)),
     )
 

@@ -1,5 +1,7 @@
 """A launch as `TrainingArguments`, with Accelerate's FSDP2 config or the model's own tensor parallelism."""
 
+from typing import Any
+
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
@@ -30,12 +32,18 @@ def write(launch: Launch) -> str:
     return script(launch, sharding)
 
 
+def _formats(launch: Launch) -> dict[str, Any]:
+    """Weights are trained in fp32. Frozen ones stay in the working format."""
+    frozen = launch.recipe.has_frozen_weights
+    return {"loading": {"dtype": dtype(launch.recipe.precision if frozen else "fp32")}, "upcasts": frozen}
+
+
 def _replicated(launch: Launch) -> Sharding:
     """DistributedDataParallel, or one GPU. Accelerate refuses FSDP without a dimension to shard over."""
     return Sharding(
         # A vision tower gets no gradient from a row without an image.
         arguments=checkpointing(launch) | {"ddp_find_unused_parameters": launch.model.vision is not None},
-        loading={"dtype": dtype("fp32")},
+        **_formats(launch),
         imports=["import torch"],
         setup=["self.accelerator.ddp_handler.gradient_as_bucket_view = True"],
     )
@@ -50,8 +58,8 @@ def _sharded(launch: Launch) -> Sharding:
         reshard_after_forward=sizes.zero == 3,
         auto_wrap_policy="TRANSFORMER_BASED_WRAP",
         activation_checkpointing=launch.layout.recompute == "full",
-        cpu_offload=False,
-        cpu_ram_efficient_loading=True,
+        cpu_offload=launch.recipe.offload != "none",
+        cpu_ram_efficient_loading=launch.recipe.quantize == "none",
         state_dict_type="SHARDED_STATE_DICT",
     )
     # "alltoall" is the ring; the default gathers all keys and values first.
@@ -62,7 +70,7 @@ def _sharded(launch: Launch) -> Sharding:
     policy = call("MixedPrecisionPolicy", param_dtype=dtype(precision), reduce_dtype=dtype("fp32"))
     return Sharding(
         arguments={"fsdp": True, "fsdp_config": fsdp, "parallelism_config": mesh, **_SCATTER_EACH},
-        loading={"dtype": dtype("fp32")},
+        **_formats(launch),
         imports=[
             "import torch",
             "from accelerate import ParallelismConfig",

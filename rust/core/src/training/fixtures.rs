@@ -1,8 +1,16 @@
 //! Small jobs for tests.
 
+use proptest::prelude::*;
+use proptest::sample::{select, subsequence};
 use serde_json::{Value, json};
 
 use super::job::Job;
+use super::tuning::{Base, Frozen, Offload, Optimizer, Tuning};
+use crate::model::Module::{
+    self, Down, ExpertsDown, ExpertsUp, Gate, Output, Query, Router, Up, Value as Values,
+};
+
+const MODULES: [Module; 9] = [Query, Values, Output, Gate, Up, Down, Router, ExpertsUp, ExpertsDown];
 
 /// Twelve layers of width 1,024 on H100s, under rules that allow nearly everything. With `sparse`, all
 /// but the first two layers have eight experts.
@@ -52,4 +60,42 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "recipe": recipe, "rules": rules, "constants": constants,
     }))
     .unwrap()
+}
+
+prop_compose! {
+    /// Any way to fine-tune those twelve layers, and as often none.
+    pub fn tunings()(
+        is_plain in any::<bool>(),
+        lora_rank in select(vec![0_u64, 0, 8, 256]),
+        modules in subsequence(MODULES.to_vec(), 1..=MODULES.len()),
+        quantize in select(vec![Base::Working, Base::Int8, Base::Nf4]),
+        [embeddings, head, vision] in any::<[bool; 3]>(),
+        freeze_layers in select(vec![0_usize, 0, 1, 7, 11]),
+        optimizer in select(vec![Optimizer::Adamw, Optimizer::Adamw8bit, Optimizer::Sgd, Optimizer::Adafactor, Optimizer::Muon]),
+        offload in select(vec![Offload::None, Offload::None, Offload::Optimizer, Offload::Parameters]),
+    ) -> Tuning {
+        let tuning = Tuning {
+            lora_rank,
+            lora_modules: modules.into(),
+            quantize: if lora_rank > 0 { quantize } else { Base::Working },
+            freeze: Frozen { embeddings, head, vision },
+            freeze_layers,
+            optimizer,
+            offload,
+            host_link_bytes_s: Some(32e9),
+        };
+        if is_plain { Tuning::default() } else { tuning }
+    }
+}
+
+/// The job with that tuning, and with kinds of their own for its frozen layers.
+pub fn tuned(mut job: Job, tuning: Tuning) -> Job {
+    let model = &mut job.model;
+    if tuning.freeze_layers > 0 {
+        let kinds = model.layer_kinds.len();
+        model.layer_kinds.extend_from_within(..);
+        model.layer_order[..tuning.freeze_layers].iter_mut().for_each(|kind| *kind += kinds);
+    }
+    job.recipe.tuning = tuning;
+    job
 }

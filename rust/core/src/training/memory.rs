@@ -25,6 +25,8 @@ pub struct Memory {
     pub runtime: f64,
     /// What the allocator holds in blocks that no tensor fills.
     pub fragmentation: f64,
+    /// What this GPU keeps in the host's memory. It is in no total.
+    pub host: f64,
 }
 
 impl Memory {
@@ -45,8 +47,17 @@ impl Memory {
 
     /// Every term in whole bytes, in the order of the fields.
     pub fn terms(&self) -> [u64; 7] {
-        let Self { weights, gradients, optimizer, activations, logits, workspace, runtime, fragmentation } =
-            *self;
+        let Self {
+            weights,
+            gradients,
+            optimizer,
+            activations,
+            logits,
+            workspace,
+            runtime,
+            fragmentation,
+            ..
+        } = *self;
         [weights, gradients, optimizer, activations, logits, workspace, runtime + fragmentation]
             .map(|bytes| bytes as u64)
     }
@@ -63,6 +74,7 @@ pub struct StageMemory {
     workspace_bytes: u64,
     reserve_bytes: u64,
     total_bytes: u64,
+    host_bytes: u64,
 }
 
 impl StageMemory {
@@ -77,6 +89,7 @@ impl StageMemory {
             workspace_bytes: workspace,
             reserve_bytes: reserve,
             total_bytes: memory.total(),
+            host_bytes: memory.host as u64,
         }
     }
 }
@@ -106,8 +119,7 @@ impl Reserve {
 
 /// Memory that the fullest stage needs wherever the layers go, given the `whole` model as one part.
 pub fn least_bytes(job: &Job, parts: &Parts, whole: &Part, degrees: &Degrees) -> f64 {
-    let tied = if job.model.tied { parts.head_parameters } else { 0.0 };
-    let once = Part { dense_parameters: whole.dense_parameters - tied, ..*whole };
+    let once = Part { held: whole.held + parts.head.held.times(-f64::from(job.model.tied)), ..*whole };
     let states = Sharding::new(degrees).states(&job.recipe, &once, 0.0);
     // Every stage holds at least one micro-batch of all its layers, and the mean is no more than the most.
     let mean = (states.weights + states.gradients + states.optimizer + whole.kept_bytes) / degrees.pp as f64;

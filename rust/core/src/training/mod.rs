@@ -24,3 +24,4 @@ pub mod runs;
 pub mod schedule;
 pub mod search;
 mod stages;
+pub mod tuning;

@@ -2,6 +2,8 @@
 
 use serde::Deserialize;
 
+use super::tuning::Tuning;
+
 /// The number format of training.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "lowercase")]
@@ -125,6 +127,9 @@ pub struct Recipe {
     pub overlap_pp: bool,
     /// Tokens on the busiest expert-parallel rank over the mean.
     pub expert_imbalance: f64,
+    /// What is trained, and how.
+    #[serde(flatten)]
+    pub tuning: Tuning,
 }
 
 impl AttentionKernel {

@@ -50,10 +50,11 @@ rules! {
     ExpertCount "expert-count" "`ep` must divide the number of experts",
     ExpertWidth "expert-width" "`expert_tp` must divide the experts' width",
     ExpertMesh "expert-mesh" "`ep` x `expert_tp` must divide the GPUs of a stage",
-    ZeroStage "zero-stage" "the framework does not have this ZeRO stage",
+    ZeroStage "zero-stage" "the framework does not have this ZeRO stage with these settings",
     ZeroPipeline "zero-pipeline" "the framework cannot use this ZeRO stage with a pipeline",
     ZeroTensor "zero-tensor" "in this framework, on this GPU, this ZeRO stage does not go with `tp` or `cp`",
     ShardGroup "shard-group" "`dp_shard` must be 1 without ZeRO and `dp` with it, or divide `dp` where the framework has hybrid sharding",
+    OffloadShards "offload-shards" "this framework offloads only a model that is sharded over several GPUs, but deepspeed can on one",
     ExpertShards "expert-shards" "`ep` x `expert_tp` must divide `dp_shard` x `cp` x `tp`",
     FewMicroBatches "few-micro-batches" "the framework needs enough micro-batches to fill its pipeline",
     ScheduleChunks "schedule-chunks" "`vpp` above 1 goes with the interleaved schedule, and only with it",
@@ -132,7 +133,7 @@ impl Rule {
             Self::ZeroStage => format!("zero={zero}, it has {:?}", job.rules.zero),
             Self::ZeroPipeline => format!("zero={zero}, pp={pp}"),
             Self::ZeroTensor => format!("zero={zero}, tp={tp}, cp={cp}"),
-            Self::ShardGroup => format!("zero={zero}, dp_shard={dp_shard}, dp={dp}"),
+            Self::ShardGroup | Self::OffloadShards => format!("zero={zero}, dp_shard={dp_shard}, dp={dp}"),
             Self::ExpertShards => {
                 format!("ep={ep}, expert_tp={expert_tp}, dp_shard={dp_shard}, cp={cp}, tp={tp}")
             }

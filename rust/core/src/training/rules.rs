@@ -119,6 +119,9 @@ pub struct Rules {
     pub loss_pieces: u64,
     /// The vocabulary is padded to this times `tp`.
     pub vocab_multiple: u64,
+    /// Whether the job's offloading works only on a model that is sharded over several GPUs.
+    #[serde(default)]
+    pub offloads_only_shards: bool,
 }
 
 /// Passes, or names the first rule that is broken.
@@ -203,6 +206,7 @@ pub fn sharding(job: &Job, degrees: &Degrees) -> Verdict {
     require(tp * cp == 1 || suits_tensor, Rule::ZeroTensor)?;
     let hybrid = rules.hybrid_from_zero.is_some_and(|least| zero >= least) && dp.is_multiple_of(dp_shard);
     require(hybrid || dp_shard == usual_dp_shard(degrees), Rule::ShardGroup)?;
+    require(!rules.offloads_only_shards || dp_shard * cp > 1, Rule::OffloadShards)?;
     let confined = zero > 0 || rules.experts_within_shards;
     require(!confined || (dp_shard * cp * tp).is_multiple_of(ep * degrees.expert_tp), Rule::ExpertShards)
 }

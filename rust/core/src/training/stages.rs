@@ -106,15 +106,16 @@ impl<'a> Stages<'a> {
         // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
         let (tied, predicts_further) = (job.model.tied, job.model.mtp_layers > 0);
         let copies = if count == 1 { -f64::from(tied) } else { f64::from(predicts_further && !tied) };
-        stages[count - 1].dense_parameters += copies * parts.head_parameters;
-        stages[count - 1].vocab_parameters += copies * parts.head_parameters;
+        if copies != 0.0 {
+            stages[count - 1] += parts.embedding.times(copies);
+        }
 
         let neighbours = Group::of_stages(job, degrees);
         let message_s = neighbours.shift_s(parts.boundary_bytes);
         let hidden =
             if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
         let send_s = message_s * (1.0 - hidden);
-        let shared_bytes = parts.head_parameters * job.recipe.gradient_bytes();
+        let shared_bytes = parts.embedding.held.dense * job.recipe.gradient_bytes();
         let micro_batches = degrees.micro_batches(job.global_batch);
         let mut ends = Self {
             job,
@@ -198,7 +199,7 @@ impl<'a> Stages<'a> {
     pub fn memory_of(&self, sharding: &Sharding, index: usize) -> Memory {
         let (count, stage) = (self.stages.len(), &self.stages[index]);
         let last = f64::from(index + 1 == count);
-        let states = sharding.states(&self.job.recipe, stage, last * self.parts.head_parameters);
+        let states = sharding.states(&self.job.recipe, stage, last * self.parts.head.held.dense);
         let logits =
             last * (self.logits_in_flight * self.parts.logits_kept_bytes + self.parts.loss_working_bytes);
         let mut memory = Memory {
@@ -211,6 +212,7 @@ impl<'a> Stages<'a> {
             workspace: states.workspace + (stage.working_bytes - logits).max(0.0),
             runtime: self.reserve.runtime_bytes,
             fragmentation: 0.0,
+            host: states.host,
         };
         memory.fragmentation = self.reserve.fragmentation * memory.transient();
         memory
@@ -283,9 +285,10 @@ impl Timing<'_> {
         let busiest = busiest.unwrap_or(0);
         let busy = stages[busiest].times(*micro_batches).busy;
         let pp_s = micro_batches * 2.0 * send_s * (self.slots.len() / stages.len()) as f64;
-        let dp_s =
-            micro_batches * self.synchronisation[busiest].each_micro_batch.total() + self.closing.traffic_s;
-        let idle_s = step_s - busy.total_s() - pp_s - dp_s - self.closing.optimizer_s;
+        let Synchronisation { each_micro_batch, each_offload_s, .. } = self.synchronisation[busiest];
+        let dp_s = micro_batches * (each_micro_batch.total() - each_offload_s) + self.closing.traffic_s;
+        let optimizer_s = micro_batches * each_offload_s + self.closing.optimizer_s;
+        let idle_s = step_s - busy.total_s() - pp_s - dp_s - optimizer_s;
         Time {
             compute_s: busy.compute_s,
             recompute_s: busy.recompute_s,
@@ -296,7 +299,7 @@ impl Timing<'_> {
             pp_s,
             dp_s,
             bubble_s: if stages.len() == 1 { 0.0 } else { idle_s.max(0.0) },
-            optimizer_s: self.closing.optimizer_s,
+            optimizer_s,
             imbalance_s: 0.0,
         }
     }

@@ -71,6 +71,8 @@ pub struct Linear {
     pub outputs: f64,
     /// Weight matrices that share the tokens: the local experts, or 1.
     pub copies: f64,
+    /// Whether the weights get a gradient.
+    pub trained: bool,
 }
 
 /// The rates that one GPU sustains through a long run.
@@ -160,13 +162,14 @@ impl Rates {
     }
 
     /// A linear layer: one product forward, two backward, and the accumulation of the weight's gradient.
-    pub fn linear(&self, Linear { tokens, inputs, outputs, copies }: Linear) -> Passes {
+    /// A frozen one has only one product backward.
+    pub fn linear(&self, Linear { tokens, inputs, outputs, copies, trained }: Linear) -> Passes {
         let weights = copies * inputs * outputs;
         let traffic_s = |bytes| self.matmul_traffic * self.stream_s(bytes);
         let product_s = self.arithmetic_s(tokens, inputs * outputs)
             + traffic_s(self.element_bytes * (tokens * (inputs + outputs) + weights));
         let accumulate_s = traffic_s(weights * (2.0 * self.gradient_bytes - self.element_bytes));
-        let passes = Passes::new(product_s, 2.0 * product_s + accumulate_s);
+        let passes = Passes::new(product_s, if trained { 2.0 * product_s + accumulate_s } else { product_s });
         if self.fp8_flops.is_none() {
             return passes;
         }

@@ -3,10 +3,12 @@
 //! Counted tensor by tensor, after Korthikanti et al., arXiv 2205.05198, with gating, grouped and latent
 //! attention and experts added.
 
+use super::adapters::{Further, KeptInputs};
 use super::slice::{Slice, separate_norms};
 use crate::model::{Experts, Layer};
 use crate::training::layout::Recompute;
 use crate::training::recipe::{AttentionKernel, Precision, Selective};
+use crate::training::tuning::Role;
 
 /// A layer's activations in bytes, before the choice of recomputation.
 pub struct LayerMemory {
@@ -18,7 +20,7 @@ pub struct LayerMemory {
 }
 
 impl LayerMemory {
-    pub fn new(slice: &Slice, layer: &Layer) -> Self {
+    pub fn new(slice: &Slice, layer: &Layer, further: &Further) -> Self {
         let (recipe, attention) = (&slice.job.recipe, &layer.attention);
         let element = recipe.element_bytes();
         // Transformer Engine keeps an fp8 product's input as it multiplied it; PyTorch keeps it uncast.
@@ -28,11 +30,13 @@ impl LayerMemory {
         let [queries, keys, values, output] = slice.attention_tensors(attention);
         let qkv = (queries + keys + values) * element;
 
-        // An unfused norm keeps its input in fp32, and the normalised tensor before it is weighed.
-        let norm_input = if slice.fuses_norms(layer) { element } else { 4.0 + element };
+        // An unfused norm keeps its input in fp32, and the normalised tensor for the gradient of its scale.
+        let normalised = if slice.role == Role::Trained { element } else { 0.0 };
+        let norm_input = if slice.fuses_norms(layer) { element } else { 4.0 + normalised };
+        let inputs = KeptInputs::new(slice, layer);
         let block_inputs =
             if recipe.holds_gathered_inputs { slice.tokens * slice.hidden as f64 } else { stream };
-        let norm_outputs = 2.0 * block_inputs * product_input;
+        let norm_outputs = (inputs.attention + inputs.mlp) * block_inputs * product_input;
         let norms = layer.norms as f64 * stream * norm_input
             + if attention.qk_norm { (queries + keys) * norm_input } else { 0.0 }
             + norm_outputs;
@@ -52,11 +56,12 @@ impl LayerMemory {
         };
         // Fused experts weigh a token inside the activation. Otherwise their output is kept, to be weighed.
         let expert_outputs = if recipe.fused_pointwise { 0.0 } else { routed_stream * element };
-        let mlp = width * (before_activation * element + product_input)
-            + routed_stream * product_input
+        let mlp = width * before_activation * element
+            + (dense_width * inputs.down + routed_width * inputs.experts_down) * product_input
+            + routed_stream * inputs.experts_up * product_input
             + expert_outputs;
 
-        let everything = norms + latents + qkv + output * element + scores + masks + mlp;
+        let everything = norms + latents + qkv + output * element + scores + masks + mlp + further.kept_bytes;
         let selective = match recipe.selective {
             // The input, queries, values, attention's output, and one product of each MLP half.
             Selective::Operators => {
@@ -67,12 +72,17 @@ impl LayerMemory {
                 let latent = if attention.latent.is_some() { qkv } else { 0.0 };
                 everything
                     - separate_norms(layer) / 2.0 * norm_outputs
-                    - routed_width * product_input
+                    - routed_width * inputs.experts_down * product_input
                     - latent
             }
         };
         let widest = (3.0 * dense_width).max(3.0 * routed_width + routed_stream) * element;
-        Self { input: stream * element, everything, selective, backward: widest.max(qkv + 2.0 * scores) }
+        let backward = widest.max(qkv + 2.0 * scores) + further.working_bytes;
+        if slice.role == Role::ForwardOnly {
+            // Its forward pass has tensors as wide.
+            return Self { input: 0.0, everything: 0.0, selective: 0.0, backward };
+        }
+        Self { input: stream * element, everything, selective, backward }
     }
 
     /// Bytes kept from the forward pass until the backward pass.

@@ -3,12 +3,14 @@
 //! Pointwise kernels are counted as the activations that they read and write, in multiples of the tensor
 //! that they work on. A layer takes the longer of the GPU's time and the time that the host needs to launch it.
 
+use super::adapters::Further;
 use super::kernels::{Linear, Passes};
 use super::part::Busy;
 use super::slice::{Slice, separate_norms};
-use crate::model::{Experts, Layer, Matrix, Split, mlp_matrices};
+use crate::model::{Experts, Layer, Matrix, Module, Split, mlp_matrices};
 use crate::training::layout::Recompute;
 use crate::training::recipe::{AttentionKernel, Dispatcher, Precision, Selective};
+use crate::training::tuning::Role;
 
 const FUSED_NORM: Passes = Passes::new(2.0, 3.0);
 /// Cast up, square, average, scale, cast down and weigh, mostly in fp32.
@@ -45,10 +47,11 @@ pub struct LayerTime {
     launch: Passes,
     selective_s: f64,
     full_s: f64,
+    has_backward: bool,
 }
 
 impl LayerTime {
-    pub fn new(slice: &Slice, layer: &Layer) -> Self {
+    pub fn new(slice: &Slice, layer: &Layer, further: &Further) -> Self {
         let linears: Passes = layer.matrices(slice.hidden).map(|matrix| linear(slice, matrix)).sum();
         let attention = attention(slice, layer);
         let norms = slice.rates.pointwise(norm(slice, layer) * (layer.norms as f64 * slice.stream()));
@@ -66,9 +69,18 @@ impl LayerTime {
                 (norms + routed.activation + up_projections.sum()).forward
             }
         };
-        let compute = linears + attention + pointwise + routed.products + routed.activation + routed.sorting;
+        let compute = linears
+            + attention
+            + pointwise
+            + routed.products
+            + routed.activation
+            + routed.sorting
+            + further.compute;
         let [_, last_product] = mlp_matrices(slice.hidden, layer.mlp_width, layer.gated);
-        let stops_early = slice.job.recipe.stops_recompute_early && layer.experts.is_none();
+        // An adapter runs after its module, and needs what it saved.
+        let stops_early = slice.job.recipe.stops_recompute_early
+            && layer.experts.is_none()
+            && slice.adapters(layer).all(|adapter| adapter.module != Module::Down);
         Self {
             compute,
             full_s: compute.forward - if stops_early { linear(slice, last_product).forward } else { 0.0 },
@@ -78,23 +90,26 @@ impl LayerTime {
                 compute,
                 if slice.job.recipe.overlap_ep { slice.job.constants.overlap_tp } else { 0.0 },
             ),
-            launch: Passes::new(1.0, 1.0) * (launches(slice, layer) * slice.job.constants.launch_s),
+            launch: Passes::new(1.0, 1.0)
+                * ((launches(slice, layer) + further.launches) * slice.job.constants.launch_s),
             selective_s,
+            has_backward: slice.role != Role::ForwardOnly,
         }
     }
 
     pub fn busy(&self, recompute: Recompute) -> Busy {
-        let (recompute_s, forwards) = match recompute {
+        let (recompute_s, forwards) = match if self.has_backward { recompute } else { Recompute::None } {
             Recompute::None => (0.0, 1.0),
             Recompute::Selective => (self.selective_s, 1.0),
             Recompute::Full => (self.full_s, 2.0),
         };
         let on_gpu = self.compute + self.tp + self.cp + self.ep;
         let waiting = self.launch.beyond(on_gpu);
-        let repeated = |passes: Passes| forwards * passes.forward + passes.backward;
+        let backwards = f64::from(self.has_backward);
+        let repeated = |passes: Passes| forwards * passes.forward + backwards * passes.backward;
         Busy {
             forward_s: on_gpu.forward + waiting.forward,
-            compute_s: self.compute.total(),
+            compute_s: self.compute.forward + backwards * self.compute.backward,
             recompute_s,
             launch_s: repeated(waiting),
             tp_s: repeated(self.tp),
@@ -107,7 +122,7 @@ impl LayerTime {
 pub fn linear(slice: &Slice, matrix: Matrix) -> Passes {
     let (inputs, outputs) = Slice::part(matrix, slice.tp);
     let tokens = if matrix.split == Split::Whole { slice.stream_tokens } else { slice.tokens };
-    slice.rates.linear(Linear { tokens, inputs, outputs, copies: 1.0 })
+    slice.rates.linear(Linear { tokens, inputs, outputs, copies: 1.0, trained: slice.role == Role::Trained })
 }
 
 fn norm(slice: &Slice, layer: &Layer) -> Passes {
@@ -196,7 +211,10 @@ fn launches(slice: &Slice, layer: &Layer) -> f64 {
 /// The arithmetic of a layer's routed experts, which no way of spreading them can reduce.
 pub fn least_routed_s(slice: &Slice, layer: &Layer) -> f64 {
     let weights = layer.routed_weights(slice.hidden) as f64;
-    3.0 * slice.rates.arithmetic_s(slice.tokens / slice.tp, weights)
+    let tuning = &slice.job.recipe.tuning;
+    let cheapest =
+        if tuning.freeze_layers > 0 { Role::ForwardOnly } else { Role::trained_if(!tuning.adapts()) };
+    (1.0 + cheapest.backward_products()) * slice.rates.arithmetic_s(slice.tokens / slice.tp, weights)
 }
 
 /// The routed experts of a layer.
@@ -212,9 +230,17 @@ struct Routed {
 impl Routed {
     fn new(slice: &Slice, layer: &Layer, experts: Experts) -> Self {
         let (routed, copies) = (slice.routed(experts), experts.count as f64 / slice.ep);
-        let product = |matrix| {
+        let product = |(matrix, module)| {
+            let trained =
+                slice.role == Role::Trained || slice.adapters(layer).any(|adapter| adapter.module == module);
             let (inputs, outputs) = Slice::part(matrix, slice.expert_tp);
-            slice.rates.linear(Linear { tokens: routed + EXPERT_PADDING * copies, inputs, outputs, copies })
+            slice.rates.linear(Linear {
+                tokens: routed + EXPERT_PADDING * copies,
+                inputs,
+                outputs,
+                copies,
+                trained,
+            })
         };
         let hidden = slice.hidden as f64;
         let token_bytes = hidden * slice.job.recipe.element_bytes();
@@ -227,7 +253,11 @@ impl Routed {
         };
         let there_and_back = Passes::new(2.0, 2.0);
         Self {
-            products: mlp_matrices(slice.hidden, experts.width, layer.gated).into_iter().map(product).sum(),
+            products: mlp_matrices(slice.hidden, experts.width, layer.gated)
+                .into_iter()
+                .zip([Module::ExpertsUp, Module::ExpertsDown])
+                .map(product)
+                .sum(),
             activation: slice
                 .rates
                 .pointwise(activation(slice, layer) * (routed * experts.width as f64 / slice.expert_tp)),

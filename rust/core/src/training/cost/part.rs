@@ -2,6 +2,8 @@
 
 use std::ops::AddAssign;
 
+use super::adapters::Further;
+use super::held::Held;
 use super::kernels::Passes;
 use super::layer_memory::LayerMemory;
 use super::layer_time::{LayerTime, linear};
@@ -10,6 +12,7 @@ use crate::model::{Layer, Matrix, Split};
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute};
 use crate::training::recipe::Loss;
+use crate::training::tuning::Role;
 
 /// Pieces of a chunked loss, as in torchtitan's recipes.
 const LOSS_CHUNKS: f64 = 8.0;
@@ -46,20 +49,19 @@ pub struct Part {
     pub busy: Busy,
     /// Layers and ends: the units in which weights are gathered and gradients reduced.
     pub units: f64,
-    /// Parameters that data and context parallelism replicate.
-    pub dense_parameters: f64,
-    /// Parameters of routed experts, which have fewer replicas.
-    pub expert_parameters: f64,
-    /// The part of `dense_parameters` in the embedding and the head.
+    pub held: Held,
+    /// Parameters of the embedding and the head, trained or not.
     pub vocab_parameters: f64,
     /// Activations kept for each micro-batch in flight.
     pub kept_bytes: f64,
     /// The largest need of one layer's backward pass.
     pub working_bytes: f64,
-    /// The parameters of the largest layer.
+    /// The trained parameters of the layer that has most.
     pub largest_layer: f64,
     /// The same with one of its experts.
     pub largest_shapes: f64,
+    /// All the weights of the largest layer, as they are gathered.
+    pub largest_bytes: f64,
 }
 
 impl Part {
@@ -74,8 +76,7 @@ impl Part {
         Self {
             busy: Busy { forward_s, compute_s, recompute_s, launch_s, tp_s, cp_s, ep_s },
             units: self.units * count,
-            dense_parameters: self.dense_parameters * count,
-            expert_parameters: self.expert_parameters * count,
+            held: self.held.times(count),
             vocab_parameters: self.vocab_parameters * count,
             kept_bytes: self.kept_bytes * count,
             ..*self
@@ -101,13 +102,13 @@ impl AddAssign for Part {
         busy.cp_s += more.cp_s;
         busy.ep_s += more.ep_s;
         self.units += other.units;
-        self.dense_parameters += other.dense_parameters;
-        self.expert_parameters += other.expert_parameters;
+        self.held = self.held + other.held;
         self.vocab_parameters += other.vocab_parameters;
         self.kept_bytes += other.kept_bytes;
         self.working_bytes = self.working_bytes.max(other.working_bytes);
         self.largest_layer = self.largest_layer.max(other.largest_layer);
         self.largest_shapes = self.largest_shapes.max(other.largest_shapes);
+        self.largest_bytes = self.largest_bytes.max(other.largest_bytes);
     }
 }
 
@@ -121,22 +122,20 @@ impl ByRecompute {
     }
 
     fn layer(slice: &Slice, layer: &Layer) -> Self {
-        let (time, memory) = (LayerTime::new(slice, layer), LayerMemory::new(slice, layer));
-        let matrices = layer.matrices(slice.hidden).map(|matrix| Slice::part(matrix, slice.tp));
-        let dense =
-            matrices.map(|(inputs, outputs)| inputs * outputs).sum::<f64>() + layer.vector_parameters as f64;
-        let expert = layer.expert_parameters(slice.hidden) as f64 / slice.expert_tp;
-        let experts = expert * layer.experts.map_or(0.0, |experts| experts.count as f64 / slice.ep);
+        let (further, held) = (Further::new(slice, layer), Held::layer(slice, layer));
+        let (time, memory) =
+            (LayerTime::new(slice, layer, &further), LayerMemory::new(slice, layer, &further));
+        let expert = layer.experts.map_or(0.0, |experts| held.experts / (experts.count as f64 / slice.ep));
         Self::new(|recompute| Part {
             busy: time.busy(recompute),
             units: 1.0,
-            dense_parameters: dense,
-            expert_parameters: experts,
+            held,
             vocab_parameters: 0.0,
             kept_bytes: memory.kept_bytes(recompute),
             working_bytes: memory.working_bytes(recompute),
-            largest_layer: dense + experts,
-            largest_shapes: dense + expert,
+            largest_layer: held.trained(),
+            largest_shapes: held.dense + expert,
+            largest_bytes: held.trained() * slice.job.recipe.element_bytes() + held.frozen_bytes(),
         })
     }
 }
@@ -157,8 +156,10 @@ pub struct Parts {
     pub front: ByRecompute,
     /// Multi-token prediction, the head and the loss.
     pub back: ByRecompute,
-    /// Parameters of this GPU's part of the head's matrix.
-    pub head_parameters: f64,
+    /// This GPU's part of the head's matrix, without its work.
+    pub head: Part,
+    /// The same for the token embedding.
+    pub embedding: Part,
     /// Logits kept for each micro-batch between its loss and its backward pass.
     pub logits_kept_bytes: f64,
     /// What the loss needs on top while it runs.
@@ -170,11 +171,15 @@ pub struct Parts {
 impl Parts {
     pub fn new(job: &Job, degrees: &Degrees) -> Self {
         let (model, slice) = (&job.model, Slice::new(job, degrees));
-        let layers: Vec<_> =
-            model.layer_kinds.iter().map(|layer| ByRecompute::layer(&slice, layer)).collect();
+        let priced = |(kind, layer)| ByRecompute::layer(&Slice { role: job.role_of(kind), ..slice }, layer);
+        let layers: Vec<_> = model.layer_kinds.iter().enumerate().map(priced).collect();
         let vocab = model.vocab.next_multiple_of(job.rules.vocab_multiple * degrees.tp);
         let head = Matrix { rows: model.hidden, columns: vocab, split: Split::Columns };
-        let head_parameters = head.size() as f64 / slice.tp;
+        let [embedding, head_matrix] = [true, model.tied].map(|is_embedding| Part {
+            held: Held::vocabulary(job, Slice::part(head, slice.tp), is_embedding),
+            vocab_parameters: head.size() as f64 / slice.tp,
+            ..Part::default()
+        });
         let logits = logits(&slice, head);
         let (kept, peak) = loss_bytes(job);
         // Gathered logits arrive as a list of pieces, which is then joined.
@@ -188,10 +193,11 @@ impl Parts {
             if job.recipe.scatters_messages { slice.tokens / slice.tp } else { slice.stream_tokens };
         let predictions = 1.0 + model.mtp_layers as f64;
         Self {
-            front: front(&slice, head_parameters),
-            back: back(&slice, head, &layers[model.layer_order[model.layer_order.len() - 1]]),
+            front: front(&slice, &embedding),
+            back: back(&slice, head, &head_matrix, &layers[model.layer_order[model.layer_order.len() - 1]]),
             layers,
-            head_parameters,
+            head: head_matrix,
+            embedding,
             logits_kept_bytes: logits * kept * predictions,
             loss_working_bytes: logits * (peak - kept),
             boundary_bytes: boundary_tokens * model.hidden as f64 * job.recipe.element_bytes(),
@@ -218,24 +224,25 @@ fn loss_bytes(job: &Job) -> (f64, f64) {
 }
 
 /// An embedding or a head, with the one gather or scatter that tensor parallelism adds in each direction.
-fn vocab_matrix(slice: &Slice, parameters: f64, compute: Passes) -> Part {
+fn vocab_matrix(slice: &Slice, matrix: &Part, compute: Passes) -> Part {
     let traffic_s = slice.stream_gather_s();
     let mut part = Part::computing(compute);
     part.busy.forward_s += traffic_s;
     part.busy.tp_s = 2.0 * traffic_s;
-    Part { units: 1.0, dense_parameters: parameters, vocab_parameters: parameters, ..part }
+    Part { units: 1.0, busy: part.busy, ..*matrix }
 }
 
-fn front(slice: &Slice, embedding_parameters: f64) -> ByRecompute {
-    let (model, recipe) = (&slice.job.model, &slice.job.recipe);
+fn front(slice: &Slice, matrix: &Part) -> ByRecompute {
+    let (job, model, recipe) = (slice.job, &slice.job.model, &slice.job.recipe);
     // The backward pass writes a dense gradient and adds it to the accumulated one.
-    let gradient_bytes = embedding_parameters * 2.0 * (recipe.element_bytes() + recipe.gradient_bytes());
-    let mut embedding =
-        vocab_matrix(slice, embedding_parameters, Passes::new(0.0, slice.rates.stream_s(gradient_bytes)));
-    embedding.dense_parameters += (model.learned_positions * model.hidden) as f64;
+    let gradient_bytes = matrix.held.dense * 2.0 * (recipe.element_bytes() + recipe.gradient_bytes());
+    let mut embedding = vocab_matrix(slice, matrix, Passes::new(0.0, slice.rates.stream_s(gradient_bytes)));
+    let positions = (model.learned_positions * model.hidden) as f64;
+    embedding.held = embedding.held + Held::vectors(job, positions, job.trains_embeddings());
     let Some(tower) = model.vision else { return ByRecompute([embedding; 3]) };
 
-    embedding.dense_parameters += tower.other_parameters as f64;
+    let trained = job.vision_role() == Role::Trained;
+    embedding.held = embedding.held + Held::vectors(job, tower.other_parameters as f64, trained);
     let layer = ByRecompute::layer(&slice.for_images(tower.hidden), &tower.layer);
     ByRecompute::new(|recompute| {
         let mut part = layer[recompute].times(tower.depth as f64);
@@ -247,13 +254,15 @@ fn front(slice: &Slice, embedding_parameters: f64) -> ByRecompute {
     })
 }
 
-fn back(slice: &Slice, head: Matrix, last_layer: &ByRecompute) -> ByRecompute {
-    let (model, recipe) = (&slice.job.model, &slice.job.recipe);
-    let slice = &Slice { rates: slice.rates.without_fp8(), ..*slice };
+fn back(slice: &Slice, head: Matrix, matrix: &Part, last_layer: &ByRecompute) -> ByRecompute {
+    let (job, model, recipe) = (slice.job, &slice.job.model, &slice.job.recipe);
+    let trained = !recipe.tuning.adapts();
+    let slice = &Slice { rates: slice.rates.without_fp8(), role: Role::trained_if(trained), ..*slice };
+    let at_the_head = &Slice { role: Role::trained_if(job.trains_head()), ..*slice };
     let traffic = if recipe.loss == Loss::Fused { FUSED_LOSS_TRAFFIC } else { PLAIN_LOSS_TRAFFIC };
     let logits = logits(slice, head);
-    let compute = linear(slice, head) + traffic * slice.rates.stream_s(2.0 * logits);
-    let mut prediction = vocab_matrix(slice, head.size() as f64 / slice.tp, compute);
+    let compute = linear(at_the_head, head) + traffic * slice.rates.stream_s(2.0 * logits);
+    let mut prediction = vocab_matrix(slice, matrix, compute);
     if recipe.gathers_logits {
         let gather_s = slice.tp_group.gather_s(logits * recipe.element_bytes());
         prediction.busy.forward_s += gather_s;
@@ -266,11 +275,11 @@ fn back(slice: &Slice, head: Matrix, last_layer: &ByRecompute) -> ByRecompute {
     let mut further = Part {
         units: 0.0,
         vocab_parameters: 0.0,
-        dense_parameters: join.size() as f64 / slice.tp,
+        held: Held::matrix(job, Slice::part(join, slice.tp), trained),
         ..prediction
     };
     further += Part { kept_bytes: 2.0 * prediction.kept_bytes, ..Part::computing(linear(slice, join)) };
-    prediction.dense_parameters += model.other_parameters as f64;
+    prediction.held = prediction.held + Held::vectors(job, model.other_parameters as f64, trained);
     ByRecompute::new(|recompute| {
         let mut part = last_layer[recompute];
         part += further;

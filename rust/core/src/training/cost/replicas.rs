@@ -1,14 +1,23 @@
-//! The time that data parallelism costs a stage: its traffic, and the optimizer's step.
+//! The time that data parallelism costs a stage: its traffic, and the optimizer's step, wherever that runs.
 
+use super::held::moment_bytes;
 use super::kernels::{Passes, Rates};
 use super::network::Group;
 use super::part::Part;
 use super::states::{Holders, Sharding};
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
+use crate::training::tuning::{Offload, Optimizer};
 
-/// For each parameter a step clips and clears the gradient, and reads and writes the moments and weights.
-const OPTIMIZER_TRAFFIC_BYTES: f64 = 48.0;
+/// For each parameter a step clips and clears the gradient, and reads and writes the weights. The moments, which it
+/// also reads and writes, come on top.
+const OPTIMIZER_TRAFFIC_BYTES: f64 = 32.0;
+/// Muon's five Newton-Schulz steps each multiply a weight by about 2.5 times the shorter side of its matrix.
+const MUON_MULTIPLIES: f64 = 12.5;
+/// Adam on the host reads four fp32 values, and writes three and a 16-bit weight. 100 GB/s of memory is an allowance.
+const HOST_ADAM_S: f64 = 30.0 / 100e9;
+/// The share of a host link that copies from pinned memory reach. An allowance, not a measurement.
+const HOST_LINK_SHARE: f64 = 0.8;
 
 /// The groups of one set of [`Holders`]: the shards of one copy, and the copies of one shard.
 #[derive(Clone, Copy)]
@@ -33,6 +42,8 @@ impl Groups {
 pub struct Synchronisation {
     /// Paid with every micro-batch.
     pub each_micro_batch: Passes,
+    /// The part of that which is copying to and from the host.
+    pub each_offload_s: f64,
     /// Paid once a step.
     pub traffic_s: f64,
     pub optimizer_s: f64,
@@ -75,12 +86,12 @@ impl<'a> Replicas<'a> {
 
     pub fn synchronisation(&self, stage: &Part) -> Synchronisation {
         let (recipe, work) = (&self.job.recipe, stage.busy.passes());
-        let classes = [(&self.dense, stage.dense_parameters), (&self.experts, stage.expert_parameters)];
+        let classes = [(&self.dense, stage.held.dense), (&self.experts, stage.held.experts)];
         let within_s = |bytes: f64| -> f64 {
             classes.iter().map(|(groups, count)| groups.within.gathers_s(count * bytes, stage.units)).sum()
         };
         let gradient = if recipe.all_reduces_gradients { 4.0 } else { recipe.gradient_bytes() };
-        let gather_s = within_s(recipe.element_bytes());
+        let gather_s = within_s(recipe.element_bytes()) + self.frozen_gather_s(stage);
         let scatter_s = within_s(gradient) * if recipe.all_reduces_gradients { 2.0 } else { 1.0 };
         let across_s: f64 = classes
             .iter()
@@ -110,10 +121,65 @@ impl<'a> Replicas<'a> {
         let (chunk, free) = (once * (1.0 / self.chunks), work.beyond(each) * (1.0 / self.chunks));
         let once =
             chunk.exposed(free, hidden) + chunk.exposed(free * self.stages, hidden) * (self.chunks - 1.0);
+        let (copies, optimizer_s) = match recipe.tuning.offload {
+            Offload::None => (Passes::default(), self.optimizer_s(stage)),
+            _ => self.offloaded(stage, hidden),
+        };
         Synchronisation {
-            each_micro_batch: each.exposed(work, hidden),
+            each_micro_batch: each.exposed(work, hidden) + copies,
+            each_offload_s: copies.total(),
             traffic_s: once.total(),
-            optimizer_s: self.rates.stream_s(self.sharding.owned(stage) * OPTIMIZER_TRAFFIC_BYTES),
+            optimizer_s,
         }
+    }
+
+    /// Frozen weights travel in the calls that gather the trained ones.
+    fn frozen_gather_s(&self, stage: &Part) -> f64 {
+        if stage.held.frozen_bytes() == 0.0 || !self.sharding.shards_frozen(&self.job.recipe) {
+            return 0.0;
+        }
+        self.dense.within.gathers_s(stage.held.frozen_dense_bytes, 0.0)
+            + self.experts.within.gathers_s(stage.held.frozen_expert_bytes, 0.0)
+    }
+
+    fn optimizer_s(&self, stage: &Part) -> f64 {
+        let (optimizer, owned) = (self.job.recipe.tuning.optimizer, self.sharding.owned(stage));
+        let traffic_s =
+            self.rates.stream_s(owned * (OPTIMIZER_TRAFFIC_BYTES + 2.0 * moment_bytes(optimizer)));
+        if optimizer != Optimizer::Muon {
+            return traffic_s;
+        }
+        let hidden = self.job.model.hidden;
+        let expert_side = self.job.experts().map(|experts| experts.width).fold(hidden, u64::min);
+        // Each tensor-parallel rank orthogonalises the whole matrix.
+        let sides = (hidden * self.sharding.dense.stride) as f64 * stage.held.dense / self.dense.shards
+            + expert_side as f64 * stage.held.experts / self.experts.shards;
+        traffic_s + self.rates.without_fp8().arithmetic_s(MUON_MULTIPLIES, sides)
+    }
+
+    /// The copies that every micro-batch waits for, and the step on the host with its own copies.
+    fn offloaded(&self, stage: &Part, hidden: f64) -> (Passes, f64) {
+        let (job, recipe, owned) = (self.job, &self.job.recipe, self.sharding.owned(stage));
+        let link_bytes_s = recipe.tuning.host_link_bytes_s.unwrap_or(f64::INFINITY) * HOST_LINK_SHARE;
+        let copy_s = |bytes: f64| bytes / link_bytes_s;
+        let (weights_s, gradients_s) =
+            (copy_s(owned * recipe.element_bytes()), copy_s(owned * recipe.gradient_bytes()));
+        let (mut each, mut once_s) = (Passes::default(), 0.0);
+        if self.sharding.gathers_weights && recipe.tuning.offload == Offload::Parameters {
+            // FSDP casts its fp32 shard only once that is on the GPU.
+            let trained_s = if recipe.cast_on_gather { copy_s(4.0 * owned) } else { weights_s };
+            let fetch_s = trained_s + copy_s(self.sharding.owned_frozen_bytes(stage));
+            each = Passes::new(fetch_s, fetch_s).exposed(stage.busy.passes(), hidden);
+        } else {
+            once_s += weights_s;
+        }
+        if self.sharding.scatters_gradients {
+            // The sum so far comes to the GPU and goes back, or the host adds to it in about that time.
+            each.backward += 2.0 * gradients_s;
+        } else {
+            once_s += gradients_s;
+        }
+        // The GPUs of a node share one host.
+        (each, once_s + owned * job.gpus.min(job.gpu.gpus_per_node) as f64 * HOST_ADAM_S)
     }
 }

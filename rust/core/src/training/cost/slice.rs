@@ -5,6 +5,7 @@ use super::network::Group;
 use crate::model::{Attention, Experts, Layer, Matrix, Split, keys_seen};
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
+use crate::training::tuning::{Adapter, Role};
 
 /// What tensor, context and expert parallelism leave to one GPU. It does not depend on the pipeline or on
 /// data parallelism, so the search prices it once for all of those.
@@ -12,6 +13,8 @@ use crate::training::layout::Degrees;
 pub struct Slice<'a> {
     pub job: &'a Job,
     pub rates: Rates,
+    /// What training does with the part that is being priced.
+    pub role: Role,
     /// The width of the residual stream.
     pub hidden: u64,
     /// The length of a row, before context parallelism.
@@ -43,6 +46,7 @@ impl<'a> Slice<'a> {
         Self {
             job,
             rates: Rates::new(job),
+            role: Role::Trained,
             hidden: job.model.hidden,
             row_len: job.seq_len as f64,
             causal: true,
@@ -67,6 +71,7 @@ impl<'a> Slice<'a> {
         let tokens = self.tokens * patches / self.row_len;
         Self {
             hidden,
+            role: self.job.vision_role(),
             row_len: patches,
             causal: false,
             tokens,
@@ -75,6 +80,11 @@ impl<'a> Slice<'a> {
             cp_group: Group::new(self.job, 1, 1),
             ..*self
         }
+    }
+
+    /// The adapters of a layer in this role.
+    pub fn adapters(&self, layer: &Layer) -> impl Iterator<Item = Adapter> + use<> {
+        self.job.recipe.tuning.adapters(layer, self.hidden, self.role)
     }
 
     /// Elements of the residual stream on this GPU.

@@ -1,14 +1,16 @@
 //! Weights, gradients and optimizer state under ZeRO.
 //!
-//! Bytes follow Rajbhandari et al., arXiv 1910.02054, with Adam. Context-parallel ranks hold the same
+//! Bytes follow Rajbhandari et al., arXiv 1910.02054. Context-parallel ranks hold the same
 //! weights, so they shard with the data-parallel ones. Routed experts have fewer copies, and shard apart.
 
+use std::mem::take;
+
+use super::held::{NF4_SCALE_SHARE, moment_bytes};
 use super::part::Part;
 use crate::training::layout::Degrees;
 use crate::training::recipe::{Precision, Recipe};
+use crate::training::tuning::{Base, Offload};
 
-/// Adam's two moments.
-const MOMENT_BYTES: f64 = 8.0;
 const MASTER_BYTES: f64 = 4.0;
 
 /// The ranks that hold the same parameters.
@@ -42,6 +44,8 @@ pub struct States {
     pub optimizer: f64,
     /// Whole copies of the few layers in use, and gradients that are not yet accumulated.
     pub workspace: f64,
+    /// What is offloaded, and so is in none of the above.
+    pub host: f64,
 }
 
 impl Sharding {
@@ -62,26 +66,64 @@ impl Sharding {
 
     /// The parameters whose optimizer state one GPU owns.
     pub fn owned(&self, stage: &Part) -> f64 {
-        stage.dense_parameters / self.dense.shards as f64
-            + stage.expert_parameters / self.experts.shards as f64
+        stage.held.dense / self.dense.shards as f64 + stage.held.experts / self.experts.shards as f64
     }
 
-    /// The states of a stage that holds `head_parameters` of the head's matrix.
+    /// Whether frozen weights are sharded, and so gathered. Only FSDP does that below ZeRO-3.
+    pub fn shards_frozen(&self, recipe: &Recipe) -> bool {
+        self.gathers_weights || recipe.cast_on_gather && self.zero >= 2
+    }
+
+    /// One GPU's shard of the frozen weights.
+    pub fn owned_frozen_bytes(&self, stage: &Part) -> f64 {
+        stage.held.frozen_dense_bytes / self.dense.shards as f64
+            + stage.held.frozen_expert_bytes / self.experts.shards as f64
+    }
+
+    /// The optimizer's moments that one GPU owns.
+    pub fn owned_moment_bytes(&self, recipe: &Recipe, stage: &Part) -> f64 {
+        self.owned(stage) * moment_bytes(recipe.tuning.optimizer)
+            + stage.held.further_moment_bytes / self.dense.shards as f64
+    }
+
+    fn frozen_bytes(&self, recipe: &Recipe, stage: &Part) -> f64 {
+        let whole = stage.held.frozen_bytes();
+        if whole == 0.0 || !self.shards_frozen(recipe) {
+            return whole;
+        }
+        let owned = self.owned_frozen_bytes(stage);
+        match (self.gathers_weights, recipe.tuning.quantize) {
+            (true, Base::Nf4) => {
+                owned
+                    + NF4_SCALE_SHARE * stage.held.frozen_dense_bytes * (1.0 - 1.0 / self.dense.shards as f64)
+            }
+            (true, _) => owned,
+            // The shard stays beside the gathered copy.
+            (false, _) => whole + if self.dense.shards > 1 { owned } else { 0.0 },
+        }
+    }
+
+    /// The states of a stage that trains `head_parameters` of the head's matrix.
     pub fn states(&self, recipe: &Recipe, stage: &Part, head_parameters: f64) -> States {
         // An fp8 weight is held plain and transposed, which takes what one 16-bit copy does.
         let (element, gradient) = (recipe.element_bytes(), recipe.gradient_bytes());
-        let (whole, owned) = (stage.dense_parameters + stage.expert_parameters, self.owned(stage));
+        let (whole, owned) = (stage.held.trained(), self.owned(stage));
         let master = if recipe.precision == Precision::Fp32 { 0.0 } else { MASTER_BYTES };
 
-        let (weights, optimizer, in_use) = if self.gathers_weights {
+        let (trained, masters, in_use) = if self.gathers_weights {
             // The layer in use, the one fetched ahead, and the two ends, which stay gathered.
-            let in_use = (2.0 * stage.largest_layer + stage.vocab_parameters) * element;
+            let in_use = 2.0 * stage.largest_bytes + stage.vocab_parameters * element;
             let (weight, master) =
                 if recipe.cast_on_gather { (MASTER_BYTES, 0.0) } else { (element, master) };
-            (owned * weight, owned * (master + MOMENT_BYTES), in_use)
+            (owned * weight, owned * master, in_use)
+        } else if recipe.cast_on_gather && recipe.tuning.adapts() {
+            // PEFT's adapters are in fp32, so the optimizer needs no copy of its own.
+            (whole * element + owned * master, 0.0, 0.0)
         } else {
-            (whole * element, owned * (master + MOMENT_BYTES), 0.0)
+            (whole * element, owned * master, 0.0)
         };
+        let weights = trained + self.frozen_bytes(recipe, stage);
+        let optimizer = masters + self.owned_moment_bytes(recipe, stage);
         let (gradients, on_their_way) = if self.scatters_gradients {
             (owned * gradient, stage.largest_layer.max(head_parameters) * gradient)
         } else {
@@ -90,6 +132,23 @@ impl Sharding {
                 if gradient > element { (stage.largest_shapes + head_parameters) * element } else { 0.0 };
             ((whole + if self.zero >= 2 { owned } else { 0.0 }) * gradient, handed_over)
         };
-        States { weights, gradients, optimizer, workspace: in_use + on_their_way }
+        let mut states =
+            States { weights, gradients, optimizer, workspace: in_use + on_their_way, host: 0.0 };
+        if recipe.tuning.offload != Offload::None {
+            self.offload(recipe, owned, &mut states);
+        }
+        states
+    }
+
+    fn offload(&self, recipe: &Recipe, owned: f64, states: &mut States) {
+        // The host's optimizer reads gradients in fp32. FSDP has no other copy of them.
+        let is_fsdp = recipe.cast_on_gather && self.scatters_gradients;
+        states.host = take(&mut states.optimizer) + if is_fsdp { 0.0 } else { owned * MASTER_BYTES };
+        if self.scatters_gradients {
+            states.host += take(&mut states.gradients);
+        }
+        if self.gathers_weights && recipe.tuning.offload == Offload::Parameters {
+            states.host += take(&mut states.weights);
+        }
     }
 }
