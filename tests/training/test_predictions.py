@@ -49,6 +49,23 @@ def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table, blank):
     assert {(run.layout.dp, run.layout.tp, run.layout.pp) for run in emptied[:-1]} == {(4, 2, 2)}
 
 
+@pytest.mark.parametrize(
+    "tuning",
+    [
+        {"lora_rank": 16, "lora_targets": ["q_proj", "v_proj"], "quantize": "nf4"},
+        {"freeze": "embeddings", "optimizer": "adamw-8bit"},
+        {"offload": "parameters"},
+    ],
+)
+def test_a_fine_tuning_row_is_priced_as_the_single_estimate(tuning):
+    job, layout = {"framework": "transformers", "seq_len": 2048, "global_batch": 8}, {"micro_batch": 1, "zero": 3}
+    alone = lm.estimate_training("llama-3.1-8b", "2xH100", lm.Layout(**layout), **job, **tuning)
+    row = job | layout | {"model": "llama-3.1-8b", "gpu": "H100", "gpus": 2, "recompute": "none"}
+    tuned, full = lm.predict_runs([row | tuning, row]).runs
+    assert (tuned.step_s, tuned.peak_gib * 2**30) == (alone.step_s, alone.peak_bytes)
+    assert tuned.peak_gib < full.peak_gib
+
+
 def test_shape_cells_change_a_named_model(table):
     named, restated, cut = lm.predict_runs(
         table(
@@ -142,6 +159,7 @@ def test_errors_are_reported_by_source(table):
         ({"hidden": ""}, "line 3: hidden is empty"),
         ({"tp": "two"}, "line 3: tp must be a whole number"),
         ({"step_s": -1}, "line 3: step_s must be a number above zero"),
+        ({"quantize": "nf4"}, "line 3: quantize is nf4, .* give lora_rank too"),
         ({"precision": "int4"}, "line 3: precision cannot be 'int4'"),
     ],
 )

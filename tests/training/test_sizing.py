@@ -21,6 +21,8 @@ CASES = {
     "experts": ("qwen3-30b-a3b", "H100", (64,), {"micro_batch": 1, "precision": "fp8"}),
     "pinned": ("llama-3.1-8b", "H100", (60,), {"pp": 3}),
     "data only": ("llama-3.1-8b", "A100", (120,), {"framework": "deepspeed"}),
+    "offload": ("qwen3-32b", "H100", (48,), {"framework": "transformers", "offload": "parameters"}),
+    "qlora": ("llama-3.1-70b", "A100", (48,), {"framework": "transformers", "lora_rank": 16, "quantize": "nf4"}),
 }
 
 

@@ -31,7 +31,10 @@ _GOAL = {
     "max_gpus": "the most of each type (by default, until more GPUs stop paying)",
     "max_searches": f"how many counts and batches of each type may be planned (default {USUAL_SEARCHES})",
 }
-_PLANNING = [name for name in ("framework", "top", *PlanOptions.__annotations__) if name not in _REQUIRED]
+# A size has one type of GPU, so its stages have no types to pin.
+_PLANNING = [
+    name for name in ("framework", "top", *PlanOptions.__annotations__) if name not in (*_REQUIRED, "stage_gpus")
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -28,12 +28,14 @@ RunsLike: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 _USUAL_SEQ_LEN = 4096
 _MESH = ("dp", "tp", "pp", "cp")
 _DEGREES = (*_MESH, "vpp", "ep", "expert_tp", "dp_shard", "micro_batch")
+_TUNING_COUNTS, _TUNING_WORDS = ("lora_rank", "freeze_layers"), ("lora_targets", "freeze", "host_link_bytes_s")
 _BATCH = ("seq_len", "global_batch")
 _UNUSED = ("group", "variant", "mfu", "flag", "note")
 _COLUMNS = (
     *("source", "framework", "model", *SHAPE_COLUMNS, "gpu", "gpus", "gpus_per_node", "nic_gbps"),
     *("seq_len", "global_batch", *_DEGREES, "zero", "recompute", "sequence_parallel"),
     *(*CHOICES, "flash", "fused_norm", "overlap", "expert_imbalance"),
+    *(*_TUNING_COUNTS, *_TUNING_WORDS),
     *("step_s", "peak_gib", "peak_kind", "oom", *_UNUSED),
 )
 
@@ -93,11 +95,15 @@ def _table_of(source: object, required: Iterable[str]) -> Table:
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     table = parse_table(text.getvalue(), "runs", columns=_COLUMNS, required=tuple(required))
     for row in table.rows:
         row.line -= 1
     return table
+
+
+def _cell(value: object) -> object:
+    return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
 def _check_stated(row: Row) -> None:
@@ -196,6 +202,8 @@ def _complete_mesh(degrees: dict[str, Any], stated_gpus: int | None, node: int) 
 def _read_settings(row: Row) -> dict[str, Any]:
     settings: dict[str, Any] = {name: row.choice(name, choices) for name, choices in CHOICES.items()}
     settings |= {name: row.flag(name) for name in ("fused_norm", "overlap")}
+    settings |= {name: row.count(name, least=0) for name in _TUNING_COUNTS}
+    settings |= {name: text for name in _TUNING_WORDS if (text := row.text(name)) and text.casefold() != "none"}
     if imbalance := row.number("expert_imbalance"):
         settings["expert_imbalance"] = parse_number(
             imbalance, "expert_imbalance", least=1, most=limits.EXPERT_IMBALANCE

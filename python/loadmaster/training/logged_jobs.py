@@ -9,8 +9,10 @@ from loadmaster import _core
 from loadmaster.frameworks.framework import Framework
 from loadmaster.frameworks.logged import logged_framework
 from loadmaster.inputs.runs import LoggedRun
+from loadmaster.records.errors import naming
 from loadmaster.training.core_job import CoreJob
 from loadmaster.training.recipes import with_settings
+from loadmaster.training.tuning import TuningOptions, checked_tuning, with_frozen_kinds
 
 
 def framework_of(run: LoggedRun) -> Framework:
@@ -31,13 +33,17 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
         usual["scatters_messages"] = framework.name.startswith("megatron")
     if run.settings.get("overlap"):
         usual |= {"overlap_dp": True, "overlap_tp": True}
+    if tuning := {name: value for name, value in run.settings.items() if name in TuningOptions.__annotations__}:
+        with naming(f"line {run.line}"):
+            tuning = checked_tuning(tuning, run.gpu, run.model)
+    recipe = with_settings(framework.recipe, run.gpu, usual | run.settings | tuning)
     job = CoreJob(
-        model=run.model,
+        model=with_frozen_kinds(run.model, recipe),
         gpu=run.gpu,
         gpus=run.gpus,
         seq_len=run.seq_len,
         global_batch=run.global_batch,
-        recipe=with_settings(framework.recipe, run.gpu, usual | run.settings),
+        recipe=recipe,
         rules=framework.rules,
         constants=constants,
     )

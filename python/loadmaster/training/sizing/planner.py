@@ -1,9 +1,10 @@
 """Finds, for each type of GPU, the count that best meets a deadline or a budget."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, get_args
 
+from loadmaster.batches.samples import checked_lengths
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
@@ -15,7 +16,7 @@ from loadmaster.records.words import parse_choice, parse_flag
 from loadmaster.training.calibration import load_calibration
 from loadmaster.training.job import JobOptions
 from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import USUAL_FRAMEWORK, PlanOptions, estimate_training, plan_training
+from loadmaster.training.planner import PlanOptions, estimate_training, plan_training
 from loadmaster.training.sizing.counts import read_batches
 from loadmaster.training.sizing.offers import Offer, OffersLike, read_offers
 from loadmaster.training.sizing.result import ClusterSizing
@@ -43,7 +44,7 @@ def size_cluster(
     cautious: bool = False,
     max_gpus: int | None = None,
     max_searches: int = USUAL_SEARCHES,
-    framework: str = USUAL_FRAMEWORK,
+    framework: str | None = None,
     top: int = 1,
     **options: "Unpack[PlanOptions]",
 ) -> ClusterSizing:
@@ -73,18 +74,21 @@ def size_cluster(
     offers = read_offers(gpus, options.pop("price_per_gpu_hour", None), max_gpus)
     goal, batches = _read_goal(deadline, budget, objective, cautious, offers), read_batches(global_batch)
     searches = parse_count(max_searches, "max_searches", most=_MOST_SEARCHES)
-    job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len, "framework": framework}
-    if options.get("calibration") is not None:
-        options["calibration"] = load_calibration(options["calibration"])
+    job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len}
+    if framework is not None:
+        job["framework"] = framework
+    job |= {name: _reusable(name, value) for name, value in options.items() if value is not None}
 
     def plan(cluster: Cluster, batch: int) -> TrainingPlan:
-        return plan_training(cluster=cluster, global_batch=batch, top=top, **job, **options)
+        return plan_training(cluster=cluster, global_batch=batch, top=top, **job)
 
-    shared = {name: value for name, value in options.items() if name in JobOptions.__annotations__}
+    unpinned = {name: value for name, value in job.items() if name not in options or name in JobOptions.__annotations__}
     outcomes: list[tuple[GpuSizing, CountSearch | None]] = []
     for offer in offers:
         try:
-            search = CountSearch(offer, goal, batches, plan, _least_gpu_hours(offer, batches[-1], job | shared))
+            # The largest batch has the largest matrices, and the smallest leaves least of an epoch's last step empty.
+            least = min(_least_gpu_hours(offer, batch, unpinned) for batch in {batches[0], batches[-1]})
+            search = CountSearch(offer, goal, batches, plan, least)
             outcomes.append((search.run(searches), search))
         except InputError as error:
             # A setting such as fp8 may suit only some of the types. A wrong input suits none.
@@ -100,6 +104,15 @@ def size_cluster(
     rivals = [[size for search in searched for size in search.sizes]] if priced else [each.sizes for each in searched]
     frontier = tuple(size for sizes in rivals for size in _unbeaten(sizes))
     return ClusterSizing(goal=goal, types=tuple(sizing for sizing, _ in outcomes), frontier=frontier, plans=plans)
+
+
+def _reusable(name: str, value: Any) -> Any:
+    """An option in a form that many plans can read, and quickly."""
+    if name == "calibration":
+        return load_calibration(value)
+    if name == "lengths":
+        return checked_lengths(value)
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _read_goal(
@@ -120,6 +133,8 @@ def _read_goal(
 
 def _least_gpu_hours(offer: Offer, batch: int, job: dict[str, Any]) -> float:
     """The computation alone, of whole steps on one GPU with no end of memory: matrices can be no larger."""
+    # Offloading adds only traffic, and not every framework can do it on one GPU.
+    job = {name: value for name, value in job.items() if name not in ("offload", "host_link_bytes_s")}
     whole = estimate_training(
         cluster=offer.cluster(1), layout=Layout(micro_batch=batch, recompute="none"), global_batch=batch, **job
     )
