@@ -141,6 +141,7 @@ def test_runs_on_a_gpu_that_nobody_published_cover_it():
         ({"step_s": 4200}, "line 2: step_s is 4200, .* in seconds"),
         ({"step_s": -1}, "line 2: step_s must be a number above zero"),
         ({"peak_gib": 61000}, "line 2: peak_gib is 61000, but the H100-SXM has"),
+        ({"peak_gib": 0.6}, "line 2: peak_gib is 0.6, a sliver"),
         ({"seq_len": None}, "line 2: seq_len is empty"),
         ({"global_batch": 0}, "line 2: global_batch is empty"),
         ({"gpus": None}, "line 2: gpus is empty"),

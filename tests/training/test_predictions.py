@@ -53,7 +53,7 @@ def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table, blank):
     "tuning",
     [
         {"lora_rank": 16, "lora_targets": ["q_proj", "v_proj"], "quantize": "nf4"},
-        {"freeze": "embeddings", "optimizer": "adamw-8bit"},
+        {"freeze": "embeddings", "freeze_layers": 0, "optimizer": "sgd"},
         {"offload": "parameters"},
     ],
 )

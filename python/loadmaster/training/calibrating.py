@@ -24,6 +24,7 @@ _FOLDS = 5
 _MOST_RUNS = 100
 # A faulty run is several times slower than predicted. One beyond this is in other units.
 _MOST_SLOWDOWN = 50
+_LEAST_MEMORY_SHARE = 0.05
 # A reading in GB, of a GPU that is full.
 _MOST_OVER_CAPACITY = 1.08
 # In a likely range, the published runs count for this many of the user's, and always for this share: a user's runs
@@ -62,7 +63,7 @@ def calibrate(runs: RunsLike, *, source: str | None = None) -> Calibration:
         raise InputError(f"{label} has nothing measured: fill in the column step_s, peak_gib or oom")
     for run, figures in zip(measured, priced(measured, defaults().values), strict=True):
         with naming(f"{label}, line {run.line}"):
-            _check_possible(run, figures["least_step_s"], figures["step_s"])
+            _check_possible(run, figures)
     if unknown := [run.line for run in measured if framework_of(run).name == "unknown"]:
         warn(f"{label}: the framework is empty or unknown, first on line {unknown[0]}, so its habits are guessed")
     if len(measured) > _MOST_RUNS:
@@ -71,7 +72,8 @@ def calibrate(runs: RunsLike, *, source: str | None = None) -> Calibration:
     return calibrate_from(measured, defaults().values)
 
 
-def _check_possible(run: LoggedRun, least_s: float, predicted_s: float) -> None:
+def _check_possible(run: LoggedRun, predicted: dict[str, float]) -> None:
+    least_s, predicted_s = predicted["least_step_s"], predicted["step_s"]
     if run.step_s and run.step_s < least_s:
         raise InputError(
             f"step_s is {run.step_s:g}, but even at their peak {run.gpus:,} {run.gpu} need {format_duration(least_s)} "
@@ -86,6 +88,11 @@ def _check_possible(run: LoggedRun, least_s: float, predicted_s: float) -> None:
         raise InputError(
             f"peak_gib is {run.peak_bytes / GIB:g}, but the {run.gpu} has {format_bytes(run.gpu.memory_bytes)}: "
             "give one GPU's peak, in GiB"
+        )
+    if run.peak_bytes and run.ran is not False and run.peak_bytes < _LEAST_MEMORY_SHARE * predicted["peak_bytes"]:
+        raise InputError(
+            f"peak_gib is {run.peak_bytes / GIB:g}, a sliver of the {format_bytes(predicted['peak_bytes'])} predicted: "
+            "give it in GiB, and check the model and the layout"
         )
 
 
