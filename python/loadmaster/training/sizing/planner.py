@@ -79,22 +79,7 @@ def size_cluster(
         job["framework"] = framework
     job |= {name: _reusable(name, value) for name, value in options.items() if value is not None}
 
-    def plan(cluster: Cluster, batch: int) -> TrainingPlan:
-        return plan_training(cluster=cluster, global_batch=batch, top=top, **job)
-
-    unpinned = {name: value for name, value in job.items() if name not in options or name in JobOptions.__annotations__}
-    outcomes: list[tuple[GpuSizing, CountSearch | None]] = []
-    for offer in offers:
-        try:
-            # The largest batch has the largest matrices, and the smallest leaves least of an epoch's last step empty.
-            least = min(_least_gpu_hours(offer, batch, unpinned) for batch in {batches[0], batches[-1]})
-            search = CountSearch(offer, goal, batches, plan, least)
-            outcomes.append((search.run(searches), search))
-        except InputError as error:
-            # A setting such as fp8 may suit only some of the types. A wrong input suits none.
-            if offer is offers[-1] and not any(search for _, search in outcomes):
-                raise
-            outcomes.append((_refused(offer, str(error)), None))
+    outcomes = _search_each(offers, goal, batches, job, top, searches)
     priced = all(offer.price for offer in offers)
     outcomes.sort(key=lambda outcome: _rank(outcome[0], goal, priced=priced))
     searched = [search for _, search in outcomes if search]
@@ -104,6 +89,44 @@ def size_cluster(
     rivals = [[size for search in searched for size in search.sizes]] if priced else [each.sizes for each in searched]
     frontier = tuple(size for sizes in rivals for size in _unbeaten(sizes))
     return ClusterSizing(goal=goal, types=tuple(sizing for sizing, _ in outcomes), frontier=frontier, plans=plans)
+
+
+def _search_each(
+    offers: Sequence[Offer], goal: SizingGoal, batches: Sequence[int], job: dict[str, Any], top: int, searches: int
+) -> list[tuple[GpuSizing, CountSearch | None]]:
+    """The types side by side, since planning releases the GIL."""
+    from concurrent.futures import CancelledError, ThreadPoolExecutor  # Slow to import.
+
+    pins = PlanOptions.__annotations__.keys() - JobOptions.__annotations__.keys()
+    unpinned = {name: value for name, value in job.items() if name not in pins}
+    abandoned = False
+
+    def plan(cluster: Cluster, batch: int) -> TrainingPlan:
+        if abandoned:
+            raise CancelledError
+        return plan_training(cluster=cluster, global_batch=batch, top=top, **job)
+
+    def search(offer: Offer) -> tuple[GpuSizing, CountSearch] | InputError:
+        try:
+            # The largest batch has the largest matrices, and the smallest leaves least of an epoch's last step empty.
+            least = min(_least_gpu_hours(offer, batch, unpinned) for batch in {batches[0], batches[-1]})
+            counts = CountSearch(offer, goal, batches, plan, least)
+            return counts.run(searches), counts
+        except InputError as error:
+            return error
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            found = list(pool.map(search, offers) if len(offers) > 1 else map(search, offers))
+        finally:
+            abandoned = True  # Ctrl-C reaches only this thread.
+    # A setting such as fp8 may suit only some of the types. A wrong input suits none.
+    if len(errors := [each for each in found if isinstance(each, InputError)]) == len(offers):
+        raise errors[0]
+    return [
+        (_refused(offer, str(each)), None) if isinstance(each, InputError) else each
+        for offer, each in zip(offers, found, strict=True)
+    ]
 
 
 def _reusable(name: str, value: Any) -> Any:
