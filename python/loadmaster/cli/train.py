@@ -7,6 +7,7 @@ from typing import Any
 from loadmaster.cli.options import refuse_input
 from loadmaster.cli.settings import SETTINGS
 from loadmaster.frameworks import VERSIONS
+from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.writing import json_text
 from loadmaster.records import limits
@@ -39,12 +40,18 @@ _PINS = {
     "schedule": "1f1b, interleaved or gpipe",
     "layer_counts": "layers on each stage, with / between chunks: 9,11,11,10/10,10,10,9",
     "recompute_counts": "fully recomputed layers, in the same form",
+    "stage_gpus": "on a mixed cluster, the type of each stage: A100,A100,H100",
 }
 _PLACING = {
     "placement": "balanced (the default) or even",
     "recompute_layers": "recompute so many first layers of every slot",
     "headroom": "memory that every GPU must have to spare, such as 4GiB",
     "effort": "default, or thorough to balance for seconds",
+}
+_DATA = {
+    "lengths": "a file with the length of each sample, or a tokenised dataset",
+    "column": "its column or field, if that has no usual name",
+    "oversize": "what becomes of a sample longer than a row: error (the default), drop, truncate or split",
 }
 _BUDGET = {
     "tokens": "tokens to train on, such as 15T",
@@ -60,7 +67,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help=f"a config.json, its folder, a Hub id, or one of {names}"
     )
-    parser.add_argument("--cluster", required=True, help="such as 64xH100, or a cluster file")
+    parser.add_argument("--cluster", required=True, help="such as 64xH100 or 32xH100+64xA100, or a cluster file")
     parser.add_argument("--seq-len", metavar="N", help="tokens in a row")
     parser.add_argument("--global-batch", metavar="N", help="rows in a step")
     parser.add_argument(
@@ -88,6 +95,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for title, flags in (
         ("layout (one value pins a field; a list such as 4,8 limits it)", _PINS),
         ("settings (the framework's by default)", SETTINGS),
+        ("your own samples, packed and balanced", _DATA),
         ("days, cost and energy", _BUDGET),
     ):
         group = parser.add_argument_group(title)
@@ -96,14 +104,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> str:
-    names = ("seq_len", "global_batch", "framework", "top", "calibration", *_PINS, *_PLACING, *SETTINGS, *_BUDGET)
+    names = (
+        "seq_len",
+        "global_batch",
+        "framework",
+        "top",
+        "calibration",
+        *_PINS,
+        *_PLACING,
+        *SETTINGS,
+        "oversize",
+        *_BUDGET,
+    )
     given: dict[str, Any] = {name: value for name in names if (value := getattr(options, name)) is not None}
     for name in given.keys() & _PINS.keys():
         text = given[name]
         given[name] = [chunk.split(",") for chunk in text.split("/")] if name in MATRICES else text.split(",")
     _refuse_gaps_and_clashes(options)
     if options.output is not None:
-        refuse_input(Path(options.output), options.model, options.source, options.cluster, options.calibration)
+        refuse_input(
+            Path(options.output), options.model, options.source, options.cluster, options.calibration, options.lengths
+        )
+    if options.lengths is not None:
+        given["lengths"] = load_lengths(options.lengths, column=options.column)
     model = options.model
     if options.offset is not None:
         model = Model.load(model)
@@ -140,6 +163,8 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
         )
     if options.candidate is not None and not (options.export or options.timeline):
         raise InputError("--candidate chooses the layout for --export or --timeline: give one of them")
+    if options.lengths is None and options.column is not None:
+        raise InputError("--column goes with --lengths")
     if options.offset is None and options.offset_recompute is not None:
         raise InputError("--offset-recompute goes with --offset")
     if options.offset is not None and (options.placement is not None or options.model is None):

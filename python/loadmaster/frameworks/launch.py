@@ -6,6 +6,7 @@ from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.records.layout import Layout
+from loadmaster.records.mixed import RankRun
 from loadmaster.records.recipe import Recipe
 from loadmaster.records.record import Record
 
@@ -24,6 +25,8 @@ class Launch(Record, frozen=True, kw_only=True):
     recipe: Recipe
     tokens: int | None
     """The budget of the whole run, if there is one."""
+    mixed: tuple[RankRun, ...] = ()
+    """With several types of GPU, the ranks of each. `gpu` is then the slowest."""
 
 
 class StatedRun(Record, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 import shlex
 import textwrap
 from collections.abc import Iterable, Mapping
+from itertools import accumulate, groupby
 
 from loadmaster.frameworks.launch import Launch
 from loadmaster.records.errors import warn
@@ -24,9 +25,18 @@ def comment(text: str) -> str:
 
 def heading(launch: Launch) -> str:
     """Comments that say what an export is for."""
-    job = f"{launch.model.name} on {launch.gpus} x {launch.gpu} with {launch.framework}, planned by loadmaster."
+    gpus = " + ".join(f"{run.ranks} x {run.gpu}" for run in launch.mixed) or f"{launch.gpus} x {launch.gpu}"
+    job = f"{launch.model.name} on {gpus} with {launch.framework}, planned by loadmaster."
     batch = f"{launch.layout}; {launch.global_batch} rows of {launch.seq_len} tokens a step."
-    return f"{comment(job)}\n{comment(batch)}"
+    return "\n".join(map(comment, [job, batch, *_rank_order(launch)]))
+
+
+def _rank_order(launch: Launch) -> list[str]:
+    if not launch.mixed:
+        return []
+    order = f"{launch.framework.name} cannot state which type of GPU a stage has, so number the nodes in this order:"
+    memories = ["It has one max_device_memory, so give each type's nodes a copy with their own."]
+    return [order, *(f"- {run}" for run in launch.mixed), *memories * (launch.framework.name == "mindformers")]
 
 
 def script(launch: Launch, usage: str, *sections: str) -> str:
@@ -76,10 +86,23 @@ def command(lines: Iterable[str]) -> str:
     return " \\\n    ".join(filter(None, lines))
 
 
-def nodes(launch: Launch) -> tuple[int, int]:
-    """How many nodes run, and the processes on each but perhaps the last."""
-    each = min(launch.gpus, launch.gpu.gpus_per_node)
-    return -(-launch.gpus // each), each
+def _node_ranks(launch: Launch) -> list[int]:
+    """The processes on each node."""
+    whole, rest = divmod(launch.gpus, launch.gpu.gpus_per_node)
+    mixed = [ranks for run in launch.mixed for ranks in run.node_ranks]
+    return mixed or [launch.gpu.gpus_per_node] * whole + [rest] * bool(rest)
+
+
+def _processes(node_ranks: list[int]) -> str:
+    """A word with this node's number of them."""
+    *runs, (_, last) = [(len(list(run)), ranks) for ranks, run in groupby(node_ranks)]
+    if not runs:
+        return str(last)
+    ends = accumulate(count for count, _ in runs)
+    tests = [
+        f'[ "${{NODE_RANK:-0}}" -lt {end} ]; then echo {ranks}' for end, (_, ranks) in zip(ends, runs, strict=True)
+    ]
+    return f'"$(if {"; elif ".join(tests)}; else echo {last}; fi)"'
 
 
 NODE_RANK = required("NODE_RANK", "the number of this node, from 0")
@@ -90,13 +113,12 @@ MASTER_PORT = '"${MASTER_PORT:-29500}"'
 
 def torchrun(launch: Launch) -> list[str]:
     """The first lines of a command that each node runs. Ranks fill the nodes in order, as the estimate assumes."""
-    count, each = nodes(launch)
-    if count == 1:
-        return [f"torchrun --nnodes 1 --nproc-per-node {each} --master-port {MASTER_PORT}"]
-    last = launch.gpus - (count - 1) * each
-    processes = each if last == each else f'"$([ "${{NODE_RANK-}}" = {count - 1} ] && echo {last} || echo {each})"'
+    node_ranks = _node_ranks(launch)
+    start = f"torchrun --nnodes {len(node_ranks)} --nproc-per-node {_processes(node_ranks)}"
+    if len(node_ranks) == 1:
+        return [f"{start} --master-port {MASTER_PORT}"]
     return [
-        f"torchrun --nnodes {count} --nproc-per-node {processes}",
+        start,
         f"--node-rank {NODE_RANK}",
         f"--master-addr {MASTER_ADDR} --master-port {MASTER_PORT}",
     ]

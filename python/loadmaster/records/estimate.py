@@ -18,6 +18,7 @@ _TIME_LABELS = {
     "pp_s": "PP traffic",
     "dp_s": "DP traffic",
     "bubble_s": "pipeline bubble",
+    "imbalance_s": "waiting for the slowest rank",
 }
 
 
@@ -50,9 +51,15 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     step_range_s: tuple[float, float]
     """Four in five measured runs that were left out of the fit lie within such a range."""
     tokens_per_s: float
-    """Over the whole cluster."""
+    """Over the whole cluster. With `lengths`, padding does not count."""
     mfu: float
     """The arithmetic that the model needs (masked attention and recomputation excluded) over the GPUs' peak."""
+    fill: float = 1.0
+    """With `lengths`, the share of the rows' room that real tokens take."""
+    imbalance: float = 0.0
+    """With `lengths`, what waiting for the slowest rank adds, as a share of the time with no waiting."""
+    gpus: int | None = None
+    """How many it uses, which on a mixed cluster need not be all. None only in a file that was saved without it."""
     micro_batches: int
     trainable_parameters: int | None = None
     """None only in a file that was saved without it."""
@@ -60,7 +67,7 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     memory: tuple[StageMemory, ...]
     """One for each stage."""
     peak_bytes: int
-    """What the fullest GPU needs, reserve included."""
+    """What the GPU with least to spare needs, reserve included."""
     capacity_bytes: int
     fits: bool
     days: float | None
@@ -73,11 +80,17 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         # Only an edited file can fail these.
-        is_filled = None not in asdict(self.layout).values()
-        if not is_filled or len(self.memory) != len((self.layout.layer_counts or [()])[0]):
+        is_filled = None not in (asdict(self.layout) | {"stage_gpus": ()}).values()
+        stages = {
+            len(self.memory),
+            len((self.layout.layer_counts or [()])[0]),
+            len(self.layout.stage_gpus or self.memory),
+        }
+        if not is_filled or len(stages) > 1:
             raise InputError("an estimate needs every field of its layout, and the memory of each stage")
-        if not self.step_s > 0:
-            raise InputError(f"step_s must be above zero, not {self.step_s}")
+        for name in ("step_s", "tokens_per_s", "fill"):
+            if not getattr(self, name) > 0:
+                raise InputError(f"{name} must be above zero, not {getattr(self, name)}")
 
     def __repr__(self) -> str:
         return f"<TrainingEstimate {self.layout}: {self.step_s:.3g} s a step, {self._verdict()}>"
@@ -91,6 +104,8 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
             f"{format_count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}",
             f"  Time    {self._time_shares()}",
         ]
+        if (self.fill, self.imbalance) != (1, 0):
+            lines.append(f"  Rows    {self.fill:.2%} full, with {self.imbalance:.2%} imbalance between ranks")
         if self.days is not None and self.gpu_hours is not None:
             figures = [format_duration(self.days * 86_400), f"{format_count(self.gpu_hours)} GPU hours"]
             figures.append(
@@ -100,7 +115,11 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
                 figures.append(f"at most {_format_energy(self.energy_j)} in the GPUs")
             lines.append(f"  Run     {', '.join(figures)}")
         return "\n".join(
-            [*lines, f"  Memory  {self._verdict()}; GiB on each GPU:", memory_table(self.layout, self.memory)]
+            [
+                *lines,
+                f"  Memory  {self._verdict()}; GiB on each GPU:",
+                memory_table(self.layout, self.memory, self.layout.stage_gpus or ()),
+            ]
         )
 
     def _placement(self) -> list[str]:

@@ -1,7 +1,7 @@
 """A parallel layout, and the checks on each of its fields."""
 
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, Literal, get_args
 
 from msgspec.structs import asdict, force_setattr
@@ -49,6 +49,8 @@ class Layout(Record, frozen=True, kw_only=True):
     """Layers in each slot, as `[chunk][stage]`. A flat list is one chunk."""
     recompute_counts: SlotCounts | None = None
     """How many of each slot's first layers are fully recomputed."""
+    stage_gpus: tuple[str, ...] | None = None
+    """On a mixed cluster, the type of GPU that each stage has. Those of one type stand together."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -74,6 +76,8 @@ class Layout(Record, frozen=True, kw_only=True):
             "schedule": "interleaved" if (self.vpp or 1) > 1 else "1f1b",
         }
         fields = {name: value for name, value in asdict(self).items() if value is not None and name not in MATRICES}
+        if self.stage_gpus:
+            fields["stage_gpus"] = ",".join(f"{name}*{len(list(run))}" for name, run in groupby(self.stage_gpus))
         if self.recomputes_some:
             fields["recompute"] = "some"
         return " ".join(f"{name}={value}" for name, value in fields.items() if value != (plainest | implied).get(name))
@@ -90,6 +94,8 @@ def parse_field(name: str, value: object) -> Any:
         return parse_count(value, name, least=int(name != "zero"), most=limits.LAYOUT[name])
     if name in MATRICES:
         return _parse_matrix(name, value)
+    if name == "stage_gpus":
+        return _parse_stage_gpus(value)
     if name == "sequence_parallel":
         return parse_flag(value, name)
     return parse_choice(value, name, get_args(Recompute if name == "recompute" else Schedule))
@@ -110,6 +116,19 @@ def as_rows(value: object) -> list[list[object]]:
     items = as_list(value) or []
     nested = [as_list(item) for item in items]
     return [row or [] for row in nested] if any(row is not None for row in nested) else [items]
+
+
+def _parse_stage_gpus(value: object) -> tuple[str, ...]:
+    """Names, or their text with commas, where `A100*3` is three stages."""
+    names: list[str] = []
+    for item in value.split(",") if isinstance(value, str) else as_list(value) or [None]:
+        name, star, count = item.partition("*") if isinstance(item, str) else ("", "", "")
+        if not name.strip():
+            raise InputError(f"stage_gpus must name each stage's GPU, as in ['A100', 'H100'], not {shown(value)}")
+        names += [name.strip()] * parse_count(count if star else 1, "a count in stage_gpus", most=limits.LAYOUT["pp"])
+    if len(names) > limits.LAYOUT["pp"]:
+        raise InputError(f"stage_gpus names {len(names):,} stages, and the most is {limits.LAYOUT['pp']}")
+    return tuple(names)
 
 
 def _parse_matrix(name: str, value: object) -> SlotCounts:

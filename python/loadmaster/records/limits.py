@@ -5,6 +5,8 @@ GLOBAL_BATCH = 2**26
 SLOTS = 4096
 """Stages times chunks."""
 TOKENS = 10**18
+GPU_TYPES = 4
+"""In a training cluster."""
 CANDIDATES = 1000
 EXPERT_IMBALANCE = 100
 _DEGREE = 2**20

@@ -17,12 +17,14 @@ RecomputeChoice = Recompute | Literal["some"]
 Pins = dict[str, tuple[Any, ...]]
 
 EVERY_RECOMPUTE = (*get_args(Recompute), "some")
+# The types of GPU are pinned by choosing the job.
+_PINNED = [name for name in Layout.__struct_fields__ if name != "stage_gpus"]
 
 
 def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, Any]]:
     """The pins as a plan records them, and the core's `Choices`."""
     given = {name: value for name, value in options.items() if value is not None}
-    pins = {name: _allowed(name, given[name]) for name in Layout.__struct_fields__ if name in given}
+    pins = {name: _allowed(name, given[name]) for name in _PINNED if name in given}
     placing: dict[str, Any] = {name: pins[name][0] for name in MATRICES if name in pins}
     choices: dict[str, Any] = {name: values for name, values in pins.items() if name not in MATRICES}
     kinds = pins.get("recompute")
@@ -56,8 +58,9 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     headroom = 0
     if "headroom" in given:
         headroom = parse_bytes(given["headroom"], "headroom")
-        if headroom >= job.gpu.memory_bytes:
-            raise InputError(f"headroom is {format_bytes(headroom)}, which is all of the {job.gpu}'s memory")
+        smallest = min((group.gpu for group in job.cluster.groups), key=lambda gpu: gpu.memory_bytes)
+        if headroom >= smallest.memory_bytes:
+            raise InputError(f"headroom is {format_bytes(headroom)}, which is all of the {smallest}'s memory")
         pins["headroom"] = (headroom,)
     return pins, choices | {"placing": placing, "effort": effort, "headroom_bytes": headroom}
 

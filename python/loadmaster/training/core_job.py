@@ -19,3 +19,4 @@ class CoreJob(Record, frozen=True, kw_only=True):
     recipe: Recipe
     rules: Rules
     constants: dict[str, float]
+    data: list[tuple[int, int]] | None = None

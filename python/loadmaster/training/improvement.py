@@ -13,7 +13,7 @@ from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.record import Record, json_values
-from loadmaster.records.text import Printable, table
+from loadmaster.records.text import Printable, headed, table
 from loadmaster.training import summary
 from loadmaster.training.plan import TrainingPlan, read_plan
 
@@ -47,17 +47,17 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
     @property
     def gain(self) -> float:
         """How many times as fast the plan's best is. It is `settings_gain` times `layout_gain`."""
-        return self.current.step_s / self.plan.best.step_s
+        return summary.time_ratio(self.current, self.plan.best)
 
     @property
     def settings_gain(self) -> float:
         """The part that comes from overlap, fusions and other settings, in today's layout."""
-        return self.current.step_s / self.tuned.step_s
+        return summary.time_ratio(self.current, self.tuned)
 
     @property
     def layout_gain(self) -> float:
         """The part that then comes from the layout."""
-        return self.tuned.step_s / self.plan.best.step_s
+        return summary.time_ratio(self.tuned, self.plan.best)
 
     def export(self, candidate: int = 0) -> str:
         """The plan's export."""
@@ -89,7 +89,7 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
             parts[-1] += f" Change:\n{table(rows, left=range(4), indent=2)}"
         if self.caveats:
             parts.append("\n  ".join([f"About {self.source}:", *self.caveats]))
-        return "\n\n".join([*parts, "\n  ".join(["Assumed:", *plan.assumptions])])
+        return "\n\n".join([*parts, *headed("Assumed", plan.assumptions)])
 
     def _verdict(self) -> str:
         if round(self.gain, 2) > 1:

@@ -5,10 +5,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from msgspec.structs import asdict, replace
 
-from loadmaster import _core
 from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.launch import StatedRun
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
@@ -20,7 +18,7 @@ from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import MATRICES, Layout, matrix_text
 from loadmaster.records.recipe import Recipe
 from loadmaster.training.improvement import Change, TrainingImprovement
-from loadmaster.training.job import Job
+from loadmaster.training.job import Job, Task, job_of
 from loadmaster.training.planner import USUAL_TOP, PlanOptions, _refuse_unknown, plan_training
 from loadmaster.training.recipes import with_checked_settings
 
@@ -84,7 +82,10 @@ def improve_training(
     )
     with warnings.catch_warnings():  # The plan gives the same ones.
         warnings.simplefilter("ignore", LoadmasterWarning)
-        job = Job.read(*arguments, wanted)
+        task = Task.read(*arguments, wanted)
+    if task.is_mixed:
+        raise InputError(f"cluster {task.cluster} is mixed, and {label} does not say which GPUs take which stage")
+    job, _ = job_of(task, run.layout, wanted)
     with naming(label):
         layout = _on(job.cluster.gpus, run, caveats)
         current = _estimate(replace(job, recipe=_own_recipe(job, run)), layout)
@@ -160,10 +161,9 @@ def _estimate(job: Job, layout: Layout) -> TrainingEstimate:
     # The run exists, so a rule that only keeps a slow layout out of the search must not refuse it.
     job = replace(job, framework=replace(job.framework, fsdp_with_tensor_needs_blackwell=False))
     try:
-        figures = _core.estimate_training(*job.for_core(), msgspec.json.encode(layout))
+        return job.estimate(layout)
     except InputError as error:
         raise InputError(f"its layout on {job.cluster} is not legal: {error}") from None
-    return job.estimate_from(msgspec.json.decode(figures))
 
 
 def _layout_changes(old: Layout, new: Layout) -> dict[str, tuple[str, str]]:

@@ -1,9 +1,14 @@
 """A training run without its layout: the checked inputs, as the core and a saved plan take them."""
 
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
+from loadmaster import _core
+from loadmaster.batches.samples import Numbers
 from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.framework import Framework
@@ -11,16 +16,18 @@ from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
+from loadmaster.records.data import Cutting
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.recipe import (
-    Recipe,
-)
+from loadmaster.records.layout import Layout
+from loadmaster.records.recipe import Recipe
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, parse_number, shown
+from loadmaster.training import gpu_types
 from loadmaster.training.calibration import Calibration, CalibrationLike, load_calibration
 from loadmaster.training.core_job import CoreJob
 from loadmaster.training.recipes import SettingOptions, with_checked_settings
+from loadmaster.training.samples import Samples, read_samples
 
 USUAL_GOODPUT = 0.9
 _MOST_USUAL_STEP_TOKENS = 10**9
@@ -29,6 +36,8 @@ _MOST_USUAL_STEP_TOKENS = 10**9
 class JobOptions(SettingOptions, total=False):
     """The options that `plan_training` and `estimate_training` share. None takes the default."""
 
+    lengths: Numbers | None
+    oversize: Cutting | None
     calibration: CalibrationLike | None
     image_patches: int | None
     tokens: int | float | str | None
@@ -36,19 +45,20 @@ class JobOptions(SettingOptions, total=False):
     price_per_gpu_hour: float | None
 
 
-class Job(Record, frozen=True, kw_only=True):
-    """Everything that an estimate depends on except the layout."""
+class Task(Record, frozen=True, kw_only=True):
+    """What is to be trained, on which cluster, before it is known which of its types of GPU are used."""
 
     model: Model
     cluster: Cluster
+    """With one group for each type."""
     seq_len: int
     global_batch: int
     image_patches: int
     framework: Framework
-    recipe: Recipe
     calibration: Calibration
     tokens: int | None
     goodput: float
+    samples: Samples | None = None
 
     @classmethod
     def read(
@@ -59,36 +69,75 @@ class Job(Record, frozen=True, kw_only=True):
         global_batch: object,
         framework: object,
         options: JobOptions,
-    ) -> "Job":
-        """Loads and checks a user's arguments."""
+    ) -> "Task":
+        """Loads and checks a user's arguments, but for the settings."""
         model, known = Model.load(model), load_framework(framework)
-        cluster = _one_group(Cluster.load(cluster), options.get("price_per_gpu_hour"))
-        settings = {name: options.get(name) for name in SettingOptions.__annotations__}
         patches, tokens, goodput = options.get("image_patches"), options.get("tokens"), options.get("goodput")
-        job = cls(
+        row = _parse_exact(seq_len, "seq_len", limits.SEQ_LEN)
+        task = Task(
             model=model,
-            cluster=cluster,
-            seq_len=_parse_exact(seq_len, "seq_len", limits.SEQ_LEN),
+            cluster=gpu_types.by_type(Cluster.load(cluster), options.get("price_per_gpu_hour")),
+            seq_len=row,
             global_batch=_parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
             image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
             framework=known,
-            recipe=with_checked_settings(known.recipe_for(model), cluster.groups[0].gpu, model, settings),
             calibration=load_calibration(options.get("calibration")),
             tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
             goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
+            samples=read_samples(options.get("lengths"), options.get("oversize"), row),
         )
-        if job.image_patches and model.vision is None:
-            raise InputError(f"image_patches is {job.image_patches}, but {model.name} has no vision tower")
+        if task.image_patches and model.vision is None:
+            raise InputError(f"image_patches is {task.image_patches}, but {model.name} has no vision tower")
         if tokens is None and (goodput is not None or options.get("price_per_gpu_hour") is not None):
             warn("goodput and price_per_gpu_hour count only with a budget of tokens, and none was given")
-        if job.seq_len * job.global_batch > _MOST_USUAL_STEP_TOKENS and job.global_batch >= 2**20:
-            warn(f"global_batch is {job.global_batch:,}, and counts rows of seq_len, not tokens")
-        return job
+        if task.seq_len * task.global_batch > _MOST_USUAL_STEP_TOKENS and task.global_batch >= 2**20:
+            warn(f"global_batch is {task.global_batch:,}, and counts rows of seq_len, not tokens")
+        return task
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether the cluster has several types of GPU."""
+        return len(self.cluster.groups) > 1
+
+    def on(self, names: Iterable[str], options: Mapping[str, object]) -> "Job":
+        """The job on the named types, with the settings among a user's `options`."""
+        groups, settings = self._groups(names), {name: options.get(name) for name in SettingOptions.__annotations__}
+        usual = self.framework.recipe_for(self.model)
+        recipes = [with_checked_settings(usual, group.gpu, self.model, settings) for group in groups.values()]
+        return self.with_recipe(groups, gpu_types.shared_recipe(recipes))
+
+    def with_recipe(self, names: Iterable[str], recipe: Recipe) -> "Job":
+        """The job on the named types."""
+        groups = self._groups(names)
+        fields = {name: getattr(self, name) for name in Task.__struct_fields__}
+        fields["cluster"] = Cluster(tuple(groups.values()))
+        return Job(**fields, names=tuple(groups) if self.is_mixed else (), recipe=recipe)
+
+    def _groups(self, names: Iterable[str]) -> dict[str, GpuGroup]:
+        wanted = set(names)
+        return {name: group for name, group in gpu_types.named(self.cluster).items() if name in wanted}
+
+    def types_of(self, layout: Layout) -> tuple[str, ...]:
+        """The type of each stage that a layout names, or else the cluster's only type."""
+        if layout.stage_gpus is not None:
+            return gpu_types.resolved(layout.stage_gpus, self.cluster)
+        names = tuple(gpu_types.named(self.cluster))
+        if self.is_mixed:
+            raise InputError(f"cluster {self.cluster} is mixed, so a layout needs stage_gpus, such as {list(names)}")
+        return names
+
+
+class Job(Task, frozen=True, kw_only=True):
+    """Everything that an estimate depends on except the layout. Its `cluster` has only the types that it uses."""
+
+    names: tuple[str, ...]
+    """Those types, as the user's cluster names them. Empty if that has only one."""
+    recipe: Recipe
 
     @property
     def gpu(self) -> Gpu:
-        """The type of every GPU."""
-        return self.cluster.groups[0].gpu
+        """The type of every GPU, or of several the slowest."""
+        return min((group.gpu for group in self.cluster.groups), key=lambda gpu: gpu.peak_flops)
 
     @property
     def has_experts(self) -> bool:
@@ -96,8 +145,9 @@ class Job(Record, frozen=True, kw_only=True):
         return has_experts(self.model)
 
     def for_core(self) -> tuple[bytes, bytes]:
-        """The core's `Job` and `Outlook`."""
-        calibration = self.calibration
+        """The core's `Job` with its types of GPU, and its `Outlook`."""
+        groups, samples = self.cluster.groups, self.samples
+        rules = [self.framework.rules_for(group.gpu, self.model, self.recipe, self.seq_len) for group in groups]
         job = CoreJob(
             model=self.model,
             gpu=self.gpu,
@@ -106,21 +156,54 @@ class Job(Record, frozen=True, kw_only=True):
             global_batch=self.global_batch,
             image_patches=self.image_patches,
             recipe=self.recipe,
-            rules=self.framework.rules_for(self.gpu, self.model, self.recipe, self.seq_len),
-            constants=calibration.values,
+            rules=gpu_types.shared_rules(rules) if self.is_mixed else rules[0],
+            constants=self.calibration.values,
+            data=samples and list(zip(samples.lengths, samples.counts, strict=True)),
         )
-        unfamiliar = bool(calibration.unmeasured(self.gpu, self.framework))
+        unfamiliar = self.is_mixed or bool(self.calibration.unmeasured(self.gpu, self.framework))
         outlook = {
-            "likely_range": calibration.likely_range(experts=self.has_experts, unfamiliar=unfamiliar),
+            "likely_range": self.calibration.likely_range(experts=self.has_experts, unfamiliar=unfamiliar),
             "tokens": self.tokens,
             "goodput": self.goodput,
-            "price_per_gpu_hour": self.cluster.groups[0].price_per_gpu_hour,
+            "prices_per_gpu_hour": [group.price_per_gpu_hour for group in groups],
         }
-        return msgspec.json.encode(job), msgspec.json.encode(outlook)
+        types = [(group.gpu, group.count) for group in groups] if self.is_mixed else []
+        return msgspec.json.encode((job, types)), msgspec.json.encode(outlook)
+
+    def team(self, stages: Iterable[str]) -> list[tuple[int, int]]:
+        """The core's `Team`, for stages of this job's types."""
+        return [(self.names.index(name), len(list(run))) for name, run in groupby(stages)] if self.is_mixed else []
+
+    def request(self, layout: Layout) -> bytes:
+        """A layout as the core takes it. Any `stage_gpus` are in this job's spelling."""
+        fields = asdict(layout)
+        stages = fields.pop("stage_gpus") or ()
+        if stages and (fields["pp"] or len(stages)) != len(stages):
+            raise InputError(f"stage_gpus names {len(stages)} stages, but pp is {layout.pp}")
+        stage_gpus = (layout.tp or 1) * (layout.cp or 1) * (layout.dp or 1)
+        for kind, count in self.team(stages):
+            if count * stage_gpus > (group := self.cluster.groups[kind]).count:
+                raise InputError(f"{count} stages of {stage_gpus} GPUs need more than the cluster's {group}")
+        return msgspec.json.encode(fields | {"pp": len(stages) or layout.pp, "team": self.team(stages)})
+
+    def estimate(self, layout: Layout) -> TrainingEstimate:
+        """The estimate of one layout."""
+        return self.estimate_from(msgspec.json.decode(_core.estimate_training(*self.for_core(), self.request(layout))))
 
     def estimate_from(self, figures: dict[str, Any]) -> TrainingEstimate:
         """The record for an estimate that the core returned."""
-        return msgspec.convert(figures | {"settings": self.recipe.settings}, TrainingEstimate)
+        layout = dict(figures["layout"])
+        runs = layout.pop("team") or [(0, layout["pp"])]
+        stages = [self.names[kind] for kind, count in runs for _ in range(count)] if self.names else None
+        own = {name: value for name, value in figures.items() if name != "epoch"}
+        ours = {"layout": layout | {"stage_gpus": stages}, "settings": self.recipe.settings}
+        return msgspec.convert(own | ours, TrainingEstimate)
+
+
+def job_of(task: Task, layout: Layout, options: Mapping[str, object]) -> tuple[Job, Layout]:
+    """The job on the types that a user's layout has, and the layout with those in the cluster's spelling."""
+    stages = task.types_of(layout)
+    return task.on(stages, options), replace(layout, stage_gpus=layout.stage_gpus and stages)
 
 
 def _parse_exact(value: object, what: str, most: int) -> int:
@@ -128,14 +211,3 @@ def _parse_exact(value: object, what: str, most: int) -> int:
     if isinstance(value, str) and value.strip().endswith(("m", "M")):
         raise InputError(f"{what} is {shown(value)}, which could be decimal or binary: write the number in full")
     return parse_count(value, what, most=most)
-
-
-def _one_group(cluster: Cluster, price: float | None) -> Cluster:
-    first = cluster.groups[0]
-    if any(group.gpu != first.gpu for group in cluster.groups):
-        raise InputError(f"cluster {cluster} mixes GPU types or links, and training is planned for one: give one group")
-    if price is None and all(group.price_per_gpu_hour for group in cluster.groups):
-        prices = {group.price_per_gpu_hour for group in cluster.groups}
-        paid = sum(group.count * (group.price_per_gpu_hour or 0) for group in cluster.groups)
-        price = prices.pop() if len(prices) == 1 else paid / cluster.gpus
-    return Cluster((GpuGroup(first.gpu, cluster.gpus, price),))

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from loadmaster.batches.sampler import PackedBatchSampler
+from loadmaster.batches.samples import Numbers
 from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.exports import export
 from loadmaster.frameworks.launch import Launch
@@ -14,27 +16,31 @@ from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.inputs.writing import write_json
+from loadmaster.records.data import DataUse
 from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.records.mixed import MixedUse, RankRun
 from loadmaster.records.recipe import TrainingSettings
 from loadmaster.records.record import json_values
-from loadmaster.records.text import Printable
+from loadmaster.records.text import Printable, headed
 from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import parse_count
-from loadmaster.training import summary
+from loadmaster.training import gpu_types, summary
 from loadmaster.training.calibration import Calibration, load_calibration
-from loadmaster.training.job import Job
+from loadmaster.training.job import Job, Task
 from loadmaster.training.recipes import with_settings
+from loadmaster.training.samples import HeldLengths, Samples
 from loadmaster.training.simulation import timeline_of
 
 KIND, _FORMAT_VERSION = "training", 1
+_AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "goodput")
 
 
 class TrainingPlan(Printable, frozen=True, kw_only=True):
     """The fastest layouts that fit, with the resolved inputs that they were found for."""
 
     candidates: tuple[TrainingEstimate, ...]
-    """Fastest first: the best variant of each (`tp`, `cp`, `pp`, `ep`, `micro_batch`)."""
+    """Fastest first: the best variant of each (`tp`, `cp`, `pp`, `dp`, `ep`, `micro_batch`)."""
     baseline: TrainingEstimate | None
     """What the usual rule of thumb gives, whatever was pinned. None if it finds nothing that fits."""
     balance: StageBalance | None = None
@@ -42,6 +48,10 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     legal_layouts: int
     """How many of the searched layouts the framework accepts. None that fits, split evenly, is faster than `best`."""
     rejected: tuple[Rejection, ...]
+    mixed: MixedUse | None = None
+    """On a mixed cluster, how the best compares with each type alone and with the even split."""
+    data: DataUse | None = None
+    """With `lengths`, what packing and balancing gain."""
     assumptions: tuple[str, ...]
     model: Model
     cluster: Cluster
@@ -58,10 +68,17 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     """The user's own, if it was planned with one."""
     version: str
     """The loadmaster that made it, which fixes the cost model and its constants."""
+    held: HeldLengths = HeldLengths()
+    """Private."""
 
     def __post_init__(self) -> None:
         if not self.candidates:
             raise InputError("a training plan needs at least one candidate")
+        if self.data and self.data.lengths[-1] > self.seq_len:
+            raise InputError(f"a training plan's samples must fit its rows of {self.seq_len:,}")
+        names = set(gpu_types.named(self.cluster))
+        if not all(names.issuperset(each.layout.stage_gpus or ()) for each in self.candidates):
+            raise InputError(f"a training plan's stages must be on {' or '.join(sorted(names))}")
 
     @property
     def best(self) -> TrainingEstimate:
@@ -79,39 +96,71 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
 
     def timeline(self, candidate: int = 0) -> PipelineTimeline:
         """Every pass of a candidate's step."""
-        launch = self._launch(candidate)
-        job = Job(
-            model=self.model,
-            cluster=self.cluster,
-            seq_len=self.seq_len,
-            global_batch=self.global_batch,
-            image_patches=self.image_patches,
-            framework=launch.framework,
-            recipe=launch.recipe,
+        return timeline_of(self._job(candidate), self._candidate(candidate).layout)
+
+    def rank_order(self, candidate: int = 0) -> tuple[RankRun, ...]:
+        """The stages, ranks and nodes that each type of GPU takes under a candidate."""
+        return gpu_types.rank_order(self._candidate(candidate).layout, self.cluster)
+
+    def sampler(self, rank: int, *, candidate: int = 0, lengths: Numbers = None, **options: Any) -> PackedBatchSampler:
+        """The sampler that a candidate was priced with, for the process with this global rank.
+
+        Each of its batches is one micro-batch, and the ranks of one replica all get the same. A plan that was read
+        from a file needs the `lengths` again. The options are `PackedBatchSampler`'s, such as `seed`.
+        """
+        layout = self._candidate(candidate).layout
+        tp, cp, dp, pp = (degree or 1 for degree in (layout.tp, layout.cp, layout.dp, layout.pp))
+        if (given := self.held.array if lengths is None else lengths) is None:
+            why = "a saved plan keeps only their histogram" if self.data else "the plan was made without them"
+            raise InputError(f"the sampler needs the lengths, since {why}: give lengths=")
+        planned: dict[str, Any] = {
+            "num_replicas": dp,
+            "rows_per_batch": layout.micro_batch,
+            "batches_per_step": self._candidate(candidate).micro_batches,
+            "multiple": 1 if cp == 1 else 2 * cp * (tp if layout.sequence_parallel else 1),
+        }
+        if fixed := sorted(options.keys() & planned.keys()):
+            raise InputError(f"{fixed[0]} follows from the layout, so leave it out")
+        usual: dict[str, Any] = {"oversize": self.data.oversize if self.data else "error"}
+        usual |= {} if "costs" in options else {"cost_model": self.model}
+        replica = parse_count(rank, "rank", least=0, most=tp * cp * dp * pp - 1) // (tp * cp) % dp
+        return PackedBatchSampler(given, self.seq_len, rank=replica, **usual | options | planned)
+
+    def _candidate(self, candidate: object) -> TrainingEstimate:
+        return self.candidates[parse_count(candidate, "candidate", least=0, most=len(self.candidates) - 1)]
+
+    def _job(self, candidate: object) -> Job:
+        estimate, data = self._candidate(candidate), self.data
+        task = Task(
+            **{name: getattr(self, name) for name in _AS_IN_A_TASK},
+            framework=load_framework(self.framework),
             calibration=load_calibration(self.calibration),
-            tokens=self.tokens,
-            goodput=self.goodput,
+            samples=Samples(self.held, data.oversize, data.lengths, data.counts) if data else None,
         )
-        return timeline_of(job, launch.layout)
+        usual = task.with_recipe(task.types_of(estimate.layout), task.framework.recipe_for(self.model))
+        settings = msgspec.structs.asdict(estimate.settings)
+        return msgspec.structs.replace(usual, recipe=with_settings(usual.recipe, usual.gpu, settings))
 
     def _launch(self, candidate: object) -> Launch:
-        estimate = self.candidates[parse_count(candidate, "candidate", least=0, most=len(self.candidates) - 1)]
-        framework, gpu = load_framework(self.framework), self.cluster.groups[0].gpu
+        job, layout = self._job(candidate), self._candidate(candidate).layout
+        order = gpu_types.rank_order(layout, self.cluster)
         return Launch(
-            framework=framework,
+            framework=job.framework,
             model=self.model,
-            gpu=gpu,
-            gpus=self.cluster.gpus,
+            gpu=job.gpu,
+            gpus=sum(run.ranks for run in order),
             seq_len=self.seq_len,
             global_batch=self.global_batch,
-            layout=estimate.layout,
-            recipe=with_settings(framework.recipe_for(self.model), gpu, msgspec.structs.asdict(estimate.settings)),
+            layout=layout,
+            recipe=job.recipe,
             tokens=self.tokens,
+            mixed=order if job.is_mixed else (),
         )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
         fields = msgspec.structs.asdict(self)
+        del fields["held"]
         fields |= {"model": self.model.to_dict(), "cluster": self.cluster.to_dict(), "pins": dict(self.pins)}
         return {"format": f"loadmaster.{KIND}/{_FORMAT_VERSION}", **json_values(fields)}
 
@@ -129,10 +178,12 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
             [
                 summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
                 summary.ranking(self.candidates, self.baseline, pinned=bool(self.pins)),
+                *([summary.of_the_types(self.best, self.mixed, self.rank_order())] if self.mixed else []),
+                *([summary.of_the_data(self.best, self.data)] if self.data else []),
                 f"Best: {self.best}",
                 *summary.balanced(self.best, self.balance, self.framework, *dict(self.pins).get("headroom", [0])),
                 summary.searched(self.legal_layouts, self.rejected, self.pins),
-                "\n  ".join(["Assumed:", *self.assumptions]),
+                *headed("Assumed", self.assumptions),
             ]
         )
 
@@ -140,7 +191,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
 def read_plan(saved: Mapping[str, Any]) -> TrainingPlan:
     """The plan that `to_dict` wrote."""
     check_format(saved["format"], KIND, _FORMAT_VERSION)
-    fields: dict[str, Any] = known_fields(saved, ("format", *TrainingPlan.__struct_fields__), "the plan")
+    fields: dict[str, Any] = known_fields(saved, ("format", *TrainingPlan.__struct_fields__[:-1]), "the plan")
     del fields["format"]
     for name, load in (("model", Model.from_dict), ("cluster", Cluster.from_dict)):
         if name in fields:

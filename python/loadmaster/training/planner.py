@@ -9,15 +9,18 @@ from loadmaster import _core
 from loadmaster.inputs.cluster import ClusterLike
 from loadmaster.inputs.model import ModelLike
 from loadmaster.records import limits
+from loadmaster.records.data import DataUse
 from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
-from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout, Schedule
 from loadmaster.records.timeline import PipelineTimeline
-from loadmaster.records.units import format_bytes, parse_count, shown
-from loadmaster.training.assumptions import assumptions
-from loadmaster.training.choices import Effort, Placement, RecomputeChoice, read_choices
-from loadmaster.training.job import Job, JobOptions
+from loadmaster.records.units import parse_count, shown
+from loadmaster.training.caveats import all_assumptions
+from loadmaster.training.choices import Effort, Placement, RecomputeChoice
+from loadmaster.training.job import JobOptions, Task, job_of
 from loadmaster.training.plan import TrainingPlan
+from loadmaster.training.ranking import Ranking, rank
+from loadmaster.training.samples import HeldLengths, Samples
 from loadmaster.training.simulation import timeline_of
 
 if TYPE_CHECKING:
@@ -47,6 +50,7 @@ class PlanOptions(JobOptions, total=False):
     schedule: Pin[Schedule]
     layer_counts: Sequence[Sequence[int]] | Sequence[int] | None
     recompute_counts: Sequence[Sequence[int]] | Sequence[int] | None
+    stage_gpus: Sequence[str] | None
     recompute_layers: int | None
     placement: Placement | None
     effort: Effort | None
@@ -70,39 +74,57 @@ def plan_training(
     can instead be "even", or a `PipelinePlacement` to adapt to each candidate. `recompute="full"` recomputes every
     layer, "some" as many as is best, and `recompute_layers` so many in every slot. `effort="thorough"` balances for
     seconds, not milliseconds. `headroom`, such as "4GiB", is memory that every GPU must have to spare.
+    On a mixed cluster, stages take types of GPU, and `stage_gpus` pins those.
     The other options are those of `estimate_training`.
 
     Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
     """
     _refuse_unknown("plan_training", options, [*PlanOptions.__annotations__, "top"])
-    job = Job.read(model, cluster, seq_len, global_batch, framework, options)
-    pins, choices = read_choices(job, options)
-    wanted = parse_count(top, "top", most=limits.CANDIDATES)
-    found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), wanted))
-    if found["outcome"] == "infeasible":
-        raise _nothing_fits(job, found, choices["headroom_bytes"], pinned=bool(pins))
-    balance = found["balance"]
+    task = Task.read(model, cluster, seq_len, global_batch, framework, options)
+    ranking = rank(task, options, parse_count(top, "top", most=limits.CANDIDATES))
     return TrainingPlan(
-        candidates=tuple(map(job.estimate_from, found["candidates"])),
-        baseline=found["baseline"] and job.estimate_from(found["baseline"]),
-        balance=StageBalance(
-            lower_bound_s=balance.pop("lower_bound_s"),
-            **{name: figures and job.estimate_from(figures) for name, figures in balance.items()},
-        ),
-        legal_layouts=found["legal"],
-        rejected=tuple(Rejection(**rejection) for rejection in found["rejected"]),
-        assumptions=assumptions(job),
-        model=job.model,
-        cluster=job.cluster,
-        seq_len=job.seq_len,
-        global_batch=job.global_batch,
-        framework=str(job.framework),
-        image_patches=job.image_patches,
-        tokens=job.tokens,
-        goodput=job.goodput,
-        pins=tuple(pins.items()),
-        calibration=None if options.get("calibration") is None else job.calibration,
+        candidates=ranking.candidates,
+        baseline=ranking.baseline,
+        balance=ranking.balance,
+        legal_layouts=ranking.legal_layouts,
+        rejected=ranking.rejected,
+        mixed=ranking.mixed,
+        data=task.samples and _data_use(task, task.samples, options, ranking),
+        assumptions=all_assumptions(ranking.job),
+        model=task.model,
+        cluster=task.cluster,
+        seq_len=task.seq_len,
+        global_batch=task.global_batch,
+        framework=str(task.framework),
+        image_patches=task.image_patches,
+        tokens=task.tokens,
+        goodput=task.goodput,
+        pins=tuple(ranking.pins.items()),
+        calibration=None if options.get("calibration") is None else task.calibration,
         version=_core.__version__,
+        held=task.samples.held if task.samples else HeldLengths(),
+    )
+
+
+def _data_use(task: Task, samples: Samples, options: Mapping[str, Any], ranking: Ranking) -> DataUse:
+    best, (steps, unbalanced) = ranking.candidates[0], ranking.epoch or (0, 0.0)
+    try:
+        full = rank(msgspec.structs.replace(task, samples=None), options, 1).candidates[0]
+    except InfeasibleError:  # It fits so narrowly that only one of the two searches found a placement.
+        full = None
+    job, layout = job_of(task, (full or best).layout, options)
+    padded_fill = samples.tokens / (sum(samples.counts) * task.seq_len)
+    return DataUse(
+        samples=len(() if samples.held.array is None else samples.held.array),
+        tokens=samples.tokens,
+        oversize=samples.oversize,
+        tokens_lost=samples.tokens_lost,
+        epoch_steps=steps,
+        unbalanced_tokens_per_s=best.tokens_per_s * (1 + best.imbalance) / (1 + max(unbalanced, best.imbalance)),
+        padded_tokens_per_s=full.tokens_per_s * padded_fill if full else None,
+        blind=full and job.estimate(layout),
+        lengths=samples.lengths,
+        counts=samples.counts,
     )
 
 
@@ -120,16 +142,16 @@ def estimate_training(
 
     `precision`, `attention`, `loss`, `grad_precision`, `dispatcher`, `overlap` and `expert_imbalance` default to
     the framework's. `image_patches` is the vision tower's work for each row. With a budget of `tokens`, the
-    estimate has days, cost and energy, at `goodput` (0.9) and `price_per_gpu_hour` (the cluster's).
+    estimate has days, cost and energy, at `goodput` (0.9) and `price_per_gpu_hour` (the cluster's). With the
+    `lengths` of your samples, rows are packed from those, and `oversize` says what becomes of one that is too long.
+    `calibration` is what `calibrate` fitted to your own runs.
 
     Raises InputError if an input is wrong or the framework would not accept the layout.
     """
     _refuse_unknown("estimate_training", options, JobOptions.__annotations__)
     checked = _checked(layout)
-    job = Job.read(model, cluster, seq_len, global_batch, framework, options)
-    return job.estimate_from(
-        msgspec.json.decode(_core.estimate_training(*job.for_core(), msgspec.json.encode(checked)))
-    )
+    job, resolved = job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), checked, options)
+    return job.estimate(resolved)
 
 
 def simulate_training(
@@ -145,7 +167,7 @@ def simulate_training(
     """Every pass of the step that `estimate_training` times for the same arguments."""
     _refuse_unknown("simulate_training", options, JobOptions.__annotations__)
     checked = _checked(layout)
-    return timeline_of(Job.read(model, cluster, seq_len, global_batch, framework, options), checked)
+    return timeline_of(*job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), checked, options))
 
 
 def _checked(layout: object) -> Layout:
@@ -158,27 +180,3 @@ def _checked(layout: object) -> Layout:
 def _refuse_unknown(function: str, options: Mapping[str, object], known: Iterable[str]) -> None:
     if name := min(options.keys() - set(known), default=None):
         raise TypeError(f"{function}() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
-
-
-def _nothing_fits(job: Job, found: dict[str, Any], headroom: int, *, pinned: bool) -> InfeasibleError:
-    nearest = job.estimate_from(found["nearest"])
-    overshoot = nearest.peak_bytes + headroom - nearest.capacity_bytes
-    fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
-    if fewest is None:
-        change = "free a pinned field, " if pinned else ""
-        remedy = (
-            f"no number of GPUs was found that would do with global_batch={job.global_batch}, "
-            f"so {change}raise the batch, shorten the rows or change the framework"
-        )
-    elif found["skipped_counts"]:
-        remedy = f"{fewest:,} GPUs would do, and perhaps a few less"
-    else:
-        rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
-        remedy = f"the fewest GPUs that would do are {fewest:,}{rounded}"
-    return InfeasibleError(
-        f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "
-        f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much; {remedy}",
-        nearest=nearest,
-        overshoot_bytes=overshoot,
-        fewest_gpus=fewest,
-    )

@@ -58,7 +58,7 @@ def simulate_pipeline(
 
 def timeline_of(job: Job, layout: Layout) -> PipelineTimeline:
     """The step whose time the layout's estimate gives."""
-    return _timeline(*_core.simulate_training(job.for_core()[0], msgspec.json.encode(layout)))
+    return _timeline(*_core.simulate_training(job.for_core()[0], job.request(layout)))
 
 
 def _times(value: object, what: str) -> list[list[float]]:

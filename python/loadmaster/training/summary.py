@@ -1,19 +1,23 @@
 """The parts of a training plan as text."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model
+from loadmaster.records.data import DataUse
 from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
 from loadmaster.records.layout import matrix_text
-from loadmaster.records.text import table
+from loadmaster.records.mixed import MixedUse, RankRun
+from loadmaster.records.text import headed, table
 from loadmaster.records.units import GIB, format_bytes, format_count
 
 _MOST_REJECTIONS = 6
 
 # A column with a plain value is left out when every row has it.
 _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
+    "stages": (lambda e: _stages(e.layout.stage_gpus or ()), ""),
     "dp": (lambda e: e.layout.dp, None),
     "tp": (lambda e: e.layout.tp, None),
     "pp": (lambda e: e.layout.pp, None),
@@ -28,12 +32,23 @@ _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
     "recompute": (lambda e: "some" if e.layout.recomputes_some else e.layout.recompute, None),
     "gpipe": (lambda e: "yes" if e.layout.schedule == "gpipe" else "no", "no"),
     "step s": (lambda e: f"{e.step_s:,.{2 if e.step_s >= 1 else 4}f}", None),
+    "fill": (lambda e: f"{e.fill:.1%}", "100.0%"),
+    "wait": (lambda e: f"{e.imbalance:.1%}", "0.0%"),
     "tokens/s": (lambda e: f"{e.tokens_per_s:,.0f}", None),
     "MFU": (lambda e: f"{e.mfu:.1%}", None),
     "GiB": (lambda e: f"{e.peak_bytes / GIB:.1f}", None),
     "days": (lambda e: "" if e.days is None else f"{e.days:,.{1 if e.days >= 1 else 3}f}", ""),
     "cost": (lambda e: "" if e.cost is None else f"{e.cost:,.0f}", ""),
 }
+
+
+def time_ratio(one: TrainingEstimate, other: TrainingEstimate) -> float:
+    """How many times as long the first takes for the same real tokens."""
+    return (one.step_s / one.fill) / (other.step_s / other.fill)
+
+
+def _stages(stage_gpus: Sequence[str]) -> str:
+    return " + ".join(f"{len(list(run))} {name}" for name, run in groupby(stage_gpus))
 
 
 def heading(model: Model, cluster: Cluster, seq_len: int, global_batch: int, framework: str) -> str:
@@ -52,9 +67,53 @@ def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate |
     shown = {name: cell for name, (cell, plain) in _COLUMNS.items() if any(cell(e) != plain for _, e in named)}
     lines = table([["", *shown], *([label, *(str(cell(e)) for cell in shown.values())] for label, e in named)])
     rule = f"tp within a node, then pp until it fits{'; it ignores your pins' if pinned else ''}"
-    ratio = baseline and baseline.step_s / candidates[0].step_s
+    ratio = baseline and time_ratio(baseline, candidates[0])
     outcome = f"takes {ratio:.2f} times as long" if ratio else "finds nothing that fits"
     return f"{lines}\nThe usual rule of thumb ({rule}) {outcome}."
+
+
+def _compared(rows: Sequence[tuple[str, float | None]], best: TrainingEstimate) -> str:
+    def cells(tokens_per_s: float | None) -> list[str]:
+        return [f"{tokens_per_s:,.0f}", f"{tokens_per_s / best.tokens_per_s:.0%}"] if tokens_per_s else ["no plan", ""]
+
+    return table([["", "tokens/s", "of the best"], *([label, *cells(speed)] for label, speed in rows)], left=(0,))
+
+
+def of_the_types(best: TrainingEstimate, mixed: MixedUse, order: Sequence[RankRun]) -> str:
+    """The best beside the plain ways to use a mixed cluster."""
+    named = [("together, layers by speed", mixed.together), ("together, layers split evenly", mixed.evenly)]
+    named += [(f"{own.gpus:,} {own.gpu} alone", own.best) for own in mixed.alone]
+    lines = [_compared([(label, each.tokens_per_s if each else None) for label, each in named], best)]
+    used = {run.gpu: run.ranks for run in order}
+    if left_out := [own.gpu for own in mixed.alone if own.gpu not in used]:
+        lines.append(f"It is {'better' if mixed.together else 'necessary'} to leave the {' and '.join(left_out)} out.")
+    if idle := [
+        f"{own.gpus - used[own.gpu]:,} {own.gpu}" for own in mixed.alone if used.get(own.gpu, own.gpus) < own.gpus
+    ]:
+        lines.append(f"{' and '.join(idle)} are not used.")
+    if mixed.optimal:
+        lines.append("No layout of several types is faster, with any placement.")
+    if len(order) > 1:
+        lines += headed("Rank order", [str(run) for run in order])
+    return "\n".join(lines)
+
+
+def of_the_data(best: TrainingEstimate, data: DataUse) -> str:
+    """What packing, balancing and planning from the samples gain."""
+    lost = f", {format_count(data.tokens_lost)} more lost" * bool(data.tokens_lost)
+    steps = f"{data.epoch_steps:,} step{'s' * (data.epoch_steps > 1)}"
+    rows = [
+        ("one sample a row, padded", data.padded_tokens_per_s),
+        ("packed", data.unbalanced_tokens_per_s),
+        ("packed and balanced", best.tokens_per_s),
+    ]
+    lines = [
+        f"{data.samples:,} samples, {format_count(data.tokens)} tokens{lost}: {steps} an epoch",
+        _compared(rows, best),
+    ]
+    if data.blind and (loss := time_ratio(data.blind, best) - 1) >= 0.0005:
+        lines.append(f"The best layout for full rows would take {loss:.1%} longer on these: {data.blind.layout}")
+    return "\n".join(lines)
 
 
 def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: str, headroom: int) -> list[str]:
@@ -78,7 +137,7 @@ def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: st
         )
         lines.append(
             f"A recompute count for each slot, which {framework} cannot state, would save "
-            f"{1 - wished.step_s / best.step_s:.1%}:\n  {wished.layout}\n  Layers  {layers}\n  Redone  {redone}"
+            f"{1 - time_ratio(wished, best):.1%}:\n  {wished.layout}\n  Layers  {layers}\n  Redone  {redone}"
         )
     return ["\n".join(lines)] if lines else []
 

@@ -1,20 +1,28 @@
 //! The training planner.
 
 use loadmaster_core::cancel::Cancelled;
+use loadmaster_core::hardware::Gpu;
 use loadmaster_core::training::estimate::{estimate, timeline};
 use loadmaster_core::training::fit::{Observation, fit};
+use loadmaster_core::training::job::Job;
 use loadmaster_core::training::runs::Run;
 use loadmaster_core::training::schedule::timeline::{Timed, Timeline};
-use loadmaster_core::training::search::search;
+use loadmaster_core::training::search::{search, search_mixed};
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::call::{Array, decode, encode, input_error, interruptible, signed};
 
+/// A job, and if it has several types of GPU, each with its count.
+fn job_of(json: &[u8]) -> PyResult<Job> {
+    let (job, types): (Job, Vec<(Gpu, u64)>) = decode(json)?;
+    Ok(if types.is_empty() { job } else { job.on_types(&types) })
+}
+
 /// The estimate of one layout.
 #[pyfunction]
 pub fn estimate_training(py: Python<'_>, job: &[u8], outlook: &[u8], layout: &[u8]) -> PyResult<Vec<u8>> {
-    py.detach(|| encode(&estimate(&decode(job)?, &decode(outlook)?, &decode(layout)?).map_err(input_error)?))
+    py.detach(|| encode(&estimate(&job_of(job)?, &decode(outlook)?, &decode(layout)?).map_err(input_error)?))
 }
 
 /// The outcome of a search for the `top` fastest layouts.
@@ -27,9 +35,12 @@ pub fn plan_training(
     top: usize,
 ) -> PyResult<Vec<u8>> {
     interruptible(py, |cancel| {
-        encode(
-            &search(&decode(job)?, &decode(outlook)?, &decode(choices)?, top, cancel).map_err(input_error)?,
-        )
+        let (job, outlook, choices) = (&job_of(job)?, &decode(outlook)?, &decode(choices)?);
+        if job.types.is_empty() {
+            encode(&search(job, outlook, choices, top, cancel).map_err(input_error)?)
+        } else {
+            encode(&search_mixed(job, outlook, choices, top, cancel).map_err(input_error)?)
+        }
     })?
 }
 
@@ -55,7 +66,7 @@ pub fn simulate_pipeline<'py>(py: Python<'py>, pipeline: &[u8]) -> PyResult<Pass
 #[pyfunction]
 pub fn simulate_training<'py>(py: Python<'py>, job: &[u8], layout: &[u8]) -> PyResult<(Passes<'py>, f64)> {
     let (timeline, closing_s) =
-        py.detach(|| timeline(&decode(job)?, &decode(layout)?).map_err(input_error))?;
+        py.detach(|| timeline(&job_of(job)?, &decode(layout)?).map_err(input_error))?;
     Ok((passes(py, timeline), closing_s))
 }
 

@@ -16,7 +16,9 @@ use crate::random::Random;
 use crate::work::Work;
 
 /// A round whose slowest rank is this near the mean is left alone.
-const TOLERANCE: f64 = 1e-3;
+pub(super) const TOLERANCE: f64 = 1e-3;
+/// The sampler's default for [`Settings::window`].
+pub(super) const USUAL_WINDOW: u64 = 64;
 /// An epoch has millions of rounds to get through before training can start.
 const WORK_A_SAMPLE: u64 = 400;
 /// What a small dataset may take instead, in all.
@@ -95,8 +97,7 @@ pub fn plan_epoch(
 
     let cost_of = |row: &[u32]| row.iter().map(|&sample| packed.costs[sample as usize]).sum::<f64>();
     let mut coming = sequence.iter().cycle().map(|&row| rows.get(row as usize));
-    let work_a_sample =
-        WORK_A_SAMPLE.max(WORK_AN_EPOCH / rows.order.len().max(1) as u64).min(50 * WORK_A_SAMPLE);
+    let work_a_sample = work_a_sample(rows.order.len() as u64);
     let mut planned = Epoch::default();
     // Windows are of one size, since a short one at the end would be the worst balanced.
     let windows = settings.rounds.div_ceil(settings.window);
@@ -123,9 +124,14 @@ pub fn plan_epoch(
     Ok(planned)
 }
 
+/// What balancing may take for each of an epoch's samples.
+pub(super) fn work_a_sample(samples: u64) -> u64 {
+    WORK_A_SAMPLE.max(WORK_AN_EPOCH / samples.max(1)).min(50 * WORK_A_SAMPLE)
+}
+
 impl Epoch {
     /// Balances one round. Its rows come by falling cost, and are first dealt to and fro from rank `turn`.
-    fn add_round(
+    pub(super) fn add_round(
         &mut self,
         round: &[(&[u32], f64)],
         turn: usize,

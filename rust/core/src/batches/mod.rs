@@ -3,5 +3,6 @@
 pub mod audit;
 pub mod cost;
 pub mod epoch;
+pub mod forecast;
 mod mixing;
 pub mod rounds;

@@ -3,8 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::cost::needs::{model_flops_per_token, trainable_parameters};
-use super::cost::part::Parts;
-use super::cost::replicas::Replicas;
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Layout};
@@ -13,12 +11,13 @@ use super::placement::{GivenCounts, Placement};
 use super::refusal::Illegal;
 use super::request::Request;
 use super::schedule::timeline::Timeline;
-use super::stages::{Stages, Time};
+use super::stages::Time;
+use super::team::Hosts;
 
 const HOUR_S: f64 = 3600.0;
 
 /// What turns the time of a step into the figures of a whole run.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Outlook {
     /// The factors of a predicted time between which most measured times lie.
     pub likely_range: (f64, f64),
@@ -26,8 +25,8 @@ pub struct Outlook {
     pub tokens: Option<f64>,
     /// The share of the run that makes progress: the rest goes to failures, checkpoints and evaluation.
     pub goodput: f64,
-    /// The price of one GPU for an hour, if known.
-    pub price_per_gpu_hour: Option<f64>,
+    /// For each type of GPU, the price of one for an hour, if known.
+    pub prices_per_gpu_hour: Vec<Option<f64>>,
 }
 
 /// A layout with its time and memory. The fields are documented on the Python class.
@@ -45,6 +44,11 @@ pub struct Estimate {
     capacity_bytes: u64,
     tokens_per_s: f64,
     mfu: f64,
+    fill: f64,
+    imbalance: f64,
+    /// With samples: the steps of an epoch, and the imbalance had the rows not been balanced.
+    epoch: Option<(u64, f64)>,
+    gpus: u64,
     micro_batches: u64,
     trainable_parameters: u64,
     time: Time,
@@ -69,9 +73,10 @@ impl Priced {
     }
 
     pub fn placed(job: &Job, degrees: &Degrees, placement: Placement) -> Self {
-        let (parts, replicas) = (Parts::new(job, degrees), Replicas::new(job, degrees));
-        let stages = Stages::new(job, &parts, &placement, degrees);
-        let timing = stages.timing(&replicas);
+        let parts = Hosts::parts(job, degrees);
+        let hosts = Hosts::new(job, &parts, degrees);
+        let stages = hosts.stages(&placement, degrees);
+        let timing = hosts.timing(&stages);
         let step_s = timing.step_s();
         Self {
             step_s,
@@ -95,44 +100,74 @@ pub fn estimate(job: &Job, outlook: &Outlook, request: &Request) -> Result<Estim
     Ok(Estimate::new(job, outlook, degrees, Placement::new(job, degrees.pp, degrees.vpp, &request.counts)))
 }
 
-/// Every pass of a step of that layout, and the time of the traffic and the optimizer's step that follow them.
+/// Every pass of a step of that layout, and the time of the traffic, the optimizer's step and any wait for other ranks.
 ///
 /// # Errors
 /// If the framework would not accept it, or the passes are too many to list.
 pub fn timeline(job: &Job, request: &Request) -> Result<(Timeline, f64), Illegal> {
     let degrees = &request.legal(job)?;
     let (parts, placement) =
-        (Parts::new(job, degrees), Placement::new(job, degrees.pp, degrees.vpp, &request.counts));
-    let stages = Stages::new(job, &parts, &placement, degrees);
-    let timing = stages.timing(&Replicas::new(job, degrees));
-    Ok((stages.pipeline().timeline(timing.slots(), stages.delay_s())?, timing.closing_s()))
+        (Hosts::parts(job, degrees), Placement::new(job, degrees.pp, degrees.vpp, &request.counts));
+    let hosts = Hosts::new(job, &parts, degrees);
+    let stages = hosts.stages(&placement, degrees);
+    let timing = hosts.timing(&stages);
+    let rest_s = timing.closing_s() + timing.step_s() * job.imbalance(degrees);
+    Ok((stages.pipeline().timeline(timing.slots(), stages.delay_s())?, rest_s))
 }
 
 impl Estimate {
     pub(super) fn new(job: &Job, outlook: &Outlook, degrees: Degrees, placement: Placement) -> Self {
-        let priced = Priced::placed(job, &degrees, placement);
-        let (step_s, peak_bytes, gpus) = (priced.step_s, priced.peak_bytes(), job.gpus as f64);
-        let tokens_per_s = job.step_tokens() / step_s;
+        let Priced { placement, step_s, mut time, memory } = Priced::placed(job, &degrees, placement);
+        let (fill, imbalance) = (job.fill(&degrees), job.imbalance(&degrees));
+        time.imbalance_s = step_s * imbalance;
+        let step_s = step_s + time.imbalance_s;
+        let tokens_per_s = job.step_tokens() * fill / step_s;
         let run_s = outlook.tokens.map(|tokens| tokens / tokens_per_s / outlook.goodput);
-        let gpu_hours = run_s.map(|run_s| gpus * run_s / HOUR_S);
-        let peak_flops = job.fp8_peak_flops().unwrap_or(job.gpu.peak_flops);
+
+        let types = job.on_each_type();
+        let runs: Vec<_> =
+            if job.types.is_empty() { vec![(0, degrees.pp)] } else { degrees.team.runs().collect() };
+        let summed = |each: &dyn Fn(usize) -> Option<f64>| -> Option<f64> {
+            runs.iter()
+                .map(|&(kind, stages)| Some((stages * degrees.stage_gpus()) as f64 * each(kind)?))
+                .sum()
+        };
+        let peak_flops = summed(&|kind| types[kind].fp8_peak_flops().or(Some(types[kind].gpu.peak_flops)));
+        let gpus = degrees.stage_gpus() * degrees.pp;
+        // The stage with the least to spare.
+        let capacities =
+            degrees.team.kinds().chain(std::iter::repeat(0)).map(|kind| types[kind].gpu.memory_bytes);
+        let needs = memory.iter().map(Memory::total).zip(capacities);
+        let (peak_bytes, capacity_bytes) =
+            needs.max_by_key(|&(need, capacity)| i128::from(need) - i128::from(capacity)).unwrap_or_default();
         Self {
-            layout: priced.placement.layout(degrees),
+            layout: placement.layout(degrees),
             step_s,
             peak_bytes,
-            fits: peak_bytes <= job.gpu.memory_bytes,
+            fits: peak_bytes <= capacity_bytes,
             step_range_s: (step_s * outlook.likely_range.0, step_s * outlook.likely_range.1),
-            capacity_bytes: job.gpu.memory_bytes,
+            capacity_bytes,
             tokens_per_s,
-            mfu: tokens_per_s * model_flops_per_token(job) / (gpus * peak_flops),
+            mfu: peak_flops.map_or(0.0, |peak_flops| tokens_per_s * model_flops_per_token(job) / peak_flops),
+            fill,
+            imbalance,
+            epoch: job
+                .data
+                .as_ref()
+                .map(|data| (data.filling(job, &degrees).steps, data.waits(job, &degrees).as_they_come)),
+            gpus,
             micro_batches: degrees.micro_batches(job.global_batch),
             trainable_parameters: trainable_parameters(job),
-            time: priced.time,
-            memory: priced.memory.iter().map(StageMemory::new).collect(),
+            time,
+            memory: memory.iter().map(StageMemory::new).collect(),
             days: run_s.map(|run_s| run_s / (24.0 * HOUR_S)),
-            gpu_hours,
-            cost: gpu_hours.zip(outlook.price_per_gpu_hour).map(|(hours, price)| hours * price),
-            energy_j: run_s.zip(job.gpu.power_w).map(|(run_s, power_w)| gpus * power_w * run_s),
+            gpu_hours: run_s.map(|run_s| gpus as f64 * run_s / HOUR_S),
+            cost: run_s
+                .zip(summed(&|kind| outlook.prices_per_gpu_hour[kind]))
+                .map(|(run_s, price)| price * run_s / HOUR_S),
+            energy_j: run_s
+                .zip(summed(&|kind| types[kind].gpu.power_w))
+                .map(|(run_s, power_w)| power_w * run_s),
         }
     }
 }

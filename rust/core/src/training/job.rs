@@ -3,6 +3,7 @@
 use serde::Deserialize;
 
 use super::constants::Constants;
+use super::data::Data;
 use super::recipe::{Precision, Recipe};
 use super::rules::Rules;
 use crate::hardware::Gpu;
@@ -13,13 +14,19 @@ use crate::model::{Experts, Layer, Model, keys_seen};
 pub struct Job {
     /// What is trained.
     pub model: Model,
-    /// The type of every GPU.
+    /// The type of every GPU, or of several [`Self::types`] the one with most memory.
     pub gpu: Gpu,
     /// How many there are.
     pub gpus: u64,
     /// Where stages are on several types of GPU, the network bandwidth of the slowest.
     #[serde(skip)]
     pub slowest_nic_bytes_s: Option<f64>,
+    /// With several types of GPU, the job on each alone. See [`Self::on_types`].
+    #[serde(skip)]
+    pub types: Vec<Job>,
+    /// The samples that are packed into the rows. Without them, a row is one full sample.
+    #[serde(default)]
+    pub data: Option<Data>,
     /// Tokens in a row.
     pub seq_len: u64,
     /// Rows in a step.
@@ -35,6 +42,32 @@ pub struct Job {
 }
 
 impl Job {
+    /// The same job on several types of GPU, each with its count.
+    pub fn on_types(&self, types: &[(Gpu, u64)]) -> Self {
+        let alone = |&(gpu, gpus): &(Gpu, u64)| Self {
+            gpu,
+            gpus,
+            slowest_nic_bytes_s: Some(gpu.nic_bytes_s),
+            ..self.clone()
+        };
+        Self {
+            gpu: types.iter().map(|own| own.0).max_by_key(|gpu| gpu.memory_bytes).unwrap_or(self.gpu),
+            gpus: types.iter().map(|own| own.1).sum(),
+            types: types.iter().map(alone).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// The job on each of its types of GPU.
+    pub(super) fn on_each_type(&self) -> &[Self] {
+        if self.types.is_empty() { std::slice::from_ref(self) } else { &self.types }
+    }
+
+    /// The memory of the largest type, before any headroom.
+    pub(super) fn most_memory_bytes(&self) -> u64 {
+        self.on_each_type().iter().map(|own| own.gpu.memory_bytes).max().unwrap_or(0)
+    }
+
     /// The number of layers, without multi-token prediction.
     pub fn layers(&self) -> u64 {
         self.model.layer_order.len() as u64
@@ -67,8 +100,9 @@ impl Job {
     }
 
     /// The mean number of keys that a token attends to, if samples are rounded up to `multiple`.
-    pub fn keys_seen(&self, window: Option<u64>, _multiple: u64) -> f64 {
-        keys_seen(window, self.seq_len as f64, true)
+    pub fn keys_seen(&self, window: Option<u64>, multiple: u64) -> f64 {
+        let whole_row = || keys_seen(window, self.seq_len as f64, true);
+        self.data.as_ref().map_or_else(whole_row, |data| data.keys_seen(window, multiple))
     }
 
     /// Tokens in a step.

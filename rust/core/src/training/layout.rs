@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::team::Team;
+
 /// How much of a layer's forward pass is done again instead of kept.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize, PartialEq, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "lowercase")]
@@ -57,6 +59,8 @@ pub struct Degrees {
     pub sequence_parallel: bool,
     /// The kind of recomputation.
     pub recompute: Recompute,
+    /// The type of GPU that each stage has.
+    pub team: Team,
 }
 
 /// A count for each slot, as `[chunk][stage]`. Slots follow the model's order row by row.
@@ -112,6 +116,7 @@ impl Degrees {
         dp_shard: 1,
         sequence_parallel: false,
         recompute: Recompute::None,
+        team: Team::ALIKE,
     };
 
     /// GPUs in one pipeline stage.

@@ -7,6 +7,7 @@
 mod balance;
 pub mod constants;
 mod cost;
+pub mod data;
 pub mod estimate;
 pub mod fit;
 #[cfg(test)]
@@ -24,4 +25,5 @@ pub mod runs;
 pub mod schedule;
 pub mod search;
 mod stages;
+pub mod team;
 pub mod tuning;

@@ -7,6 +7,7 @@ use super::layout::{Degrees, Recompute, Schedule};
 use super::placement::GivenCounts;
 use super::refusal::Illegal;
 use super::rules;
+use super::team::Team;
 
 /// A layout as a user states it. The fields are those of [`Degrees`].
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -25,6 +26,8 @@ pub struct Request {
     pub dp_shard: Option<u64>,
     pub sequence_parallel: Option<bool>,
     pub recompute: Option<Recompute>,
+    #[serde(default)]
+    pub team: Team,
     #[serde(flatten)]
     pub counts: GivenCounts,
 }
@@ -34,14 +37,17 @@ impl Request {
     pub fn filled(&self, job: &Job) -> Degrees {
         let (stages, chunks) = self.counts.shape().unwrap_or((1, 1));
         let (tp, cp) = (self.tp.unwrap_or(1), self.cp.unwrap_or(1));
+        let stages = if self.team == Team::ALIKE { stages } else { self.team.stages() };
         let (pp, vpp) = (self.pp.unwrap_or(stages), self.vpp.unwrap_or(chunks));
+        let widest = self.team.runs().map(|(kind, stages)| job.types[kind].gpus / stages).min();
         let recomputes = self.counts.recomputes().unwrap_or(false);
         let mut degrees = Degrees {
             tp,
             cp,
             pp,
             vpp,
-            dp: self.dp.unwrap_or((job.gpus / tp / cp / pp).max(1)),
+            dp: self.dp.unwrap_or((widest.unwrap_or(job.gpus / pp) / tp / cp).max(1)),
+            team: self.team,
             ep: self.ep.unwrap_or(1),
             micro_batch: self.micro_batch.unwrap_or(1),
             schedule: self.schedule.unwrap_or(Schedule::usual(vpp)),
@@ -62,6 +68,10 @@ impl Request {
     /// Names the first rule that the layout breaks.
     pub fn legal(&self, job: &Job) -> Result<Degrees, Illegal> {
         let degrees = self.filled(job);
+        // A team need not use all the GPUs, and the caller has checked that it has enough.
+        let used = (self.team != Team::ALIKE)
+            .then(|| Job { gpus: degrees.stage_gpus().saturating_mul(degrees.pp), ..job.clone() });
+        let job = used.as_ref().unwrap_or(job);
         let verdict =
             rules::check(job, &degrees).and(rules::slots(job, &degrees, self.counts.layer_counts.is_some()));
         verdict.map_err(|rule| rule.broken_by(job, &degrees))?;

@@ -217,6 +217,13 @@ pub fn pack<T: Length>(
     })
 }
 
+/// The bins that [`pack`] uses with its default effort, for a histogram of lengths that fit, and no budgets.
+pub fn count_bins(histogram: &[(u32, u32)], rules: &Rules) -> u32 {
+    let histogram = Histogram { entries: histogram.to_vec(), table_len: 0 };
+    let instance = Classes::new::<u32>(&[], &[], &histogram, rules).instance;
+    greedy(&instance, &Cancel::default()).map_or(0, |solution| solution.bins)
+}
+
 /// The best of the greedy methods that the limits call for.
 fn greedy(instance: &Instance, cancel: &Cancel) -> Result<Solution, Cancelled> {
     let budgets = instance.budgets();

@@ -7,7 +7,7 @@ use super::Balancer;
 pub enum Deal {
     /// As evenly as they divide. Late chunks get the rest, since they hold their activations for the shortest time.
     Level,
-    /// The middle chunks are alike on all stages, and thicker than they need be by so many layers. The first and the
+    /// The middle chunks are alike on all stages of one type, and thicker than they need be by so many layers. The first and the
     /// last are thin, which fills and drains the pipeline sooner, and leaves less in memory.
     Tapered(u64),
 }
@@ -15,10 +15,15 @@ pub enum Deal {
 impl Balancer<'_> {
     /// The time of the embedding or of the head, if the slot has one, in whole layers.
     pub(super) fn end_layers(&self, slot: usize) -> u64 {
-        let both = [(0, &self.parts.front), (self.usual.slots() - 1, &self.parts.back)];
+        let parts = self.hosts.of(slot).parts;
+        let both = [(0, &parts.front), (self.usual.slots() - 1, &parts.back)];
         let own = both.into_iter().filter(|&(end, _)| end == slot);
         let end_s: f64 = own.map(|(_, part)| part[self.degrees.recompute].busy.total_s()).sum();
-        if end_s == 0.0 { 0 } else { (end_s / self.common_layer().1.busy.total_s()).round().min(1e6) as u64 }
+        if end_s == 0.0 {
+            0
+        } else {
+            (end_s / self.common_layer(slot).1.busy.total_s()).round().min(1e6) as u64
+        }
     }
 
     pub(super) fn dealt(&self, layers: &[u64], deal: Deal) -> Vec<u64> {
@@ -27,12 +32,25 @@ impl Balancer<'_> {
         }
         let (slots, chunks) = (self.usual.slots(), self.degrees.vpp);
         let ends: Vec<u64> = (0..slots).map(|slot| self.end_layers(slot)).collect();
-        let height = match deal {
-            Deal::Level => 0,
-            Deal::Tapered(more) => layers.iter().max().map_or(0, |most| most.div_ceil(chunks)) + more,
+        let like =
+            |one: usize, other: usize| std::ptr::eq(self.hosts.of(one).parts, self.hosts.of(other).parts);
+        let most = |stage: usize| {
+            (0..self.stages).filter(|&other| like(stage, other)).map(|other| layers[other]).max()
         };
-        let mut counts: Vec<u64> =
-            (0..slots).map(|slot| height.saturating_sub(ends[slot]).max(self.fewest_layers(slot))).collect();
+        let mut heights = vec![0; self.stages];
+        if let Deal::Tapered(more) = deal {
+            for stage in 0..self.stages {
+                let is_first = stage == 0 || !like(stage, stage - 1);
+                heights[stage] = if is_first {
+                    most(stage).unwrap_or(0).div_ceil(chunks) + more
+                } else {
+                    heights[stage - 1]
+                };
+            }
+        }
+        let mut counts: Vec<u64> = (0..slots)
+            .map(|slot| heights[slot % self.stages].saturating_sub(ends[slot]).max(self.fewest_layers(slot)))
+            .collect();
         for (stage, &wanted) in layers.iter().enumerate() {
             let dealt: u64 = self.slots_of(stage).map(|slot| counts[slot]).sum();
             for _ in dealt..wanted {

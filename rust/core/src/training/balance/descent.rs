@@ -82,7 +82,7 @@ impl Balancer<'_> {
         let mut fitting = |redo: Redo| {
             let placement = self.placement(counts.clone(), redo, work);
             let stages = self.priced(&placement, work);
-            Some((stages.peak_within(&self.sharding, self.job.gpu.memory_bytes)?, stages, placement))
+            Some((self.fitting_bytes(&stages)?, stages, placement))
         };
         let least = match self.freedom.redo {
             Redo::First(_) => None,
@@ -93,7 +93,7 @@ impl Balancer<'_> {
             }
         };
         let Some((peak_bytes, stages, placement)) = least else { return found };
-        let step_s = stages.timing(&self.replicas).step_s();
+        let step_s = self.hosts.timing(&stages).step_s();
         std::cmp::min_by_key(
             found,
             Found { step_s, peak_bytes, degrees: self.degrees, placement },
@@ -112,7 +112,7 @@ impl Balancer<'_> {
             return Ok(best);
         }
         let stages = self.priced(&best.placement, work);
-        let timing = stages.timing(&self.replicas);
+        let timing = self.hosts.timing(&stages);
         let (micro_batches, passes) =
             (stages.pipeline().micro_batches(), stages.pipeline().simulated_passes());
         if chains.is_empty() {
@@ -132,13 +132,13 @@ impl Balancer<'_> {
             refused[giver * slots.len() + taker] = true;
             let placement = self.placement(moved(current.placement.counts(), giver, taker), redo, work);
             let stages = self.priced(&placement, work);
-            let Some(peak_bytes) = stages.peak_within(&self.sharding, self.job.gpu.memory_bytes) else {
+            let Some(peak_bytes) = self.fitting_bytes(&stages) else {
                 // No other stage's layer would fit there either.
                 let others = (0..slots.len()).filter(|other| other % self.stages != taker % self.stages);
                 others.for_each(|other| refused[other * slots.len() + taker] = true);
                 continue;
             };
-            let timing = stages.timing(&self.replicas);
+            let timing = self.hosts.timing(&stages);
             let (step_s, path) = timing.critical_path();
             work.spend(7 * passes as usize);
             chains.push(Chain::new(path, timing.slots(), step_s));
@@ -172,9 +172,11 @@ impl Balancer<'_> {
         refused: &[bool],
         work: &mut Work,
     ) -> Option<(usize, usize)> {
-        let (counts, (redone, spared)) = (current.placement.counts(), self.common_layer());
-        let nth_layer =
-            |nth: u64| if matches!(redo, Redo::First(most) if nth <= most) { redone } else { spared };
+        let counts = current.placement.counts();
+        let nth_layer = |slot: usize, nth: u64| {
+            let (redone, spared) = self.common_layer(slot);
+            if matches!(redo, Redo::First(most) if nth <= most) { redone } else { spared }
+        };
         let mut lengths: Vec<(f64, &Chain)> =
             chains.iter().map(|chain| (chain.length_s(slots), chain)).collect();
         lengths.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -182,7 +184,7 @@ impl Balancer<'_> {
         let worth = |more: u64| -> Vec<f64> {
             let mut worth = Vec::with_capacity(slots.len() * lengths.len());
             for (slot, count) in counts.iter().enumerate() {
-                let layer = nth_layer(count + more).busy.passes();
+                let layer = nth_layer(slot, count + more).busy.passes();
                 worth.extend(lengths.iter().map(|(_, chain)| weighed(chain.passes[slot], layer)));
             }
             worth

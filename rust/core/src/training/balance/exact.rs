@@ -21,9 +21,8 @@ struct Search<'a, 'w> {
     stages: Stages<'a>,
     counts: Vec<u64>,
     recomputed: Vec<u64>,
-    /// The least time of any layer, and of the common one.
-    cheapest_s: f64,
-    common_s: f64,
+    /// On each stage, the least time of any layer, and of the common one.
+    layer_s: Vec<(f64, f64)>,
     /// From each layer on: the least that all take together, and how many take as long as the common one.
     remaining: Vec<(f64, f64)>,
     closing_s: f64,
@@ -44,24 +43,35 @@ impl Balancer<'_> {
         } else {
             self.degrees.recompute
         };
-        let layer_s = |&kind: &usize| self.parts.layers[kind][least].busy.total_s();
-        let (common_s, mut remaining) = (layer_s(&order[order.len() / 2]), vec![(0.0, 0.0); order.len() + 1]);
+        let time_s =
+            |stage: usize, kind: usize| self.hosts.of(stage).parts.layers[kind][least].busy.total_s();
+        let (common, kinds) = (order[order.len() / 2], 0..self.job.model.layer_kinds.len());
+        let on_any_stage = |kind: usize| {
+            let least_s = (0..self.stages).map(|stage| time_s(stage, kind)).fold(f64::INFINITY, f64::min);
+            (least_s, (0..self.stages).all(|stage| time_s(stage, kind) >= time_s(stage, common)))
+        };
+        let (by_kind, mut remaining) =
+            (kinds.clone().map(on_any_stage).collect::<Vec<_>>(), vec![(0.0, 0.0); order.len() + 1]);
         for at in (0..order.len()).rev() {
-            let (own_s, (rest_s, costly)) = (layer_s(&order[at]), remaining[at + 1]);
-            remaining[at] = (rest_s + own_s, costly + f64::from(own_s >= common_s));
+            let ((own_s, is_costly), (rest_s, costly)) = (by_kind[order[at]], remaining[at + 1]);
+            remaining[at] = (rest_s + own_s, costly + f64::from(is_costly));
         }
+        let cheapest_s =
+            |stage: usize| kinds.clone().map(|kind| time_s(stage, kind)).fold(f64::INFINITY, f64::min);
+        let (first, last) = (self.hosts.of(0), self.hosts.of(slots - 1));
         // Whether multi-token prediction is recomputed may depend on the placement, so take the less of each cost.
-        let kept_bytes = self.parts.back[self.degrees.recompute].kept_bytes;
-        let back = Part { kept_bytes, ..self.parts.back[least] };
+        let kept_bytes = last.parts.back[self.degrees.recompute].kept_bytes;
+        let back = Part { kept_bytes, ..last.parts.back[least] };
         let mut search = Search {
             balancer: self,
-            stages: Stages::without_layers(self.job, self.parts, &back, &self.degrees),
+            stages: Stages::without_layers(self.hosts.job(), first.parts, &back, &self.degrees),
             counts: vec![0; slots],
             recomputed: vec![0; slots],
-            cheapest_s: order.iter().map(layer_s).fold(f64::INFINITY, f64::min),
-            common_s,
+            layer_s: (0..self.stages).map(|stage| (cheapest_s(stage), time_s(stage, common))).collect(),
             remaining,
-            closing_s: self.priced(self.usual, work).least_closing_s(&self.replicas),
+            // The mean stage bounds the slowest only where all have the same links and memory.
+            closing_s: self.priced(self.usual, work).least_closing_s(&first.replicas)
+                * f64::from(self.hosts.are_alike()),
             best,
             work,
         };
@@ -96,7 +106,7 @@ impl Search<'_, '_> {
     fn could_take(&self, slot: usize, placed: usize, step_s: f64) -> bool {
         let (balancer, pipeline, passes) = (self.balancer, self.stages.pipeline(), self.stages.passes());
         let (mut upstream_s, mut layers, mut common, mut room_s) = (0.0, 0.0, 0.0, 0.0);
-        for stage in 0..balancer.stages {
+        for (stage, &(cheapest_s, common_s)) in self.layer_s.iter().enumerate() {
             let free_s = (step_s - self.closing_s - upstream_s) / pipeline.micro_batches() as f64
                 - pipeline.stage_s(passes, stage);
             if free_s < 0.0 {
@@ -104,8 +114,8 @@ impl Search<'_, '_> {
             }
             if passes.len() - balancer.stages + stage >= slot {
                 let free_s = free_s * (1.0 + 1e-9);
-                layers += (free_s / self.cheapest_s).floor();
-                common += (free_s / self.common_s).floor();
+                layers += (free_s / cheapest_s).floor();
+                common += (free_s / common_s).floor();
                 room_s += free_s;
             }
             let owed = if balancer.freedom.moves_layers && stage >= slot {
@@ -113,7 +123,7 @@ impl Search<'_, '_> {
             } else {
                 0
             };
-            upstream_s += passes[stage].total() + owed as f64 * self.cheapest_s + 2.0 * self.stages.delay_s();
+            upstream_s += passes[stage].total() + owed as f64 * cheapest_s + 2.0 * self.stages.delay_s();
         }
         let (left_s, common_left) = self.remaining[placed];
         layers >= (self.remaining.len() - 1 - placed) as f64 && common >= common_left && room_s >= left_s
@@ -153,8 +163,8 @@ impl Search<'_, '_> {
         if !self.work.remains()? {
             return Ok(false);
         }
-        let memory = self.stages.memory_of(&balancer.sharding, slot % balancer.stages);
-        let too_full = memory.total() as f64 * (1.0 - 1e-9) > balancer.job.gpu.memory_bytes as f64;
+        let too_full = balancer.hosts.bytes(&self.stages, slot % balancer.stages) as f64 * (1.0 - 1e-9)
+            > balancer.job.gpu.memory_bytes as f64;
         if too_full
             || !self.could_take(slot, placed, self.to_beat_s())
             || self.round_trips_s(slot, placed) >= self.to_beat_s()
@@ -175,7 +185,7 @@ impl Search<'_, '_> {
             for redone in
                 [false, true].into_iter().filter(|&redone| if redone { may_redo } else { may_spare })
             {
-                let layer = &balancer.parts.layers[balancer.job.model.layer_order[placed]];
+                let layer = &balancer.hosts.of(slot).parts.layers[balancer.job.model.layer_order[placed]];
                 let before = self
                     .stages
                     .add(slot, &layer[if redone { balancer.degrees.recompute } else { Recompute::None }]);
@@ -210,10 +220,10 @@ impl Search<'_, '_> {
         let placement =
             Placement::of(balancer.job, balancer.stages, self.counts.clone(), self.recomputed.clone());
         let stages = balancer.priced(&placement, self.work);
-        let Some(peak_bytes) = stages.peak_within(&balancer.sharding, balancer.job.gpu.memory_bytes) else {
+        let Some(peak_bytes) = balancer.fitting_bytes(&stages) else {
             return;
         };
-        let step_s = stages.timing(&balancer.replicas).step_s();
+        let step_s = balancer.hosts.timing(&stages).step_s();
         self.work.spend(2 * stages.pipeline().simulated_passes() as usize);
         if step_s < self.to_beat_s() {
             self.best = Some(Found { step_s, peak_bytes, degrees: balancer.degrees, placement });

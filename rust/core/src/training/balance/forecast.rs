@@ -21,6 +21,9 @@ const HOPEFUL_MEMORY: f64 = 1.06;
 #[derive(Clone, Copy, Default)]
 struct Line {
     seconds: f64,
+    layer_s: f64,
+    /// What recomputing a layer adds.
+    redo_s: f64,
     bytes: f64,
     layer_bytes: f64,
     /// What recomputing one of them saves.
@@ -31,9 +34,6 @@ struct Line {
 
 pub struct Forecast {
     lines: Vec<Line>,
-    each_s: f64,
-    /// What recomputing a layer adds.
-    redo_s: f64,
     layers: u64,
     chunks: u64,
     moves_layers: bool,
@@ -81,19 +81,21 @@ pub fn hoped_s(job: &Job, degrees: &Degrees, whole_s: f64) -> f64 {
 
 impl Forecast {
     pub(super) fn new(balancer: &Balancer, stages: &Stages, most_s: f64) -> Option<Self> {
-        let Balancer { job, degrees, freedom, usual, sharding, .. } = balancer;
-        let ((redone, spared), pipeline) = (balancer.common_layer(), stages.pipeline());
-        let (each_s, redo_s) = (spared.busy.total_s(), redone.busy.total_s() - spared.busy.total_s());
-        let timing = stages.timing(&balancer.replicas);
+        let Balancer { job, degrees, freedom, usual, hosts, .. } = balancer;
+        let (pipeline, timing) = (stages.pipeline(), hosts.timing(stages));
         let total =
             |counts: &[u64], stage: usize| balancer.slots_of(stage).map(|slot| counts[slot]).sum::<u64>();
         let timed = |stage: usize| {
             let (layers, recomputed) =
                 (total(usual.counts(), stage), total(usual.recomputable(), stage) as f64);
             let fewest = balancer.slots_of(stage).map(|slot| balancer.fewest_layers(slot)).sum();
+            let (redone, spared) = balancer.common_layer(stage);
+            let (layer_s, redo_s) = (spared.busy.total_s(), redone.busy.total_s() - spared.busy.total_s());
             Line {
+                layer_s,
+                redo_s,
                 seconds: pipeline.stage_s(timing.slots(), stage)
-                    - layers as f64 * each_s
+                    - layers as f64 * layer_s
                     - recomputed * redo_s,
                 usual: layers,
                 fewest: if freedom.moves_layers { fewest } else { layers },
@@ -102,8 +104,6 @@ impl Forecast {
         };
         let mut forecast = Self {
             lines: (0..balancer.stages).map(timed).collect(),
-            each_s,
-            redo_s,
             layers: job.layers(),
             chunks: degrees.vpp,
             moves_layers: freedom.moves_layers,
@@ -116,14 +116,14 @@ impl Forecast {
             return None;
         }
 
-        let held = sharding.states(&job.recipe, spared, 0.0);
+        let (redone, spared) = balancer.common_layer(0);
+        let held = hosts.of(0).replicas.sharding().states(&job.recipe, spared, 0.0);
         let padded = 1.0 + Reserve::new(job, degrees).fragmentation;
         for (stage, line) in forecast.lines.iter_mut().enumerate() {
             let copies = padded * pipeline.in_flight(stage) as f64 / degrees.vpp as f64;
             line.layer_bytes = held.weights + held.gradients + held.optimizer + copies * spared.kept_bytes;
             line.saved_bytes = copies * (spared.kept_bytes - redone.kept_bytes);
-            line.bytes = stages.memory_of(sharding, stage).total() as f64
-                - line.usual as f64 * line.layer_bytes
+            line.bytes = hosts.bytes(stages, stage) as f64 - line.usual as f64 * line.layer_bytes
                 + total(usual.recomputable(), stage) as f64 * line.saved_bytes;
         }
         Some(forecast)
@@ -161,7 +161,7 @@ impl Forecast {
             };
             let fits = over <= recomputed * line.saved_bytes;
             if fits {
-                line.seconds + layers as f64 * self.each_s + recomputed * self.redo_s
+                line.seconds + layers as f64 * line.layer_s + recomputed * line.redo_s
             } else {
                 f64::INFINITY
             }

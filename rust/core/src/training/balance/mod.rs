@@ -14,13 +14,12 @@ mod tests;
 
 use self::deal::Deal;
 pub use self::forecast::{Forecast, Shares, glance_s, hoped_s};
-use super::cost::part::{Part, Parts};
-use super::cost::replicas::Replicas;
-use super::cost::states::Sharding;
+use super::cost::part::Part;
 use super::job::Job;
 use super::layout::{Degrees, Recompute};
 use super::placement::{Placement, boundaries};
 use super::stages::Stages;
+use super::team::Hosts;
 use crate::work::Work;
 
 /// Which layers are recomputed, if the layout recomputes in full.
@@ -64,27 +63,23 @@ impl Found {
 /// One layout whose placement is open.
 pub struct Balancer<'a> {
     job: &'a Job,
-    parts: &'a Parts,
+    hosts: Hosts<'a>,
     degrees: Degrees,
     freedom: Freedom,
     /// The placement to start from, which has the layers where they stay if they may not move.
     usual: &'a Placement,
-    sharding: Sharding,
-    replicas: Replicas<'a>,
     stages: usize,
 }
 
 impl<'a> Balancer<'a> {
     pub fn new(
         job: &'a Job,
-        parts: &'a Parts,
+        hosts: Hosts<'a>,
         degrees: Degrees,
         freedom: Freedom,
         usual: &'a Placement,
-        &replicas: &Replicas<'a>,
     ) -> Self {
-        let sharding = replicas.sharding();
-        Self { job, parts, degrees, freedom, usual, sharding, replicas, stages: degrees.pp as usize }
+        Self { job, hosts, degrees, freedom, usual, stages: degrees.pp as usize }
     }
 
     /// The forecast from `stages`, which are those of the usual placement, unless it is slower than `most_s` even with
@@ -109,7 +104,7 @@ impl<'a> Balancer<'a> {
                 self.relieved(self.dealt(&shares.layers, deal), redo, self.job.gpu.memory_bytes, work);
             (peak_bytes <= self.job.gpu.memory_bytes).then(|| {
                 let stages = self.priced(&placement, work);
-                let step_s = stages.timing(&self.replicas).step_s();
+                let step_s = self.hosts.timing(&stages).step_s();
                 work.spend(2 * stages.pipeline().simulated_passes() as usize);
                 Found { step_s, peak_bytes, degrees: self.degrees, placement }
             })
@@ -128,14 +123,14 @@ impl<'a> Balancer<'a> {
         let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY)?;
         let (peak_bytes, placement) = self.leanest(&forecast, work);
         let step_s = (peak_bytes <= self.job.gpu.memory_bytes)
-            .then(|| self.priced(&placement, work).timing(&self.replicas).step_s())?;
+            .then(|| self.hosts.timing(&self.priced(&placement, work)).step_s())?;
         Some(Found { step_s, peak_bytes, degrees: self.degrees, placement })
     }
 
-    /// The layer that most of the model is made of, as this layout runs it, and as it runs when spared recomputation.
-    fn common_layer(&self) -> (&Part, &Part) {
+    /// The layer that most of the model is made of, in a slot: as this layout runs it, and when spared recomputation.
+    fn common_layer(&self, slot: usize) -> (&Part, &Part) {
         let order = &self.job.model.layer_order;
-        let layer = &self.parts.layers[order[order.len() / 2]];
+        let layer = &self.hosts.of(slot).parts.layers[order[order.len() / 2]];
         let recompute = self.degrees.recompute;
         (&layer[recompute], &layer[if recompute == Recompute::Full { Recompute::None } else { recompute }])
     }
@@ -151,7 +146,12 @@ impl<'a> Balancer<'a> {
 
     fn priced(&self, placement: &Placement, work: &mut Work) -> Stages<'a> {
         work.spend(800 + 8 * self.job.layers() as usize + 40 * placement.slots() + 100 * self.stages);
-        Stages::new(self.job, self.parts, placement, &self.degrees)
+        self.hosts.stages(placement, &self.degrees)
+    }
+
+    /// The memory of the fullest stage, if every stage fits.
+    fn fitting_bytes(&self, stages: &Stages) -> Option<u64> {
+        self.hosts.peak_within(stages, self.stages, self.job.gpu.memory_bytes)
     }
 
     /// The placement of `counts` that recomputes as `redo` says.
@@ -171,10 +171,10 @@ impl<'a> Balancer<'a> {
             self.priced(&Placement::of(self.job, self.stages, counts.to_vec(), recomputed.clone()), work);
         let firsts = boundaries(counts);
         for stage in 0..self.stages {
-            while stages.memory_of(&self.sharding, stage).total() > self.job.gpu.memory_bytes {
+            while self.hosts.bytes(&stages, stage) > self.job.gpu.memory_bytes {
                 let open = self.slots_of(stage).filter(|&slot| recomputed[slot] < counts[slot]);
                 let Some(slot) = open.min_by_key(|&slot| recomputed[slot]) else { break };
-                let layer = &self.parts.layers
+                let layer = &self.hosts.of(stage).parts.layers
                     [self.job.model.layer_order[(firsts[slot] + recomputed[slot]) as usize]];
                 let (full, spared) = (&layer[Recompute::Full], &layer[Recompute::None]);
                 let (kept_bytes, working_bytes) = (full.kept_bytes - spared.kept_bytes, full.working_bytes);

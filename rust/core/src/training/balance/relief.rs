@@ -22,9 +22,10 @@ impl Balancer<'_> {
             let placement = self.placement(counts, redo, work);
             let stages = self.priced(&placement, work);
             let (mut excess, mut fullest) = (0.0, (0, 0));
-            for (stage, memory) in stages.memory(&self.sharding).enumerate() {
-                let over = memory.total().saturating_sub(most_bytes) as f64;
-                (excess, fullest) = (excess + over * over, fullest.max((memory.total(), stage)));
+            for stage in 0..self.stages {
+                let bytes = self.hosts.bytes(&stages, stage);
+                let over = bytes.saturating_sub(most_bytes) as f64;
+                (excess, fullest) = (excess + over * over, fullest.max((bytes, stage)));
             }
             ((excess, stages.least_s()), fullest, placement)
         };

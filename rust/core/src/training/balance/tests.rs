@@ -6,6 +6,8 @@ use super::*;
 use crate::cancel::Cancel;
 use crate::model::VisionTower;
 use crate::random::tests::seeded;
+use crate::training::cost::part::Parts;
+use crate::training::cost::replicas::Replicas;
 use crate::training::estimate::Priced;
 use crate::training::fixtures::job;
 use crate::training::layout::Schedule;
@@ -82,7 +84,7 @@ proptest! {
         let parts = Parts::new(&job, &degrees);
         let usual = Placement::new(&job, degrees.pp, degrees.vpp, &GivenCounts::default());
         let freedom = Freedom { moves_layers: true, redo };
-        let balancer = Balancer::new(&job, &parts, degrees, freedom, &usual, &Replicas::new(&job, &degrees));
+        let balancer = Balancer::new(&job, Hosts::alike(&job, &parts, Replicas::new(&job, &degrees)), degrees, freedom, &usual);
         let cancel = Cancel::default();
         let work = &mut Work::new(100_000_000, &cancel);
         let forecast = balancer.forecast(&balancer.priced(&usual, work), f64::INFINITY).unwrap();

@@ -12,10 +12,9 @@ use super::goals::{Fastest, Goal};
 use super::placing::Placing;
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::balance::{Balancer, Found, Freedom, Shares};
-use crate::training::cost::part::Parts;
-use crate::training::cost::replicas::Replicas;
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
+use crate::training::team::Hosts;
 use crate::work::Work;
 
 /// How many layouts a search may have for all of them to be balanced, whatever their forecast.
@@ -43,6 +42,11 @@ impl Effort {
     /// How far a forecast may be behind the ranking for its layout to be tried.
     pub(super) fn margin(self) -> f64 {
         if self == Self::Default { 1.01 } else { 1.06 }
+    }
+
+    /// For proving that no layout on several types of GPU is faster.
+    pub(super) fn proof_work(self) -> u64 {
+        if self == Self::Default { 200_000_000 } else { 5_000_000_000 }
     }
 
     /// For improving placements, and again for proving them.
@@ -129,8 +133,8 @@ impl<'a> Balancing<'a> {
 
     fn with_balancer<T>(&self, degrees: Degrees, freedom: Freedom, act: impl FnOnce(&Balancer) -> T) -> T {
         let (parts, usual) =
-            (Parts::new(self.job, &degrees), self.placing.usual(self.job, degrees.pp, degrees.vpp));
-        act(&Balancer::new(self.job, &parts, degrees, freedom, &usual, &Replicas::new(self.job, &degrees)))
+            (Hosts::parts(self.job, &degrees), self.placing.usual(self.job, degrees.pp, degrees.vpp));
+        act(&Balancer::new(self.job, Hosts::new(self.job, &parts, &degrees), degrees, freedom, &usual))
     }
 
     /// Returns whether a new placement was found that fits.
@@ -261,14 +265,19 @@ impl<'a> Balancing<'a> {
     /// The fastest layout found that recomputes by slot, if that beats `best`.
     pub fn wished(&self, best: &Found) -> Result<Option<Found>, Cancelled> {
         let work = &mut Work::new(self.work() / 6, self.cancel);
-        let mut fastest: Option<Found> = None;
-        for wish in self.wishes.iter().filter(|wish| wish.step_s() < best.step_s) {
+        let (mut fastest, best_s) = (None, best.step_s * self.job.stretch(&best.degrees));
+        let is_faster = |degrees: &Degrees, step_s: f64, most_s: f64| {
+            step_s < most_s && step_s * self.job.stretch(degrees) < most_s
+        };
+        for wish in self.wishes.iter().filter(|wish| is_faster(&wish.degrees, wish.step_s(), best_s)) {
             let found = self.with_balancer(wish.degrees, wish.freedom, |balancer| {
                 let start = wish.shares.as_ref().and_then(|shares| balancer.place(shares, work));
                 start.map(|found| balancer.improved(found, work)).transpose()
             })?;
             fastest = fastest.into_iter().chain(found).min_by_key(Found::key);
         }
-        Ok(fastest.filter(|found| found.step_s < best.step_s * (1.0 - LEAST_WISHED_GAIN)))
+        Ok(fastest.filter(|found: &Found| {
+            is_faster(&found.degrees, found.step_s, best_s * (1.0 - LEAST_WISHED_GAIN))
+        }))
     }
 }

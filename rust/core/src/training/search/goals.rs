@@ -1,6 +1,7 @@
 //! What a walk over the grid is looking for.
 
 use crate::training::balance::Found;
+use crate::training::job::Job;
 use crate::training::layout::Degrees;
 
 /// Keeps the best layouts that it is offered, and says what could still interest it. Ties go to the
@@ -31,53 +32,70 @@ pub trait Goal {
     }
 }
 
-/// The fastest layouts that fit. Those that split the work alike are variants of one another (they differ in
-/// chunks, ZeRO stage or recomputation, say), and only the fastest variant is kept.
-pub struct Fastest {
+/// The layouts that fit and train on real tokens fastest. Those that split the work alike are variants of one another
+/// (they differ in chunks, ZeRO stage or recomputation, say), and only the fastest variant is kept.
+pub struct Fastest<'a> {
+    job: &'a Job,
     wanted: usize,
-    capacity_bytes: u64,
     /// Fastest first.
     pub ranked: Vec<Found>,
+    /// For each, its time for a step's worth of real tokens.
+    stretched_s: Vec<f64>,
 }
 
-fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64) {
-    (degrees.tp, degrees.cp, degrees.pp, degrees.ep, degrees.micro_batch)
+fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64, u64) {
+    (degrees.tp, degrees.cp, degrees.pp, degrees.dp, degrees.ep, degrees.micro_batch)
 }
 
-impl Fastest {
-    pub fn new(wanted: usize, capacity_bytes: u64) -> Self {
-        Self { wanted, capacity_bytes, ranked: Vec::new() }
+impl<'a> Fastest<'a> {
+    pub fn new(job: &'a Job, wanted: usize) -> Self {
+        Self { job, wanted, ranked: Vec::new(), stretched_s: Vec::new() }
     }
 
     fn variant_of(&self, degrees: &Degrees) -> Option<usize> {
         self.ranked.iter().position(|kept| split(&kept.degrees) == split(degrees))
     }
+
+    /// No layout like this with a slower step comes first.
+    pub fn to_lead_s(&self, degrees: &Degrees) -> f64 {
+        self.stretched_s.first().map_or(f64::INFINITY, |first_s| first_s / self.job.least_stretch(degrees))
+    }
 }
 
-impl Goal for Fastest {
+impl Goal for Fastest<'_> {
     const TIMED: bool = true;
 
     fn most_bytes(&self) -> u64 {
-        self.capacity_bytes
+        self.job.gpu.memory_bytes
     }
 
     fn most_s(&self) -> f64 {
-        self.ranked.get(self.wanted - 1).map_or(f64::INFINITY, |last| last.step_s)
+        self.stretched_s.get(self.wanted - 1).copied().unwrap_or(f64::INFINITY)
     }
 
     fn most_s_for(&self, degrees: &Degrees) -> f64 {
-        self.variant_of(degrees).map_or(self.most_s(), |index| self.ranked[index].step_s)
+        let stretched_s = self.variant_of(degrees).map_or(self.most_s(), |index| self.stretched_s[index]);
+        stretched_s / self.job.least_stretch(degrees)
     }
 
     fn offer(&mut self, found: Found) {
-        if let Some(index) = self.variant_of(&found.degrees) {
-            if self.ranked[index].key() <= found.key() {
-                return;
-            }
-            self.ranked.remove(index);
+        // Finding the stretch may run the balancer, so a layout that is out of the running is spared it.
+        if found.step_s > self.most_s_for(&found.degrees) * (1.0 + 1e-9) {
+            return;
         }
-        self.ranked.insert(self.ranked.partition_point(|kept| kept.key() < found.key()), found);
+        let stretched_s = found.step_s * self.job.stretch(&found.degrees);
+        let goes_first =
+            |index: usize| (self.stretched_s[index], self.ranked[index].key()) <= (stretched_s, found.key());
+        let place = (0..self.ranked.len()).take_while(|&index| goes_first(index)).count();
+        match self.variant_of(&found.degrees) {
+            Some(index) if index < place => return,
+            Some(index) => drop((self.ranked.remove(index), self.stretched_s.remove(index))),
+            None => {}
+        }
+        self.ranked.insert(place, found);
+        self.stretched_s.insert(place, stretched_s);
         self.ranked.truncate(self.wanted);
+        self.stretched_s.truncate(self.wanted);
     }
 }
 

@@ -6,6 +6,7 @@
 mod balancing;
 mod baseline;
 mod goals;
+mod mixed;
 mod placing;
 mod shortfall;
 mod space;
@@ -17,6 +18,7 @@ use serde::Serialize;
 
 pub use self::balancing::Effort;
 use self::goals::{Fastest, Goal, Smallest};
+use self::mixed::Mixed;
 pub use self::placing::Placing;
 pub use self::shortfall::Remedy;
 pub use self::space::Choices;
@@ -105,12 +107,9 @@ pub fn search(
     let choices = &settled(job, choices)?;
     let priced = |degrees, placement| Estimate::new(job, outlook, degrees, placement);
     let estimate = |found: Found| priced(found.degrees, found.placement);
-    let mut smaller = job.clone();
-    smaller.gpu.memory_bytes = job.gpu.memory_bytes.saturating_sub(choices.headroom_bytes).max(1);
-    let job = &smaller;
+    let (whole, job) = (job, &with_headroom(job, choices));
     let promising = &promising(choices);
-    let mut walk =
-        Walk::run(job, promising, Fastest::new(top.max(1), job.gpu.memory_bytes), cancel)?.over(choices)?;
+    let mut walk = Walk::run(job, promising, Fastest::new(job, top.max(1)), cancel)?.over(choices)?;
     walk.settle(usize::MAX)?;
     let mut least_s = walk.balancing.finish(&mut walk.goal)?;
     if walk.goal.ranked.is_empty() {
@@ -118,7 +117,11 @@ pub fn search(
             return Err(nothing_legal(job, choices, &walk.census).into());
         };
         if nearest.peak_bytes > job.gpu.memory_bytes {
-            let remedy = shortfall::remedy(job, choices, cancel)?;
+            let remedy = if choices.needs_no_remedy {
+                Remedy::default()
+            } else {
+                shortfall::remedy(job, choices, cancel)?
+            };
             return Ok(Outcome::Infeasible { nearest: estimate(nearest).into(), remedy });
         }
         // It fits so narrowly that only the placement with least memory was found to.
@@ -131,9 +134,8 @@ pub fn search(
     let best = &walk.goal.ranked[0];
     let usual = |degrees: Degrees| Placement::new(job, degrees.pp, degrees.vpp, &GivenCounts::default());
     let balance = Balance {
-        even: even(job, &choices.placing, best).map(|placement| priced(best.degrees, placement)),
-        lower_bound_s: least_s.unwrap_or(best.step_s),
         per_slot_recompute: walk.balancing.wished(best)?.map(estimate),
+        ..Balance::new(whole, outlook, choices, best, least_s)
     };
     let baseline = baseline::rule_of_thumb(job).map(|degrees| priced(degrees, usual(degrees)));
     Ok(Outcome::Ranked {
@@ -143,6 +145,60 @@ pub fn search(
         baseline: baseline.map(Box::new),
         balance: balance.into(),
     })
+}
+
+/// What a search on several types of GPU found.
+#[derive(Clone, Debug, Serialize)]
+pub struct MixedOutcome {
+    /// The fastest layouts that have stages of every type, best first. There may be none.
+    pub candidates: Vec<Estimate>,
+    /// More about the first.
+    pub balance: Option<Balance>,
+    /// Whether no other is faster than the first, with any placement.
+    pub is_proved: bool,
+    /// How many legal layouts the teams have that were not ruled out whole.
+    pub legal: u128,
+}
+
+/// As [`search`], for a job [on several types](Job::on_types).
+///
+/// # Errors
+/// If the given counts of layers are not legal, or if cancelled.
+pub fn search_mixed(
+    job: &Job,
+    outlook: &Outlook,
+    choices: &Choices,
+    top: usize,
+    cancel: &Cancel,
+) -> Result<MixedOutcome, SearchError> {
+    let choices = &settled(job, choices)?;
+    let smaller = with_headroom(job, choices);
+    let mut search = Mixed::run(&smaller, choices, top.max(1), cancel)?;
+    let least_s = search.balancing.finish(&mut search.goal)?;
+    let estimate = |found: Found| Estimate::new(job, outlook, found.degrees, found.placement);
+    Ok(MixedOutcome {
+        balance: search.goal.ranked.first().map(|best| Balance::new(job, outlook, choices, best, least_s)),
+        candidates: search.goal.ranked.into_iter().map(estimate).collect(),
+        is_proved: search.is_proved,
+        legal: search.census.legal,
+    })
+}
+
+impl Balance {
+    fn new(job: &Job, outlook: &Outlook, choices: &Choices, best: &Found, least_s: Option<f64>) -> Self {
+        Self {
+            even: even(job, &choices.placing, best)
+                .map(|even| Estimate::new(job, outlook, best.degrees, even)),
+            lower_bound_s: least_s.unwrap_or(best.step_s) * (1.0 + job.imbalance(&best.degrees)),
+            per_slot_recompute: None,
+        }
+    }
+}
+
+fn with_headroom(job: &Job, choices: &Choices) -> Job {
+    let mut smaller = job.clone();
+    smaller.gpu.memory_bytes = job.gpu.memory_bytes.saturating_sub(choices.headroom_bytes).max(1);
+    smaller
 }
 
 /// The even split of a layout whose layers were balanced, with as many recomputed in each slot as in its most.

@@ -14,6 +14,7 @@ use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute, Schedule};
 use crate::training::refusal::Rule;
 use crate::training::rules::{self, END_SLOTS, MOST_STAGES, Verdict};
+use crate::training::team::Team;
 
 /// The values that a user allows for each field of [`Degrees`]; `None` allows all.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -32,10 +33,14 @@ pub struct Choices {
     pub dp_shard: Option<Vec<u64>>,
     pub sequence_parallel: Option<Vec<bool>>,
     pub recompute: Option<Vec<Recompute>>,
+    pub team: Option<Team>,
     pub placing: Placing,
     pub effort: Effort,
     /// What a ranked layout must leave free of each GPU's memory.
     pub headroom_bytes: u64,
+    /// Whether to spare the hunt for a number of GPUs that would do, if nothing fits.
+    #[serde(default)]
+    pub needs_no_remedy: bool,
 }
 
 pub fn allows(chosen: Option<&Vec<u64>>, value: u64) -> bool {

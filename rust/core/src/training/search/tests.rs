@@ -14,8 +14,9 @@ use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
 use crate::training::request::Request;
 use crate::training::rules::{LeastMicroBatches, RecomputeCounts, Rounds};
 
-const OUTLOOK: Outlook =
-    Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, price_per_gpu_hour: None };
+fn outlook() -> Outlook {
+    Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] }
+}
 
 /// Replaces each request by one for each of `values`.
 fn vary<T: Copy>(requests: &mut Vec<Request>, values: impl Fn(&Request) -> Vec<T>, set: fn(&mut Request, T)) {
@@ -62,7 +63,7 @@ fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usi
     let mut all = every_layout(&job, counts);
     let choices =
         Choices { placing: Placing { counts: counts.clone(), ..Placing::default() }, ..Choices::default() };
-    let run = |job: &Job| search(job, &OUTLOOK, &choices, top, &Cancel::default());
+    let run = |job: &Job| search(job, &outlook(), &choices, top, &Cancel::default());
     if all.is_empty() {
         return assert!(matches!(run(&job), Err(SearchError::Illegal(_))));
     }
@@ -142,7 +143,7 @@ proptest! {
         job.gpu.memory_bytes = (smallest.unwrap().peak_bytes as f64 * (1.0 + fitting_share)) as u64;
         let [even, balanced] = [false, true].map(|on| {
             let placing = Placing { balanced: on, recompute_some: on, ..Placing::default() };
-            match search(&job, &OUTLOOK, &Choices { placing, ..Choices::default() }, 5, &Cancel::default()) {
+            match search(&job, &outlook(), &Choices { placing, ..Choices::default() }, 5, &Cancel::default()) {
                 Ok(Outcome::Ranked { candidates, balance, .. }) => (candidates, balance),
                 _ => panic!("something fits"),
             }
@@ -181,7 +182,7 @@ fn the_fewest_gpus_are_the_first_count_on_which_anything_fits() {
             every_layout(&job, &GivenCounts::default()).iter().any(|layout| layout.1 <= job.gpu.memory_bytes)
         };
         let Ok(Outcome::Infeasible { remedy, .. }) =
-            search(&sized(1), &OUTLOOK, &Choices::default(), 1, &Cancel::default())
+            search(&sized(1), &outlook(), &Choices::default(), 1, &Cancel::default())
         else {
             panic!("one GPU is too few")
         };
@@ -203,7 +204,8 @@ fn each_layout_of_the_grid_is_counted_once() {
         micro_batch: Some(vec![1, 4, 5]),
         ..Choices::default()
     };
-    let Ok(Outcome::Ranked { legal, rejected, .. }) = search(&job, &OUTLOOK, &choices, 1, &Cancel::default())
+    let Ok(Outcome::Ranked { legal, rejected, .. }) =
+        search(&job, &outlook(), &choices, 1, &Cancel::default())
     else {
         panic!()
     };
@@ -224,6 +226,6 @@ fn each_layout_of_the_grid_is_counted_once() {
 fn a_cancelled_search_stops() {
     let cancel = Cancel::default();
     cancel.set();
-    let outcome = search(&job(8, true), &OUTLOOK, &Choices::default(), 1, &cancel);
+    let outcome = search(&job(8, true), &outlook(), &Choices::default(), 1, &cancel);
     assert_eq!(outcome.err(), Some(SearchError::Cancelled(Cancelled)));
 }

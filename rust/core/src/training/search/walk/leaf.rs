@@ -14,6 +14,7 @@ use crate::training::rules::RecomputeCounts;
 use crate::training::search::balancing::Hope;
 use crate::training::search::goals::Goal;
 use crate::training::stages::Stages;
+use crate::training::team::Hosts;
 use crate::work::Work;
 
 use super::Walk;
@@ -31,7 +32,7 @@ pub struct Leaf<'a> {
 
 impl<'a> Leaf<'a> {
     fn balancer(&self, job: &'a Job, freedom: Freedom) -> Balancer<'a> {
-        Balancer::new(job, self.parts, self.degrees, freedom, self.usual, &self.replicas)
+        Balancer::new(job, Hosts::alike(job, self.parts, self.replicas), self.degrees, freedom, self.usual)
     }
 }
 

@@ -1,0 +1,37 @@
+"""A plan's assumptions, with those about its samples and about several types of GPU."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from loadmaster.inputs.cluster import Cluster
+from loadmaster.training.assumptions import assumptions
+from loadmaster.training.job import Job
+
+
+def all_assumptions(job: Job) -> tuple[str, ...]:
+    """One line for each thing that moves the answer, or is a gap in the evidence."""
+    return (*_of_each_type(job), *_of_the_samples(job))
+
+
+def _of_each_type(job: Job) -> Iterator[str]:
+    if not job.is_mixed:
+        yield from assumptions(job)
+        return
+    each = [assumptions(replace(job, cluster=Cluster((group,)))) for group in job.cluster.groups]
+    yield from (line for line in each[0] if all(line in lines for lines in each))
+    for name, own in zip(job.names, each, strict=True):
+        yield from (f"{name}: {line}" for line in own if not all(line in lines for lines in each))
+    yield "all types share one network, and stages send at the rate of its slowest cards"
+    yield "no prediction for mixed GPUs has been checked against a measured run yet"
+
+
+def _of_the_samples(job: Job) -> Iterator[str]:
+    if job.samples is None:
+        return
+    if job.recipe.attention.startswith("flash"):
+        yield "rows come from plan.sampler, and the attention kernel is told where each sample ends"
+    else:
+        yield f"rows come from plan.sampler, and {job.recipe.attention} attention still forms a row's whole square"
+    yield "ranks wait for each other after every micro-batch, and a pipeline's micro-batches all take the mean time"
+    yield "no measured run covers packed samples"
