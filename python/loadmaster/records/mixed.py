@@ -39,7 +39,7 @@ class MixedUse(Record, frozen=True, kw_only=True):
     together: TrainingEstimate | None
     """The fastest layout with stages of more than one type, if any fits."""
     evenly: TrainingEstimate | None
-    """The fastest such layout whose layers are split evenly, whatever the speed of a stage."""
+    """The fastest such layout on nearly all the GPUs whose layers are split evenly, whatever the speed of a stage."""
     alone: tuple[TypeAlone, ...]
     optimal: bool
     """Whether it is proved that no layout of more than one type, with any placement, is faster than `together`."""

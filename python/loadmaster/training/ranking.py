@@ -79,7 +79,7 @@ def _search(task: Task, stages: tuple[str, ...], options: Mapping[str, Any], top
         if len(stages) not in choices.get("pp", [len(stages)]):
             raise InputError(f"stage_gpus names {len(stages)} stages, which pp excludes")
         pins["stage_gpus"], choices["pp"], choices["team"] = (stages,), [len(stages)], job.team(stages) or None
-    choices["needs_no_remedy"] = task.is_mixed
+    choices |= {"needs_no_remedy": task.is_mixed, "is_baseline": options.get("is_baseline", False)}
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), top))
     if found.get("outcome") == "infeasible":
         raise _nothing_fits(job, found, choices["headroom_bytes"], pinned=bool(pins))
@@ -117,7 +117,8 @@ def _mixed_use(
             return TypeAlone(gpu=name, gpus=gpus, best=ranking.candidates[0])
         return TypeAlone(gpu=name, gpus=gpus, best=None, why_none=str(ranking))
 
-    even = {name: value for name, value in options.items() if not name.endswith("_counts")} | {"placement": "even"}
+    even = {name: value for name, value in options.items() if not name.endswith("_counts")} 
+    even |= {"placement": "even", "is_baseline": True}
     attempts = [_attempt(task, ranking.job.names, even, 1) for ranking in together]
     evenly = [ranking.candidates[0] for ranking in attempts if isinstance(ranking, Ranking)]
     return MixedUse(

@@ -78,6 +78,13 @@ impl Job {
         self.model.layer_kinds.iter().filter_map(|layer| layer.experts)
     }
 
+    /// The same job with no routed experts, for bounds.
+    pub(super) fn without_experts(&self) -> Self {
+        let mut job = self.clone();
+        job.model.layer_kinds.iter_mut().for_each(|layer| layer.experts = None);
+        job
+    }
+
     /// Whether any layer has routed experts.
     pub fn has_experts(&self) -> bool {
         self.experts().next().is_some()

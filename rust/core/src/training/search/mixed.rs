@@ -10,75 +10,27 @@ use std::rc::Rc;
 
 use super::balancing::{Balancing, Hope};
 use super::goals::{Fastest, Goal};
+use super::pace::{Layers, Pace, ROUNDING, Speeds};
 use super::space::{Census, Choices, Mesh, Space, allows};
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::balance::{Balancer, Found, glance_s, hoped_s};
-use crate::training::cost::part::{Busy, Part, Parts};
+use crate::training::cost::part::{Part, Parts};
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute};
 use crate::training::memory::least_bytes;
+use crate::training::placement::Placement;
 use crate::training::rules::MOST_STAGES;
 use crate::training::team::{Hosts, Team};
 use crate::work::Work;
 
-/// A bound and the cost that it bounds add the same terms in different orders.
-const ROUNDING: f64 = 1.0 - 1e-9;
+/// With less work than this for each legal layout, a proof is not begun.
+const LEAST_PROOF_WORK: u64 = 1000;
+/// A layout whose forecast is this far behind is not tried with its types in another order.
+const ORDER_GAIN: f64 = 1.02;
 const HOPES_AT_ONCE: usize = 64;
 /// Keeps the parts that are remembered to a few tens of megabytes.
 const MOST_REMEMBERED: usize = 4096;
-
-/// The parts of one way to split a stage's work, on each type.
-struct Split {
-    parts: Vec<Parts>,
-    /// For each kind of recomputation: the whole model, and how fast each type is at it.
-    wholes: [(Part, Vec<f64>); 3],
-}
-
-impl Split {
-    fn new(job: &Job, degrees: &Degrees) -> Self {
-        let parts = Hosts::parts(job, degrees);
-        let whole = |recompute: Recompute| {
-            let mut whole = Part::default();
-            let mut pieces = Vec::new();
-            let mut add = |piece: &dyn Fn(&Parts) -> Part| {
-                whole += piece(&parts[0]);
-                pieces.push(parts.iter().map(|own| piece(own).busy.total_s()).collect::<Vec<_>>());
-            };
-            add(&|own| own.front[recompute]);
-            add(&|own| own.back[recompute]);
-            for kind in 0..job.model.layer_kinds.len() {
-                let count = job.model.layer_order.iter().filter(|&&each| each == kind).count();
-                add(&|own| own.layers[kind][recompute].times(count as f64));
-            }
-            (whole, speeds(&pieces))
-        };
-        Self { wholes: Recompute::ALL.map(whole), parts }
-    }
-
-    /// No stage of the team is busy for less with a micro-batch than this, if all are equally busy.
-    fn stage_s(&self, team: impl Iterator<Item = (usize, u64)>, recompute: Recompute) -> f64 {
-        let speeds = &self.wholes[recompute as usize].1;
-        ROUNDING / team.map(|(kind, stages)| stages as f64 * speeds[kind]).sum::<f64>()
-    }
-
-    /// The whole model, with the time that it takes on the team's mean stage.
-    fn on_average(&self, team: Team, recompute: Recompute) -> Part {
-        let compute_s = self.stage_s(team.runs(), recompute) * team.stages() as f64;
-        Part { busy: Busy { compute_s, ..Busy::default() }, ..self.wholes[recompute as usize].0 }
-    }
-}
-
-/// The most whole models that each type does in a second, from the seconds of each piece on each type. A type may be
-/// better at some pieces than at others, so each piece counts where it is the least share of the whole.
-fn speeds(pieces: &[Vec<f64>]) -> Vec<f64> {
-    let whole_s: Vec<f64> =
-        (0..pieces[0].len()).map(|kind| pieces.iter().map(|piece| piece[kind]).sum()).collect();
-    let least_share =
-        |piece: &Vec<f64>| piece.iter().zip(&whole_s).map(|(own, all)| own / all).fold(1.0, f64::min);
-    let shares: f64 = pieces.iter().map(least_share).sum();
-    whole_s.iter().map(|all| 1.0 / (all * shares)).collect()
-}
 
 /// What a walk does with a layout that the bound leaves.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,11 +46,13 @@ enum Pass {
 /// A search and what it has found.
 pub struct Mixed<'a> {
     job: &'a Job,
+    layers: &'a Layers,
     choices: &'a Choices,
     cancel: &'a Cancel,
     /// The job on the GPUs of the team in hand, for the rules.
     sized: Job,
-    splits: BTreeMap<Degrees, Rc<Split>>,
+    paces: BTreeMap<Degrees, Rc<Pace<'a>>>,
+    placements: BTreeMap<(u64, u64), Rc<Placement>>,
     pass: Pass,
     proof: Work<'a>,
     pub goal: Fastest<'a>,
@@ -113,16 +67,19 @@ impl<'a> Mixed<'a> {
     /// Ranks the `top` fastest.
     pub fn run(
         job: &'a Job,
+        layers: &'a Layers,
         choices: &'a Choices,
         top: usize,
         cancel: &'a Cancel,
     ) -> Result<Self, Cancelled> {
         let mut search = Self {
             job,
+            layers,
             choices,
             cancel,
             sized: job.clone(),
-            splits: BTreeMap::new(),
+            paces: BTreeMap::new(),
+            placements: BTreeMap::new(),
             pass: Pass::Fullest,
             proof: Work::new(choices.effort.proof_work(), cancel),
             goal: Fastest::new(job, top),
@@ -131,9 +88,16 @@ impl<'a> Mixed<'a> {
             is_proved: true,
         };
         search.walk(Pass::Fullest)?;
+        if choices.is_baseline {
+            search.is_proved = false;
+            return Ok(search);
+        }
         search.walk(Pass::All)?;
         search.balancing.finish(&mut search.goal)?;
-        search.walk(Pass::Proof)?;
+        search.is_proved = search.census.legal <= u128::from(choices.effort.proof_work() / LEAST_PROOF_WORK);
+        if search.is_proved {
+            search.walk(Pass::Proof)?;
+        }
         search.is_proved &= search.proof.remains()?;
         Ok(search)
     }
@@ -174,13 +138,27 @@ impl<'a> Mixed<'a> {
         mesh.ok()
     }
 
+    /// Only the proof has a limit on its work.
+    fn spend(&mut self, steps: usize) {
+        self.proof.spend(if self.pass == Pass::Proof { steps } else { 0 });
+    }
+
+    fn usual(&mut self, pp: u64, vpp: u64) -> Rc<Placement> {
+        if self.placements.len() > MOST_REMEMBERED / 16 {
+            self.placements.clear();
+        }
+        let place = || Rc::new(self.choices.placing.usual(self.job, pp, vpp));
+        Rc::clone(self.placements.entry((pp, vpp)).or_insert_with(place))
+    }
+
     /// The slowest step that is of interest.
     fn most_s(&self, degrees: &Degrees) -> f64 {
         if self.pass == Pass::Proof { self.goal.to_lead_s(degrees) } else { self.goal.most_s_for(degrees) }
     }
 
-    fn least_s(&self, split: &Split, team: impl Iterator<Item = (usize, u64)>, degrees: &Degrees) -> f64 {
-        degrees.micro_batches(self.job.global_batch) as f64 * split.stage_s(team, Recompute::None)
+    /// Whether so many stages of each type pass the bound.
+    fn may_rank(&self, speeds: &Speeds, counts: &[u64], degrees: &Degrees) -> bool {
+        degrees.micro_batches(self.job.global_batch) as f64 * speeds.stage_s(counts) <= self.most_s(degrees)
     }
 
     /// Every team of stages of this size.
@@ -190,35 +168,38 @@ impl<'a> Mixed<'a> {
         // One stage has every way to split its work that a pipeline has.
         let single = Choices { vpp: None, schedule: None, ..self.choices.clone() };
         let Some(mesh) = self.mesh(stage, &single) else { return Ok(()) };
-        let mut splits = Vec::new();
+        let mut paces = Vec::new();
         for &(micro_batch, _) in &mesh.batches.legal {
             self.cancel.check()?;
             for &sequence_parallel in &mesh.sequence.legal {
+                let batch = Degrees { micro_batch, sequence_parallel, ..stage };
+                let bare = self.layers.with_bare_experts(self.job, &batch);
+                if bare.is_some_and(|speeds| !self.may_rank(&speeds, &most, &batch)) {
+                    continue;
+                }
                 for &((ep, expert_tp), _) in &mesh.experts.legal {
-                    let degrees = Degrees { ep, expert_tp, micro_batch, sequence_parallel, ..stage };
-                    let split = self.split(&degrees);
-                    if self.least_s(&split, most.iter().copied().enumerate(), &degrees)
-                        <= self.most_s(&degrees)
-                    {
-                        splits.push((degrees, split));
+                    let degrees = Degrees { ep, expert_tp, ..batch };
+                    let pace = self.pace(&degrees);
+                    if self.may_rank(pace.speeds(Recompute::None), &most, &degrees) {
+                        paces.push((degrees, pace));
                     }
                 }
             }
         }
-        self.with_counts(&mut most.clone(), 0, &splits)?;
+        self.with_counts(&mut most.clone(), 0, &paces)?;
         Ok(())
     }
 
-    fn split(&mut self, degrees: &Degrees) -> Rc<Split> {
-        if self.splits.len() > MOST_REMEMBERED {
-            self.splits.clear();
+    fn pace(&mut self, degrees: &Degrees) -> Rc<Pace<'a>> {
+        if self.paces.len() > MOST_REMEMBERED {
+            self.paces.clear();
         }
-        let (job, proof) = (self.job, &mut self.proof);
-        proof.spend(if self.pass == Pass::Proof { 2000 } else { 0 });
+        let (job, layers) = (self.job, self.layers);
+        self.spend(2000);
         Rc::clone(
-            self.splits
+            self.paces
                 .entry(Degrees { dp: 1, ..*degrees })
-                .or_insert_with(|| Rc::new(Split::new(job, degrees))),
+                .or_insert_with(|| Rc::new(Pace::new(job, layers, degrees))),
         )
     }
 
@@ -227,17 +208,17 @@ impl<'a> Mixed<'a> {
         &mut self,
         counts: &mut [u64],
         kind: usize,
-        splits: &[(Degrees, Rc<Split>)],
+        paces: &[(Degrees, Rc<Pace<'a>>)],
     ) -> Result<bool, Cancelled> {
-        let may_rank = |(degrees, split): &&(Degrees, Rc<Split>)| {
-            self.least_s(split, counts.iter().copied().enumerate(), degrees) <= self.most_s(degrees)
+        let may_rank = |(degrees, pace): &&(Degrees, Rc<Pace<'a>>)| {
+            self.may_rank(pace.speeds(Recompute::None), counts, degrees)
         };
-        let splits: Vec<_> = splits.iter().filter(may_rank).cloned().collect();
-        if splits.is_empty() || self.pass == Pass::Proof && !self.proof.remains()? {
+        let paces: Vec<_> = paces.iter().filter(may_rank).cloned().collect();
+        if paces.is_empty() || self.pass == Pass::Proof && !self.proof.remains()? {
             return Ok(false);
         }
         let Some(&most) = counts.get(kind) else {
-            self.with_team(counts, &splits)?;
+            self.with_team(counts, &paces)?;
             return Ok(true);
         };
         // The later types need a stage each.
@@ -246,7 +227,7 @@ impl<'a> Mixed<'a> {
         let fewest = if self.pass == Pass::Fullest { most.saturating_sub(1).max(1) } else { 1 };
         for count in (fewest..=most.min(room)).rev() {
             counts[kind] = count;
-            if !self.with_counts(counts, kind + 1, &splits)? {
+            if !self.with_counts(counts, kind + 1, &paces)? {
                 break;
             }
         }
@@ -254,31 +235,21 @@ impl<'a> Mixed<'a> {
         Ok(true)
     }
 
-    fn with_team(&mut self, counts: &[u64], splits: &[(Degrees, Rc<Split>)]) -> Result<(), Cancelled> {
+    fn with_team(&mut self, counts: &[u64], paces: &[(Degrees, Rc<Pace<'a>>)]) -> Result<(), Cancelled> {
         let (choices, pp) = (self.choices, counts.iter().sum());
         let wanted = |team: &Team| choices.team.is_none_or(|pinned| pinned == *team);
         let teams: Vec<Team> = orders(counts).into_iter().filter(wanted).collect();
         if teams.is_empty() || !allows(choices.pp.as_ref(), pp) {
             return Ok(());
         }
-        let Degrees { tp, cp, dp, .. } = splits[0].0;
+        let Degrees { tp, cp, dp, .. } = paces[0].0;
         let Some(mesh) = self.mesh(Degrees { tp, cp, dp, pp, ..Degrees::SINGLE }, choices) else {
             return Ok(());
         };
-        for (degrees, split) in splits {
+        for (degrees, pace) in paces {
             self.cancel.check()?;
             for &recompute in &mesh.recompute.legal {
-                let kept_bytes = |kind: Recompute| split.wholes[kind as usize].0.kept_bytes;
-                let in_vain =
-                    recompute == Recompute::Selective && kept_bytes(recompute) >= kept_bytes(Recompute::None);
-                if !(in_vain && mesh.recompute.legal.contains(&Recompute::None)) {
-                    self.with_split(
-                        &Degrees { pp, recompute, team: teams[0], ..*degrees },
-                        split,
-                        &mesh,
-                        &teams,
-                    )?;
-                }
+                self.with_pace(&Degrees { pp, recompute, team: teams[0], ..*degrees }, pace, &mesh, &teams)?;
             }
             if self.balancing.newest() >= HOPES_AT_ONCE {
                 self.balancing.place_the_best(&mut self.goal)?;
@@ -287,10 +258,10 @@ impl<'a> Mixed<'a> {
         self.balancing.place_the_best(&mut self.goal)
     }
 
-    fn with_split(
+    fn with_pace(
         &mut self,
         degrees: &Degrees,
-        split: &Split,
+        pace: &Pace,
         mesh: &Mesh,
         teams: &[Team],
     ) -> Result<(), Cancelled> {
@@ -299,9 +270,15 @@ impl<'a> Mixed<'a> {
             mesh.experts.legal.iter().find(|(spread, _)| *spread == (degrees.ep, degrees.expert_tp));
         let chunkings = mesh.batches.legal.iter().find(|(size, _)| *size == degrees.micro_batch);
         let (Some((_, shardings)), Some((_, chunkings))) = (shardings, chunkings) else { return Ok(()) };
-        let recomputed = split.on_average(team, degrees.recompute);
+        let recomputed = pace.on(team, degrees.recompute);
         let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
-        let spared = if may_spare { split.on_average(team, Recompute::None) } else { recomputed };
+        let plain = pace.on(team, Recompute::None);
+        let is_in_vain =
+            degrees.recompute == Recompute::Selective && recomputed.kept_bytes >= plain.kept_bytes;
+        if is_in_vain && mesh.recompute.legal.contains(&Recompute::None) {
+            return Ok(());
+        }
+        let spared = if may_spare { plain } else { recomputed };
         let least = Part {
             busy: spared.busy,
             working_bytes: spared.working_bytes.min(recomputed.working_bytes),
@@ -317,7 +294,7 @@ impl<'a> Mixed<'a> {
 
         for &(zero, dp_shard) in shardings {
             let degrees = Degrees { zero, dp_shard, ..*degrees };
-            if least_bytes(job, &split.parts[0], &least, &degrees) * ROUNDING > job.gpu.memory_bytes as f64 {
+            if least_bytes(job, &pace.parts[0], &least, &degrees) * ROUNDING > job.gpu.memory_bytes as f64 {
                 continue;
             }
             // Sharding the optimizer costs no more traffic than not to, and leaves more room.
@@ -330,7 +307,9 @@ impl<'a> Mixed<'a> {
                     |whole_s| hoped_s(job, &degrees, whole_s) <= most_s * self.choices.effort.margin();
                 if least_s <= most_s && (self.pass == Pass::Proof || whole_s.is_some_and(has_hope)) {
                     for &team in teams {
-                        self.with_layout(Degrees { team, ..degrees }, &split.parts)?;
+                        if !self.with_layout(Degrees { team, ..degrees }, &pace.parts)? {
+                            break;
+                        }
                     }
                 }
             }
@@ -338,42 +317,37 @@ impl<'a> Mixed<'a> {
         Ok(())
     }
 
-    fn with_layout(&mut self, degrees: Degrees, parts: &[Parts]) -> Result<(), Cancelled> {
+    /// Returns whether the other orders of its team are worth trying.
+    fn with_layout(&mut self, degrees: Degrees, parts: &[Parts]) -> Result<bool, Cancelled> {
         if self.pass == Pass::Proof && !self.proof.remains()? {
-            return Ok(());
+            return Ok(false);
         }
-        let (job, placing, most_s) = (self.job, &self.choices.placing, self.most_s(&degrees));
-        let (usual, hosts) = (placing.usual(job, degrees.pp, degrees.vpp), Hosts::new(job, parts, &degrees));
+        let (job, most_s) = (self.job, self.most_s(&degrees));
+        let (usual, hosts) = (self.usual(degrees.pp, degrees.vpp), Hosts::new(job, parts, &degrees));
         let stages = hosts.stages(&usual, &degrees);
-        let Some(freedom) = placing.freedom(job, &degrees, job.rules.recompute_counts) else {
+        let found = |step_s, peak_bytes| Found { step_s, peak_bytes, degrees, placement: (*usual).clone() };
+        let Some(freedom) = self.choices.placing.freedom(job, &degrees, job.rules.recompute_counts) else {
+            self.spend(5000);
             let timing = hosts.timing(&stages);
-            let fits = hosts.peak_within(&stages, degrees.pp as usize, job.gpu.memory_bytes);
-            self.proof.spend(if self.pass == Pass::Proof { 5000 } else { 0 });
-            if let Some(peak_bytes) = fits.filter(|_| timing.least_s() <= most_s) {
-                self.goal.offer(Found {
-                    step_s: timing.step_s(),
-                    peak_bytes,
-                    degrees,
-                    placement: usual.clone(),
-                });
+            if timing.least_s() <= most_s
+                && let Some(peak_bytes) =
+                    hosts.peak_within(&stages, degrees.pp as usize, job.gpu.memory_bytes)
+            {
+                self.goal.offer(found(timing.step_s(), peak_bytes));
             }
-            return Ok(());
+            return Ok(true);
         };
         let balancer = Balancer::new(job, hosts, degrees, freedom, &usual);
         if self.pass == Pass::Proof {
-            return self.prove(
-                &balancer,
-                Found { step_s: most_s.min(1e30), peak_bytes: 0, degrees, placement: usual.clone() },
-            );
+            return self.prove(&balancer, found(most_s.min(1e30), 0)).map(|()| true);
         }
         let hoped_most_s = most_s * self.choices.effort.margin();
-        let forecast = balancer.forecast(&stages, hoped_most_s);
-        let shares = forecast
-            .and_then(|forecast| forecast.fastest(freedom.redo, forecast.hopeful(job.gpu.memory_bytes)));
+        let Some(forecast) = balancer.forecast(&stages, hoped_most_s * ORDER_GAIN) else { return Ok(false) };
+        let shares = forecast.fastest(freedom.redo, forecast.hopeful(job.gpu.memory_bytes));
         if shares.as_ref().is_some_and(|shares| shares.step_s <= hoped_most_s) {
             self.balancing.hope(Hope { degrees, freedom, shares });
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Offers the best placement that beats `bar`, if there is one.

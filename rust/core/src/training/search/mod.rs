@@ -7,6 +7,9 @@ mod balancing;
 mod baseline;
 mod goals;
 mod mixed;
+#[cfg(test)]
+mod mixed_tests;
+mod pace;
 mod placing;
 mod shortfall;
 mod space;
@@ -173,7 +176,8 @@ pub fn search_mixed(
 ) -> Result<MixedOutcome, SearchError> {
     let choices = &settled(job, choices)?;
     let smaller = with_headroom(job, choices);
-    let mut search = Mixed::run(&smaller, choices, top.max(1), cancel)?;
+    let layers = pace::Layers::new(job, choices.placing.is_even(job));
+    let mut search = Mixed::run(&smaller, &layers, choices, top.max(1), cancel)?;
     let least_s = search.balancing.finish(&mut search.goal)?;
     let estimate = |found: Found| Estimate::new(job, outlook, found.degrees, found.placement);
     Ok(MixedOutcome {

@@ -50,6 +50,12 @@ impl Placing {
             || self.kept.as_ref().is_some_and(|kept| shape(&kept.layer_counts) == (degrees.pp, degrees.vpp))
     }
 
+    /// Whether every stage gets its even share of the layers.
+    pub(super) fn is_even(&self, job: &Job) -> bool {
+        let is_placed = self.kept.is_some() || self.counts.layer_counts.is_some();
+        !self.balanced && !is_placed && job.rules.stage_split != StageSplit::BySize
+    }
+
     fn states_recompute_counts(&self) -> bool {
         self.counts.recompute_counts.is_some()
             || self.kept.as_ref().is_some_and(|kept| kept.recompute_counts.is_some())

@@ -7,15 +7,17 @@ use super::space::{Choices, allows};
 use super::walk::Walk;
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
+use crate::training::cost::needs::trainable_parameters;
 use crate::training::job::Job;
 use crate::training::rules::MOST_STAGES;
+use crate::training::tuning::{Offload, Optimizer};
 
 const MOST_GPUS: u64 = 1_000_000;
 /// After this much work, a second or two, only round counts are tried.
 const WORK_ON_EVERY_COUNT: u64 = 1_000_000;
 /// And after this much, none.
 const MOST_WORK: u64 = 5_000_000;
-/// No recipe trains with less for a parameter, beside its gradient: an fp32 weight and two moments.
+/// Plain Adam on the GPUs takes no less for a parameter, beside its gradient: an fp32 weight and two moments.
 const LEAST_STATE_BYTES: f64 = 12.0;
 
 /// Cluster sizes that would do.
@@ -30,7 +32,11 @@ pub struct Remedy {
 }
 
 pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, Cancelled> {
-    let state_bytes = job.model.counts().total as f64 * (LEAST_STATE_BYTES + job.recipe.gradient_bytes());
+    let tuning = &job.recipe.tuning;
+    let is_plain = tuning.optimizer == Optimizer::Adamw && tuning.offload == Offload::None;
+    let state_bytes = trainable_parameters(job) as f64
+        * (LEAST_STATE_BYTES + job.recipe.gradient_bytes())
+        * f64::from(is_plain);
     let least = (state_bytes / job.gpu.memory_bytes as f64) as u64;
     let node = job.gpu.gpus_per_node;
     let mut resized = job.clone();

@@ -41,6 +41,9 @@ pub struct Choices {
     /// Whether to spare the hunt for a number of GPUs that would do, if nothing fits.
     #[serde(default)]
     pub needs_no_remedy: bool,
+    /// Whether only teams that use nearly all the GPUs are wanted, as a plain way to compare with.
+    #[serde(default)]
+    pub is_baseline: bool,
 }
 
 pub fn allows(chosen: Option<&Vec<u64>>, value: u64) -> bool {

@@ -97,11 +97,7 @@ impl<'a, G: Goal> Walk<'a, G> {
         let mut kind_counts = vec![0.0; job.model.layer_kinds.len()];
         job.model.layer_order.iter().for_each(|&kind| kind_counts[kind] += 1.0);
         let (placements, census) = (BTreeMap::new(), Census::default());
-        let without_experts = (G::TIMED && job.has_experts()).then(|| {
-            let mut job = job.clone();
-            job.model.layer_kinds.iter_mut().for_each(|layer| layer.experts = None);
-            job
-        });
+        let without_experts = (G::TIMED && job.has_experts()).then(|| job.without_experts());
         let walk = Self {
             job,
             choices,

@@ -1,0 +1,130 @@
+//! The search on two types of GPU against every layout with every placement.
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::arithmetic::divisors;
+use crate::hardware::{Architecture, Gpu};
+use crate::random::tests::seeded;
+use crate::training::fixtures::job;
+use crate::training::request::Request;
+use crate::training::rules::RecomputeCounts;
+use crate::training::team::Team;
+
+const LAYERS: u64 = 5;
+
+/// Every way to put the layers into so many slots, of which only the first and the last may be empty.
+fn placements(layers: u64, slots: usize, is_first: bool) -> Vec<Vec<u64>> {
+    if slots == 1 {
+        return vec![vec![layers]];
+    }
+    let with = |count: u64| {
+        placements(layers - count, slots - 1, false).into_iter().map(move |rest| [vec![count], rest].concat())
+    };
+    (u64::from(!is_first)..=layers).flat_map(with).collect()
+}
+
+fn teams(counts: [u64; 2], stage_gpus: u64) -> Vec<Team> {
+    let [first, second] = counts.map(|count| 1..=(count / stage_gpus) as u16);
+    let pairs = first.flat_map(|a| second.clone().map(move |b| (a, b)));
+    pairs.flat_map(|(a, b)| [vec![(0, a), (1, b)], vec![(1, b), (0, a)]].map(Team::from)).collect()
+}
+
+fn layouts(job: &Job, counts: [u64; 2]) -> Vec<Degrees> {
+    let mut all = Vec::new();
+    for (tp, cp, dp) in (1..=3).flat_map(|tp| (1..=3).flat_map(move |cp| (1..=3).map(move |dp| (tp, cp, dp))))
+    {
+        let spreads = if job.has_experts() { divisors(tp * cp * dp) } else { vec![1] };
+        for team in teams(counts, tp * cp * dp) {
+            for code in 0..4 * 3 * 2 * 3 * 3 {
+                let mut left = code;
+                let mut digit = |base: u64| {
+                    let digit = left % base;
+                    left /= base;
+                    digit
+                };
+                let request = Request {
+                    tp: Some(tp),
+                    cp: Some(cp),
+                    dp: Some(dp),
+                    team,
+                    zero: Some(digit(4)),
+                    recompute: Some(Recompute::ALL[digit(3) as usize]),
+                    sequence_parallel: Some(digit(2) == 1),
+                    vpp: Some(1 + digit(3)),
+                    micro_batch: Some([1, 2, 3][digit(3) as usize]),
+                    ..Request::default()
+                };
+                for (&ep, &expert_tp) in
+                    spreads.iter().flat_map(|ep| spreads.iter().map(move |ways| (ep, ways)))
+                {
+                    all.extend(
+                        Request { ep: Some(ep), expert_tp: Some(expert_tp), ..request.clone() }
+                            .legal(job)
+                            .ok(),
+                    );
+                }
+            }
+        }
+    }
+    all
+}
+
+/// The least time for a step's worth of real tokens.
+fn least_s(job: &Job, counts: [u64; 2]) -> Option<f64> {
+    let mut least = None;
+    for degrees in layouts(job, counts) {
+        let is_some =
+            degrees.recompute == Recompute::Full && job.rules.recompute_counts == RecomputeCounts::OneCount;
+        for layers in placements(LAYERS, (degrees.pp * degrees.vpp) as usize, true) {
+            for most in if is_some { 1 } else { LAYERS }..=LAYERS {
+                let placement = Placement::recomputing_first(job, degrees.pp as usize, layers.clone(), most);
+                let priced = Priced::placed(job, &degrees, placement);
+                let fits = |(memory, kind): (&crate::training::memory::Memory, usize)| {
+                    memory.total() <= job.types[kind].gpu.memory_bytes
+                };
+                if priced.memory.iter().zip(degrees.team.kinds()).all(fits) {
+                    least = [priced.step_s * job.stretch(&degrees)].into_iter().chain(least).reduce(f64::min);
+                }
+            }
+        }
+    }
+    least
+}
+
+proptest! {
+    #![proptest_config(seeded(40))]
+
+    #[test]
+    fn the_best_is_that_of_brute_force(
+        counts in [1..4_u64, 1..4_u64],
+        memories_mib in [3000..7000_u64, 3000..9000_u64],
+        (slowdown, nic_bytes_s) in (1.0..5.0, 1e9..5e10),
+        (sparse, one_count, has_data) in (any::<bool>(), any::<bool>(), any::<bool>()),
+    ) {
+        let mut base = job(1, sparse);
+        base.model.layer_order.truncate(LAYERS as usize);
+        base.global_batch = 6;
+        base.rules.recompute_counts = if one_count { RecomputeCounts::OneCount } else { RecomputeCounts::AllOrNone };
+        base.data = has_data.then(|| vec![(100, 90), (1001, 40), (5000, 9)].into());
+        let fast = Gpu { memory_bytes: memories_mib[0] << 20, ..base.gpu };
+        let slow = Gpu {
+            architecture: Architecture::Ampere,
+            memory_bytes: memories_mib[1] << 20,
+            peak_flops: fast.peak_flops / slowdown,
+            memory_bytes_s: fast.memory_bytes_s / 2.0,
+            nic_bytes_s,
+            ..fast
+        };
+        let job = &base.on_types(&[(fast, counts[0]), (slow, counts[1])]);
+        let placing = Placing { balanced: true, recompute_some: true, ..Placing::default() };
+        let choices = Choices { micro_batch: Some(vec![1, 2, 3]), placing, ..Choices::default() };
+        let outlook = Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] };
+        let found = search_mixed(job, &outlook, &choices, 3, &Cancel::default()).unwrap();
+        let found_s = found.candidates.first().map(|best| best.step_s / job.fill(&best.layout.degrees));
+        prop_assert!(found.is_proved && found.candidates.iter().all(|candidate| candidate.fits));
+        let least_s = least_s(job, counts);
+        prop_assert_eq!(found_s.is_some(), least_s.is_some());
+        prop_assert!((found_s.unwrap_or(1.0) / least_s.unwrap_or(1.0) - 1.0).abs() < 1e-9, "{found_s:?} {least_s:?}");
+    }
+}
