@@ -4,6 +4,9 @@ from loadmaster.frameworks.megatron.flags import CONNECTIONS, OFF, RUN, UNSET, F
 from loadmaster.frameworks.megatron.run_reading import Outline, read_run
 from loadmaster.records.errors import InputError
 
+_OF_THE_OPTIMIZER = ("--optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer")
+"""A file's are not priced, so they change only where the plan was asked for them."""
+
 
 def needed(old: dict[str, str], new: dict[str, str], model: Outline | None, version: str) -> dict[str, tuple[str, str]]:
     """Each flag's old and new value. A change is dropped if the run is the same, and still legal, without it."""
@@ -26,6 +29,7 @@ def needed(old: dict[str, str], new: dict[str, str], model: Outline | None, vers
     # A log does not show the environment, and Megatron does not start without the value that its layout needs.
     if CONNECTIONS in differing and CONNECTIONS not in old and _is_split(old):
         differing.remove(CONNECTIONS)
+    differing += [flag for flag in _OF_THE_OPTIMIZER if flag in new and _value(old, flag) != _value(new, flag)]
     return {flag: (_value(old, flag), _value(new, flag)) for flag in differing}
 
 

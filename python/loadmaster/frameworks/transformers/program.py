@@ -61,6 +61,8 @@ class Sharding:
     """Of `from_pretrained`."""
     upcasts: bool = False
     """Whether the weights that are trained must then be cast to fp32."""
+    after_loading: list[str] = field(default_factory=list)
+    """Statements that change the `model`."""
     imports: list[str] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)
     """Statements of the trainer, for what `TrainingArguments` cannot say."""
@@ -123,7 +125,7 @@ def _program(launch: Launch, sharding: Sharding) -> str:
     quantised = tuning.quantisation(launch.recipe, dtype(launch.recipe.precision))
     options = call("dict", **kernel_arguments(launch), **sharding.loading, **quantised)
     loaded = f"{auto}.from_pretrained(name, **options)"
-    changes = list(tuning.statements(launch.recipe, upcasts=sharding.upcasts))
+    changes = [*tuning.statements(launch.recipe, upcasts=sharding.upcasts), *sharding.after_loading]
     load = [f"model = {loaded}", *changes, "return model"] if changes else [f"return {loaded}"]
     return _PROGRAM.format(
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),

@@ -46,6 +46,11 @@ _UPCAST = """\
 for weight in model.parameters():
     if weight.requires_grad:
         weight.data = weight.data.float()"""
+_NARROW = """\
+# Autocast would leave their outputs in fp32, and keep a copy for each product that reads one.
+for part in model.modules():
+    if isinstance(part, torch.nn.Embedding) or "Norm" in type(part).__name__:
+        part.register_forward_hook(lambda part, given, output: output.to({working}))"""
 
 
 def imports(recipe: Recipe) -> list[str]:
@@ -83,6 +88,12 @@ def statements(recipe: Recipe, *, upcasts: bool) -> Iterator[str]:
         yield f"layers[:{recipe.freeze_layers}].requires_grad_(False)"
     if upcasts:
         yield _UPCAST
+
+
+def under_autocast(recipe: Recipe, working: Code) -> list[str]:
+    """What makes a model with fp32 weights keep the activations that it would under FSDP. Adapters need nothing."""
+    tunes = recipe.has_frozen_weights or recipe.optimizer != "adamw"
+    return [_NARROW.format(working=working)] if tunes and not recipe.lora_rank and recipe.precision != "fp32" else []
 
 
 def _adapters(recipe: Recipe) -> Code:

@@ -7,6 +7,7 @@ from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Launch
 from loadmaster.frameworks.source import call
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
+from loadmaster.frameworks.transformers.tuning import under_autocast
 from loadmaster.records.errors import InputError
 
 _SCATTER_EACH: dict[str, object] = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
@@ -44,6 +45,7 @@ def _replicated(launch: Launch) -> Sharding:
         # A vision tower gets no gradient from a row without an image.
         arguments=checkpointing(launch) | {"ddp_find_unused_parameters": launch.model.vision is not None},
         **_formats(launch),
+        after_loading=under_autocast(launch.recipe, dtype(launch.recipe.precision)),
         imports=["import torch"],
         setup=["self.accelerator.ddp_handler.gradient_as_bucket_view = True"],
     )

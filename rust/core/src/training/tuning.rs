@@ -1,6 +1,6 @@
 //! What is trained, by which optimizer, and where the states live. The default trains everything with Adam on the GPU.
 //!
-//! Adapters are LoRA (Hu et al., arXiv 2106.09685) as PEFT 0.22 builds it, and a quantised base is stored as
+//! Adapters are low-rank (Hu et al., arXiv 2106.09685) as PEFT 0.22 builds them, and a quantised base is stored as
 //! bitsandbytes 0.50 stores it (Dettmers et al., arXiv 2305.14314).
 
 use serde::Deserialize;
@@ -57,6 +57,13 @@ pub enum Base {
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(from = "Vec<Module>")]
 pub struct Targets(u32);
+
+impl Targets {
+    /// Whether it is in the set.
+    pub fn has(self, module: Module) -> bool {
+        self.0 >> module as u32 & 1 == 1
+    }
+}
 
 impl From<Vec<Module>> for Targets {
     fn from(modules: Vec<Module>) -> Self {
@@ -158,14 +165,23 @@ impl Tuning {
         self.lora_rank > 0
     }
 
+    /// Whether it differs from the default, and offloads nothing.
+    pub fn tunes_on_the_gpu(&self) -> bool {
+        let Frozen { embeddings, head, vision } = self.freeze;
+        let freezes = self.adapts() || self.freeze_layers > 0 || embeddings || head || vision;
+        self.offload == Offload::None && (freezes || self.optimizer != Optimizer::Adamw)
+    }
+
     /// The adapters of a layer with this `role`. One on the routed experts stands for one on each of them.
     pub fn adapters(&self, layer: &Layer, hidden: u64, role: Role) -> impl Iterator<Item = Adapter> + use<> {
-        let Self { lora_rank: rank, lora_modules: Targets(targets), .. } = *self;
+        let Self { lora_rank: rank, lora_modules: targets, .. } = *self;
         // PEFT gives the experts' fused gate and up-projection the ranks of both.
         let fused_rank = rank * (1 + u64::from(layer.gated));
         let modules = (role == Role::Adapted).then(|| layer.modules(hidden)).into_iter().flatten();
-        modules.filter(move |(module, _)| targets >> *module as u32 & 1 == 1).map(move |(module, matrix)| {
-            Adapter { module, matrix, rank: if module == Module::ExpertsUp { fused_rank } else { rank } }
+        modules.filter(move |(module, _)| targets.has(*module)).map(move |(module, matrix)| Adapter {
+            module,
+            matrix,
+            rank: if module == Module::ExpertsUp { fused_rank } else { rank },
         })
     }
 }

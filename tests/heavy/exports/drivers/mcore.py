@@ -111,12 +111,23 @@ def count_parameters(args, config):
     return sum(weight.numel() for weight in model.parameters())
 
 
+def configure_optimizer(args):
+    from megatron.core.optimizer import OptimizerConfig
+    from megatron.training.argument_utils import _default_config_from_args
+
+    config = _default_config_from_args(OptimizerConfig, args)
+    config.validate()
+    return [config.optimizer, config.optimizer_cpu_offload and config.optimizer_offload_fraction]
+
+
 def report(case):
     found = {}
     if HAS_PARSER:
         args = parse(case["argv"], case["world"], case.get("major", 9))
         config = configure(args)
         found = {"args": {name: item for name, item in vars(args).items() if isinstance(item, int | float | str)}}
+        if case.get("optimizer"):
+            found["optimizer"] = configure_optimizer(args)
         if case.get("build"):
             found["parameters"] = count_parameters(args, config)
     else:

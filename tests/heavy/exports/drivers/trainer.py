@@ -23,6 +23,8 @@ if find_spec("deepspeed"):
     os.environ["DS_ACCELERATOR"] = "cpu"
     import deepspeed
 
+    # Its Adam for the host is compiled on first use, with the ninja that was installed beside it.
+    os.environ["PATH"] += f"{os.pathsep}{os.environ['PYTHONPATH']}/bin"
     # That would compile an extension for collectives in shared memory, where gloo will do.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
@@ -41,6 +43,7 @@ def start_state(self, *given, fsdp_plugin=None, deepspeed_plugin=None, start=Acc
 AcceleratorState.__init__ = start_state
 accelerate.Accelerator.multi_device = property(lambda self: self.num_processes > 1)
 os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] = "true"  # It then gives DDP no GPU's number.
+torch.Tensor.pin_memory = lambda self, *device: self  # Offloading pins its buffers, which needs a GPU's driver.
 
 
 class Ready(Exception):
@@ -50,6 +53,10 @@ class Ready(Exception):
 class Watcher(TrainerCallback):
     def __init__(self, real):
         self.real, self.rows, self.whole_gradients, self.sums = real, [], False, []
+        self.first_has_backward = False
+
+    def after_first_layer(self, layer, inputs, output):
+        self.first_has_backward |= output.requires_grad
 
     def on_train_begin(self, args, state, control, model, **rest):
         if not self.real:
@@ -71,6 +78,7 @@ def check(case):
     def watched_train(self, **options):
         trainers.append(self)
         self.add_callback(watcher)
+        self.model.get_decoder().layers[0].register_forward_hook(watcher.after_first_layer)
         return train(self, **options)
 
     def watched_step(self, model, inputs, *rest):
@@ -90,12 +98,12 @@ def check(case):
     dist.all_gather_object(rows, watcher.rows)
     steps = [entry for entry in trainers[0].state.log_history if "loss" in entry]
     ran = {"steps": steps, "rows": Counter(chain(*rows)), "whole_gradients": watcher.whole_gradients}
-    return describe(trainers[0]) | ran | {"sums": watcher.sums}
+    return describe(trainers[0]) | ran | {"sums": watcher.sums, "first_has_backward": watcher.first_has_backward}
 
 
 def describe(trainer):
     model, mesh = trainer.model, trainer.accelerator.parallelism_config
-    layer = model.model.layers[0]
+    layer = model.get_decoder().layers[0]
     report = {
         "rows_a_step": trainer.get_total_train_batch_size(trainer.args),
         "micro_batch": trainer.args.per_device_train_batch_size,
@@ -107,6 +115,7 @@ def describe(trainer):
         "cp": trainer.get_cp_size(),
         "ring": mesh and mesh.cp_handler and mesh.cp_handler.cp_comm_strategy,
         "own_share": sum(local(weight).numel() for weight in model.parameters()) / max(1, model.num_parameters()),
+        "tuning": describe_tuning(trainer),
     }
     for group in groups(layer):
         policy, ranks = group.fsdp_params[0].mp_policy, group.mesh_info
@@ -124,6 +133,26 @@ def describe(trainer):
             "clipping": engine.gradient_clipping(),
         }
     return report
+
+
+def describe_tuning(trainer):
+    optimizer = trainer.optimizer
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    sharded = [weight for group in groups(trainer.model) for weight in group.fsdp_params]
+    offloads = ["parameters" for weight in sharded if weight.offload_to_cpu]
+    if trainer.is_deepspeed_enabled:
+        engine = trainer.model_wrapped
+        devices = {"optimizer": engine.zero_offload_optimizer(), "parameters": engine.zero_offload_param()}
+        offloads = [name for name, offload in devices.items() if offload and offload.device == "cpu"]
+    return {
+        "trainable": sum(getattr(weight, "ds_numel", weight.numel()) for weight in trained),
+        "formats": sorted({str(weight.dtype) for weight in trained}),
+        "base": type(trainer.model.get_decoder().layers[0].self_attn.q_proj).__name__,
+        "optimizer": f"{type(optimizer).__module__.partition('.')[0]}.{type(optimizer).__name__}",
+        "offload": ["none", *offloads][-1],
+    }
 
 
 def local(weight):

@@ -102,10 +102,17 @@ impl KeptInputs {
         let linear = all.max(f64::from(slice.job.recipe.tuning.quantize == Base::Int8));
         let mut kept =
             Self { attention: linear, mlp: linear, down: linear, experts_up: all, experts_down: all };
+        if slice.role != Role::Adapted {
+            return kept;
+        }
         for adapter in slice.adapters(layer) {
             match adapter.module {
-                Module::Query | Module::Key | Module::Value | Module::QueryKeyValue => kept.attention = 1.0,
-                Module::QueryDown | Module::KeyValueDown => kept.attention = 1.0,
+                Module::Query
+                | Module::Key
+                | Module::Value
+                | Module::QueryKeyValue
+                | Module::QueryDown
+                | Module::KeyValueDown => kept.attention = 1.0,
                 Module::Gate | Module::Up | Module::GateUp | Module::Router => kept.mlp = 1.0,
                 Module::Down => kept.down = 1.0,
                 Module::ExpertsUp => kept.experts_up = 1.0,

@@ -88,10 +88,9 @@ impl Held {
         let local_experts = layer.experts.map_or(0.0, |experts| experts.count as f64 / slice.ep);
         let routed = layer.expert_parameters(slice.hidden) as f64 / slice.expert_tp * local_experts;
         if trained {
-            held.experts = routed;
-        } else {
-            held.frozen_expert_bytes = routed * job.recipe.element_bytes();
+            return Self { experts: routed, ..held };
         }
+        held.frozen_expert_bytes = routed * job.recipe.element_bytes();
         for adapter in slice.adapters(layer) {
             let ways = if adapter.module.is_routed() { slice.expert_tp } else { slice.tp };
             let ((inputs, outputs), rank) = (Slice::part(adapter.matrix, ways), adapter.rank as f64);
@@ -113,6 +112,7 @@ impl Held {
         self.frozen_dense_bytes + self.frozen_expert_bytes
     }
 
+    #[inline]
     pub fn times(&self, count: f64) -> Self {
         Self {
             dense: self.dense * count,
@@ -126,6 +126,7 @@ impl Held {
 
 impl Add for Held {
     type Output = Self;
+    #[inline]
     fn add(self, other: Self) -> Self {
         Self {
             dense: self.dense + other.dense,

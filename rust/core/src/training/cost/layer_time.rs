@@ -78,9 +78,8 @@ impl LayerTime {
             + further.compute;
         let [_, last_product] = mlp_matrices(slice.hidden, layer.mlp_width, layer.gated);
         // An adapter runs after its module, and needs what it saved.
-        let stops_early = slice.job.recipe.stops_recompute_early
-            && layer.experts.is_none()
-            && slice.adapters(layer).all(|adapter| adapter.module != Module::Down);
+        let stops_early =
+            slice.job.recipe.stops_recompute_early && layer.experts.is_none() && !slice.adapts(Module::Down);
         Self {
             compute,
             full_s: compute.forward - if stops_early { linear(slice, last_product).forward } else { 0.0 },
@@ -231,8 +230,7 @@ impl Routed {
     fn new(slice: &Slice, layer: &Layer, experts: Experts) -> Self {
         let (routed, copies) = (slice.routed(experts), experts.count as f64 / slice.ep);
         let product = |(matrix, module)| {
-            let trained =
-                slice.role == Role::Trained || slice.adapters(layer).any(|adapter| adapter.module == module);
+            let trained = slice.role == Role::Trained || slice.adapts(module);
             let (inputs, outputs) = Slice::part(matrix, slice.expert_tp);
             slice.rates.linear(Linear {
                 tokens: routed + EXPERT_PADDING * copies,

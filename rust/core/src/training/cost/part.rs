@@ -66,6 +66,7 @@ pub struct Part {
 
 impl Part {
     /// `count` such parts in a row.
+    #[inline]
     pub fn times(&self, count: f64) -> Self {
         if count == 0.0 {
             return Self::default();
@@ -92,6 +93,7 @@ impl Part {
 }
 
 impl AddAssign for Part {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         let (busy, more) = (&mut self.busy, other.busy);
         busy.forward_s += more.forward_s;
@@ -105,10 +107,12 @@ impl AddAssign for Part {
         self.held = self.held + other.held;
         self.vocab_parameters += other.vocab_parameters;
         self.kept_bytes += other.kept_bytes;
-        self.working_bytes = self.working_bytes.max(other.working_bytes);
-        self.largest_layer = self.largest_layer.max(other.largest_layer);
-        self.largest_shapes = self.largest_shapes.max(other.largest_shapes);
-        self.largest_bytes = self.largest_bytes.max(other.largest_bytes);
+        // `f64::max` looks for NaN, which is several times the work in the search's innermost loop.
+        let larger = |a: f64, b: f64| if a > b { a } else { b };
+        self.working_bytes = larger(self.working_bytes, other.working_bytes);
+        self.largest_layer = larger(self.largest_layer, other.largest_layer);
+        self.largest_shapes = larger(self.largest_shapes, other.largest_shapes);
+        self.largest_bytes = larger(self.largest_bytes, other.largest_bytes);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::kernels::Rates;
 use super::network::Group;
-use crate::model::{Attention, Experts, Layer, Matrix, Split, keys_seen};
+use crate::model::{Attention, Experts, Layer, Matrix, Module, Split, keys_seen};
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
 use crate::training::tuning::{Adapter, Role};
@@ -85,6 +85,11 @@ impl<'a> Slice<'a> {
     /// The adapters of a layer in this role.
     pub fn adapters(&self, layer: &Layer) -> impl Iterator<Item = Adapter> + use<> {
         self.job.recipe.tuning.adapters(layer, self.hidden, self.role)
+    }
+
+    /// Whether a layer in this role has an adapter on that module, if it has the module.
+    pub fn adapts(&self, module: Module) -> bool {
+        self.role == Role::Adapted && self.job.recipe.tuning.lora_modules.has(module)
     }
 
     /// Elements of the residual stream on this GPU.

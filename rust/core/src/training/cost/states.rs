@@ -9,7 +9,7 @@ use super::held::{NF4_SCALE_SHARE, moment_bytes};
 use super::part::Part;
 use crate::training::layout::Degrees;
 use crate::training::recipe::{Precision, Recipe};
-use crate::training::tuning::{Base, Offload};
+use crate::training::tuning::{Base, Offload, Optimizer};
 
 const MASTER_BYTES: f64 = 4.0;
 
@@ -80,12 +80,6 @@ impl Sharding {
             + stage.held.frozen_expert_bytes / self.experts.shards as f64
     }
 
-    /// The optimizer's moments that one GPU owns.
-    pub fn owned_moment_bytes(&self, recipe: &Recipe, stage: &Part) -> f64 {
-        self.owned(stage) * moment_bytes(recipe.tuning.optimizer)
-            + stage.held.further_moment_bytes / self.dense.shards as f64
-    }
-
     fn frozen_bytes(&self, recipe: &Recipe, stage: &Part) -> f64 {
         let whole = stage.held.frozen_bytes();
         if whole == 0.0 || !self.shards_frozen(recipe) {
@@ -104,7 +98,20 @@ impl Sharding {
     }
 
     /// The states of a stage that trains `head_parameters` of the head's matrix.
+    #[inline]
     pub fn states(&self, recipe: &Recipe, stage: &Part, head_parameters: f64) -> States {
+        // With nothing to shard over, the export for fine-tuning runs without FSDP, and autocast copies the weights.
+        if recipe.cast_on_gather
+            && self.dense.shards * self.dense.stride == 1
+            && recipe.tuning.tunes_on_the_gpu()
+        {
+            let unsharded = Self { zero: 0, scatters_gradients: false, gathers_weights: false, ..*self };
+            return unsharded.states_as_laid_out(recipe, stage, head_parameters);
+        }
+        self.states_as_laid_out(recipe, stage, head_parameters)
+    }
+
+    fn states_as_laid_out(&self, recipe: &Recipe, stage: &Part, head_parameters: f64) -> States {
         // An fp8 weight is held plain and transposed, which takes what one 16-bit copy does.
         let (element, gradient) = (recipe.element_bytes(), recipe.gradient_bytes());
         let (whole, owned) = (stage.held.trained(), self.owned(stage));
@@ -123,7 +130,10 @@ impl Sharding {
             (whole * element, owned * master, 0.0)
         };
         let weights = trained + self.frozen_bytes(recipe, stage);
-        let optimizer = masters + self.owned_moment_bytes(recipe, stage);
+        let mut optimizer = masters + owned * moment_bytes(recipe.tuning.optimizer);
+        if recipe.tuning.optimizer != Optimizer::Adamw {
+            optimizer += stage.held.further_moment_bytes / self.dense.shards as f64;
+        }
         let (gradients, on_their_way) = if self.scatters_gradients {
             (owned * gradient, stage.largest_layer.max(head_parameters) * gradient)
         } else {
