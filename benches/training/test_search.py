@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from llm_analysis.analysis import train
 
@@ -40,3 +41,26 @@ def test_whole_search(benchmark, model, gpus, seq_len, global_batch):
     benchmark.extra_info["legal_layouts"] = plan.legal_layouts
     assert plan.best.fits
     assert lm.estimate_training(layout=plan.best.layout, **job) == plan.best
+
+
+@pytest.mark.benchmark(group="training on 512 H100 + 1,024 A100", min_rounds=1)
+@pytest.mark.parametrize(
+    ("model", "seq_len", "global_batch"),
+    [("llama-3.1-70b", 8192, 1536), ("llama-3.1-405b", 8192, 1536), ("deepseek-v3", 4096, 7680)],
+)
+def test_mixed_search(benchmark, note, model, seq_len, global_batch):
+    job = {"model": model, "cluster": "512xH100+1024xA100", "seq_len": seq_len, "global_batch": global_batch}
+    plan = benchmark(lm.plan_training, **job)
+    assert lm.estimate_training(layout=plan.best.layout, **job) == plan.best
+    alone, even = max(own.best.tokens_per_s for own in plan.mixed.alone), plan.mixed.evenly.tokens_per_s
+    note(
+        f"{plan.best.tokens_per_s / alone:.2f} times one type alone, {plan.best.tokens_per_s / even:.2f} times the even split"
+    )
+
+
+@pytest.mark.benchmark(group="training on ten million lengths", min_rounds=3)
+@pytest.mark.parametrize(("model", "gpus"), [("llama-3.1-70b", 1024), ("qwen3-30b-a3b", 96)])
+def test_search_with_lengths(benchmark, model, gpus):
+    lengths = np.random.default_rng(0).lognormal(7, 1.2, 10**7).astype(np.int32) + 1
+    job = {"seq_len": 49152, "global_batch": 2 * gpus, "lengths": lengths, "oversize": "split"}
+    assert benchmark(lm.plan_training, model, f"{gpus}xH100", **job).best.fill > 0.99

@@ -74,7 +74,7 @@ def ranking(candidates: Sequence[TrainingEstimate], baseline: TrainingEstimate |
 
 def _compared(rows: Sequence[tuple[str, float | None]], best: TrainingEstimate) -> str:
     def cells(tokens_per_s: float | None) -> list[str]:
-        return [f"{tokens_per_s:,.0f}", f"{tokens_per_s / best.tokens_per_s:.0%}"] if tokens_per_s else ["no plan", ""]
+        return [f"{tokens_per_s:,.0f}", f"{tokens_per_s / best.tokens_per_s:.1%}"] if tokens_per_s else ["no plan", ""]
 
     return table([["", "tokens/s", "of the best"], *([label, *cells(speed)] for label, speed in rows)], left=(0,))
 
