@@ -22,6 +22,7 @@ CASES = {
     "pinned": ("llama-3.1-8b", "H100", (60,), {"pp": 3}),
     "data only": ("llama-3.1-8b", "A100", (120,), {"framework": "deepspeed"}),
     "offload": ("qwen3-32b", "H100", (48,), {"framework": "transformers", "offload": "parameters"}),
+    "lengths": ("llama-3.1-8b", "H100", (48,), {"lengths": [50 + index**2 % 3000 for index in range(3000)]}),
     "qlora": ("llama-3.1-70b", "A100", (48,), {"framework": "transformers", "lora_rank": 16, "quantize": "nf4"}),
 }
 
@@ -206,3 +207,13 @@ def test_the_command_gives_the_same(sizing, tmp_path, capsys):
     assert lm.load_plan(json.loads(capsys.readouterr().out)) == lm.load_plan(tmp_path / "s.json") == sizing
     assert main([*command.split(), "90..96", "--deadline", "1h", "--tp", "1,2"]) == 1
     assert main([*command.split(), "96..90", "--deadline", "1h"]) == 2
+
+
+def test_the_command_reads_lengths(tmp_path, capsys):
+    lengths = CASES["lengths"][3]["lengths"]
+    (path := tmp_path / "lengths.txt").write_text("\n".join(map(str, lengths)))
+    command = "size llama-3.1-8b --gpus 32xH100 --seq-len 4096 --global-batch 96 --tokens 20B --deadline 2d --json"
+    assert main([*command.split(), "--lengths", str(path)]) == 0
+    sizing = lm.size_cluster("llama-3.1-8b", "32xH100", **SMALL, deadline="2d", lengths=lengths)
+    assert lm.load_plan(json.loads(capsys.readouterr().out)) == sizing
+    assert len(sizing.plan.sampler(0))

@@ -7,6 +7,7 @@ from typing import Any
 
 from loadmaster.cli.options import given, refuse_input
 from loadmaster.cli.settings import SETTINGS
+from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.writing import check_writable, json_text
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     planning = parser.add_argument_group("as for loadmaster train")
     for name in _PLANNING:
         planning.add_argument(_flag(name), metavar="X", help=SETTINGS.get(name))
+    planning.add_argument("--column", metavar="X", help="the column or field of --lengths, if that has no usual name")
 
 
 def run(options: argparse.Namespace) -> str:
@@ -58,6 +60,10 @@ def run(options: argparse.Namespace) -> str:
         text = arguments[name]
         arguments[name] = [chunk.split(",") for chunk in text.split("/")] if name in MATRICES else text.split(",")
     arguments["global_batch"] = _batches(options.global_batch)
+    if options.lengths is not None:
+        arguments["lengths"] = load_lengths(options.lengths, column=options.column)
+    elif options.column is not None:
+        raise InputError("--column goes with --lengths")
     sizing = size_cluster(options.model, cautious=options.cautious, **arguments)
     if options.output is not None:
         sizing.save(options.output)
