@@ -125,6 +125,8 @@ def test_a_plan_is_immutable_and_pickles_and_escapes(gguf, tmp_path):
     [
         ({"settings": [{"name": "X=1; touch x; Y", "value": "1", "reason": ""}]}, "has no setting"),
         ({"settings": [{"name": "LD_PRELOAD", "value": "x", "reason": ""}]}, "has no setting"),
+        ({"kv_type": "\ud800"}, "kv_type must be printable"),
+        ({"hints": ["\x1b[2J"]}, "must be printable"),
         ({"engine": "vllm"}, "engine must be"),
         ({"hit_rate": math.nan}, "hit_rate"),
         ({"machine": {}}, "machine: the machine has no ram"),

@@ -29,7 +29,7 @@ def plan():
 
 def test_layers_follow_speed_and_it_beats_the_plain_ways(plan):
     layout = plan.best.layout
-    layers = {gpu: 0 for gpu in (A, H)}
+    layers = dict.fromkeys((A, H), 0)
     for gpu, counts in zip(layout.stage_gpus, zip(*layout.layer_counts, strict=True), strict=True):
         layers[gpu] += sum(counts) / layout.stage_gpus.count(gpu)
     assert layers[H] > 1.7 * layers[A]

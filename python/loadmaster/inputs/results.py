@@ -1,6 +1,7 @@
 """Results that carry their resolved inputs, and are saved and read back whole."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +18,8 @@ from loadmaster.records.units import shown
 _FORMAT_VERSION = 1
 _FIGURES = (1e-100, 1e100)
 _DEEPEST = 10
+# Terminal escapes, and halves of a character.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class SavedResult(Printable, frozen=True, kw_only=True):
@@ -64,6 +67,9 @@ def _check_figures(value: object, where: str, depth: int = 0) -> None:
             raise InputError(
                 f"{where.lstrip('.')} must be 0 or from {_FIGURES[0]:g} to {_FIGURES[1]:g}, not {shown(value)}"
             )
+    elif isinstance(value, str):
+        if not value.isprintable() and _UNSAFE.search(value):
+            raise InputError(f"{where.lstrip('.')} must be printable text, not {shown(value)}")
     elif depth < _DEEPEST and isinstance(value, Mapping):
         for key, item in value.items():
             _check_figures(item, f"{where}.{key}", depth + 1)

@@ -61,7 +61,7 @@ pub struct Section {
     rows: Groups,
     /// Each row with its cost: in a random order, and by falling cost.
     shuffled: Vec<(u32, f64)>,
-    falling: Vec<(u32, f64)>,
+    sorted_rows: Vec<(u32, f64)>,
 }
 
 fn rules(capacity: u32, multiple: u32) -> Rules<'static> {
@@ -113,8 +113,8 @@ impl Section {
         let cost_of = |row: &[u32]| row.iter().map(|&sample| costs[sample as usize]).sum();
         let mut shuffled: Vec<(u32, f64)> = (0..).zip(rows.iter().map(cost_of)).collect();
         random.shuffle(&mut shuffled);
-        let falling = by_falling_cost(&shuffled);
-        Self { filling, samples, sizes, costs, rows, shuffled, falling }
+        let sorted_rows = by_falling_cost(&shuffled);
+        Self { filling, samples, sizes, costs, rows, shuffled, sorted_rows }
     }
 
     /// The waits of so many ranks, with so many rows in each batch. Those divide a step.
@@ -146,8 +146,8 @@ impl Section {
     fn balanced(&self, rounds: u64, ranks: usize, batch: usize) -> f64 {
         let windows = rounds.div_ceil(USUAL_WINDOW);
         let window_rows = rounds.div_ceil(windows) as usize * ranks * batch;
-        let sorted: Vec<(u32, f64)> = if window_rows >= self.falling.len() {
-            (0..window_rows).map(|at| self.falling[at * self.falling.len() / window_rows]).collect()
+        let sorted: Vec<(u32, f64)> = if window_rows >= self.sorted_rows.len() {
+            (0..window_rows).map(|at| self.sorted_rows[at * self.sorted_rows.len() / window_rows]).collect()
         } else {
             self.shuffled.chunks_exact(window_rows).take(windows as usize).flat_map(by_falling_cost).collect()
         };

@@ -125,10 +125,10 @@ impl Estimate {
         let run_s = outlook.tokens.map(|tokens| tokens / tokens_per_s / outlook.goodput);
 
         let types = job.on_each_type();
-        let runs: Vec<_> =
+        let used: Vec<_> =
             if job.types.is_empty() { vec![(0, degrees.pp)] } else { degrees.team.runs().collect() };
         let summed = |each: &dyn Fn(usize) -> Option<f64>| -> Option<f64> {
-            runs.iter()
+            used.iter()
                 .map(|&(kind, stages)| Some((stages * degrees.stage_gpus()) as f64 * each(kind)?))
                 .sum()
         };

@@ -72,7 +72,7 @@ pub(super) struct Hosts<'a> {
 
 impl<'a> Hosts<'a> {
     /// For a job on one type of GPU.
-    pub fn alike(job: &'a Job, parts: &'a Parts, replicas: Replicas<'a>) -> Self {
+    pub fn alike(job: &'a Job, parts: &'a Parts, &replicas: &Replicas<'a>) -> Self {
         Self { linked: job, first: Host { parts, replicas, lacking_bytes: 0 }, each: Vec::new() }
     }
 

@@ -58,19 +58,19 @@ impl Balancer<'_> {
         }
         let cheapest_s =
             |stage: usize| kinds.clone().map(|kind| time_s(stage, kind)).fold(f64::INFINITY, f64::min);
-        let (first, last) = (self.hosts.of(0), self.hosts.of(slots - 1));
+        let (front, end) = (self.hosts.of(0), self.hosts.of(slots - 1));
         // Whether multi-token prediction is recomputed may depend on the placement, so take the less of each cost.
-        let kept_bytes = last.parts.back[self.degrees.recompute].kept_bytes;
-        let back = Part { kept_bytes, ..last.parts.back[least] };
+        let kept_bytes = end.parts.back[self.degrees.recompute].kept_bytes;
+        let back = Part { kept_bytes, ..end.parts.back[least] };
         let mut search = Search {
             balancer: self,
-            stages: Stages::without_layers(self.hosts.job(), first.parts, &back, &self.degrees),
+            stages: Stages::without_layers(self.hosts.job(), front.parts, &back, &self.degrees),
             counts: vec![0; slots],
             recomputed: vec![0; slots],
             layer_s: (0..self.stages).map(|stage| (cheapest_s(stage), time_s(stage, common))).collect(),
             remaining,
             // The mean stage bounds the slowest only where all have the same links and memory.
-            closing_s: self.priced(self.usual, work).least_closing_s(&first.replicas)
+            closing_s: self.priced(self.usual, work).least_closing_s(&front.replicas)
                 * f64::from(self.hosts.are_alike()),
             best,
             work,

@@ -21,7 +21,7 @@ const HOPEFUL_MEMORY: f64 = 1.06;
 #[derive(Clone, Copy, Default)]
 struct Line {
     seconds: f64,
-    layer_s: f64,
+    each_s: f64,
     /// What recomputing a layer adds.
     redo_s: f64,
     bytes: f64,
@@ -90,12 +90,12 @@ impl Forecast {
                 (total(usual.counts(), stage), total(usual.recomputable(), stage) as f64);
             let fewest = balancer.slots_of(stage).map(|slot| balancer.fewest_layers(slot)).sum();
             let (redone, spared) = balancer.common_layer(stage);
-            let (layer_s, redo_s) = (spared.busy.total_s(), redone.busy.total_s() - spared.busy.total_s());
+            let (each_s, redo_s) = (spared.busy.total_s(), redone.busy.total_s() - spared.busy.total_s());
             Line {
-                layer_s,
+                each_s,
                 redo_s,
                 seconds: pipeline.stage_s(timing.slots(), stage)
-                    - layers as f64 * layer_s
+                    - layers as f64 * each_s
                     - recomputed * redo_s,
                 usual: layers,
                 fewest: if freedom.moves_layers { fewest } else { layers },
@@ -161,7 +161,7 @@ impl Forecast {
             };
             let fits = over <= recomputed * line.saved_bytes;
             if fits {
-                line.seconds + layers as f64 * line.layer_s + recomputed * line.redo_s
+                line.seconds + layers as f64 * line.each_s + recomputed * line.redo_s
             } else {
                 f64::INFINITY
             }

@@ -84,7 +84,7 @@ proptest! {
         let parts = Parts::new(&job, &degrees);
         let usual = Placement::new(&job, degrees.pp, degrees.vpp, &GivenCounts::default());
         let freedom = Freedom { moves_layers: true, redo };
-        let balancer = Balancer::new(&job, Hosts::alike(&job, &parts, Replicas::new(&job, &degrees)), degrees, freedom, &usual);
+        let balancer = Balancer::new(&job, Hosts::alike(&job, &parts, &Replicas::new(&job, &degrees)), degrees, freedom, &usual);
         let cancel = Cancel::default();
         let work = &mut Work::new(100_000_000, &cancel);
         let forecast = balancer.forecast(&balancer.priced(&usual, work), f64::INFINITY).unwrap();

@@ -243,7 +243,7 @@ impl<'a> Mixed<'a> {
             return Ok(());
         }
         let Degrees { tp, cp, dp, .. } = paces[0].0;
-        let Some(mesh) = self.mesh(Degrees { tp, cp, dp, pp, ..Degrees::SINGLE }, choices) else {
+        let Some(mesh) = self.mesh(Degrees { tp, cp, pp, dp, ..Degrees::SINGLE }, choices) else {
             return Ok(());
         };
         for (degrees, pace) in paces {

@@ -32,7 +32,7 @@ pub struct Leaf<'a> {
 
 impl<'a> Leaf<'a> {
     fn balancer(&self, job: &'a Job, freedom: Freedom) -> Balancer<'a> {
-        Balancer::new(job, Hosts::alike(job, self.parts, self.replicas), self.degrees, freedom, self.usual)
+        Balancer::new(job, Hosts::alike(job, self.parts, &self.replicas), self.degrees, freedom, self.usual)
     }
 }
 
