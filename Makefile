@@ -11,7 +11,11 @@ RUNTIME := msgspec numpy nvidia-ml-py psutil ruamel.yaml pytest
 # environment, which spares it a torch of its own.
 VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
 
-.PHONY: run test test-all lint bench bench-training bench-batches bench-serving bench-placement
+BENCHES := $(addprefix bench-,training batches serving placement)
+
+.PHONY: run test test-all lint bench $(BENCHES)
+# A benchmark needs the machine to itself.
+.NOTPARALLEL:
 
 run: $(VENV)/built
 	@$(BIN)/loadmaster train llama-3.1-70b --cluster 64xH100 --seq-len 8192 --global-batch 128
@@ -31,11 +35,13 @@ lint: $(VENV)/built $(VENV)/tools
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
 
-bench: bench-training bench-batches bench-serving bench-placement
+bench: $(BENCHES)
 
+# Peers conflict, so each part has its own environment. It then rewrites its table in the manual.
 bench-placement: $(CACHE)/llama.ready
-bench-training bench-batches bench-serving bench-placement: bench-%: $(VENV)/built $(CACHE)/%-peers/ready
-	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-columns=min,median --benchmark-time-unit=ms
+$(BENCHES): bench-%: $(VENV)/built $(CACHE)/%-peers/ready
+	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-quiet --benchmark-json=$(CACHE)/$*.json
+	$(BIN)/python tools/bench_tables.py $(CACHE)/$*.json --page docs/performance.md
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)

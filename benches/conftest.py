@@ -1,11 +1,12 @@
-"""A table of how good each answer was, to read beside the table of times."""
+"""What each benchmark says of itself, which `tools/bench_tables.py` turns into the tables of the manual."""
 
+import contextlib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-QUALITY = pytest.StashKey[list]()
 
 
 @pytest.fixture
@@ -16,11 +17,22 @@ def shared():
 
 
 @pytest.fixture
-def note(request):
-    return lambda text: request.config.stash.setdefault(QUALITY, []).append(f"{request.node.name:<66}{text}")
+def case(benchmark):
+    """Names what is timed, and who runs it. Those of one name are compared with loadmaster's."""
+
+    def describe(name, runner="loadmaster"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            runner += "" if runner == "loadmaster" else f" {metadata.version(runner)}"
+        benchmark.group, benchmark.extra_info["runner"] = name, runner
+
+    return describe
 
 
-def pytest_terminal_summary(terminalreporter, config):
-    terminalreporter.section("quality" if SHARED_DATA.is_dir() else "quality, with any lengths drawn log-normal")
-    for line in config.stash.get(QUALITY, []):
-        terminalreporter.line(line)
+@pytest.fixture
+def note(benchmark):
+    """Says how good the answer was."""
+    return benchmark.extra_info.setdefault("notes", []).append
+
+
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info["real_data"] = SHARED_DATA.is_dir()

@@ -16,6 +16,11 @@ STAND_INS = {
 
 
 @pytest.fixture(scope="session")
+def titles():
+    return dict(zip(STAND_INS, ("Wikipedia", "arXiv", "Azure", "Mooncake"), strict=True))
+
+
+@pytest.fixture(scope="session")
 def draw():
     def lengths(name, count, seed=0):
         rng = np.random.default_rng(seed)

@@ -1,4 +1,4 @@
-"""Balancing beside verl and plain LPT, in one run. The table's brackets are the ratios."""
+"""Balancing beside verl and plain LPT, in one run."""
 
 import heapq
 
@@ -41,8 +41,8 @@ def excess(costs, partitions):
         *[(ranks, "equal", balancer) for ranks in (64, 1024) for balancer in ("loadmaster", "verl")],
     ],
 )
-def test_balance(benchmark, draw, note, ranks, counts, balancer):
-    benchmark.group = f"64 samples on each of {ranks} ranks, {counts} counts"
+def test_balance(benchmark, case, draw, note, ranks, counts, balancer):
+    case(f"`balance`: {ranks:,} ranks, {counts} counts", "LPT on heapq" if balancer == "lpt" else balancer)
     costs = cost_of(draw("mooncake_conversation", 64 * ranks))
     as_list, equal = costs.tolist(), counts == "equal"
     balancers = {
@@ -54,8 +54,9 @@ def test_balance(benchmark, draw, note, ranks, counts, balancer):
 
 
 @pytest.mark.parametrize("name", CAPS)
-def test_a_capped_step_for_64_ranks(benchmark, draw, note, name):
-    benchmark.group, drawn, reference, room = "a capped step", draw(name, 8192), [[]], CAPS[name]
+def test_a_capped_step_for_64_ranks(benchmark, case, titles, draw, note, name):
+    case(f"`BatchPlanner`: a step of {titles[name]} for 64 ranks")
+    drawn, reference, room = draw(name, 8192), [[]], CAPS[name]
     for sample, length in enumerate(drawn):
         if length > room:
             if len(reference) == 64:
@@ -72,8 +73,9 @@ def test_a_capped_step_for_64_ranks(benchmark, draw, note, name):
 
 @pytest.mark.parametrize("splitter", ["loadmaster", "verl"])
 @pytest.mark.parametrize("name", CAPS)
-def test_micro_batches(benchmark, draw, note, name, splitter):
-    benchmark.group, lengths = f"micro-batches of 512 {name}", draw(name, 512)
+def test_micro_batches(benchmark, case, titles, draw, note, name, splitter):
+    case(f"`micro_batches`: 512 of {titles[name]}", splitter)
+    lengths = draw(name, 512)
     if splitter == "loadmaster":
         batches = benchmark(lambda: lm.micro_batches(lengths, CAPS[name], costs=cost_of(lengths)).indices)
     else:
@@ -91,8 +93,9 @@ def test_micro_batches(benchmark, draw, note, name, splitter):
         ("mooncake_conversation", 200_000, 131_072, 64),
     ],
 )
-def test_an_epoch(benchmark, draw, note, name, samples, seq_len, ranks):
-    benchmark.group, lengths = "a sampler and its first epoch", draw(name, samples)
+def test_an_epoch(benchmark, case, titles, draw, note, name, samples, seq_len, ranks):
+    case(f"A sampler's epoch: {samples:,} of {titles[name]}, {ranks} ranks")
+    lengths = draw(name, samples)
     options = {"num_replicas": ranks, "rank": 0, "costs": cost_of(lengths)}
     plan = benchmark.pedantic(lambda: lm.PackedBatchSampler(lengths, seq_len, **options).plan, rounds=2)
     assert plan.imbalance <= plan.baseline_imbalance

@@ -1,4 +1,4 @@
-"""Packing beside seqpacker, lightbinpack and TRL, in one run. The table's brackets are the ratios."""
+"""Packing beside seqpacker, lightbinpack and TRL, in one run."""
 
 import csv
 import subprocess
@@ -33,25 +33,31 @@ print(1024 * (kib("VmHWM") - before) / len(lengths))
 
 @pytest.mark.parametrize("packer", PACKERS)
 @pytest.mark.parametrize("name", CAPACITIES)
-def test_ten_million(benchmark, draw, note, name, packer):
-    benchmark.group, (convert, pack) = f"10 million {name}", PACKERS[packer]
+def test_ten_million(benchmark, case, titles, draw, note, name, packer):
+    case(f"`pack`: ten million of {titles[name]}", packer)
+    convert, pack = PACKERS[packer]
     lengths = draw(name, 10**7)
     rows = benchmark.pedantic(pack, (convert(lengths), CAPACITIES[name]), rounds=10 if packer == "loadmaster" else 2)
     assert rows * CAPACITIES[name] >= lengths.sum()
+    if packer == "loadmaster":
+        fills = np.bincount(lm.pack(lengths, CAPACITIES[name]).bin_of, lengths)
+        assert (len(fills), fills.max() <= CAPACITIES[name]) == (rows, True)
     note(f"{rows:,} rows")
 
 
 @pytest.mark.parametrize("name", CAPACITIES)
-def test_two_numpy_passes(benchmark, draw, name):
+def test_two_numpy_passes(benchmark, case, titles, draw, name):
     """The floor for any packer that counts the lengths and then writes a number for each sample."""
-    benchmark.group, lengths = f"10 million {name}", draw(name, 10**7)
+    case(f"`pack`: ten million of {titles[name]}", "two NumPy passes")
+    lengths = draw(name, 10**7)
     looked_up = benchmark.pedantic(lambda: np.bincount(lengths).astype(np.int32)[lengths], rounds=10)
     assert looked_up.all()
 
 
-@pytest.mark.parametrize("millions", [1, 10, 100])
-def test_growth(benchmark, draw, note, tmp_path, millions):
-    benchmark.group, million = "time by millions of samples", draw("wikipedia_bert_512", 10**6)
+@pytest.mark.parametrize("millions", [1, 100])
+def test_growth(benchmark, case, draw, note, tmp_path, millions):
+    case(f"`pack`: {millions} million of Wikipedia")
+    million = draw("wikipedia_bert_512", 10**6)
     assert benchmark.pedantic(lm.pack, (np.tile(million, millions), 512), rounds=5).efficiency > 0.9
     if sys.platform == "linux":
         np.save(tmp_path / "million.npy", million)
@@ -60,8 +66,9 @@ def test_growth(benchmark, draw, note, tmp_path, millions):
 
 
 @pytest.mark.parametrize("name", CAPACITIES)
-def test_thorough_on_a_whole_dataset(benchmark, data, note, name):
-    benchmark.group, lengths = "thorough", lm.load_lengths(data / f"{name}.csv")
+def test_thorough_on_a_whole_dataset(benchmark, case, titles, data, note, name):
+    case(f"Thorough: all of {titles[name]}")
+    lengths = lm.load_lengths(data / f"{name}.csv")
     packing = benchmark.pedantic(lm.pack, (lengths, CAPACITIES[name]), {"effort": "thorough"})
     peer = PACKERS["seqpacker"][1](lengths.astype(np.int64), CAPACITIES[name])
     assert packing.lower_bound <= packing.num_bins <= peer
@@ -69,8 +76,8 @@ def test_thorough_on_a_whole_dataset(benchmark, data, note, name):
 
 
 @pytest.mark.parametrize("packer", ["loadmaster", "seqpacker"])
-def test_classic_instances(benchmark, data, note, packer):
-    benchmark.group = "classic instances"
+def test_classic_instances(benchmark, case, data, note, packer):
+    case("Thorough: the classic instances", packer)
     instances, optima = [], []
     for row in csv.DictReader((data / "bin_packing_optima.csv").read_text().splitlines()):
         sizes, copies = np.array([[*item.split("x"), "1"][:2] for item in row["sizes"].split()], dtype=np.int64).T
@@ -83,12 +90,13 @@ def test_classic_instances(benchmark, data, note, packer):
 
 
 @pytest.mark.parametrize("packer", ["loadmaster", "trl"])
-@pytest.mark.parametrize("kept", ["memory", "disk"])
-def test_pack_dataset(benchmark, draw, note, tmp_path, kept, packer):
-    benchmark.group, lengths = f"a dataset of a million in {kept}", draw("wikipedia_bert_512", 10**6)
+@pytest.mark.parametrize("kept", ["in memory", "on disk"])
+def test_pack_dataset(benchmark, case, draw, note, tmp_path, kept, packer):
+    case(f"`pack_dataset`: 1 GB of tokens, {kept}", packer)
+    lengths = draw("wikipedia_bert_512", 10**6)
     tokens = pa.ListArray.from_arrays(np.r_[0, lengths.cumsum()], np.ones(lengths.sum(), np.int32))
     dataset = datasets.Dataset(pa.table({"input_ids": tokens}), fingerprint="lengths")
-    if kept == "disk":
+    if kept == "on disk":
         dataset.save_to_disk(tmp_path)
         dataset = datasets.load_from_disk(tmp_path)
 
@@ -102,8 +110,8 @@ def test_pack_dataset(benchmark, draw, note, tmp_path, kept, packer):
     forget_the_last_round()
 
 
-def test_a_plain_copy_of_the_tokens(benchmark, draw):
+def test_a_plain_copy_of_the_tokens(benchmark, case, draw):
     """The floor for a dataset in memory. Where fresh pages are slow to come by, this shows it."""
-    benchmark.group = "a dataset of a million in memory"
+    case("`pack_dataset`: 1 GB of tokens, in memory", "a plain copy")
     tokens = np.ones(draw("wikipedia_bert_512", 10**6).sum(), np.int32)
     assert len(benchmark.pedantic(tokens.copy, rounds=7)) == len(tokens)

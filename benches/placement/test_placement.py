@@ -15,6 +15,7 @@ import loadmaster as lm
 
 SPARSE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "tests/sparse_checkpoints.py")))
 MACHINE = {"ram": "256GB", "cores": 32, "gpus": "2x RTX 4090"}
+SHARDED, WORDY = "400 GB in 163 shards", "A GGUF with 150,000 tokens"
 MOST_MEMORY_BYTES = 200e6
 # The peak is read from the kernel's own count, since `ru_maxrss` starts from that of the parent.
 PEAK = """
@@ -52,15 +53,16 @@ def note_memory(note, path):
     assert peak_bytes < MOST_MEMORY_BYTES
 
 
-@pytest.mark.benchmark(group="400 GB in 163 shards")
-def test_plan_shards(benchmark, note, sharded):
+def test_plan_shards(benchmark, case, note, sharded):
+    case(SHARDED)
     plan = benchmark(lm.plan_placement, sharded, MACHINE)
     assert sum(tier.weight_bytes for tier in plan.tiers.values()) > 400e9
     note_memory(note, sharded)
 
 
-@pytest.mark.benchmark(group="400 GB in 163 shards")
-def test_json_loads_of_the_headers(benchmark, sharded):
+def test_json_loads_of_the_headers(benchmark, case, sharded):
+    case(SHARDED, "`json.loads` of the headers")
+
     def header(path):
         with path.open("rb") as file:
             return json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -68,20 +70,20 @@ def test_json_loads_of_the_headers(benchmark, sharded):
     assert sum(benchmark(lambda: [len(header(path)) for path in sharded.glob("*.safetensors")])) > 89_000
 
 
-@pytest.mark.benchmark(group="a GGUF with 150,000 tokens")
-def test_plan_gguf(benchmark, note, wordy):
+def test_plan_gguf(benchmark, case, note, wordy):
+    case(WORDY)
     assert benchmark(lm.plan_placement, wordy, MACHINE).checkpoint.vocab == 150_000
     note_memory(note, wordy)
 
 
-@pytest.mark.benchmark(group="a GGUF with 150,000 tokens")
-def test_gguf_reader(benchmark, wordy):
+def test_gguf_reader(benchmark, case, wordy):
+    case(WORDY, "gguf")
     tensors = benchmark.pedantic(gguf.GGUFReader, (wordy,)).tensors
     assert sum(int(tensor.n_bytes) for tensor in tensors) == lm.Checkpoint.load(wordy).model_bytes
 
 
-@pytest.mark.benchmark(group="a GGUF with 150,000 tokens")
-def test_llama_fit_params_pricing_one_set_of_flags(benchmark, wordy):
+def test_llama_fit_params_pricing_one_set_of_flags(benchmark, case, wordy):
+    case(WORDY, "`llama-fit-params` 9222")
     command = [Path(os.environ["LOADMASTER_LLAMA"], "bin/llama-fit-params"), "-m", wordy, "-c", "4096", "-fitp", "on"]
     printed = benchmark(subprocess.run, command, capture_output=True, text=True, check=True).stdout
     assert int(printed.split()[1]) == lm.Checkpoint.load(wordy).model_bytes >> 20

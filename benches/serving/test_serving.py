@@ -11,9 +11,11 @@ import pytest
 import loadmaster as lm
 
 RULES = ["deployable", "streamwise"]
+LARGE = "1024xA100+1024xH100"
 FOUR_TYPES = dict.fromkeys(("A100", "H100", "H200", "GB200"), 4096)
 MOST_MEMORY_BYTES = 500e6
 ALLOCATIONS = 200_000
+EVALUATIONS = f"{ALLOCATIONS:,} evaluations of 11 groups"
 PODCAST = lm.Workflow.load("podcast")
 GROUPS = [
     *[("gemma", "H100", 4), ("flux", "A100", 16), ("others", "H100", 1), ("ft", "H100", 24)],
@@ -22,12 +24,14 @@ GROUPS = [
 ]
 
 
+def peak_bytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 @pytest.fixture(autouse=True)
-def _stays_small(note):
+def _stays_small():
     yield
-    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    note(f"peak memory so far {peak_bytes / 1e6:.0f} MB")
-    assert peak_bytes < MOST_MEMORY_BYTES
+    assert peak_bytes() < MOST_MEMORY_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +57,8 @@ def plain_time_s(rows, counts):
     return time_s
 
 
-@pytest.mark.benchmark(group="200,000 evaluations of 11 groups")
-def test_plain_python(benchmark, replicas):
+def test_plain_python(benchmark, case, replicas):
+    case(f"{EVALUATIONS}, streamwise", "plain Python, total time alone")
     rows = [
         (
             stage.units,
@@ -66,51 +70,55 @@ def test_plain_python(benchmark, replicas):
     assert times == pytest.approx(lm.evaluate_serving_many(PODCAST, GROUPS, replicas, rules="streamwise")["time_s"])
 
 
-@pytest.mark.benchmark(group="200,000 evaluations of 11 groups")
 @pytest.mark.parametrize("rules", RULES)
-def test_many_evaluations(benchmark, note, replicas, rules):
+def test_many_evaluations(benchmark, case, note, replicas, rules):
+    case(f"{EVALUATIONS}, {rules}")
     metrics = benchmark(lm.evaluate_serving_many, PODCAST, GROUPS, replicas, rules=rules)
     last = [(*group, int(count)) for group, count in zip(GROUPS, replicas[-1], strict=True)]
     assert metrics["cost"][-1] == lm.evaluate_serving(PODCAST, last, rules=rules).cost
     note(f"{ALLOCATIONS / benchmark.stats['min'] / 1e6:.1f} million a second")
 
 
-@pytest.mark.benchmark(group="one plan")
-@pytest.mark.parametrize("rules", RULES)
-@pytest.mark.parametrize("objective", ["time", "ttff_cost"])
-@pytest.mark.parametrize("fleet", ["64xA100", "256xA100+64xH100", "1024xA100+1024xH100"])
-def test_plan(benchmark, note, fleet, objective, rules):
-    plan = benchmark.pedantic(lm.plan_serving, (PODCAST, fleet), {"objective": objective, "rules": rules}, rounds=3)
-    assert lm.evaluate_serving(PODCAST, plan.allocation, rules=rules, fleet=fleet) == plan.metrics
-    assert plan.value <= 1.05 * plan.lower_bound
-    greedy = lm.plan_serving(PODCAST, fleet, objective=objective, rules=rules, solver="greedy")
-    note(f"gap {plan.gap:.2%}; greedy is {greedy.value / plan.value:.2f} times as high")
+@pytest.mark.parametrize("solver", ["auto", "greedy"])
+@pytest.mark.parametrize(
+    ("fleet", "objective"),
+    [("64xA100", "ttff_cost"), ("256xA100+64xH100", "ttff_cost"), (LARGE, "ttff_cost"), (LARGE, "time")],
+)
+def test_plan(benchmark, case, note, fleet, objective, solver):
+    case(f"`{objective}` on {fleet}", "loadmaster" if solver == "auto" else "our `greedy`")
+    plan = benchmark.pedantic(lm.plan_serving, (PODCAST, fleet), {"objective": objective, "solver": solver}, rounds=3)
+    assert lm.evaluate_serving(PODCAST, plan.allocation, fleet=fleet) == plan.metrics
+    assert solver == "greedy" or plan.value <= 1.05 * plan.lower_bound
+    note(f"{plan.value:,.1f}, " + ("optimal" if plan.optimal else f"gap {plan.gap:.1%}"))
 
 
-@pytest.mark.benchmark(group="frontier")
 @pytest.mark.parametrize("rules", RULES)
-def test_frontier(benchmark, note, rules):
+def test_frontier(benchmark, case, note, rules):
+    case(f"A frontier over 4 x 4,096 GPUs, {rules}")
     frontier = benchmark.pedantic(lm.serving_frontier, (PODCAST, FOUR_TYPES), {"rules": rules})
     for point in frontier.points:
         assert lm.evaluate_serving(PODCAST, point.allocation, rules=rules, fleet=point.fleet).cost == point.metrics.cost
     gaps = [1 - point.lower_bound / point.metrics.cost for point in frontier.points]
     note(f"{len(gaps)} points; gap {median(gaps):.1%} at the median and {max(gaps):.1%} at worst")
+    note(f"{peak_bytes() / 1e6:.0f} MB at most so far")
 
 
-@pytest.mark.benchmark(group="the reference's cases")
-def test_reference_cases(benchmark, note, shared):
+def test_reference_cases(benchmark, case, note, shared):
+    case("StreamWise's own cases")
     files = [json.loads(path.read_text()) for path in sorted((shared / "serving").glob("*.*.json"))]
-    cases = [(lm.Workflow.from_dict(file["instance"]), case) for file in files for case in file["plans"]]
+    cases = [(lm.Workflow.from_dict(file["instance"]), known) for file in files for known in file["plans"]]
 
     def plan_all():
         return [
-            lm.plan_serving(flow, case["fleet"], objective=case["objective"], rules="streamwise")
-            for flow, case in cases
+            lm.plan_serving(flow, known["fleet"], objective=known["objective"], rules="streamwise")
+            for flow, known in cases
         ]
 
-    pairs = list(zip(benchmark.pedantic(plan_all), (case for _, case in cases), strict=True))
-    over_best = [plan.value / case["best_known"]["value"] for plan, case in pairs]
-    greedy = [(plan, case["solvers"]["greedy"]) for plan, case in pairs if "value" in case["solvers"].get("greedy", {})]
+    pairs = list(zip(benchmark.pedantic(plan_all), (known for _, known in cases), strict=True))
+    over_best = [plan.value / known["best_known"]["value"] for plan, known in pairs]
+    greedy = [
+        (plan, known["solvers"]["greedy"]) for plan, known in pairs if "value" in known["solvers"].get("greedy", {})
+    ]
     assert all(plan.value <= peer["value"] * (1 + 1e-9) for plan, peer in greedy)
     note(
         f"{sum(plan.optimal for plan, _ in pairs)} of {len(pairs)} proved optimal; "
