@@ -32,7 +32,9 @@ def test_python_examples_run(page, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/serving.md", "docs/placement.md", "docs/mixed.md", "docs/samples.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/serving.md", "docs/placement.md", "docs/mixed.md", "docs/samples.md"]
+)
 def test_the_output_of_a_command_is_real(page, request, monkeypatch, capsys):
     monkeypatch.chdir(request.getfixturevalue("shared") / "batches" if page == "docs/samples.md" else ROOT)
     assert blocks(page, "console")
@@ -43,7 +45,11 @@ def test_the_output_of_a_command_is_real(page, request, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    "page", [f"docs/{name}.md" for name in ("packing", "balancing", "pipelines", "serving", "placement", "checkpoints", "samples", "mixed")]
+    "page",
+    [
+        f"docs/{name}.md"
+        for name in ("packing", "balancing", "pipelines", "serving", "placement", "checkpoints", "samples", "mixed")
+    ],
 )
 def test_examples_run_in_turn_and_print_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -237,8 +237,8 @@ def test_a_real_model_with_adapters_holds_what_was_predicted(real_config, tmp_pa
 
 @pytest.mark.parametrize(
     "options",
-    [{"optimizer": "adamw-8bit"}, {"optimizer": "adafactor"}, {"freeze": "embeddings", "freeze_layers": 20}],
-    ids=["adamw-8bit", "adafactor", "frozen"],
+    [{}, {"optimizer": "adamw-8bit"}, {"optimizer": "adafactor"}, {"freeze": "embeddings", "freeze_layers": 20}],
+    ids=["full", "adamw-8bit", "adafactor", "frozen"],
 )
 def test_a_real_model_without_sharding_holds_what_was_predicted(real_config, tmp_path, options):
     planned = plan(real_config, **options)

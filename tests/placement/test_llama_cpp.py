@@ -140,7 +140,7 @@ def test_the_same_flags_serve_the_longest_context_as_placed(gguf, machine, vram_
 @pytest.mark.parametrize(("name", "value"), [("--no-repack", "--metrics"), ("-m", None), ("-m", "a\0b")])
 def test_an_edited_plan_cannot_add_a_flag(gguf, machine, name, value):
     saved = lm.plan_placement(gguf, machine(64)).to_dict()
-    with pytest.raises(lm.InputError, match=f"the setting {name} takes"):
+    with pytest.raises(lm.InputError, match=f"the setting {name} takes|printable"):
         lm.load_plan(saved | {"settings": [{"name": name, "value": value, "reason": ""}]})
 
 

@@ -65,7 +65,7 @@ def estimate(layout, job):
         ({}, {"image_patches": 256}, "has no vision tower"),
         ({}, {"framework": "megatrom"}, "did you mean 'megatron'"),
         ({}, {"framework": "megatron@new"}, "needs a version such as megatron@0.21"),
-        ({}, {"cluster": "32xH100+32xA100"}, "mixes GPU types"),
+        ({}, {"cluster": "32xH100+32xA100"}, "needs stage_gpus"),
         ({"tp": 0}, {}, "tp must be at least 1"),
         ({"tp": True}, {}, "tp must be a whole number"),
         ({"layer_counts": [[40, 20], [20]]}, {}, "equal rows of counts"),
@@ -102,4 +102,4 @@ def test_refused(layout, job, message):
 def test_accepted_and_filled_in(layout, job, filled):
     result = estimate(layout, job).layout
     assert {name: getattr(result, name) for name in filled} == filled
-    assert all(getattr(result, name) is not None for name in result.__struct_fields__)
+    assert [name for name in result.__struct_fields__ if getattr(result, name) is None] == ["stage_gpus"]

@@ -28,6 +28,7 @@ from loadmaster.training.calibration import Calibration, CalibrationLike, load_c
 from loadmaster.training.core_job import CoreJob
 from loadmaster.training.recipes import SettingOptions, with_checked_settings
 from loadmaster.training.samples import Samples, read_samples
+from loadmaster.training.tuning import with_frozen_kinds
 
 USUAL_GOODPUT = 0.9
 _MOST_USUAL_STEP_TOKENS = 10**9
@@ -149,7 +150,7 @@ class Job(Task, frozen=True, kw_only=True):
         groups, samples = self.cluster.groups, self.samples
         rules = [self.framework.rules_for(group.gpu, self.model, self.recipe, self.seq_len) for group in groups]
         job = CoreJob(
-            model=self.model,
+            model=with_frozen_kinds(self.model, self.recipe),
             gpu=self.gpu,
             gpus=self.cluster.gpus,
             seq_len=self.seq_len,

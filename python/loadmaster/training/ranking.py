@@ -117,7 +117,7 @@ def _mixed_use(
             return TypeAlone(gpu=name, gpus=gpus, best=ranking.candidates[0])
         return TypeAlone(gpu=name, gpus=gpus, best=None, why_none=str(ranking))
 
-    even = {name: value for name, value in options.items() if not name.endswith("_counts")} 
+    even = {name: value for name, value in options.items() if not name.endswith("_counts")}
     even |= {"placement": "even", "is_baseline": True}
     attempts = [_attempt(task, ranking.job.names, even, 1) for ranking in together]
     evenly = [ranking.candidates[0] for ranking in attempts if isinstance(ranking, Ranking)]
@@ -166,6 +166,8 @@ def _nothing_fits(job: Job, found: dict[str, Any], headroom: int, *, pinned: boo
     else:
         rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
         remedy = f"the fewest GPUs that would do are {fewest:,}{rounded}"
+    if job.cluster.gpus <= job.gpu.gpus_per_node and not job.names and not job.recipe.lora_rank:
+        remedy += ". To fine-tune it here, try lora_rank with the transformers framework"
     return InfeasibleError(
         f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "
         f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much{'; ' * bool(remedy)}{remedy}",

@@ -92,8 +92,7 @@ def statements(recipe: Recipe, *, upcasts: bool) -> Iterator[str]:
 
 def under_autocast(recipe: Recipe, working: Code) -> list[str]:
     """What makes a model with fp32 weights keep the activations that it would under FSDP. Adapters need nothing."""
-    tunes = recipe.has_frozen_weights or recipe.optimizer != "adamw"
-    return [_NARROW.format(working=working)] if tunes and not recipe.lora_rank and recipe.precision != "fp32" else []
+    return [_NARROW.format(working=working)] if not recipe.lora_rank and recipe.precision != "fp32" else []
 
 
 def _adapters(recipe: Recipe) -> Code:

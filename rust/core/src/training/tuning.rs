@@ -165,13 +165,6 @@ impl Tuning {
         self.lora_rank > 0
     }
 
-    /// Whether it differs from the default, and offloads nothing.
-    pub fn tunes_on_the_gpu(&self) -> bool {
-        let Frozen { embeddings, head, vision } = self.freeze;
-        let freezes = self.adapts() || self.freeze_layers > 0 || embeddings || head || vision;
-        self.offload == Offload::None && (freezes || self.optimizer != Optimizer::Adamw)
-    }
-
     /// The adapters of a layer with this `role`. One on the routed experts stands for one on each of them.
     pub fn adapters(&self, layer: &Layer, hidden: u64, role: Role) -> impl Iterator<Item = Adapter> + use<> {
         let Self { lora_rank: rank, lora_modules: targets, .. } = *self;

@@ -100,10 +100,10 @@ impl Sharding {
     /// The states of a stage that trains `head_parameters` of the head's matrix.
     #[inline]
     pub fn states(&self, recipe: &Recipe, stage: &Part, head_parameters: f64) -> States {
-        // With nothing to shard over, the export for fine-tuning runs without FSDP, and autocast copies the weights.
+        // With nothing to shard over, the export runs without FSDP, and autocast copies the weights.
         if recipe.cast_on_gather
             && self.dense.shards * self.dense.stride == 1
-            && recipe.tuning.tunes_on_the_gpu()
+            && recipe.tuning.offload == Offload::None
         {
             let unsharded = Self { zero: 0, scatters_gradients: false, gathers_weights: false, ..*self };
             return unsharded.states_as_laid_out(recipe, stage, head_parameters);

@@ -8,7 +8,7 @@ use super::*;
 use crate::model::VisionTower;
 use crate::random::tests::seeded;
 use crate::training::estimate::Priced;
-use crate::training::fixtures::job;
+use crate::training::fixtures::{job, tuned, tunings};
 use crate::training::layout::Layout;
 use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
 use crate::training::request::Request;
@@ -96,6 +96,7 @@ prop_compose! {
         seq_len in prop::sample::select(vec![384_u64, 6144, 24576]),
         node in prop::sample::select(vec![2_u64, 4, 8]),
         switch in prop::array::uniform25(any::<bool>()),
+        tuning in tunings(),
     ) -> Job {
         let mut switches = switch.into_iter();
         let mut on = || switches.next().unwrap();
@@ -120,7 +121,7 @@ prop_compose! {
         if on() { rules.rounds = Rounds::Equal }
         if on() { rules.least_micro_batches = LeastMicroBatches::Stages }
         if on() { rules.hybrid_from_zero = None }
-        job
+        tuned(job, tuning)
     }
 }
 
