@@ -1,0 +1,22 @@
+"""The points that no other beats on every count."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def undominated(scores: NDArray[np.float64]) -> NDArray[np.bool_]:
+    """For each row of `scores`, whether no other is as low in every column and lower in one. Equal rows all stay."""
+    if not len(scores):
+        return np.zeros(0, np.bool_)
+    # In this order, a row can be beaten only by one before it.
+    distinct, index_of = np.unique(scores, axis=0, return_inverse=True)
+    kept = np.zeros(len(distinct), np.bool_)
+    if scores.shape[1] <= 2:
+        last = distinct[:, -1]
+        kept[0], kept[1:] = True, last[1:] < np.minimum.accumulate(last)[:-1]
+    else:
+        left = np.arange(len(distinct))
+        while len(left):
+            kept[left[0]] = True
+            left = left[(distinct[left, 1:] < distinct[left[0], 1:]).any(axis=1)]
+    return kept[index_of.ravel()]
