@@ -171,3 +171,17 @@ def test_the_command_line_pins_the_stages(capsys):
     )
     assert main(line.split()) == 0
     assert json.loads(capsys.readouterr().out) == planned("8xH100+16xA100", stage_gpus=[A, A, H]).to_dict()
+
+
+def test_offloading_goes_over_the_slower_link_to_a_host():
+    plan = planned("8xH100+8xA100", offload="optimizer", stage_gpus=[H, A], top=1)
+    assert plan.settings.host_link_bytes_s == planned("8xA100", offload="optimizer").settings.host_link_bytes_s
+
+
+def test_each_type_is_said_to_run_its_own_kernel(plan):
+    kernels = [(line.split(":")[0], re.search(r"flash\d", line)[0]) for line in plan.assumptions if "flash" in line]
+    assert kernels == [(H, "flash3"), (A, "flash2")]
+
+
+def test_pinned_stages_still_show_their_rank_order():
+    assert f"Rank order:\n  stage 0 on {A}: ranks 0-7" in str(planned("8xH100+8xA100", stage_gpus=[A, H], top=1))

@@ -279,3 +279,18 @@ def test_the_manual_shows_real_output(capsys):
     assert capsys.readouterr().out.startswith(shown)
     exec(code, {})
     assert capsys.readouterr().out == text
+
+
+def test_context_ranks_of_transformers_are_never_priced_as_unsharded():
+    job = {"seq_len": 4096, "global_batch": 96, "framework": "transformers", "lora_rank": 8}
+    plan = lm.plan_training("llama-3.1-8b", "2xL40S", **job, cp=2)
+    assert all(candidate.layout.zero for candidate in plan.candidates)
+    with pytest.raises(lm.InputError, match="zero=0, tp=1, cp=2"):
+        lm.estimate_training("llama-3.1-8b", "2xL40S", lm.Layout(cp=2, zero=0), **job)
+
+
+def test_a_run_of_today_is_priced_with_the_options_that_its_file_cannot_give(tmp_path):
+    plan = lm.plan_training("llama-3.1-8b", "8xH100", seq_len=4096, global_batch=96, offload="optimizer")
+    (script := tmp_path / "today.sh").write_text(plan.export())
+    today = lm.improve_training(script, "8xH100", offload="optimizer").current
+    assert (today.step_s, today.peak_bytes) == pytest.approx((plan.best.step_s, plan.best.peak_bytes))

@@ -45,6 +45,7 @@ class Rules(Record, frozen=True, kw_only=True):
     loss_pieces: int = 1
     vocab_multiple: int = 1
     offloads_only_shards: bool = False
+    context_needs_zero: bool = False
 
 
 class Framework(Record, frozen=True, kw_only=True):

@@ -43,3 +43,5 @@ class MixedUse(Record, frozen=True, kw_only=True):
     alone: tuple[TypeAlone, ...]
     optimal: bool
     """Whether it is proved that no layout of more than one type, with any placement, is faster than `together`."""
+    why_apart: str | None = None
+    """Why there is no `together`."""

@@ -15,7 +15,7 @@ def assumptions(job: Job) -> tuple[str, ...]:
     return (
         *_of_the_system(job),
         *_of_the_model(job),
-        *tuning_in_words(job.recipe, job.model),
+        *tuning_in_words(job.recipe, job.model, job.calibration.techniques),
         *_of_the_budget(job),
         *job.calibration.in_words(),
         *_of_the_evidence(job),

@@ -18,6 +18,7 @@ from loadmaster.training.calibration import Calibration
 from loadmaster.training.defaults import defaults
 from loadmaster.training.fitting import are_wild, fit_own
 from loadmaster.training.logged_jobs import core_run, framework_of, priced
+from loadmaster.training.tuning import techniques
 
 _FOLDS = 5
 # More runs than this add minutes and no accuracy, since the cost model's own error is then all that is left.
@@ -124,6 +125,7 @@ def calibrate_from(runs: Sequence[LoggedRun], start: dict[str, float]) -> Calibr
         suspects=(*_suspects(times, "step_s", 1), *_suspects(peaks, "peak_gib", GIB)),
         gpus=tuple(sorted({run.gpu.name for run in timed})),
         frameworks=tuple(sorted({_planned_as(run) for run in timed})),
+        techniques=tuple(sorted({name for run in timed for name in techniques(core_run(run, start)["job"].recipe)})),
         gpu_counts=(min(counts), max(counts)) if counts else None,
         dense_range=_likely_range([each for each in times if each.run.line not in sparse], "dense"),
         experts_range=_likely_range([each for each in times if each.run.line in sparse], "experts"),

@@ -40,8 +40,10 @@ class Calibration(Printable, frozen=True, kw_only=True):
     wrong_fit_calls: CrossValidation | None = None
     suspects: tuple[SuspectRun, ...] = ()
     gpus: tuple[str, ...] = ()
-    """This and the next two describe the timed runs."""
+    """This and the next three describe the timed runs."""
     frameworks: tuple[str, ...] = ()
+    techniques: tuple[str, ...] = ()
+    """Those of fine-tuning, such as "LoRA"."""
     gpu_counts: tuple[Count, Count] | None = None
     """The fewest and the most."""
     dense_range: tuple[Positive, Positive] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from loadmaster.frameworks.framework import Rules
 from loadmaster.inputs.cluster import Cluster, GpuGroup
@@ -66,10 +66,14 @@ def resolved(names: Sequence[str], cluster: Cluster) -> tuple[str, ...]:
 
 
 def shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
-    """One recipe for all. The oldest GPU sets the number format, and else each runs its generation's attention."""
-    return min(
+    """One recipe for all, with the slowest link to a host.
+
+    A GPU without bf16 or flash attention sets the format and the kernel. Otherwise each runs its generation's kernel.
+    """
+    shared = min(
         recipes, key=lambda one: (one.precision != "fp16", one.attention.startswith("flash"), one.attention != "flash3")
     )
+    return replace(shared, host_link_bytes_s=min(one.host_link_bytes_s or 0 for one in recipes) or None)
 
 
 def shared_rules(rules: Sequence[Rules]) -> Rules:

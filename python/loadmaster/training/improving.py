@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from loadmaster.training.improvement import Change, TrainingImprovement
 from loadmaster.training.job import Job, Task, job_of
 from loadmaster.training.planner import USUAL_TOP, PlanOptions, _refuse_unknown, plan_training
 from loadmaster.training.recipes import with_checked_settings
+from loadmaster.training.tuning import TuningOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -45,7 +47,8 @@ def improve_training(
     The file is parsed, never run. `cluster` may be only a GPU's name if the file gives their number. `model`,
     `seq_len`, `global_batch` and the version in `framework` take the place of the file's, for both runs. The options
     are those of `plan_training`. Pins and settings apply to the plan alone, which keeps the file's precision,
-    gradient format and dispatcher unless they say otherwise.
+    gradient format and dispatcher unless they say otherwise. The options of fine-tuning, which are not read from the
+    file, apply to both runs.
 
     Raises InputError if an input is wrong, and InfeasibleError if no layout fits.
     """
@@ -88,7 +91,7 @@ def improve_training(
     job, _ = job_of(task, run.layout, wanted)
     with naming(label):
         layout = _on(job.cluster.gpus, run, caveats)
-        current = _estimate(replace(job, recipe=_own_recipe(job, run)), layout)
+        current = _estimate(replace(job, recipe=_own_recipe(job, run, wanted)), layout)
     try:
         tuned = _estimate(job, layout)
     except InputError:  # Settings that the user chose may not suit today's layout.
@@ -148,10 +151,10 @@ def _on(gpus: int, run: StatedRun, caveats: list[str]) -> Layout:
     return layout
 
 
-def _own_recipe(job: Job, run: StatedRun) -> Recipe:
+def _own_recipe(job: Job, run: StatedRun, options: Mapping[str, object]) -> Recipe:
     """The file's habits, as far as this GPU has them. The imbalance is a fact about the data, so both runs share it."""
     recipe = replace(job.framework.recipe, **run.habits | {"expert_imbalance": job.recipe.expert_imbalance})
-    stated: dict[str, object] = {"precision": recipe.precision}
+    stated = {"precision": recipe.precision} | {name: options.get(name) for name in TuningOptions.__annotations__}
     if not recipe.attention.startswith("flash"):
         stated["attention"] = recipe.attention
     return with_checked_settings(recipe, job.gpu, job.model, stated)

@@ -178,7 +178,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
             [
                 summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
                 summary.ranking(self.candidates, self.baseline, pinned=bool(self.pins)),
-                *([summary.of_the_types(self.best, self.mixed, self.rank_order())] if self.mixed else []),
+                *summary.of_the_types(self.best, self.mixed, self.rank_order()),
                 *([summary.of_the_data(self.best, self.data)] if self.data else []),
                 f"Best: {self.best}",
                 *summary.balanced(self.best, self.balance, self.framework, *dict(self.pins).get("headroom", [0])),

@@ -41,8 +41,8 @@ def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
     if gpu.architecture == "volta" or settings.get("precision") == "fp32":
         changes["attention"] = "fused-softmax"
-    elif recipe.attention == "flash3" and not _has_flash3(gpu):
-        changes["attention"] = "flash2"
+    else:
+        changes["attention"] = attention_on(gpu, recipe.attention)
     changes |= settings
     if not changes.pop("overlap", True):
         changes |= dict.fromkeys(OVERLAPS, False)
@@ -75,6 +75,11 @@ def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[st
     if result.attention.startswith("flash") and gpu.architecture == "volta":
         raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use fused-softmax")
     return result
+
+
+def attention_on(gpu: Gpu, kernel: AttentionKernel) -> AttentionKernel:
+    """What a GPU runs when it is asked for this kernel."""
+    return "flash2" if kernel == "flash3" and not _has_flash3(gpu) else kernel
 
 
 def _parse(name: str, value: object) -> object:

@@ -79,23 +79,30 @@ def _compared(rows: Sequence[tuple[str, float | None]], best: TrainingEstimate) 
     return table([["", "tokens/s", "of the best"], *([label, *cells(speed)] for label, speed in rows)], left=(0,))
 
 
-def of_the_types(best: TrainingEstimate, mixed: MixedUse, order: Sequence[RankRun]) -> str:
-    """The best beside the plain ways to use a mixed cluster."""
+def of_the_types(best: TrainingEstimate, mixed: MixedUse | None, order: Sequence[RankRun]) -> list[str]:
+    """A paragraph on the use of a mixed cluster, if there is anything to say."""
+    lines = _beside_the_plain_ways(best, mixed, order) if mixed else []
+    if len(order) > 1:
+        lines += headed("Rank order", [str(run) for run in order])
+    return ["\n".join(lines)] if lines else []
+
+
+def _beside_the_plain_ways(best: TrainingEstimate, mixed: MixedUse, order: Sequence[RankRun]) -> list[str]:
     named = [("together, layers by speed", mixed.together), ("together, layers split evenly", mixed.evenly)]
     named += [(f"{own.gpus:,} {own.gpu} alone", own.best) for own in mixed.alone]
     lines = [_compared([(label, each.tokens_per_s if each else None) for label, each in named], best)]
     used = {run.gpu: run.ranks for run in order}
-    if left_out := [own.gpu for own in mixed.alone if own.gpu not in used]:
-        lines.append(f"It is {'better' if mixed.together else 'necessary'} to leave the {' and '.join(left_out)} out.")
+    if mixed.together is None:
+        lines.append(f"The types cannot work together{f': {mixed.why_apart}' * bool(mixed.why_apart)}.")
+    elif left_out := [own.gpu for own in mixed.alone if own.gpu not in used]:
+        lines.append(f"It is better to leave the {' and '.join(left_out)} out.")
     if idle := [
         f"{own.gpus - used[own.gpu]:,} {own.gpu}" for own in mixed.alone if used.get(own.gpu, own.gpus) < own.gpus
     ]:
         lines.append(f"{' and '.join(idle)} are not used.")
     if mixed.optimal:
         lines.append("No layout of several types is faster, with any placement.")
-    if len(order) > 1:
-        lines += headed("Rank order", [str(run) for run in order])
-    return "\n".join(lines)
+    return lines
 
 
 def of_the_data(best: TrainingEstimate, data: DataUse) -> str:

@@ -1,6 +1,6 @@
 """The options of fine-tuning: checked against the model, and put into words."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
@@ -143,8 +143,20 @@ def with_frozen_kinds(model: Model, tuning: Tuning) -> Model:
     return replace(model, layer_kinds=kinds, layer_order=tuple(numbers[variant] for variant in variants), design=None)
 
 
-def tuning_in_words(recipe: Recipe, model: Model) -> Iterator[str]:
-    """A line for each option in use, and one that says how far they have been checked."""
+def techniques(tuning: Tuning) -> list[str]:
+    """The names of those in use, none of which a published run covers."""
+    used = {
+        "LoRA": tuning.lora_rank,
+        "a quantised base": tuning.quantize != "none",
+        "frozen parts": tuning.freeze or tuning.freeze_layers,
+        OPTIMIZERS[tuning.optimizer]: tuning.optimizer != "adamw",
+        "offloading": tuning.offload != "none",
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def tuning_in_words(recipe: Recipe, model: Model, measured: Container[str]) -> Iterator[str]:
+    """A line for each option in use, and one for the techniques that are not among the `measured`."""
     has_experts = any(layer.experts for layer in model.layer_kinds)
     if recipe.lora_rank:
         spared = "; the routed experts have none" if has_experts and EXPERTS not in recipe.lora_targets else ""
@@ -160,12 +172,5 @@ def tuning_in_words(recipe: Recipe, model: Model) -> Iterator[str]:
         held = "the optimizer" if recipe.offload == "optimizer" else "the weights and the optimizer"
         link = format_rate(recipe.host_link_bytes_s)
         yield f"the host holds {held}, over {link} a GPU, and has the RAM in the host column for each of its GPUs"
-    used = {
-        "LoRA": recipe.lora_rank,
-        "a quantised base": recipe.quantize != "none",
-        "frozen parts": frozen,
-        OPTIMIZERS[recipe.optimizer]: recipe.optimizer != "adamw",
-        "offloading": recipe.offload != "none",
-    }
-    if names := [name for name, is_used in used.items() if is_used]:
+    if names := [name for name in techniques(recipe) if name not in measured]:
         yield f"not checked against measured runs, so the likely range may be too narrow: {', '.join(names)}"

@@ -30,7 +30,8 @@ def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int
     rules = replace(rules, tensor=tensor, context=context)
     if recipe.has_frozen_weights or recipe.offload != "none":
         # A model that splits itself is sharded as it loads, before anything can be frozen or added.
-        rules = replace(rules, tensor=False)
+        # Its cp ranks always shard the model. With little to train, zero=0 would win by gathers that were left out.
+        rules = replace(rules, tensor=False, context_needs_zero=True)
     if recipe.offload != "none":
         return replace(rules, zero=(3,), offloads_only_shards=True)
     if _needs_whole_tensors(recipe):

@@ -122,6 +122,9 @@ pub struct Rules {
     /// Whether the job's offloading works only on a model that is sharded over several GPUs.
     #[serde(default)]
     pub offloads_only_shards: bool,
+    /// Whether context parallelism is refused without ZeRO, even where there is only one replica.
+    #[serde(default)]
+    pub context_needs_zero: bool,
 }
 
 /// Passes, or names the first rule that is broken.
@@ -204,6 +207,7 @@ pub fn sharding(job: &Job, degrees: &Degrees) -> Verdict {
     let replicates = dp > 1 && dp_shard == 1;
     let suits_tensor = zero <= rules.zero_with_tensor && (rules.replicates_with_tensor || !replicates);
     require(tp * cp == 1 || suits_tensor, Rule::ZeroTensor)?;
+    require(cp == 1 || zero > 0 || !rules.context_needs_zero, Rule::ZeroTensor)?;
     let hybrid = rules.hybrid_from_zero.is_some_and(|least| zero >= least) && dp.is_multiple_of(dp_shard);
     require(hybrid || dp_shard == usual_dp_shard(degrees), Rule::ShardGroup)?;
     require(!rules.offloads_only_shards || dp_shard * cp > 1, Rule::OffloadShards)?;

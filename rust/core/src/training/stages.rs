@@ -220,13 +220,8 @@ impl<'a> Stages<'a> {
 
     /// The memory of the fullest stage, or `None` as soon as one needs more than `most_bytes`.
     pub fn peak_within(&self, sharding: &Sharding, most_bytes: u64) -> Option<u64> {
-        self.peak_within_each(sharding, |_| most_bytes)
-    }
-
-    /// The same with a limit for each stage.
-    pub fn peak_within_each(&self, sharding: &Sharding, most_bytes: impl Fn(usize) -> u64) -> Option<u64> {
-        let mut totals = self.memory(sharding).map(|memory| memory.total()).enumerate();
-        totals.try_fold(0, |peak, (stage, total)| (total <= most_bytes(stage)).then_some(peak.max(total)))
+        let mut totals = self.memory(sharding).map(|memory| memory.total());
+        totals.try_fold(0, |peak, total| (total <= most_bytes).then_some(peak.max(total)))
     }
 
     pub fn timing(&'a self, replicas: &Replicas) -> Timing<'a> {
