@@ -217,3 +217,11 @@ def test_the_command_reads_lengths(tmp_path, capsys):
     sizing = lm.size_cluster("llama-3.1-8b", "32xH100", **SMALL, deadline="2d", lengths=lengths)
     assert lm.load_plan(json.loads(capsys.readouterr().out)) == sizing
     assert len(sizing.plan.sampler(0))
+
+
+def test_a_middle_batch_that_the_samples_fill_is_not_ruled_out():
+    # These make 96 rows, so the steps of the other two batches are a quarter empty.
+    job = {"seq_len": 4096, "tokens": "1B", "lengths": [2048] * 192}
+    days = lm.plan_training("llama-3.1-8b", "6xH100", global_batch=96, **job).best.days
+    sizing = lm.size_cluster("llama-3.1-8b", "H100", global_batch=[64, 96, 128], deadline=f"{days * 1.01} days", **job)
+    assert (sizing.best.gpus, sizing.best.global_batch) == (6, 96)

@@ -9,6 +9,7 @@ from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
 from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
+from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal, SizingObjective
 from loadmaster.records.units import format_count, parse_count, parse_duration, parse_money
@@ -108,9 +109,7 @@ def _search_each(
 
     def search(offer: Offer) -> tuple[GpuSizing, CountSearch] | InputError:
         try:
-            # The largest batch has the largest matrices, and the smallest leaves least of an epoch's last step empty.
-            least = min(_least_gpu_hours(offer, batch, unpinned) for batch in {batches[0], batches[-1]})
-            counts = CountSearch(offer, goal, batches, plan, least)
+            counts = CountSearch(offer, goal, batches, plan, _least_gpu_hours(offer, batches, unpinned))
             return counts.run(searches), counts
         except InputError as error:
             return error
@@ -154,14 +153,19 @@ def _read_goal(
     )
 
 
-def _least_gpu_hours(offer: Offer, batch: int, job: dict[str, Any]) -> float:
+def _least_gpu_hours(offer: Offer, batches: Sequence[int], job: dict[str, Any]) -> float:
     """The computation alone, of whole steps on one GPU with no end of memory: matrices can be no larger."""
     # Offloading adds only traffic, and not every framework can do it on one GPU.
     job = {name: value for name, value in job.items() if name not in ("offload", "host_link_bytes_s")}
-    whole = estimate_training(
-        cluster=offer.cluster(1), layout=Layout(micro_batch=batch, recompute="none"), global_batch=batch, **job
-    )
-    return (whole.gpu_hours or 0) * whole.time.compute_s / whole.step_s * _BOUND_SLACK
+
+    def in_one_piece(batch: int) -> TrainingEstimate:
+        layout = Layout(micro_batch=batch, recompute="none")
+        return estimate_training(cluster=offer.cluster(1), layout=layout, global_batch=batch, **job)
+
+    whole = in_one_piece(batches[-1])
+    # Another batch may leave less of an epoch's last step empty, and a batch of one row leaves none.
+    fullest = in_one_piece(1).fill if len(batches) > 1 else whole.fill
+    return (whole.gpu_hours or 0) * whole.time.compute_s / whole.step_s * whole.fill / fullest * _BOUND_SLACK
 
 
 def _refused(offer: Offer, reason: str) -> GpuSizing:
