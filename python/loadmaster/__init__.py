@@ -38,6 +38,8 @@ from loadmaster.serving.frontier import ServingFrontier, serving_frontier
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.planner import plan_serving
 from loadmaster.serving.scaling import ServingCapacity, scale_serving
+from loadmaster.sweeps.result import Sweep
+from loadmaster.sweeps.sweeping import sweep
 from loadmaster.training.calibrating import calibrate
 from loadmaster.training.calibration import Calibration
 from loadmaster.training.improvement import TrainingImprovement
@@ -86,6 +88,7 @@ __all__ = [
     "ServingMetrics",
     "ServingPlan",
     "StepTotals",
+    "Sweep",
     "TrainingEstimate",
     "TrainingImprovement",
     "TrainingPlan",
@@ -115,4 +118,5 @@ __all__ = [
     "simulate_training",
     "size_cluster",
     "split_work",
+    "sweep",
 ]

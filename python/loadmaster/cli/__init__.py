@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from typing import NoReturn
 
 from loadmaster import __version__
-from loadmaster.cli import calibrate, detect, pack, place, predict, serve, size, train
+from loadmaster.cli import calibrate, detect, pack, place, predict, serve, size, sweep, train
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
 from loadmaster.records.words import nearest
 
@@ -25,6 +25,7 @@ _COMMANDS = {
     "detect": detect,
     "predict": predict,
     "calibrate": calibrate,
+    "sweep": sweep,
 }
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

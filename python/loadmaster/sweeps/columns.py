@@ -73,7 +73,9 @@ def planner_of(columns: Sequence[str]) -> str:
         own = list(Shape(planner, {}).kinds)
         if list(columns[-len(own) :]) == own and len(set(columns)) == len(columns):
             return planner
-    raise InputError("its columns are not those of a sweep's table: give a file as `loadmaster sweep -o` wrote it")
+    raise InputError(
+        "its columns are not those of a sweep's table: give one that a sweep wrote, or name it as points in a spec"
+    )
 
 
 def as_text(value: object) -> str:

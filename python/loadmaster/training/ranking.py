@@ -79,10 +79,11 @@ def _search(task: Task, stages: tuple[str, ...], options: Mapping[str, Any], top
         if len(stages) not in choices.get("pp", [len(stages)]):
             raise InputError(f"stage_gpus names {len(stages)} stages, which pp excludes")
         pins["stage_gpus"], choices["pp"], choices["team"] = (stages,), [len(stages)], job.team(stages) or None
-    choices |= {"needs_no_remedy": task.is_mixed, "is_baseline": options.get("is_baseline", False)}
+    needs_no_remedy = task.is_mixed or options.get("needs_no_remedy", False)
+    choices |= {"needs_no_remedy": needs_no_remedy, "is_baseline": options.get("is_baseline", False)}
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), top))
     if found.get("outcome") == "infeasible":
-        raise _nothing_fits(job, found, choices["headroom_bytes"], pinned=bool(pins))
+        raise _nothing_fits(job, found, choices, pinned=bool(pins))
     if not found["candidates"]:
         if not found["legal"]:
             raise InputError(f"{job.framework} has no legal pipeline with stages on each of {job.cluster}")
@@ -149,11 +150,11 @@ def _refusal(task: Task, errors: list[LoadmasterError]) -> LoadmasterError:
     )
 
 
-def _nothing_fits(job: Job, found: dict[str, Any], headroom: int, *, pinned: bool) -> InfeasibleError:
+def _nothing_fits(job: Job, found: dict[str, Any], choices: Mapping[str, Any], *, pinned: bool) -> InfeasibleError:
     nearest = job.estimate_from(found["nearest"])
-    overshoot = nearest.peak_bytes + headroom - nearest.capacity_bytes
+    overshoot = nearest.peak_bytes + choices["headroom_bytes"] - nearest.capacity_bytes
     fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
-    if job.names:
+    if choices["needs_no_remedy"]:
         remedy = ""
     elif fewest is None:
         change = "free a pinned field, " if pinned else ""
@@ -166,7 +167,7 @@ def _nothing_fits(job: Job, found: dict[str, Any], headroom: int, *, pinned: boo
     else:
         rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
         remedy = f"the fewest GPUs that would do are {fewest:,}{rounded}"
-    if job.cluster.gpus <= job.gpu.gpus_per_node and not job.names and not job.recipe.lora_rank:
+    if remedy and job.cluster.gpus <= job.gpu.gpus_per_node and not job.recipe.lora_rank:
         remedy += ". To fine-tune it here, try lora_rank with the transformers framework"
     return InfeasibleError(
         f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "

@@ -1,0 +1,91 @@
+"""`loadmaster sweep`."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from loadmaster.cli.options import given, refuse_input
+from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.writing import json_text
+from loadmaster.records.errors import InputError
+from loadmaster.sweeps.files import SUFFIXES, check_table_path
+from loadmaster.sweeps.result import Sweep, goals
+from loadmaster.sweeps.sweeping import sweep
+
+HELP = "Plan every point of a grid, on all cores or on a Ray cluster."
+MEANT = {
+    **dict.fromkeys(("--jobs", "--threads", "--cores"), "--workers"),
+    "--pareto": "--minimize",
+    "--ray": "--executor ray",
+}
+
+_RUNNING = ("executor", "address", "workers")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "spec", metavar="SPEC", help="a YAML or JSON file with planner, fixed, and grid or points; or a saved table"
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="save every row as .csv or .parquet. If the sweep is stopped, the same command goes on from there",
+    )
+    where = parser.add_argument_group("where it runs")
+    where.add_argument("--executor", metavar="X", help="threads (default), or ray for a cluster that is running")
+    where.add_argument("--address", metavar="HOST:PORT", help="of the Ray cluster, if this machine has not joined it")
+    where.add_argument("--workers", metavar="N", help="cores to keep busy (default all)")
+    where.add_argument("--no-progress", action="store_true", help="show no progress on standard error")
+    pareto = parser.add_argument_group(
+        "Pareto filter", "Print only the rows that no other beats on all of these. From a saved table, -o saves those."
+    )
+    for flag in ("--minimize", "--maximize"):
+        pareto.add_argument(flag, action="append", default=[], metavar="COLUMNS", help="one, or several with commas")
+
+
+def run(options: argparse.Namespace) -> str:
+    table = result(options)
+    if options.json:
+        return json_text(table.to_dict())
+    is_filtered = options.minimize or options.maximize
+    return f"On the Pareto frontier, {table}" if is_filtered else str(table)
+
+
+def result(options: argparse.Namespace) -> Sweep:
+    """The table that the command prints, after any filter."""
+    wanted: dict[str, Any] = {
+        name: [column.strip() for listed in getattr(options, name) for column in listed.split(",")]
+        for name in ("minimize", "maximize")
+    }
+    if Path(options.spec).suffix.lower() in SUFFIXES:
+        return _saved(options, wanted)
+    from loadmaster.sweeps.spec import read_spec  # The other commands need not load it.
+
+    spec: Any = read_spec(options.spec)
+    if any(wanted.values()):
+        goals(spec.shape, **wanted)  # A misspelt column is refused now, and not after the work.
+    try:
+        table = sweep(spec, output=options.output, progress=not options.no_progress, **given(options, _RUNNING))
+    except KeyboardInterrupt:
+        kept = "the same command goes on from here" if options.output else "with -o, a sweep can go on afterwards"
+        print(f"loadmaster: stopped; {kept}", file=sys.stderr)
+        raise
+    return table.pareto(**wanted) if any(wanted.values()) else table
+
+
+def _saved(options: argparse.Namespace, wanted: dict[str, Any]) -> Sweep:
+    if unused := given(options, _RUNNING):
+        raise InputError(
+            f"--{next(iter(unused))} is for running a spec, and {file_label(Path(options.spec))} is a table"
+        )
+    if options.output is not None:
+        check_table_path(Path(options.output))
+        refuse_input(Path(options.output), None, options.spec)
+    table = Sweep.load(options.spec)
+    if any(wanted.values()):
+        table = table.pareto(**wanted)
+    if options.output is not None:
+        table.save(options.output)
+    return table

@@ -1,0 +1,105 @@
+"""The axes of a sweep: each key of its grid, and its table of points."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loadmaster.inputs.reading import Row, file_label
+from loadmaster.inputs.reading.numerals import readings
+from loadmaster.inputs.reading.tables import find_header, parse_table
+from loadmaster.inputs.reading.text import read_text
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.units import parse_money, shown
+from loadmaster.records.words import fold
+from loadmaster.sweeps.columns import Cell, as_cell, as_text, kind_of
+from loadmaster.sweeps.keys import LABELS, Keys
+from loadmaster.sweeps.ranges import SPAN, is_range, read_range
+
+_NAMES = (*LABELS, "gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
+_FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "lora_dropout", "limits", "settings", "budgets")
+
+
+class Unreadable(NamedTuple):
+    """In place of a value that could not be read. Each point that needs it is a row with this reason."""
+
+    reason: str
+
+
+class Column(NamedTuple):
+    """One key's value at each step of an axis."""
+
+    name: str
+    key: str
+    """The planner's name for it."""
+    kind: type
+    labels: Sequence[Cell]
+    values: Sequence[Any]
+
+
+Axis = tuple[Column, ...]
+"""Columns that step together."""
+
+
+def grid_axis(name: str, key: str, written: Any) -> Axis:
+    """The axis of one key of the grid."""
+    what = f"grid.{name}"
+    if is_range(written):
+        written = read_range(written, what)
+    elif isinstance(written, str) and (ends := SPAN.fullmatch(written)):
+        best = ", or put it in fixed to take the fastest batch" * (key == "global_batch")
+        raise InputError(f"{what} is {shown(written)}: write {{from: {ends[1]}, to: {ends[2]}}} for a row each{best}")
+    elif isinstance(written, str | bytes | Mapping | Set) or not isinstance(written, Iterable):
+        raise InputError(f"{what} must be a list or a range, not {shown(written)}: a single value goes in fixed")
+    values = (
+        written if isinstance(written, range) else list(written.tolist() if hasattr(written, "tolist") else written)
+    )
+    if not values:
+        raise InputError(f"{what} is empty: give at least one value")
+    if isinstance(values, range):
+        if max(abs(values[0]), abs(values[-1])) > 2**62:
+            raise InputError(f"{what} is {shown(values)}, whose numbers are too large")
+        return (Column(name, key, int, values, values),)
+    return (_column(name, key, values, [_label(value, name, at) for at, value in enumerate(values, 1)]),)
+
+
+def _label(value: object, name: str, number: int) -> str:
+    """An array is known only by its place, since its text would be as long as itself, or cut short."""
+    is_long = isinstance(value, list | tuple) and name == "lengths"
+    return f"{name} {number}" if is_long or getattr(value, "ndim", 0) > 0 else as_text(value)
+
+
+def _column(name: str, key: str, values: Sequence[Any], texts: Sequence[str]) -> Column:
+    kind = kind_of(set(texts))
+    return Column(name, key, kind, [as_cell(text, kind) for text in texts], values)
+
+
+def points_axis(path: Path, keys: Keys, fixed: Mapping[str, Any]) -> Axis:
+    """The axis of a CSV file with a point on each row. An empty cell takes the fixed value, if there is one."""
+    text, label = read_text(path), file_label(path)
+    header = find_header(text, {fold(name) for name in keys.in_tables})
+    with naming(f"{label}, line {max(header.line, 1)}"):
+        named = keys.of([written for written in header.names if written], "the header", is_table=True)
+    rows = parse_table(text, label, columns=list(named), required=()).rows
+    columns = []
+    for written, (name, key) in named.items():
+        cells = [_cell(row, written, key) for row in rows]
+        values = [fixed.get(key) if cell is None else cell for cell in cells]
+        # What could not be read is in the row's reason. As a label, it would turn a column of numbers into text.
+        texts = ["" if isinstance(value, Unreadable) else _label(value, name, 0) for value in values]
+        columns.append(_column(name, key, values, texts))
+    return tuple(columns)
+
+
+def _cell(row: Row, column: str, key: str) -> object:
+    """A number as this file writes numbers, and anything else as text for the planner to read."""
+    text = row.text(column)
+    if text is None or key in _NAMES:
+        return text
+    try:
+        if key == "price_per_gpu_hour" and not readings(text):
+            return parse_money(text, f"{row.where}: {column}")
+        if key.partition(".")[0] in _FRACTIONS and readings(text.removesuffix("%").strip()):
+            return row.number(column, may_be_zero=True)
+        return row.count(column, least=0) if key == "count" or readings(text) else text
+    except InputError as error:
+        return Unreadable(str(error))

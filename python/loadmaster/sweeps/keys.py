@@ -1,0 +1,69 @@
+"""The keys of a spec and the columns of its points, matched to a planner's arguments."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+from loadmaster.records.words import fold, nearest
+from loadmaster.sweeps.planners import PLANNERS
+from loadmaster.sweeps.planners.planner import Arguments
+
+LABELS = ("name", "note")
+"""Columns of a table of points that are only copied to the results."""
+
+_COUNT_HEADERS = ("gpus", "num_gpus", "gpu_count")
+_HINTS = {"machine": ": `loadmaster detect -o machine.yaml` describes this one"}
+
+
+class Keys:
+    """Those of one planner."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._planner = name, PLANNERS[name]
+        self._known = {key: key for key in self._planner.keys} | dict(self._planner.aliases)
+        counts = dict.fromkeys(_COUNT_HEADERS, "count") if "count" in self._known else {}
+        self.in_tables = self._known | counts | {label: label for label in LABELS}
+
+    def of(self, names: Iterable[Any], what: str, *, is_table: bool = False) -> dict[str, tuple[str, str]]:
+        """For each name as it was written, its column's name and the planner's."""
+        found: dict[str, tuple[str, str]] = {}
+        for written in names:
+            column, key = self._match(written, what, is_table=is_table)
+            if same := [other for other in found if found[other][1] == key]:
+                raise InputError(f"{what} has both {shown(same[0])} and {shown(written)}, which are one key: keep one")
+            found[written] = column, key
+        return found
+
+    def _match(self, written: object, what: str, *, is_table: bool) -> tuple[str, str]:
+        known = self.in_tables if is_table else self._known
+        outer, _, inner = (part.strip() for part in str(written).partition("."))
+        name = fold(outer)
+        if inner and name in self._planner.nested:
+            return f"{name}.{inner}", f"{name}.{inner}"
+        if inner or name not in known:
+            labels = f". A column of your own must be named {' or '.join(LABELS)}" * is_table
+            raise InputError(f"{what} has an unknown key {shown(written)}: {nearest(written, known)}{labels}")
+        # `gpus` is also a figure's name.
+        return ("count" if known[name] == "count" else name), known[name]
+
+    def check_whole(self, keys: Collection[str], what: str) -> None:
+        """Refuses keys that leave out a required argument, or give it in two ways."""
+        given = {key.partition(".")[0] for key in keys}
+        for ways in self._planner.required:
+            started = [way for way in ways if given.intersection(way.split(" and "))]
+            if len(started) > 1:
+                raise InputError(f"{what} takes either {' or '.join(ways)}, not both")
+            if not started or not given.issuperset(started[0].split(" and ")):
+                raise InputError(f"{what} needs {', or '.join(ways)}, for {self._name}{_HINTS.get(ways[0], '')}")
+
+
+def nested(arguments: Arguments) -> Arguments:
+    """With each key such as `limits.ttff` put inside its mapping."""
+    whole = {key: value for key, value in arguments.items() if "." not in key}
+    for key in [key for key in arguments if "." in key]:
+        outer, _, inner = key.partition(".")
+        if not isinstance(entries := whole.get(outer, {}), dict):
+            raise InputError(f"{key} is an entry of {outer}, which must then be a mapping, not {shown(entries)}")
+        whole[outer] = entries | {inner: arguments[key]}
+    return whole

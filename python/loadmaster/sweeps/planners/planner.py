@@ -1,0 +1,44 @@
+"""What a sweep needs to know of a planner."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from loadmaster.sweeps.columns import Cells
+
+Arguments: TypeAlias = dict[str, Any]
+Once: TypeAlias = Callable[..., Any]
+"""`once(load, source, **options)` gives what `load` does, but reads each source only once, and from beside the spec."""
+
+
+class Loader(NamedTuple):
+    """Resolves some arguments before any point is planned. It is called for each combination of their values."""
+
+    keys: tuple[str, ...]
+    load: Callable[[Arguments, Once], Arguments]
+    """From those of them that were given, to the arguments that take their place. None of these names a file."""
+
+
+class Planner(NamedTuple):
+    """One of the four."""
+
+    keys: Sequence[str]
+    required: Sequence[Sequence[str]]
+    """Each is a choice of ways to give one thing. A way is a key, or several joined by ` and `."""
+    aliases: Mapping[str, str]
+    nested: Collection[str]
+    """The mappings whose entries can be given one by one, as in `limits.ttff`."""
+    loaders: Sequence[Loader]
+    checks: Mapping[str, Callable[[Any], object]]
+    """For a fixed value that is wrong whatever the point, so that it is refused once and not in every row."""
+    figures: Callable[[Arguments], Cells]
+    """Plans one point, and gives its `FIGURES`. It may change its argument."""
+
+
+def loading(key: str, load: Callable[[Any], object]) -> Loader:
+    """The loader of one argument that needs no other."""
+    return Loader((key,), lambda given, once: {key: once(load, given[key])})
+
+
+def taken(arguments: Arguments, keys: Collection[str]) -> Arguments:
+    """Removes those of `keys` that are there, and returns them."""
+    return {key: arguments.pop(key) for key in keys if key in arguments}

@@ -1,0 +1,75 @@
+"""A point of `plan_serving`."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, get_args
+
+from loadmaster.inputs.cluster import Cluster, names_a_file
+from loadmaster.inputs.workflow import Workflow
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+from loadmaster.records.words import parse_choice
+from loadmaster.serving import goals
+from loadmaster.serving.job import Rules
+from loadmaster.serving.planner import plan_serving
+from loadmaster.serving.solving import EFFORTS, Solver
+from loadmaster.sweeps.columns import Cells
+from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading, taken
+
+_GROUP = ("gpu", "count", "price_per_gpu_hour")
+_OPTIONS = ("objective", "limits", "solver", "rules", "search_variants", "effort")
+
+
+def _load_workflow(given: Arguments, once: Once) -> Arguments:
+    settings = given.get("settings", {})
+    if not isinstance(settings, Mapping) or not all(isinstance(name, str) for name in settings):
+        raise InputError(f"settings must map the workflow's parameters and variants to values, not {shown(settings)}")
+    return {"workflow": once(Workflow.load, given.get("workflow")).changed(**{**settings, **taken(given, ["pricing"])})}
+
+
+def _fleet(source: Any) -> object:
+    """Only a file is read here, since the names in any other fleet are its workflow's."""
+    is_file = isinstance(source, os.PathLike) or (isinstance(source, str) and names_a_file(source))
+    return Cluster.load(source) if is_file else source
+
+
+def _figures(arguments: Arguments) -> Cells:
+    if group := taken(arguments, _GROUP):
+        if "fleet" in arguments:
+            raise InputError("price goes with gpu and count: give a fleet its prices in a cluster file")
+        arguments["fleet"] = group if "price_per_gpu_hour" in group else {group["gpu"]: group["count"]}
+    plan = plan_serving(**arguments)
+    metrics = plan.metrics
+    return (
+        metrics.gpus,
+        metrics.time_s,
+        metrics.ttff_s,
+        metrics.tbf_s,
+        metrics.cost,
+        metrics.cost_gpus,
+        metrics.cost_per_hour,
+        metrics.energy_j,
+        plan.value,
+        plan.lower_bound,
+        plan.gap,
+        goals.value_of(plan.baseline, plan.objective),
+        ", ".join(f"{each.stage}: {each.replicas} of {each.devices}x{each.gpu}" for each in plan.allocation),
+    )
+
+
+PLANNER = Planner(
+    keys=("workflow", "settings", "pricing", "fleet", *_GROUP, *_OPTIONS),
+    required=(("workflow",), ("fleet", "gpu and count")),
+    aliases={"price": "price_per_gpu_hour"},
+    nested=("settings", "fleet", "limits"),
+    loaders=(Loader(("workflow", "settings", "pricing"), _load_workflow), loading("fleet", _fleet)),
+    checks={
+        "objective": goals.parse_objective,
+        "limits": goals.parse_limits,
+        "solver": partial(parse_choice, what="solver", choices=get_args(Solver)),
+        "rules": partial(parse_choice, what="rules", choices=get_args(Rules)),
+        "effort": partial(parse_choice, what="effort", choices=EFFORTS),
+    },
+    figures=_figures,
+)

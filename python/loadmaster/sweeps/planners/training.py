@@ -1,0 +1,133 @@
+"""A point of `plan_training`, which may leave the batch open within a range."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, get_args
+
+from loadmaster.frameworks import load_framework
+from loadmaster.inputs.cluster import Cluster, GpuGroup
+from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.model import Model
+from loadmaster.records import limits
+from loadmaster.records.data import Cutting
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.records.layout import as_list, parse_field
+from loadmaster.records.recipe import CHOICES
+from loadmaster.records.units import parse_bytes, parse_count, parse_number, parse_rate
+from loadmaster.records.words import parse_choice
+from loadmaster.sweeps.columns import Cells
+from loadmaster.sweeps.planners.batches import LENGTHS
+from loadmaster.sweeps.planners.planner import Arguments, Planner, loading, taken
+from loadmaster.sweeps.ranges import is_range, read_range, read_span
+from loadmaster.training.calibration import load_calibration
+from loadmaster.training.choices import Effort
+from loadmaster.training.job import Task
+from loadmaster.training.planner import USUAL_FRAMEWORK, USUAL_TOP, PlanOptions
+from loadmaster.training.ranking import Ranking, rank
+from loadmaster.training.sizing.counts import batches_for, read_batches
+
+_LINKS = ("nic", "scale_up", "gpus_per_node")
+
+
+def _cluster(arguments: Arguments) -> Cluster:
+    links = taken(arguments, _LINKS)
+    if "cluster" in arguments:
+        groups = arguments.pop("cluster").groups
+    else:
+        groups = [GpuGroup(arguments.pop("gpu"), arguments.pop("count"))]
+    if "nic" in links:  # Under the name that a spec gives it.
+        parse_rate(links["nic"], "network")
+    if links:
+        groups = [GpuGroup(group.gpu.changed(**links), group.count, group.price_per_gpu_hour) for group in groups]
+    return Cluster(tuple(groups))
+
+
+def _allowed_batches(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str):
+        value = read_span(value, "global_batch") or value
+    elif is_range(value):
+        value = read_range(value, "global_batch")
+    # A single one is left to the planner, which is stricter about how it is written.
+    return (value,) if isinstance(value, int | str) else read_batches(value)
+
+
+def _fastest(arguments: Arguments) -> Ranking:
+    """Over the batches that are worth trying on this cluster."""
+    cluster, batches = _cluster(arguments), _allowed_batches(arguments.pop("global_batch"))
+    model, seq_len = arguments.pop("model"), arguments.pop("seq_len")
+    framework = arguments.pop("framework", USUAL_FRAMEWORK)
+    top = parse_count(arguments.pop("top", USUAL_TOP), "top", most=limits.CANDIDATES)
+    options: Any = arguments | {"needs_no_remedy": True}
+    rankings: list[Ranking] = []
+    errors: list[LoadmasterError] = []
+    for batch in batches_for(cluster.gpus, cluster.groups[0].gpu.gpus_per_node, batches):
+        try:
+            rankings.append(rank(Task.read(model, cluster, seq_len, batch, framework, options), options, top))
+        except (InfeasibleError, InputError) as error:
+            errors.append(error)
+    if not rankings:
+        raise min(errors, key=lambda error: isinstance(error, InputError))
+    return max(rankings, key=lambda ranking: ranking.candidates[0].tokens_per_s)
+
+
+def _figures(arguments: Arguments) -> Cells:
+    ranking = _fastest(arguments)
+    best, baseline = ranking.candidates[0], ranking.baseline
+
+    def with_range(amount: float | None) -> list[float | None]:
+        return [amount, *(amount and amount * end / best.step_s for end in best.step_range_s)]
+
+    return (
+        best.gpus,
+        ranking.job.global_batch,
+        best.step_s,
+        *best.step_range_s,
+        best.tokens_per_s,
+        best.mfu,
+        best.peak_bytes,
+        *with_range(best.days),
+        best.gpu_hours,
+        *with_range(best.cost),
+        best.energy_j,
+        baseline.step_s if baseline else None,
+        str(best.layout),
+    )
+
+
+def _check_pin(name: str, value: object) -> None:
+    for each in as_list(value) or [value]:
+        parse_field(name, each)
+
+
+_WORDS: dict[str, Any] = {**CHOICES, "effort": get_args(Effort), "oversize": get_args(Cutting)}
+_MOST = {"seq_len": limits.SEQ_LEN, "tokens": limits.TOKENS, "top": limits.CANDIDATES, "count": 2**63}
+_CHECKS: dict[str, Callable[[Any], object]] = {
+    **{name: partial(parse_choice, what=name, choices=choices) for name, choices in _WORDS.items()},
+    **{name: partial(parse_count, what=name, most=most) for name, most in _MOST.items()},
+    **{name: partial(_check_pin, name) for name in (*limits.LAYOUT, "sequence_parallel", "schedule")},
+    "global_batch": lambda value: read_batches(_allowed_batches(value)),
+    "framework": load_framework,
+    "goodput": partial(parse_number, what="goodput", least=0.01, most=1),
+    "headroom": partial(parse_bytes, what="headroom"),
+    "nic": partial(parse_rate, what="network"),
+    "price_per_gpu_hour": lambda price: GpuGroup(Gpu.load("H100"), 1, price),
+}
+
+PLANNER = Planner(
+    keys=(
+        *("model", "cluster", "gpu", "count", *_LINKS, "seq_len", "global_batch", "framework", "top", "column"),
+        *PlanOptions.__annotations__,
+    ),
+    required=(("model",), ("cluster", "gpu and count"), ("seq_len",), ("global_batch",)),
+    aliases={"network": "nic", "price": "price_per_gpu_hour"},
+    nested=(),
+    loaders=(
+        loading("model", Model.load),
+        loading("cluster", Cluster.load),
+        loading("gpu", Gpu.load),
+        loading("calibration", load_calibration),
+        LENGTHS,
+    ),
+    checks=_CHECKS,
+    figures=_figures,
+)

@@ -1,0 +1,75 @@
+"""Ranges in a spec: `{from: 8, to: 64, step: 8}` and `{from: 1024, to: 65536, times: 2}`. Both ends are included."""
+
+import re
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from loadmaster.inputs.reading import known_fields
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import parse_count, parse_number, shown
+from loadmaster.records.words import fold
+
+LISTED = 1_000_000
+"""The most values of a range that has to be written out, as one of fractions has. Whole steps cost nothing."""
+SPAN = re.compile(r"\s*([0-9][0-9_,]*)\s*(?:\.\.|-)\s*([0-9][0-9_,]*)\s*")
+
+_LARGEST = 2**62
+_MEANT = {"start": "from", "min": "from", "stop": "to", "end": "to", "max": "to", "by": "step", "factor": "times"}
+_KEYS = ("from", "to", "step", "times")
+
+
+def is_range(value: object) -> bool:
+    """Whether a value is meant as a range, though it may be a wrong one."""
+    return isinstance(value, Mapping) and any(fold(str(key)) in ("from", "to", "start", "stop", "min") for key in value)
+
+
+def read_range(written: Any, what: str) -> Sequence[int] | Sequence[float]:
+    """Its values, which are whole if its start and its step are."""
+    for key in written:
+        if meant := _MEANT.get(fold(str(key))):
+            raise InputError(f"{what} has an unknown key {shown(key)}: did you mean {meant!r}?")
+    fields = known_fields(written, _KEYS, what)
+    if "from" not in fields or "to" not in fields or ("step" in fields and "times" in fields):
+        raise InputError(f"{what} needs from, to and at most one of step and times, not {shown(written)}")
+    exact = {key: _exact(value, f"{what}.{key}") for key, value in fields.items()}
+    first, last, step = exact["from"], exact["to"], exact.get("step", Fraction(1))
+    if last < first:
+        raise InputError(f"{what} runs backwards, from {fields['from']} to {fields['to']}: swap them")
+    if "times" in exact:
+        return _multiples(first, last, exact["times"], what)
+    if step <= 0:
+        raise InputError(f"{what}.step must be above zero, not {shown(fields['step'])}")
+    if first.denominator == step.denominator == 1:
+        return range(int(first), last // 1 + 1, int(step))
+    if (count := (last - first) // step + 1) > LISTED:
+        raise InputError(f"{what} has {count:,} values, and a range of fractions may have {LISTED:,}: widen its step")
+    scale = first.denominator * step.denominator
+    return [whole / scale for whole in range(int(first * scale), int(last * scale // 1) + 1, int(step * scale))]
+
+
+def read_span(text: str, what: str) -> range | None:
+    """The whole numbers in text such as `384..512`, or None if it is other text."""
+    if not (ends := SPAN.fullmatch(text)):
+        return None
+    first, last = (parse_count(end, what, most=_LARGEST) for end in ends.groups())
+    if last < first:
+        raise InputError(f"{what} is {shown(text)}, which runs backwards: write {last}..{first}")
+    return range(first, last + 1)
+
+
+def _exact(value: object, what: str) -> Fraction:
+    """As it was typed, so that three steps of 0.1 reach 0.3."""
+    if isinstance(value, str) and value.strip()[-1:].isalpha():  # Such as 15T.
+        return Fraction(parse_count(value, what, least=0, most=_LARGEST))
+    number = parse_number(value, what, least=-_LARGEST, most=_LARGEST)
+    return Fraction(value if isinstance(value, int) else repr(number))
+
+
+def _multiples(first: Fraction, last: Fraction, factor: Fraction, what: str) -> list[int] | list[float]:
+    if first <= 0 or factor < Fraction(101, 100):
+        raise InputError(f"{what} multiplies, so it must start above zero, and times must be at least 1.01")
+    values = [first]
+    while values[-1] * factor <= last:
+        values.append(values[-1] * factor)
+    return list(map(int, values)) if all(value.denominator == 1 for value in values) else list(map(float, values))

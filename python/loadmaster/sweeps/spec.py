@@ -1,0 +1,107 @@
+"""A sweep's spec, checked for all that does not depend on a point."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
+from loadmaster.records.errors import InputError, naming
+from loadmaster.records.units import shown
+from loadmaster.records.words import parse_choice
+from loadmaster.sweeps.axes import Axis, grid_axis, points_axis
+from loadmaster.sweeps.columns import Shape
+from loadmaster.sweeps.files import FORMAT_VERSION
+from loadmaster.sweeps.keys import Keys
+from loadmaster.sweeps.planners import PLANNERS
+from loadmaster.sweeps.planners.planner import Arguments
+from loadmaster.sweeps.ranges import is_range
+from loadmaster.sweeps.result import as_path
+
+SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
+
+MOST_POINTS = 10**9
+
+
+class Spec(NamedTuple):
+    """What was asked for. The last axis changes fastest."""
+
+    planner: str
+    fixed: Arguments
+    axes: tuple[Axis, ...]
+    path: Path | None
+    """The file that it is from."""
+    points_path: Path | None
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.planner, {column.name: column.kind for axis in self.axes for column in axis})
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(len(axis[0].labels) for axis in self.axes)
+
+    def named(self) -> contextlib.AbstractContextManager[None]:
+        """Puts its file's name in front of an `InputError`."""
+        return naming(file_label(self.path)) if self.path else contextlib.nullcontext()
+
+
+def read_spec(source: SpecLike) -> Spec:
+    """The spec in a mapping, or in a YAML or JSON file."""
+    if isinstance(source, Mapping):
+        return _checked(source, None)
+    path = as_path(source, "a sweep's spec, if it is not a mapping,")
+    document = read_document(path)
+    with naming(file_label(path)):
+        return _checked(document, path)
+
+
+def _checked(document: object, path: Path | None) -> Spec:
+    if isinstance(document, Mapping) and "format" in document:  # First, since a newer format may have new keys.
+        check_format(document["format"], "sweep", FORMAT_VERSION)
+    fields = known_fields(document, ("format", "planner", "fixed", "grid", "points"), "the spec")
+    if fields.get("planner") is None:
+        raise InputError(f"the spec has no planner: choose from {', '.join(PLANNERS)}")
+    planner = parse_choice(fields["planner"], "planner", PLANNERS)
+    keys = Keys(planner)
+    fixed = {key: value for _, key, value in _entries(fields, "fixed", keys) if value is not None}
+    axes = [grid_axis(*entry) for entry in _entries(fields, "grid", keys)]
+    in_grid = {axis[0].key for axis in axes}
+    if both := sorted(in_grid & fixed.keys()):
+        raise InputError(f"{both[0]} is in both fixed and grid: keep one")
+
+    points_path = None
+    if fields.get("points") is not None:
+        points_path = (path.parent if path else Path()) / os.path.expanduser(as_path(fields["points"], "points"))  # noqa: PTH111 (It never raises.)
+        axes.insert(0, points_axis(points_path, keys, fixed))
+        if both := [column.name for column in axes[0] if column.key in in_grid]:
+            raise InputError(f"{both[0]} is in both the points and the grid: keep one")
+    if not axes:
+        raise InputError("the spec has nothing to sweep: give it a grid, or a CSV file as points")
+    keys.check_whole([*fixed, *(column.key for axis in axes for column in axis)], "the spec")
+    _check_fixed(planner, fixed)
+    spec = Spec(planner, fixed, tuple(axes), path, points_path)
+    if (count := math.prod(spec.sizes)) > MOST_POINTS:
+        raise InputError(f"the spec has {count:,} points, and a sweep may have {MOST_POINTS:,}: narrow the grid")
+    return spec
+
+
+def _entries(fields: Mapping[str, object], part: str, keys: Keys) -> list[tuple[str, str, Any]]:
+    """The column's name, the planner's and the value, for each entry of `fixed` or `grid`."""
+    entries = {} if fields.get(part) is None else fields[part]
+    if not isinstance(entries, Mapping):
+        raise InputError(f"{part} must be a mapping of the planner's arguments to values, not {shown(entries)}")
+    return [(*names, entries[written]) for written, names in keys.of(entries, part).items()]
+
+
+def _check_fixed(planner: str, fixed: Arguments) -> None:
+    checks = PLANNERS[planner].checks
+    with naming("fixed"):
+        for key, value in fixed.items():
+            if is_range(value) and key not in ("global_batch", "settings"):
+                raise InputError(f"{key} is a range: move it to grid")
+            outer, _, inner = key.partition(".")
+            if outer in checks:
+                checks[outer]({inner: value} if inner else value)

@@ -1,0 +1,145 @@
+"""A spec with its inputs resolved: all that a thread or another machine needs to plan any of its points."""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from loadmaster import _core
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.records.units import shown
+from loadmaster.sweeps.axes import Axis, Unreadable
+from loadmaster.sweeps.columns import FIGURES, Cells, Shape
+from loadmaster.sweeps.keys import LABELS, Keys, nested
+from loadmaster.sweeps.notes import SEPARATOR, collecting
+from loadmaster.sweeps.planners import PLANNERS
+from loadmaster.sweeps.planners.planner import Arguments
+from loadmaster.sweeps.resolving import Inputs, Resolver, belongs
+from loadmaster.sweeps.spec import Spec
+
+CHUNK_S = 0.5
+"""A chunk ends early after this long, so that a run of slow points is neither lost whole nor left to one core."""
+
+
+class Chunk(NamedTuple):
+    """The rows of consecutive points."""
+
+    start: int
+    stop: int
+    packed_rows: bytes
+    seconds: float
+
+
+class Work(NamedTuple):
+    """A point is known by its number in grid order, so none exists before it is planned."""
+
+    shape: Shape
+    sizes: tuple[int, ...]
+    fixed: Arguments
+    axes: tuple[Axis, ...]
+    """A column has no values here if they are among the inputs, or only labels."""
+    inputs: tuple[Inputs, ...]
+
+    @classmethod
+    def of(cls, spec: Spec, resolver: Resolver) -> "Work":
+        """Loads a spec's inputs."""
+        loaders = PLANNERS[spec.planner].loaders
+
+        def is_passed(key: str) -> bool:
+            return key not in LABELS and not any(belongs(key, loader) for loader in loaders)
+
+        axes = [[each if is_passed(each.key) else each._replace(values=()) for each in axis] for axis in spec.axes]
+        fixed = {key: value for key, value in spec.fixed.items() if is_passed(key)}
+        inputs = [resolver.inputs(loader) for loader in loaders]
+        used = tuple(each for each in inputs if each.axes or each.loaded[()].arguments)
+        return cls(spec.shape, spec.sizes, fixed, tuple(map(tuple, axes)), used)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def notes(self) -> list[str]:
+        """The distinct warnings from reading the inputs."""
+        return list(dict.fromkeys(note for each in self.inputs for one in each.loaded.values() for note in one.notes))
+
+    def fingerprint(self) -> bytes:
+        """Changes with anything that could change a row: the spec, what its files held, and this loadmaster."""
+        digest = hashlib.sha256(msgspec.msgpack.encode((_core.__version__, self), enc_hook=_plain))
+        # Between releases the version stands still, while the formulas and their constants move.
+        for path in (Path(_core.__file__), *sorted((Path(__file__).parents[1] / "data").glob("*.json"))):
+            digest.update(path.read_bytes())
+        return digest.digest()
+
+    def chunk(self, points: range, is_stopped: Callable[[], bool] = bool) -> Chunk:
+        """Plans the first of `points`, and as many more as there is time for."""
+        began, rows = time.monotonic(), []
+        with collecting() as notes:
+            for point in points:
+                rows.append(self._row(point, notes))
+                notes.clear()
+                if time.monotonic() - began > CHUNK_S or is_stopped():
+                    break
+        return Chunk(points.start, points.start + len(rows), msgspec.msgpack.encode(rows), time.monotonic() - began)
+
+    def _row(self, point: int, notes: list[str]) -> Cells:
+        steps = list(self.sizes)
+        for at in range(len(steps) - 1, -1, -1):
+            point, steps[at] = divmod(point, steps[at])
+        labels = [column.labels[step] for axis, step in zip(self.axes, steps, strict=True) for column in axis]
+        status, reason = "error", None
+        try:
+            status, figures = "ok", self._figures(self._arguments(steps, notes))
+        except InfeasibleError as error:
+            status, reason = "infeasible", str(error)
+        except LoadmasterError as error:
+            reason = str(error)
+        except Exception as error:  # A fault of ours at one point must not cost the others.
+            reason = f"loadmaster failed, with {type(error).__name__}: {error}"
+        if reason is not None:
+            figures, reason = [None] * len(FIGURES[self.shape.planner]), reason.encode(errors="replace").decode()
+        return (*labels, status, *figures, reason, SEPARATOR.join(dict.fromkeys(notes)) if notes else None)
+
+    def _arguments(self, steps: list[int], notes: list[str]) -> Arguments:
+        arguments = dict(self.fixed)
+        for axis, step in zip(self.axes, steps, strict=True):
+            for column in axis:
+                if column.values and (value := column.values[step]) is not None:
+                    if type(value) is Unreadable:
+                        raise InputError(value.reason)
+                    arguments[column.key] = value
+        for inputs in self.inputs:
+            loaded = inputs.loaded[tuple([steps[at] for at in inputs.axes])]
+            if loaded.failure:
+                raise InputError(loaded.failure)
+            arguments |= loaded.arguments
+            notes += loaded.notes
+        return nested(arguments) if "." in "".join(arguments) else arguments
+
+    def _figures(self, arguments: Arguments) -> Cells:
+        given = list(arguments)
+        try:
+            return PLANNERS[self.shape.planner].figures(arguments)
+        except (KeyError, TypeError):  # An empty cell may have left out what is required. Asking first would be slow.
+            Keys(self.shape.planner).check_whole(given, "the point")
+            raise
+
+
+def _plain(value: Any) -> object:
+    """What msgspec cannot encode by itself."""
+    if isinstance(value, range):
+        return "range", value.start, value.stop, value.step
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Path):
+        return str(value)
+    if hasattr(value, "__array__") and not (array := np.ascontiguousarray(value)).dtype.hasobject:
+        return array.dtype.str, array.shape, hashlib.sha256(array.data).digest()
+    raise InputError(f"a sweep cannot take {shown(value)}: give numbers, text, lists, mappings or arrays")
