@@ -1,5 +1,7 @@
 //! The search on two types of GPU against every layout with every placement.
 
+use std::cell::Cell;
+
 use proptest::prelude::*;
 
 use super::*;
@@ -7,11 +9,13 @@ use crate::arithmetic::divisors;
 use crate::hardware::{Architecture, Gpu};
 use crate::random::tests::seeded;
 use crate::training::fixtures::job;
+use crate::training::memory::Memory;
 use crate::training::request::Request;
 use crate::training::rules::RecomputeCounts;
 use crate::training::team::Team;
 
 const LAYERS: u64 = 5;
+const CASES: u32 = 40;
 
 /// Every way to put the layers into so many slots, of which only the first and the last may be empty.
 fn placements(layers: u64, slots: usize, is_first: bool) -> Vec<Vec<u64>> {
@@ -70,9 +74,9 @@ fn layouts(job: &Job, counts: [u64; 2]) -> Vec<Degrees> {
     all
 }
 
-/// The least time for a step's worth of real tokens.
-fn least_s(job: &Job, counts: [u64; 2]) -> Option<f64> {
-    let mut least = None;
+/// The least time for a step's worth of real tokens: of the placements that fit, and of all.
+fn least_s(job: &Job, counts: [u64; 2]) -> (Option<f64>, f64) {
+    let (mut fitting, mut any) = (None, f64::INFINITY);
     for degrees in layouts(job, counts) {
         let is_some =
             degrees.recompute == Recompute::Full && job.rules.recompute_counts == RecomputeCounts::OneCount;
@@ -80,28 +84,28 @@ fn least_s(job: &Job, counts: [u64; 2]) -> Option<f64> {
             for most in if is_some { 1 } else { LAYERS }..=LAYERS {
                 let placement = Placement::recomputing_first(job, degrees.pp as usize, layers.clone(), most);
                 let priced = Priced::placed(job, &degrees, placement);
-                let fits = |(memory, kind): (&crate::training::memory::Memory, usize)| {
-                    memory.total() <= job.types[kind].gpu.memory_bytes
-                };
+                let fits =
+                    |(memory, kind): (&Memory, usize)| memory.total() <= job.types[kind].gpu.memory_bytes;
+                let time_s = priced.step_s * job.stretch(&degrees);
+                any = any.min(time_s);
                 if priced.memory.iter().zip(degrees.team.kinds()).all(fits) {
-                    least = [priced.step_s * job.stretch(&degrees)].into_iter().chain(least).reduce(f64::min);
+                    fitting = Some(fitting.map_or(time_s, |least: f64| least.min(time_s)));
                 }
             }
         }
     }
-    least
+    (fitting, any)
 }
 
-proptest! {
-    #![proptest_config(seeded(40))]
-
-    #[test]
-    fn the_best_is_that_of_brute_force(
+#[test]
+fn the_best_is_that_of_brute_force() {
+    let (feasible, held_back) = (Cell::new(0), Cell::new(0));
+    proptest!(seeded(CASES), |(
         counts in [1..4_u64, 1..4_u64],
-        memories_mib in [3000..7000_u64, 3000..9000_u64],
+        memories_mib in [3000..12_000_u64, 3000..12_000_u64],
         (slowdown, nic_bytes_s) in (1.0..5.0, 1e9..5e10),
         (sparse, one_count, has_data) in (any::<bool>(), any::<bool>(), any::<bool>()),
-    ) {
+    )| {
         let mut base = job(1, sparse);
         base.model.layer_order.truncate(LAYERS as usize);
         base.global_batch = 6;
@@ -123,8 +127,15 @@ proptest! {
         let found = search_mixed(job, &outlook, &choices, 3, &Cancel::default()).unwrap();
         let found_s = found.candidates.first().map(|best| best.step_s / job.fill(&best.layout.degrees));
         prop_assert!(found.is_proved && found.candidates.iter().all(|candidate| candidate.fits));
-        let least_s = least_s(job, counts);
+        let (least_s, unlimited_s) = least_s(job, counts);
         prop_assert_eq!(found_s.is_some(), least_s.is_some());
-        prop_assert!((found_s.unwrap_or(1.0) / least_s.unwrap_or(1.0) - 1.0).abs() < 1e-9, "{found_s:?} {least_s:?}");
-    }
+        if let Some((found_s, least_s)) = found_s.zip(least_s) {
+            prop_assert!((found_s / least_s - 1.0).abs() < 1e-9, "{} {}", found_s, least_s);
+            feasible.set(feasible.get() + 1);
+            held_back.set(held_back.get() + u32::from(least_s > unlimited_s));
+        }
+    });
+    // Or the cases would say little: memory must decide a good share of them, and speed alone another.
+    let (by_memory, by_speed) = (held_back.get(), feasible.get() - held_back.get());
+    assert!(by_memory.min(by_speed) >= CASES / 5, "{by_memory} by memory, {by_speed} by speed");
 }
