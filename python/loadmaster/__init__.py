@@ -33,6 +33,7 @@ from loadmaster.records.layout import Layout
 from loadmaster.records.offsets import PipelinePlacement
 from loadmaster.records.serving import ServingMetrics
 from loadmaster.records.timeline import PipelineTimeline
+from loadmaster.reports import report
 from loadmaster.serving.evaluation import evaluate_serving, evaluate_serving_many
 from loadmaster.serving.frontier import ServingFrontier, serving_frontier
 from loadmaster.serving.plan import ServingPlan
@@ -112,6 +113,7 @@ __all__ = [
     "plan_serving",
     "plan_training",
     "predict_runs",
+    "report",
     "scale_serving",
     "serving_frontier",
     "simulate_pipeline",

@@ -9,10 +9,12 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import NoReturn
 
-from loadmaster import __version__
-from loadmaster.cli import calibrate, detect, pack, place, predict, serve, size, sweep, train
+from loadmaster import __version__, reports
+from loadmaster.cli import calibrate, detect, pack, place, predict, report, serve, size, sweep, train
+from loadmaster.cli.options import Outcome
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
 from loadmaster.records.words import nearest
 
@@ -26,7 +28,10 @@ _COMMANDS = {
     "predict": predict,
     "calibrate": calibrate,
     "sweep": sweep,
+    "report": report,
 }
+_WITH_REPORTS = ("train", "size", "pack", "serve", "place", "predict", "calibrate")
+"""The commands whose `run` gives an `Outcome`, and not only text."""
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
@@ -56,7 +61,10 @@ def _parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
     for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
         module.add_arguments(command)
-        command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+        if module is not report:
+            command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+        if name in _WITH_REPORTS:
+            command.add_argument("--report", metavar="PAGE.html", help="also write the result as a web page")
         command.set_defaults(run=module.run)
     return parser, commands.choices
 
@@ -88,6 +96,19 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
+def _run(options: argparse.Namespace) -> str:
+    """The command's text, once any report is written."""
+    others = dict(vars(options))
+    if (page := others.pop("report", None)) is not None:
+        reports.check_report_path(Path(page), *others.values())  # Before the planner is waited for.
+    outcome: Outcome | str = options.run(options)
+    if isinstance(outcome, str):
+        return outcome
+    if page is not None:
+        reports.report(outcome.result, page)
+    return outcome.text
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -97,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.simplefilter("always", LoadmasterWarning)
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             options = _parse(sys.argv[1:] if arguments is None else arguments)
-            print(options.run(options), flush=True)
+            print(_run(options), flush=True)
     except (InfeasibleError, InputError) as error:
         _say(str(error))
         return 1 if isinstance(error, InfeasibleError) else 2

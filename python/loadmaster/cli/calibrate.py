@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from loadmaster.cli.options import refuse_input
+from loadmaster.cli.options import Outcome, refuse_input
 from loadmaster.inputs.writing import check_writable, json_text
 from loadmaster.training.calibrating import calibrate
 
@@ -16,11 +16,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="save it as JSON, for --calibration")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     if options.output is not None:
         refuse_input(Path(options.output), None, options.runs)
         check_writable(Path(options.output))
     calibration = calibrate(options.runs, source=options.source)
     if options.output is not None:
         calibration.save(options.output)
-    return json_text(calibration.to_dict()) if options.json else str(calibration)
+    return Outcome(json_text(calibration.to_dict()) if options.json else str(calibration), calibration)

@@ -1,12 +1,19 @@
-"""What the commands share: passing on the flags that were given, and keeping `-o` from replacing an input."""
+"""What the commands share: their outcome, passing on the flags that were given, and keeping `-o` off the inputs."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loadmaster.inputs.reading import file_label
 from loadmaster.records.errors import InputError
+
+
+class Outcome(NamedTuple):
+    """What a command prints, and the result that `--report` makes a page of."""
+
+    text: str
+    result: object
 
 
 def given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:

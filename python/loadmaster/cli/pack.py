@@ -14,7 +14,7 @@ from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.samples import NO_BUDGETS
 from loadmaster.cli.assignment import assignment
-from loadmaster.cli.options import is_same, refuse_input
+from loadmaster.cli.options import Outcome, is_same, refuse_input
 from loadmaster.inputs.columns import SUFFIXES, check_columns_path, write_columns
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.reading import file_label
@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     steps.add_argument("--seed", default=0, metavar="N", help="of the shuffle (default 0)")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     with _as_flags():
         rules = Rules.checked(
             options.capacity,
@@ -104,10 +104,10 @@ def run(options: argparse.Namespace) -> str:
         plan.save(output)
     elif output:
         write_columns(output, assignment(plan, lengths))
-    return plan_json(plan) if options.json else _report(epoch, options)
+    return Outcome(plan_json(plan), plan) if options.json else Outcome(_in_words(epoch, options), epoch)
 
 
-def _report(epoch: EpochPlan, options: argparse.Namespace) -> str:
+def _in_words(epoch: EpochPlan, options: argparse.Namespace) -> str:
     if not epoch.steps:
         return f"{epoch.packing}\nNo sample is left, and so there are no rows."
     work = "tokens; --model counts attention too" if options.model is None else "the model's FLOPs"

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from loadmaster.cli.options import given, refuse_input
+from loadmaster.cli.options import Outcome, given, refuse_input
 from loadmaster.inputs.model.builtin import find_builtin
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import check_writable, json_text
@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="also save the plan as JSON")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     if options.export and options.json:
         raise InputError("--export and --json each print one thing alone, so leave out one")
     if options.output is not None:
@@ -53,14 +53,12 @@ def run(options: argparse.Namespace) -> str:
     if options.output is not None:
         result.save(options.output)
     if not (options.json or options.export):
-        return str(result)
+        return Outcome(str(result), result)
     for message in result.warnings:
         warn(message)
-    return (
-        result.export().rstrip("\n")
-        if isinstance(result, PlacementPlan) and options.export
-        else json_text(result.to_dict())
-    )
+    if isinstance(result, PlacementPlan) and options.export:
+        return Outcome(result.export().rstrip("\n"), result)
+    return Outcome(json_text(result.to_dict()), result)
 
 
 def _wants_table(options: argparse.Namespace) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from loadmaster.cli.options import Outcome
 from loadmaster.inputs.writing import json_text
 from loadmaster.training.predictions import predict_runs
 
@@ -13,6 +14,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--calibration", metavar="FILE", help="what `loadmaster calibrate` fitted to your runs")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     predictions = predict_runs(options.runs, calibration=options.calibration)
-    return json_text(predictions.to_dict()) if options.json else str(predictions)
+    return Outcome(json_text(predictions.to_dict()) if options.json else str(predictions), predictions)

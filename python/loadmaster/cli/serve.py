@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from loadmaster.cli.options import given, refuse_input
+from loadmaster.cli.options import Outcome, given, refuse_input
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.workflow import Workflow, starter_files
 from loadmaster.inputs.writing import check_writable, json_text, write_whole
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mix", metavar="VARIANT=CHOICE:SHARE,...", help="if requests differ, such as quality=high:1,low:3")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome | str:
     if options.init:
         return _init(options)
     _refuse_gaps_and_clashes(options)
@@ -79,7 +79,8 @@ def run(options: argparse.Namespace) -> str:
             results.append(plan.scale(options.rate, mix=_mix(options.mix), **given(options, ["utilisation"])))
     if options.output is not None:
         results[-1].save(options.output)
-    return json_text(results[-1].to_dict()) if options.json else "\n\n".join(map(str, results))
+    text = json_text(results[-1].to_dict()) if options.json else "\n\n".join(map(str, results))
+    return Outcome(text, results[-1])
 
 
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:

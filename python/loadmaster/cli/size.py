@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from loadmaster.cli.options import given, refuse_input
+from loadmaster.cli.options import Outcome, given, refuse_input
 from loadmaster.cli.settings import SETTINGS
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.writing import check_writable, json_text
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     planning.add_argument("--column", metavar="X", help="the column or field of --lengths, if that has no usual name")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     arguments: dict[str, Any] = given(options, [*_REQUIRED, *_GOAL, *_PLANNING])
     if options.output is not None:
         refuse_input(Path(options.output), options.model, *arguments.values())
@@ -67,7 +67,7 @@ def run(options: argparse.Namespace) -> str:
     sizing = size_cluster(options.model, cautious=options.cautious, **arguments)
     if options.output is not None:
         sizing.save(options.output)
-    return json_text(sizing.to_dict()) if options.json else str(sizing)
+    return Outcome(json_text(sizing.to_dict()) if options.json else str(sizing), sizing)
 
 
 def _flag(name: str) -> str:

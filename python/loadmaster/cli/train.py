@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from loadmaster.cli.options import refuse_input
+from loadmaster.cli.options import Outcome, refuse_input
 from loadmaster.cli.settings import SETTINGS
 from loadmaster.frameworks import VERSIONS
 from loadmaster.inputs.lengths import load_lengths
@@ -103,7 +103,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{name.replace('_', '-')}", metavar="X", help=text)
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     names = (
         "seq_len",
         "global_batch",
@@ -150,7 +150,7 @@ def run(options: argparse.Namespace) -> str:
         text = json_text(result.to_dict()) if options.json else str(result)
     if options.output is not None:
         result.save(options.output)
-    return text
+    return Outcome(text, result)
 
 
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
@@ -159,7 +159,7 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
         raise InputError(f"the following arguments are required: {', '.join(missing)} (see loadmaster train --help)")
     if len(outputs := [f"--{name}" for name in ("json", "export", "timeline") if getattr(options, name)]) > 1:
         raise InputError(
-            f"{' and '.join(outputs)} each take the place of the report: give one, and -o to save the plan"
+            f"{' and '.join(outputs)} each take the place of the usual text: give one, and -o to save the plan"
         )
     if options.candidate is not None and not (options.export or options.timeline):
         raise InputError("--candidate chooses the layout for --export or --timeline: give one of them")

@@ -1,0 +1,122 @@
+"""What a sweep's page needs of its table, as arrays. It reads the rows once, since there may be millions."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadmaster.records.units import GIB, format_bytes, format_count, format_money, format_seconds
+from loadmaster.reports.drawing.heat import Side
+from loadmaster.sweeps.columns import as_text
+from loadmaster.sweeps.result import Sweep
+from loadmaster.training.sizing.summary import days_text, money_text
+
+_BLOCK_ROWS = 4096
+_MOST_MESSAGES = 1000
+_LONGEST_LABEL = 40
+
+
+class Measure(NamedTuple):
+    """A column of figures by which points are compared."""
+
+    column: str
+    name: str
+    words: Callable[[float], str]
+    sign: int = 1
+    """1 if lower is better, and -1 if higher is."""
+    unit: str = ""
+    scale: float = 1
+    """The column's value for one `unit`."""
+
+
+_DAYS = Measure("days", "time to train", days_text, unit="days")
+_GPUS = Measure("gpus", "number of GPUs", "{:,.0f}".format)
+_TTFF = Measure("ttff_s", "time to first frame", format_seconds, unit="seconds")
+_FILL = Measure("efficiency", "fill of the rows", "{:.2%}".format, -1, "%", 0.01)
+_SPEED = Measure("tokens_s", "tokens a second", format_count, -1)
+# For each planner, the pairs to trade against each other. The first that the table has figures for is used.
+_TRADES: dict[str, Sequence[tuple[Measure, Measure]]] = {
+    "training": (
+        (_DAYS, Measure("cost", "cost", money_text)),
+        (_DAYS, Measure("gpu_hours", "GPU hours", format_count)),
+        (Measure("tokens_per_s", "tokens a second", format_count, -1), _GPUS),
+    ),
+    "batches": (
+        (_FILL, Measure("imbalance", "waiting", "{:.2%}".format, unit="%", scale=0.01)),
+        (_FILL, Measure("num_bins", "number of rows", "{:,.0f}".format)),
+    ),
+    "serving": ((_TTFF, Measure("cost", "cost", format_money)), (_TTFF, _GPUS)),
+    "placement": ((_SPEED, Measure("memory_bytes", "weights in memory", format_bytes, unit="GiB", scale=GIB)),),
+}
+_FOR_THE_ERROR = ("gap", "step_s", "step_low_s", "step_high_s", "low_tokens_s", "high_tokens_s")
+
+
+class Key(NamedTuple):
+    """A column of the grid."""
+
+    name: str
+    values: Sequence[Any]
+    """Each once: numbers rising, and text in the order of the table."""
+    codes: NDArray[np.int32]
+    """For each row, its place in `values`."""
+
+    def binned(self, most: int) -> tuple[Side, NDArray[np.int64]]:
+        """At most so many runs of neighbouring values, and each row's run."""
+        count = min(len(self.values), most)
+        starts = np.arange(count + 1) * len(self.values) // count
+        ends = ((self.values[first], self.values[after - 1]) for first, after in itertools.pairwise(starts.tolist()))
+        labels = [label(low) if low == high else f"{label(low)} to {label(high)}" for low, high in ends]
+        return Side(self.name, labels), np.searchsorted(starts, self.codes, side="right") - 1
+
+
+class SweepData(NamedTuple):
+    """The grid's columns that vary, the figures with NaN where there is none, and the commonest messages."""
+
+    keys: list[Key]
+    figures: dict[str, NDArray[np.float64]]
+    trade: tuple[Measure, Measure] | None
+    statuses: Counter[str]
+    reasons: Counter[str]
+    warnings: Counter[str]
+
+
+def label(value: object) -> str:
+    """A point's value, short enough for a table."""
+    text = f"{value:,.10g}" if type(value) in (int, float) else as_text(value) or "(default)"
+    return text if len(text) <= _LONGEST_LABEL else f"...{text[3 - _LONGEST_LABEL :]}"
+
+
+def read_sweep(sweep: Sweep) -> SweepData:
+    """One pass over the rows."""
+    trades = _TRADES[sweep.planner]
+    wanted = {*_FOR_THE_ERROR, "vram_bytes", "ram_bytes", *(each.column for trade in trades for each in trade)}
+    figures = {name: np.empty(len(sweep)) for name in sweep.figures if name in wanted}
+    codes = {name: np.empty(len(sweep), np.int32) for name in sweep.grid}
+    seen: dict[str, dict[Any, int]] = {name: {} for name in sweep.grid}
+    texts: dict[str, Counter[str]] = {name: Counter() for name in ("status", "reason", "warnings")}
+    cells = sweep.rows.cells()
+    for first in range(0, len(sweep), _BLOCK_ROWS):
+        block = dict(zip(sweep.columns, zip(*itertools.islice(cells, _BLOCK_ROWS), strict=True), strict=True))
+        part = slice(first, first + _BLOCK_ROWS)
+        for name, array in figures.items():
+            array[part] = np.array(block[name], np.float64)
+        for name, known in seen.items():
+            codes[name][part] = [known.setdefault(value, len(known)) for value in block[name]]
+        for name, counts in texts.items():
+            # A message may hold its point's own figures, and so be new in every row.
+            counts.update(text for text in block[name] if text and (len(counts) < _MOST_MESSAGES or text in counts))
+    if "vram_bytes" in figures:
+        figures["memory_bytes"] = figures["vram_bytes"] + figures["ram_bytes"]
+    trade = next(((x, y) for x, y in trades if np.isfinite(figures[x.column] + figures[y.column]).any()), None)
+    keys = [_key(name, [*known], codes[name]) for name, known in seen.items() if len(known) > 1]
+    return SweepData(keys, figures, trade, *texts.values())
+
+
+def _key(name: str, values: list[Any], codes: NDArray[np.int32]) -> Key:
+    if any(isinstance(value, str) for value in values):
+        return Key(name, values, codes)
+    order = np.argsort(np.array(values, np.float64), kind="stable")
+    return Key(name, [values[at] for at in order], np.argsort(order).astype(np.int32)[codes])

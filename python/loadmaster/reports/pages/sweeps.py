@@ -1,0 +1,175 @@
+"""The page of a sweep: its frontier, and a heat map of each of the two figures that are traded."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadmaster.batches.summary import counted
+from loadmaster.reports.drawing.heat import Side, heat_map
+from loadmaster.reports.drawing.markup import Content, Html
+from loadmaster.reports.drawing.page import Page, note, partial, section, spaced, table
+from loadmaster.reports.drawing.scatter import SHAPES, Point, scatter
+from loadmaster.reports.pages.sweep_data import Key, Measure, SweepData, label, read_sweep
+from loadmaster.sweeps.pareto import undominated
+from loadmaster.sweeps.result import Sweep
+
+_MOST_ON_A_FRONTIER, _MOST_IN_THE_CLOUD = 24, 3000
+_MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 20, 10
+_MOST_MESSAGES = 8
+# Points that differ in one of these do different work, so each value gets a frontier of its own.
+_SUBJECTS = ("model", "workflow", "checkpoint", "lengths")
+_DETAILS = {"training": "layout", "serving": "allocation", "placement": "bottleneck"}
+
+
+def sweep_page(sweep: Sweep) -> Page:
+    """The best points, and how the figures move over the grid."""
+    data = read_sweep(sweep)
+    planned, failed = data.statuses["ok"], data.statuses["error"]
+    figures: dict[str, tuple[str, str] | None] = {
+        "Points with a plan": (f"{planned:,}", f"of {len(sweep):,}; {data.statuses['infeasible']:,} are infeasible")
+    }
+    answer = f"Of {counted(len(sweep), 'point')}, {planned:,} can be planned."
+    for measure, other in zip(data.trade or (), reversed(data.trade or ()), strict=True):
+        best = int(np.lexsort((_scores(data, other), _scores(data, measure)))[0])
+        figure, most = measure.words(data.figures[measure.column][best]), "lowest" if measure.sign > 0 else "highest"
+        figures[f"{most.capitalize()} {measure.name}"] = figure, _point(data, best)
+        answer += f" The {most} {measure.name} is {figure}" + (f", at {_point(data, best)}." if data.keys else ".")
+    warnings = [f"In {counted(count, 'row')}: {text}" for text, count in data.warnings.most_common(_MOST_MESSAGES)]
+    return Page(
+        kind=f"Sweep of {sweep.planner}",
+        title=counted(len(sweep), "point") + f" over {', '.join(key.name for key in data.keys)}" * bool(data.keys),
+        answer=answer,
+        figures=figures,
+        certainty=[*_certainty(data), "Only the grid's points were planned, so a better one may lie between them."],
+        warnings=[*[f"{counted(failed, 'point')} had an error, and may hide a better plan."] * bool(failed), *warnings],
+        evidence=[
+            [_frontier(sweep, data, *data.trade), (_heat(data, each) for each in data.trade)] if data.trade else None,
+            _failures(data, len(sweep) - planned) if planned < len(sweep) else None,
+        ],
+        assumptions=[
+            *(f"{name} is {label(sweep.rows[0][name])} at every point." for name in _constant(sweep, data)),
+            "Each point is planned by itself, and has the assumptions that its own plan states.",
+            "The table does not hold the arguments that the spec fixed: see the spec for those.",
+        ],
+    )
+
+
+def _constant(sweep: Sweep, data: SweepData) -> list[str]:
+    return [name for name in sweep.grid if len(sweep) and all(name != key.name for key in data.keys)]
+
+
+def _scores(data: SweepData, measure: Measure) -> NDArray[np.float64]:
+    return measure.sign * data.figures[measure.column]
+
+
+def _point(data: SweepData, row: int) -> str:
+    return ", ".join(f"{key.name} {label(key.values[key.codes[row]])}" for key in data.keys)
+
+
+def _certainty(data: SweepData) -> Iterator[str]:
+    figures = data.figures
+    for name, low, high, what in (
+        ("step_s", "step_low_s", "step_high_s", "time"),
+        ("tokens_s", "low_tokens_s", "high_tokens_s", "speed"),
+    ):
+        if name in figures and (known := (figures[name] > 0) & np.isfinite(figures[low] + figures[high])).any():
+            least, most = (figures[end][known] / figures[name][known] for end in (low, high))
+            yield (
+                f"Each {what} is a prediction, whose likely range is within {least.min():.2f} to {most.max():.2f} "
+                "times it. Points that are closer than that may really be in either order."
+            )
+    if "gap" in figures and len(gaps := figures["gap"][np.isfinite(figures["gap"])]):
+        yield (
+            f"Of the plans, {np.count_nonzero(gaps <= 0):,} of {len(gaps):,} are proved optimal. "
+            f"The largest gap to a lower bound is {gaps.max():.2%}."
+        )
+
+
+def _frontiers(scores: NDArray[np.float64], subject: Key | None) -> dict[str, list[int]]:
+    """The rows of each, along its first figure. Of equal rows it has only the first."""
+    known = np.isfinite(scores).all(axis=1)
+    groups = {"on the frontier": known}
+    if subject:
+        groups = {label(value): known & (subject.codes == code) for code, value in enumerate(subject.values)}
+    found = {}
+    for name, members in groups.items():
+        if len(rows := np.flatnonzero(members)):
+            rows = rows[undominated(scores[rows])]
+            found[name] = rows[np.unique(scores[rows, 0], return_index=True)[1]].tolist()
+    return found
+
+
+def _frontier(sweep: Sweep, data: SweepData, x: Measure, y: Measure) -> Html:
+    scores = np.column_stack([_scores(data, x), _scores(data, y)])
+    places = scores * [x.sign / x.scale, y.sign / y.scale]
+    subjects = [key for key in data.keys if key.name in _SUBJECTS]
+    subject = subjects[0] if len(subjects) == 1 and len(subjects[0].values) <= len(SHAPES) else None
+    whole = _frontiers(scores, subject)
+    kept = {name: spaced(rows, _MOST_ON_A_FRONTIER // len(whole)) for name, rows in whole.items()}
+    numbers = {row: str(at) for at, row in enumerate((row for rows in kept.values() for row in rows), start=1)}
+    others = np.setdiff1d(np.flatnonzero(np.isfinite(scores).all(axis=1)), [*numbers], assume_unique=True)
+    # Steps of the golden ratio, since an even stride would keep hitting the same values of the grid.
+    picks = np.arange(min(len(others), _MOST_IN_THE_CLOUD)) * (5**0.5 - 1) / 2 % 1 * len(others)
+    cloud = others if len(others) <= _MOST_IN_THE_CLOUD else others[picks.astype(np.int64)]
+    series = {
+        name: [Point(places[row, 0], places[row, 1], _point(data, row), numbers[row]) for row in rows]
+        for name, rows in kept.items()
+    }
+    titles = [_heading(each) + f", in {each.unit}" * bool(each.unit) for each in (x, y)]
+    lines = [[point[:2] for point in points] for points in series.values()]
+    detail = _DETAILS.get(sweep.planner, "")
+    cells = [
+        [
+            number,
+            *(label(key.values[key.codes[row]]) for key in data.keys),
+            *(each.words(data.figures[each.column][row]) for each in (x, y)),
+            sweep.rows[row].get(detail) or "",
+        ]
+        for row, number in numbers.items()
+    ]
+    header = ["Point", *(key.name for key in data.keys), _heading(x), _heading(y), detail.capitalize()]
+    better = f"{'Lower' if y.sign > 0 else 'Higher'} and further {'left' if x.sign > 0 else 'right'} is better."
+    return section(
+        "The frontier",
+        f"The points that no other {f'with the same {subject.name} ' if subject else ''}beats on both. {better}",
+        scatter(series, titles[0], titles[1], lines=lines, cloud=places[cloud].tolist()),
+        note(f"It compares points whose {subjects[0].name} differs.") if subjects and not subject else None,
+        partial(len(cloud), len(others), "other points"),
+        table(header, cells, text=[*range(len(data.keys) + 1), len(header) - 1]),
+        partial(len(numbers), sum(map(len, whole.values())), "points of the frontier"),
+    )
+
+
+def _heading(measure: Measure) -> str:
+    return measure.name[:1].upper() + measure.name[1:]
+
+
+def _heat(data: SweepData, measure: Measure) -> Content:
+    if not data.keys:
+        return None
+    # The subject is always a side, or the best cell would merely be that of the smallest model.
+    chosen = sorted(data.keys, key=lambda key: (key.name not in _SUBJECTS, -len(key.values)))[:2]
+    down, *across = sorted(chosen, key=lambda key: -len(key.values))
+    rows, row_of = down.binned(_MOST_HEAT_ROWS)
+    columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS) if across else (Side("", [measure.name]), 0 * row_of)
+    best = np.full((len(rows.labels), len(columns.labels)), np.nan)
+    np.fmin.at(best, (row_of, column_of), _scores(data, measure))
+    is_shared = len(np.unique(row_of * len(columns.labels) + column_of)) < len(row_of)
+    return section(
+        f"{_heading(measure)} over the grid",
+        heat_map(rows, columns, measure.sign * best, measure.words, measure.sign),
+        note(
+            "Each cell is the best of its points. " * is_shared
+            + "A stronger shade is better, the best has a frame, and a dash is no plan."
+        ),
+    )
+
+
+def _failures(data: SweepData, failed: int) -> Html:
+    common = data.reasons.most_common(_MOST_MESSAGES)
+    return section(
+        "Why points have no plan",
+        table(["Points", "Reason"], [[f"{count:,}", reason] for reason, count in common], text=[1]),
+        partial(sum(count for _, count in common), failed, "such points"),
+    )
