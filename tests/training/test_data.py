@@ -186,3 +186,16 @@ def test_a_run_of_today_is_priced_on_the_same_samples():
     better = lm.improve_training(source, "H100", lengths=LENGTHS, oversize="truncate")
     assert better.current.fill < 1
     assert better.gain == pytest.approx(better.plan.best.tokens_per_s / better.current.tokens_per_s)
+
+
+def test_the_best_layout_for_full_rows_never_beats_the_plan():
+    # Here the search for full rows hits on the better placement.
+    lengths = np.random.default_rng(0).lognormal(6, 1, 20_000).astype(int).clip(1, 4096)
+    job = {"seq_len": 4096, "global_batch": 96, "framework": "mindformers", "lengths": lengths}
+    plan = lm.plan_training("llama-3.1-8b", "8xH100+16xA100", **job)
+    speeds = [each.tokens_per_s for each in plan.candidates]
+    assert speeds == sorted(speeds, reverse=True)
+    assert plan.data.blind.tokens_per_s <= speeds[0]
+    assert plan.best == plan.mixed.together
+    assert plan.best == lm.estimate_training("llama-3.1-8b", "8xH100+16xA100", plan.best.layout, **job)
+    assert plan.balance.lower_bound_s <= plan.best.step_s <= plan.balance.even.step_s

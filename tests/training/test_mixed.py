@@ -155,7 +155,9 @@ def test_a_wrong_layout_is_named(layout, message):
     [
         ("1xH100+1xA100", {"model": "llama-3.1-70b"}, lm.InfeasibleError, "fits neither on"),
         ("8xH100+8xA100", {"price_per_gpu_hour": 2}, lm.InputError, "give each group its price"),
-        ("8xH100+8xA100", {"tp": 3}, lm.InputError, "no layout is legal"),
+        ("8xH100+8xA100", {"tp": 3}, lm.InputError, "alone or with others. On the first, no layout is legal"),
+        ("8xH100+8xA100", {"zero": 7}, lm.InputError, "^zero"),
+        ("8xH100+8xA100", {"stage_gpus": "H100*9,A100"}, lm.InputError, f"9 stages on {H}, but the cluster has only 8"),
         ("8xH100+8xA100", {"stage_gpus": [A, H], "framework": "deepspeed"}, lm.InputError, "no legal pipeline"),
         ("1xH100+1xA100+1xL4+1xB200+1xH200", {}, lm.InputError, "at most 4"),
     ],
@@ -185,3 +187,15 @@ def test_each_type_is_said_to_run_its_own_kernel(plan):
 
 def test_pinned_stages_still_show_their_rank_order():
     assert f"Rank order:\n  stage 0 on {A}: ranks 0-7" in str(planned("8xH100+8xA100", stage_gpus=[A, H], top=1))
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [({"framework": "deepspeed"}, "deepspeed@0.20 has no legal pipeline"), ({"precision": "fp8"}, "precision is fp8")],
+)
+def test_it_says_why_the_types_cannot_work_together(options, why):
+    assert f"The types cannot work together: {why}" in str(planned("8xH100+8xA100", **options))
+
+
+def test_a_generator_of_values_serves_every_search():
+    assert planned("8xH100+8xA100", tp=(2**n for n in (1, 2)), top=1) == planned("8xH100+8xA100", tp=[2, 4], top=1)

@@ -294,3 +294,13 @@ def test_a_run_of_today_is_priced_with_the_options_that_its_file_cannot_give(tmp
     (script := tmp_path / "today.sh").write_text(plan.export())
     today = lm.improve_training(script, "8xH100", offload="optimizer").current
     assert (today.step_s, today.peak_bytes) == pytest.approx((plan.best.step_s, plan.best.peak_bytes))
+
+
+@pytest.mark.parametrize(
+    ("model", "seq_len", "is_advised"),
+    [("llama-3.1-8b", 2048, True), ("llama-3.1-405b", 2048, False), ("llama-3.1-8b", 2**20, False)],
+)
+def test_adapters_are_advised_only_where_they_could_free_enough(model, seq_len, is_advised):
+    with pytest.raises(lm.InfeasibleError) as raised:
+        lm.plan_training(model, "1xH100", seq_len=seq_len, global_batch=1)
+    assert ("try lora_rank" in str(raised.value)) == is_advised

@@ -1,7 +1,7 @@
 """Ranks the layouts of a training run, or estimates one."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import msgspec
 
@@ -9,18 +9,18 @@ from loadmaster import _core
 from loadmaster.inputs.cluster import ClusterLike
 from loadmaster.inputs.model import ModelLike
 from loadmaster.records import limits
-from loadmaster.records.data import DataUse
-from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
+from loadmaster.records.errors import InputError, did_you_mean
 from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.layout import Layout, Schedule
+from loadmaster.records.layout import Layout, Schedule, as_list
 from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import parse_count, shown
 from loadmaster.training.caveats import all_assumptions
 from loadmaster.training.choices import Effort, Placement, RecomputeChoice
+from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.job import JobOptions, Task, job_of
 from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.ranking import Ranking, rank
-from loadmaster.training.samples import HeldLengths, Samples
+from loadmaster.training.ranking import rank
+from loadmaster.training.samples import HeldLengths
 from loadmaster.training.simulation import timeline_of
 
 if TYPE_CHECKING:
@@ -81,7 +81,12 @@ def plan_training(
     """
     _refuse_unknown("plan_training", options, [*PlanOptions.__annotations__, "top"])
     task = Task.read(model, cluster, seq_len, global_batch, framework, options)
-    ranking = rank(task, options, parse_count(top, "top", most=limits.CANDIDATES))
+    top = parse_count(top, "top", most=limits.CANDIDATES)
+    # With samples or several types there are several searches, and each reads the options.
+    given = {name: as_list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+    ranking, data = rank(task, given, top), None
+    if task.samples:
+        ranking, data = beside_full_rows(task, task.samples, given, ranking, top)
     return TrainingPlan(
         candidates=ranking.candidates,
         baseline=ranking.baseline,
@@ -89,7 +94,7 @@ def plan_training(
         legal_layouts=ranking.legal_layouts,
         rejected=ranking.rejected,
         mixed=ranking.mixed,
-        data=task.samples and _data_use(task, task.samples, options, ranking),
+        data=data,
         assumptions=all_assumptions(ranking.job),
         model=task.model,
         cluster=task.cluster,
@@ -103,28 +108,6 @@ def plan_training(
         calibration=None if options.get("calibration") is None else task.calibration,
         version=_core.__version__,
         held=task.samples.held if task.samples else HeldLengths(),
-    )
-
-
-def _data_use(task: Task, samples: Samples, options: Mapping[str, Any], ranking: Ranking) -> DataUse:
-    best, (steps, unbalanced) = ranking.candidates[0], ranking.epoch or (0, 0.0)
-    try:
-        full = rank(msgspec.structs.replace(task, samples=None), options, 1).candidates[0]
-    except InfeasibleError:  # It fits so narrowly that only one of the two searches found a placement.
-        full = None
-    job, layout = job_of(task, (full or best).layout, options)
-    padded_fill = samples.tokens / (sum(samples.counts) * task.seq_len)
-    return DataUse(
-        samples=len(() if samples.held.array is None else samples.held.array),
-        tokens=samples.tokens,
-        oversize=samples.oversize,
-        tokens_lost=samples.tokens_lost,
-        epoch_steps=steps,
-        unbalanced_tokens_per_s=best.tokens_per_s * (1 + best.imbalance) / (1 + max(unbalanced, best.imbalance)),
-        padded_tokens_per_s=full.tokens_per_s * padded_fill if full else None,
-        blind=full and job.estimate(layout),
-        lengths=samples.lengths,
-        counts=samples.counts,
     )
 
 

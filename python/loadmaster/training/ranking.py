@@ -6,15 +6,15 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from loadmaster import _core
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.records.errors import InputError, LoadmasterError
 from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
-from loadmaster.records.layout import Layout
+from loadmaster.records.layout import MATRICES, Layout
 from loadmaster.records.mixed import MixedUse, TypeAlone
-from loadmaster.records.units import format_bytes
-from loadmaster.training import gpu_types
-from loadmaster.training.choices import Pins, read_choices
+from loadmaster.training import gpu_types, shortfall
+from loadmaster.training.choices import EVERY_RECOMPUTE, Pins, read_choices
 from loadmaster.training.job import Job, Task
 
 _SLOWER = "slower", "is not faster than the ranked layouts, whether or not it fits"
@@ -41,13 +41,15 @@ def rank(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
     """The `top` fastest layouts on any of the cluster's types. Raises if there is none."""
     names = tuple(gpu_types.named(task.cluster))
     pinned = options.get("stage_gpus")
-    if not task.is_mixed or pinned is not None:
-        return _search(task, names if pinned is None else task.types_of(Layout(stage_gpus=pinned)), options, top)
+    if pinned is not None:
+        return _search(task, _pinned_stages(task, pinned), options, top)
+    if not task.is_mixed:
+        return _search(task, names, options, top)
     # Each set of types has a search of its own, so that adding a type cannot take away what was found without it.
     found = {types: _attempt(task, types, options, top) for types in _subsets(names)}
     rankings = [ranking for ranking in found.values() if isinstance(ranking, Ranking)]
     if not rankings:
-        raise _refusal(task, [error for error in found.values() if isinstance(error, LoadmasterError)])
+        raise shortfall.no_types(task, [error for error in found.values() if isinstance(error, LoadmasterError)])
     rankings.sort(key=lambda ranking: -ranking.candidates[0].tokens_per_s)
     candidates = [candidate for ranking in rankings for candidate in ranking.candidates]
     baselines = [ranking.baseline for ranking in rankings if ranking.baseline]
@@ -58,6 +60,43 @@ def rank(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
         rejected=_all_rejected(rankings, len(candidates[top:])),
         mixed=_mixed_use(task, options, found, [ranking for ranking in rankings if ranking.job.is_mixed]),
     )
+
+
+def led_by(leader: TrainingEstimate, ranking: Ranking, task: Task, options: Mapping[str, Any], top: int) -> Ranking:
+    """The ranking with a faster layout, found under the same options, at its head."""
+    layout = leader.layout
+    pins = {name: getattr(layout, name) for name in Layout.__struct_fields__ if name not in (*MATRICES, "recompute")}
+    if "offset" not in ranking.pins:  # Such a placement has its own say in what is recomputed.
+        allowed = ranking.pins.get("recompute", EVERY_RECOMPUTE)
+        pins["recompute"] = [kind for kind in allowed if ("full" if kind == "some" else kind) == layout.recompute]
+    # This says how well such a layout can be balanced, and may improve on it.
+    own = _attempt(task, task.types_of(layout), {**options, **pins}, 1)
+    if not isinstance(own, Ranking):
+        return ranking
+    best = max(own.candidates[0], leader, key=lambda estimate: estimate.tokens_per_s)
+    others = [each for each in ranking.candidates if _split(each.layout) != _split(layout)]
+    mixed = ranking.mixed
+    if mixed and own.job.is_mixed:
+        mixed = replace(mixed, together=best, why_apart=None)
+    elif mixed:
+        alone = (replace(one, best=best, why_none=None) if one.gpu in own.job.names else one for one in mixed.alone)
+        mixed = replace(mixed, alone=tuple(alone))
+    return ranking._replace(
+        job=own.job, candidates=(best, *others)[:top], balance=own.balance, epoch=own.epoch, mixed=mixed
+    )
+
+
+def _split(layout: Layout) -> tuple[object, ...]:
+    """What the variants of a layout share, of which only the fastest is ranked."""
+    return layout.tp, layout.cp, layout.pp, layout.dp, layout.ep, layout.micro_batch, set(layout.stage_gpus or ())
+
+
+def _pinned_stages(task: Task, pinned: Any) -> tuple[str, ...]:
+    stages = task.types_of(Layout(stage_gpus=pinned))
+    for name, group in gpu_types.named(task.cluster).items():
+        if stages.count(name) > group.count:
+            raise InputError(f"stage_gpus has {stages.count(name)} stages on {name}, but the cluster has only {group}")
+    return stages
 
 
 def _subsets(names: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
@@ -83,11 +122,9 @@ def _search(task: Task, stages: tuple[str, ...], options: Mapping[str, Any], top
     choices |= {"needs_no_remedy": needs_no_remedy, "is_baseline": options.get("is_baseline", False)}
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), top))
     if found.get("outcome") == "infeasible":
-        raise _nothing_fits(job, found, choices, pinned=bool(pins))
+        raise shortfall.nothing_fits(job, found, choices, pinned=bool(pins))
     if not found["candidates"]:
-        if not found["legal"]:
-            raise InputError(f"{job.framework} has no legal pipeline with stages on each of {job.cluster}")
-        raise InfeasibleError(f"{job.model.name} does not fit on {job.cluster} with stages of each type")
+        raise shortfall.no_team(job, is_legal=bool(found["legal"]))
     balance, ranked = found["balance"], len(found["candidates"])
     unranked = [{"rule": _SLOWER[0], "count": found["legal"] - ranked, "reason": _SLOWER[1]}]
     return Ranking(
@@ -127,6 +164,7 @@ def _mixed_use(
         evenly=max(evenly, key=lambda estimate: estimate.tokens_per_s, default=None),
         alone=tuple(alone(name, group.count) for name, group in gpu_types.named(task.cluster).items()),
         optimal=bool(together) and all(ranking.is_proved for ranking in together),
+        why_apart=None if together else str(found[tuple(gpu_types.named(task.cluster))]),
     )
 
 
@@ -135,44 +173,3 @@ def _all_rejected(rankings: list[Ranking], outranked: int) -> tuple[Rejection, .
     for rejection in (rejection for ranking in rankings for rejection in ranking.rejected):
         counts[rejection.rule, rejection.reason] += rejection.count
     return tuple(Rejection(rule=rule, count=count, reason=why) for (rule, why), count in counts.most_common() if count)
-
-
-def _refusal(task: Task, errors: list[LoadmasterError]) -> LoadmasterError:
-    """For a mixed cluster on which no set of types has a plan."""
-    too_large = [error for error in errors if isinstance(error, InfeasibleError)]
-    if not too_large:
-        return errors[0]
-    nearest = min(too_large, key=lambda error: error.overshoot_bytes or 2**64)
-    return InfeasibleError(
-        f"{task.model.name} fits neither on {task.cluster} nor on one type of it, so add GPUs. {nearest}",
-        nearest=nearest.nearest,
-        overshoot_bytes=nearest.overshoot_bytes,
-    )
-
-
-def _nothing_fits(job: Job, found: dict[str, Any], choices: Mapping[str, Any], *, pinned: bool) -> InfeasibleError:
-    nearest = job.estimate_from(found["nearest"])
-    overshoot = nearest.peak_bytes + choices["headroom_bytes"] - nearest.capacity_bytes
-    fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
-    if choices["needs_no_remedy"]:
-        remedy = ""
-    elif fewest is None:
-        change = "free a pinned field, " if pinned else ""
-        remedy = (
-            f"no number of GPUs was found that would do with global_batch={job.global_batch}, "
-            f"so {change}raise the batch, shorten the rows or change the framework"
-        )
-    elif found["skipped_counts"]:
-        remedy = f"{fewest:,} GPUs would do, and perhaps a few less"
-    else:
-        rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
-        remedy = f"the fewest GPUs that would do are {fewest:,}{rounded}"
-    if remedy and job.cluster.gpus <= job.gpu.gpus_per_node and not job.recipe.lora_rank:
-        remedy += ". To fine-tune it here, try lora_rank with the transformers framework"
-    return InfeasibleError(
-        f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "
-        f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much{'; ' * bool(remedy)}{remedy}",
-        nearest=nearest,
-        overshoot_bytes=overshoot,
-        fewest_gpus=fewest,
-    )

@@ -1,0 +1,72 @@
+"""Why a search has no plan, and what to change."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.records.estimate import TrainingEstimate
+from loadmaster.records.units import format_bytes
+from loadmaster.training.job import Job, Task
+
+# What four bits save of a weight's sixteen.
+_QUANTISED_SAVING = 0.75
+
+
+def nothing_fits(job: Job, found: Mapping[str, Any], choices: Mapping[str, Any], *, pinned: bool) -> InfeasibleError:
+    """For the core's account of a search on one type of GPU."""
+    nearest = job.estimate_from(found["nearest"])
+    overshoot = nearest.peak_bytes + choices["headroom_bytes"] - nearest.capacity_bytes
+    remedy = "" if choices["needs_no_remedy"] else f"; {_more_gpus(job, found, pinned=pinned)}"
+    if remedy and _adapters_may_fit(job, nearest, overshoot):
+        remedy += ". To fine-tune it here, try lora_rank with the transformers framework"
+    return InfeasibleError(
+        f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "
+        f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much{remedy}",
+        nearest=nearest,
+        overshoot_bytes=overshoot,
+        fewest_gpus=found["fewest_gpus"],
+    )
+
+
+def _more_gpus(job: Job, found: Mapping[str, Any], *, pinned: bool) -> str:
+    fewest, in_nodes = found["fewest_gpus"], found["fewest_in_whole_nodes"]
+    if fewest is None:
+        change = "free a pinned field, " if pinned else ""
+        return (
+            f"no number of GPUs was found that would do with global_batch={job.global_batch}, "
+            f"so {change}raise the batch, shorten the rows or change the framework"
+        )
+    if found["skipped_counts"]:
+        return f"{fewest:,} GPUs would do, and perhaps a few less"
+    rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
+    return f"the fewest GPUs that would do are {fewest:,}{rounded}"
+
+
+def _adapters_may_fit(job: Job, nearest: TrainingEstimate, overshoot: int) -> bool:
+    """On one node, where they and a quantised base would free as much as is lacking."""
+    fullest = max(nearest.memory, key=lambda stage: stage.total_bytes)
+    freed = fullest.gradients_bytes + fullest.optimizer_bytes + _QUANTISED_SAVING * fullest.weights_bytes
+    return job.cluster.gpus <= job.gpu.gpus_per_node and not job.recipe.lora_rank and overshoot <= freed
+
+
+def no_team(job: Job, *, is_legal: bool) -> LoadmasterError:
+    """For a search in which each of several types must take a stage."""
+    if is_legal:
+        return InfeasibleError(f"{job.model.name} does not fit on {job.cluster} with stages of each type")
+    return InputError(f"{job.framework} has no legal pipeline with stages on each of {job.cluster}")
+
+
+def no_types(task: Task, errors: Sequence[LoadmasterError]) -> LoadmasterError:
+    """For a mixed cluster on which no set of types has a plan. The errors of single types come first."""
+    too_large = [error for error in errors if isinstance(error, InfeasibleError)]
+    if not too_large:
+        if len(set(map(str, errors))) == 1:  # A wrong input.
+            return errors[0]
+        return InputError(f"no type of {task.cluster} has a plan, alone or with others. On the first, {errors[0]}")
+    nearest = min(too_large, key=lambda error: error.overshoot_bytes or 2**64)
+    alone = f" Of the types alone, the closest is this: {nearest}" if nearest.nearest else ""
+    return InfeasibleError(
+        f"{task.model.name} fits neither on {task.cluster} nor on one type of it, so add GPUs.{alone}",
+        nearest=nearest.nearest,
+        overshoot_bytes=nearest.overshoot_bytes,
+    )
