@@ -8,14 +8,14 @@ from loadmaster.inputs.reading import Row, file_label
 from loadmaster.inputs.reading.numerals import readings
 from loadmaster.inputs.reading.tables import find_header, parse_table
 from loadmaster.inputs.reading.text import read_text
-from loadmaster.records.errors import InputError, naming
+from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.units import parse_money, shown
 from loadmaster.records.words import fold
 from loadmaster.sweeps.columns import Cell, as_cell, as_text, kind_of
-from loadmaster.sweeps.keys import LABELS, Keys
+from loadmaster.sweeps.keys import Keys, is_label
 from loadmaster.sweeps.ranges import SPAN, is_range, read_range
 
-_NAMES = (*LABELS, "gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
+_NAMES = ("gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
 _FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "lora_dropout", "limits", "settings", "budgets")
 
 
@@ -79,6 +79,10 @@ def points_axis(path: Path, keys: Keys, fixed: Mapping[str, Any]) -> Axis:
     header = find_header(text, {fold(name) for name in keys.in_tables})
     with naming(f"{label}, line {max(header.line, 1)}"):
         named = keys.of([written for written in header.names if written], "the header", is_table=True)
+    if all(is_label(key) for _, key in named.values()):
+        raise InputError(f"{label} has no header that names any of the planner's arguments")
+    if own := [shown(name) for name, key in named.values() if is_label(key) and name not in keys.in_tables]:
+        warn(f"{label}: the planner has no argument {' or '.join(own)}, so that is only copied to the results")
     rows = parse_table(text, label, columns=list(named), required=()).rows
     columns = []
     for written, (name, key) in named.items():
@@ -93,7 +97,7 @@ def points_axis(path: Path, keys: Keys, fixed: Mapping[str, Any]) -> Axis:
 def _cell(row: Row, column: str, key: str) -> object:
     """A number as this file writes numbers, and anything else as text for the planner to read."""
     text = row.text(column)
-    if text is None or key in _NAMES:
+    if text is None or key in _NAMES or is_label(key):
         return text
     try:
         if key == "price_per_gpu_hour" and not readings(text):

@@ -1,17 +1,18 @@
 """The keys of a spec and the columns of its points, matched to a planner's arguments."""
 
 from collections.abc import Collection, Iterable
+from difflib import get_close_matches
 from typing import Any
 
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 from loadmaster.records.words import fold, nearest
+from loadmaster.sweeps.columns import Shape
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 
-LABELS = ("name", "note")
-"""Columns of a table of points that are only copied to the results."""
-
+_USUAL_LABELS = ("name", "note")
+_LABEL_MARK = "#"
 _COUNT_HEADERS = ("gpus", "num_gpus", "gpu_count")
 _HINTS = {"machine": ": `loadmaster detect -o machine.yaml` describes this one"}
 
@@ -23,7 +24,7 @@ class Keys:
         self._name, self._planner = name, PLANNERS[name]
         self._known = {key: key for key in self._planner.keys} | dict(self._planner.aliases)
         counts = dict.fromkeys(_COUNT_HEADERS, "count") if "count" in self._known else {}
-        self.in_tables = self._known | counts | {label: label for label in LABELS}
+        self.in_tables = self._known | counts | {label: _LABEL_MARK + label for label in _USUAL_LABELS}
 
     def of(self, names: Iterable[Any], what: str, *, is_table: bool = False) -> dict[str, tuple[str, str]]:
         """For each name as it was written, its column's name and the planner's."""
@@ -42,8 +43,11 @@ class Keys:
         if inner and name in self._planner.nested:
             return f"{name}.{inner}", f"{name}.{inner}"
         if inner or name not in known:
-            labels = f". A column of your own must be named {' or '.join(LABELS)}" * is_table
-            raise InputError(f"{what} has an unknown key {shown(written)}: {nearest(written, known)}{labels}")
+            if not is_table or get_close_matches(name, known, cutoff=0.75):
+                raise InputError(f"{what} has an unknown key {shown(written)}: {nearest(written, known)}")
+            if fold(str(written)) in Shape(self._name, {}).kinds:
+                raise InputError(f"{what} has {shown(written)}, which is a column of the results: rename it")
+            return str(written), _LABEL_MARK + fold(str(written)).replace(".", " ")
         # `gpus` is also a figure's name.
         return ("count" if known[name] == "count" else name), known[name]
 
@@ -56,6 +60,11 @@ class Keys:
                 raise InputError(f"{what} takes either {' or '.join(ways)}, not both")
             if not started or not given.issuperset(started[0].split(" and ")):
                 raise InputError(f"{what} needs {', or '.join(ways)}, for {self._name}{_HINTS.get(ways[0], '')}")
+
+
+def is_label(key: str) -> bool:
+    """Whether a column of the points is the user's own, which is only copied to the results."""
+    return key.startswith(_LABEL_MARK)
 
 
 def nested(arguments: Arguments) -> Arguments:

@@ -15,7 +15,7 @@ from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterErr
 from loadmaster.records.units import shown
 from loadmaster.sweeps.axes import Axis, Unreadable
 from loadmaster.sweeps.columns import FIGURES, Cells, Shape
-from loadmaster.sweeps.keys import LABELS, Keys, nested
+from loadmaster.sweeps.keys import Keys, is_label, nested
 from loadmaster.sweeps.notes import SEPARATOR, collecting
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
@@ -51,7 +51,7 @@ class Work(NamedTuple):
         loaders = PLANNERS[spec.planner].loaders
 
         def is_passed(key: str) -> bool:
-            return key not in LABELS and not any(belongs(key, loader) for loader in loaders)
+            return not is_label(key) and not any(belongs(key, loader) for loader in loaders)
 
         axes = [[each if is_passed(each.key) else each._replace(values=()) for each in axis] for axis in spec.axes]
         fixed = {key: value for key, value in spec.fixed.items() if is_passed(key)}

@@ -1,0 +1,138 @@
+"""A stopped sweep goes on to the same table, and no other sweep's rows get into it."""
+
+import json
+import signal
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+import loadmaster as lm
+from loadmaster import _core
+from loadmaster.sweeps.planners import PLANNERS
+from loadmaster.sweeps.store import open_store
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and limits")
+
+POINTS = 3000
+SPEC = {"planner": "batches", "fixed": {"lengths": "lengths.txt"}, "grid": {"capacity": {"from": 101, "to": 3100}}}
+COMMAND = """
+import os, resource, signal, sys, time
+from loadmaster.cli import main
+from loadmaster.sweeps.planners import PLANNERS
+
+real = PLANNERS["batches"]
+def figures(given):
+    if given["capacity"] == 3000 and {stop}:
+        os.kill(os.getpid(), {stop})
+        time.sleep(1)
+    return real.figures(given)
+PLANNERS["batches"] = real._replace(figures=figures)
+if {room}:
+    resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}))
+sys.exit(main(["sweep", "spec.json", "-o", "out.csv", "--workers", "1"]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("lengths.txt").write_text("\n".join(map(str, range(1, 100))))
+    Path("spec.json").write_text(json.dumps(SPEC))
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The points that this process plans."""
+    real, seen = PLANNERS["batches"], []
+    counting = real._replace(figures=lambda given: seen.append(given["capacity"]) or real.figures(given))
+    monkeypatch.setitem(PLANNERS, "batches", counting)
+    return seen
+
+
+def stopped(stop=0, room=0):
+    code = COMMAND.format(stop=int(stop), room=room)
+    done = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True, timeout=300)
+    assert not Path("out.csv").exists()
+    return done
+
+
+@pytest.mark.parametrize(
+    ("how", "status", "message", "most_planned"),
+    [
+        ({"stop": signal.SIGINT}, 130, "the same command goes on", 100),
+        ({"stop": getattr(signal, "SIGKILL", 9)}, -9, "", POINTS - 1),
+        ({"room": 50_000}, 2, "free some space", POINTS - 1),
+    ],
+    ids=["ctrl-c", "kill", "full disk"],
+)
+def test_it_goes_on_to_the_same_table(how, status, message, most_planned, planned, capsys):
+    done = stopped(**how)
+    assert done.returncode == status
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    lm.sweep("spec.json", output="out.csv", progress=True)
+    assert 0 < len(planned) <= most_planned
+    assert f"Going on from {POINTS - len(planned):,} of 3,000 points." in capsys.readouterr().err
+    lm.sweep("spec.json", output="whole.csv")
+    assert Path("out.csv").read_bytes() == Path("whole.csv").read_bytes()
+    assert sorted(path.name for path in Path().iterdir()) == ["lengths.txt", "out.csv", "spec.json", "whole.csv"]
+
+
+def leave_all_rows(monkeypatch):
+    """Fails at the very end, as when the disk has room for the chunks and none for the table."""
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        patch.setattr("loadmaster.sweeps.files._write_csv", full)
+        with pytest.raises(lm.InputError, match=r"cannot write out\.csv: no space"):
+            lm.sweep("spec.json", output="out.csv")
+
+
+def test_no_room_for_the_table_loses_no_row(planned, monkeypatch):
+    leave_all_rows(monkeypatch)
+    assert len(lm.sweep("spec.json", output="out.csv")) == len(planned) == POINTS
+
+
+@pytest.mark.parametrize("change", ["spec", "file", "version"])
+def test_rows_of_anything_else_are_not_used(change, planned, monkeypatch):
+    leave_all_rows(monkeypatch)
+    if change == "spec":
+        Path("spec.json").write_text(json.dumps(SPEC | {"fixed": SPEC["fixed"] | {"multiple": 2}}))
+    elif change == "file":
+        Path("lengths.txt").write_text("\n".join(map(str, range(2, 101))))
+    else:
+        monkeypatch.setattr(_core, "__version__", "99.0")
+    with pytest.warns(lm.LoadmasterWarning, match="3,000 rows from another spec"):
+        lm.sweep("spec.json", output="out.csv")
+    assert len(planned) == 2 * POINTS
+
+
+def test_a_change_that_is_undone_loses_nothing(planned, monkeypatch):
+    leave_all_rows(monkeypatch)
+    Path("spec.json").write_text(json.dumps(SPEC | {"grid": {"capacity": [200]}}))
+    leave_all_rows(monkeypatch)
+    Path("spec.json").write_text(json.dumps(SPEC, indent=4))
+    with pytest.warns(lm.LoadmasterWarning):
+        lm.sweep("spec.json", output="out.csv")
+    assert len(planned) == POINTS + 1
+
+
+def test_a_second_run_on_one_output_is_refused():
+    with open_store(Path("out.csv"), b"first") as store:
+        store.add([])
+        done = stopped()
+    assert done.returncode == 2
+    assert "another sweep is writing out.csv.partial" in done.stderr
+
+
+def test_a_file_that_is_not_a_sweeps_is_left_alone():
+    Path("out.csv.partial").write_text("half a download " * 100)
+    with pytest.raises(lm.InputError, match="delete it to start again"):
+        lm.sweep("spec.json", output="out.csv")
+    assert Path("out.csv.partial").read_text() == "half a download " * 100
