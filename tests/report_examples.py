@@ -42,6 +42,10 @@ def named_workflow(folder):
     return lm.Workflow.from_dict({"name": NAMES[0], **described})
 
 
+def swept(planner, fixed, **grid):
+    return lm.sweep({"planner": planner, "fixed": fixed, "grid": grid})
+
+
 def sweep_of(planner, grid, rows):
     """A table with made-up figures. Each row is its point, and its figures or else the reason that it has none."""
 
@@ -73,6 +77,7 @@ def named_sweep():
 def makers(folder):
     """By name, a function that plans it."""
     machine, prices = EXAMPLES / "machine.yaml", {"H100": 2.5, "A100": 1.4}
+    own_workflow = EXAMPLES / "workflow/workflow.yaml"
     sizing = {"seq_len": 4096, "global_batch": 512, "tokens": "500B", "deadline": "7 days", "budget": "60k"}
     named_gpus = {"gpu": {"base": "H100", "name": NAMES[0] + "x" * 30}, "count": 8}
     return {
@@ -93,10 +98,21 @@ def makers(folder):
         "micro-batches": lambda: lm.micro_batches(lengths(200), 16384, cost_model="llama-3.1-8b"),
         "serving": lambda: lm.plan_serving("podcast", FLEET, solver="greedy"),
         "named-stages": lambda: lm.plan_serving(named_workflow(folder), {"A100": 16}),
-        "frontier": lambda: lm.serving_frontier(EXAMPLES / "workflow/workflow.yaml", {"A100": 32, "H100": 16}),
+        "frontier": lambda: lm.serving_frontier(own_workflow, {"A100": 32, "H100": 16}),
         "capacity": lambda: lm.plan_serving("podcast", FLEET, solver="greedy").scale(60),
         "placement": lambda: lm.plan_placement("deepseek-v3", machine, quantisation="Q4_K_M"),
         "quantisations": lambda: lm.compare_quantisations("qwen3-235b-a22b", machine),
+        "training-sweep": lambda: lm.sweep(EXAMPLES / "sweep.yaml"),
+        "batches-sweep": lambda: swept(
+            "batches", {"lengths": lengths(2000)}, capacity=[4096, 8192, 16384], ranks=[2, 8]
+        ),
+        "serving-sweep": lambda: swept("serving", {"workflow": own_workflow}, gpu=["A100", "H100"], count=[1, 8, 16]),
+        "placement-sweep": lambda: swept(
+            "placement",
+            {"machine": machine},
+            checkpoint=["qwen3-32b", "qwen3-235b-a22b"],
+            quantisation=["Q8_0", "Q4_K_M", "Q2_K"],
+        ),
         "wide-sweep": wide_sweep,
         "named-sweep": named_sweep,
     }

@@ -8,21 +8,27 @@ def between(page, first, after):
 
 
 def test_the_frontier_is_the_tables_own(examples, read):
-    sweep = examples.wide_sweep(counts=28, prices=5)
+    sweep = examples.wide_sweep(counts=27, prices=5)
     page = read(sweep)
     drawn = {text for text in page.texts[page.texts.index("The frontier") :] if text.startswith("count ")}
     assert drawn == {f"count {row['count']}, cents {row['cents']}" for row in sweep.pareto(minimize=["days", "cost"])}
     assert "within 0.90 to 1.20 times" in page.text
-    assert "8 GPUs are too few" in page.texts
+    assert page.texts[page.texts.index("8 GPUs are too few") - 1] == "100"
 
 
 def test_a_cell_is_the_best_of_its_points_with_numbers_in_order(examples, read):
-    speeds = {(8, "a", 1): 5, (8, "a", 2): 7, (2, "a", 1): 3, (2, "b", 1): 9, (4, "b", 2): 1}
+    speeds = {(8, "a", 1): 5, (8, "a", 2): 7, (2, "a", 1): 3, (2, "b", 1): 9, (4, "b", 1): 1}
     rows = [(point, {"tokens_s": speed, "vram_bytes": 1, "ram_bytes": 0}) for point, speed in speeds.items()]
     page = read(examples.sweep_of("placement", {"context": int, "machine": str, "other": int}, rows))
-    cells = between(page, "Tokens a second over the grid", "Weights in memory over the grid")[4:-1]
+    cells = between(page, "Speed over the grid", "Memory for weights over the grid")[4:-1]
+    cells = [cell.removesuffix(" tokens/s") for cell in cells]
     assert cells == ["2", "3", "9", "4", "\N{EN DASH}", "1", "8", "7", "\N{EN DASH}"]
-    assert "The highest tokens a second is 9, at context 2, machine b, other 1." in page.text
+    assert "The highest speed is 9 tokens/s, at context 2, machine b, other 1." in page.text
+
+
+def test_columns_that_go_in_step_are_not_both_sides(results, read):
+    page = read(results["training-sweep"])
+    assert between(page, "Time to train over the grid", "Cost over the grid")[:2] == ["seq_len", "count"]
 
 
 def test_each_model_has_its_own_frontier(examples, read):

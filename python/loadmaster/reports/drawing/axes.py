@@ -14,7 +14,7 @@ from loadmaster.reports.drawing.markup import Content, Html, percent, tag
 GRID = 1000
 """The width and the height of what `stretched` holds."""
 _MOST_STEPS = 5
-_LOG_RATIO = 12
+_LOG_RATIO = 8
 _MARGIN = 0.06
 
 
@@ -62,7 +62,7 @@ def around(title: str, values: Iterable[float]) -> Axis:
         room = (high / low) ** _MARGIN
         return logarithmic(title, low / room, high * room)
     # Values that differ only by rounding get a range that ticks can tell apart.
-    room = max((high - low) * _MARGIN, abs(high) * 0.005) or 1
+    room = (high - low) * _MARGIN if high - low > abs(high) * 1e-4 else abs(high) * 0.01 or 1
     return linear(title, max(low - room, 0) if low >= 0 else low - room, high + room)
 
 

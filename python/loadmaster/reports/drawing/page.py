@@ -11,7 +11,7 @@ from loadmaster.reports.drawing.markup import Content, Html, tag
 Item = TypeVar("Item")
 
 MOST_ROWS = 64
-_LONGEST_UNBROKEN, _PHONE_CHARACTERS = 24, 42
+_LONGEST_UNBROKEN, _PHONE_CHARACTERS = 24, 38
 # The browser then refuses any script and any request, whatever the page holds.
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 

@@ -14,6 +14,7 @@ SHAPES = (
     "M0-6l5 6l-5 6l-5-6z",
     "M0 5.5l5.5-9.5h-11z",
 )
+_FEW = 200
 # The room of a character and of a line, as shares of a plot on a phone.
 _CHARACTER, _LINE = 0.027, 0.065
 
@@ -50,7 +51,7 @@ def scatter(
     dots = "".join(f"M{place}h0" for place in dict.fromkeys(map(on_grid, cloud)))
     marks = [
         stretched(
-            tag("path", d=dots, class_="cloud") if cloud else None,
+            tag("path", d=dots, class_="cloud", stroke_width=7 if len(cloud) <= _FEW else 4) if cloud else None,
             (tag("path", d=f"M{'L'.join(map(on_grid, line))}", class_="join") for line in lines if line),
         )
     ]

@@ -1,13 +1,15 @@
 """What a sweep's page needs of its table, as arrays. It reads the rows once, since there may be millions."""
 
 import itertools
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.records.placement import format_speed
 from loadmaster.records.units import GIB, format_bytes, format_count, format_money, format_seconds
 from loadmaster.reports.drawing.heat import Side
 from loadmaster.sweeps.columns import as_text
@@ -15,7 +17,8 @@ from loadmaster.sweeps.result import Sweep
 from loadmaster.training.sizing.summary import days_text, money_text
 
 _BLOCK_ROWS = 4096
-_MOST_MESSAGES = 1000
+_MOST_KINDS = 1000
+_NUMBER = re.compile(r"[0-9][0-9,.]*")
 _LONGEST_LABEL = 40
 
 
@@ -36,20 +39,23 @@ _DAYS = Measure("days", "time to train", days_text, unit="days")
 _GPUS = Measure("gpus", "number of GPUs", "{:,.0f}".format)
 _TTFF = Measure("ttff_s", "time to first frame", format_seconds, unit="seconds")
 _FILL = Measure("efficiency", "fill of the rows", "{:.2%}".format, -1, "%", 0.01)
-_SPEED = Measure("tokens_s", "tokens a second", format_count, -1)
+_SPEED = Measure("tokens_s", "speed", lambda speed: f"{format_speed(speed)} tokens/s", -1, "tokens a second")
 # For each planner, the pairs to trade against each other. The first that the table has figures for is used.
 _TRADES: dict[str, Sequence[tuple[Measure, Measure]]] = {
     "training": (
         (_DAYS, Measure("cost", "cost", money_text)),
-        (_DAYS, Measure("gpu_hours", "GPU hours", format_count)),
-        (Measure("tokens_per_s", "tokens a second", format_count, -1), _GPUS),
+        (_DAYS, Measure("gpu_hours", "GPU time", lambda hours: f"{format_count(hours)} h", unit="hours")),
+        (
+            Measure("tokens_per_s", "speed", lambda speed: f"{format_count(speed)} tokens/s", -1, "tokens a second"),
+            _GPUS,
+        ),
     ),
     "batches": (
         (_FILL, Measure("imbalance", "waiting", "{:.2%}".format, unit="%", scale=0.01)),
         (_FILL, Measure("num_bins", "number of rows", "{:,.0f}".format)),
     ),
     "serving": ((_TTFF, Measure("cost", "cost", format_money)), (_TTFF, _GPUS)),
-    "placement": ((_SPEED, Measure("memory_bytes", "weights in memory", format_bytes, unit="GiB", scale=GIB)),),
+    "placement": ((_SPEED, Measure("memory_bytes", "memory for weights", format_bytes, unit="GiB", scale=GIB)),),
 }
 _FOR_THE_ERROR = ("gap", "step_s", "step_low_s", "step_high_s", "low_tokens_s", "high_tokens_s")
 
@@ -72,6 +78,25 @@ class Key(NamedTuple):
         return Side(self.name, labels), np.searchsorted(starts, self.codes, side="right") - 1
 
 
+class Messages:
+    """Counts those that differ only in their numbers as one, since many hold their point's own figures."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, texts: Iterable[str | None]) -> None:
+        """Once there are very many kinds, new ones are passed over."""
+        for text, count in Counter(filter(None, texts)).items():
+            if (kind := _NUMBER.sub("0", text)) in self._first or len(self._first) < _MOST_KINDS:
+                self._first.setdefault(kind, text)
+                self._counts[kind] += count
+
+    def commonest(self, most: int) -> list[tuple[str, int]]:
+        """The first of each kind, with how many there are like it."""
+        return [(self._first[kind], count) for kind, count in self._counts.most_common(most)]
+
+
 class SweepData(NamedTuple):
     """The grid's columns that vary, the figures with NaN where there is none, and the commonest messages."""
 
@@ -79,8 +104,8 @@ class SweepData(NamedTuple):
     figures: dict[str, NDArray[np.float64]]
     trade: tuple[Measure, Measure] | None
     statuses: Counter[str]
-    reasons: Counter[str]
-    warnings: Counter[str]
+    reasons: Messages
+    warnings: Messages
 
 
 def label(value: object) -> str:
@@ -96,7 +121,7 @@ def read_sweep(sweep: Sweep) -> SweepData:
     figures = {name: np.empty(len(sweep)) for name in sweep.figures if name in wanted}
     codes = {name: np.empty(len(sweep), np.int32) for name in sweep.grid}
     seen: dict[str, dict[Any, int]] = {name: {} for name in sweep.grid}
-    texts: dict[str, Counter[str]] = {name: Counter() for name in ("status", "reason", "warnings")}
+    statuses, reasons, warnings = Counter[str](), Messages(), Messages()
     cells = sweep.rows.cells()
     for first in range(0, len(sweep), _BLOCK_ROWS):
         block = dict(zip(sweep.columns, zip(*itertools.islice(cells, _BLOCK_ROWS), strict=True), strict=True))
@@ -105,14 +130,14 @@ def read_sweep(sweep: Sweep) -> SweepData:
             array[part] = np.array(block[name], np.float64)
         for name, known in seen.items():
             codes[name][part] = [known.setdefault(value, len(known)) for value in block[name]]
-        for name, counts in texts.items():
-            # A message may hold its point's own figures, and so be new in every row.
-            counts.update(text for text in block[name] if text and (len(counts) < _MOST_MESSAGES or text in counts))
+        statuses.update(block["status"])
+        reasons.add(block["reason"])
+        warnings.add(block["warnings"])
     if "vram_bytes" in figures:
         figures["memory_bytes"] = figures["vram_bytes"] + figures["ram_bytes"]
     trade = next(((x, y) for x, y in trades if np.isfinite(figures[x.column] + figures[y.column]).any()), None)
     keys = [_key(name, [*known], codes[name]) for name, known in seen.items() if len(known) > 1]
-    return SweepData(keys, figures, trade, *texts.values())
+    return SweepData(keys, figures, trade, statuses, reasons, warnings)
 
 
 def _key(name: str, values: list[Any], codes: NDArray[np.int32]) -> Key:

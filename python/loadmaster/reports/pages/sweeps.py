@@ -1,6 +1,7 @@
 """The page of a sweep: its frontier, and a heat map of each of the two figures that are traded."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +9,14 @@ from numpy.typing import NDArray
 from loadmaster.batches.summary import counted
 from loadmaster.reports.drawing.heat import Side, heat_map
 from loadmaster.reports.drawing.markup import Content, Html
-from loadmaster.reports.drawing.page import Page, note, partial, section, spaced, table
+from loadmaster.reports.drawing.page import MOST_ROWS, Page, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import SHAPES, Point, scatter
 from loadmaster.reports.pages.sweep_data import Key, Measure, SweepData, label, read_sweep
 from loadmaster.sweeps.pareto import undominated
 from loadmaster.sweeps.result import Sweep
 
-_MOST_ON_A_FRONTIER, _MOST_IN_THE_CLOUD = 24, 3000
-_MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 20, 10
+_MOST_ON_A_FRONTIER, _MOST_IN_THE_CLOUD = 20, 3000
+_MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 16, 8
 _MOST_MESSAGES = 8
 # Points that differ in one of these do different work, so each value gets a frontier of its own.
 _SUBJECTS = ("model", "workflow", "checkpoint", "lengths")
@@ -26,16 +27,16 @@ def sweep_page(sweep: Sweep) -> Page:
     """The best points, and how the figures move over the grid."""
     data = read_sweep(sweep)
     planned, failed = data.statuses["ok"], data.statuses["error"]
-    figures: dict[str, tuple[str, str] | None] = {
-        "Points with a plan": (f"{planned:,}", f"of {len(sweep):,}; {data.statuses['infeasible']:,} are infeasible")
-    }
+    figures: dict[str, tuple[str, str] | None] = {"Points with a plan": (f"{planned:,}", f"of {len(sweep):,}")}
     answer = f"Of {counted(len(sweep), 'point')}, {planned:,} can be planned."
     for measure, other in zip(data.trade or (), reversed(data.trade or ()), strict=True):
         best = int(np.lexsort((_scores(data, other), _scores(data, measure)))[0])
         figure, most = measure.words(data.figures[measure.column][best]), "lowest" if measure.sign > 0 else "highest"
         figures[f"{most.capitalize()} {measure.name}"] = figure, _point(data, best)
         answer += f" The {most} {measure.name} is {figure}" + (f", at {_point(data, best)}." if data.keys else ".")
-    warnings = [f"In {counted(count, 'row')}: {text}" for text, count in data.warnings.most_common(_MOST_MESSAGES)]
+    warnings = [
+        f"In {counted(count, 'row')}, such as: {text}" for text, count in data.warnings.commonest(_MOST_MESSAGES)
+    ]
     return Page(
         kind=f"Sweep of {sweep.planner}",
         title=counted(len(sweep), "point") + f" over {', '.join(key.name for key in data.keys)}" * bool(data.keys),
@@ -44,8 +45,11 @@ def sweep_page(sweep: Sweep) -> Page:
         certainty=[*_certainty(data), "Only the grid's points were planned, so a better one may lie between them."],
         warnings=[*[f"{counted(failed, 'point')} had an error, and may hide a better plan."] * bool(failed), *warnings],
         evidence=[
-            [_frontier(sweep, data, *data.trade), (_heat(data, each) for each in data.trade)] if data.trade else None,
+            [_frontier(sweep, data, *data.trade), _heat_maps(data)] if data.trade else None,
             _failures(data, len(sweep) - planned) if planned < len(sweep) else None,
+            section("Every point", _listed(sweep, data, dict(enumerate(sweep.column("status"))), "Status"))
+            if 0 < len(sweep) <= MOST_ROWS
+            else None,
         ],
         assumptions=[
             *(f"{name} is {label(sweep.rows[0][name])} at every point." for name in _constant(sweep, data)),
@@ -80,8 +84,9 @@ def _certainty(data: SweepData) -> Iterator[str]:
                 "times it. Points that are closer than that may really be in either order."
             )
     if "gap" in figures and len(gaps := figures["gap"][np.isfinite(figures["gap"])]):
+        aim = " in their number of rows" if "num_bins" in figures else " for their own objective"
         yield (
-            f"Of the plans, {np.count_nonzero(gaps <= 0):,} of {len(gaps):,} are proved optimal. "
+            f"Of the plans, {np.count_nonzero(gaps <= 0):,} of {len(gaps):,} are proved optimal{aim}. "
             f"The largest gap to a lower bound is {gaps.max():.2%}."
         )
 
@@ -118,17 +123,6 @@ def _frontier(sweep: Sweep, data: SweepData, x: Measure, y: Measure) -> Html:
     }
     titles = [_heading(each) + f", in {each.unit}" * bool(each.unit) for each in (x, y)]
     lines = [[point[:2] for point in points] for points in series.values()]
-    detail = _DETAILS.get(sweep.planner, "")
-    cells = [
-        [
-            number,
-            *(label(key.values[key.codes[row]]) for key in data.keys),
-            *(each.words(data.figures[each.column][row]) for each in (x, y)),
-            sweep.rows[row].get(detail) or "",
-        ]
-        for row, number in numbers.items()
-    ]
-    header = ["Point", *(key.name for key in data.keys), _heading(x), _heading(y), detail.capitalize()]
     better = f"{'Lower' if y.sign > 0 else 'Higher'} and further {'left' if x.sign > 0 else 'right'} is better."
     return section(
         "The frontier",
@@ -136,40 +130,62 @@ def _frontier(sweep: Sweep, data: SweepData, x: Measure, y: Measure) -> Html:
         scatter(series, titles[0], titles[1], lines=lines, cloud=places[cloud].tolist()),
         note(f"It compares points whose {subjects[0].name} differs.") if subjects and not subject else None,
         partial(len(cloud), len(others), "other points"),
-        table(header, cells, text=[*range(len(data.keys) + 1), len(header) - 1]),
+        _listed(sweep, data, numbers, "Point"),
         partial(len(numbers), sum(map(len, whole.values())), "points of the frontier"),
     )
+
+
+def _listed(sweep: Sweep, data: SweepData, names: Mapping[int, str], heading: str) -> Content:
+    """A line for each of these rows, with its name."""
+    detail, measures = _DETAILS.get(sweep.planner, ""), data.trade or ()
+
+    def line(row: int) -> list[str]:
+        own = sweep.rows[row]
+        values = ((each, data.figures[each.column][row]) for each in measures)
+        figures = (each.words(value) if np.isfinite(value) else "" for each, value in values)
+        return [names[row], *(label(own[key.name]) for key in data.keys), *figures, own.get(detail) or ""]
+
+    header = [heading, *(key.name for key in data.keys), *map(_heading, measures), detail.capitalize()]
+    return table(header, [*map(line, names)], text=[*range(len(data.keys) + 1), len(header) - 1])
 
 
 def _heading(measure: Measure) -> str:
     return measure.name[:1].upper() + measure.name[1:]
 
 
-def _heat(data: SweepData, measure: Measure) -> Content:
+def _sides(keys: Sequence[Key]) -> Sequence[Key]:
+    """The two that tell most points apart with fewest blanks. Columns of a table of offers often go in step."""
+
+    def merit(pair: Sequence[Key]) -> tuple[bool, float]:
+        (rows, row_of), (columns, column_of) = pair[0].binned(_MOST_HEAT_ROWS), pair[1].binned(_MOST_HEAT_COLUMNS)
+        filled = int(np.count_nonzero(np.bincount(row_of * _MOST_HEAT_COLUMNS + column_of)))
+        # Without the subject as a side, each cell would merely be that of the smallest model.
+        return any(key.name in _SUBJECTS for key in pair), filled**2 / len(rows.labels) / len(columns.labels)
+
+    return max(itertools.combinations(sorted(keys, key=lambda key: -len(key.values)), 2), key=merit, default=keys)
+
+
+def _heat_maps(data: SweepData) -> Iterator[Html]:
     if not data.keys:
-        return None
-    # The subject is always a side, or the best cell would merely be that of the smallest model.
-    chosen = sorted(data.keys, key=lambda key: (key.name not in _SUBJECTS, -len(key.values)))[:2]
-    down, *across = sorted(chosen, key=lambda key: -len(key.values))
+        return
+    down, *across = _sides(data.keys)
     rows, row_of = down.binned(_MOST_HEAT_ROWS)
-    columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS) if across else (Side("", [measure.name]), 0 * row_of)
-    best = np.full((len(rows.labels), len(columns.labels)), np.nan)
-    np.fmin.at(best, (row_of, column_of), _scores(data, measure))
-    is_shared = len(np.unique(row_of * len(columns.labels) + column_of)) < len(row_of)
-    return section(
-        f"{_heading(measure)} over the grid",
-        heat_map(rows, columns, measure.sign * best, measure.words, measure.sign),
-        note(
-            "Each cell is the best of its points. " * is_shared
-            + "A stronger shade is better, the best has a frame, and a dash is no plan."
-        ),
-    )
+    columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS) if across else (Side("", [""]), 0 * row_of)
+    key = "Each cell is the best of its points. " * int(np.bincount(row_of * len(columns.labels) + column_of).max() > 1)
+    key += "A stronger shade is better, the best has a frame, and a dash has no plan."
+    for measure in data.trade or ():
+        best = np.full((len(rows.labels), len(columns.labels)), np.nan)
+        np.fmin.at(best, (row_of, column_of), _scores(data, measure))
+        drawn = heat_map(rows, columns, measure.sign * best, measure.words, measure.sign)
+        yield section(f"{_heading(measure)} over the grid", drawn, note(key))
 
 
 def _failures(data: SweepData, failed: int) -> Html:
-    common = data.reasons.most_common(_MOST_MESSAGES)
+    common = data.reasons.commonest(_MOST_MESSAGES)
     return section(
         "Why points have no plan",
-        table(["Points", "Reason"], [[f"{count:,}", reason] for reason, count in common], text=[1]),
+        table(
+            ["Points", "Reason, for the first of them"], [[f"{count:,}", reason] for reason, count in common], text=[1]
+        ),
         partial(sum(count for _, count in common), failed, "such points"),
     )

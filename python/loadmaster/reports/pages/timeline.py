@@ -51,6 +51,7 @@ def timeline(plan: TrainingPlan) -> Html:
         heading,
         _in_words(step),
         _drawn(stages, whole, linear("Seconds", 0, step.step_s)),
+        note("Waits that are too short to see are left out.") if is_crowded else None,
         [tag("p", "The middle of the step, pass by pass:"), _middle(stages, lanes, step.step_s)]
         if is_crowded
         else None,

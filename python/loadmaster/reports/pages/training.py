@@ -33,7 +33,9 @@ def training_page(plan: TrainingPlan) -> Page:
     answer += "." if best.days is None else f", and {days_text(best.days)} for {format_count(plan.tokens or 0)} tokens."
     if plan.baseline:
         pins = ", which ignores fixed settings," * bool(plan.pins)
-        answer += f" The usual rule of thumb{pins} takes {summary.time_ratio(plan.baseline, best):.2f} times as long."
+        ratio = round(summary.time_ratio(plan.baseline, best), 2)
+        outcome = "is as fast" if ratio == 1 else f"takes {ratio:.2f} times as long"
+        answer += f" The usual rule of thumb{pins} {outcome}."
     else:
         answer += " The usual rule of thumb finds nothing that fits."
     return Page(
