@@ -86,6 +86,8 @@ def test_a_billion_points_are_not_written_out():
         (with_fixed(tp={"from": 1, "to": 8}), "move it to grid"),
         (with_fixed(placement=object()), "a sweep cannot take"),
         ({"planner": "placement", "grid": {"checkpoint": ["gpt2:Q8_0"]}}, "loadmaster detect -o"),
+        (with_grid(tokens=[10**30]), "over 64 bits"),
+        (with_grid(framework=["\ud800"]), "not valid Unicode"),
         (7, "must be a path"),
     ],
 )

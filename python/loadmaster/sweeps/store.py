@@ -55,9 +55,10 @@ def partial_path(output: Path) -> Path:
 
 @contextlib.contextmanager
 def open_store(output: Path | None, fingerprint: bytes) -> Iterator[Store]:
-    """The store beside `output`, or else a temporary one. It is removed if the block ends without an error."""
+    """The store beside `output`, or else a temporary one. It is kept only if it has rows and the block fails."""
     path = output and partial_path(output)
     label = file_label(path) if path else "a temporary file"
+    is_spent = False
     try:
         with contextlib.closing(sqlite3.connect(path.absolute() if path else "", timeout=0)) as database:
             database.execute("PRAGMA locking_mode = EXCLUSIVE")  # The lock is then held between commits too.
@@ -69,12 +70,18 @@ def open_store(output: Path | None, fingerprint: bytes) -> Iterator[Store]:
                 warn(
                     f"{label} has {others:,} rows from another spec, other input files or another version: none is used"
                 )
-            yield store
+            try:
+                yield store
+            except BaseException:
+                is_spent = database.execute("SELECT 1 FROM chunks LIMIT 1").fetchone() is None
+                raise
+            is_spent = True
     except (sqlite3.Error, msgspec.DecodeError) as error:
         raise InputError(_failure(label, error, is_kept=bool(path))) from None
-    if path:
-        with contextlib.suppress(OSError):
-            path.unlink()
+    finally:
+        if path and is_spent:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _failure(label: str, error: Exception, *, is_kept: bool) -> str:

@@ -70,7 +70,12 @@ class Work(NamedTuple):
 
     def fingerprint(self) -> bytes:
         """Changes with anything that could change a row: the spec, what its files held, and this loadmaster."""
-        digest = hashlib.sha256(msgspec.msgpack.encode((_core.__version__, self), enc_hook=_plain))
+        try:
+            digest = hashlib.sha256(msgspec.msgpack.encode((_core.__version__, self), enc_hook=_plain))
+        except OverflowError:
+            raise InputError("the spec has a whole number of over 64 bits, which no planner takes") from None
+        except UnicodeError as error:
+            raise InputError(f"the spec has text that is not valid Unicode: {shown(error.args[1])}") from None
         # Between releases the version stands still, while the formulas and their constants move.
         for path in (Path(_core.__file__), *sorted((Path(__file__).parents[1] / "data").glob("*.json"))):
             digest.update(path.read_bytes())
@@ -99,7 +104,9 @@ class Work(NamedTuple):
             status, reason = "infeasible", str(error)
         except LoadmasterError as error:
             reason = str(error)
-        except Exception as error:  # A fault of ours at one point must not cost the others.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A fault of ours, even a panic of the core, must not cost the other points.
             reason = f"loadmaster failed, with {type(error).__name__}: {error}"
         if reason is not None:
             figures, reason = [None] * len(FIGURES[self.shape.planner]), reason.encode(errors="replace").decode()

@@ -1,0 +1,114 @@
+"""What a sweep adds to the bare planner calls, what a second core gains, and how memory grows with the points."""
+
+import itertools
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+import loadmaster as lm
+
+MOST_OVERHEAD, LEAST_GAIN, MOST_GROWTH = 1.2, 1.7, 1.5
+ROUNDS = 3
+LENGTHS = np.random.default_rng(0).integers(1, 4096, 20_000).astype(np.int32)
+# Every point fits, since a bare call that does not goes on to hunt for a remedy. Inputs are loaded beforehand.
+CASES = {
+    "training": (
+        lm.plan_training,
+        {"model": lm.Model.load("llama-3.1-70b")},
+        {
+            "cluster": [lm.Cluster.load(f"{count}x{gpu}") for gpu in ("A100", "H100") for count in (64, 128, 256)],
+            "seq_len": [4096, 8192],
+            "global_batch": range(256, 2049, 256),
+        },
+    ),
+    "batches": (lm.pack, {"lengths": LENGTHS}, {"capacity": range(4096, 6096)}),
+    "serving": (
+        lm.plan_serving,
+        {"workflow": lm.Workflow.load("podcast")},
+        {"fleet": [f"{count}xH100" for count in range(16, 129, 16)], "objective": ["time", "cost", "ttff_cost"]},
+    ),
+    "placement": (
+        lm.plan_placement,
+        {
+            "checkpoint": lm.Checkpoint.load("qwen3-235b-a22b:Q4_K_M"),
+            "machine": lm.Machine.load({"ram": "192GiB", "gpus": "2x RTX 3090"}),
+        },
+        {"context": range(1024, 32769, 64)},
+    ),
+}
+PEAK = """
+import resource, sys
+from loadmaster.cli import main
+assert main(["sweep", *sys.argv[1:]]) == 0
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+"""
+
+pytestmark = pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
+
+
+def bare_calls(planner):
+    call, fixed, grid = CASES[planner]
+    for values in itertools.product(*grid.values()):
+        call(**fixed, **dict(zip(grid, values, strict=True)))
+
+
+def swept(planner, folder, workers):
+    _, fixed, grid = CASES[planner]
+    table = lm.sweep({"planner": planner, "fixed": fixed, "grid": grid}, output=folder / "t.csv", workers=workers)
+    assert table.counts["ok"] == len(table)
+    return table
+
+
+def against(benchmark, ours, other):
+    """The least time of `ours` over that of `other`. They take turns, so that both meet the same machine."""
+    others_s = []
+
+    def time_other():
+        began = time.perf_counter()
+        other()
+        others_s.append(time.perf_counter() - began)
+
+    table = benchmark.pedantic(ours, setup=time_other, rounds=ROUNDS)
+    return table, benchmark.stats.stats.min / min(others_s)
+
+
+@pytest.mark.parametrize("planner", CASES)
+def test_overhead(benchmark, case, note, planner, tmp_path):
+    table, ratio = against(benchmark, lambda: swept(planner, tmp_path, 1), lambda: bare_calls(planner))
+    case(f"{len(table):,} {planner} points to CSV, one core")
+    note(f"{ratio:.2f} times the bare calls")
+    assert ratio <= MOST_OVERHEAD
+
+
+@pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")
+@pytest.mark.parametrize("planner", CASES)
+def test_two_cores(benchmark, case, note, planner, tmp_path):
+    table, ratio = against(benchmark, lambda: swept(planner, tmp_path, 2), lambda: swept(planner, tmp_path, 1))
+    case(f"{len(table):,} {planner} points to CSV, two cores")
+    note(f"{1 / ratio:.2f} times as fast as one")
+    assert table == swept(planner, tmp_path, 1)
+    # The other two spend much of their fraction of a millisecond in Python, which runs on one core at a time.
+    if planner in ("training", "serving"):
+        assert 1 / ratio >= LEAST_GAIN
+
+
+def test_memory(benchmark, case, note, tmp_path):
+    def peak_bytes(points):
+        grid = {"capacity": {"from": 100, "to": 99 + points}}
+        (tmp_path / "s.json").write_text(
+            json.dumps({"planner": "batches", "fixed": {"lengths": [60, 50]}, "grid": grid})
+        )
+        command = [sys.executable, "-c", PEAK, "s.json", "-o", "t.csv"]
+        printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+        assert f"{points:,} ok" in printed
+        return int(printed.split()[-1])
+
+    case("1,000,000 points of two samples each to CSV")
+    small, large = peak_bytes(100_000), benchmark.pedantic(peak_bytes, (1_000_000,))
+    note(f"peak memory {large / 1e6:.0f} MB, {large / small:.2f} times that at 100,000")
+    assert large / small <= MOST_GROWTH
