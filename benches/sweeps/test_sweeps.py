@@ -41,11 +41,12 @@ CASES = {
         {"context": range(1024, 32769, 64)},
     ),
 }
+# Not ru_maxrss, which starts from the peak of the parent process.
 PEAK = """
-import resource, sys
+import pathlib, sys
 from loadmaster.cli import main
 assert main(["sweep", *sys.argv[1:]]) == 0
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+print(int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024)
 """
 
 pytestmark = pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
@@ -97,6 +98,7 @@ def test_two_cores(benchmark, case, note, planner, tmp_path):
         assert 1 / ratio >= LEAST_GAIN
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory(benchmark, case, note, tmp_path):
     def peak_bytes(points):
         grid = {"capacity": {"from": 100, "to": 99 + points}}
