@@ -55,6 +55,10 @@ impl Team {
 
 /// [`split_work`] for teams, which are dealt a whole round at a time, so that their size costs nothing.
 pub fn split_among_teams(units: u64, teams: &mut [Team]) {
+    if let [team] = teams {
+        (team.each, team.extra) = (units / team.workers, units % team.workers);
+        return;
+    }
     // When all would end together, if units could be cut. Teams that start later than that are left out.
     let mut level_s = f64::INFINITY;
     loop {
@@ -80,8 +84,9 @@ pub fn split_among_teams(units: u64, teams: &mut [Team]) {
         left -= team.each * team.workers;
     }
     while left > 0 {
-        let next_s = |team: &Team| team.finish_s(team.each + 1);
-        let Some(team) = teams.iter_mut().min_by(|a, b| next_s(a).total_cmp(&next_s(b))) else { break };
+        // Times that are not negative are ordered as their bits are, which compare sooner.
+        let next_s = |team: &&mut Team| team.finish_s(team.each + 1).to_bits();
+        let Some(team) = teams.iter_mut().min_by_key(next_s) else { break };
         if left < team.workers {
             team.extra = left;
             break;

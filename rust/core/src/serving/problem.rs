@@ -15,6 +15,8 @@ pub struct Problem<'a> {
     pub paces: Vec<Vec<Pace>>,
     /// For each stage, the configs that the fleet and the rules allow, by type and then by width.
     pub usable: Vec<Vec<usize>>,
+    /// For each stage, where each type starts in `usable`, and where the last ends.
+    type_starts: Vec<Vec<usize>>,
     pub needs_packing: Vec<bool>,
     pub fixed: Outcome,
 }
@@ -93,11 +95,15 @@ impl<'a> Problem<'a> {
             usable.sort_by_key(|&config| (paces[config].gpu, paces[config].devices));
             usable
         };
-        let usable = paces.iter().map(usable).collect();
+        let usable: Vec<_> = paces.iter().map(usable).collect();
+        let type_starts = |(usable, paces): (&Vec<usize>, &Vec<Pace>)| {
+            (0..=fleet.len()).map(|gpu| usable.partition_point(|&config| paces[config].gpu < gpu)).collect()
+        };
         Self {
             workflow,
             fleet,
             goal,
+            type_starts: usable.iter().zip(&paces).map(type_starts).collect(),
             paces,
             usable,
             needs_packing: workflow.needs_packing(),
@@ -125,8 +131,7 @@ impl<'a> Problem<'a> {
 
     /// The usable configs of a stage on one type of GPU, narrowest first.
     pub fn usable_on(&self, stage: usize, gpu: usize) -> &[usize] {
-        let usable = &self.usable[stage];
-        let before = |gpu: usize| usable.partition_point(|&config| self.paces[stage][config].gpu < gpu);
-        &usable[before(gpu)..before(gpu + 1)]
+        let starts = &self.type_starts[stage];
+        &self.usable[stage][starts[gpu]..starts[gpu + 1]]
     }
 }

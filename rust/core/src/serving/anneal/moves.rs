@@ -24,6 +24,15 @@ pub struct Mover<'a> {
     thriftiest: Vec<Vec<Option<usize>>>,
     /// Whether the goal counts whole servers.
     rents_servers: bool,
+    /// Room for drawing a group.
+    tally: Vec<Tally>,
+}
+
+/// A group of a stage, with the sum of the weights up to its own.
+struct Tally {
+    total: u32,
+    stage: u16,
+    index: u16,
 }
 
 impl<'a> Mover<'a> {
@@ -45,6 +54,7 @@ impl<'a> Mover<'a> {
             types: (0..problem.fleet.len()).filter(|&gpu| problem.fleet[gpu] > 0).collect(),
             thriftiest: problem.stages().map(thriftiest).collect(),
             rents_servers: problem.goal.reads(&[Metric::Cost, Metric::CostPerHour]),
+            tally: Vec::new(),
         }
     }
 
@@ -240,29 +250,22 @@ impl<'a> Mover<'a> {
 
     /// A group on this type other than `spared`, the larger the likelier.
     fn group_on(&mut self, gpu: usize, spared: Option<(usize, usize)>) -> Option<(usize, Group)> {
-        let weight = |draft: &Draft, stage: usize, group: &Group| {
-            let pace = draft.pace(stage, group.config);
-            let is_open = pace.gpu == gpu && spared != Some((stage, group.config));
-            if is_open {
-                (2 * group.replicas * pace.devices).ilog2() as usize + 3 * usize::from(group.replicas > 1)
-            } else {
-                0
-            }
-        };
-        let draft = &self.draft;
-        let all = || {
-            draft
-                .problem
-                .stages()
-                .flat_map(|stage| draft.groups(stage).iter().map(move |group| (stage, group)))
-        };
-        let mut lot = self.random.below(all().map(|(stage, group)| weight(draft, stage, group)).sum());
-        all().map(|(stage, group)| (stage, *group)).find(|(stage, group)| {
-            let weight = weight(draft, *stage, group);
-            let is_drawn = lot < weight;
-            lot = lot.saturating_sub(weight);
-            is_drawn
-        })
+        // This is the search's hottest loop, and its branches would be unpredictable, so it has none.
+        let mut total = 0;
+        self.tally.clear();
+        for (stage, groups) in self.draft.allocation().iter().enumerate() {
+            let paces = &self.draft.problem.paces[stage];
+            self.tally.extend(groups.iter().enumerate().map(|(index, group)| {
+                let pace = &paces[group.config];
+                let is_open = (pace.gpu == gpu) & (spared != Some((stage, group.config)));
+                let doublings = u64::BITS - (group.replicas * pace.devices).leading_zeros();
+                total += u32::from(is_open) * (doublings + 3 * u32::from(group.replicas > 1));
+                Tally { total, stage: stage as u16, index: index as u16 }
+            }));
+        }
+        let lot = self.random.below(total as usize) as u32;
+        let drawn = self.tally.get(self.tally.iter().filter(|tally| tally.total <= lot).count())?;
+        Some((drawn.stage.into(), self.draft.groups(drawn.stage.into())[usize::from(drawn.index)]))
     }
 
     /// Has one group give up GPUs of a type that is over `target`, and returns its stage.
