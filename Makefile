@@ -11,7 +11,7 @@ RUNTIME := msgspec numpy nvidia-ml-py psutil ruamel.yaml pytest
 # environment, which spares it a torch of its own.
 VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
 
-BENCHES := $(addprefix bench-,training batches serving placement)
+BENCHES := $(addprefix bench-,training batches serving placement sweeps)
 
 .PHONY: run test test-all lint bench $(BENCHES)
 # A benchmark needs the machine to itself.
@@ -24,8 +24,9 @@ test: $(VENV)/built $(VENV)/tools
 	cargo test --locked --quiet
 	$(BIN)/pytest -q -rs --ignore tests/heavy
 
-test-all: test $(CACHE)/heavy/ready $(VALIDATORS) $(CACHE)/llama.ready
-	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators $(CACHE)/heavy/bin/python -m pytest -q tests/heavy
+test-all: test $(CACHE)/heavy/ready $(VALIDATORS) $(CACHE)/llama.ready $(CACHE)/ray/ready
+	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators LOADMASTER_RAY_PYTHON=$(CACHE)/ray/bin/python \
+		$(CACHE)/heavy/bin/python -m pytest -q -rs tests/heavy
 
 lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/ruff check
@@ -55,10 +56,11 @@ $(VENV)/tools: $(BIN)/maturin pyproject.toml
 	$(BIN)/pip install --quiet --group checks
 	@touch $@
 
-$(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 bitsandbytes==0.50.2 datasets==5.2.0 gguf peft==0.22.0 torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
+$(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 bitsandbytes==0.50.2 datasets==5.2.0 gguf peft==0.22.0 playwright==1.66.1 torch==2.16.0 torchdata==0.11.0 transformers==5.27.1 trl==1.20.0
+$(CACHE)/ray/ready: PACKAGES := ray==2.61.0
 $(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
-$(CACHE)/serving-peers/ready: PACKAGES := pytest-benchmark
+$(CACHE)/serving-peers/ready $(CACHE)/sweeps-peers/ready: PACKAGES := pytest-benchmark
 $(CACHE)/placement-peers/ready: PACKAGES := gguf pytest-benchmark
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)
