@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import subprocess
 import sys
 import time
@@ -30,7 +31,7 @@ CASES = {
     "serving": (
         lm.plan_serving,
         {"workflow": lm.Workflow.load("podcast")},
-        {"fleet": [f"{count}xH100" for count in range(16, 129, 16)], "objective": ["time", "cost", "ttff_cost"]},
+        {"fleet": [f"{count}xH100" for count in range(16, 129, 8)], "objective": ["time", "cost", "ttff_cost"]},
     ),
     "placement": (
         lm.plan_placement,
@@ -38,7 +39,7 @@ CASES = {
             "checkpoint": lm.Checkpoint.load("qwen3-235b-a22b:Q4_K_M"),
             "machine": lm.Machine.load({"ram": "192GiB", "gpus": "2x RTX 3090"}),
         },
-        {"context": range(1024, 32769, 64)},
+        {"context": range(1024, 32769, 16)},
     ),
 }
 # Not ru_maxrss, which starts from the peak of the parent process.
@@ -52,6 +53,10 @@ print(int(pathlib.Path("/proc/self/status").read_text().partition("VmHWM:")[2].s
 pytestmark = pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
 
 
+def points(planner):
+    return math.prod(map(len, CASES[planner][2].values()))
+
+
 def bare_calls(planner):
     call, fixed, grid = CASES[planner]
     for values in itertools.product(*grid.values()):
@@ -61,7 +66,7 @@ def bare_calls(planner):
 def swept(planner, folder, workers):
     _, fixed, grid = CASES[planner]
     table = lm.sweep({"planner": planner, "fixed": fixed, "grid": grid}, output=folder / "t.csv", workers=workers)
-    assert table.counts["ok"] == len(table)
+    assert table.counts["ok"] == points(planner)
     return table
 
 
@@ -80,8 +85,8 @@ def against(benchmark, ours, other):
 
 @pytest.mark.parametrize("planner", CASES)
 def test_overhead(benchmark, case, note, planner, tmp_path):
-    table, ratio = against(benchmark, lambda: swept(planner, tmp_path, 1), lambda: bare_calls(planner))
-    case(f"{len(table):,} {planner} points to CSV, one core")
+    case(f"{points(planner):,} {planner} points to CSV, one core")
+    _, ratio = against(benchmark, lambda: swept(planner, tmp_path, 1), lambda: bare_calls(planner))
     note(f"{ratio:.2f} times the bare calls")
     assert ratio <= MOST_OVERHEAD
 
@@ -89,25 +94,23 @@ def test_overhead(benchmark, case, note, planner, tmp_path):
 @pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")
 @pytest.mark.parametrize("planner", CASES)
 def test_two_cores(benchmark, case, note, planner, tmp_path):
+    case(f"{points(planner):,} {planner} points to CSV, two cores")
     table, ratio = against(benchmark, lambda: swept(planner, tmp_path, 2), lambda: swept(planner, tmp_path, 1))
-    case(f"{len(table):,} {planner} points to CSV, two cores")
     note(f"{1 / ratio:.2f} times as fast as one")
     assert table == swept(planner, tmp_path, 1)
-    # The other two spend much of their fraction of a millisecond in Python, which runs on one core at a time.
-    if planner in ("training", "serving"):
-        assert 1 / ratio >= LEAST_GAIN
+    assert 1 / ratio >= LEAST_GAIN
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory(benchmark, case, note, tmp_path):
-    def peak_bytes(points):
-        grid = {"capacity": {"from": 100, "to": 99 + points}}
+    def peak_bytes(count):
+        grid = {"capacity": {"from": 100, "to": 99 + count}}
         (tmp_path / "s.json").write_text(
             json.dumps({"planner": "batches", "fixed": {"lengths": [60, 50]}, "grid": grid})
         )
         command = [sys.executable, "-c", PEAK, "s.json", "-o", "t.csv"]
         printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-        assert f"{points:,} ok" in printed
+        assert f"{count:,} ok" in printed
         return int(printed.split()[-1])
 
     case("1,000,000 points of two samples each to CSV")
