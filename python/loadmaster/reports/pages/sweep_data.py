@@ -69,13 +69,23 @@ class Key(NamedTuple):
     codes: NDArray[np.int32]
     """For each row, its place in `values`."""
 
-    def binned(self, most: int) -> tuple[Side, NDArray[np.int64]]:
-        """At most so many runs of neighbouring values, and each row's run."""
+    def binned(self, most: int, others: Sequence["Key"] = ()) -> tuple[Side, NDArray[np.int64]]:
+        """At most so many runs of neighbouring values, and each row's run.
+
+        Any of `others` that has one value in each run is named too, or its effect would pass for this column's.
+        """
         count = min(len(self.values), most)
         starts = np.arange(count + 1) * len(self.values) // count
         ends = ((self.values[first], self.values[after - 1]) for first, after in itertools.pairwise(starts.tolist()))
         labels = [label(low) if low == high else f"{label(low)} to {label(high)}" for low, high in ends]
-        return Side(self.name, labels), np.searchsorted(starts, self.codes, side="right") - 1
+        run_of, title = np.searchsorted(starts, self.codes, side="right") - 1, self.name
+        for other in others:
+            codes = np.zeros(count, np.int32)
+            codes[run_of] = other.codes
+            if np.array_equal(codes[run_of], other.codes):
+                title += f", {other.name}"
+                labels = [f"{text}, {label(other.values[code])}" for text, code in zip(labels, codes, strict=True)]
+        return Side(title, labels), run_of
 
 
 class Messages:

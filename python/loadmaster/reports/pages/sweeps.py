@@ -169,8 +169,9 @@ def _heat_maps(data: SweepData) -> Iterator[Html]:
     if not data.keys:
         return
     down, *across = _sides(data.keys)
-    rows, row_of = down.binned(_MOST_HEAT_ROWS)
-    columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS) if across else (Side("", [""]), 0 * row_of)
+    others = [key for key in data.keys if all(key is not side for side in (down, *across))]
+    rows, row_of = down.binned(_MOST_HEAT_ROWS, others)
+    columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS, others) if across else (Side("", [""]), 0 * row_of)
     key = "Each cell is the best of its points. " * int(np.bincount(row_of * len(columns.labels) + column_of).max() > 1)
     key += "A stronger shade is better, the best has a frame, and a dash has no plan."
     for measure in data.trade or ():
