@@ -51,8 +51,8 @@ def sweep_of(planner, grid, rows):
 
     def cells(point, outcome):
         if isinstance(outcome, str):
-            return (*point, "infeasible", *[None] * len(FIGURES[planner]), outcome, None)
-        return (*point, "ok", *map(outcome.get, FIGURES[planner]), None, None)
+            return (*point, "infeasible", *[None] * len(FIGURES[planner]), None, outcome, None)
+        return (*point, "ok", *map(outcome.get, FIGURES[planner]), None, None, None)
 
     return table_of(Shape(planner, grid), (cells(*row) for row in rows))
 

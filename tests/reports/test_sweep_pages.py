@@ -28,7 +28,17 @@ def test_a_cell_is_the_best_of_its_points_with_numbers_in_order(examples, read):
 
 def test_columns_that_go_in_step_are_not_both_sides(results, read):
     page = read(results["training-sweep"])
-    assert between(page, "Time to train over the grid", "Cost over the grid")[:2] == ["seq_len", "count"]
+    assert between(page, "Time to train over the grid", "Cost over the grid")[:2] == [
+        "seq_len",
+        "count, gpu, network, price",
+    ]
+    assert "56, H100, 400Gbps, 2.5" in page.texts
+
+
+def test_the_page_says_what_the_spec_fixed(results, read):
+    page = read(results["training-sweep"])
+    assert "llama-3.1-8b: 10 points over" in page.text
+    assert "Fixed: model=llama-3.1-8b; global_batch=384..512; tokens=500B." in page.text
 
 
 def test_each_model_has_its_own_frontier(examples, read):

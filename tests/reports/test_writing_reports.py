@@ -83,6 +83,11 @@ def test_a_refusal_writes_nothing(run, line, status, message):
     assert (set(Path().iterdir()), Path("input.html").read_text()) == (before, "3\n")
 
 
+def test_a_sweep_has_the_page_of_its_saved_table(run):
+    assert run("sweep examples/sweep.yaml -o table.parquet --report now.html")[0] == 0
+    assert lm.report("table.parquet") == Path("now.html").read_text(encoding="utf-8")
+
+
 def test_the_function_returns_what_it_writes(tmp_path):
     plan = lm.pack([3, 5], 8)
     assert lm.report(plan, tmp_path / "a.html") == (tmp_path / "a.html").read_text("utf-8") == lm.report(plan.to_dict())

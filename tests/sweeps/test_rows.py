@@ -152,6 +152,11 @@ def test_a_warning_is_in_its_rows_and_is_issued_once():
     assert [bool(cell) for cell in table.column("warnings")] == [True, False] * 3
 
 
+def test_each_row_says_in_brief_what_was_fixed():
+    table = sweep("batches", {"lengths": [3] * 2000, "multiple": 2}, {"capacity": [1, 8]})
+    assert table.column("fixed") == ("lengths=2,000 values | multiple=2",) * 2
+
+
 def test_many_distinct_warnings_are_summed_up():
     fixed = {"model": "gpt2", "cluster": "1xH100", "seq_len": 1024, "tp": 7}
     with pytest.warns(lm.LoadmasterWarning) as caught:

@@ -30,7 +30,7 @@ _COMMANDS = {
     "sweep": sweep,
     "report": report,
 }
-_WITH_REPORTS = ("train", "size", "pack", "serve", "place", "predict", "calibrate")
+_WITH_REPORTS = ("train", "size", "pack", "serve", "place", "predict", "calibrate", "sweep")
 """The commands whose `run` gives an `Outcome`, and not only text."""
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from loadmaster.cli.options import given, refuse_input
+from loadmaster.cli.options import Outcome, given, refuse_input
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import json_text
 from loadmaster.records.errors import InputError
@@ -45,12 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         pareto.add_argument(flag, action="append", default=[], metavar="COLUMNS", help="one, or several with commas")
 
 
-def run(options: argparse.Namespace) -> str:
+def run(options: argparse.Namespace) -> Outcome:
     table = result(options)
     if options.json:
-        return json_text(table.to_dict())
+        return Outcome(json_text(table.to_dict()), table)
     is_filtered = options.minimize or options.maximize
-    return f"On the Pareto frontier, {table}" if is_filtered else str(table)
+    return Outcome(f"On the Pareto frontier, {table}" if is_filtered else str(table), table)
 
 
 def result(options: argparse.Namespace) -> Sweep:

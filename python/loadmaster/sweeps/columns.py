@@ -63,8 +63,11 @@ class Shape(NamedTuple):
 
     @property
     def kinds(self) -> Kinds:
-        """Of every column. The long texts are last, where they do not hide the figures in a spreadsheet."""
-        return {**self.grid, "status": str, **FIGURES[self.planner], "reason": str, "warnings": str}
+        """Of every column. The long texts are last, where they do not hide the figures in a spreadsheet.
+
+        Each row has `fixed`, since a CSV file has no other place for it, and rows are filtered and passed on.
+        """
+        return {**self.grid, "status": str, **FIGURES[self.planner], "fixed": str, "reason": str, "warnings": str}
 
 
 def planner_of(columns: Sequence[str]) -> str:

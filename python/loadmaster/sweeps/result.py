@@ -21,7 +21,7 @@ from loadmaster.sweeps.summary import summary
 
 
 class Sweep(Printable, frozen=True, kw_only=True):
-    """One row for each point, in grid order: its values, its `status`, the plan's figures, `reason` and `warnings`."""
+    """One row for each point, in grid order: its values, `status`, figures, `fixed`, `reason` and `warnings`."""
 
     planner: str
     """training, batches, serving or placement."""

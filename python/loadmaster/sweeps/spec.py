@@ -12,9 +12,10 @@ from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import parse_choice
 from loadmaster.sweeps.axes import Axis, grid_axis, points_axis
-from loadmaster.sweeps.columns import Shape
+from loadmaster.sweeps.columns import Shape, as_text
 from loadmaster.sweeps.files import FORMAT_VERSION
 from loadmaster.sweeps.keys import Keys
+from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 from loadmaster.sweeps.ranges import is_range
@@ -23,6 +24,7 @@ from loadmaster.sweeps.result import as_path
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 MOST_POINTS = 10**9
+_MOST_LISTED, _LONGEST_VALUE = 16, 120
 
 
 class Spec(NamedTuple):
@@ -43,9 +45,23 @@ class Spec(NamedTuple):
     def sizes(self) -> tuple[int, ...]:
         return tuple(len(axis[0].labels) for axis in self.axes)
 
+    @property
+    def fixed_text(self) -> str | None:
+        """What all points share, for a reader of the table."""
+        varied = {column.key for axis in self.axes for column in axis}
+        entries = (f"{key}={_in_brief(value)}" for key, value in self.fixed.items() if key not in varied)
+        return SEPARATOR.join(entries) or None
+
     def named(self) -> contextlib.AbstractContextManager[None]:
         """Puts its file's name in front of an `InputError`."""
         return naming(file_label(self.path)) if self.path else contextlib.nullcontext()
+
+
+def _in_brief(value: Any) -> str:
+    if getattr(value, "ndim", 0) > 0 or (isinstance(value, list | tuple) and len(value) > _MOST_LISTED):
+        return f"{len(value):,} values"
+    text = " ".join(as_text(value).encode(errors="replace").decode().split())
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
 def read_spec(source: SpecLike) -> Spec:

@@ -44,6 +44,7 @@ class Work(NamedTuple):
     axes: tuple[Axis, ...]
     """A column has no values here if they are among the inputs, or only labels."""
     inputs: tuple[Inputs, ...]
+    fixed_text: str | None
 
     @classmethod
     def of(cls, spec: Spec, resolver: Resolver) -> "Work":
@@ -57,7 +58,7 @@ class Work(NamedTuple):
         fixed = {key: value for key, value in spec.fixed.items() if is_passed(key)}
         inputs = [resolver.inputs(loader) for loader in loaders]
         used = tuple(each for each in inputs if each.axes or each.loaded[()].arguments)
-        return cls(spec.shape, spec.sizes, fixed, tuple(map(tuple, axes)), used)
+        return cls(spec.shape, spec.sizes, fixed, tuple(map(tuple, axes)), used, spec.fixed_text)
 
     @property
     def points(self) -> int:
@@ -110,7 +111,8 @@ class Work(NamedTuple):
             reason = f"loadmaster failed, with {type(error).__name__}: {error}"
         if reason is not None:
             figures, reason = [None] * len(FIGURES[self.shape.planner]), reason.encode(errors="replace").decode()
-        return (*labels, status, *figures, reason, SEPARATOR.join(dict.fromkeys(notes)) if notes else None)
+        warnings = SEPARATOR.join(dict.fromkeys(notes)) if notes else None
+        return (*labels, status, *figures, self.fixed_text, reason, warnings)
 
     def _arguments(self, steps: list[int], notes: list[str]) -> Arguments:
         arguments = dict(self.fixed)

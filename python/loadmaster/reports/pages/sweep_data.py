@@ -116,6 +116,8 @@ class SweepData(NamedTuple):
     statuses: Counter[str]
     reasons: Messages
     warnings: Messages
+    fixed: list[str]
+    """What the spec fixed. A table that was joined from several has that of each."""
 
 
 def label(value: object) -> str:
@@ -132,7 +134,7 @@ def read_sweep(sweep: Sweep) -> SweepData:
     codes = {name: np.empty(len(sweep), np.int32) for name in sweep.grid}
     seen: dict[str, dict[Any, int]] = {name: {} for name in sweep.grid}
     statuses, reasons, warnings = Counter[str](), Messages(), Messages()
-    cells = sweep.rows.cells()
+    cells, fixed = sweep.rows.cells(), dict[str | None, None]()
     for first in range(0, len(sweep), _BLOCK_ROWS):
         block = dict(zip(sweep.columns, zip(*itertools.islice(cells, _BLOCK_ROWS), strict=True), strict=True))
         part = slice(first, first + _BLOCK_ROWS)
@@ -143,11 +145,13 @@ def read_sweep(sweep: Sweep) -> SweepData:
         statuses.update(block["status"])
         reasons.add(block["reason"])
         warnings.add(block["warnings"])
+        if len(fixed) < _MOST_KINDS:
+            fixed |= dict.fromkeys(block["fixed"])
     if "vram_bytes" in figures:
         figures["memory_bytes"] = figures["vram_bytes"] + figures["ram_bytes"]
     trade = next(((x, y) for x, y in trades if np.isfinite(figures[x.column] + figures[y.column]).any()), None)
     keys = [_key(name, [*known], codes[name]) for name, known in seen.items() if len(known) > 1]
-    return SweepData(keys, figures, trade, statuses, reasons, warnings)
+    return SweepData(keys, figures, trade, statuses, reasons, warnings, [*filter(None, fixed)])
 
 
 def _key(name: str, values: list[Any], codes: NDArray[np.int32]) -> Key:

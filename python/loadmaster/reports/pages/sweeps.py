@@ -12,6 +12,7 @@ from loadmaster.reports.drawing.markup import Content, Html
 from loadmaster.reports.drawing.page import MOST_ROWS, Page, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import SHAPES, Point, scatter
 from loadmaster.reports.pages.sweep_data import Key, Measure, SweepData, label, read_sweep
+from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.pareto import undominated
 from loadmaster.sweeps.result import Sweep
 
@@ -39,7 +40,7 @@ def sweep_page(sweep: Sweep) -> Page:
     ]
     return Page(
         kind=f"Sweep of {sweep.planner}",
-        title=counted(len(sweep), "point") + f" over {', '.join(key.name for key in data.keys)}" * bool(data.keys),
+        title=_title(len(sweep), data),
         answer=answer,
         figures=figures,
         certainty=[*_certainty(data), "Only the grid's points were planned, so a better one may lie between them."],
@@ -52,11 +53,17 @@ def sweep_page(sweep: Sweep) -> Page:
             else None,
         ],
         assumptions=[
+            *(f"Fixed: {text.replace(SEPARATOR, '; ')}." for text in data.fixed[:_MOST_MESSAGES]),
             *(f"{name} is {label(sweep.rows[0][name])} at every point." for name in _constant(sweep, data)),
             "Each point is planned by itself, and has the assumptions that its own plan states.",
-            "The table does not hold the arguments that the spec fixed: see the spec for those.",
         ],
     )
+
+
+def _title(points: int, data: SweepData) -> str:
+    entries = (entry.partition("=") for entry in data.fixed[0].split(SEPARATOR)) if len(data.fixed) == 1 else ()
+    subject = next((f"{label(value)}: " for name, _, value in entries if name in _SUBJECTS), "")
+    return subject + counted(points, "point") + f" over {', '.join(key.name for key in data.keys)}" * bool(data.keys)
 
 
 def _constant(sweep: Sweep, data: SweepData) -> list[str]:

@@ -21,6 +21,7 @@ from loadmaster.sweeps.planners.planner import Arguments, Planner, loading, take
 from loadmaster.sweeps.ranges import is_range, read_range, read_span
 from loadmaster.training.calibration import load_calibration
 from loadmaster.training.choices import Effort
+from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.job import Task
 from loadmaster.training.planner import USUAL_FRAMEWORK, USUAL_TOP, PlanOptions
 from loadmaster.training.ranking import Ranking, rank
@@ -62,7 +63,9 @@ def _fastest(arguments: Arguments) -> Ranking:
     errors: list[LoadmasterError] = []
     for batch in batches_for(cluster.gpus, cluster.groups[0].gpu.gpus_per_node, batches):
         try:
-            rankings.append(rank(Task.read(model, cluster, seq_len, batch, framework, options), options, top))
+            task = Task.read(model, cluster, seq_len, batch, framework, options)
+            ranking = rank(task, options, top)
+            rankings.append(beside_full_rows(task, task.samples, options, ranking, top)[0] if task.samples else ranking)
         except (InfeasibleError, InputError) as error:
             errors.append(error)
     if not rankings:
