@@ -31,7 +31,7 @@ CASES = {
     "serving": (
         lm.plan_serving,
         {"workflow": lm.Workflow.load("podcast")},
-        {"fleet": [f"{count}xH100" for count in range(16, 129, 8)], "objective": ["time", "cost", "ttff_cost"]},
+        {"fleet": [f"{count}xH100" for count in range(16, 129, 2)], "objective": ["time", "cost", "ttff_cost"]},
     ),
     "placement": (
         lm.plan_placement,
