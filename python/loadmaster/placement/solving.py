@@ -55,10 +55,10 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
     model["max_context"] = checkpoint.max_context or _LONGEST_CONTEXT
     model["layers"] = [
         {
-            **{
-                name: getattr(layer, name)
-                for name in ("dense_bytes", "experts", "expert_bytes", "typical_expert_bytes")
-            },
+            "dense_bytes": layer.dense_bytes,
+            "experts": layer.experts,
+            "expert_bytes": layer.expert_bytes,
+            "typical_expert_bytes": layer.typical_expert_bytes,
             "cache_elements": layer.cache.key_elements + layer.cache.value_elements,
             "window": layer.cache.window,
             "state_bytes": layer.cache.state_bytes,

@@ -84,7 +84,7 @@ class Key(NamedTuple):
             codes[run_of] = other.codes
             if np.array_equal(codes[run_of], other.codes):
                 title += f", {other.name}"
-                labels = [f"{text}, {label(other.values[code])}" for text, code in zip(labels, codes, strict=True)]
+                labels = [f"{text}, {label(other.values[int(at)])}" for text, at in zip(labels, codes, strict=True)]
         return Side(title, labels), run_of
 
 
