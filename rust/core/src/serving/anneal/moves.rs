@@ -250,13 +250,16 @@ impl<'a> Mover<'a> {
 
     /// A group on this type other than `spared`, the larger the likelier.
     fn group_on(&mut self, gpu: usize, spared: Option<(usize, usize)>) -> Option<(usize, Group)> {
-        // This is the search's hottest loop, and its branches would be unpredictable, so it has none.
         let mut total = 0;
         self.tally.clear();
         for (stage, groups) in self.draft.allocation().iter().enumerate() {
             let paces = &self.draft.problem.paces[stage];
             self.tally.extend(groups.iter().enumerate().map(|(index, group)| {
                 let pace = &paces[group.config];
+                #[expect(
+                    clippy::needless_bitwise_bool,
+                    reason = "a branch in this hot loop is unpredictable"
+                )]
                 let is_open = (pace.gpu == gpu) & (spared != Some((stage, group.config)));
                 let doublings = u64::BITS - (group.replicas * pace.devices).leading_zeros();
                 total += u32::from(is_open) * (doublings + 3 * u32::from(group.replicas > 1));
