@@ -1,4 +1,4 @@
-# Eight nodes of H100 with half the usual network. docs/hardware.md lists every key.
+# Eight nodes of H100 with half the usual network. docs/formats/hardware.md lists every key.
 format: loadmaster.cluster/1
 gpu: H100
 count: 64

@@ -1,4 +1,4 @@
-# A workstation with two unlike GPUs. docs/machines.md lists every key, and `loadmaster detect` writes such a file.
+# A workstation with two unlike GPUs. docs/formats/machines.md lists every key, and `loadmaster detect` writes such a file.
 format: loadmaster.machine/1
 os: linux
 ram: 128GiB

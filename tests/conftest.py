@@ -1,8 +1,9 @@
-import runpy
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import sparse_checkpoints
+
+pytest.register_assert_rewrite("manual", "processes")
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -18,4 +19,4 @@ def shared():
 @pytest.fixture(scope="session")
 def sparse():
     """The writers of `sparse_checkpoints.py`: `write_safetensors`, `write_shard`, `write_gguf`, `write_raw_gguf`."""
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("sparse_checkpoints.py"))))
+    return sparse_checkpoints

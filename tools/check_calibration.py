@@ -1,4 +1,4 @@
-"""Calibrates on five runs of each published source, and prints the tables of `docs/calibration.md`.
+"""Calibrates on five runs of each published source, and prints the tables of `docs/training/calibration.md`.
 
 Each source starts from constants fitted without it, and is scored on its runs that were not drawn.
 """

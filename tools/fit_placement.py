@@ -46,7 +46,7 @@ class Run(NamedTuple):
     machine: str
     job: Job
     engine: Engine
-    tokens_s: float
+    tokens_per_s: float
     hit_rate: float | None = None
     is_plain: bool = False
     """Whether the run left its dense weights on the CPU, as our baseline does."""
@@ -86,7 +86,7 @@ def streamed(path: Path) -> Iterator[Run]:
             row["gpu"] if re.fullmatch(r"(\d x )?RTX .*", row["gpu"]) else row["cpu"] if "Metal" in row["gpu"] else ""
         )
         described = processors(row) | {"ram": f"{row['ram_gb']}GiB", "gpus": gpus}
-        described["disk_bytes_s"] = float(row["disk_gbps"]) * 1e9 if row["disk_gbps"] else None
+        described["disk_bytes_per_s"] = float(row["disk_gbps"]) * 1e9 if row["disk_gbps"] else None
         checkpoint = glm(20_100_000 if "grouped int4" in row["note"] else 18_900_000)
         ram_cap = int(float(row["ram_budget_gb"]) * 1e9) if row["ram_budget_gb"] else None
         job = checked_job(checkpoint, described, ENGINES["colibri"], caps=(ram_cap, None))
@@ -102,7 +102,7 @@ def resident(path: Path) -> Iterator[Run]:
             checkpoint = scaled(checkpoint, float(row["model_gib"]) * 2**30 / checkpoint.model_bytes)
         described: dict[str, Any] = processors(row) | {"ram": "1TB", "gpus": row["gpu"]}
         if row["ram"]:
-            described["ram_bytes_s"] = described["sockets"] * RAM_BYTES_S[row["ram"].split()[0]]
+            described["ram_bytes_per_s"] = described["sockets"] * RAM_BYTES_S[row["ram"].split()[0]]
         engine = ENGINES["llama.cpp"]
         run = Run(described["cpu"], checked_job(checkpoint, described, engine), engine, float(row["tok_s"]))
         yield run if row["expert_layers_on_cpu"] == "all" else as_published(run, int(row["expert_layers_on_cpu"]))
@@ -125,7 +125,7 @@ def as_bare(run: Run) -> Run:
     """The run from its hardware's names alone, with the planner's own choice of layers."""
     machine = run.job.machine
     if not any(gpu.unified for gpu in machine.gpus):
-        machine = replace(machine, ram_bytes_s=None)
+        machine = replace(machine, ram_bytes_per_s=None)
     return run._replace(job=run.job._replace(machine=machine, vram_cap_bytes=None))
 
 
@@ -168,7 +168,7 @@ def placed(run: Run, constants: Constants) -> Placement:
 
 def speed_ratio(run: Run, answer: Placement) -> float:
     """Measured over predicted."""
-    return run.tokens_s / ((run.is_plain and answer.baseline_tokens_s) or answer.speed.tokens_s)
+    return run.tokens_per_s / ((run.is_plain and answer.baseline_tokens_per_s) or answer.speed.tokens_per_s)
 
 
 def residuals(runs: Sequence[Run], constants: Constants) -> Iterator[float]:
@@ -176,7 +176,7 @@ def residuals(runs: Sequence[Run], constants: Constants) -> Iterator[float]:
     sizes = Counter(run.machine for run in runs)
     for run in runs:
         answer, weight = placed(run, constants), sizes[run.machine] ** -0.25
-        if run.tokens_s:
+        if run.tokens_per_s:
             yield weight * softened(math.log(speed_ratio(run, answer)) / SPEED_NOISE)
         if run.hit_rate is not None:
             yield weight * softened((run.hit_rate - answer.likely_hit_rate) / HIT_NOISE)
@@ -226,7 +226,7 @@ def main() -> None:
         without = dict(zip(machines, pool.map(fit, others), strict=True))
     ratios = [[speed_ratio(run, placed(run, one)) for one in (whole, without[run.machine])] for run in timed]
     for run, (fitted, left_out) in zip(timed, ratios, strict=True):
-        print(f"{run.machine:32} {run.tokens_s:6.2f} tokens/s: {fitted:.2f} times ours, {left_out:.2f} left out")
+        print(f"{run.machine:32} {run.tokens_per_s:6.2f} tokens/s: {fitted:.2f} times ours, {left_out:.2f} left out")
     print("\n| Runs | Count | In range | Median factor | In range, left out | Median factor |\n|---|" + "--:|" * 5)
     for label in (*ENGINES, "All"):
         own = [pair for run, pair in zip(timed, ratios, strict=True) if label in (run.engine.name, "All")]

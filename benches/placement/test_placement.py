@@ -2,18 +2,16 @@
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import gguf
 import pytest
+import sparse_checkpoints
 
 import loadmaster as lm
 
-SPARSE = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "tests/sparse_checkpoints.py")))
 MACHINE = {"ram": "256GB", "cores": 32, "gpus": "2x RTX 4090"}
 SHARDED, WORDY = "400 GB in 163 shards", "A GGUF with 150,000 tokens"
 MOST_MEMORY_BYTES = 200e6
@@ -36,14 +34,18 @@ def sharded(tmp_path_factory):
     }
     config = {"model_type": "glm", "num_hidden_layers": 58, "n_routed_experts": 256, "num_experts_per_tok": 8}
     folder = tmp_path_factory.mktemp("sharded")
-    return SPARSE.write_safetensors(folder, {"model.embed_tokens.weight": 10**9} | tensors, config, shards=163)
+    return sparse_checkpoints.write_safetensors(
+        folder, {"model.embed_tokens.weight": 10**9} | tensors, config, shards=163
+    )
 
 
 @pytest.fixture(scope="module")
 def wordy(tmp_path_factory):
     words = [f"token{number}" for number in range(150_000)]
     vocabulary = {"tokenizer.ggml.tokens": words, "tokenizer.ggml.merges": [f"{word} s" for word in words]}
-    return SPARSE.write_gguf(tmp_path_factory.mktemp("wordy") / "model.gguf", vocab=150_000, metadata=vocabulary)
+    return sparse_checkpoints.write_gguf(
+        tmp_path_factory.mktemp("wordy") / "model.gguf", vocab=150_000, metadata=vocabulary
+    )
 
 
 def note_memory(note, path):

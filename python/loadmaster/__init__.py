@@ -25,7 +25,7 @@ from loadmaster.inputs.model import Model
 from loadmaster.inputs.workflow import Workflow
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
-from loadmaster.placement.quantisations import QuantisationTable, compare_quantisations
+from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
 from loadmaster.plans import load_plan
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.records.estimate import TrainingEstimate
@@ -81,7 +81,7 @@ __all__ = [
     "PipelineTimeline",
     "PlacementPlan",
     "Predictions",
-    "QuantisationTable",
+    "QuantizationTable",
     "Round",
     "RoundLoads",
     "ServingCapacity",
@@ -98,7 +98,7 @@ __all__ = [
     "adapt_pipeline",
     "balance",
     "calibrate",
-    "compare_quantisations",
+    "compare_quantizations",
     "count_micro_batches",
     "estimate_training",
     "evaluate_serving",

@@ -16,7 +16,7 @@ from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.reading.array_documents import read_array_document
 from loadmaster.inputs.results import read_result
 from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.quantisations import QuantisationTable
+from loadmaster.placement.quantizations import QuantizationTable
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.serving.frontier import ServingFrontier
@@ -27,12 +27,12 @@ from loadmaster.training import plan as training
 from loadmaster.training.sizing import ClusterSizing
 
 _ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
-_RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantisationTable)
+_RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantizationTable)
 _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     f"loadmaster.{training.KIND}": training.read_plan,
     f"loadmaster.{improvement.KIND}": improvement.read_improvement,
-    **{f"loadmaster.{kind.KIND}": functools.partial(array_plan.read_plan, kind) for kind in _ARRAY_PLANS},
-    **{f"loadmaster.{kind.KIND}": functools.partial(read_result, kind) for kind in _RESULTS},
+    **{f"loadmaster.{kind._KIND}": functools.partial(array_plan.read_plan, kind) for kind in _ARRAY_PLANS},
+    **{f"loadmaster.{kind._KIND}": functools.partial(read_result, kind) for kind in _RESULTS},
 }
 
 
@@ -41,7 +41,7 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
 
     It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `ClusterSizing`, `Packing`, `Balance`,
     `BatchPlan`, `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier`, `ServingCapacity`, `PlacementPlan` or
-    `QuantisationTable`.
+    `QuantizationTable`.
     """
     if isinstance(source, Mapping):
         return _read(source)

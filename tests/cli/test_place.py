@@ -46,9 +46,9 @@ def test_json_is_the_plan_and_warnings_go_to_standard_error(run, flags, options)
     assert err.splitlines() == [f"loadmaster: warning: {line}" for line in plan.warnings]
 
 
-@pytest.mark.parametrize("flags", ["", "--quantisation all"])
-def test_a_model_s_name_gives_the_table_of_quantisations(run, flags):
-    expected = lm.compare_quantisations("qwen3-8b", "machine.yaml", context=100)
+@pytest.mark.parametrize("flags", ["", "--quantization all"])
+def test_a_model_s_name_gives_the_table_of_quantizations(run, flags):
+    expected = lm.compare_quantizations("qwen3-8b", "machine.yaml", context=100)
     assert run(f"place qwen3-8b --machine machine.yaml --context 100 {flags}") == (0, f"{expected}\n", "")
 
 
@@ -65,8 +65,8 @@ def test_an_export_warns_of_a_twin(run, monkeypatch):
         (f"{PLACE} --ram 8GB", 2, "did you mean --ram-cap"),
         (f"{PLACE} -o machine.yaml", 2, "it is an input"),
         (f"{PLACE} -o model-00002-of-00002.gguf", 2, "a checkpoint's files have such names"),
-        (f"{PLACE} --quantisation all", 2, "a GGUF file has one quantisation"),
-        ("place qwen3-8b --export", 2, "--quantisation Q4_K_M"),
+        (f"{PLACE} --quantization all", 2, "a GGUF file has one quantization"),
+        ("place qwen3-8b --export", 2, "--quantization Q4_K_M"),
         ("place none.gguf", 2, "none.gguf does not exist"),
     ],
 )

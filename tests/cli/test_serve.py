@@ -40,7 +40,7 @@ def test_it_prints_the_allocation_the_gap_the_baseline_and_what_is_left_out(run)
         ("--pricing reserved --effort thorough", lambda: chat(pricing="reserved", effort="thorough")),
         ("--search-variants", lambda: chat(search_variants=True)),
         ("--set quality=low", lambda: lm.plan_serving(lm.Workflow.load("chat", quality="low"), "8xA100")),
-        ("--rate 3 --utilisation 0.5", lambda: chat().scale(3, utilisation=0.5)),
+        ("--rate 3 --utilization 0.5", lambda: chat().scale(3, utilization=0.5)),
         ("--rate 3 --mix quality=high:1,low:3", lambda: chat().scale(3, mix={"quality": {"high": 1, "low": 3}})),
         (
             "--frontier --axes 'time, energy' --points 3",
@@ -94,7 +94,7 @@ def test_no_input_is_written_over(run, line, name):
         (f"{CHAT} --set pricing=spot --pricing reserved", 2, "both give the price list"),
         (f"{CHAT} --points 3", 2, "--points goes with --frontier"),
         (f"{CHAT} --frontier --rate 3", 2, "--rate is for a single plan"),
-        (f"{CHAT} --utilisation 0.5", 2, "--utilisation goes with --rate"),
+        (f"{CHAT} --utilization 0.5", 2, "--utilization goes with --rate"),
         (f"{CHAT} --rate 3 --mix high:1", 2, "as in quality=high:1,low:3"),
         (f"{CHAT} -o missing/plan.json", 2, "its folder does not exist"),
         ("serve --init --fleet 8xA100", 2, "leave out --fleet"),

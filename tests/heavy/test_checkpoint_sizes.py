@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from loadmaster.inputs.checkpoint import Checkpoint, quantisations
+from loadmaster.inputs.checkpoint import Checkpoint, quantizations
 from loadmaster.inputs.model import Model
 
 torch = pytest.importorskip("torch")
@@ -216,12 +216,12 @@ def test_estimates_are_what_llama_quantize_writes(name, architecture, sparse, ll
     model = Model.load(name)
     path = sparse.write_gguf(tmp_path / "model.gguf", architecture, type="F16", **shapes_of(model))
     errors = {}
-    for quantisation in (*quantisations(), "MXFP4_MOE"):
-        estimate = Checkpoint.from_model(model, quantisation)
+    for quantization in (*quantizations(), "MXFP4_MOE"):
+        estimate = Checkpoint.from_model(model, quantization)
         if estimate.file_format == "gguf":
-            printed = llama_cpp("llama-quantize", "--dry-run", path, quantisation)
+            printed = llama_cpp("llama-quantize", "--dry-run", path, quantization)
             written_mib = float(re.search(r"quant size += +([\d.]+) MiB", printed)[1])
-            errors[quantisation] = estimate.model_bytes / MIB / written_mib - 1
+            errors[quantization] = estimate.model_bytes / MIB / written_mib - 1
     assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.0001)
 
 

@@ -1,16 +1,14 @@
 """Every kind of report in a real browser."""
 
-import runpy
 import shutil
-from pathlib import Path
 
 import pytest
+import report_examples
 
 import loadmaster as lm
 
 playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright")
 
-EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "report_examples.py"))
 SCREENS = {"desktop": (1280, "light"), "phone": (320, "dark")}
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 # What sticks out of the window, unless it is in a box that scrolls by itself.
@@ -30,7 +28,7 @@ def browser():
 @pytest.fixture(scope="module")
 def pages(browser, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
-    for name, result in EXAMPLES["results"](folder).items():
+    for name, result in report_examples.results(folder).items():
         lm.report(result, folder / f"{name}.html")
     return folder
 
@@ -42,7 +40,7 @@ def screen(browser, request):
         yield context
 
 
-@pytest.mark.parametrize("name", EXAMPLES["makers"](None))
+@pytest.mark.parametrize("name", report_examples.makers(None))
 def test_it_loads_quietly_and_fits_the_window(screen, pages, name):
     address, complaints, requests = (pages / f"{name}.html").as_uri(), [], []
     with screen.new_page() as page:
@@ -62,7 +60,7 @@ def test_names_are_shown_as_text(screen, pages, name):
     with screen.new_page() as page:
         page.goto((pages / f"{name}.html").as_uri())
         assert page.locator("script, img").count() == 0
-        assert all(text in page.inner_text("main") for text in EXAMPLES["NAMES"])
+        assert all(text in page.inner_text("main") for text in report_examples.NAMES)
 
 
 def test_it_follows_the_scheme_but_prints_on_white(screen, pages):

@@ -62,8 +62,8 @@ def test_shorthand(typed, printed, gpus):
         (H100 | {"gpu_per_node": 4}, "did you mean 'gpus_per_node'"),
         (H100 | {"nic": 400}, "nic must be a rate with its unit"),
         (H100 | {"nic": "0Gbps"}, "nic must be from 1 MB/s"),
-        (H100 | {"nic_bytes_s": 400}, "nic_bytes_s must be from 1 MB/s"),
-        (H100 | {"nic": "1GB/s", "nic_bytes_s": 1e9}, "set the same thing"),
+        (H100 | {"nic_bytes_per_s": 400}, "nic_bytes_per_s must be from 1 MB/s"),
+        (H100 | {"nic": "1GB/s", "nic_bytes_per_s": 1e9}, "set the same thing"),
         (H100 | {"scale_up_domain": 12}, "must be whole nodes"),
         (H100 | {"price_per_gpu_hour": 0}, "or left out, not 0"),
         (H100 | {"price_per_gpu_hour": float("nan")}, "finite"),
@@ -85,13 +85,13 @@ def test_bad_clusters(source, cause):
 
 
 def test_the_example_file():
-    gpu = Gpu.load("H100").changed(nic_bytes_s=25e9)
+    gpu = Gpu.load("H100").changed(nic_bytes_per_s=25e9)
     assert Cluster.load(str(ROOT / "examples" / "cluster.yaml")) == Cluster((GpuGroup(gpu, 64, 2.5),))
 
 
 def test_the_files_in_the_manual(tmp_path):
     clusters = []
-    for text in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "hardware.md").read_text("utf-8"), re.DOTALL):
+    for text in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/formats/hardware.md").read_text("utf-8"), re.DOTALL):
         (tmp_path / "c.yaml").write_text(text, encoding="utf-8")
         clusters.append(str(Cluster.load(tmp_path / "c.yaml")))
     assert clusters == ["64xH100-SXM", "32xH100-SXM+64xA100-SXM-80GB", "16xH100-450W+32xPrototype"]
@@ -120,13 +120,13 @@ def test_a_gpu_from_scratch(group):
         fp8_flops=None,
         matmul_flops=None,
         has_bf16=True,
-        memory_bytes_s=2e12,
+        memory_bytes_per_s=2e12,
         power_w=None,
         gpus_per_node=4,
         scale_up_domain=4,
-        scale_up_bytes_s=64e9,
+        scale_up_bytes_per_s=64e9,
         full_mesh=False,
-        nic_bytes_s=12.5e9,
+        nic_bytes_per_s=12.5e9,
     )
 
 
@@ -134,7 +134,7 @@ def test_a_gpu_from_scratch(group):
 def test_a_group_sets_its_node_and_links(gpu):
     (group,) = Cluster.load({"gpu": gpu, "count": "1e3", "price_per_gpu_hour": "$2.50", **SYSTEM}).groups
     assert (group.count, group.price_per_gpu_hour) == (1000, 2.5)
-    assert (group.gpu.scale_up_domain, group.gpu.scale_up_bytes_s, group.gpu.nic_bytes_s) == (4, 64e9, 12.5e9)
+    assert (group.gpu.scale_up_domain, group.gpu.scale_up_bytes_per_s, group.gpu.nic_bytes_per_s) == (4, 64e9, 12.5e9)
 
 
 def test_a_saved_cluster_reads_back_equal():

@@ -85,7 +85,7 @@ def test_bad_paths_are_refused_beforehand(tmp_path, name, message):
 def test_only_parquet_needs_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     check_columns_path(tmp_path / "out.csv")
-    with pytest.raises(InputError, match=r'pip install "\.\[data\]"'):
+    with pytest.raises(InputError, match=r'pip install "pyarrow>='):
         check_columns_path(tmp_path / "out.parquet")
 
 

@@ -75,7 +75,7 @@ def test_every_entry_cites_listed_sources():
 
 
 def test_the_manual_lists_the_catalogue():
-    manual = (Path(__file__).parents[2] / "docs" / "hardware.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/formats/hardware.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\| `([A-Z].*?)` \| ([\d.]+) \| ([\d.]+) \|", manual, re.MULTILINE)
     assert listed == [
         (gpu.name, f"{gpu.memory_bytes / GIB:.1f}", f"{gpu.peak_flops / 1e12:g}") for gpu in Gpu.catalogue()
@@ -87,10 +87,10 @@ def test_the_catalogue_restates_the_reference_table(shared):
         "bf16_tflops": ("peak_flops", 1e12),
         "fp8_tflops": ("fp8_flops", 1e12),
         "measured_bf16_matmul_tflops": ("matmul_flops", 1e12),
-        "memory_gb_s": ("memory_bytes_s", 1e9),
-        "scale_up_gb_s": ("scale_up_bytes_s", 1e9),
+        "memory_gb_s": ("memory_bytes_per_s", 1e9),
+        "scale_up_gb_s": ("scale_up_bytes_per_s", 1e9),
         "scale_up_domain": ("scale_up_domain", 1),
-        "nic_gbps_per_gpu": ("nic_bytes_s", 1e9 / 8),
+        "nic_gbps_per_gpu": ("nic_bytes_per_s", 1e9 / 8),
         "tdp_w": ("power_w", 1),
     }
     with (shared / "hardware.csv").open(newline="", encoding="utf-8") as file:
@@ -120,7 +120,7 @@ def test_the_catalogue_restates_the_reference_table(shared):
 )
 def test_the_domain_follows_the_node(name, changes, domain, scale_up):
     gpu = Gpu.load(name).changed(**changes)
-    assert (gpu.scale_up_domain, gpu.scale_up_bytes_s) == (domain, pytest.approx(scale_up))
+    assert (gpu.scale_up_domain, gpu.scale_up_bytes_per_s) == (domain, pytest.approx(scale_up))
 
 
 def test_one_gpu_is_no_mesh():

@@ -306,7 +306,7 @@ def test_a_guess_is_told(tmp_path, name, content, message, expected):
 
 def test_parquet_needs_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[data\]"'):
+    with pytest.raises(InputError, match=r'pip install "pyarrow>='):
         load(tmp_path, "a.parquet", FILES["ids.parquet"])
 
 

@@ -107,5 +107,5 @@ def test_a_failure_is_one_line_that_says_the_hub_was_asked(reference, message):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[hub\]"'):
+    with pytest.raises(InputError, match=r'pip install "huggingface_hub>='):
         Model.load("org/model")

@@ -527,7 +527,7 @@ def test_an_odd_value_anywhere_is_refused_or_gives_a_workflow_that_can_be_saved(
 
 
 def test_the_manual_shows_real_files_and_output(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/workflows.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/formats/workflows.md").read_text(encoding="utf-8")
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     table, simple, rich, derived = (text for language, text in blocks if language in ("csv", "yaml"))
     assert [table, simple] == [

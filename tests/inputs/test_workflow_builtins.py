@@ -77,7 +77,7 @@ def test_their_work_is_that_of_the_published_table(shared):
 
 
 def test_there_are_nine_and_each_is_read_once():
-    assert Workflow.builtins() == NAMES
+    assert Workflow.builtin_names() == NAMES
     assert Workflow.load("Podcast") is Workflow.load("podcast")
 
 

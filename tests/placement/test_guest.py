@@ -12,7 +12,7 @@ import sys, loadmaster as lm
 def plans():
     machine = {"ram": "16GB", "gpus": "2x RTX 3060"}
     placed = [lm.plan_placement(path, machine) for path in sys.argv[1:]]
-    return placed, [plan.export() for plan in placed], lm.compare_quantisations("gpt-oss-20b", machine)
+    return placed, [plan.export() for plan in placed], lm.compare_quantizations("gpt-oss-20b", machine)
 """
 
 

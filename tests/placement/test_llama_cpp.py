@@ -31,7 +31,7 @@ def test_the_whole_command(gguf, machine):
     rest = "-c 8192 -np 1 -t 16 -ctk f16 -ctv f16 -fa on -ub 512 -fit off -ngl 49 -ncmoe 36 -sm none -mg 0"
     assert plan.command == ("llama-server", "-m", str(gguf), *rest.split())
     assert shlex.split(plan.export()) == list(plan.command)
-    assert plan.speed.tokens_s > plan.baseline_tokens_s
+    assert plan.speed.tokens_per_s > plan.baseline_tokens_per_s
 
 
 @pytest.mark.parametrize(

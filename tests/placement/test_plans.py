@@ -47,8 +47,13 @@ def test_every_byte_is_placed_once_within_what_there_is(seed):
     assert all(gpu.held_bytes <= max(0, gpu.free_bytes - gpu.reserve_bytes) for gpu in plan.devices)
     assert sum(gpu.held_bytes for gpu in plan.devices) <= (plan.vram_cap_bytes or math.inf)
     assert plan.resident_share == pytest.approx(1 - plan.tiers.disk.expert_bytes / max(checkpoint.expert_bytes, 1))
-    assert plan.speed.low_tokens_s < plan.speed.tokens_s < plan.speed.high_tokens_s <= 3 * plan.speed.low_tokens_s
-    assert (plan.baseline_tokens_s or 0) < plan.speed.tokens_s
+    assert (
+        plan.speed.low_tokens_per_s
+        < plan.speed.tokens_per_s
+        < plan.speed.high_tokens_per_s
+        <= 3 * plan.speed.low_tokens_per_s
+    )
+    assert (plan.baseline_tokens_per_s or 0) < plan.speed.tokens_per_s
     assert all(part.reason for part in (*tiers, *plan.settings))
     assert lm.load_plan(json.loads(json.dumps(plan.to_dict(), allow_nan=False))) == plan
     assert checkpoint.name in str(plan)
@@ -185,24 +190,24 @@ def test_the_largest_checkpoint_and_machine_do_not_overflow(toy):
             lm.plan_placement(huge, {"ram": "1TB"}, engine=engine, context=2**26)
 
 
-def test_each_row_of_the_table_of_quantisations_is_a_plan(machine, tmp_path):
-    table = lm.compare_quantisations("llama-3.1-70b", machine(32, 32), context=8192, gpus=iter([0]))
+def test_each_row_of_the_table_of_quantizations_is_a_plan(machine, tmp_path):
+    table = lm.compare_quantizations("llama-3.1-70b", machine(32, 32), context=8192, gpus=iter([0]))
     assert [row.model_bytes for row in table.rows] == sorted((row.model_bytes for row in table.rows), reverse=True)
     assert list(dict.fromkeys(row.fits for row in table.rows)) == [None, "ram", "vram"]
     assert table.largest_in_memory is next(row for row in table.rows if row.fits)
     for row in table.rows:
         try:
-            plan = lm.plan_placement("llama-3.1-70b", machine(32, 32), context=8192, quantisation=row.quantisation)
+            plan = lm.plan_placement("llama-3.1-70b", machine(32, 32), context=8192, quantization=row.quantization)
             assert (row.speed, row.vram_bytes, row.short_bytes) == (plan.speed, plan.tiers.vram.weight_bytes, 0)
         except lm.InfeasibleError as refusal:
             assert (row.fits, row.short_bytes) == (None, refusal.overshoot_bytes)  # noqa: PT017
     table.save(tmp_path / "table.json")
     assert lm.load_plan(tmp_path / "table.json") == table
-    assert f"{table.largest_in_memory.quantisation} is the largest" in str(table)
+    assert f"{table.largest_in_memory.quantization} is the largest" in str(table)
 
 
 def test_a_table_in_which_nothing_runs_still_says_which_gpu_was_left_out(machine):
-    table = lm.compare_quantisations("llama-3.1-70b", machine(8, 48), gpus=1)
+    table = lm.compare_quantizations("llama-3.1-70b", machine(8, 48), gpus=1)
     assert (table.largest_in_memory, table.warnings) == (None, ("GPU 1 was not detected, so it is left out.",))
 
 
@@ -225,7 +230,7 @@ def test_the_cap_that_a_refusal_suggests_is_enough(gpus):
     with pytest.raises(lm.InfeasibleError) as refusal:
         planned("46GiB")
     assert planned("46GiB", ram_cap=re.search(r"ram_cap of (\S+ GiB)", str(refusal.value))[1]).context == 4096
-    with pytest.raises(lm.InfeasibleError, match="Try a smaller quantisation"):
+    with pytest.raises(lm.InfeasibleError, match="Try a smaller quantization"):
         planned("36GiB")
 
 
@@ -237,7 +242,11 @@ def test_a_refusal_names_a_vram_cap_that_is_in_the_way(machine):
 def test_the_plain_way_is_taken_where_it_is_faster():
     machine = {"ram": "24GiB", "cores": 12, "gpus": "RTX 3060"}
     plan = lm.plan_placement("mixtral-8x7b:Q4_K_M", machine, engine="colibri", context=2048)
-    assert (plan.baseline_tokens_s, plan.tiers.vram.dense_bytes, "CUDA_DENSE" in plan.environment()) == (None, 0, False)
+    assert (plan.baseline_tokens_per_s, plan.tiers.vram.dense_bytes, "CUDA_DENSE" in plan.environment()) == (
+        None,
+        0,
+        False,
+    )
     assert "faster than giving the room to the dense weights" in plan.tiers.vram.reason
 
 

@@ -19,16 +19,16 @@ def test_a_token_s_time_by_hand(moe, machine):
     expected = {
         "disk_s": expert_bytes * (1 - plan.resident_share) / (2e9 * constants["colibri.disk_efficiency"]),
         "ram_s": read_bytes / (50e9 * constants["colibri.ram_efficiency"]),
-        "compute_s": read_bytes / (16 * constants["colibri.core_bytes_s"]) + 10 * constants["colibri.layer_s"],
+        "compute_s": read_bytes / (16 * constants["colibri.core_bytes_per_s"]) + 10 * constants["colibri.layer_s"],
     }
     assert {name: getattr(plan.speed, name) for name in expected} == pytest.approx(expected)
-    assert plan.speed.tokens_s == pytest.approx(1 / sum(expected.values()))
+    assert plan.speed.tokens_per_s == pytest.approx(1 / sum(expected.values()))
 
 
 @pytest.mark.parametrize("engine", ["colibri", "llama.cpp"])
 def test_more_memory_is_never_slower(gguf, machine, engine):
     def speed(*sizes):
-        return lm.plan_placement(gguf, machine(*sizes), engine=engine).speed.tokens_s
+        return lm.plan_placement(gguf, machine(*sizes), engine=engine).speed.tokens_per_s
 
     for speeds in ([speed(ram) for ram in (8, 12, 16, 32, 64)], [speed(12, vram) for vram in (1, 3, 6, 12, 24)]):
         assert speeds == sorted(speeds)

@@ -1,9 +1,7 @@
-import runpy
 from html.parser import HTMLParser
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+import report_examples
 
 import loadmaster as lm
 
@@ -40,7 +38,7 @@ def read():
 
 @pytest.fixture(scope="session")
 def examples():
-    return SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "report_examples.py")))
+    return report_examples
 
 
 @pytest.fixture(scope="session")

@@ -148,7 +148,7 @@ def test_thousands_of_servers_are_all_accounted_for(results, read):
         lambda: lm.plan_training("gpt2", "1xA100", seq_len=128, global_batch=1),
         lambda: lm.plan_serving("podcast", {"A100": 16}, solver="naive", rules="streamwise").scale(1),
         lambda: lm.plan_serving("chat", {"A100": 16}, solver="naive", rules="streamwise"),
-        lambda: lm.compare_quantisations("llama-3.1-70b", {"os": "linux", "ram": "2GB", "cores": 2}),
+        lambda: lm.compare_quantizations("llama-3.1-70b", {"os": "linux", "ram": "2GB", "cores": 2}),
     ],
 )
 def test_extreme_results_have_pages(read, make):

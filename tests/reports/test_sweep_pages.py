@@ -18,7 +18,7 @@ def test_the_frontier_is_the_tables_own(examples, read):
 
 def test_a_cell_is_the_best_of_its_points_with_numbers_in_order(examples, read):
     speeds = {(8, "a", 1): 5, (8, "a", 2): 7, (2, "a", 1): 3, (2, "b", 1): 9, (4, "b", 1): 1}
-    rows = [(point, {"tokens_s": speed, "vram_bytes": 1, "ram_bytes": 0}) for point, speed in speeds.items()]
+    rows = [(point, {"tokens_per_s": speed, "vram_bytes": 1, "ram_bytes": 0}) for point, speed in speeds.items()]
     page = read(examples.sweep_of("placement", {"context": int, "machine": str, "other": int}, rows))
     cells = between(page, "Speed over the grid", "Memory for weights over the grid")[4:-1]
     cells = [cell.removesuffix(" tokens/s") for cell in cells]

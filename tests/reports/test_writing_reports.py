@@ -36,7 +36,7 @@ def run(capsys, tmp_path, monkeypatch):
         f"{SERVE} --rate 10",
         f"{SERVE} --frontier --points 3",
         "place llama-3.2-1b --machine examples/machine.yaml",
-        "place llama-3.2-1b --machine examples/machine.yaml --quantisation Q8_0 --export",
+        "place llama-3.2-1b --machine examples/machine.yaml --quantization Q8_0 --export",
         "calibrate examples/logged_runs.csv",
     ],
 )

@@ -69,7 +69,7 @@ def test_rounding_never_makes_energy_negative():
         (lm.serving_frontier, {"fleet": "4xA100", "points": 2, "limits": {"gpus": 3}}, "axes search_variants effort"),
         (lm.evaluate_serving, {"allocation": GROUPS}, "fleet stages"),
         (lm.evaluate_serving_many, {"groups": [group[:3] for group in GROUPS], "replicas": [[1, 1, 1]]}, ""),
-        (lm.scale_serving, {"allocation": GROUPS, "requests_per_minute": 1}, "utilisation mix"),
+        (lm.scale_serving, {"allocation": GROUPS, "requests_per_minute": 1}, "utilization mix"),
     ],
 )
 def test_any_argument_gives_a_result_or_one_line(film, call, needed, optional):

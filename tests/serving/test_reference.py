@@ -57,7 +57,7 @@ def test_many_requests_take_the_same_gpus(references, shared):
     ]
     groups = case["solvers"]["greedy"]["allocation"]
     for index, rate in enumerate(expected["qpm"]):
-        capacity = lm.scale_serving(reference["workflow"], groups, rate, rules="streamwise", utilisation=1)
+        capacity = lm.scale_serving(reference["workflow"], groups, rate, rules="streamwise", utilization=1)
         assert {(need.stage, need.gpu): (need.base_gpus, need.gpus, need.time_s) for need in capacity.stages} == {
             (row["stage"], row["gpu"]): (row["base_gpus"], row["gpus"][index], pytest.approx(row["time_s"], rel=1e-9))
             for row in expected["rows"]

@@ -10,7 +10,7 @@ GROUPS = [("script", "A100", 1, 1), ("video", "A100", 4, 2), ("upscale", "H100",
 
 
 def test_a_worked_example(film):
-    capacity = lm.scale_serving(film, GROUPS, 10, utilisation=0.5)
+    capacity = lm.scale_serving(film, GROUPS, 10, utilization=0.5)
     assert [(need.stage, need.time_s, need.replicas, need.gpus) for need in capacity.stages] == [
         ("script", 6, 2, 2),
         ("video", 78, 52, 208),
@@ -27,21 +27,21 @@ def test_each_group_gets_the_fewest_whole_replicas_that_keep_up(model):
         if not (groups := ours.any_allocation(draw)):
             continue
         rate, target = draw.choice([0.01, 1, 7, 30]), draw.choice([0.3, 0.8, 1])
-        capacity = lm.scale_serving(ours.workflow, groups, rate, utilisation=target)
+        capacity = lm.scale_serving(ours.workflow, groups, rate, utilization=target)
         scaled = [(need.stage, need.gpu, need.devices, need.replicas) for need in capacity.stages]
         assert {group[:3] for group in scaled} == {group[:3] for group in groups}
         ours.check_layout(capacity.servers, scaled)
         for need in capacity.stages:
             busy_gpus = rate / 60 * need.time_s * need.base_gpus
-            assert need.utilisation == pytest.approx(busy_gpus / need.gpus)
-            assert need.utilisation <= target + 1e-9
+            assert need.utilization == pytest.approx(busy_gpus / need.gpus)
+            assert need.utilization <= target + 1e-9
             assert need.gpus == need.base_gpus or busy_gpus > (target + 1e-9) * (need.gpus - need.devices) > 0
 
 
 def test_a_load_that_fits_exactly_takes_no_further_replica():
     for tenths in range(1, 60):
         stages = [{"name": "s", "units": [1], "configs": [{"gpu": "g", "devices": 1, "unit_s": [tenths * 0.7]}]}]
-        capacity = lm.scale_serving({"stages": stages}, [("s", "g", 1, 1)], 60, utilisation=0.7)
+        capacity = lm.scale_serving({"stages": stages}, [("s", "g", 1, 1)], 60, utilization=0.7)
         assert (capacity.stages[0].replicas, capacity.cost_per_hour) == (tenths, None)
 
 
@@ -60,8 +60,8 @@ def test_a_plan_scales_under_its_own_rules_and_prices(film, rules):
     ("options", "message"),
     [
         ({"requests_per_minute": 0}, "requests_per_minute must be at least"),
-        ({"requests_per_minute": 1e9, "utilisation": 1e-3}, "more than a million million GPUs"),
-        ({"utilisation": 80}, "utilisation must be at most 1"),
+        ({"requests_per_minute": 1e9, "utilization": 1e-3}, "more than a million million GPUs"),
+        ({"utilization": 80}, "utilization must be at most 1"),
         ({"mix": {"full": 1, "draft": 1}}, "the shares of one variant"),
         ({"mix": {"quality": {"full": 0}}}, "a share above zero"),
         ({"mix": {"quality": {"daft": 1}}}, "did you mean 'draft'"),

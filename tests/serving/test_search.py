@@ -101,7 +101,7 @@ def test_a_frontier_needs_no_fleet_and_keeps_its_limits(film):
         assert lm.evaluate_serving(film, point.allocation, fleet=point.fleet).gpus <= 16
 
 
-@pytest.mark.parametrize(("name", "objective"), list(zip(lm.Workflow.builtins(), itertools.cycle(OBJECTIVES))))
+@pytest.mark.parametrize(("name", "objective"), list(zip(lm.Workflow.builtin_names(), itertools.cycle(OBJECTIVES))))
 def test_every_built_in_plans_and_auto_is_never_worse(name, objective):
     plans = [lm.plan_serving(name, "12xA100+4xH100", objective=objective, solver=solver) for solver in SOLVERS]
     assert max(plan.lower_bound for plan in plans) <= plans[0].value == min(plan.value for plan in plans)

@@ -108,12 +108,12 @@ def test_serving_takes_a_workflows_settings_and_a_price():
 
 @pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
 def test_placement_rows_are_the_single_plans():
-    grid = {"quantisation": ["Q4_K_M", "Q8_0", "Q99"], "machine.ram": ["1GiB", "64GiB"]}
+    grid = {"quantization": ["Q4_K_M", "Q8_0", "Q99"], "machine.ram": ["1GiB", "64GiB"]}
     table = sweep("placement", {"checkpoint": "llama-3.1-8b", "machine": {"gpus": "RTX 3060"}, "gpus": "none"}, grid)
     assert table.column("status") == ("infeasible", "ok", "infeasible", "ok", "error", "error")
     machine = {"ram": "64GiB", "gpus": "RTX 3060"}
-    plan, row = lm.plan_placement("llama-3.1-8b", machine, quantisation="Q8_0", gpus="none"), table.rows[3]
-    assert (row["tokens_s"], row["ram_bytes"]) == (plan.speed.tokens_s, plan.tiers.ram.weight_bytes)
+    plan, row = lm.plan_placement("llama-3.1-8b", machine, quantization="Q8_0", gpus="none"), table.rows[3]
+    assert (row["tokens_per_s"], row["ram_bytes"]) == (plan.speed.tokens_per_s, plan.tiers.ram.weight_bytes)
     assert row["warnings"] == (" | ".join(plan.warnings) or None)
 
 

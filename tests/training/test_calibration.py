@@ -247,5 +247,5 @@ def test_five_published_runs_of_an_unusual_system_predict_the_rest(shared):
 def test_timed_runs_with_adapters_cover_adapters_and_nothing_more():
     tuned = {"framework": "deepspeed", "lora_rank": 16}
     mine = lm.calibrate(measured([RUN | tuned | {"gpus": gpus, "tp": 1, "pp": 1} for gpus in (1, 8, 16)]))
-    plan = lm.plan_training("llama-3.1-8b", "8xH100", **JOB | tuned, quantize="nf4", calibration=mine.to_dict())
-    assert [line.split(": ")[1] for line in plan.assumptions if line.startswith("not checked")] == ["a quantised base"]
+    plan = lm.plan_training("llama-3.1-8b", "8xH100", **JOB | tuned, quantization="nf4", calibration=mine.to_dict())
+    assert [line.split(": ")[1] for line in plan.assumptions if line.startswith("not checked")] == ["a quantized base"]

@@ -177,7 +177,7 @@ def test_the_command_line_pins_the_stages(capsys):
 
 def test_offloading_goes_over_the_slower_link_to_a_host():
     plan = planned("8xH100+8xA100", offload="optimizer", stage_gpus=[H, A], top=1)
-    assert plan.settings.host_link_bytes_s == planned("8xA100", offload="optimizer").settings.host_link_bytes_s
+    assert plan.settings.host_link_bytes_per_s == planned("8xA100", offload="optimizer").settings.host_link_bytes_per_s
 
 
 def test_each_type_is_said_to_run_its_own_kernel(plan):

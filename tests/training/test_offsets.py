@@ -243,7 +243,7 @@ def test_a_placement_is_an_immutable_value():
 
 
 def test_the_manual_shows_real_output(capsys):
-    page = (Path(__file__).parents[2] / "docs/offsets.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/training/offsets.md").read_text(encoding="utf-8")
     code, shown = re.findall(r"^```\w+\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     exec(code, {})
     assert capsys.readouterr().out == shown

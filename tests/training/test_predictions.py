@@ -52,7 +52,7 @@ def test_any_cell_but_the_gpu_and_the_size_may_be_empty(table, blank):
 @pytest.mark.parametrize(
     "tuning",
     [
-        {"lora_rank": 16, "lora_targets": ["q_proj", "v_proj"], "quantize": "nf4"},
+        {"lora_rank": 16, "lora_targets": ["q_proj", "v_proj"], "quantization": "nf4"},
         {"freeze": "embeddings", "freeze_layers": 0, "optimizer": "sgd"},
         {"offload": "parameters"},
     ],
@@ -159,7 +159,7 @@ def test_errors_are_reported_by_source(table):
         ({"hidden": ""}, "line 3: hidden is empty"),
         ({"tp": "two"}, "line 3: tp must be a whole number"),
         ({"step_s": -1}, "line 3: step_s must be a number above zero"),
-        ({"quantize": "nf4"}, "line 3: quantize is nf4, .* give lora_rank too"),
+        ({"quantization": "nf4"}, "line 3: quantization is nf4, .* give lora_rank too"),
         ({"precision": "int4"}, "line 3: precision cannot be 'int4'"),
     ],
 )

@@ -23,7 +23,7 @@ CASES = {
     "data only": ("llama-3.1-8b", "A100", (120,), {"framework": "deepspeed"}),
     "offload": ("qwen3-32b", "H100", (48,), {"framework": "transformers", "offload": "parameters"}),
     "lengths": ("llama-3.1-8b", "H100", (48,), {"lengths": [50 + index**2 % 3000 for index in range(3000)]}),
-    "qlora": ("llama-3.1-70b", "A100", (48,), {"framework": "transformers", "lora_rank": 16, "quantize": "nf4"}),
+    "qlora": ("llama-3.1-70b", "A100", (48,), {"framework": "transformers", "lora_rank": 16, "quantization": "nf4"}),
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 import loadmaster as lm
 from loadmaster.cli import main
 
-PAGE = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/training/fine-tuning.md").read_text(encoding="utf-8")
 
 # Llama 3.1 8B: 32 layers of width 4,096, with keys 1,024 wide and an MLP of 14,336.
 HIDDEN, WIDTH, TOKENS = 4096, 14336, 2048
@@ -64,16 +64,21 @@ def test_a_tied_matrix_is_frozen_at_both_ends():
 
 
 @pytest.mark.parametrize(
-    ("quantize", "matrices"),
+    ("quantization", "matrices"),
     [
         ("none", 2 * MATRICES),
         ("int8", MATRICES + 4 * (3 * HIDDEN + 2 * 1024 + 2 * WIDTH)),
         (4, MATRICES // 2 + MATRICES // 64 + 4 * MATRICES // 64 // 256),
     ],
 )
-def test_only_adapters_have_gradients_and_moments(quantize, matrices):
+def test_only_adapters_have_gradients_and_moments(quantization, matrices):
     base = 32 * matrices + 2 * (ALL - 32 * MATRICES)
-    assert states(estimate(**LORA, quantize=quantize)) == (base + (4 + 2) * ADAPTERS, 4 * ADAPTERS, 8 * ADAPTERS, 0)
+    assert states(estimate(**LORA, quantization=quantization)) == (
+        base + (4 + 2) * ADAPTERS,
+        4 * ADAPTERS,
+        8 * ADAPTERS,
+        0,
+    )
 
 
 def test_one_gpu_holds_the_same_at_any_zero_stage():
@@ -140,7 +145,12 @@ def test_mfu_counts_only_the_gradients_that_are_needed():
 def test_each_option_moves_the_time_the_way_that_it_should():
     steps = [
         estimate(cluster="1xA100", **options).step_s
-        for options in (LORA | {"freeze_layers": 16}, LORA, LORA | {"quantize": "nf4"}, LORA | {"quantize": "int8"})
+        for options in (
+            LORA | {"freeze_layers": 16},
+            LORA,
+            LORA | {"quantization": "nf4"},
+            LORA | {"quantization": "int8"},
+        )
     ]
     assert steps == sorted(set(steps))
     assert steps[1] < estimate(cluster="1xA100").step_s
@@ -166,7 +176,7 @@ def test_offloading_moves_states_to_the_host(framework, zero, offload, each):
 
 
 def test_offloading_pays_for_the_link_and_the_hosts_step():
-    result = estimate(layout={"zero": 2}, framework="deepspeed", offload="optimizer", host_link_bytes_s="10GB/s")
+    result = estimate(layout={"zero": 2}, framework="deepspeed", offload="optimizer", host_link_bytes_per_s="10GB/s")
     # Each of 16 micro-batches moves the gradients both ways, and the step returns the weights.
     assert result.time.optimizer_s == pytest.approx((16 * 2 + 1) * 2 * ALL / 8e9 + 0.3e-9 * ALL)
     assert result.time.dp_s == pytest.approx(0, abs=1e-9)
@@ -183,7 +193,12 @@ def plan(model="llama-3.1-8b", cluster="8xH100", **options):
     "options",
     [
         LORA
-        | {"quantize": "4-bit", "freeze_layers": 4, "optimizer": "AdamW 8bit", "lora_targets": {"v_proj", "q_proj"}},
+        | {
+            "quantization": "4-bit",
+            "freeze_layers": 4,
+            "optimizer": "AdamW 8bit",
+            "lora_targets": {"v_proj", "q_proj"},
+        },
         {"framework": "deepspeed", "offload": "optimizer", "freeze": "head,embeddings"},
     ],
 )
@@ -205,8 +220,8 @@ def test_a_plan_without_these_options_does_not_mention_them():
     ("options", "stated"),
     [
         (LORA, ["r=16", '".gate_proj"', "dtype=torch.bfloat16", "autocast_adapter_dtype=True"]),
-        (LORA | {"quantize": "nf4"}, ["load_in_4bit=True", "bnb_4bit_use_double_quant=True"]),
-        (LORA | {"quantize": "int8", "recompute": "full"}, ["load_in_8bit=True", "use_reentrant=True"]),
+        (LORA | {"quantization": "nf4"}, ["load_in_4bit=True", "bnb_4bit_use_double_quant=True"]),
+        (LORA | {"quantization": "int8", "recompute": "full"}, ["load_in_8bit=True", "use_reentrant=True"]),
         ({"freeze_layers": 8, "optimizer": "sgd"}, ["layers[:8].requires_grad_(False)", "momentum=0.9"]),
         ({"offload": "parameters"}, ["cpu_offload=True"]),
         ({"offload": "parameters", "framework": "deepspeed"}, ['"offload_optimizer"', '"offload_param"', '"stage": 3']),
@@ -229,15 +244,15 @@ def test_the_export_states_it(options, stated):
         (LORA | {"lora_targets": "c_attn"}, "'c_attn', which is in no layer.*all-linear, q_proj"),
         (LORA | {"lora_targets": 7}, "lora_targets must be names"),
         (LORA | {"model": "phi-4", "lora_targets": "q_proj"}, "qkv_proj"),
-        ({"quantize": "nf4"}, "give lora_rank too"),
-        (LORA | {"quantize": 3}, "quantize cannot be 3"),
+        ({"quantization": "nf4"}, "give lora_rank too"),
+        (LORA | {"quantization": 3}, "quantization cannot be 3"),
         ({"freeze": "embedding"}, "embeddings"),
         ({"freeze": "vision"}, "no vision tower"),
         ({"freeze_layers": 33}, "freeze_layers.*32"),
         (LORA | {"freeze_layers": 32}, "nothing to train"),
         ({"optimizer": "adam"}, "adamw"),
-        ({"host_link_bytes_s": "16GB/s"}, "give offload too"),
-        ({"offload": "parameters", "host_link_bytes_s": 16}, "such as 16GB/s"),
+        ({"host_link_bytes_per_s": "16GB/s"}, "give offload too"),
+        ({"offload": "parameters", "host_link_bytes_per_s": 16}, "such as 16GB/s"),
         (LORA | {"framework": "megatron"}, "LoRA for megatron: plan with framework transformers or deepspeed"),
         ({"freeze": "head", "framework": "nanotron"}, "frozen parts for nanotron"),
         ({"optimizer": "muon"}, "plan with framework megatron"),
@@ -247,8 +262,8 @@ def test_the_export_states_it(options, stated):
         ({"offload": "parameters", "cluster": "1xH100"}, "deepspeed can on one"),
         ({"offload": "optimizer", "optimizer": "sgd", "framework": "deepspeed"}, "only adamw is offloaded"),
         ({"offload": "optimizer", "precision": "fp8", "framework": "megatron"}, "precision bf16"),
-        (LORA | {"offload": "parameters", "quantize": "nf4"}, "stay on the GPU"),
-        (LORA | {"quantize": "int8", "zero": 3}, "ZeRO stage with these settings"),
+        (LORA | {"offload": "parameters", "quantization": "nf4"}, "stay on the GPU"),
+        (LORA | {"quantization": "int8", "zero": 3}, "ZeRO stage with these settings"),
     ],
 )
 def test_what_cannot_run_is_refused_with_a_remedy(options, words):

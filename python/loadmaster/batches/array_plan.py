@@ -29,13 +29,13 @@ _NUMBERS_AT_ONCE = 2**14
 class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
     """Its arrays are read-only. What is derived from them is worked out when first asked for."""
 
-    KIND: ClassVar[str]
-    FORMAT_VERSION: ClassVar[int] = 1
-    COLUMNS: ClassVar[dict[str, int]] = {}
+    _KIND: ClassVar[str]
+    _FORMAT_VERSION: ClassVar[int] = 1
+    _COLUMNS: ClassVar[dict[str, int]] = {}
     """The width of each field that is a table, which JSON cannot show for an empty one."""
 
     def __post_init__(self) -> None:
-        for name, width in self.COLUMNS.items():
+        for name, width in self._COLUMNS.items():
             if (entries := getattr(self, name)).size % width:
                 raise InputError(f"{name} must have rows of {width} numbers")
             msgspec.structs.force_setattr(self, name, entries.reshape(-1, width))
@@ -61,7 +61,7 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
             file.write(b"\n")
 
     def _json(self) -> Iterator[bytes]:
-        return _encoded({"format": f"loadmaster.{self.KIND}/{self.FORMAT_VERSION}", **msgspec.structs.asdict(self)})
+        return _encoded({"format": f"loadmaster.{self._KIND}/{self._FORMAT_VERSION}", **msgspec.structs.asdict(self)})
 
     def _is_whole(self) -> bool:
         """Whether the arrays agree with each other, as they may not in a file that was edited."""
@@ -73,7 +73,7 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
 
 def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
     """The plan that `to_dict` wrote."""
-    check_format(saved["format"], kind.KIND, kind.FORMAT_VERSION)
+    check_format(saved["format"], kind._KIND, kind._FORMAT_VERSION)
     fields = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
     del fields["format"]
     try:
@@ -81,11 +81,11 @@ def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
         for name in kind.__struct_fields__:
             _check_field(name, getattr(plan, name))
     except (msgspec.ValidationError, InputError) as error:
-        raise InputError(f"not a whole {kind.KIND} plan: {error}") from None
+        raise InputError(f"not a whole {kind._KIND} plan: {error}") from None
     except UnicodeError:
-        raise InputError(f"not a whole {kind.KIND} plan: it holds text that is not Unicode") from None
+        raise InputError(f"not a whole {kind._KIND} plan: it holds text that is not Unicode") from None
     if not plan._is_whole():
-        raise InputError(f"not a whole {kind.KIND} plan: its arrays and its counts do not agree")
+        raise InputError(f"not a whole {kind._KIND} plan: its arrays and its counts do not agree")
     plan._check_rules()
     return plan
 

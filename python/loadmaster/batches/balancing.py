@@ -20,7 +20,7 @@ from loadmaster.records.words import parse_flag
 class Balance(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     """The rank of each sample, and how near the slowest rank is to the best that is possible."""
 
-    KIND: ClassVar[str] = "balance"
+    _KIND: ClassVar[str] = "balance"
 
     makespan: float
     """When the last rank finishes: its load, over its speed if speeds were given."""

@@ -58,7 +58,7 @@ class EpochSettings(Record, frozen=True, kw_only=True):
 class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
     """One epoch of every rank's batches, and what balancing them gained."""
 
-    KIND: ClassVar[str] = "epoch"
+    _KIND: ClassVar[str] = "epoch"
 
     epoch: int
     steps: int

@@ -20,7 +20,7 @@ from loadmaster.records.units import parse_count
 class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     """The lightest come first and last, where a pipeline is filling and draining."""
 
-    KIND: ClassVar[str] = "micro_batches"
+    _KIND: ClassVar[str] = "micro_batches"
 
     max_tokens: int
     lower_bound: float

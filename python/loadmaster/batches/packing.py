@@ -30,8 +30,8 @@ _FATES = {"alone": "left alone in a row", "drop": "dropped", "truncate": "trunca
 class Packing(ArrayPlan, frozen=True, kw_only=True):
     """The row of each sample, how good that is, and the rules that it keeps to."""
 
-    KIND: ClassVar[str] = "packing"
-    COLUMNS: ClassVar[dict[str, int]] = {"histogram": 2, "fills": 2, "pieces": 3}
+    _KIND: ClassVar[str] = "packing"
+    _COLUMNS: ClassVar[dict[str, int]] = {"histogram": 2, "fills": 2, "pieces": 3}
 
     num_bins: int
     lower_bound: int

@@ -27,7 +27,7 @@ class Round(NamedTuple):
 class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
     """Bins are numbered by round, then by rank, then within the rank."""
 
-    KIND: ClassVar[str] = "batches"
+    _KIND: ClassVar[str] = "batches"
 
     accepted: bool
     """Whether the candidate is in force. If not, this is the reference, untouched."""

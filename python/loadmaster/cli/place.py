@@ -11,12 +11,12 @@ from loadmaster.inputs.writing import check_writable, json_text
 from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
-from loadmaster.placement.quantisations import QuantisationTable, compare_quantisations
+from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
 from loadmaster.records.errors import InputError, warn
 
 HELP = "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."
 MEANT = {
-    "--quantization": "--quantisation",
+    "--quantization": "--quantization",
     "--gpus": "--gpu",
     "--ctx": "--context",
     "--ram": "--ram-cap",
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine", metavar="X", help="llama.cpp (the default for GGUF) or colibri")
     add("--context", metavar="N", help=f"the tokens that the KV cache holds (default {USUAL_CONTEXT})")
     add("--kv-type", metavar="X", help="such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri")
-    add("--quantisation", metavar="X", help="such as Q4_K_M, for a Hub id or a model; 'all' gives a table of them")
+    add("--quantization", metavar="X", help="such as Q4_K_M, for a Hub id or a model; 'all' gives a table of them")
     add("--gpu", dest="gpus", metavar="LIST", help="none, or indices such as 0,1 (default: all)")
     add("--ram-cap", metavar="SIZE", help="such as 48GB (default: 88%% of what is available)")
     add("--vram-cap", metavar="SIZE", help="for all GPUs together (default: what is free, less a reserve)")
@@ -62,8 +62,8 @@ def run(options: argparse.Namespace) -> Outcome:
 
 
 def _wants_table(options: argparse.Namespace) -> bool:
-    if options.quantisation is not None:
-        return bool(options.quantisation.strip().casefold() == "all")
+    if options.quantization is not None:
+        return bool(options.quantization.strip().casefold() == "all")
     return (
         not os.path.lexists(options.checkpoint)
         and find_builtin(options.checkpoint) is not None
@@ -71,16 +71,16 @@ def _wants_table(options: argparse.Namespace) -> bool:
     )
 
 
-def _table(options: argparse.Namespace) -> QuantisationTable:
+def _table(options: argparse.Namespace) -> QuantizationTable:
     if stray := given(options, _OF_A_PLAN):
-        raise InputError(f"--{next(iter(stray))} is for one checkpoint, so choose one, as in --quantisation Q4_K_M")
+        raise InputError(f"--{next(iter(stray))} is for one checkpoint, so choose one, as in --quantization Q4_K_M")
     if options.checkpoint.lower().endswith(".gguf"):
-        raise InputError("a GGUF file has one quantisation: for a table, give the model's name, config or Hub id")
-    return compare_quantisations(options.checkpoint, **given(options, _SHARED))
+        raise InputError("a GGUF file has one quantization: for a table, give the model's name, config or Hub id")
+    return compare_quantizations(options.checkpoint, **given(options, _SHARED))
 
 
 def _plan(options: argparse.Namespace) -> PlacementPlan:
-    plan = plan_placement(options.checkpoint, **given(options, (*_SHARED, "policy", "usage", "quantisation")))
+    plan = plan_placement(options.checkpoint, **given(options, (*_SHARED, "policy", "usage", "quantization")))
     if options.machine is None or options.export:
         plan.environment(os.environ)  # It warns of variables that would undo the plan.
     return plan

@@ -18,13 +18,13 @@ from loadmaster.serving.frontier import USUAL_COUNT, USUAL_POINTS, serving_front
 from loadmaster.serving.goals import METRICS, Objective
 from loadmaster.serving.planner import plan_serving
 from loadmaster.serving.saved import ServingResult
-from loadmaster.serving.scaling import USUAL_UTILISATION
+from loadmaster.serving.scaling import USUAL_UTILIZATION
 
 HELP = "Share a mixed GPU fleet among the stages of a multi-model workflow."
-MEANT = {"--cluster": "--fleet", "--limits": "--limit", "--utilization": "--utilisation", "--qpm": "--rate"}
+MEANT = {"--cluster": "--fleet", "--limits": "--limit", "--utilization": "--utilization", "--qpm": "--rate"}
 
 _SHARED = ("rules", "pricing", "search_variants", "effort")
-_OF_A_PLAN = ("objective", "solver", "rate", "utilisation", "mix")
+_OF_A_PLAN = ("objective", "solver", "rate", "utilization", "mix")
 _OF_A_FRONTIER = ("axes", "points")
 
 
@@ -33,10 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage += "       %(prog)s WORKFLOW --frontier [options]\n"
     parser.usage += "       %(prog)s --init [FILE]"
     add = parser.add_argument
-    add("workflow", nargs="?", metavar="WORKFLOW", help=f"a file, or one of {', '.join(Workflow.builtins())}")
+    add("workflow", nargs="?", metavar="WORKFLOW", help=f"a file, or one of {', '.join(Workflow.builtin_names())}")
     add("--fleet", help="such as 256xA100+64xH100, or a cluster file")
     add("--init", action="store_true", help="write a commented workflow and profiles to start from")
-    add("--objective", metavar="X", help=f"what to minimise: {', '.join(get_args(Objective))} (the first by default)")
+    add("--objective", metavar="X", help=f"what to minimize: {', '.join(get_args(Objective))} (the first by default)")
     add("--limit", action="append", metavar="METRIC=MOST", help=f"such as ttff=30s, for any of {', '.join(METRICS)}")
     add("--set", action="append", metavar="NAME=VALUE", help="a parameter or a variant, such as quality=medium")
     add("--pricing", metavar="X", help="the workflow's price list, such as spot or reserved")
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--points", metavar="N", help=f"the most plans to search for (default {USUAL_POINTS})")
     add = parser.add_argument_group("many requests").add_argument
     add("--rate", metavar="N", help="requests a minute: scale the plan to keep up with them")
-    add("--utilisation", metavar="X", help=f"the most that a stage may be busy (default {USUAL_UTILISATION})")
+    add("--utilization", metavar="X", help=f"the most that a stage may be busy (default {USUAL_UTILIZATION})")
     add("--mix", metavar="VARIANT=CHOICE:SHARE,...", help="if requests differ, such as quality=high:1,low:3")
 
 
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> Outcome | str:
         plan = plan_serving(workflow, options.fleet, **shared, **given(options, ["objective", "solver"]))
         results = [plan]
         if options.rate is not None:
-            results.append(plan.scale(options.rate, mix=_mix(options.mix), **given(options, ["utilisation"])))
+            results.append(plan.scale(options.rate, mix=_mix(options.mix), **given(options, ["utilization"])))
     if options.output is not None:
         results[-1].save(options.output)
     text = json_text(results[-1].to_dict()) if options.json else "\n\n".join(map(str, results))
@@ -92,7 +92,7 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
         raise InputError(f"--{next(iter(stray))} goes with --frontier")
     if not options.frontier and options.fleet is None:
         raise InputError("give --fleet, such as 256xA100+64xH100, or ask what to rent with --frontier")
-    if options.rate is None and (stray := given(options, ["utilisation", "mix"])):
+    if options.rate is None and (stray := given(options, ["utilization", "mix"])):
         raise InputError(f"--{next(iter(stray))} goes with --rate")
 
 

@@ -9,7 +9,7 @@ from loadmaster.records.recipe import Offload, Optimizer, Recipe
 
 class _Abilities(NamedTuple):
     freezes: bool = False
-    """Whether it has adapters, a quantised base and frozen parts."""
+    """Whether it has adapters, a quantized base and frozen parts."""
     optimizers: tuple[Optimizer, ...] = ()
     offloads: tuple[Offload, ...] = ()
 
@@ -40,8 +40,10 @@ def refuse_missing(name: str, version: str, recipe: Recipe) -> None:
 def _refuse_clashes(recipe: Recipe) -> None:
     if recipe.offload != "none" and recipe.optimizer != "adamw":
         raise InputError(f"optimizer is {recipe.optimizer}, but only adamw is offloaded: leave out one of the two")
-    if recipe.offload == "parameters" and recipe.quantize != "none":
-        raise InputError(f"quantize is {recipe.quantize}, whose weights stay on the GPU: leave out it or offload")
+    if recipe.offload == "parameters" and recipe.quantization != "none":
+        raise InputError(
+            f"quantization is {recipe.quantization}, whose weights stay on the GPU: leave out it or offload"
+        )
 
 
 def _missing(abilities: _Abilities, recipe: Recipe) -> str | None:

@@ -152,7 +152,7 @@ def _read_group(entries: dict[str, Any]) -> GpuGroup:
     if isinstance(gpu, Mapping):
         gpu = known_fields(gpu, ("base", *KEYS), "gpu")
         if "base" not in gpu:  # A GPU described from scratch may leave its node and links to the group.
-            lacking = {"gpus_per_node", "scale_up_bytes_s", "nic_bytes_s"} - set(map(field_of, gpu))
+            lacking = {"gpus_per_node", "scale_up_bytes_per_s", "nic_bytes_per_s"} - set(map(field_of, gpu))
             gpu |= {key: value for key, value in system.items() if field_of(key) in lacking}
     return GpuGroup(Gpu.load(gpu).changed(**system), entries["count"], entries.get("price_per_gpu_hour"))
 

@@ -1,7 +1,6 @@
 """Writes columns of whole numbers in the format that a file's name asks for."""
 
 import csv
-import importlib
 import io
 import json
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import check_writable, whole_file
 from loadmaster.records.errors import InputError
+from loadmaster.records.extras import require_extra
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet", ".npy")
 
@@ -30,11 +30,7 @@ def check_columns_path(path: Path) -> None:
             f"cannot write {file_label(path)}: its name must end in {', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
         )
     if suffix == ".parquet":
-        try:
-            importlib.import_module("pyarrow.parquet")
-        except ImportError:
-            advice = 'Parquet needs the data extra: run pip install ".[data]" in the loadmaster checkout'
-            raise InputError(f"cannot write {file_label(path)}: {advice}") from None
+        require_extra("data", f"writing {file_label(path)}")
     check_writable(path)
 
 

@@ -23,10 +23,10 @@ _REQUIRED = {
     "name": "name",
     "memory_bytes": "memory",
     "peak_flops": "peak",
-    "memory_bytes_s": "memory_bandwidth",
+    "memory_bytes_per_s": "memory_bandwidth",
     "gpus_per_node": "gpus_per_node",
-    "scale_up_bytes_s": "scale_up",
-    "nic_bytes_s": "nic",
+    "scale_up_bytes_per_s": "scale_up",
+    "nic_bytes_per_s": "nic",
 }
 
 
@@ -43,15 +43,15 @@ class Gpu(Record, frozen=True):
     matmul_flops: float | None
     """The best 16-bit matmul that has been measured."""
     has_bf16: bool
-    memory_bytes_s: float
+    memory_bytes_per_s: float
     power_w: float | None
     gpus_per_node: int
     scale_up_domain: int
     """How many GPUs reach each other over the scale-up link: usually a node, but a whole rack of GB200."""
-    scale_up_bytes_s: float
+    scale_up_bytes_per_s: float
     full_mesh: bool
     """Whether the domain has no switch, so that a pair of GPUs gets one of `scale_up_domain - 1` links."""
-    nic_bytes_s: float
+    nic_bytes_per_s: float
 
     def __post_init__(self) -> None:
         for field in self.__struct_fields__:
@@ -116,5 +116,5 @@ class Gpu(Record, frozen=True):
         domain = changes.get("scale_up_domain", fields["scale_up_domain"])
         if changes.get("full_mesh", self.full_mesh) and self.full_mesh and 1 < domain < self.scale_up_domain:
             # The links to the missing GPUs lead nowhere.
-            fields["scale_up_bytes_s"] *= (domain - 1) / (self.scale_up_domain - 1)
+            fields["scale_up_bytes_per_s"] *= (domain - 1) / (self.scale_up_domain - 1)
         return Gpu(**(fields | changes))

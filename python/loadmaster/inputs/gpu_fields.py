@@ -1,7 +1,7 @@
 """The keys that describe a GPU in a file, and the values that each field of `Gpu` may take.
 
 A quantity has two keys. People write the short one, with the unit in the value (`nic: 400Gbps`).
-Saved plans hold the field itself, with the unit in its name (`nic_bytes_s: 5e10`).
+Saved plans hold the field itself, with the unit in its name (`nic_bytes_per_s: 5e10`).
 """
 
 from collections.abc import Callable, Mapping
@@ -43,10 +43,10 @@ _SHORT_KEYS: dict[str, tuple[str, Callable[[object, str], object]]] = {
     "peak": ("peak_flops", parse_flops),
     "fp8": ("fp8_flops", parse_flops),
     "matmul": ("matmul_flops", parse_flops),
-    "memory_bandwidth": ("memory_bytes_s", parse_rate),
+    "memory_bandwidth": ("memory_bytes_per_s", parse_rate),
     "power": ("power_w", parse_power),
-    "scale_up": ("scale_up_bytes_s", parse_rate),
-    "nic": ("nic_bytes_s", parse_rate),
+    "scale_up": ("scale_up_bytes_per_s", parse_rate),
+    "nic": ("nic_bytes_per_s", parse_rate),
 }
 
 # Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
@@ -57,17 +57,17 @@ _RANGES = {
     "peak_flops": _FLOPS,
     "fp8_flops": _FLOPS,
     "matmul_flops": _FLOPS,
-    "memory_bytes_s": (1e9, 1e17, "1 GB/s to 100 PB/s"),
+    "memory_bytes_per_s": (1e9, 1e17, "1 GB/s to 100 PB/s"),
     "power_w": (1, 1e5, "1 W to 100 kW"),
-    "scale_up_bytes_s": _LINK,
-    "nic_bytes_s": _LINK,
+    "scale_up_bytes_per_s": _LINK,
+    "nic_bytes_per_s": _LINK,
 }
 _OPTIONAL = ("fp8_flops", "matmul_flops", "power_w")
 _COUNTS = ("gpus_per_node", "scale_up_domain")
 _FLAGS = ("has_bf16", "full_mesh")
 
 KEYS = ("name", "architecture", *_SHORT_KEYS, *_COUNTS, *_FLAGS, *_RANGES)
-SYSTEM_KEYS = (*_COUNTS, "scale_up", "full_mesh", "nic", "scale_up_bytes_s", "nic_bytes_s")
+SYSTEM_KEYS = (*_COUNTS, "scale_up", "full_mesh", "nic", "scale_up_bytes_per_s", "nic_bytes_per_s")
 
 
 def field_of(key: str) -> str:

@@ -25,16 +25,16 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 class SavedResult(Printable, frozen=True, kw_only=True):
     """A result that can be saved. It has no fields, so that a record with fields can be its second base."""
 
-    KIND: ClassVar[str]
-    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]]
+    _KIND: ClassVar[str]
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]]
     """The fields that have a `to_dict` of their own, each with its reader. msgspec must take them for `Any`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
         fields = msgspec.structs.asdict(self)
         # The descriptions go last, since they are long.
-        last = {name: fields.pop(name).to_dict() for name in self.DESCRIPTIONS}
-        return {"format": f"loadmaster.{self.KIND}/{_FORMAT_VERSION}", **json_values(fields | last)}
+        last = {name: fields.pop(name).to_dict() for name in self._DESCRIPTIONS}
+        return {"format": f"loadmaster.{self._KIND}/{_FORMAT_VERSION}", **json_values(fields | last)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON, whole or not at all."""
@@ -46,18 +46,18 @@ Result = TypeVar("Result", bound=SavedResult)
 
 def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
     """The result that `to_dict` wrote."""
-    check_format(saved["format"], kind.KIND, _FORMAT_VERSION)
+    check_format(saved["format"], kind._KIND, _FORMAT_VERSION)
     fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
     del fields["format"]
-    _check_figures({name: value for name, value in fields.items() if name not in kind.DESCRIPTIONS}, "")
-    for name, read in kind.DESCRIPTIONS.items():
+    _check_figures({name: value for name, value in fields.items() if name not in kind._DESCRIPTIONS}, "")
+    for name, read in kind._DESCRIPTIONS.items():
         if name in fields:
             with naming(name):
                 fields[name] = read(fields[name])
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise InputError(f"not a whole {kind.KIND.replace('_', ' ')} plan: {error}") from None
+        raise InputError(f"not a whole {kind._KIND.replace('_', ' ')} plan: {error}") from None
 
 
 def _check_figures(value: object, where: str, depth: int = 0) -> None:

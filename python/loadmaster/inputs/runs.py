@@ -28,7 +28,7 @@ RunsLike: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 _USUAL_SEQ_LEN = 4096
 _MESH = ("dp", "tp", "pp", "cp")
 _DEGREES = (*_MESH, "vpp", "ep", "expert_tp", "dp_shard", "micro_batch")
-_TUNING_COUNTS, _TUNING_WORDS = ("lora_rank", "freeze_layers"), ("lora_targets", "freeze", "host_link_bytes_s")
+_TUNING_COUNTS, _TUNING_WORDS = ("lora_rank", "freeze_layers"), ("lora_targets", "freeze", "host_link_bytes_per_s")
 _BATCH = ("seq_len", "global_batch")
 _UNUSED = ("group", "variant", "mfu", "flag", "note")
 _COLUMNS = (
@@ -178,7 +178,7 @@ def _read_gpu(row: Row) -> Gpu:
     name, node, nic_gbps = row.text("gpu"), _size(row, "gpus_per_node", MAX_GPUS), _amount(row, "nic_gbps")
     if name is None:
         raise InputError("gpu is empty, and has no usual value")
-    changes = {"gpus_per_node": node, "nic_bytes_s": nic_gbps and nic_gbps * 1e9 / 8}
+    changes = {"gpus_per_node": node, "nic_bytes_per_s": nic_gbps and nic_gbps * 1e9 / 8}
     return Gpu.load(name).changed(**{field: value for field, value in changes.items() if value})
 
 

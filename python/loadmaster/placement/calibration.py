@@ -43,7 +43,7 @@ def of_engine(values: dict[str, float], core_name: str) -> dict[str, float]:
     return {name.removeprefix(f"{core_name}."): value for name, value in values.items()}
 
 
-def usual_ram_bytes_s(machine: Machine) -> float:
+def usual_ram_bytes_per_s(machine: Machine) -> float:
     """The bandwidth that machines with such a processor tend to have."""
     cpu, (fewest, most) = machine.cpu or "", _CHANNELS
     is_small = machine.cores <= _MOST_DESKTOP_CORES or _DESKTOP.search(cpu)

@@ -19,8 +19,8 @@ from loadmaster.records.words import parse_flag
 class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
     """Which weights live in VRAM, in RAM and on disk, how fast that decodes, and how to tell the engine."""
 
-    KIND: ClassVar[str] = "placement"
-    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
+    _KIND: ClassVar[str] = "placement"
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
         "machine": Machine.from_dict,
         "checkpoint": Checkpoint.from_dict,
     }
@@ -28,7 +28,7 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
     engine: str
     policy: Policy
     quality_preserving: bool
-    """Whether the policy keeps the checkpoint's quantisation and routing."""
+    """Whether the policy keeps the checkpoint's quantization and routing."""
     context: int
     kv_type: str
     ram_cap_bytes: int | None

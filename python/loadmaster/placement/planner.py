@@ -31,16 +31,16 @@ def plan_placement(
     ram_cap: str | int | None = None,
     vram_cap: str | int | None = None,
     usage: UsageLike | None = None,
-    quantisation: str | None = None,
+    quantization: str | None = None,
 ) -> PlacementPlan:
     """Where a checkpoint's weights go on a machine, by default this one, and the engine's settings for that.
 
     `engine` is `colibri` or `llama.cpp`, by default the latter for GGUF. `kv_type` is one of that engine's.
     `gpus` is `"none"` or the indices to use. A cap is a size such as `"48GB"`, or a number of bytes.
-    `usage` says how often each expert is chosen. `quantisation` goes with a Hub id or a model's name.
+    `usage` says how often each expert is chosen. `quantization` goes with a Hub id or a model's name.
     Raises `InfeasibleError` if what must be in memory does not fit.
     """
-    loaded = Checkpoint.load(checkpoint, quantisation=quantisation)
+    loaded = Checkpoint.load(checkpoint, quantization=quantization)
     runner = load_engine(engine, loaded.file_format)
     job = checked_job(loaded, machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=(ram_cap, vram_cap))
     shares = None if usage is None else load_usage(usage, [layer.experts for layer in loaded.layers])
@@ -87,5 +87,5 @@ def _too_small(job: Job, engine: Engine, short: Shortfall) -> str:
         f"{job.checkpoint.name} cannot run on this machine: it is {format_bytes(short.short_bytes)} short of RAM. "
         f"The budget is {format_bytes(host['budget_bytes'])} of {format_bytes(job.machine.available_bytes)} available, "
         f"for {', '.join(f'{format_bytes(size)} of {name}' for name, size in needs.items() if size)}. "
-        f"Try {' or '.join([*remedies, 'a smaller quantisation'])}"
+        f"Try {' or '.join([*remedies, 'a smaller quantization'])}"
     )

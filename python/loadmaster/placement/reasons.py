@@ -129,14 +129,14 @@ def assumptions(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
     if job.checkpoint.location == "estimate":
         yield "The sizes are estimated from the model's shape. Plan again with the real file."
     yield "The speed is that of decoding one sequence, with half of the context filled. Prompts are not timed."
-    if machine.ram_bytes_s is None and speed.ram_s:
-        yield f"The RAM reads {format_rate(calibration.usual_ram_bytes_s(machine))}: give ram_bandwidth if known."
+    if machine.ram_bytes_per_s is None and speed.ram_s:
+        yield f"The RAM reads {format_rate(calibration.usual_ram_bytes_per_s(machine))}: give ram_bandwidth if known."
     if machine.sockets > 1 and speed.ram_s and not engine.spans_sockets:
         yield f"{engine.name} is as fast as on one of the {machine.sockets} sockets."
-    if machine.disk_bytes_s is None and speed.disk_s:
+    if machine.disk_bytes_per_s is None and speed.disk_s:
         yield f"The disk reads {format_rate(calibration.USUAL_DISK_BYTES_S)}: give disk_bandwidth if known."
     if speed.vram_s and any(
-        gpu.memory_bytes_s is None and not (gpu.unified and machine.ram_bytes_s) for gpu in job.gpus
+        gpu.memory_bytes_per_s is None and not (gpu.unified and machine.ram_bytes_per_s) for gpu in job.gpus
     ):
         yield f"A GPU of unknown bandwidth reads {format_rate(calibration.USUAL_VRAM_BYTES_S)}."
     if job.usage is not None and placed.resident_share < 1:

@@ -43,7 +43,7 @@ def solve(job: Job, engine: Engine, constants: dict[str, float]) -> Placement | 
         devices=devices,
         layer_experts=tuple(map(tuple, placed["experts"]["counts"])),
         speed=_speed(placed["time"]),
-        baseline_tokens_s=plain and _speed(plain).tokens_s,
+        baseline_tokens_per_s=plain and _speed(plain).tokens_per_s,
         **{name: placed[name] for name in (*as_given, "largest_context", "largest_context_as_placed")},
     )
 
@@ -68,8 +68,8 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
     gpus = [
         {
             "free_bytes": gpu.free_bytes,
-            "memory_bytes_s": gpu.memory_bytes_s
-            or (gpu.unified and machine.ram_bytes_s)
+            "memory_bytes_per_s": gpu.memory_bytes_per_s
+            or (gpu.unified and machine.ram_bytes_per_s)
             or calibration.USUAL_VRAM_BYTES_S,
             "unified": gpu.unified,
         }
@@ -83,8 +83,8 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
             "ram_cap_bytes": job.ram_cap_bytes,
             "vram_cap_bytes": job.vram_cap_bytes,
             "cores": round(machine.cores * share),
-            "ram_bytes_s": share * (machine.ram_bytes_s or calibration.usual_ram_bytes_s(machine)),
-            "disk_bytes_s": machine.disk_bytes_s or calibration.USUAL_DISK_BYTES_S,
+            "ram_bytes_per_s": share * (machine.ram_bytes_per_s or calibration.usual_ram_bytes_per_s(machine)),
+            "disk_bytes_per_s": machine.disk_bytes_per_s or calibration.USUAL_DISK_BYTES_S,
             "gpus": gpus,
         },
         "engine": engine.core_name,
@@ -96,8 +96,13 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
 
 
 def _speed(time: dict[str, float]) -> Speed:
-    tokens_s, factor = 1 / sum(time.values()), calibration.LIKELY_FACTOR
-    return Speed(tokens_s=tokens_s, low_tokens_s=tokens_s / factor, high_tokens_s=tokens_s * factor, **time)
+    tokens_per_s, factor = 1 / sum(time.values()), calibration.LIKELY_FACTOR
+    return Speed(
+        tokens_per_s=tokens_per_s,
+        low_tokens_per_s=tokens_per_s / factor,
+        high_tokens_per_s=tokens_per_s * factor,
+        **time,
+    )
 
 
 def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Device, ...]) -> Tiers:

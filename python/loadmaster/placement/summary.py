@@ -25,7 +25,7 @@ _LONGEST_ALIGNED = 32
 def sections(plan: "PlacementPlan") -> Iterator[str]:
     """Its paragraphs."""
     checkpoint = plan.checkpoint
-    kind = " ".join(filter(None, (checkpoint.quantisation, checkpoint.file_format)))
+    kind = " ".join(filter(None, (checkpoint.quantization, checkpoint.file_format)))
     yield (
         f"{checkpoint.name} ({kind}, {format_bytes(checkpoint.model_bytes)}) on {machine_in_words(plan.machine)}\n"
         f"{plan.engine}, context {plan.context:,}, KV cache {plan.kv_type}, policy {plan.policy}, "
@@ -73,11 +73,11 @@ def _sizes(plan: "PlacementPlan") -> str:
 def _figures(plan: "PlacementPlan") -> Iterator[tuple[str, str]]:
     speed = plan.speed
     yield "Speed", f"{speed}, limited by {_LIMITS[plan.bottleneck]}"
-    if plan.baseline_tokens_s:
-        yield "Baseline", f"{format_speed(plan.baseline_tokens_s)} tokens/s {ENGINES[plan.engine].baseline}"
+    if plan.baseline_tokens_per_s:
+        yield "Baseline", f"{format_speed(plan.baseline_tokens_per_s)} tokens/s {ENGINES[plan.engine].baseline}"
     parts = {"disk": speed.disk_s, "RAM": speed.ram_s, "VRAM": speed.vram_s, "compute": speed.compute_s}
     longest_first = sorted(parts.items(), key=lambda part: -part[1])
-    yield "Time", ", ".join(f"{name} {time_s * speed.tokens_s:.0%}" for name, time_s in longest_first if time_s)
+    yield "Time", ", ".join(f"{name} {time_s * speed.tokens_per_s:.0%}" for name, time_s in longest_first if time_s)
     if plan.checkpoint.expert_count:
         yield "Experts", _experts(plan)
     longest = f"up to {plan.largest_context_as_placed:,} as placed"

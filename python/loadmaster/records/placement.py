@@ -87,9 +87,9 @@ class Device(Record, frozen=True, kw_only=True):
 class Speed(Record, frozen=True, kw_only=True):
     """Decoding one sequence: tokens a second with their likely range, and where a token's time goes."""
 
-    tokens_s: float
-    low_tokens_s: float
-    high_tokens_s: float
+    tokens_per_s: float
+    low_tokens_per_s: float
+    high_tokens_per_s: float
     disk_s: float
     ram_s: float
     vram_s: float
@@ -97,8 +97,8 @@ class Speed(Record, frozen=True, kw_only=True):
     """The CPU's arithmetic, and a fixed cost for each layer."""
 
     def __str__(self) -> str:
-        low, high = map(format_speed, (self.low_tokens_s, self.high_tokens_s))
-        return f"{format_speed(self.tokens_s)} tokens/s (likely {low} to {high})"
+        low, high = map(format_speed, (self.low_tokens_per_s, self.high_tokens_per_s))
+        return f"{format_speed(self.tokens_per_s)} tokens/s (likely {low} to {high})"
 
 
 class Setting(Record, frozen=True):
@@ -127,7 +127,7 @@ class Placement(Record, frozen=True, kw_only=True):
     likely_hit_rate: float
     """What the speed assumes. With no profile it is an estimate, of a cache that has learnt the busy experts."""
     speed: Speed
-    baseline_tokens_s: float | None
+    baseline_tokens_per_s: float | None
     """With the GPUs used the plain way: whole layers for llama.cpp, experts alone for colibri. None if no slower."""
     bottleneck: Bottleneck
     largest_context: int
@@ -136,6 +136,6 @@ class Placement(Record, frozen=True, kw_only=True):
     """The longest that moves no weight, so that only the setting of the context changes."""
 
 
-def format_speed(tokens_s: float) -> str:
+def format_speed(tokens_per_s: float) -> str:
     """Two significant digits, which is more than is known."""
-    return f"{float(f'{tokens_s:.2g}'):,g}"
+    return f"{float(f'{tokens_per_s:.2g}'):,g}"

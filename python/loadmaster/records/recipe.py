@@ -9,7 +9,7 @@ AttentionKernel = Literal["plain", "fused-softmax", "flash1", "flash2", "flash3"
 Loss = Literal["plain", "fused", "chunked"]
 Dispatcher = Literal["alltoall", "deepep"]
 GradPrecision = Literal["fp32", "bf16", "fp16"]
-Quantize = Literal["none", "int8", "nf4"]
+Quantization = Literal["none", "int8", "nf4"]
 FrozenPart = Literal["embeddings", "head", "vision"]
 Optimizer = Literal["adamw", "adamw-8bit", "sgd", "adafactor", "muon"]
 Offload = Literal["none", "optimizer", "parameters"]
@@ -20,7 +20,7 @@ CHOICES = {
     "loss": get_args(Loss),
     "grad_precision": get_args(GradPrecision),
     "dispatcher": get_args(Dispatcher),
-    "quantize": get_args(Quantize),
+    "quantization": get_args(Quantization),
     "optimizer": get_args(Optimizer),
     "offload": get_args(Offload),
 }
@@ -35,7 +35,7 @@ class Tuning(Record, frozen=True, kw_only=True):
     """The rank of the adapters, which are then all that is trained. 0 for none."""
     lora_targets: tuple[str, ...] = ()
     """The modules that get one, by PEFT's names. `experts` stands for the routed ones, and `gate` for their router."""
-    quantize: Quantize = "none"
+    quantization: Quantization = "none"
     """How the linear modules under the adapters are stored."""
     freeze: tuple[FrozenPart, ...] = ()
     freeze_layers: int = 0
@@ -43,7 +43,7 @@ class Tuning(Record, frozen=True, kw_only=True):
     optimizer: Optimizer = "adamw"
     offload: Offload = "none"
     """What the host holds. `parameters` includes the optimizer."""
-    host_link_bytes_s: float | None = None
+    host_link_bytes_per_s: float | None = None
     """The link between one GPU and its host, in each direction. None without `offload`."""
 
     @property

@@ -170,9 +170,9 @@ def format_count(count: float) -> str:
     return f"{rounded:g}"
 
 
-def format_rate(bytes_s: float) -> str:
+def format_rate(bytes_per_s: float) -> str:
     """`450 GB/s`."""
-    return f"{bytes_s / 1e9:,g} GB/s"
+    return f"{bytes_per_s / 1e9:,g} GB/s"
 
 
 def format_money(amount: float) -> str:

@@ -52,7 +52,7 @@ class FrontierPoint(Record, frozen=True, kw_only=True):
 class ServingFrontier(ServingResult, frozen=True, kw_only=True):
     """Plans that trade one metric against another, over every fleet up to a largest one."""
 
-    KIND: ClassVar[str] = "serving_frontier"
+    _KIND: ClassVar[str] = "serving_frontier"
 
     axes: tuple[str, str]
     limits: Limits

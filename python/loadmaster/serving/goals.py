@@ -98,7 +98,7 @@ def over_in_words(name: str, figure: float, most: float) -> str:
 
 
 def check_known(job: Job, metrics: Iterable[str]) -> None:
-    """Refuses to minimise or limit a metric that the workflow lacks the figures for."""
+    """Refuses to minimize or limit a metric that the workflow lacks the figures for."""
     fleet = job.fleet or {}
     for metric in metrics:
         if metric == "tbf_s" and not job.workflow.frames:

@@ -12,7 +12,7 @@ from loadmaster.records.text import headed, table
 from loadmaster.serving import goals, variants
 from loadmaster.serving.goals import Limits, Objective
 from loadmaster.serving.saved import ServingResult
-from loadmaster.serving.scaling import USUAL_UTILISATION, ServingCapacity, scale_serving
+from loadmaster.serving.scaling import USUAL_UTILIZATION, ServingCapacity, scale_serving
 from loadmaster.serving.solving import Solver, broken
 from loadmaster.serving.variants import Choices
 
@@ -28,7 +28,7 @@ class VariantValue(Record, frozen=True, kw_only=True):
 class ServingPlan(ServingResult, frozen=True, kw_only=True):
     """The GPUs that each stage gets. Its `workflow` has the choices that were best, if variants were searched."""
 
-    KIND: ClassVar[str] = "serving"
+    _KIND: ClassVar[str] = "serving"
 
     objective: Objective
     limits: Limits
@@ -76,12 +76,12 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         self,
         requests_per_minute: float,
         *,
-        utilisation: float = USUAL_UTILISATION,
+        utilization: float = USUAL_UTILIZATION,
         mix: Mapping[str, Mapping[str, float]] | None = None,
     ) -> ServingCapacity:
         """The GPUs that keep up with a rate of requests, each run as in this plan. See `scale_serving`."""
         return scale_serving(
-            self.workflow, self.allocation, requests_per_minute, utilisation=utilisation, mix=mix, rules=self.rules
+            self.workflow, self.allocation, requests_per_minute, utilization=utilization, mix=mix, rules=self.rules
         )
 
     def __repr__(self) -> str:

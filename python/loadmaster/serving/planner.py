@@ -34,7 +34,7 @@ def plan_serving(
     Args:
         workflow: A `Workflow`, a built-in name or a path.
         fleet: Such as "256xA100+64xH100", a mapping of names to counts, or a `Cluster`. It need not all be used.
-        objective: What to minimise: time, ttff, cost, energy, or the product that its name says.
+        objective: What to minimize: time, ttff, cost, energy, or the product that its name says.
         limits: The most that any metrics may be, such as `{"ttff_s": 30}`.
         solver: "auto" is exact where that is quick, and else searches locally. The others are baselines.
         rules: "deployable" deals whole units and packs replicas into servers. "streamwise" is the reference model.

@@ -11,7 +11,7 @@ from loadmaster.serving.job import Rules
 class ServingResult(SavedResult, frozen=True, kw_only=True):
     """A result with the resolved workflow that it is for."""
 
-    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {"workflow": Workflow.from_dict}
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {"workflow": Workflow.from_dict}
 
     workflow: Any
     """A `Workflow`."""

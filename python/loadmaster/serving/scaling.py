@@ -18,12 +18,12 @@ from loadmaster.serving.allocations import GroupLike, core_allocation, listed
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.saved import ServingResult
 
-USUAL_UTILISATION = 0.8
-"""A common target for autoscalers. Queues grow without bound as utilisation nears 1."""
+USUAL_UTILIZATION = 0.8
+"""A common target for autoscalers. Queues grow without bound as utilization nears 1."""
 
 _ASSUMED = (
     "Requests arrive evenly, and each runs as the allocation runs one.",
-    "No queueing, so nothing is said of waits: leave room for bursts with a lower utilisation.",
+    "No queueing, so nothing is said of waits: leave room for bursts with a lower utilization.",
 )
 
 
@@ -40,16 +40,16 @@ class StageCapacity(Record, frozen=True, kw_only=True):
     """The GPUs of one request."""
     time_s: float
     """How long one request keeps those busy."""
-    utilisation: float
+    utilization: float
 
 
 class ServingCapacity(ServingResult, frozen=True, kw_only=True):
     """A fleet for a rate of requests."""
 
-    KIND: ClassVar[str] = "serving_capacity"
+    _KIND: ClassVar[str] = "serving_capacity"
 
     requests_per_minute: float
-    utilisation: float
+    utilization: float
     """The target, which no stage is above."""
     mix: tuple[tuple[str, str, float], ...]
     """Each variant, choice and share of the output, if requests differ."""
@@ -68,10 +68,10 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
         return f"<ServingCapacity {self.workflow.name}: {shorthand(self.fleet)}>"
 
     def __str__(self) -> str:
-        rows = [["stage", "replicas", "each on", "GPUs", "busy a request", "utilisation"]]
+        rows = [["stage", "replicas", "each on", "GPUs", "busy a request", "utilization"]]
         for need in self.stages:
             shape = [f"{need.replicas:,}", f"{need.devices}x{need.gpu}"] if need.replicas else ["", need.gpu]
-            rows.append([need.stage, *shape, f"{need.gpus:,}", format_seconds(need.time_s), f"{need.utilisation:.0%}"])
+            rows.append([need.stage, *shape, f"{need.gpus:,}", format_seconds(need.time_s), f"{need.utilization:.0%}"])
         total = usage_line(self.usage)
         if self.cost_per_hour is not None and self.requests_per_minute:
             each = format_money(self.cost_per_hour / 60 / self.requests_per_minute)
@@ -80,7 +80,7 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
         heading = f"{self.workflow.name} at {self.requests_per_minute:,g} a minute{mix}"
         return "\n\n".join(
             [
-                f"{heading}, at most {self.utilisation:.0%} busy",
+                f"{heading}, at most {self.utilization:.0%} busy",
                 f"{table(rows, left=(0, 2))}\n{total}",
                 *headed("Assumed", self.assumptions),
             ]
@@ -92,7 +92,7 @@ def scale_serving(
     allocation: Iterable[GroupLike],
     requests_per_minute: float,
     *,
-    utilisation: float = USUAL_UTILISATION,
+    utilization: float = USUAL_UTILIZATION,
     mix: Mapping[str, Mapping[str, float]] | None = None,
     rules: Rules = "deployable",
     pricing: str | None = None,
@@ -103,14 +103,14 @@ def scale_serving(
         workflow: A `Workflow`, a built-in name or a path.
         allocation: The groups of one request, as `evaluate_serving` takes them. No group gets fewer replicas.
         requests_per_minute: The rate.
-        utilisation: The largest share of the time for which any group is busy.
+        utilization: The largest share of the time for which any group is busy.
         mix: The shares of the output that each choice of one variant has: `{"quality": {"high": 1, "low": 3}}`.
         rules: "deployable" counts whole replicas and servers. "streamwise" counts GPUs, as the reference does.
         pricing: The workflow's price list to use.
     """
     job, groups = Job.load(workflow, rules, None, pricing), listed(allocation, "an allocation")
     rate = parse_number(requests_per_minute, "requests_per_minute", least=1e-9, most=1e9)
-    target = parse_number(utilisation, "utilisation", least=1e-3, most=1)
+    target = parse_number(utilization, "utilization", least=1e-3, most=1)
     shares = _parse_mix(mix)
     kinds = [(_same_stages(job, name, choice), share) for name, choice, share in shares] or [(job, 1.0)]
     encoded = msgspec.json.encode(
@@ -135,7 +135,7 @@ def scale_serving(
     is_priced = all(job.offers[need.gpu].price_per_hour for need in stages)
     return ServingCapacity(
         requests_per_minute=rate,
-        utilisation=target,
+        utilization=target,
         mix=shares,
         stages=stages,
         usage=job.usage(found["gpus"]),

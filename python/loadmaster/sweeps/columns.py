@@ -44,8 +44,8 @@ FIGURES: Mapping[str, Kinds] = {
         allocation=str,
     ),
     "placement": _kinds(
-        "tokens_s low_tokens_s high_tokens_s baseline_tokens_s bottleneck hit_rate vram_bytes ram_bytes disk_bytes "
-        "largest_context",
+        "tokens_per_s low_tokens_per_s high_tokens_per_s baseline_tokens_per_s bottleneck hit_rate "
+        "vram_bytes ram_bytes disk_bytes largest_context",
         bottleneck=str,
         vram_bytes=int,
         ram_bytes=int,

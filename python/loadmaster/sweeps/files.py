@@ -14,6 +14,7 @@ from loadmaster.inputs.reading.tables import LINES_SEARCHED_FOR_HEADER, find_hea
 from loadmaster.inputs.reading.text import opened
 from loadmaster.inputs.writing import whole_file
 from loadmaster.records.errors import InputError, naming
+from loadmaster.records.extras import require_extra
 from loadmaster.records.units import parse_count, parse_number
 from loadmaster.records.words import parse_choice
 from loadmaster.sweeps.columns import FIGURES, STATUSES, Cell, Cells, Shape, as_cell, as_text, kind_of, planner_of
@@ -83,12 +84,10 @@ def _write_parquet(file: BinaryIO, shape: Shape, blocks: Iterable[list[Cells]]) 
 
 def _read_parquet(path: Path) -> tuple[Shape, Iterator[Cells]]:
     label = file_label(path)
-    try:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-    except ImportError:
-        advice = 'Parquet needs the data extra: run pip install ".[data]" in the loadmaster checkout'
-        raise InputError(f"cannot read {label}: {advice}") from None
+    require_extra("data", f"reading {label}")
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     kinds = {pa.bool_(): bool, pa.int64(): int, pa.float64(): float, pa.string(): str, pa.large_string(): str}
 
     def rows() -> Iterator[Cells]:

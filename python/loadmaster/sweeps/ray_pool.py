@@ -8,6 +8,7 @@ from typing import Any
 
 from loadmaster import _core
 from loadmaster.records.errors import InputError
+from loadmaster.records.extras import require_extra
 from loadmaster.records.units import shown
 from loadmaster.sweeps.pools import POLL_S
 from loadmaster.sweeps.work import Chunk, Work
@@ -19,10 +20,9 @@ _held: dict[bytes, Work] = {}
 
 def import_ray() -> Any:
     """The module, or the way to get it."""
-    try:
-        import ray
-    except ImportError:
-        raise InputError('Ray needs the ray extra: run pip install ".[ray]" in the loadmaster checkout') from None
+    require_extra("ray", "a sweep on Ray")
+    import ray
+
     return ray
 
 

@@ -40,7 +40,7 @@ class Resolver:
     def __init__(self, spec: Spec) -> None:
         self._spec = spec
         self._folder = spec.path.parent if spec.path else Path()
-        self._builtins = {*Model.builtin_names(), *Workflow.builtins()}
+        self._builtins = {*Model.builtin_names(), *Workflow.builtin_names()}
         self._read: dict[Hashable, tuple[object, Any, list[str]]] = {}
         self._notes: list[str] = []
         self.paths = [os.fspath(path) for path in (spec.path, spec.points_path) if path]

@@ -13,7 +13,15 @@ _HEADLINES = {
     "training": ("batch", "step_s", "tokens_per_s", "mfu", "days", "days_low", "days_high", "cost"),
     "batches": ("num_bins", "lower_bound", "efficiency", "steps", "imbalance", "baseline_imbalance"),
     "serving": ("gpus", "time_s", "ttff_s", "cost", "gap"),
-    "placement": ("tokens_s", "low_tokens_s", "high_tokens_s", "bottleneck", "vram_bytes", "ram_bytes", "disk_bytes"),
+    "placement": (
+        "tokens_per_s",
+        "low_tokens_per_s",
+        "high_tokens_per_s",
+        "bottleneck",
+        "vram_bytes",
+        "ram_bytes",
+        "disk_bytes",
+    ),
 }
 _SHARES = ("mfu", "efficiency", "imbalance", "baseline_imbalance", "gap")
 

@@ -37,8 +37,8 @@ def _of_the_system(job: Job) -> Iterator[str]:
         "PP": recipe.overlap_pp and "interleaved" in rules.schedules,
     }
     yield f"overlapped traffic: {', '.join(_that_apply(overlapped)) or 'none'}"
-    links = f"{gpu.scale_up_domain} linked at {format_rate(gpu.scale_up_bytes_s)}"
-    yield f"{gpu.gpus_per_node} GPUs a node, {links}, {gpu.nic_bytes_s * 8 / 1e9:g} Gb/s of network each"
+    links = f"{gpu.scale_up_domain} linked at {format_rate(gpu.scale_up_bytes_per_s)}"
+    yield f"{gpu.gpus_per_node} GPUs a node, {links}, {gpu.nic_bytes_per_s * 8 / 1e9:g} Gb/s of network each"
 
 
 def _of_the_model(job: Job) -> Iterator[str]:

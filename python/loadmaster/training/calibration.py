@@ -132,7 +132,7 @@ class Calibration(Printable, frozen=True, kw_only=True):
         """Which of the two no measured run has been compared with, under these constants."""
         shipped = defaults()
         published = {
-            gpu.name: gpu.architecture in shipped.measured_architectures and gpu.scale_up_bytes_s > _PCIE_BYTES_S,
+            gpu.name: gpu.architecture in shipped.measured_architectures and gpu.scale_up_bytes_per_s > _PCIE_BYTES_S,
             framework.name: framework.name in shipped.measured_frameworks,
         }
         others = [name for name in published if name not in (*self.gpus, *self.frameworks)]

@@ -73,7 +73,7 @@ def shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
     shared = min(
         recipes, key=lambda one: (one.precision != "fp16", one.attention.startswith("flash"), one.attention != "flash3")
     )
-    return replace(shared, host_link_bytes_s=min(one.host_link_bytes_s or 0 for one in recipes) or None)
+    return replace(shared, host_link_bytes_per_s=min(one.host_link_bytes_per_s or 0 for one in recipes) or None)
 
 
 def shared_rules(rules: Sequence[Rules]) -> Rules:

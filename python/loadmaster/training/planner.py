@@ -127,7 +127,7 @@ def estimate_training(
     the framework's. `image_patches` is the vision tower's work for each row. With a budget of `tokens`, the
     estimate has days, cost and energy, at `goodput` (0.9) and `price_per_gpu_hour` (the cluster's). With the
     `lengths` of your samples, rows are packed from those, and `oversize` says what becomes of one that is too long.
-    `lora_rank`, `lora_targets`, `quantize`, `freeze`, `freeze_layers`, `optimizer` and `offload` plan fine-tuning.
+    `lora_rank`, `lora_targets`, `quantization`, `freeze`, `freeze_layers`, `optimizer` and `offload` plan fine-tuning.
     `calibration` is what `calibrate` fitted to your own runs.
 
     Raises InputError if an input is wrong or the framework would not accept the layout.

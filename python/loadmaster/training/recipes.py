@@ -52,7 +52,7 @@ def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     recipe = replace(recipe, **changes)
     # An 8-bit product holds its input where only a reentrant checkpoint frees it, but such a checkpoint needs a
     # backward pass through frozen layers.
-    stops_early = recipe.quantize != "int8" and (recipe.stops_recompute_early or recipe.freeze_layers > 0)
+    stops_early = recipe.quantization != "int8" and (recipe.stops_recompute_early or recipe.freeze_layers > 0)
     return replace(recipe, stops_recompute_early=stops_early, lora_modules=modules_of(recipe.lora_targets))
 
 

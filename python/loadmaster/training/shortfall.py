@@ -9,7 +9,7 @@ from loadmaster.records.units import format_bytes
 from loadmaster.training.job import Job, Task
 
 # What four bits save of a weight's sixteen.
-_QUANTISED_SAVING = 0.75
+_QUANTIZED_SAVING = 0.75
 
 
 def nothing_fits(job: Job, found: Mapping[str, Any], choices: Mapping[str, Any], *, pinned: bool) -> InfeasibleError:
@@ -43,9 +43,9 @@ def _more_gpus(job: Job, found: Mapping[str, Any], *, pinned: bool) -> str:
 
 
 def _adapters_may_fit(job: Job, nearest: TrainingEstimate, overshoot: int) -> bool:
-    """On one node, where they and a quantised base would free as much as is lacking."""
+    """On one node, where they and a quantized base would free as much as is lacking."""
     fullest = max(nearest.memory, key=lambda stage: stage.total_bytes)
-    freed = fullest.gradients_bytes + fullest.optimizer_bytes + _QUANTISED_SAVING * fullest.weights_bytes
+    freed = fullest.gradients_bytes + fullest.optimizer_bytes + _QUANTIZED_SAVING * fullest.weights_bytes
     return job.cluster.gpus <= job.gpu.gpus_per_node and not job.recipe.lora_rank and overshoot <= freed
 
 

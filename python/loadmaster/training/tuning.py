@@ -9,7 +9,7 @@ from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.modules import EXPERTS, adaptable, all_linear, linear_modules, modules_of
 from loadmaster.records.errors import InputError
-from loadmaster.records.recipe import CHOICES, FrozenPart, Offload, Optimizer, Quantize, Recipe, Tuning
+from loadmaster.records.recipe import CHOICES, FrozenPart, Offload, Optimizer, Quantization, Recipe, Tuning
 from loadmaster.records.units import format_rate, parse_count, parse_number, parse_rate, shown
 from loadmaster.records.words import parse_choice
 
@@ -33,31 +33,31 @@ class TuningOptions(TypedDict, total=False):
 
     lora_rank: int | None
     lora_targets: str | Iterable[str] | None
-    quantize: Quantize | None
+    quantization: Quantization | None
     freeze: FrozenPart | Iterable[FrozenPart] | None
     freeze_layers: int | None
     optimizer: Optimizer | None
     offload: Offload | None
-    host_link_bytes_s: float | str | None
+    host_link_bytes_per_s: float | str | None
 
 
 def checked_tuning(given: Mapping[str, object], gpu: Gpu, model: Model) -> dict[str, Any]:
     """The fields of `Tuning` for a user's options, with names and defaults resolved."""
     rank = parse_count(given.get("lora_rank", 0), "lora_rank", least=0, most=_MOST_RANK)
-    quantize = given.get("quantize", "none")
-    if isinstance(quantize, str | int):
-        quantize = _BITS.get(str(quantize).casefold(), quantize)
+    quantization = given.get("quantization", "none")
+    if isinstance(quantization, str | int):
+        quantization = _BITS.get(str(quantization).casefold(), quantization)
     offload = parse_choice(given.get("offload", "none"), "offload", CHOICES["offload"])
     layers = len(model.layer_order)
     fields: dict[str, Any] = {
         "lora_rank": rank,
         "lora_targets": _targets(_names(given.get("lora_targets", ()), "lora_targets"), rank, model),
-        "quantize": parse_choice(quantize, "quantize", CHOICES["quantize"]),
+        "quantization": parse_choice(quantization, "quantization", CHOICES["quantization"]),
         "freeze": _frozen(_names(given.get("freeze", ()), "freeze"), model),
         "freeze_layers": parse_count(given.get("freeze_layers", 0), "freeze_layers", least=0, most=layers),
         "optimizer": parse_choice(given.get("optimizer", "adamw"), "optimizer", CHOICES["optimizer"]),
         "offload": offload,
-        "host_link_bytes_s": _host_link(given.get("host_link_bytes_s"), offload, gpu),
+        "host_link_bytes_per_s": _host_link(given.get("host_link_bytes_per_s"), offload, gpu),
     }
     _check_together(Tuning(**fields), model)
     return fields
@@ -104,7 +104,7 @@ def _frozen(names: list[str], model: Model) -> tuple[str, ...]:
 
 
 def _host_link(value: object, offload: str, gpu: Gpu) -> float | None:
-    what = "host_link_bytes_s"
+    what = "host_link_bytes_per_s"
     if value is None:
         return None if offload == "none" else _PCIE_BYTES_S.get(gpu.architecture, _USUAL_PCIE_BYTES_S)
     if offload == "none":
@@ -118,8 +118,10 @@ def _host_link(value: object, offload: str, gpu: Gpu) -> float | None:
 
 def _check_together(tuning: Tuning, model: Model) -> None:
     rest = model.layers[tuning.freeze_layers :]
-    if tuning.quantize != "none" and not tuning.lora_rank:
-        raise InputError(f"quantize is {tuning.quantize}, and such weights cannot be trained: give lora_rank too")
+    if tuning.quantization != "none" and not tuning.lora_rank:
+        raise InputError(
+            f"quantization is {tuning.quantization}, and such weights cannot be trained: give lora_rank too"
+        )
     if not rest and (tuning.lora_rank or "head" in tuning.freeze):
         raise InputError(f"freeze_layers is {tuning.freeze_layers}, which leaves nothing to train: freeze fewer")
     if tuning.lora_rank:
@@ -147,7 +149,7 @@ def techniques(tuning: Tuning) -> list[str]:
     """The names of those in use, none of which a published run covers."""
     used = {
         "LoRA": tuning.lora_rank,
-        "a quantised base": tuning.quantize != "none",
+        "a quantized base": tuning.quantization != "none",
         "frozen parts": tuning.freeze or tuning.freeze_layers,
         OPTIMIZERS[tuning.optimizer]: tuning.optimizer != "adamw",
         "offloading": tuning.offload != "none",
@@ -161,16 +163,16 @@ def tuning_in_words(recipe: Recipe, model: Model, measured: Container[str]) -> I
     if recipe.lora_rank:
         spared = "; the routed experts have none" if has_experts and EXPERTS not in recipe.lora_targets else ""
         yield f"only LoRA adapters are trained, of rank {recipe.lora_rank}, on {', '.join(recipe.lora_targets)}{spared}"
-    if recipe.quantize != "none":
-        stored = "4 bits (NF4, with double quantisation)" if recipe.quantize == "nf4" else "8 bits"
+    if recipe.quantization != "none":
+        stored = "4 bits (NF4, with double quantization)" if recipe.quantization == "nf4" else "8 bits"
         rest = "embeddings, head and routed experts" if has_experts else "embeddings and head"
         yield f"bitsandbytes holds the linear modules in {stored}, and leaves the {rest} in {recipe.precision}"
     if frozen := [*recipe.freeze, *[f"the layers below {recipe.freeze_layers}"] * bool(recipe.freeze_layers)]:
         passed = recipe.freeze_layers and not recipe.lora_rank and "embeddings" not in recipe.freeze
         yield f"frozen: {', '.join(frozen)}{'; gradients still pass them, to the embeddings' if passed else ''}"
-    if recipe.host_link_bytes_s:
+    if recipe.host_link_bytes_per_s:
         held = "the optimizer" if recipe.offload == "optimizer" else "the weights and the optimizer"
-        link = format_rate(recipe.host_link_bytes_s)
+        link = format_rate(recipe.host_link_bytes_per_s)
         yield f"the host holds {held}, over {link} a GPU, and has the RAM in the host column for each of its GPUs"
     if names := [name for name in techniques(recipe) if name not in measured]:
         yield f"not checked against measured runs, so the likely range may be too narrow: {', '.join(names)}"

@@ -62,7 +62,7 @@ pub fn scale_serving(
     py: Python<'_>,
     kinds: &[u8],
     requests_per_minute: f64,
-    utilisation: f64,
+    utilization: f64,
 ) -> PyResult<Vec<u8>> {
-    py.detach(|| encode(&scale(&decode::<Vec<Kind>>(kinds)?, requests_per_minute, utilisation)))
+    py.detach(|| encode(&scale(&decode::<Vec<Kind>>(kinds)?, requests_per_minute, utilization)))
 }

@@ -31,7 +31,7 @@ pub struct Gpu {
     /// The best measured 16-bit matrix product, if published.
     pub matmul_flops: Option<f64>,
     /// Memory bandwidth.
-    pub memory_bytes_s: f64,
+    pub memory_bytes_per_s: f64,
     /// The power limit, if published.
     pub power_w: Option<f64>,
     /// GPUs in one server.
@@ -39,9 +39,9 @@ pub struct Gpu {
     /// GPUs that reach each other over the fast links: a server, or a rack.
     pub scale_up_domain: u64,
     /// Bandwidth of one GPU's fast links together.
-    pub scale_up_bytes_s: f64,
+    pub scale_up_bytes_per_s: f64,
     /// Whether the fast links run pair by pair, so that a small group uses only some of them.
     pub full_mesh: bool,
     /// Network bandwidth for each GPU.
-    pub nic_bytes_s: f64,
+    pub nic_bytes_per_s: f64,
 }

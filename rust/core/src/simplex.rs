@@ -1,4 +1,4 @@
-//! The revised simplex method with a dense inverse: minimise `cost · x` where `A x = demands` and `x >= 0`.
+//! The revised simplex method with a dense inverse: minimize `cost · x` where `A x = demands` and `x >= 0`.
 //!
 //! Nothing rests on its accuracy. Its solution only guides a plan that is built exactly, and its duals only
 //! suggest a bound that is proved apart from it.

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from loadmaster.inputs.checkpoint import Checkpoint, quantisations
+from loadmaster.inputs.checkpoint import Checkpoint, quantizations
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.records.errors import InputError
@@ -22,19 +22,19 @@ def saved():
 
 @pytest.mark.parametrize("name", Model.builtin_names())
 def test_bf16_is_two_bytes_a_parameter(name):
-    model, estimate = Model.load(name), Checkpoint.load(name, quantisation="BF16")
+    model, estimate = Model.load(name), Checkpoint.load(name, quantization="BF16")
     assert (estimate.model_bytes, estimate.unused_bytes) == (2 * model.parameters, 2 * model.vision_parameters)
     assert estimate.dense_bytes + estimate.top_k * estimate.per_cap_bytes == 2 * model.active_parameters
-    assert (estimate.location, estimate.file_format, estimate.quantisation) == ("estimate", "safetensors", "bf16")
+    assert (estimate.location, estimate.file_format, estimate.quantization) == ("estimate", "safetensors", "bf16")
 
 
 @pytest.mark.parametrize("name", ["llama-3.1-70b", "qwen3-235b-a22b", "deepseek-v3"])
-def test_quantisations_go_from_largest_to_smallest(name):
-    sizes = [Checkpoint.from_model(name, quantisation).model_bytes for quantisation in quantisations()]
+def test_quantizations_go_from_largest_to_smallest(name):
+    sizes = [Checkpoint.from_model(name, quantization).model_bytes for quantization in quantizations()]
     assert sizes == sorted(sizes, reverse=True)
 
 
-# From llama-quantize --dry-run, build 9222. The heavy tests run it for every quantisation.
+# From llama-quantize --dry-run, build 9222. The heavy tests run it for every quantization.
 @pytest.mark.parametrize(("reference", "mib"), [("llama-3.1-8b:Q4_K_M", 4685), ("llama-3.1-8b:Q8_0", 8137)])
 def test_a_gguf_estimate_is_what_llama_quantize_writes(reference, mib):
     assert Checkpoint.load(reference).model_bytes // 2**20 == mib
@@ -49,8 +49,8 @@ def test_every_way_of_naming_a_model_gives_one_estimate(tmp_path):
     config = builtin_config("qwen3-8b")
     (tmp_path / "config.json").write_text(json.dumps(config))
     sources = ("Qwen3 8B", Model.load("qwen3-8b"), config, tmp_path, tmp_path / "config.json", "qwen3-8b:q4_k_m")
-    estimates = [Checkpoint.load(source, quantisation="Q4_K") for source in sources]
-    assert {(estimate.layers, estimate.quantisation) for estimate in estimates} == {(estimates[0].layers, "Q4_K_M")}
+    estimates = [Checkpoint.load(source, quantization="Q4_K") for source in sources]
+    assert {(estimate.layers, estimate.quantization) for estimate in estimates} == {(estimates[0].layers, "Q4_K_M")}
 
 
 def test_it_comes_back_equal(saved, tmp_path):
@@ -58,7 +58,7 @@ def test_it_comes_back_equal(saved, tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == saved.to_dict()
     assert saved.to_dict().items() >= json.loads(SAVED.read_text()).items()
     copies = (tmp_path / "again.json", saved.to_dict(), pickle.loads(pickle.dumps(saved)), saved)
-    assert {Checkpoint.load(copy, quantisation=name) for copy in copies for name in (None, "q4_k")} == {saved}
+    assert {Checkpoint.load(copy, quantization=name) for copy in copies for name in (None, "q4_k")} == {saved}
 
 
 def test_it_prints_with_names_made_harmless(saved):
@@ -105,12 +105,12 @@ def test_an_edited_file_is_refused_by_name(saved, tmp_path, change, message):
 
 
 @pytest.mark.parametrize(
-    ("source", "quantisation", "message"),
+    ("source", "quantization", "message"),
     [
-        ("qwen3-8b", None, "give a quantisation: F16, bf16, "),
+        ("qwen3-8b", None, "give a quantization: F16, bf16, "),
         ("qwen3-8b", "Q4KM", "did you mean 'Q4_K_M'"),
-        ("qwen3-8b", 4, "quantisation is 4"),
-        ("qwen3-8b:bf16", "Q8_0", "two quantisations"),
+        ("qwen3-8b", 4, "quantization is 4"),
+        ("qwen3-8b:bf16", "Q8_0", "two quantizations"),
         ("qwen3-8bb", "bf16", "did you mean 'qwen3-8b'"),
         ("", None, "is not a path"),
         ("absent.gguf", None, "absent.gguf does not exist"),
@@ -122,19 +122,19 @@ def test_an_edited_file_is_refused_by_name(saved, tmp_path, change, message):
         ("models", None, "has no safetensors shards and no GGUF model"),
         ("models/pytorch_model.bin", None, "is not a checkpoint that can be read"),
         (SAVED, "Q8_0", "is stored as 'Q4_K', not 'Q8_0'"),
-        ({"hidden_size": 8}, None, "for a model's config, give a quantisation too"),
+        ({"hidden_size": 8}, None, "for a model's config, give a quantization too"),
         (7, None, "the checkpoint is 7"),
     ],
 )
-def test_what_cannot_be_loaded_says_why(source, quantisation, message, tmp_path, monkeypatch):
+def test_what_cannot_be_loaded_says_why(source, quantization, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("models").mkdir()
     Path("models/pytorch_model.bin").write_bytes(b"PK\3\4")
     with pytest.raises(InputError, match=message):
-        Checkpoint.load(source, quantisation=quantisation)
+        Checkpoint.load(source, quantization=quantization)
 
 
-def test_the_manual_shows_real_output_and_every_quantisation():
-    page = (Path(__file__).parents[3] / "docs" / "checkpoints.md").read_text(encoding="utf-8")
-    assert f"```text\n{Checkpoint.load('qwen3-30b-a3b', quantisation='Q4_K_M')}\n```" in page
-    assert [name for name in quantisations() if f"`{name}`" not in page] == []
+def test_the_manual_shows_real_output_and_every_quantization():
+    page = (Path(__file__).parents[3] / "docs/formats/checkpoints.md").read_text(encoding="utf-8")
+    assert f"```text\n{Checkpoint.load('qwen3-30b-a3b', quantization='Q4_K_M')}\n```" in page
+    assert [name for name in quantizations() if f"`{name}`" not in page] == []

@@ -89,8 +89,8 @@ def test_a_cache_that_is_not_counted_whole_is_warned_of(load, changes, warning):
         ({"quantization": {"bits": 4, "group_size": 64}}, "mlx 4-bit"),
     ],
 )
-def test_the_quantisation_is_the_stated_one_or_the_main_type(load, changes, name):
-    assert load(BASE | changes).quantisation == name
+def test_the_quantization_is_the_stated_one_or_the_main_type(load, changes, name):
+    assert load(BASE | changes).quantization == name
 
 
 @pytest.mark.parametrize(

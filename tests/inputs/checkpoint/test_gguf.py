@@ -43,7 +43,7 @@ def test_a_mixture_of_experts_has_the_sizes_that_llama_cpp_reports(sparse, tmp_p
     assert {(layer.experts, layer.expert_bytes / MIB, layer.cache) for layer in checkpoint.layers} == {
         (128, 324, LayerCache("gqa", 512, 512))
     }
-    assert (checkpoint.source, checkpoint.family, checkpoint.quantisation) == (str(path), "qwen3moe", "Q4_K")
+    assert (checkpoint.source, checkpoint.family, checkpoint.quantization) == (str(path), "qwen3moe", "Q4_K")
     assert (checkpoint.top_k, checkpoint.vocab, checkpoint.max_context, checkpoint.tied_bytes) == (8, 32_000, 2**17, 0)
 
 
@@ -122,13 +122,13 @@ def test_each_kind_of_layer(load, architecture, changes, expected):
 def test_a_real_sized_vocabulary_is_stepped_over(load):
     tokens = [f"token{number}" for number in range(150_000)]
     checkpoint = load("llama", {}, general={"tokenizer.ggml.tokens": tokens, "general.file_type": 15})
-    assert (checkpoint.vocab, checkpoint.model_bytes, checkpoint.quantisation) == (150_000, 128, "Q4_K_M")
+    assert (checkpoint.vocab, checkpoint.model_bytes, checkpoint.quantization) == (150_000, 128, "Q4_K_M")
 
 
 def test_any_part_or_the_folder_names_the_whole(sparse, parts, tmp_path):
     sparse.write_raw_gguf(tmp_path / "mmproj-F16.gguf", "clip", {}, {"v.patch_embd.weight": ("F32", 8)})
     (split,) = {Checkpoint.load(path) for path in (tmp_path, *parts)}
-    assert (split.name, split.source, split.files, split.quantisation) == ("toy-Q4_K_M", str(parts[0]), 3, "Q4_K_M")
+    assert (split.name, split.source, split.files, split.quantization) == ("toy-Q4_K_M", str(parts[0]), 3, "Q4_K_M")
     assert split.layers == Checkpoint.load(sparse.write_gguf(tmp_path / "whole.gguf", layers=2)).layers
 
 
@@ -141,20 +141,20 @@ def test_links_are_not_resolved_and_a_blob_is_known_by_its_content(sparse, parts
     assert len(Checkpoint.load(sparse.write_gguf(tmp_path / "sha256-0f", layers=2)).layers) == 2
 
 
-def test_a_quantisation_chooses_among_the_models_of_a_folder(sparse, tmp_path):
+def test_a_quantization_chooses_among_the_models_of_a_folder(sparse, tmp_path):
     names = {"q2_k": "toy.Q2_K", "Q2_K_L": "toy.Q2_K_L", "Q4_K_M": "Q4_K_M/toy-Q4_K_M", "UD-Q4_K_M": "toy-UD-Q4_K_M"}
     names |= {"F16": "toy-f16", "bf16": "toy-bf16", "Q8_0": "toy_q8_0", "Q4_K_XL": "toy-UD-Q4_K_XL"}
     paths = {wanted: sparse.write_gguf(tmp_path / f"{name}.gguf", layers=1) for wanted, name in names.items()}
     for wanted, path in paths.items():
-        assert Checkpoint.load(tmp_path, quantisation=wanted).source == str(path)
+        assert Checkpoint.load(tmp_path, quantization=wanted).source == str(path)
         assert Checkpoint.load(f"{tmp_path}:{wanted}").source == str(path)
-    with pytest.raises(InputError, match="has 8 GGUF models: give the quantisation of one of Q4_K_M/toy-Q4_K_M, "):
+    with pytest.raises(InputError, match="has 8 GGUF models: give the quantization of one of Q4_K_M/toy-Q4_K_M, "):
         Checkpoint.load(tmp_path)
     with pytest.raises(InputError, match="has no GGUF file named 'Q6_K'; it has "):
-        Checkpoint.load(tmp_path, quantisation="Q6_K")
+        Checkpoint.load(tmp_path, quantization="Q6_K")
     for wanted, other in (("Q6_K", "q2_k"), ("F16", "bf16"), ("Q2_K", "Q2_K_L")):
         with pytest.raises(InputError, match=f"is stored as '.*', not '{wanted}'"):
-            Checkpoint.load(paths[other], quantisation=wanted)
+            Checkpoint.load(paths[other], quantization=wanted)
 
 
 def overwrite(path, offset, data):

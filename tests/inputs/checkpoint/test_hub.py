@@ -117,7 +117,7 @@ def test_shards_are_read_as_on_disk_from_their_headers_alone(hub, shards, refere
 
 
 @pytest.mark.parametrize(
-    ("reference", "quantisation", "source"),
+    ("reference", "quantization", "source"),
     [
         ("org/gguf:Q4_K_M", None, "org/gguf"),
         ("org/gguf", "q4_k_m", "org/gguf"),
@@ -125,9 +125,9 @@ def test_shards_are_read_as_on_disk_from_their_headers_alone(hub, shards, refere
         ("org/gguf@v2:Q4_K_M", "Q4_K_M", "org/gguf@v2"),
     ],
 )
-def test_a_split_gguf_is_chosen_by_its_quantisation(hub, ggufs, reference, quantisation, source):
+def test_a_split_gguf_is_chosen_by_its_quantization(hub, ggufs, reference, quantization, source):
     where = {"source": source, "location": "hub", "hub_file": "Q4_K_M/toy-Q4_K_M-00001-of-00002.gguf"}
-    assert Checkpoint.load(reference, quantisation=quantisation).to_dict() == Checkpoint.load(ggufs).to_dict() | where
+    assert Checkpoint.load(reference, quantization=quantization).to_dict() == Checkpoint.load(ggufs).to_dict() | where
     assert sum(hub.sent) < 4 * MIB
 
 
@@ -137,7 +137,7 @@ def test_a_server_that_ignores_ranges_is_hung_up_on(hub, ggufs):
     assert sum(hub.sent) < ggufs.stat().st_size / 20
 
 
-def test_another_quantisation_is_estimated_from_the_config(shards):
+def test_another_quantization_is_estimated_from_the_config(shards):
     estimate = Checkpoint.load("org/moe:Q4_K_M")
     assert (estimate.name, estimate.location) == ("org/moe", "estimate")
     assert estimate.layers == Checkpoint.from_model("qwen3-30b-a3b", "Q4_K_M").layers
@@ -149,9 +149,9 @@ def test_another_quantisation_is_estimated_from_the_config(shards):
         ("org/absent", "taken as a Hub id, but the Hub has no such model"),
         ("org/gguf@v3", "no revision 'v3'"),
         ("org/gated", "gated.*HF_TOKEN"),
-        ("org/gguf", "org/gguf has 2 GGUF models: give the quantisation"),
+        ("org/gguf", "org/gguf has 2 GGUF models: give the quantization"),
         ("org/gguf:Q2_K", "no GGUF file named 'Q2_K'"),
-        ("org/gguf:Q2_K@v2:Q8_0", "two quantisations"),
+        ("org/gguf:Q2_K@v2:Q8_0", "two quantizations"),
         ("org/empty", r"model\.gguf of org/empty is empty"),
     ],
 )
@@ -180,5 +180,5 @@ def test_offline_mode_sends_nothing(hub, shards, monkeypatch):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(InputError, match=r'pip install "\.\[hub\]"'):
+    with pytest.raises(InputError, match=r'pip install "huggingface_hub>='):
         Checkpoint.load("org/moe")

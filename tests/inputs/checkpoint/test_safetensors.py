@@ -136,7 +136,7 @@ def test_a_consolidated_copy_is_not_counted(sparse, folder, has_index):
 
 def test_a_gguf_beside_the_shards_is_read_when_it_is_asked_for(sparse, folder):
     sparse.write_gguf(folder / "toy-Q4_K_M.gguf", layers=1)
-    formats = [Checkpoint.load(folder, quantisation=name).file_format for name in (None, "int8", "Q4_K_M")]
+    formats = [Checkpoint.load(folder, quantization=name).file_format for name in (None, "int8", "Q4_K_M")]
     assert formats == ["safetensors", "safetensors", "gguf"]
 
 
@@ -238,7 +238,7 @@ def test_a_broken_config_or_index_is_named(folder, name, text, message):
 def test_a_folder_without_weights_is_named(sparse, folder, tmp_path):
     (bare := tmp_path / "bare").mkdir()
     shutil.copy(folder / "config.json", bare)
-    with pytest.raises(InputError, match=r"bare has no safetensors shards.*give a quantisation"):
+    with pytest.raises(InputError, match=r"bare has no safetensors shards.*give a quantization"):
         Checkpoint.load(bare)
     sparse.write_shard(bare / "model.safetensors", {})
     with pytest.raises(InputError, match="bare: it holds no weights"):

@@ -5,16 +5,16 @@ ram_bytes: 270582939648
 available_bytes: 257698037760
 cores: 48
 sockets: 2
-ram_bytes_s: 212000000000.0
+ram_bytes_per_s: 212000000000.0
 disk_free_bytes: 1500000000000
-disk_bytes_s:
+disk_bytes_per_s:
 gpus:
 - index: 0
   name: NVIDIA GeForce RTX 4090
   vendor: nvidia
   total_bytes: 25757220864
   free_bytes: 25270681600
-  memory_bytes_s: 1008000000000.0
+  memory_bytes_per_s: 1008000000000.0
   unified: false
   uuid: GPU-aa110000-0000-0000-0000-000000000000
 - index: 1
@@ -22,7 +22,7 @@ gpus:
   vendor: nvidia
   total_bytes: 12884901888
   free_bytes: 8589934592
-  memory_bytes_s:
+  memory_bytes_per_s:
   unified: false
   uuid:
 environment:

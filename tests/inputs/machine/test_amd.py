@@ -35,7 +35,7 @@ def halo(node, **memory):
 
 def test_cards_are_named_by_model_and_revision(detect):
     machine = detect(SYSTEM | gpu(2, used=4) | gpu(10, revision="0xcc", vram=20))
-    assert [(g.index, g.name, g.vendor, g.total_bytes, g.free_bytes, g.memory_bytes_s) for g in machine.gpus] == [
+    assert [(g.index, g.name, g.vendor, g.total_bytes, g.free_bytes, g.memory_bytes_per_s) for g in machine.gpus] == [
         (0, "AMD Radeon RX 7900 XTX", "amd", 24 * GIB, 20 * GIB, 960e9),
         (1, "AMD Radeon RX 7900 XT", "amd", 20 * GIB, 20 * GIB, 800e9),
     ]
@@ -85,7 +85,7 @@ def test_without_the_compute_driver_the_card_is_still_found(detect):
 def test_an_integrated_gpu_shares_the_ram_up_to_its_limit(detect):
     machine = detect(SYSTEM | halo(1, vram=1, gtt=48))
     (one,) = machine.gpus
-    assert (one.unified, one.total_bytes, one.free_bytes, machine.ram_bytes_s) == (True, 64 * GIB, 48 * GIB, 256e9)
+    assert (one.unified, one.total_bytes, one.free_bytes, machine.ram_bytes_per_s) == (True, 64 * GIB, 48 * GIB, 256e9)
 
 
 def test_memory_that_the_firmware_set_aside_is_a_pool_of_its_own(detect):

@@ -26,10 +26,10 @@ def test_sizes_are_as_written_and_the_rest_is_unknown():
     gpus = [{"name": "a", "memory": "24GB"}]
     machine = lm.Machine.from_dict({"os": "linux", "ram": "64GB", "cores": 24, "sockets": 2, "gpus": gpus})
     assert (machine.ram_bytes, machine.available_bytes, machine.cores, machine.sockets) == (64e9, 64e9, 24, 2)
-    assert (machine.ram_bytes_s, machine.disk_free_bytes, machine.disk_bytes_s) == (None, None, None)
+    assert (machine.ram_bytes_per_s, machine.disk_free_bytes, machine.disk_bytes_per_s) == (None, None, None)
     (gpu,) = machine.gpus
     assert (str(gpu), gpu.vendor, gpu.total_bytes, gpu.free_bytes) == ("0:a", "other", 24e9, 24e9)
-    assert gpu.memory_bytes_s is None
+    assert gpu.memory_bytes_per_s is None
 
 
 def test_the_example():
@@ -60,13 +60,13 @@ def test_ways_to_list_gpus(gpus, names):
 
 def test_memory_tells_cards_of_one_name_apart():
     cards = with_gpus(["RTX 3060", "RTX 3060 8GB", {"name": "RTX 3060", "memory": "8GB"}]).gpus
-    assert [gpu.memory_bytes_s for gpu in cards] == [360e9, 240e9, 240e9]
+    assert [gpu.memory_bytes_per_s for gpu in cards] == [360e9, 240e9, 240e9]
 
 
 def test_an_apple_chip_implies_the_system_and_the_rams_bandwidth():
     machine = with_gpus("M4 Max", "128GiB")
     (gpu,) = machine.gpus
-    assert (machine.os, machine.ram_bytes_s) == ("macos", 546e9)
+    assert (machine.os, machine.ram_bytes_per_s) == ("macos", 546e9)
     assert (gpu.unified, gpu.total_bytes, gpu.free_bytes) == (True, 128 * GIB, 96 * GIB)
 
 
@@ -151,7 +151,7 @@ def test_a_file_as_people_type_it(tmp_path):
     (tmp_path / "mac.txt").write_bytes(text.encode())
     machine = lm.Machine.load(tmp_path / "mac.txt")
     assert (machine.os, machine.ram_bytes, machine.disk_free_bytes) == ("macos", 36 * GIB, 1.5e12)
-    assert machine.ram_bytes_s == 150e9
+    assert machine.ram_bytes_per_s == 150e9
 
 
 def test_the_first_format_opens_whole():
@@ -170,8 +170,8 @@ names = tricky | st.text(st.characters(categories=["L", "N", "P", "S"]), min_siz
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)
 @given(name=names, ram=st.integers(1, 2**60 - 1), rate=st.none() | st.floats(1e9, 1e13), as_json=st.booleans())
 def test_a_saved_machine_comes_back_equal(tmp_path_factory, name, ram, rate, as_json):
-    gpu = {"name": name, "count": 2, "total_bytes": ram, "memory_bytes_s": rate, "unified": False, "vendor": "amd"}
-    fields = {"cpu": name, "ram_bytes": ram, "disk_bytes_s": rate, "warnings": [name], "gpus": [gpu]}
+    gpu = {"name": name, "count": 2, "total_bytes": ram, "memory_bytes_per_s": rate, "unified": False, "vendor": "amd"}
+    fields = {"cpu": name, "ram_bytes": ram, "disk_bytes_per_s": rate, "warnings": [name], "gpus": [gpu]}
     machine = lm.Machine.from_dict(fields | {"environment": {"HIP_VISIBLE_DEVICES": name}})
     path = tmp_path_factory.getbasetemp() / ("machine.json" if as_json else "machine.yaml")
     machine.save(path)
@@ -198,7 +198,7 @@ def test_any_values_give_a_machine_or_one_line(fields, gpu):
 
 
 def test_the_manuals_examples(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/machines.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/formats/machines.md").read_text(encoding="utf-8")
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
     monkeypatch.chdir(tmp_path)
     for language, text in blocks:

@@ -38,7 +38,7 @@ def mac(detect):
 def test_an_apple_chip_is_one_pool_of_which_metal_may_use_a_part(mac):
     machine = mac()
     assert (machine.os, machine.cpu, machine.cores, machine.sockets) == ("macos", "Apple M1 Max", 10, 1)
-    assert (machine.ram_bytes, machine.available_bytes, machine.ram_bytes_s) == (32 * GIB, 834_000 * 16384, 400e9)
+    assert (machine.ram_bytes, machine.available_bytes, machine.ram_bytes_per_s) == (32 * GIB, 834_000 * 16384, 400e9)
     (gpu,) = machine.gpus
     assert (gpu.vendor, gpu.unified, gpu.total_bytes, gpu.free_bytes) == ("apple", True, 32 * GIB, 22_906_503_168)
     assert machine.warnings == ()
@@ -62,12 +62,12 @@ def test_a_frozen_application_does_not_start_itself_again(mac, monkeypatch):
 
 
 def test_the_size_of_ram_tells_a_cut_down_chip(mac):
-    assert mac({"machdep.cpu.brand_string": "Apple M4 Max", "hw.memsize": 36 * GIB}).ram_bytes_s == 410e9
+    assert mac({"machdep.cpu.brand_string": "Apple M4 Max", "hw.memsize": 36 * GIB}).ram_bytes_per_s == 410e9
 
 
 def test_an_intel_mac_has_no_gpu(mac):
     machine = mac({"machdep.cpu.brand_string": "Intel(R) Core(TM) i9-9880H CPU @ 2.30GHz"})
-    assert (machine.gpus, machine.ram_bytes_s) == ((), None)
+    assert (machine.gpus, machine.ram_bytes_per_s) == ((), None)
 
 
 def test_psutil_stands_in_for_commands_that_fail(mac):

@@ -129,7 +129,7 @@ def test_a_card_has_its_drivers_memory_and_the_catalogues_bandwidth(find):
     machine = find([card(RTX, A)])
     (gpu,) = machine.gpus
     assert (gpu.index, gpu.name, gpu.vendor, gpu.uuid, gpu.unified) == (0, RTX, "nvidia", A, False)
-    assert (gpu.total_bytes, gpu.free_bytes, gpu.memory_bytes_s) == (24564 * MIB, 24100 * MIB, 1008e9)
+    assert (gpu.total_bytes, gpu.free_bytes, gpu.memory_bytes_per_s) == (24564 * MIB, 24100 * MIB, 1008e9)
     assert (machine.environment, machine.warnings) == ((), ())
 
 
@@ -203,7 +203,7 @@ def test_a_card_that_hides_its_memory_is_kept(find, name, total_gib, result):
 def test_a_gb10_has_the_machines_ram(find):
     machine = find([card("NVIDIA GB10", A, total=None, free=None)])
     (gpu,) = machine.gpus
-    assert (gpu.unified, gpu.total_bytes, machine.ram_bytes_s, machine.warnings) == (True, 64 * GIB, 273e9, ())
+    assert (gpu.unified, gpu.total_bytes, machine.ram_bytes_per_s, machine.warnings) == (True, 64 * GIB, 273e9, ())
 
 
 A100 = "NVIDIA A100-SXM4-40GB"
@@ -223,7 +223,7 @@ def test_with_mig_a_process_has_one_instance(find, setting, uuid, mib):
     (gpu,) = machine.gpus
     assert (gpu.index, gpu.uuid, machine.environment) == (0, uuid, (("CUDA_VISIBLE_DEVICES", setting or uuid),))
     assert 0.9 * mib * MIB < gpu.total_bytes <= mib * MIB  # nvidia-smi tells only the profile's rounded size.
-    assert gpu.memory_bytes_s == pytest.approx(1555e9 * mib / 40960, rel=0.1)
+    assert gpu.memory_bytes_per_s == pytest.approx(1555e9 * mib / 40960, rel=0.1)
 
 
 def test_the_whole_card_beside_a_split_one_can_be_chosen(find):

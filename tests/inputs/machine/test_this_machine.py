@@ -19,7 +19,7 @@ def test_it_has_memory_a_socket_and_a_disk(tmp_path):
     assert 0 < machine.available_bytes <= machine.ram_bytes <= psutil.virtual_memory().total
     assert 1 <= machine.sockets <= machine.cores <= os.cpu_count()
     assert 0 < machine.disk_free_bytes <= psutil.disk_usage(str(tmp_path)).total
-    assert machine.disk_bytes_s is None
+    assert machine.disk_bytes_per_s is None
 
 
 def python(code):
@@ -68,7 +68,7 @@ def system(monkeypatch):
 def test_the_probe_gives_each_bandwidth_and_leaves_no_file(system, tmp_path):
     machine = lm.Machine.detect(path=tmp_path, probe=True)
     # On a machine that stalls, a figure is too low to believe, and a warning takes its place.
-    for field in ("ram_bytes_s", "disk_bytes_s"):
+    for field in ("ram_bytes_per_s", "disk_bytes_per_s"):
         assert getattr(machine, field) or f"the probe's {field}" in "".join(machine.warnings)
     assert list(tmp_path.iterdir()) == []
 

@@ -68,6 +68,6 @@ def test_amd_cards_come_from_the_registry(windows, size):
         for name, value in zip(("DriverDesc", "HardwareInformation.qwMemorySize"), values, strict=True)
     }
     machine = windows(registry=registry)
-    assert [(gpu.index, gpu.total_bytes, gpu.memory_bytes_s) for gpu in machine.gpus] == [(1, 24 * GIB, 960e9)]
+    assert [(gpu.index, gpu.total_bytes, gpu.memory_bytes_per_s) for gpu in machine.gpus] == [(1, 24 * GIB, 960e9)]
     assert "may differ from HIP's order" in machine.warnings[0]
     assert "all is taken to be free" in machine.warnings[-1]

@@ -9,10 +9,10 @@ from loadmaster.records.recipe import Recipe
 
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
-    """Without ZeRO, gradients stay in the working format. A quantised model cannot be loaded in shards."""
+    """Without ZeRO, gradients stay in the working format. A quantized model cannot be loaded in shards."""
     stages = {"none": rules.zero, "optimizer": (2, 3), "parameters": (3,)}[recipe.offload]
     least = int(recipe.grad_precision == "fp32" != recipe.precision)
-    most = 3 if recipe.quantize == "none" else 2
+    most = 3 if recipe.quantization == "none" else 2
     return replace(rules, zero=tuple(stage for stage in stages if least <= stage <= most))
 
 

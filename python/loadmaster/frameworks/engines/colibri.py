@@ -96,7 +96,7 @@ def _gigabytes(size: int) -> str:
 
 
 def _basics(job: Job, placed: Placement) -> Iterator[Setting]:
-    promise = "may trade quality for speed" if job.policy == "experimental-fast" else "keeps quantisation and routing"
+    promise = "may trade quality for speed" if job.policy == "experimental-fast" else "keeps quantization and routing"
     yield Setting("COLI_POLICY", job.policy, promise)
     yield Setting("OMP_NUM_THREADS", str(job.machine.cores), "one thread for each physical core")
     yield Setting("RAM_GB", _gigabytes(placed.tiers.ram.budget_bytes or 0), "the RAM budget")

@@ -41,7 +41,7 @@ def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int
 
 def _needs_whole_tensors(recipe: Recipe) -> bool:
     """FSDP shards no integer weights, and these two optimizers do not take its tensors."""
-    return recipe.quantize == "int8" or recipe.optimizer in ("adamw-8bit", "adafactor")
+    return recipe.quantization == "int8" or recipe.optimizer in ("adamw-8bit", "adafactor")
 
 
 VERSIONS = (

@@ -122,8 +122,8 @@ def _program(launch: Launch, sharding: Sharding) -> str:
     names = f"{auto}, HfArgumentParser, Trainer, TrainingArguments, default_data_collator"
     imports = [*sharding.imports, "from datasets import load_from_disk", f"from transformers import {names}"]
     imports += tuning.imports(launch.recipe)
-    quantised = tuning.quantisation(launch.recipe, dtype(launch.recipe.precision))
-    options = call("dict", **kernel_arguments(launch), **sharding.loading, **quantised)
+    quantized = tuning.quantization(launch.recipe, dtype(launch.recipe.precision))
+    options = call("dict", **kernel_arguments(launch), **sharding.loading, **quantized)
     loaded = f"{auto}.from_pretrained(name, **options)"
     changes = [*tuning.statements(launch.recipe, upcasts=sharding.upcasts), *sharding.after_loading]
     load = [f"model = {loaded}", *changes, "return model"] if changes else [f"return {loaded}"]

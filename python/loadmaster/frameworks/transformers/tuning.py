@@ -56,17 +56,17 @@ for part in model.modules():
 def imports(recipe: Recipe) -> list[str]:
     """Those that the statements and arguments below need."""
     peft = ["from peft import LoraConfig, get_peft_model"] if recipe.lora_rank else []
-    return peft if recipe.quantize == "none" else [*peft, "from transformers import BitsAndBytesConfig"]
+    return peft if recipe.quantization == "none" else [*peft, "from transformers import BitsAndBytesConfig"]
 
 
-def quantisation(recipe: Recipe, working: Code) -> dict[str, object]:
-    """The arguments of `from_pretrained` that quantise the model. FSDP shards only what is stored as floats."""
+def quantization(recipe: Recipe, working: Code) -> dict[str, object]:
+    """The arguments of `from_pretrained` that quantize the model. FSDP shards only what is stored as floats."""
     four_bits = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": working, "quant_storage": working}
     options: dict[str, dict[str, object]] = {
         "nf4": {"load_in_4bit": True, **{f"bnb_4bit_{name}": value for name, value in four_bits.items()}},
         "int8": {"load_in_8bit": True},
     }
-    chosen = options.get(recipe.quantize)
+    chosen = options.get(recipe.quantization)
     return {"quantization_config": call("BitsAndBytesConfig", **chosen)} if chosen else {}
 
 

@@ -61,7 +61,7 @@ def _sharded(launch: Launch) -> Sharding:
         auto_wrap_policy="TRANSFORMER_BASED_WRAP",
         activation_checkpointing=launch.layout.recompute == "full",
         cpu_offload=launch.recipe.offload != "none",
-        cpu_ram_efficient_loading=launch.recipe.quantize == "none",
+        cpu_ram_efficient_loading=launch.recipe.quantization == "none",
         state_dict_type="SHARDED_STATE_DICT",
     )
     # "alltoall" is the ring; the default gathers all keys and values first.

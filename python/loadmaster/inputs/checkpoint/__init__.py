@@ -2,6 +2,6 @@
 
 from loadmaster.inputs.checkpoint.checkpoint import Checkpoint, CheckpointLike
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
-from loadmaster.inputs.checkpoint.mixes import quantisations
+from loadmaster.inputs.checkpoint.mixes import quantizations
 
-__all__ = ["Checkpoint", "CheckpointLayer", "CheckpointLike", "LayerCache", "quantisations"]
+__all__ = ["Checkpoint", "CheckpointLayer", "CheckpointLike", "LayerCache", "quantizations"]

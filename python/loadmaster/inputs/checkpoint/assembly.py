@@ -40,7 +40,7 @@ def assemble(sizes: Sizes, architecture: Architecture) -> dict[str, Any]:
     layers = tuple(_layer(*pair, architecture.experts) for pair in zip(running, architecture.caches, strict=True))
     if architecture.tied and not sizes.token_bytes:  # The one matrix was saved under the head's name.
         sizes = replace(sizes, token_bytes=sizes.head_bytes, head_bytes=0)
-    # Some files hold a tied head a second time. One of another size was quantised apart, and is used.
+    # Some files hold a tied head a second time. One of another size was quantized apart, and is used.
     copy_bytes = sizes.head_bytes if architecture.tied and sizes.head_bytes == sizes.token_bytes else 0
     is_tied = sizes.head_bytes == copy_bytes and architecture.tied is not False
     return architecture.fields | {
@@ -67,7 +67,7 @@ def _layer(sizes: LayerSizes, cache: LayerCache, declared_experts: int) -> Check
 def _widened(cache: LayerCache, key_rows: int, value_rows: int) -> LayerCache:
     """Some families have more or wider heads than the usual fields of a config say, which their matrices show.
 
-    Fewer rows show nothing, since some quantisations pack several into one.
+    Fewer rows show nothing, since some quantizations pack several into one.
     """
     if cache.kind != "gqa" or not cache.key_elements or max(key_rows, value_rows) > MAX_SIZE:
         return cache

@@ -45,7 +45,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     file_format: FileFormat
     family: str = ""
     """The config's `model_type`, or the GGUF's architecture."""
-    quantisation: str = ""
+    quantization: str = ""
     files: int = 1
     layers: tuple[CheckpointLayer, ...]
     """Those that run when decoding."""
@@ -71,7 +71,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for field in ("name", "source", "family", "quantisation", *["hub_file"] * (self.hub_file is not None)):
+        for field in ("name", "source", "family", "quantization", *["hub_file"] * (self.hub_file is not None)):
             limits.check_text(field, getattr(self, field))
         limits.check_choice("location", self.location, get_args(Location))
         limits.check_choice("file_format", self.file_format, get_args(FileFormat))
@@ -88,31 +88,31 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
             limits.check_text("a warning", warning)
 
     @classmethod
-    def load(cls, source: "CheckpointLike", *, quantisation: str | None = None) -> "Checkpoint":
+    def load(cls, source: "CheckpointLike", *, quantization: str | None = None) -> "Checkpoint":
         """The checkpoint in a folder, a safetensors or GGUF file, a Hub repository or a saved file.
 
-        Only headers are read. `quantisation` chooses among GGUF files. Where there are none, as for a `Model`, a
-        built-in name or a config, the sizes in that quantisation are estimated.
+        Only headers are read. `quantization` chooses among GGUF files. Where there are none, as for a `Model`, a
+        built-in name or a config, the sizes in that quantization are estimated.
         """
-        if quantisation is not None and not (isinstance(quantisation, str) and quantisation.strip()):
-            raise wrong("quantisation", quantisation, "a name such as 'Q4_K_M' or 'bf16'")
+        if quantization is not None and not (isinstance(quantization, str) and quantization.strip()):
+            raise wrong("quantization", quantization, "a name such as 'Q4_K_M' or 'bf16'")
         if isinstance(source, str | os.PathLike):
-            fields, origin = read_source(source, quantisation and quantisation.strip())
+            fields, origin = read_source(source, quantization and quantization.strip())
             with naming(origin):
                 return cls(**fields)
-        if isinstance(source, Mapping) and (quantisation is None or is_saved(source)):
+        if isinstance(source, Mapping) and (quantization is None or is_saved(source)):
             source = cls.from_dict(source)
         if isinstance(source, Checkpoint):
-            check_stored_as(source.quantisation, quantisation, source.name)
+            check_stored_as(source.quantization, quantization, source.name)
             return source
         if isinstance(source, Model | Mapping):
-            return cls(**estimate(source, quantisation))
-        raise wrong("the checkpoint", source, "a path, a Hub id, a Checkpoint, or a model with a quantisation")
+            return cls(**estimate(source, quantization))
+        raise wrong("the checkpoint", source, "a path, a Hub id, a Checkpoint, or a model with a quantization")
 
     @classmethod
-    def from_model(cls, model: ModelLike, quantisation: str) -> "Checkpoint":
-        """An estimate for anything that `Model.load` takes, in one of `quantisations()`."""
-        return cls(**estimate(model, quantisation))
+    def from_model(cls, model: ModelLike, quantization: str) -> "Checkpoint":
+        """An estimate for anything that `Model.load` takes, in one of `quantizations()`."""
+        return cls(**estimate(model, quantization))
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any]) -> "Checkpoint":
@@ -170,7 +170,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
         return summary(self)
 
     def __repr__(self) -> str:
-        parts = (self.file_format, self.quantisation, f"{len(self.layers)} layers", format_bytes(self.model_bytes))
+        parts = (self.file_format, self.quantization, f"{len(self.layers)} layers", format_bytes(self.model_bytes))
         return f"<Checkpoint {self.name!r}: {', '.join(filter(None, parts))}>"
 
 

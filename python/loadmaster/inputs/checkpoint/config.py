@@ -67,8 +67,8 @@ def read_config(config: object, layers_found: int) -> Architecture:
     )
 
 
-def stated_quantisation(config: Mapping[str, Any]) -> str:
-    """How the config says that the weights are quantised, such as `fp8` or `awq 4-bit`; empty if it does not."""
+def stated_quantization(config: Mapping[str, Any]) -> str:
+    """How the config says that the weights are quantized, such as `fp8` or `awq 4-bit`; empty if it does not."""
     for name, unnamed in (("quantization", "mlx"), ("quantization_config", "")):
         if isinstance(section := config.get(name), Mapping):
             method, bits = section.get("quant_method", unnamed), section.get("bits")

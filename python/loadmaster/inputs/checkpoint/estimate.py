@@ -1,4 +1,4 @@
-"""The sizes that a model would have in a quantisation, without its files."""
+"""The sizes that a model would have in a quantization, without its files."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -41,12 +41,12 @@ _LAYER_RULES: dict[str, Callable[[int, int, Attention], bool]] = {
 }
 
 
-def estimate(source: ModelLike, quantisation: object) -> dict[str, Any]:
+def estimate(source: ModelLike, quantization: object) -> dict[str, Any]:
     """The fields of a checkpoint. A GGUF leaves the vision tower to a file of its own, which is not counted."""
     model = Model.load(source)
-    if quantisation is None:
-        raise InputError(f"the model {model.name!r} has no files to read, so give a quantisation: {', '.join(MIXES)}")
-    name = find_mix(quantisation)
+    if quantization is None:
+        raise InputError(f"the model {model.name!r} has no files to read, so give a quantization: {', '.join(MIXES)}")
+    name = find_mix(quantization)
     mix, layers = MIXES[name], model.layers
     if mix.file_format == "gguf" and all(kind.attention.window for kind in model.layer_kinds):
         # llama.cpp slides only where full layers lie between: it keeps the whole context for Mistral and Phi-3.
@@ -62,7 +62,7 @@ def estimate(source: ModelLike, quantisation: object) -> dict[str, Any]:
         "location": "estimate",
         "file_format": mix.file_format,
         "family": model.family,
-        "quantisation": name,
+        "quantization": name,
         "files": 0,
         "layers": tuple(_layer(mix, model.hidden, _Place(i, len(layers), layer)) for i, layer in enumerate(layers)),
         "embedding_bytes": token_bytes + model.learned_positions * model.hidden * _loose_bytes(mix),
@@ -140,7 +140,7 @@ def _matrix_bytes(type_name: str, inputs: int, outputs: int) -> int:
 
 
 def _loose_bytes(mix: Mix) -> int:
-    """The size of a parameter that is never quantised: norms, biases, routers and positions."""
+    """The size of a parameter that is never quantized: norms, biases, routers and positions."""
     return 4 if mix.file_format == "gguf" else 2
 
 

@@ -1,4 +1,4 @@
-"""The quantisations whose sizes can be estimated, and the names that files give to theirs.
+"""The quantizations whose sizes can be estimated, and the names that files give to theirs.
 
 A GGUF "mix" keeps the more sensitive tensors in a wider type. The choices are those of `llama-quantize`.
 """
@@ -86,36 +86,36 @@ _FILE_TYPES = {
 _IN_NAME = re.compile(r"(?:^|[-._])((?:UD-)?[IT]?Q\d(?:_[A-Z0-9]{1,3}){1,2})$", re.IGNORECASE | re.ASCII)
 
 
-def quantisations() -> tuple[str, ...]:
-    """The usual quantisations, which `Checkpoint.from_model` takes, from largest to smallest."""
+def quantizations() -> tuple[str, ...]:
+    """The usual quantizations, which `Checkpoint.from_model` takes, from largest to smallest."""
     return tuple(_RANKED)
 
 
-def find_mix(quantisation: object) -> str:
+def find_mix(quantization: object) -> str:
     """Its spelling in `MIXES`."""
     for name in MIXES:
-        if isinstance(quantisation, str) and is_same(name, quantisation):
+        if isinstance(quantization, str) and is_same(name, quantization):
             return name
-    raise InputError(f"sizes cannot be estimated for {shown(quantisation)}: {nearest(quantisation, MIXES)}")
+    raise InputError(f"sizes cannot be estimated for {shown(quantization)}: {nearest(quantization, MIXES)}")
 
 
 def is_same(one: str, other: str) -> bool:
-    """Whether two names mean one quantisation."""
+    """Whether two names mean one quantization."""
     return len({_ALIASES.get(folded, folded) for folded in (fold(one), fold(other))}) == 1
 
 
 def check_stored_as(stored: str, wanted: str | None, what: str) -> None:
-    """Refuses a quantisation that was asked for and is not the one that `what` has."""
+    """Refuses a quantization that was asked for and is not the one that `what` has."""
     if wanted is not None and not is_same(stored, wanted):
-        raise InputError(f"{what} is stored as {shown(stored)}, not {shown(wanted)}: leave the quantisation out")
+        raise InputError(f"{what} is stored as {shown(stored)}, not {shown(wanted)}: leave the quantization out")
 
 
 def name_of_file_type(file_type: object) -> str:
-    """The quantisation that a GGUF's `general.file_type` stands for; empty if unknown."""
+    """The quantization that a GGUF's `general.file_type` stands for; empty if unknown."""
     return _FILE_TYPES.get(file_type, "") if isinstance(file_type, int) else ""
 
 
-def quantisation_in(model_name: str) -> str:
-    """The quantisation that ends a GGUF's name; empty if none does."""
+def quantization_in(model_name: str) -> str:
+    """The quantization that ends a GGUF's name; empty if none does."""
     found = _IN_NAME.search(model_name)
     return found[1].upper() if found else ""

@@ -27,7 +27,7 @@ def read_saved(saved: object) -> dict[str, Any]:
     if not isinstance(saved, Mapping):
         raise wrong("a saved checkpoint", saved, "a mapping")
     if "format" not in saved:
-        raise InputError(f"it has no format, such as {FORMAT!r}; for a model's config, give a quantisation too")
+        raise InputError(f"it has no format, such as {FORMAT!r}; for a model's config, give a quantization too")
     check_format(saved["format"], "checkpoint", _VERSION)
     fields = _fields({key: value for key, value in saved.items() if key != "format"}, Checkpoint, "the checkpoint")
     for name in ("layers", "warnings"):

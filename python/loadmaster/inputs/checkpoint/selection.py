@@ -29,21 +29,21 @@ def model_name(file: str) -> str:
     return part["stem"] if part else re.sub(r"\.gguf$", "", file, flags=re.IGNORECASE)
 
 
-def choose_gguf(store: Store, models: Mapping[str, str], quantisation: str | None) -> str:
-    """The only model, or the one whose name holds the quantisation."""
+def choose_gguf(store: Store, models: Mapping[str, str], quantization: str | None) -> str:
+    """The only model, or the one whose name holds the quantization."""
     names = list(models)
-    if quantisation is not None and len(names) > 1:
-        names = named_for(quantisation, names)
+    if quantization is not None and len(names) > 1:
+        names = named_for(quantization, names)
     if len(names) == 1:
         return models[names[0]]
     if not names:
-        raise InputError(f"{store.label()} has no GGUF file named {shown(quantisation)}; it has {_listed(models)}")
-    raise InputError(f"{store.label()} has {len(names)} GGUF models: give the quantisation of one of {_listed(names)}")
+        raise InputError(f"{store.label()} has no GGUF file named {shown(quantization)}; it has {_listed(models)}")
+    raise InputError(f"{store.label()} has {len(names)} GGUF models: give the quantization of one of {_listed(names)}")
 
 
-def named_for(quantisation: str, names: Sequence[str]) -> list[str]:
-    """The models' names that hold the quantisation best. It may also be a whole name."""
-    word = rf"(?<![a-z0-9]){re.escape(model_name(quantisation))}"
+def named_for(quantization: str, names: Sequence[str]) -> list[str]:
+    """The models' names that hold the quantization best. It may also be a whole name."""
+    word = rf"(?<![a-z0-9]){re.escape(model_name(quantization))}"
     # Narrowest first: Q4_K_M is also in UD-Q4_K_M. Q2_K starts Q2_K_L, which is another.
     patterns = (f"^{word}$", f"(?<!UD-){word}$", f"{word}(?![a-z0-9_])")
     matches = ([name for name in names if re.search(pattern, name, re.IGNORECASE)] for pattern in patterns)

@@ -21,7 +21,7 @@ from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import nearest
 
-# The quantisation may come before or after the revision.
+# The quantization may come before or after the revision.
 _NAMED = re.compile(
     r"(?P<name>[^:@]+)(:(?P<before>\w[\w./-]*))?(@(?P<revision>\w[\w./-]*))?(:(?P<after>\w[\w./-]*))?", re.ASCII
 )
@@ -29,16 +29,16 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
 
 
-def read_source(reference: str | os.PathLike[str], quantisation: str | None) -> Reading:
+def read_source(reference: str | os.PathLike[str], quantization: str | None) -> Reading:
     """Looks on disk, then among the built-in models, then on the Hub. A path object is only ever a path."""
     text = os.fsdecode(reference)
     path = Path(expanduser(text))
     if not isinstance(reference, str) or (text and lexists(path)):
-        return _from_path(path, quantisation)
+        return _from_path(path, quantization)
     named = _NAMED.fullmatch(text.strip())
     if named and not named["name"].lower().endswith(_FILE_SUFFIXES):
         name, revision = named["name"], named["revision"]
-        wanted = _one_quantisation(text, quantisation, named["before"], named["after"])
+        wanted = _one_quantization(text, quantization, named["before"], named["after"])
         if revision is None and lexists(expanduser(name)):
             return _from_path(Path(expanduser(name)), wanted)
         if _REPOSITORY.fullmatch(name):
@@ -46,22 +46,22 @@ def read_source(reference: str | os.PathLike[str], quantisation: str | None) -> 
         if revision is None and not re.search(r"[/\\]", name) and (builtin := find_builtin(name)):
             return Reading(estimate(builtin, wanted), builtin)
     if re.search(r"[/\\]|^[.~]", text) or text.lower().endswith(_FILE_SUFFIXES):
-        return _from_path(path, quantisation)
+        return _from_path(path, quantization)
     raise InputError(
         f"the checkpoint {shown(text)} is not a path, a Hub id such as org/name or a built-in model; "
         f"{nearest(text.partition(':')[0], builtin_names())}"
     )
 
 
-def _one_quantisation(text: str, *given: str | None) -> str | None:
+def _one_quantization(text: str, *given: str | None) -> str | None:
     first, *others = [name for name in given if name] or [""]
     for other in others:
         if not is_same(first, other):
-            raise InputError(f"{shown(text)} is given two quantisations, {shown(first)} and {shown(other)}: keep one")
+            raise InputError(f"{shown(text)} is given two quantizations, {shown(first)} and {shown(other)}: keep one")
     return first or None
 
 
-def _from_hub(repository: str, revision: str | None, quantisation: str | None) -> Reading:
+def _from_hub(repository: str, revision: str | None, quantization: str | None) -> Reading:
     folder = repository.partition("/")[0]
     if revision is None and isdir(folder):
         raise InputError(
@@ -69,24 +69,24 @@ def _from_hub(repository: str, revision: str | None, quantisation: str | None) -
         )
     from loadmaster.inputs.checkpoint.hub import Repository  # Its thread pool is slow to import.
 
-    return read_store(Repository(repository, revision), quantisation)
+    return read_store(Repository(repository, revision), quantization)
 
 
-def _from_path(path: Path, quantisation: str | None) -> Reading:
+def _from_path(path: Path, quantization: str | None) -> Reading:
     if isdir(path):
-        return read_store(Folder(_snapshot(path)), quantisation)
+        return read_store(Folder(_snapshot(path)), quantization)
     if not lexists(path):
         raise InputError(f"{file_label(path)} does not exist")
     folder, lowered = Folder(path.parent), path.name.lower()
     if lowered.endswith((".safetensors", INDEX_SUFFIX)):
-        return read_safetensors(folder, path.name, quantisation)
-    if path.name == CONFIG_FILE and quantisation is None:
+        return read_safetensors(folder, path.name, quantization)
+    if path.name == CONFIG_FILE and quantization is None:
         return read_store(folder, None)
     if lowered.endswith(".json"):
-        return _from_json(path, quantisation)
+        return _from_json(path, quantization)
     # Ollama keeps GGUF files under their digests.
     if lowered.endswith(".gguf") or folder.read(path.name, 0, 4).data == b"GGUF":
-        return read_gguf(folder, path.name, quantisation)
+        return read_gguf(folder, path.name, quantization)
     raise InputError(
         f"{file_label(path)} is not a checkpoint that can be read: give a .gguf or .safetensors file, "
         "their folder, or a saved checkpoint's .json file"
@@ -101,11 +101,11 @@ def _snapshot(folder: Path) -> Path:
     return folder
 
 
-def _from_json(path: Path, quantisation: str | None) -> Reading:
+def _from_json(path: Path, quantization: str | None) -> Reading:
     document, label = read_json(path), file_label(path)
-    if quantisation is not None and not is_saved(document):
-        return Reading(estimate(path, quantisation), label)
+    if quantization is not None and not is_saved(document):
+        return Reading(estimate(path, quantization), label)
     with naming(label):
         fields = read_saved(document)
-    check_stored_as(str(fields.get("quantisation", "")), quantisation, label)
+    check_stored_as(str(fields.get("quantization", "")), quantization, label)
     return Reading(fields, label)

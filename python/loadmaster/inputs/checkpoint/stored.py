@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from loadmaster.inputs.checkpoint import selection
 from loadmaster.inputs.checkpoint.assembly import assemble
-from loadmaster.inputs.checkpoint.config import read_config, stated_quantisation
+from loadmaster.inputs.checkpoint.config import read_config, stated_quantization
 from loadmaster.inputs.checkpoint.estimate import estimate
 from loadmaster.inputs.checkpoint.headers import Sizes, read_headers
 from loadmaster.inputs.checkpoint.metadata import read_metadata
-from loadmaster.inputs.checkpoint.mixes import check_stored_as, is_same, name_of_file_type, quantisation_in
+from loadmaster.inputs.checkpoint.mixes import check_stored_as, is_same, name_of_file_type, quantization_in
 from loadmaster.inputs.checkpoint.stores import Store
 from loadmaster.inputs.reading.documents import parse_json
 from loadmaster.records.errors import InputError, naming
@@ -27,26 +27,26 @@ class Reading(NamedTuple):
     """What to call it in messages."""
 
 
-def read_store(store: Store, quantisation: str | None) -> Reading:
-    """The one checkpoint in a folder or a repository, or the one in this quantisation."""
+def read_store(store: Store, quantization: str | None) -> Reading:
+    """The one checkpoint in a folder or a repository, or the one in this quantization."""
     names = store.names()
     models = selection.gguf_models(names)
     has_shards = selection.has_safetensors(name for name in names if "/" not in name)
-    names_a_gguf = quantisation is not None and selection.named_for(quantisation, list(models))
+    names_a_gguf = quantization is not None and selection.named_for(quantization, list(models))
     if names_a_gguf or (models and not (has_shards and CONFIG_FILE in names)):
-        return read_gguf(store, selection.choose_gguf(store, models, quantisation), quantisation)
+        return read_gguf(store, selection.choose_gguf(store, models, quantization), quantization)
     if has_shards:
-        return read_safetensors(store, None, quantisation)
-    if CONFIG_FILE in names and quantisation is not None:
-        return _estimated(store, quantisation)
+        return read_safetensors(store, None, quantization)
+    if CONFIG_FILE in names and quantization is not None:
+        return _estimated(store, quantization)
     advice = "give the folder that holds them"
     if CONFIG_FILE in names:
-        advice = f"download them, or give a quantisation such as bf16 to estimate their size from {CONFIG_FILE}"
+        advice = f"download them, or give a quantization such as bf16 to estimate their size from {CONFIG_FILE}"
     raise InputError(f"{store.label()} has no safetensors shards and no GGUF model: {advice}")
 
 
-def read_safetensors(store: Store, chosen: str | None, quantisation: str | None) -> Reading:
-    """The checkpoint that the shard or index `chosen` belongs to; in another quantisation, an estimate of it."""
+def read_safetensors(store: Store, chosen: str | None, quantization: str | None) -> Reading:
+    """The checkpoint that the shard or index `chosen` belongs to; in another quantization, an estimate of it."""
     if CONFIG_FILE not in store.names():
         raise InputError(f"{store.label(CONFIG_FILE)} is missing: safetensors need the model's config beside them")
     config: Any = parse_json(store.text(CONFIG_FILE), store.label(CONFIG_FILE))
@@ -57,14 +57,14 @@ def read_safetensors(store: Store, chosen: str | None, quantisation: str | None)
     with naming(store.label()):
         fields = assemble(sizes, architecture)
     main_type = _main_type(sizes)
-    stored_as = stated_quantisation(config) or _TYPE_NAMES.get(main_type, main_type.lower())
-    if quantisation is not None and not is_same(stored_as, quantisation):
-        return _estimated(store, quantisation)
-    fields |= {"name": masked(store.name), "file_format": "safetensors", "quantisation": stored_as}
+    stored_as = stated_quantization(config) or _TYPE_NAMES.get(main_type, main_type.lower())
+    if quantization is not None and not is_same(stored_as, quantization):
+        return _estimated(store, quantization)
+    fields |= {"name": masked(store.name), "file_format": "safetensors", "quantization": stored_as}
     return Reading(fields | store.whereabouts(None) | {"files": len(shards)}, store.label())
 
 
-def read_gguf(store: Store, chosen: str, quantisation: str | None) -> Reading:
+def read_gguf(store: Store, chosen: str, quantization: str | None) -> Reading:
     """The model that the file `chosen` is a part of, or the whole."""
     parts = selection.all_parts(store, chosen)
     sizes, metadata = read_headers(store, parts, is_gguf=True)
@@ -74,10 +74,10 @@ def read_gguf(store: Store, chosen: str, quantisation: str | None) -> Reading:
         fields = assemble(sizes, read_metadata(metadata[0]))
     stated = name_of_file_type(metadata[0].get("general.file_type")) or _main_type(sizes)
     # A publisher's own mix, such as UD-Q4_K_XL, is named only in the file's name.
-    stored_as = quantisation_in(name) or stated
-    if quantisation and not selection.named_for(quantisation, [selection.model_name(parts[0])]):
-        check_stored_as(stored_as, quantisation, label)
-    fields |= {"name": name, "file_format": "gguf", "quantisation": stored_as, "files": len(parts)}
+    stored_as = quantization_in(name) or stated
+    if quantization and not selection.named_for(quantization, [selection.model_name(parts[0])]):
+        check_stored_as(stored_as, quantization, label)
+    fields |= {"name": name, "file_format": "gguf", "quantization": stored_as, "files": len(parts)}
     return Reading(fields | store.whereabouts(parts[0]), label)
 
 
@@ -98,12 +98,12 @@ def _check_split(store: Store, parts: Sequence[str], metadata: Sequence[Mapping[
         )
 
 
-def _estimated(store: Store, quantisation: str) -> Reading:
+def _estimated(store: Store, quantization: str) -> Reading:
     config = parse_json(store.text(CONFIG_FILE), store.label(CONFIG_FILE))
     with naming(store.label(CONFIG_FILE)):
         if not isinstance(config, Mapping):
             raise InputError(f"it must be a mapping of fields, not {shown(config)}")
-        return Reading(estimate({**config, "_name_or_path": store.name}, quantisation), store.label())
+        return Reading(estimate({**config, "_name_or_path": store.name}, quantization), store.label())
 
 
 def _main_type(sizes: Sizes) -> str:

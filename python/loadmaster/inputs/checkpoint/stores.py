@@ -57,7 +57,7 @@ class Folder:
         self.name = repository.removeprefix("models--").replace("--", "/") if is_snapshot else self._path.name
 
     def names(self) -> Sequence[str]:
-        """Its files, and the GGUF files one folder down, where repositories keep each split quantisation."""
+        """Its files, and the GGUF files one folder down, where repositories keep each split quantization."""
         try:
             entries = sorted(os.listdir(self._given))  # noqa: PTH208
         except OSError as error:

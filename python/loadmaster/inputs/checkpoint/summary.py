@@ -16,7 +16,7 @@ _ATTENTION_NAMES = {"gqa": "keys and values", "mla": "latents"}
 
 def summary(checkpoint: "Checkpoint") -> str:
     """What it is, where its bytes are, what it caches, and its warnings."""
-    stored = f"{checkpoint.quantisation} {_FORMAT_NAMES[checkpoint.file_format]}".strip()
+    stored = f"{checkpoint.quantization} {_FORMAT_NAMES[checkpoint.file_format]}".strip()
     files = "estimated" if checkpoint.location == "estimate" else _counted(checkpoint.files, "file")
     title = ", ".join(filter(None, (checkpoint.family, _counted(len(checkpoint.layers), "layer"), stored, files)))
     rows = [("Total", checkpoint.model_bytes, "")]

@@ -13,6 +13,7 @@ from loadmaster.inputs.lengths.names import Choice, choose, expected, may_be_num
 from loadmaster.inputs.lengths.tally import Numbers, Tally, Where
 from loadmaster.inputs.reading.text import file_label, opened
 from loadmaster.records.errors import InputError
+from loadmaster.records.extras import require_extra
 
 PARQUET_MAGIC, ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
@@ -25,11 +26,7 @@ _Batches = Callable[[Sequence[str]], Iterator[Any]]
 
 def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArray[np.int32]:
     """From the rows of each shard in turn. The first shard decides which columns are read."""
-    try:
-        import pyarrow.parquet  # noqa: F401
-    except ImportError:
-        advice = 'Parquet and Arrow need the data extra: run pip install ".[data]" in the loadmaster checkout'
-        raise InputError(f"cannot read {label}: {advice}") from None
+    require_extra("data", f"reading {label}")
     with _table(shards[0]) as (schema, _):
         choice = choose(schema.names, column, file_label(shards[0]))
     tally = Tally(label, choice)

@@ -30,7 +30,7 @@ class ListedGpu(Record, frozen=True):
     vendor: Vendor
     total_bytes: int | None
     """What programs see. None for a unified GPU, which has the machine's RAM."""
-    memory_bytes_s: float
+    memory_bytes_per_s: float
     sizes_bytes: tuple[int, ...]
     """The sizes of memory that tell it from others of the same name."""
 

@@ -23,20 +23,20 @@ LONGEST_LINE = 1000
 DEVICE_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
 RATE_RANGES = {
-    "ram_bytes_s": (1e8, 1e15, "100 MB/s to 1 PB/s"),
-    "memory_bytes_s": (1e9, 1e15, "1 GB/s to 1 PB/s"),
-    "disk_bytes_s": (1e5, 1e13, "100 kB/s to 10 TB/s"),
+    "ram_bytes_per_s": (1e8, 1e15, "100 MB/s to 1 PB/s"),
+    "memory_bytes_per_s": (1e9, 1e15, "1 GB/s to 1 PB/s"),
+    "disk_bytes_per_s": (1e5, 1e13, "100 kB/s to 10 TB/s"),
 }
 
 _SHORT_KEYS = {
     "ram_bytes": "ram",
     "available_bytes": "available",
-    "ram_bytes_s": "ram_bandwidth",
+    "ram_bytes_per_s": "ram_bandwidth",
     "disk_free_bytes": "disk_free",
-    "disk_bytes_s": "disk_bandwidth",
+    "disk_bytes_per_s": "disk_bandwidth",
     "total_bytes": "memory",
     "free_bytes": "free",
-    "memory_bytes_s": "memory_bandwidth",
+    "memory_bytes_per_s": "memory_bandwidth",
 }
 _FIELD_OF = {key: field for field, key in _SHORT_KEYS.items()}
 _WHOLE_RANGES = {

@@ -30,7 +30,7 @@ class MachineGpu(Record, frozen=True):
     """0 only for a detected card whose size nothing would tell, so that nothing is placed on it."""
     free_bytes: int
     """For a unified GPU, the most of the shared pool that it may use."""
-    memory_bytes_s: float | None = None
+    memory_bytes_per_s: float | None = None
     unified: bool = False
     """Whether its memory is the machine's RAM."""
     uuid: str | None = None
@@ -103,7 +103,7 @@ def _completed(given: dict[str, Any], ram_bytes: int) -> dict[str, Any]:
     fields = {
         "name": name,
         "vendor": vendor,
-        "memory_bytes_s": listed.memory_bytes_s if listed else None,
+        "memory_bytes_per_s": listed.memory_bytes_per_s if listed else None,
         "unified": listed.unified if listed else given.get("vendor", vendor) == "apple",
     } | given
     if "total_bytes" not in fields:

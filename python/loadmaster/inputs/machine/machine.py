@@ -35,9 +35,9 @@ class Machine(Printable, frozen=True, kw_only=True):
     cores: int
     """The physical cores that a new process can use."""
     sockets: int = 1
-    ram_bytes_s: float | None = None
+    ram_bytes_per_s: float | None = None
     disk_free_bytes: int | None = None
-    disk_bytes_s: float | None = None
+    disk_bytes_per_s: float | None = None
     gpus: tuple[MachineGpu, ...] = ()
     environment: tuple[tuple[str, str], ...] = ()
     """The variables that must be set for each GPU's `index` to mean what was detected."""
@@ -57,8 +57,8 @@ class Machine(Printable, frozen=True, kw_only=True):
         disk = "free space unknown" if self.disk_free_bytes is None else f"{format_bytes(self.disk_free_bytes)} free"
         rows = [
             ("System", ", ".join(filter(None, (_OS_NAMES[self.os], self.cpu, cores)))),
-            ("RAM", _with_rate(ram, self.ram_bytes_s)),
-            ("Disk", _with_rate(disk, self.disk_bytes_s)),
+            ("RAM", _with_rate(ram, self.ram_bytes_per_s)),
+            ("Disk", _with_rate(disk, self.disk_bytes_per_s)),
             *([(f"GPU {gpu.index}", _gpu_summary(gpu)) for gpu in self.gpus] or [("GPU", "none")]),
             *(("Needs", f"{name}={value}") for name, value in self.environment),
         ]
@@ -91,7 +91,7 @@ class Machine(Printable, frozen=True, kw_only=True):
             "os": "macos" if any(gpu.vendor == "apple" for gpu in gpus) else "linux",
             "available_bytes": given["ram_bytes"],
             "cores": _DEFAULT_CORES * given.get("sockets", 1),
-            "ram_bytes_s": next((gpu.memory_bytes_s for gpu in gpus if gpu.unified), None),
+            "ram_bytes_per_s": next((gpu.memory_bytes_per_s for gpu in gpus if gpu.unified), None),
         }
         return cls(**(defaults | given), gpus=gpus)
 
@@ -163,8 +163,8 @@ def _gpu_summary(gpu: MachineGpu) -> str:
         memory = f"{format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
     else:
         memory = "memory unknown"
-    return _with_rate(f"{gpu.name}, {memory}", gpu.memory_bytes_s)
+    return _with_rate(f"{gpu.name}, {memory}", gpu.memory_bytes_per_s)
 
 
-def _with_rate(text: str, bytes_s: float | None) -> str:
-    return text if bytes_s is None else f"{text}, {format_rate(bytes_s)}"
+def _with_rate(text: str, bytes_per_s: float | None) -> str:
+    return text if bytes_per_s is None else f"{text}, {format_rate(bytes_per_s)}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from loadmaster.inputs.model.builtin import find_builtin
 from loadmaster.records.errors import InputError
+from loadmaster.records.extras import require_extra
 
 
 def download_config(repository: str, revision: str | None) -> Path:
@@ -20,10 +21,11 @@ def download_config(repository: str, revision: str | None) -> Path:
 def asking_hub(repository: str, revision: str | None, file: str) -> Iterator[None]:
     """Turns a missing Hub client, or its failure to fetch `file`, into an `InputError`."""
     try:
-        from huggingface_hub import errors
-    except ImportError:
-        advice = 'reading from the Hub needs the hub extra: run pip install ".[hub]" in the loadmaster checkout'
-        raise _failure(repository, advice) from None
+        require_extra("hub", "reading from the Hub")
+    except InputError as error:
+        raise _failure(repository, str(error)) from None
+    from huggingface_hub import errors
+
     try:
         yield
     except InputError:

@@ -78,7 +78,7 @@ class Workflow(Printable, frozen=True, kw_only=True):
         )
 
     @classmethod
-    def builtins(cls) -> tuple[str, ...]:
+    def builtin_names(cls) -> tuple[str, ...]:
         """The names of the built-in workflows."""
         return sources.builtin_names()
 

@@ -12,7 +12,7 @@ from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.inputs.reading.text import opened
 from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.quantisations import QuantisationTable
+from loadmaster.placement.quantizations import QuantizationTable
 from loadmaster.plans import load_plan
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
@@ -47,7 +47,7 @@ PAGES: dict[type, Callable[[Any], Page]] = {
     ServingFrontier: serving.frontier_page,
     ServingCapacity: serving.capacity_page,
     PlacementPlan: placement.placement_page,
-    QuantisationTable: placement.quantisations_page,
+    QuantizationTable: placement.quantizations_page,
     Sweep: sweeps.sweep_page,
 }
 

@@ -1,4 +1,4 @@
-"""The pages of a placement, and of a table of quantisations."""
+"""The pages of a placement, and of a table of quantizations."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from itertools import groupby
 from loadmaster.frameworks.engines import ENGINES
 from loadmaster.inputs.machine import Machine
 from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.quantisations import QuantisationFit, QuantisationTable
+from loadmaster.placement.quantizations import QuantizationFit, QuantizationTable
 from loadmaster.placement.summary import gib, machine_in_words
 from loadmaster.records.placement import Device, Speed, Tier, format_speed
 from loadmaster.records.units import format_bytes, format_duration
@@ -31,11 +31,11 @@ def placement_page(plan: PlacementPlan) -> Page:
     return Page(
         kind="Placement",
         title=f"{checkpoint.name} on {_hardware(plan.machine, [gpu.name for gpu in plan.devices])}",
-        answer=f"It runs under {plan.engine} at about {format_speed(speed.tokens_s)} tokens a second. "
+        answer=f"It runs under {plan.engine} at about {format_speed(speed.tokens_per_s)} tokens a second. "
         f"The weights go: {where}.",
         figures={
-            "Tokens a second": (format_speed(speed.tokens_s), f"likely {_likely(speed)}"),
-            "Weights": (format_bytes(checkpoint.model_bytes), f"{checkpoint.quantisation} {checkpoint.file_format}"),
+            "Tokens a second": (format_speed(speed.tokens_per_s), f"likely {_likely(speed)}"),
+            "Weights": (format_bytes(checkpoint.model_bytes), f"{checkpoint.quantization} {checkpoint.file_format}"),
             "Context": (f"{plan.context:,}", f"up to {plan.largest_context_as_placed:,} as placed"),
             "Hit rate": (f"{hit_rate:.0%}", "of a token's experts are in memory") if checkpoint.expert_count else None,
         },
@@ -54,37 +54,43 @@ def placement_page(plan: PlacementPlan) -> Page:
         ],
         assumptions=[
             f"The KV cache is {plan.kv_type}. The policy is {plan.policy}, which "
-            f"{'keeps' if plan.quality_preserving else 'does not keep'} the checkpoint's quantisation and routing.",
+            f"{'keeps' if plan.quality_preserving else 'does not keep'} the checkpoint's quantization and routing.",
             *plan.assumptions,
         ],
         version=plan.version,
     )
 
 
-def quantisations_page(compared: QuantisationTable) -> Page:
-    """Which quantisations fit, and how fast each is."""
+def quantizations_page(compared: QuantizationTable) -> Page:
+    """Which quantizations fit, and how fast each is."""
     best, rows = compared.largest_in_memory, compared.rows
     running = [(row, row.speed) for row in rows if row.speed]
-    figures: dict[str, tuple[str, str] | None] = {"Can run": (f"{len(running)} of {len(rows)}", "quantisations")}
+    figures: dict[str, tuple[str, str] | None] = {"Can run": (f"{len(running)} of {len(rows)}", "quantizations")}
     if best and best.speed:
-        figures["Largest in memory"] = best.quantisation, format_bytes(best.model_bytes)
-        figures["Tokens a second"] = format_speed(best.speed.tokens_s), f"likely {_likely(best.speed)}"
+        figures["Largest in memory"] = best.quantization, format_bytes(best.model_bytes)
+        figures["Tokens a second"] = format_speed(best.speed.tokens_per_s), f"likely {_likely(best.speed)}"
     sizes = [
-        Stack(row.quantisation, [row.vram_bytes, row.ram_bytes, row.disk_bytes], format_bytes(row.model_bytes))
+        Stack(row.quantization, [row.vram_bytes, row.ram_bytes, row.disk_bytes], format_bytes(row.model_bytes))
         for row, _ in running
     ]
     speeds = [
-        Bar(row.quantisation, own.tokens_s, _likely(own), row is not best, (own.low_tokens_s, own.high_tokens_s))
+        Bar(
+            row.quantization,
+            own.tokens_per_s,
+            _likely(own),
+            row is not best,
+            (own.low_tokens_per_s, own.high_tokens_per_s),
+        )
         for row, own in running
     ]
     header = ["", "Size", "Runs", "Tokens/s", "Context up to"]
     gpus = [gpu.name for gpu in compared.machine.gpus if gpu.index in compared.gpus]
     return Page(
-        kind="Quantisations",
+        kind="Quantizations",
         title=f"{compared.model.name} on {_hardware(compared.machine, gpus)}",
-        answer=f"{best.quantisation} is the largest quantisation that runs without reading from disk."
+        answer=f"{best.quantization} is the largest quantization that runs without reading from disk."
         if best
-        else "No quantisation fits in this machine's memory.",
+        else "No quantization fits in this machine's memory.",
         figures=figures,
         certainty=[f"{_ESTIMATE} Each is given as its likely range.", "Nothing here measures the quality of answers."],
         warnings=compared.warnings,
@@ -110,11 +116,11 @@ def _hardware(machine: Machine, gpus: Sequence[str]) -> str:
 
 
 def _likely(speed: Speed) -> str:
-    return f"{format_speed(speed.low_tokens_s)} to {format_speed(speed.high_tokens_s)}"
+    return f"{format_speed(speed.low_tokens_per_s)} to {format_speed(speed.high_tokens_per_s)}"
 
 
-def _fit(row: QuantisationFit) -> list[str]:
-    size = [row.quantisation, format_bytes(row.model_bytes)]
+def _fit(row: QuantizationFit) -> list[str]:
+    size = [row.quantization, format_bytes(row.model_bytes)]
     if row.fits and row.speed:
         return [*size, _RUNS[row.fits], _likely(row.speed), f"{row.largest_context:,}"]
     return [*size, f"no: {format_bytes(row.short_bytes)} short", "", ""]
@@ -154,10 +160,10 @@ def _experts(plan: PlacementPlan) -> Html:
 
 
 def _speed(plan: PlacementPlan) -> Content:
-    speed, plain = plan.speed, plan.baseline_tokens_s
+    speed, plain = plan.speed, plan.baseline_tokens_per_s
     parts = {"Reading the disk": speed.disk_s, "Reading RAM": speed.ram_s, "Reading VRAM": speed.vram_s}
     rows = [
-        Bar(name, seconds, f"{format_duration(seconds)}, {seconds * speed.tokens_s:.0%}")
+        Bar(name, seconds, f"{format_duration(seconds)}, {seconds * speed.tokens_per_s:.0%}")
         for name, seconds in sorted((parts | {"Computing": speed.compute_s}).items(), key=lambda part: -part[1])
         if seconds
     ]

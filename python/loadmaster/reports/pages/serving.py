@@ -133,7 +133,7 @@ def capacity_page(capacity: ServingCapacity) -> Page:
     """The fleet that keeps up."""
     rate, hourly, needs = capacity.requests_per_minute, capacity.cost_per_hour, capacity.stages
     busy = [
-        Stack(f"{need.stage} on {_each_on(need)}", [need.utilisation], f"{need.utilisation:.0%}", capacity.utilisation)
+        Stack(f"{need.stage} on {_each_on(need)}", [need.utilization], f"{need.utilization:.0%}", capacity.utilization)
         for need in needs
     ]
     rows = [
@@ -151,7 +151,7 @@ def capacity_page(capacity: ServingCapacity) -> Page:
         kind="Serving capacity",
         title=f"{capacity.workflow.name} at {rate:,g} a minute",
         answer=f"Rent {servers.in_words(capacity.fleet)} to keep up, "
-        f"with no stage more than {capacity.utilisation:.0%} busy.",
+        f"with no stage more than {capacity.utilization:.0%} busy.",
         figures={
             "GPUs in use": (f"{used:,}", f"in {counted(machines, 'server')}"),
             "Cost an hour": None if hourly is None else (format_money(hourly), "in the prices' currency"),

@@ -39,7 +39,7 @@ _DAYS = Measure("days", "time to train", days_text, unit="days")
 _GPUS = Measure("gpus", "number of GPUs", "{:,.0f}".format)
 _TTFF = Measure("ttff_s", "time to first frame", format_seconds, unit="seconds")
 _FILL = Measure("efficiency", "fill of the rows", "{:.2%}".format, -1, "%", 0.01)
-_SPEED = Measure("tokens_s", "speed", lambda speed: f"{format_speed(speed)} tokens/s", -1, "tokens a second")
+_SPEED = Measure("tokens_per_s", "speed", lambda speed: f"{format_speed(speed)} tokens/s", -1, "tokens a second")
 # For each planner, the pairs to trade against each other. The first that the table has figures for is used.
 _TRADES: dict[str, Sequence[tuple[Measure, Measure]]] = {
     "training": (
@@ -57,7 +57,7 @@ _TRADES: dict[str, Sequence[tuple[Measure, Measure]]] = {
     "serving": ((_TTFF, Measure("cost", "cost", format_money)), (_TTFF, _GPUS)),
     "placement": ((_SPEED, Measure("memory_bytes", "memory for weights", format_bytes, unit="GiB", scale=GIB)),),
 }
-_FOR_THE_ERROR = ("gap", "step_s", "step_low_s", "step_high_s", "low_tokens_s", "high_tokens_s")
+_FOR_THE_ERROR = ("gap", "step_s", "step_low_s", "step_high_s", "low_tokens_per_s", "high_tokens_per_s")
 
 
 class Key(NamedTuple):

@@ -82,9 +82,9 @@ def _certainty(data: SweepData) -> Iterator[str]:
     figures = data.figures
     for name, low, high, what in (
         ("step_s", "step_low_s", "step_high_s", "time"),
-        ("tokens_s", "low_tokens_s", "high_tokens_s", "speed"),
+        ("tokens_per_s", "low_tokens_per_s", "high_tokens_per_s", "speed"),
     ):
-        if name in figures and (known := (figures[name] > 0) & np.isfinite(figures[low] + figures[high])).any():
+        if low in figures and (known := (figures[name] > 0) & np.isfinite(figures[low] + figures[high])).any():
             least, most = (figures[end][known] / figures[name][known] for end in (low, high))
             yield (
                 f"Each {what} is a prediction, whose likely range is within {least.min():.2f} to {most.max():.2f} "

@@ -14,11 +14,11 @@ from loadmaster.records.units import parse_count
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading
 
-_STORED = ("checkpoint", "quantisation", "usage")
+_STORED = ("checkpoint", "quantization", "usage")
 
 
 def _load_checkpoint(given: Arguments, once: Once) -> Arguments:
-    checkpoint = once(Checkpoint.load, given.get("checkpoint"), quantisation=given.get("quantisation"))
+    checkpoint = once(Checkpoint.load, given.get("checkpoint"), quantization=given.get("quantization"))
     if "usage" not in given:
         return {"checkpoint": checkpoint}
     experts = tuple(layer.experts for layer in checkpoint.layers)
@@ -30,10 +30,10 @@ def _figures(arguments: Arguments) -> Cells:
     for warning in plan.warnings:
         warn(warning)
     return (
-        plan.speed.tokens_s,
-        plan.speed.low_tokens_s,
-        plan.speed.high_tokens_s,
-        plan.baseline_tokens_s,
+        plan.speed.tokens_per_s,
+        plan.speed.low_tokens_per_s,
+        plan.speed.high_tokens_per_s,
+        plan.baseline_tokens_per_s,
         plan.bottleneck,
         plan.hit_rate,
         *(tier.weight_bytes for tier in plan.tiers.values()),
@@ -45,7 +45,7 @@ PLANNER = Planner(
     keys=(*_STORED, "machine", "context", "policy", "engine", "kv_type", "gpus", "ram_cap", "vram_cap"),
     # A detected machine's free memory differs from run to run, so a sweep on one could never be resumed.
     required=(("checkpoint",), ("machine",)),
-    aliases={"quantization": "quantisation"},
+    aliases={"quantization": "quantization"},
     nested=("machine",),
     loaders=(Loader(_STORED, _load_checkpoint), loading("machine", Machine.load)),
     checks={

@@ -156,7 +156,7 @@ def _read_goal(
 def _least_gpu_hours(offer: Offer, batches: Sequence[int], job: dict[str, Any]) -> float:
     """The computation alone, of whole steps on one GPU with no end of memory: matrices can be no larger."""
     # Offloading adds only traffic, and not every framework can do it on one GPU.
-    job = {name: value for name, value in job.items() if name not in ("offload", "host_link_bytes_s")}
+    job = {name: value for name, value in job.items() if name not in ("offload", "host_link_bytes_per_s")}
 
     def in_one_piece(batch: int) -> TrainingEstimate:
         layout = Layout(micro_batch=batch, recompute="none")

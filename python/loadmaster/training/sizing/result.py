@@ -29,8 +29,8 @@ def _read_plans(saved: object) -> tuple[TrainingPlan, ...]:
 class ClusterSizing(SavedResult, frozen=True, kw_only=True):
     """For each type of GPU, the best count that meets the goal."""
 
-    KIND: ClassVar[str] = "cluster_sizing"
-    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {"plans": _read_plans}
+    _KIND: ClassVar[str] = "cluster_sizing"
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {"plans": _read_plans}
 
     goal: SizingGoal
     types: tuple[GpuSizing, ...]
@@ -62,7 +62,7 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
         fields = msgspec.structs.asdict(self) | {"plans": [plan.to_dict() for plan in self.plans]}
-        return {"format": f"loadmaster.{self.KIND}/1", **json_values(fields)}
+        return {"format": f"loadmaster.{self._KIND}/1", **json_values(fields)}
 
     def __repr__(self) -> str:
         return f"<ClusterSizing {self.plan.model.name}: {self.best}, {self.best.days:.3g} days>"

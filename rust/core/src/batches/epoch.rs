@@ -2,7 +2,7 @@
 //!
 //! Rows are split until they make whole steps, mixed afresh and shuffled. Within each window of rounds, rows of like
 //! cost then share a round, and trade samples until its ranks finish together. Saved sampler states resume into
-//! this very order: see "Rules that are easy to break" in `docs/contributing.md` before changing anything it calls.
+//! this very order: see "Rules that are easy to break" in `docs/architecture.md` before changing anything it calls.
 
 use serde::Deserialize;
 

@@ -15,7 +15,7 @@ pub struct Request {
     pub engine: Engine,
     /// The tokens that the KV cache is sized for.
     pub context: u64,
-    /// The bytes of 32 elements of the KV cache, which is a block of every quantised type.
+    /// The bytes of 32 elements of the KV cache, which is a block of every quantized type.
     pub kv_block_bytes: u64,
     /// For each layer, how often each expert is chosen, on any scale. Empty where that is not known.
     pub usage: Option<Vec<Vec<f64>>>,
@@ -91,9 +91,9 @@ pub struct Machine {
     /// Physical cores.
     pub cores: u64,
     /// The bandwidth of RAM.
-    pub ram_bytes_s: f64,
+    pub ram_bytes_per_s: f64,
     /// That of the disk.
-    pub disk_bytes_s: f64,
+    pub disk_bytes_per_s: f64,
     /// The GPUs that were chosen. A unified one is alone.
     pub gpus: Vec<Gpu>,
 }
@@ -104,7 +104,7 @@ pub struct Gpu {
     /// What it can be given.
     pub free_bytes: u64,
     /// Its bandwidth.
-    pub memory_bytes_s: f64,
+    pub memory_bytes_per_s: f64,
     /// Whether its memory is the machine's RAM.
     pub unified: bool,
 }

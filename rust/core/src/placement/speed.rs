@@ -16,7 +16,7 @@ pub struct Constants {
     /// The same for VRAM.
     pub vram_efficiency: f64,
     /// The weights that one core multiplies in a second.
-    pub core_bytes_s: f64,
+    pub core_bytes_per_s: f64,
     /// For each layer, however small.
     pub layer_s: f64,
     /// For each layer whose work goes from a GPU to the CPU and back.
@@ -79,10 +79,10 @@ pub(super) fn token_time(request: &Request, frame: &Frame, experts: &Experts) ->
     let mut time = TokenTime::default();
     let mut read = |gpu: Option<usize>, bytes: f64| {
         if let Some(gpu) = gpu {
-            time.vram_s += bytes / (machine.gpus[gpu].memory_bytes_s * constants.vram_efficiency);
+            time.vram_s += bytes / (machine.gpus[gpu].memory_bytes_per_s * constants.vram_efficiency);
         } else {
-            time.ram_s += bytes / (machine.ram_bytes_s * constants.ram_efficiency);
-            time.compute_s += bytes / (machine.cores as f64 * constants.core_bytes_s);
+            time.ram_s += bytes / (machine.ram_bytes_per_s * constants.ram_efficiency);
+            time.compute_s += bytes / (machine.cores as f64 * constants.core_bytes_per_s);
         }
     };
     // A GPU with no tier of its own computes on the weights in RAM.
@@ -110,7 +110,7 @@ pub(super) fn token_time(request: &Request, frame: &Frame, experts: &Experts) ->
         read(Some(gpu), routed[VRAM] * holding.expert_bytes as f64 / hot_bytes);
     }
     read(in_place, routed[RAM] + routed[DISK]);
-    time.disk_s = routed[DISK] / (machine.disk_bytes_s * constants.disk_efficiency);
+    time.disk_s = routed[DISK] / (machine.disk_bytes_per_s * constants.disk_efficiency);
     time.compute_s += model.layers.len().max(1) as f64 * constants.layer_s + handovers * constants.handover_s;
     let all_bytes = whole_bytes + routed.iter().sum::<f64>();
     (time, if all_bytes > 0.0 { 1.0 - routed[DISK] / all_bytes } else { 1.0 })

@@ -32,7 +32,7 @@ prop_compose! {
         context in 1..40_000_u64,
     ) -> Request {
         let unified = unified == 0 && vram_mb.len() == 1;
-        let gpu = |&mb: &u64| Gpu { free_bytes: mb * MB * if unified { 3 } else { 1 }, memory_bytes_s: mb as f64 * 1e8, unified };
+        let gpu = |&mb: &u64| Gpu { free_bytes: mb * MB * if unified { 3 } else { 1 }, memory_bytes_per_s: mb as f64 * 1e8, unified };
         Request {
             model: Model {
                 layers,
@@ -52,8 +52,8 @@ prop_compose! {
                 ram_cap_bytes: None,
                 vram_cap_bytes: cap_mb.map(|mb| mb * MB),
                 cores: 8,
-                ram_bytes_s: 5e10,
-                disk_bytes_s: 3e9,
+                ram_bytes_per_s: 5e10,
+                disk_bytes_per_s: 3e9,
                 gpus: vram_mb.iter().map(gpu).collect(),
             },
             engine: if is_colibri { Engine::Colibri } else { Engine::LlamaCpp },
@@ -61,7 +61,7 @@ prop_compose! {
             kv_block_bytes: 64,
             usage: None,
             constants: Constants {
-                disk_efficiency: 0.5, ram_efficiency: 0.5, vram_efficiency: 0.5, core_bytes_s: 1e9, layer_s: 1e-4,
+                disk_efficiency: 0.5, ram_efficiency: 0.5, vram_efficiency: 0.5, core_bytes_per_s: 1e9, layer_s: 1e-4,
                 handover_s: 1e-4, skew: 0.1, skew_slope: 3.0, most_gain: 5.0,
             },
         }

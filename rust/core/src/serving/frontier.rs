@@ -1,6 +1,6 @@
 //! The plans that no other beats on both of two metrics, over every fleet up to a largest one.
 //!
-//! A plan may leave GPUs unused, so there is no need to try fleets one by one. The second metric is minimised
+//! A plan may leave GPUs unused, so there is no need to try fleets one by one. The second metric is minimized
 //! under a series of limits on the first, each placed where least is known of the frontier.
 
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,7 @@ const FINEST_STEP: f64 = 1e-3;
 pub struct Request {
     /// The most GPUs of each type.
     pub fleet: Vec<u64>,
-    /// The metric that is limited, and the one that is minimised.
+    /// The metric that is limited, and the one that is minimized.
     pub axes: (Metric, Metric),
     /// Limits that every plan keeps.
     pub limits: Vec<(Metric, f64)>,
@@ -53,12 +53,12 @@ pub fn frontier(
     cancel: &Cancel,
 ) -> Result<Result<Frontier, NoRoom>, Cancelled> {
     let (x, y) = request.axes;
-    let minimising = |metric: Metric, most_x: f64| {
+    let minimizing = |metric: Metric, most_x: f64| {
         let limit = most_x.is_finite().then_some((x, most_x));
         let limits = request.limits.iter().copied().chain(limit).collect();
         Problem::new(workflow, &request.fleet, Goal { factors: vec![metric], limits })
     };
-    let first = minimising(x, f64::INFINITY);
+    let first = minimizing(x, f64::INFINITY);
     let start = match smallest(&first) {
         Ok(start) => start,
         Err(no_room) => return Ok(Err(no_room)),
@@ -75,7 +75,7 @@ pub fn frontier(
         else {
             break;
         };
-        let problem = minimising(y, limit);
+        let problem = minimizing(y, limit);
         let known = plans
             .iter()
             .rfind(|plan| plan.metrics[x] <= limit)

@@ -1,4 +1,4 @@
-//! What a search minimises, and what it must keep within.
+//! What a search minimizes, and what it must keep within.
 
 use serde::Deserialize;
 
@@ -10,7 +10,7 @@ pub const ROUNDING: f64 = 1e-10;
 /// A product of metrics, under limits.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Goal {
-    /// The metrics whose product is minimised.
+    /// The metrics whose product is minimized.
     pub factors: Vec<Metric>,
     /// The most that each of these may be, which is above zero.
     pub limits: Vec<(Metric, f64)>,
@@ -39,7 +39,7 @@ impl Goal {
         }
     }
 
-    /// Whether any of `metrics` is minimised or limited.
+    /// Whether any of `metrics` is minimized or limited.
     pub(super) fn reads(&self, metrics: &[Metric]) -> bool {
         self.factors
             .iter()

@@ -36,7 +36,7 @@ pub struct Need {
     time_s: f64,
     gpus: u64,
     /// The share of the time for which they are busy.
-    utilisation: f64,
+    utilization: f64,
 }
 
 /// A fleet for a rate.
@@ -47,9 +47,9 @@ pub struct Scaled {
     cost_per_hour: f64,
 }
 
-/// The GPUs with which none is busy for more than `utilisation` of the time, and never fewer than one request
+/// The GPUs with which none is busy for more than `utilization` of the time, and never fewer than one request
 /// takes. None if they are too many to count.
-pub fn scale(kinds: &[Kind], requests_per_minute: f64, utilisation: f64) -> Option<Scaled> {
+pub fn scale(kinds: &[Kind], requests_per_minute: f64, utilization: f64) -> Option<Scaled> {
     let Kind { workflow, allocation, .. } = kinds.first()?;
     let mut needs = BTreeMap::<_, Need>::new();
     for kind in kinds {
@@ -61,13 +61,13 @@ pub fn scale(kinds: &[Kind], requests_per_minute: f64, utilisation: f64) -> Opti
     let mut used = vec![0; workflow.gpus.len()];
     for need in needs.values_mut() {
         let (load, devices) = (requests_per_minute * need.time_s / 60.0, need.devices.unwrap_or(1));
-        let copies = (load / utilisation * (1.0 - LOAD_NOISE)).max(1.0);
+        let copies = (load / utilization * (1.0 - LOAD_NOISE)).max(1.0);
         let replicas = ((need.base_gpus / devices) as f64 * copies).ceil();
         if replicas * devices as f64 > MOST_GPUS {
             return None;
         }
         need.gpus = replicas as u64 * devices;
-        need.utilisation = load * need.base_gpus as f64 / need.gpus as f64;
+        need.utilization = load * need.base_gpus as f64 / need.gpus as f64;
         used[need.gpu] += need.gpus;
         let configs = &workflow.stages[need.stage].configs;
         let config =

@@ -31,7 +31,7 @@ pub struct Request {
     pub fleet: Vec<u64>,
     /// The types in the order in which the naive baseline fills them.
     pub order: Vec<usize>,
-    /// What to minimise.
+    /// What to minimize.
     pub goal: Goal,
     /// How.
     pub solver: Solver,

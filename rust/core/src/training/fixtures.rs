@@ -34,8 +34,8 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
     });
     let gpu = json!({
         "architecture": "hopper", "memory_bytes": 80_u64 << 30, "peak_flops": 989e12, "fp8_flops": 1979e12,
-        "memory_bytes_s": 3.35e12, "gpus_per_node": 8, "scale_up_domain": 8, "scale_up_bytes_s": 450e9,
-        "full_mesh": false, "nic_bytes_s": 50e9,
+        "memory_bytes_per_s": 3.35e12, "gpus_per_node": 8, "scale_up_domain": 8, "scale_up_bytes_per_s": 450e9,
+        "full_mesh": false, "nic_bytes_per_s": 50e9,
     });
     let recipe = json!({
         "precision": "bf16", "attention": "flash3", "loss": "fused", "grad_precision": "fp32",
@@ -68,7 +68,7 @@ prop_compose! {
         is_plain in any::<bool>(),
         lora_rank in select(vec![0_u64, 0, 8, 256]),
         modules in subsequence(MODULES.to_vec(), 1..=MODULES.len()),
-        quantize in select(vec![Base::Working, Base::Int8, Base::Nf4]),
+        quantization in select(vec![Base::Working, Base::Int8, Base::Nf4]),
         [embeddings, head, vision] in any::<[bool; 3]>(),
         freeze_layers in select(vec![0_usize, 0, 1, 7, 11]),
         optimizer in select(vec![Optimizer::Adamw, Optimizer::Adamw8bit, Optimizer::Sgd, Optimizer::Adafactor, Optimizer::Muon]),
@@ -77,12 +77,12 @@ prop_compose! {
         let tuning = Tuning {
             lora_rank,
             lora_modules: modules.into(),
-            quantize: if lora_rank > 0 { quantize } else { Base::Working },
+            quantization: if lora_rank > 0 { quantization } else { Base::Working },
             freeze: Frozen { embeddings, head, vision },
             freeze_layers,
             optimizer,
             offload,
-            host_link_bytes_s: Some(32e9),
+            host_link_bytes_per_s: Some(32e9),
         };
         if is_plain { Tuning::default() } else { tuning }
     }

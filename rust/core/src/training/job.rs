@@ -20,7 +20,7 @@ pub struct Job {
     pub gpus: u64,
     /// Where stages are on several types of GPU, the network bandwidth of the slowest.
     #[serde(skip)]
-    pub slowest_nic_bytes_s: Option<f64>,
+    pub slowest_nic_bytes_per_s: Option<f64>,
     /// With several types of GPU, the job on each alone. See [`Self::on_types`].
     #[serde(skip)]
     pub types: Vec<Job>,
@@ -47,7 +47,7 @@ impl Job {
         let alone = |&(gpu, gpus): &(Gpu, u64)| Self {
             gpu,
             gpus,
-            slowest_nic_bytes_s: Some(gpu.nic_bytes_s),
+            slowest_nic_bytes_per_s: Some(gpu.nic_bytes_per_s),
             ..self.clone()
         };
         Self {

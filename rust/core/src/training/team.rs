@@ -92,7 +92,7 @@ impl<'a> Hosts<'a> {
             each.extend(std::iter::repeat_n(host(kind), stages as usize));
         }
         let linked =
-            jobs.iter().min_by(|a, b| a.gpu.nic_bytes_s.total_cmp(&b.gpu.nic_bytes_s)).unwrap_or(job);
+            jobs.iter().min_by(|a, b| a.gpu.nic_bytes_per_s.total_cmp(&b.gpu.nic_bytes_per_s)).unwrap_or(job);
         Self { linked, first: each.first().copied().unwrap_or_else(|| host(0)), each }
     }
 

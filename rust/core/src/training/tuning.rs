@@ -1,6 +1,6 @@
 //! What is trained, by which optimizer, and where the states live. The default trains everything with Adam on the GPU.
 //!
-//! Adapters are low-rank (Hu et al., arXiv 2106.09685) as PEFT 0.22 builds them, and a quantised base is stored as
+//! Adapters are low-rank (Hu et al., arXiv 2106.09685) as PEFT 0.22 builds them, and a quantized base is stored as
 //! bitsandbytes 0.50 stores it (Dettmers et al., arXiv 2305.14314).
 
 use serde::Deserialize;
@@ -49,7 +49,7 @@ pub enum Base {
     Working,
     /// Eight bits, with a scale for each output.
     Int8,
-    /// Four bits, with a scale for each block, itself quantised.
+    /// Four bits, with a scale for each block, itself quantized.
     Nf4,
 }
 
@@ -99,7 +99,7 @@ pub struct Tuning {
     /// The modules that get one.
     pub lora_modules: Targets,
     /// How the weights under the adapters are stored.
-    pub quantize: Base,
+    pub quantization: Base,
     /// What is frozen outside the layers.
     pub freeze: Frozen,
     /// How many first layers are frozen. The caller gives them kinds that no later layer has.
@@ -109,7 +109,7 @@ pub struct Tuning {
     /// What the host holds.
     pub offload: Offload,
     /// The link between one GPU and the host, in each direction. Needed by `offload`.
-    pub host_link_bytes_s: Option<f64>,
+    pub host_link_bytes_per_s: Option<f64>,
 }
 
 /// What training does with a part of the model.

@@ -62,7 +62,7 @@ def _sysfs_card(host: Host, node: dict[str, int]) -> Card:
         integrated=integrated,
         display_only=integrated and node["simd_count"] <= _DISPLAY_ONLY_SIMDS,
         unified=unified,
-        memory_bytes_s=listed.memory_bytes_s if listed else None,
+        memory_bytes_per_s=listed.memory_bytes_per_s if listed else None,
     )
 
 

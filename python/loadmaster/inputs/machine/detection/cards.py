@@ -27,7 +27,7 @@ class Card(Record, frozen=True, kw_only=True):
     display_only: bool = False
     """Whether it is an integrated GPU too small to be worth computing on."""
     unified: bool = False
-    memory_bytes_s: float | None = None
+    memory_bytes_per_s: float | None = None
     """Given only where the catalogue would not know it by `name`."""
     instances: "tuple[Card, ...] | None" = None
     """The parts of a card in MIG mode."""
@@ -103,6 +103,6 @@ def described(host: Host, index: int, card: Card, ram_bytes: int) -> MachineGpu:
         host.warn(f"GPU {index}, {name}, does not report how much of its memory is in use, so all is taken to be free")
     elif total - free > max(_IDLE_BYTES, total * _IDLE_SHARE):
         host.warn(f"GPU {index}, {name}, already has {format_bytes(total - free)} of {format_bytes(total)} in use")
-    bandwidth = card.memory_bytes_s or (listed.memory_bytes_s if listed else None)
+    bandwidth = card.memory_bytes_per_s or (listed.memory_bytes_per_s if listed else None)
     uuid = label(card.uuid or "") or None
     return MachineGpu(index, name, card.vendor, total, min(max(free, 0), total), bandwidth, card.unified, uuid)

@@ -37,9 +37,9 @@ def measure_disk(host: Host, path: Path | None, available_bytes: int, free_bytes
         size, largest = max(_stored_files(path), default=(0, where)) if path else (0, where)
         with contextlib.ExitStack() as stack:
             if readers and size >= LEAST_BYTES:
-                return _read_bytes_s(_opened(host, stack, largest, readers), size)
+                return _read_bytes_per_s(_opened(host, stack, largest, readers), size)
             if readers and room >= LEAST_BYTES:
-                return _scratch_bytes_s(host, stack, where if where.is_dir() else where.parent, readers, room)
+                return _scratch_bytes_per_s(host, stack, where if where.is_dir() else where.parent, readers, room)
         cause = "there is no large file to read, and too little free disk or RAM to write one"
     except (OSError, RuntimeError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).lower()
@@ -58,7 +58,7 @@ def _stored_files(path: Path) -> Iterator[tuple[int, Path]]:
                 yield status.st_size, file
 
 
-def _scratch_bytes_s(host: Host, stack: contextlib.ExitStack, folder: Path, readers: int, size: int) -> float:
+def _scratch_bytes_per_s(host: Host, stack: contextlib.ExitStack, folder: Path, readers: int, size: int) -> float:
     path = folder / f".loadmaster-{os.urandom(8).hex()}.tmp"
     stack.callback(_remove, path)
     with path.open("xb", buffering=0) as scratch:
@@ -72,7 +72,7 @@ def _scratch_bytes_s(host: Host, stack: contextlib.ExitStack, folder: Path, read
             scratch.write(os.urandom(BLOCK_BYTES))  # Random, since a file system may compress.
             os.fsync(scratch.fileno())  # Or the deadline would bound only the copy into the cache.
         written = scratch.tell()
-    return _read_bytes_s(files, written)
+    return _read_bytes_per_s(files, written)
 
 
 def _remove(path: Path) -> None:
@@ -114,7 +114,7 @@ def _bypass_cache_on_macos(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
 
 
-def _read_bytes_s(files: list[io.FileIO], size: int) -> float:
+def _read_bytes_per_s(files: list[io.FileIO], size: int) -> float:
     """Reads blocks in a scattered order, each at most once, so that no cache below the system's can help."""
     blocks = range(size // BLOCK_BYTES)
     order = random.Random(0).sample(blocks, min(len(blocks), _MOST_BLOCKS))

@@ -22,14 +22,14 @@ def measure_memory(host: Host, cores: int, available_bytes: int) -> float | None
     size = min(max(WANTED_BYTES, threads * BYTES_PER_THREAD), available_bytes // 4)
     if size >= LEAST_BYTES:
         try:
-            return _read_bytes_s(threads, size // threads)
+            return _read_bytes_per_s(threads, size // threads)
         except (MemoryError, RuntimeError):  # A limit on address space, or on threads.
             pass
     host.warn(f"memory bandwidth was not measured: that needs {format_bytes(4 * LEAST_BYTES)} of RAM to be available")
     return None
 
 
-def _read_bytes_s(threads: int, bytes_each: int) -> float:
+def _read_bytes_per_s(threads: int, bytes_each: int) -> float:
     with ThreadPoolExecutor(threads) as pool:
         # Filled by the threads, so that the pages are real, and spread over the memory nodes.
         arrays = list(pool.map(lambda _: np.ones(bytes_each // 4, np.uint32), range(threads)))

@@ -64,7 +64,9 @@ def _with_bandwidth(instance: Card, card: Card) -> Card:
     listed = catalogue.find(card.name)
     if not listed or not listed.total_bytes or not instance.total_bytes:
         return instance
-    return replace(instance, memory_bytes_s=listed.memory_bytes_s * min(instance.total_bytes / listed.total_bytes, 1))
+    return replace(
+        instance, memory_bytes_per_s=listed.memory_bytes_per_s * min(instance.total_bytes / listed.total_bytes, 1)
+    )
 
 
 def _card(name: str, uuid: str | None, total: int | None, free: int | None) -> Card:

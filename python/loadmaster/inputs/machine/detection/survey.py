@@ -30,10 +30,12 @@ def survey(host: Host, *, path: Path | None = None, probe: bool = False) -> dict
     cards, environment = ([*enumerate(find_apple(host, cpu, ram_bytes))], {}) if host.os == "macos" else _cards(host)
     gpus = tuple(described(host, index, card, ram_bytes) for index, card in cards[:MAX_GPUS])
     disk_free_bytes = _disk_free_bytes(host, path or Path())
-    ram_bytes_s = disk_bytes_s = None
+    ram_bytes_per_s = disk_bytes_per_s = None
     if probe:
-        ram_bytes_s = _plausible(host, "ram_bytes_s", measure_memory(host, cores, available_bytes))
-        disk_bytes_s = _plausible(host, "disk_bytes_s", measure_disk(host, path, available_bytes, disk_free_bytes))
+        ram_bytes_per_s = _plausible(host, "ram_bytes_per_s", measure_memory(host, cores, available_bytes))
+        disk_bytes_per_s = _plausible(
+            host, "disk_bytes_per_s", measure_disk(host, path, available_bytes, disk_free_bytes)
+        )
     return {
         "os": host.os,
         "cpu": cpu,
@@ -41,9 +43,9 @@ def survey(host: Host, *, path: Path | None = None, probe: bool = False) -> dict
         "available_bytes": available_bytes,
         "cores": cores,
         "sockets": sockets,
-        "ram_bytes_s": ram_bytes_s or next((gpu.memory_bytes_s for gpu in gpus if gpu.unified), None),
+        "ram_bytes_per_s": ram_bytes_per_s or next((gpu.memory_bytes_per_s for gpu in gpus if gpu.unified), None),
         "disk_free_bytes": disk_free_bytes,
-        "disk_bytes_s": disk_bytes_s,
+        "disk_bytes_per_s": disk_bytes_per_s,
         "gpus": gpus,
         "environment": environment,
         "warnings": tuple(dict.fromkeys(host.warnings)),
@@ -81,12 +83,12 @@ def _disk_free_bytes(host: Host, path: Path) -> int | None:
         return None
 
 
-def _plausible(host: Host, field: str, bytes_s: float | None) -> float | None:
+def _plausible(host: Host, field: str, bytes_per_s: float | None) -> float | None:
     """Three digits, which is more than repeats."""
-    if bytes_s is None:
+    if bytes_per_s is None:
         return None
     least, most, in_words = RATE_RANGES[field]
-    if least <= bytes_s <= most:
-        return float(f"{bytes_s:.3g}")
-    host.warn(f"the probe's {field}, {bytes_s:.3g}, is outside {in_words}, so it is left out")
+    if least <= bytes_per_s <= most:
+        return float(f"{bytes_per_s:.3g}")
+    host.warn(f"the probe's {field}, {bytes_per_s:.3g}, is outside {in_words}, so it is left out")
     return None

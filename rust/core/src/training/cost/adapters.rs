@@ -1,4 +1,4 @@
-//! What adapters and a quantised base add to a layer, for one micro-batch.
+//! What adapters and a quantized base add to a layer, for one micro-batch.
 
 use super::kernels::Passes;
 use super::slice::Slice;
@@ -39,16 +39,16 @@ impl Further {
         further
     }
 
-    /// A quantised matrix is written out in the working format before a product reads it.
+    /// A quantized matrix is written out in the working format before a product reads it.
     fn add_unpacking(&mut self, slice: &Slice, layer: &Layer) {
         let element = slice.job.recipe.element_bytes();
         for matrix in layer.matrices(slice.hidden) {
             let (inputs, outputs) = Slice::part(matrix, slice.tp);
             let weights = inputs * outputs;
-            let (bytes, launches) = match slice.job.recipe.tuning.quantize {
+            let (bytes, launches) = match slice.job.recipe.tuning.quantization {
                 Base::Working => return,
                 Base::Nf4 => (Passes::new(1.0, 1.0) * (weights * (0.5 + element)), 2.0),
-                // Forward, the input is cast and quantised, and the 32-bit sums are scaled back. Backward, the
+                // Forward, the input is cast and quantized, and the 32-bit sums are scaled back. Backward, the
                 // matrix is cast and then scaled.
                 Base::Int8 => {
                     let activations = slice.tokens * (inputs * (element + 5.0) + outputs * 8.0);
@@ -99,7 +99,7 @@ impl KeptInputs {
     pub fn new(slice: &Slice, layer: &Layer) -> Self {
         let all = f64::from(slice.role == Role::Trained);
         // An 8-bit product holds on to its input, though it never reads it again.
-        let linear = all.max(f64::from(slice.job.recipe.tuning.quantize == Base::Int8));
+        let linear = all.max(f64::from(slice.job.recipe.tuning.quantization == Base::Int8));
         let mut kept =
             Self { attention: linear, mlp: linear, down: linear, experts_up: all, experts_down: all };
         if slice.role != Role::Adapted {

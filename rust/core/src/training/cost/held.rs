@@ -74,7 +74,7 @@ impl Held {
         let (job, trained) = (slice.job, slice.role == Role::Trained);
         let stored = |matrix: Matrix| {
             let widths @ (inputs, outputs) = Slice::part(matrix, slice.tp);
-            let frozen_dense_bytes = match job.recipe.tuning.quantize {
+            let frozen_dense_bytes = match job.recipe.tuning.quantization {
                 Base::Working => return Self::matrix(job, widths, trained),
                 Base::Int8 => (inputs + 4.0) * outputs,
                 Base::Nf4 => inputs * outputs * NF4_BYTES,

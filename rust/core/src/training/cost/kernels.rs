@@ -81,7 +81,7 @@ pub struct Rates {
     matmul_flops: f64,
     fp8_flops: Option<f64>,
     attention_flops: f64,
-    memory_bytes_s: f64,
+    memory_bytes_per_s: f64,
     matmul_traffic: f64,
     element_bytes: f64,
     gradient_bytes: f64,
@@ -129,7 +129,7 @@ impl Rates {
                 .fp8_peak_flops()
                 .map(|peak| best_flops * peak / gpu.peak_flops * constants.matmul_fp8),
             attention_flops: matmul_flops * attention_share,
-            memory_bytes_s: gpu.memory_bytes_s * constants.memory_efficiency,
+            memory_bytes_per_s: gpu.memory_bytes_per_s * constants.memory_efficiency,
             matmul_traffic: constants.matmul_traffic,
             element_bytes: recipe.element_bytes(),
             gradient_bytes: recipe.gradient_bytes(),
@@ -143,7 +143,7 @@ impl Rates {
 
     /// A kernel that only moves `bytes`.
     pub fn stream_s(&self, bytes: f64) -> f64 {
-        bytes / self.memory_bytes_s
+        bytes / self.memory_bytes_per_s
     }
 
     /// Kernels that only move the given numbers of activations.

@@ -17,12 +17,12 @@ pub struct Group {
     size: f64,
     /// Ranks of the group that share a scale-up domain, in its worst-placed part.
     local: f64,
-    scale_up_bytes_s: f64,
+    scale_up_bytes_per_s: f64,
     /// One rank's share of the network while the whole group uses it.
-    nic_bytes_s: f64,
-    ring_bytes_s: f64,
+    nic_bytes_per_s: f64,
+    ring_bytes_per_s: f64,
     /// The rate of the slowest pair of neighbours.
-    pair_bytes_s: f64,
+    pair_bytes_per_s: f64,
     message_s: f64,
     /// A collective's fixed cost: one message for each doubling of the group.
     latency_s: f64,
@@ -33,35 +33,36 @@ impl Group {
     pub fn new(job: &Job, size: u64, stride: u64) -> Self {
         let (gpu, constants) = (&job.gpu, &job.constants);
         let (size, local) = (size as f64, ranks_sharing_a_domain(job, size, stride) as f64);
-        let all_links = gpu.scale_up_bytes_s * constants.scale_up_efficiency.min(1.0);
+        let all_links = gpu.scale_up_bytes_per_s * constants.scale_up_efficiency.min(1.0);
         // Without a switch a rank has one link for each partner.
         let one_link = if gpu.full_mesh { all_links / (gpu.scale_up_domain - 1) as f64 } else { all_links };
-        let scale_up_bytes_s = all_links.min(one_link * (local - 1.0).max(1.0));
+        let scale_up_bytes_per_s = all_links.min(one_link * (local - 1.0).max(1.0));
         let near = Self {
             size,
             local,
-            scale_up_bytes_s,
-            nic_bytes_s: gpu.nic_bytes_s * constants.network_efficiency.min(1.0),
-            ring_bytes_s: scale_up_bytes_s,
-            pair_bytes_s: one_link,
+            scale_up_bytes_per_s,
+            nic_bytes_per_s: gpu.nic_bytes_per_s * constants.network_efficiency.min(1.0),
+            ring_bytes_per_s: scale_up_bytes_per_s,
+            pair_bytes_per_s: one_link,
             message_s: constants.message_s,
             latency_s: if size > 1.0 { constants.message_s * libm::log2(size) } else { 0.0 },
         };
         if local >= size {
             return near;
         }
-        let nic_bytes_s = near.nic_bytes_s
+        let nic_bytes_per_s = near.nic_bytes_per_s
             / (1.0 + constants.congestion * libm::log2(size / local / UNCONGESTED_NODES).max(0.0));
         let rings = libm::pow(local, constants.nic_exponent.min(1.0));
-        let ring_bytes_s = if local > 1.0 { scale_up_bytes_s.min(rings * nic_bytes_s) } else { nic_bytes_s };
-        Self { nic_bytes_s, ring_bytes_s, pair_bytes_s: near.nic_bytes_s, ..near }
+        let ring_bytes_per_s =
+            if local > 1.0 { scale_up_bytes_per_s.min(rings * nic_bytes_per_s) } else { nic_bytes_per_s };
+        Self { nic_bytes_per_s, ring_bytes_per_s, pair_bytes_per_s: near.nic_bytes_per_s, ..near }
     }
 
     /// The stages of a pipeline. Those on different types of GPU meet over the network.
     pub fn of_stages(job: &Job, degrees: &Degrees) -> Self {
         let group = Self::new(job, degrees.pp, degrees.stage_gpus());
-        let Some(nic_bytes_s) = job.slowest_nic_bytes_s else { return group };
-        Self { pair_bytes_s: nic_bytes_s * job.constants.network_efficiency.min(1.0), ..group }
+        let Some(nic_bytes_per_s) = job.slowest_nic_bytes_per_s else { return group };
+        Self { pair_bytes_per_s: nic_bytes_per_s * job.constants.network_efficiency.min(1.0), ..group }
     }
 
     /// One all-gather or reduce-scatter of a tensor that has `bytes` when whole. An all-reduce is two.
@@ -74,13 +75,13 @@ impl Group {
         if bytes == 0.0 {
             return 0.0;
         }
-        bytes * (self.size - 1.0) / self.size / self.ring_bytes_s + calls * self.latency_s
+        bytes * (self.size - 1.0) / self.size / self.ring_bytes_per_s + calls * self.latency_s
     }
 
     /// An all-to-all in which each rank deals out `bytes`.
     pub fn all_to_all_s(&self, bytes: f64) -> f64 {
-        let near_s = (self.local - 1.0) / self.scale_up_bytes_s;
-        let far_s = (self.size - self.local) / self.nic_bytes_s;
+        let near_s = (self.local - 1.0) / self.scale_up_bytes_per_s;
+        let far_s = (self.size - self.local) / self.nic_bytes_per_s;
         bytes / self.size * near_s.max(far_s) + self.latency_s
     }
 
@@ -88,14 +89,14 @@ impl Group {
     pub fn multicast_s(&self, bytes: f64, top_k: f64) -> f64 {
         let reached = |places: f64| 1.0 - libm::pow(1.0 - 1.0 / places, top_k);
         let domains = self.size / self.local;
-        let near_s = (self.size - domains) * reached(self.size) / self.scale_up_bytes_s;
-        let far_s = (domains - 1.0) * reached(domains) / self.nic_bytes_s;
+        let near_s = (self.size - domains) * reached(self.size) / self.scale_up_bytes_per_s;
+        let far_s = (domains - 1.0) * reached(domains) / self.nic_bytes_per_s;
         bytes * near_s.max(far_s) + self.latency_s
     }
 
     /// Each rank sends `bytes` to its neighbour.
     pub fn shift_s(&self, bytes: f64) -> f64 {
-        if self.size > 1.0 { bytes / self.pair_bytes_s + self.message_s } else { 0.0 }
+        if self.size > 1.0 { bytes / self.pair_bytes_per_s + self.message_s } else { 0.0 }
     }
 }
 
@@ -146,9 +147,9 @@ mod tests {
     #[test]
     fn a_pair_in_a_full_mesh_has_one_link_of_seven() {
         let mut job = job(8, false);
-        let switched = [2, 8].map(|size| Group::new(&job, size, 1).ring_bytes_s);
+        let switched = [2, 8].map(|size| Group::new(&job, size, 1).ring_bytes_per_s);
         job.gpu.full_mesh = true;
-        let meshed = [2, 8].map(|size| Group::new(&job, size, 1).ring_bytes_s);
+        let meshed = [2, 8].map(|size| Group::new(&job, size, 1).ring_bytes_per_s);
         assert!((switched[0] / meshed[0] - 7.0).abs() < 1e-9 && (switched[1] / meshed[1] - 1.0).abs() < 1e-9);
     }
 }

@@ -160,8 +160,8 @@ impl<'a> Replicas<'a> {
     /// The copies that every micro-batch waits for, and the step on the host with its own copies.
     fn offloaded(&self, stage: &Part, hidden: f64) -> (Passes, f64) {
         let (job, recipe, owned) = (self.job, &self.job.recipe, self.sharding.owned(stage));
-        let link_bytes_s = recipe.tuning.host_link_bytes_s.unwrap_or(f64::INFINITY) * HOST_LINK_SHARE;
-        let copy_s = |bytes: f64| bytes / link_bytes_s;
+        let link_bytes_per_s = recipe.tuning.host_link_bytes_per_s.unwrap_or(f64::INFINITY) * HOST_LINK_SHARE;
+        let copy_s = |bytes: f64| bytes / link_bytes_per_s;
         let (weights_s, gradients_s) =
             (copy_s(owned * recipe.element_bytes()), copy_s(owned * recipe.gradient_bytes()));
         let (mut each, mut once_s) = (Passes::default(), 0.0);

@@ -86,7 +86,7 @@ impl Sharding {
             return whole;
         }
         let owned = self.owned_frozen_bytes(stage);
-        match (self.gathers_weights, recipe.tuning.quantize) {
+        match (self.gathers_weights, recipe.tuning.quantization) {
             (true, Base::Nf4) => {
                 owned
                     + NF4_SCALE_SHARE * stage.held.frozen_dense_bytes * (1.0 - 1.0 / self.dense.shards as f64)

@@ -103,7 +103,7 @@ fn the_best_is_that_of_brute_force() {
     proptest!(seeded(CASES), |(
         counts in [1..4_u64, 1..4_u64],
         memories_mib in [3000..12_000_u64, 3000..12_000_u64],
-        (slowdown, nic_bytes_s) in (1.0..5.0, 1e9..5e10),
+        (slowdown, nic_bytes_per_s) in (1.0..5.0, 1e9..5e10),
         (sparse, one_count, has_data) in (any::<bool>(), any::<bool>(), any::<bool>()),
     )| {
         let mut base = job(1, sparse);
@@ -116,8 +116,8 @@ fn the_best_is_that_of_brute_force() {
             architecture: Architecture::Ampere,
             memory_bytes: memories_mib[1] << 20,
             peak_flops: fast.peak_flops / slowdown,
-            memory_bytes_s: fast.memory_bytes_s / 2.0,
-            nic_bytes_s,
+            memory_bytes_per_s: fast.memory_bytes_per_s / 2.0,
+            nic_bytes_per_s,
             ..fast
         };
         let job = &base.on_types(&[(fast, counts[0]), (slow, counts[1])]);

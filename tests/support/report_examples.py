@@ -9,7 +9,7 @@ import loadmaster as lm
 from loadmaster.sweeps.columns import FIGURES, Shape
 from loadmaster.sweeps.result import table_of
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 NAMES = ("<script>alert(1)</script>", "=SUM(A1)", "\"><img src=x> & 'co'")
 FLEET = {"A100": 256, "H100": 64}
 
@@ -100,8 +100,8 @@ def makers(folder):
         "named-stages": lambda: lm.plan_serving(named_workflow(folder), {"A100": 16}),
         "frontier": lambda: lm.serving_frontier(own_workflow, {"A100": 32, "H100": 16}),
         "capacity": lambda: lm.plan_serving("podcast", FLEET, solver="greedy").scale(60),
-        "placement": lambda: lm.plan_placement("deepseek-v3", machine, quantisation="Q4_K_M"),
-        "quantisations": lambda: lm.compare_quantisations("qwen3-235b-a22b", machine),
+        "placement": lambda: lm.plan_placement("deepseek-v3", machine, quantization="Q4_K_M"),
+        "quantizations": lambda: lm.compare_quantizations("qwen3-235b-a22b", machine),
         "training-sweep": lambda: lm.sweep(EXAMPLES / "sweep.yaml"),
         "batches-sweep": lambda: swept(
             "batches", {"lengths": lengths(2000)}, capacity=[4096, 8192, 16384], ranks=[2, 8]
@@ -111,7 +111,7 @@ def makers(folder):
             "placement",
             {"machine": machine},
             checkpoint=["qwen3-32b", "qwen3-235b-a22b"],
-            quantisation=["Q8_0", "Q4_K_M", "Q2_K"],
+            quantization=["Q8_0", "Q4_K_M", "Q2_K"],
         ),
         "wide-sweep": wide_sweep,
         "named-sweep": named_sweep,

@@ -1,11 +1,11 @@
-"""Which quantisations of a model fit a machine, before any is downloaded."""
+"""Which quantizations of a model fit a machine, before any is downloaded."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 from loadmaster._core import __version__
 from loadmaster.frameworks.engines import load_engine
-from loadmaster.inputs.checkpoint import Checkpoint, quantisations
+from loadmaster.inputs.checkpoint import Checkpoint, quantizations
 from loadmaster.inputs.machine import Machine, MachineLike
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.results import SavedResult
@@ -22,10 +22,10 @@ from loadmaster.records.units import format_bytes
 _FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
 
 
-class QuantisationFit(Record, frozen=True, kw_only=True):
-    """One quantisation on the machine. If it cannot run, it has only its size and `short_bytes`."""
+class QuantizationFit(Record, frozen=True, kw_only=True):
+    """One quantization on the machine. If it cannot run, it has only its size and `short_bytes`."""
 
-    quantisation: str
+    quantization: str
     model_bytes: int
     fits: Literal["vram", "ram", "disk"] | None
     """The slowest tier that a token reads weights from."""
@@ -38,11 +38,11 @@ class QuantisationFit(Record, frozen=True, kw_only=True):
     short_bytes: int = 0
 
 
-class QuantisationTable(SavedResult, frozen=True, kw_only=True):
-    """The usual quantisations of a model, from the largest to the smallest."""
+class QuantizationTable(SavedResult, frozen=True, kw_only=True):
+    """The usual quantizations of a model, from the largest to the smallest."""
 
-    KIND: ClassVar[str] = "quantisations"
-    DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
+    _KIND: ClassVar[str] = "quantizations"
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
         "machine": Machine.from_dict,
         "model": Model.from_dict,
     }
@@ -53,7 +53,7 @@ class QuantisationTable(SavedResult, frozen=True, kw_only=True):
     gpus: tuple[int, ...]
     ram_cap_bytes: int | None
     vram_cap_bytes: int | None
-    rows: tuple[QuantisationFit, ...]
+    rows: tuple[QuantizationFit, ...]
     warnings: tuple[str, ...]
     assumptions: tuple[str, ...]
     version: str
@@ -64,25 +64,25 @@ class QuantisationTable(SavedResult, frozen=True, kw_only=True):
     """A `Model`."""
 
     @property
-    def largest_in_memory(self) -> QuantisationFit | None:
+    def largest_in_memory(self) -> QuantizationFit | None:
         """The largest that reads nothing from disk."""
         return next((row for row in self.rows if row.fits in ("vram", "ram")), None)
 
     def __repr__(self) -> str:
         running = sum(row.fits is not None for row in self.rows)
-        return f"<QuantisationTable {self.model.name}: {running} of {len(self.rows)} run>"
+        return f"<QuantizationTable {self.model.name}: {running} of {len(self.rows)} run>"
 
     def __str__(self) -> str:
         gpus = "".join(f", {gpu}" for gpu in self.machine.gpus if gpu.index in self.gpus)
         title = f"{self.model.name} on {machine_in_words(self.machine)}{gpus}: {self.engine}, context {self.context:,}"
         rows = [["", "GiB", "VRAM", "RAM", "disk", "runs", "tokens/s", "context up to"], *map(_cells, self.rows)]
         best = self.largest_in_memory
-        verdict = f"{best.quantisation} is the largest that fits in memory." if best else "None fits in memory."
+        verdict = f"{best.quantization} is the largest that fits in memory." if best else "None fits in memory."
         notes = [*headed("Warnings", self.warnings), *headed("Assumed", self.assumptions)]
         return "\n\n".join([title, f"{table(rows, left=(0, 5))}\n{verdict}", *notes])
 
 
-def compare_quantisations(
+def compare_quantizations(
     model: ModelLike,
     machine: MachineLike | None = None,
     *,
@@ -92,10 +92,10 @@ def compare_quantisations(
     gpus: str | int | Iterable[int] | None = None,
     ram_cap: str | int | None = None,
     vram_cap: str | int | None = None,
-) -> QuantisationTable:
-    """`plan_placement` for each usual quantisation of a model, with sizes estimated from its shape."""
+) -> QuantizationTable:
+    """`plan_placement` for each usual quantization of a model, with sizes estimated from its shape."""
     loaded, runner = Model.load(model), load_engine(engine, "gguf")
-    checkpoints = [Checkpoint.from_model(loaded, name) for name in quantisations()]
+    checkpoints = [Checkpoint.from_model(loaded, name) for name in quantizations()]
     checkpoints = [one for one in checkpoints if one.file_format == "gguf" or not runner.places_layers]
     caps = ram_cap, vram_cap
     job = checked_job(checkpoints[0], machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=caps)
@@ -105,11 +105,11 @@ def compare_quantisations(
             plans.append(plan_job(job._replace(checkpoint=checkpoint), runner))
             rows.append(_fit(plans[-1]))
         except InfeasibleError as error:
-            name, size, short_bytes = checkpoint.quantisation, checkpoint.model_bytes, error.overshoot_bytes or 0
-            rows.append(QuantisationFit(quantisation=name, model_bytes=size, fits=None, short_bytes=short_bytes))
+            name, size, short_bytes = checkpoint.quantization, checkpoint.model_bytes, error.overshoot_bytes or 0
+            rows.append(QuantizationFit(quantization=name, model_bytes=size, fits=None, short_bytes=short_bytes))
     # With no plan to take them from, it still matters that a GPU was left out, or that the machine was guessed at.
     warnings = plans[0].warnings if plans else (*job.left_out, *job.machine.warnings)
-    return QuantisationTable(
+    return QuantizationTable(
         engine=runner.name,
         **{name: getattr(job, name) for name in ("machine", "context", "kv_type", "ram_cap_bytes", "vram_cap_bytes")},
         gpus=tuple(gpu.index for gpu in job.gpus),
@@ -121,11 +121,11 @@ def compare_quantisations(
     )
 
 
-def _fit(plan: PlacementPlan) -> QuantisationFit:
+def _fit(plan: PlacementPlan) -> QuantizationFit:
     tiers = plan.tiers
     is_on_gpus = tiers.vram.weight_bytes and not tiers.ram.experts and not plan.speed.ram_s
-    return QuantisationFit(
-        quantisation=plan.checkpoint.quantisation,
+    return QuantizationFit(
+        quantization=plan.checkpoint.quantization,
         model_bytes=plan.checkpoint.model_bytes,
         fits="disk" if tiers.disk.experts else "vram" if is_on_gpus else "ram",
         vram_bytes=tiers.vram.weight_bytes,
@@ -137,9 +137,9 @@ def _fit(plan: PlacementPlan) -> QuantisationFit:
     )
 
 
-def _cells(row: QuantisationFit) -> list[str]:
-    sizes = [row.quantisation, *map(gib, (row.model_bytes, row.vram_bytes, row.ram_bytes, row.disk_bytes))]
+def _cells(row: QuantizationFit) -> list[str]:
+    sizes = [row.quantization, *map(gib, (row.model_bytes, row.vram_bytes, row.ram_bytes, row.disk_bytes))]
     if row.fits is None or row.speed is None:
         return [*sizes, f"no: {format_bytes(row.short_bytes)} short", "", ""]
-    speed = f"{format_speed(row.speed.low_tokens_s)} to {format_speed(row.speed.high_tokens_s)}"
+    speed = f"{format_speed(row.speed.low_tokens_per_s)} to {format_speed(row.speed.high_tokens_per_s)}"
     return [*sizes, _FITS[row.fits], speed, f"{row.largest_context:,}"]

@@ -1,0 +1,43 @@
+"""Runs code in a Python of its own, for what cannot be tried inside the tests' process."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX processes")
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on memory")
+
+# NumPy's BLAS reserves address space for each core of the machine, which is none of ours.
+_CAPPED = """
+import os, resource
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2)
+import numpy as np, loadmaster as lm
+"""
+
+
+def run(*parts):
+    """What the code prints. It must end well, with nothing on standard error."""
+    code = "\n".join(map(textwrap.dedent, parts))
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+def refusals(calls, *, setup=""):
+    """For each expression, with `lm` and `np` and under a cap of 2 GB: its InputError, and its CPU seconds."""
+    code = f"""
+        import time
+        for call in {list(calls)!r}:
+            started = time.process_time()
+            try:
+                eval(call)
+                message = "accepted"
+            except lm.InputError as error:
+                message = error
+            print(time.process_time() - started, message)
+    """
+    lines = (line.split(" ", 1) for line in run(_CAPPED, setup, code).splitlines())
+    return {call: (message, float(seconds)) for call, (seconds, message) in zip(calls, lines, strict=True)}
