@@ -3,122 +3,59 @@
 Only the names exported here are public. Deeper modules are private and may change.
 """
 
-from loadmaster._core import __version__
-from loadmaster.batches.balancing import Balance, balance, split_work
-from loadmaster.batches.bins import Bins
-from loadmaster.batches.collator import PackedCollator
-from loadmaster.batches.cost_model import CostModel
-from loadmaster.batches.custom import BatchProblem, RoundLoads
-from loadmaster.batches.epochs import EpochPlan, EpochSettings
-from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
-from loadmaster.batches.packed_dataset import pack_dataset
-from loadmaster.batches.packing import Packing, pack
-from loadmaster.batches.plan import BatchPlan, Round
-from loadmaster.batches.planner import BatchPlanner
-from loadmaster.batches.sampler import PackedBatchSampler, StepTotals
-from loadmaster.batches.trainer import PackedTrainerMixin
-from loadmaster.inputs.checkpoint import Checkpoint
-from loadmaster.inputs.cluster import Cluster
-from loadmaster.inputs.lengths import load_lengths
-from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.workflow import Workflow
-from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.planner import plan_placement
-from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
-from loadmaster.plans import load_plan
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
-from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.layout import Layout
-from loadmaster.records.offsets import PipelinePlacement
-from loadmaster.records.serving import ServingMetrics
-from loadmaster.records.timeline import PipelineTimeline
-from loadmaster.reports import report
-from loadmaster.serving.evaluation import evaluate_serving, evaluate_serving_many
-from loadmaster.serving.frontier import ServingFrontier, serving_frontier
-from loadmaster.serving.plan import ServingPlan
-from loadmaster.serving.planner import plan_serving
-from loadmaster.serving.scaling import ServingCapacity, scale_serving
-from loadmaster.sweeps.result import Sweep
-from loadmaster.sweeps.sweeping import sweep
-from loadmaster.training.calibrating import calibrate
-from loadmaster.training.calibration import Calibration
-from loadmaster.training.improvement import TrainingImprovement
-from loadmaster.training.improving import improve_training
-from loadmaster.training.offsets import adapt_pipeline
-from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import estimate_training, plan_training, simulate_training
-from loadmaster.training.predictions import Predictions, predict_runs
-from loadmaster.training.simulation import simulate_pipeline
-from loadmaster.training.sizing import ClusterSizing, size_cluster
+from loadmaster import lazy
 
-__all__ = [
-    "Balance",
-    "BatchPlan",
-    "BatchPlanner",
-    "BatchProblem",
-    "Bins",
-    "Calibration",
-    "Checkpoint",
-    "Cluster",
-    "ClusterSizing",
-    "CostModel",
-    "EpochPlan",
-    "EpochSettings",
-    "InfeasibleError",
-    "InputError",
-    "Layout",
-    "LoadmasterError",
-    "LoadmasterWarning",
-    "Machine",
-    "MicroBatches",
-    "Model",
-    "PackedBatchSampler",
-    "PackedCollator",
-    "PackedTrainerMixin",
-    "Packing",
-    "PipelinePlacement",
-    "PipelineTimeline",
-    "PlacementPlan",
-    "Predictions",
-    "QuantizationTable",
-    "Round",
-    "RoundLoads",
-    "ServingCapacity",
-    "ServingFrontier",
-    "ServingMetrics",
-    "ServingPlan",
-    "StepTotals",
-    "Sweep",
-    "TrainingEstimate",
-    "TrainingImprovement",
-    "TrainingPlan",
-    "Workflow",
-    "__version__",
-    "adapt_pipeline",
-    "balance",
-    "calibrate",
-    "compare_quantizations",
-    "count_micro_batches",
-    "estimate_training",
-    "evaluate_serving",
-    "evaluate_serving_many",
-    "improve_training",
-    "load_lengths",
-    "load_plan",
-    "micro_batches",
-    "pack",
-    "pack_dataset",
-    "plan_placement",
-    "plan_serving",
-    "plan_training",
-    "predict_runs",
-    "report",
-    "scale_serving",
-    "serving_frontier",
-    "simulate_pipeline",
-    "simulate_training",
-    "size_cluster",
-    "split_work",
-    "sweep",
-]
+# Each name is imported when it is first used, so that a program pays only for the planners that it calls.
+__all__, __getattr__, __dir__ = lazy.exports(
+    globals(),
+    {
+        "_core": "__version__",
+        "batches.balancing": "Balance balance split_work",
+        "batches.bins": "Bins",
+        "batches.collator": "PackedCollator",
+        "batches.cost_model": "CostModel",
+        "batches.custom": "BatchProblem RoundLoads",
+        "batches.epochs": "EpochPlan EpochSettings",
+        "batches.micro": "MicroBatches count_micro_batches micro_batches",
+        "batches.packed_dataset": "pack_dataset",
+        "batches.packing": "Packing pack",
+        "batches.plan": "BatchPlan Round",
+        "batches.planner": "BatchPlanner",
+        "batches.sampler": "PackedBatchSampler StepTotals",
+        "batches.trainer": "PackedTrainerMixin",
+        "inputs.checkpoint": "Checkpoint",
+        "inputs.cluster": "Cluster",
+        "inputs.lengths": "load_lengths",
+        "inputs.machine": "Machine",
+        "inputs.model": "Model",
+        "inputs.workflow": "Workflow",
+        "placement.plan": "PlacementPlan",
+        "placement.planner": "plan_placement",
+        "placement.quantizations": "QuantizationTable compare_quantizations",
+        "plans": "load_plan",
+        "records.errors": "InfeasibleError InputError LoadmasterError LoadmasterWarning",
+        "records.estimate": "TrainingEstimate",
+        "records.layout": "Layout",
+        "records.offsets": "PipelinePlacement",
+        "records.serving": "ServingMetrics",
+        "records.timeline": "PipelineTimeline",
+        "reports": "report",
+        "serving.evaluation": "evaluate_serving evaluate_serving_many",
+        "serving.frontier": "ServingFrontier serving_frontier",
+        "serving.plan": "ServingPlan",
+        "serving.planner": "plan_serving",
+        "serving.scaling": "ServingCapacity scale_serving",
+        "sweeps.result": "Sweep",
+        "sweeps.sweeping": "sweep",
+        "training.calibrating": "calibrate",
+        "training.calibration": "Calibration",
+        "training.improvement": "TrainingImprovement",
+        "training.improving": "improve_training",
+        "training.offsets": "adapt_pipeline",
+        "training.plan": "TrainingPlan",
+        "training.planner": "estimate_training plan_training simulate_training",
+        "training.predictions": "Predictions predict_runs",
+        "training.simulation": "simulate_pipeline",
+        "training.sizing": "ClusterSizing size_cluster",
+    },
+)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, TypeAlias, TypeVar, get_args, get_origin
 
 import msgspec
@@ -56,7 +55,7 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the plan as JSON, whole or not at all."""
-        with whole_file(Path(path)) as file:
+        with whole_file(path) as file:
             file.writelines(self._json())
             file.write(b"\n")
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -38,7 +37,7 @@ class SavedResult(Printable, frozen=True, kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON, whole or not at all."""
-        write_json(Path(path), self.to_dict())
+        write_json(path, self.to_dict())
 
 
 Result = TypeVar("Result", bound=SavedResult)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from loadmaster.inputs.reading.text import file_label
+from loadmaster.inputs.reading.text import as_path, file_label
 from loadmaster.records.errors import InputError
 
 
@@ -17,21 +17,21 @@ def json_text(values: object) -> str:
     return json.dumps(values, indent=2, allow_nan=False)
 
 
-def write_json(path: Path, values: object) -> None:
+def write_json(path: str | os.PathLike[str], values: object) -> None:
     """Writes plain values as JSON."""
     write_whole(path, f"{json_text(values)}\n".encode())
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: str | os.PathLike[str], data: bytes) -> None:
     """Replaces the file at `path`, so that a reader or a crash finds either the old contents or the new."""
     with whole_file(path) as file:
         file.write(data)
 
 
 @contextlib.contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def whole_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A file to write piece by piece, which replaces the one at `path` only if the block ends without an error."""
-    check_writable(path)
+    check_writable(path := as_path(path))
     with _reported(path):
         path = path.expanduser()
         # A pipe or /dev/stdout must be written to, not replaced. A link is followed, so that it stays a link.

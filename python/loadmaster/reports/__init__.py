@@ -25,7 +25,7 @@ def report(result: object, path: str | os.PathLike[str] | None = None) -> str:
         check_report_path(Path(path), result)
     html = html_of(result)
     if path is not None:
-        write_whole(Path(path), html.encode())
+        write_whole(path, html.encode())
     return html
 
 

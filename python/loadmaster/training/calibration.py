@@ -105,7 +105,7 @@ class Calibration(Printable, frozen=True, kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON, whole or not at all."""
-        write_json(Path(path), self.to_dict())
+        write_json(path, self.to_dict())
 
     @property
     def values(self) -> dict[str, float]:

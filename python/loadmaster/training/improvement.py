@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -71,7 +70,7 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as JSON, whole or not at all."""
-        write_json(Path(path), self.to_dict())
+        write_json(path, self.to_dict())
 
     def __repr__(self) -> str:
         return f"<TrainingImprovement {self.source}: {self.gain:.2f} times as fast with {self.plan.best.layout}>"

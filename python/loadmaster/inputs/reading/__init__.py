@@ -4,11 +4,12 @@ from loadmaster.inputs.reading.documents import read_builtin, read_document, rea
 from loadmaster.inputs.reading.fields import check_format, known_fields
 from loadmaster.inputs.reading.rows import Row
 from loadmaster.inputs.reading.tables import Table, read_table
-from loadmaster.inputs.reading.text import file_label
+from loadmaster.inputs.reading.text import as_path, file_label
 
 __all__ = [
     "Row",
     "Table",
+    "as_path",
     "check_format",
     "file_label",
     "known_fields",

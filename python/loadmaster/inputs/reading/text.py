@@ -33,6 +33,13 @@ _CODE_FENCE = re.compile(r"(\s*)```\w*(\n.*\n)```\s*", re.DOTALL)
 _LONGEST_LABEL = 300
 
 
+def as_path(value: object, what: str = "the path") -> Path:
+    """A path that a user gave, as text or as a path."""
+    if not isinstance(value, str | os.PathLike) or not isinstance(name := os.fspath(value), str) or not name:
+        raise InputError(f"{what} must be the name of a file, not {shown(value)}")
+    return Path(name)
+
+
 def file_label(path: Path) -> str:
     """A path as a one-line message names it."""
     label = str(path)

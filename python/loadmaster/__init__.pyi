@@ -1,0 +1,121 @@
+# What editors and type checkers see of `__init__.py`. stubtest holds the two together.
+
+from loadmaster._core import __version__
+from loadmaster.batches.balancing import Balance, balance, split_work
+from loadmaster.batches.bins import Bins
+from loadmaster.batches.collator import PackedCollator
+from loadmaster.batches.cost_model import CostModel
+from loadmaster.batches.custom import BatchProblem, RoundLoads
+from loadmaster.batches.epochs import EpochPlan, EpochSettings
+from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
+from loadmaster.batches.packed_dataset import pack_dataset
+from loadmaster.batches.packing import Packing, pack
+from loadmaster.batches.plan import BatchPlan, Round
+from loadmaster.batches.planner import BatchPlanner
+from loadmaster.batches.sampler import PackedBatchSampler, StepTotals
+from loadmaster.batches.trainer import PackedTrainerMixin
+from loadmaster.inputs.checkpoint import Checkpoint
+from loadmaster.inputs.cluster import Cluster
+from loadmaster.inputs.lengths import load_lengths
+from loadmaster.inputs.machine import Machine
+from loadmaster.inputs.model import Model
+from loadmaster.inputs.workflow import Workflow
+from loadmaster.placement.plan import PlacementPlan
+from loadmaster.placement.planner import plan_placement
+from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
+from loadmaster.plans import load_plan
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
+from loadmaster.records.estimate import TrainingEstimate
+from loadmaster.records.layout import Layout
+from loadmaster.records.offsets import PipelinePlacement
+from loadmaster.records.serving import ServingMetrics
+from loadmaster.records.timeline import PipelineTimeline
+from loadmaster.reports import report
+from loadmaster.serving.evaluation import evaluate_serving, evaluate_serving_many
+from loadmaster.serving.frontier import ServingFrontier, serving_frontier
+from loadmaster.serving.plan import ServingPlan
+from loadmaster.serving.planner import plan_serving
+from loadmaster.serving.scaling import ServingCapacity, scale_serving
+from loadmaster.sweeps.result import Sweep
+from loadmaster.sweeps.sweeping import sweep
+from loadmaster.training.calibrating import calibrate
+from loadmaster.training.calibration import Calibration
+from loadmaster.training.improvement import TrainingImprovement
+from loadmaster.training.improving import improve_training
+from loadmaster.training.offsets import adapt_pipeline
+from loadmaster.training.plan import TrainingPlan
+from loadmaster.training.planner import estimate_training, plan_training, simulate_training
+from loadmaster.training.predictions import Predictions, predict_runs
+from loadmaster.training.simulation import simulate_pipeline
+from loadmaster.training.sizing import ClusterSizing, size_cluster
+
+__all__ = [
+    "Balance",
+    "BatchPlan",
+    "BatchPlanner",
+    "BatchProblem",
+    "Bins",
+    "Calibration",
+    "Checkpoint",
+    "Cluster",
+    "ClusterSizing",
+    "CostModel",
+    "EpochPlan",
+    "EpochSettings",
+    "InfeasibleError",
+    "InputError",
+    "Layout",
+    "LoadmasterError",
+    "LoadmasterWarning",
+    "Machine",
+    "MicroBatches",
+    "Model",
+    "PackedBatchSampler",
+    "PackedCollator",
+    "PackedTrainerMixin",
+    "Packing",
+    "PipelinePlacement",
+    "PipelineTimeline",
+    "PlacementPlan",
+    "Predictions",
+    "QuantizationTable",
+    "Round",
+    "RoundLoads",
+    "ServingCapacity",
+    "ServingFrontier",
+    "ServingMetrics",
+    "ServingPlan",
+    "StepTotals",
+    "Sweep",
+    "TrainingEstimate",
+    "TrainingImprovement",
+    "TrainingPlan",
+    "Workflow",
+    "__version__",
+    "adapt_pipeline",
+    "balance",
+    "calibrate",
+    "compare_quantizations",
+    "count_micro_batches",
+    "estimate_training",
+    "evaluate_serving",
+    "evaluate_serving_many",
+    "improve_training",
+    "load_lengths",
+    "load_plan",
+    "micro_batches",
+    "pack",
+    "pack_dataset",
+    "plan_placement",
+    "plan_serving",
+    "plan_training",
+    "predict_runs",
+    "report",
+    "scale_serving",
+    "serving_frontier",
+    "simulate_pipeline",
+    "simulate_training",
+    "size_cluster",
+    "split_work",
+    "sweep",
+]
