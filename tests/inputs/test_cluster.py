@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadmaster.inputs.cluster import Cluster, GpuGroup
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import Gpu, load_gpu
 from loadmaster.inputs.gpu_fields import KEYS
+from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.errors import InputError
 
 ROOT = Path(__file__).parents[2]
@@ -85,7 +86,7 @@ def test_bad_clusters(source, cause):
 
 
 def test_the_example_file():
-    gpu = Gpu.load("H100").changed(nic_bytes_per_s=25e9)
+    gpu = load_gpu({"base": "H100", "nic_bytes_per_s": 25e9})
     assert Cluster.load(str(ROOT / "examples" / "cluster.yaml")) == Cluster((GpuGroup(gpu, 64, 2.5),))
 
 
@@ -130,7 +131,7 @@ def test_a_gpu_from_scratch(group):
     )
 
 
-@pytest.mark.parametrize("gpu", ["H100", Gpu.load("H100"), {"base": "H100"}, msgspec.to_builtins(Gpu.load("H100"))])
+@pytest.mark.parametrize("gpu", ["H100", load_gpu("H100"), {"base": "H100"}, msgspec.to_builtins(load_gpu("H100"))])
 def test_a_group_sets_its_node_and_links(gpu):
     (group,) = Cluster.load({"gpu": gpu, "count": "1e3", "price_per_gpu_hour": "$2.50", **SYSTEM}).groups
     assert (group.count, group.price_per_gpu_hour) == (1000, 2.5)
@@ -138,7 +139,8 @@ def test_a_group_sets_its_node_and_links(gpu):
 
 
 def test_a_saved_cluster_reads_back_equal():
-    gpus = (*Gpu.catalogue(), Gpu.from_dict(CHIP | SYSTEM), Gpu.load("MI300X").changed(gpus_per_node=3))
+    gpus = [load_gpu(entry["figures"]) for entry in read_builtin("gpus.json")["gpus"]]
+    gpus += [load_gpu(CHIP | SYSTEM), load_gpu({"base": "MI300X", "gpus_per_node": 3})]
     cluster = Cluster(tuple(GpuGroup(gpu, index + 1, index / 3 or None) for index, gpu in enumerate(gpus)))
     assert Cluster.from_dict(json.loads(json.dumps(cluster.to_dict()))) == cluster
     assert msgspec.json.decode(msgspec.json.encode(cluster), type=Cluster) == cluster

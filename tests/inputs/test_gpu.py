@@ -6,12 +6,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.errors import InputError
 
 GIB = 2**30
-H100 = Gpu.load("H100")
+H100 = load_gpu("H100")
+CATALOGUE = tuple(load_gpu(entry["figures"]) for entry in read_builtin("gpus.json")["gpus"])
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ H100 = Gpu.load("H100")
     ],
 )
 def test_names(typed, name):
-    assert Gpu.load(typed).name == name
+    assert load_gpu(typed).name == name
 
 
 @pytest.mark.parametrize(
@@ -61,11 +62,11 @@ def test_names(typed, name):
 )
 def test_a_like_name_is_never_a_match(typed, advice):
     with pytest.raises(InputError, match=advice):
-        Gpu.load(typed)
+        load_gpu(typed)
 
 
 def test_every_entry_is_found_by_its_name():
-    assert tuple(Gpu.load(gpu.name) for gpu in Gpu.catalogue()) == Gpu.catalogue()
+    assert tuple(load_gpu(gpu.name) for gpu in CATALOGUE) == CATALOGUE
 
 
 def test_every_entry_cites_listed_sources():
@@ -77,9 +78,7 @@ def test_every_entry_cites_listed_sources():
 def test_the_manual_lists_the_catalogue():
     manual = (Path(__file__).parents[2] / "docs/formats/hardware.md").read_text(encoding="utf-8")
     listed = re.findall(r"^\| `([A-Z].*?)` \| ([\d.]+) \| ([\d.]+) \|", manual, re.MULTILINE)
-    assert listed == [
-        (gpu.name, f"{gpu.memory_bytes / GIB:.1f}", f"{gpu.peak_flops / 1e12:g}") for gpu in Gpu.catalogue()
-    ]
+    assert listed == [(gpu.name, f"{gpu.memory_bytes / GIB:.1f}", f"{gpu.peak_flops / 1e12:g}") for gpu in CATALOGUE]
 
 
 def test_the_catalogue_restates_the_reference_table(shared):
@@ -97,7 +96,7 @@ def test_the_catalogue_restates_the_reference_table(shared):
         rows = list(csv.DictReader(file))
     assert rows
     for row in rows:
-        gpu = Gpu.load(row["gpu"])
+        gpu = load_gpu(row["gpu"])
         assert gpu.name == row["gpu"]
         assert 0.9 < gpu.memory_bytes / (float(row["memory_gb"]) * GIB) < 1
         for column, (field, scale) in columns.items():
@@ -119,16 +118,16 @@ def test_the_catalogue_restates_the_reference_table(shared):
     ],
 )
 def test_the_domain_follows_the_node(name, changes, domain, scale_up):
-    gpu = Gpu.load(name).changed(**changes)
+    gpu = changed_gpu(load_gpu(name), changes)
     assert (gpu.scale_up_domain, gpu.scale_up_bytes_per_s) == (domain, pytest.approx(scale_up))
 
 
 def test_one_gpu_is_no_mesh():
-    assert not Gpu.load("MI300X").changed(gpus_per_node=1).full_mesh
+    assert not load_gpu({"base": "MI300X", "gpus_per_node": 1}).full_mesh
 
 
 def test_a_new_peak_scales_the_other_speeds():
-    gpu = Gpu.from_dict({"base": "H100", "peak": "494.5 TFLOP/s", "fp8": None})
+    gpu = load_gpu({"base": "H100", "peak": "494.5 TFLOP/s", "fp8": None})
     assert (gpu.matmul_flops, gpu.fp8_flops) == (H100.matmul_flops / 2, None)
 
 
@@ -137,7 +136,7 @@ def test_a_new_peak_scales_the_other_speeds():
     [({"memory": "80GB"}, 79.2), ({"memory": "80 GiB"}, 79.2), ({"visible_memory": "93.1GiB"}, 93.1)],
 )
 def test_memory_on_the_box_and_as_seen(change, gib):
-    assert H100.changed(**change).memory_bytes == round(gib * GIB)
+    assert changed_gpu(H100, change).memory_bytes == round(gib * GIB)
 
 
 @pytest.mark.parametrize("field", Gpu.__struct_fields__)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec.structs import force_setattr
 
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.gpu_fields import KEYS, MAX_GPUS, SYSTEM_KEYS, field_of
 from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
 from loadmaster.records.errors import InputError, naming
@@ -132,13 +132,13 @@ def shorthand_terms(text: str, *, least: int = 1) -> Iterator[tuple[int, str]]:
 def _from_shorthand(text: str) -> Cluster:
     counts: Counter[Gpu] = Counter()
     for count, name in shorthand_terms(text):
-        counts[Gpu.load(name)] += count
+        counts[load_gpu(name)] += count
     return Cluster(tuple(GpuGroup(gpu, count) for gpu, count in counts.items()))
 
 
 def _why_not_a_term(term: str) -> str:
     try:
-        Gpu.load(term)
+        load_gpu(term)
     except InputError:
         return "expected a count and a GPU, such as 64xH100 or 32xH100+64xA100, or the path of a cluster file"
     return f"the number of GPUs is missing, as in 8x{term}"
@@ -154,7 +154,7 @@ def _read_group(entries: dict[str, Any]) -> GpuGroup:
         if "base" not in gpu:  # A GPU described from scratch may leave its node and links to the group.
             lacking = {"gpus_per_node", "scale_up_bytes_per_s", "nic_bytes_per_s"} - set(map(field_of, gpu))
             gpu |= {key: value for key, value in system.items() if field_of(key) in lacking}
-    return GpuGroup(Gpu.load(gpu).changed(**system), entries["count"], entries.get("price_per_gpu_hour"))
+    return GpuGroup(changed_gpu(load_gpu(gpu), system), entries["count"], entries.get("price_per_gpu_hour"))
 
 
 def _parse_price(value: object) -> float | None:

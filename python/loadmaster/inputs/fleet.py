@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from msgspec.structs import replace
 
 from loadmaster.inputs.cluster import Cluster, GpuGroup, names_a_file, shorthand_terms
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import load_gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.workflow import GpuOffer, Workflow
 from loadmaster.inputs.workflow.fields import MAX_DEVICES
@@ -65,7 +65,7 @@ def gpu_name(written: object, names: Collection[str]) -> str:
 
 def _catalogued(name: str) -> str | None:
     with contextlib.suppress(InputError):
-        return Gpu.load(name).name
+        return load_gpu(name).name
     return None
 
 
@@ -83,7 +83,7 @@ def _entries(source: object, names: Collection[str]) -> list[tuple[object, objec
 def _as_rented(offer: GpuOffer, group: GpuGroup) -> GpuOffer:
     """What a cluster states takes the place of the workflow's figure. What it took from the catalogue does not."""
     listed = _catalogued(group.gpu.name)
-    if listed is None or Gpu.load(listed).gpus_per_node != group.gpu.gpus_per_node:
+    if listed is None or load_gpu(listed).gpus_per_node != group.gpu.gpus_per_node:
         size = parse_count(group.gpu.gpus_per_node, f"gpus_per_node of {offer.name}", most=MAX_DEVICES)
         offer = replace(offer, server_size=size)
     return replace(offer, price_per_hour=group.price_per_gpu_hour or offer.price_per_hour)

@@ -72,49 +72,41 @@ class Gpu(Record, frozen=True):
     def __str__(self) -> str:
         return self.name
 
-    @classmethod
-    def load(cls, source: "Gpu | str | Mapping[str, object]") -> "Gpu":
-        """A catalogue entry by any of its usual names, such as `h100`, or what `from_dict` makes of a mapping."""
-        if isinstance(source, Gpu):
-            return source
-        if isinstance(source, Mapping):
-            return cls.from_dict(source)
-        return cls.from_dict(gpu_catalogue.find(source))
 
-    @classmethod
-    def from_dict(cls, mapping: Mapping[str, object]) -> "Gpu":
-        """A GPU as a cluster file describes it: from scratch, or as changes to the catalogue entry `base`."""
-        entries = known_fields(mapping, ("base", *KEYS), "gpu")
-        base = entries.pop("base", None)
-        fields = read_fields(entries)
-        if base is not None:
-            return cls.from_dict(gpu_catalogue.find(base))._changed(fields)
-        if missing := [key for field, key in _REQUIRED.items() if field not in fields]:
-            raise InputError(f"gpu needs {', '.join(missing)}, or a base to take them from, such as 'base: H100'")
-        implied = {"scale_up_domain": fields["gpus_per_node"], "has_bf16": fields.get("architecture") != "volta"}
-        return cls(**(_DEFAULTS | implied | fields))
+def load_gpu(source: object) -> Gpu:
+    """A catalogue entry by any of its usual names, such as `h100`, or a GPU as a cluster file describes it."""
+    if isinstance(source, Gpu):
+        return source
+    entries = known_fields(
+        source if isinstance(source, Mapping) else gpu_catalogue.find(source), ("base", *KEYS), "gpu"
+    )
+    base = entries.pop("base", None)
+    fields = read_fields(entries)
+    if base is not None:
+        return _with_fields(load_gpu(gpu_catalogue.find(base)), fields)
+    if missing := [key for field, key in _REQUIRED.items() if field not in fields]:
+        raise InputError(f"gpu needs {', '.join(missing)}, or a base to take them from, such as 'base: H100'")
+    implied = {"scale_up_domain": fields["gpus_per_node"], "has_bf16": fields.get("architecture") != "volta"}
+    return Gpu(**(_DEFAULTS | implied | fields))
 
-    @classmethod
-    def catalogue(cls) -> tuple["Gpu", ...]:
-        """Every built-in GPU."""
-        return tuple(cls.from_dict(figures) for figures in gpu_catalogue.all_figures())
 
-    def changed(self, **changes: object) -> "Gpu":
-        """A copy with some fields, or keys of a cluster file, changed, and what depends on them kept in step."""
-        return self._changed(read_fields(known_fields(changes, KEYS, "gpu")))
+def changed_gpu(gpu: Gpu, changes: Mapping[str, object]) -> Gpu:
+    """A copy with some fields, or keys of a cluster file, changed, and what depends on them kept in step."""
+    return _with_fields(gpu, read_fields(known_fields(changes, KEYS, "gpu")))
 
-    def _changed(self, changes: dict[str, Any]) -> "Gpu":
-        fields = msgspec.structs.asdict(self)
-        if "peak_flops" in changes:
-            for speed in ("fp8_flops", "matmul_flops"):
-                if fields[speed] is not None:
-                    fields[speed] *= changes["peak_flops"] / self.peak_flops
-        node = changes.get("gpus_per_node", self.gpus_per_node)
-        if node != self.gpus_per_node:
-            is_rack = self.scale_up_domain > self.gpus_per_node
-            fields["scale_up_domain"] = max(self.scale_up_domain // node, 1) * node if is_rack else node
-        domain = changes.get("scale_up_domain", fields["scale_up_domain"])
-        if changes.get("full_mesh", self.full_mesh) and self.full_mesh and 1 < domain < self.scale_up_domain:
-            # The links to the missing GPUs lead nowhere.
-            fields["scale_up_bytes_per_s"] *= (domain - 1) / (self.scale_up_domain - 1)
-        return Gpu(**(fields | changes))
+
+def _with_fields(gpu: Gpu, changes: dict[str, Any]) -> Gpu:
+    fields = msgspec.structs.asdict(gpu)
+    if "peak_flops" in changes:
+        for speed in ("fp8_flops", "matmul_flops"):
+            if fields[speed] is not None:
+                fields[speed] *= changes["peak_flops"] / gpu.peak_flops
+    node = changes.get("gpus_per_node", gpu.gpus_per_node)
+    if node != gpu.gpus_per_node:
+        is_rack = gpu.scale_up_domain > gpu.gpus_per_node
+        fields["scale_up_domain"] = max(gpu.scale_up_domain // node, 1) * node if is_rack else node
+    domain = changes.get("scale_up_domain", fields["scale_up_domain"])
+    if changes.get("full_mesh", gpu.full_mesh) and gpu.full_mesh and 1 < domain < gpu.scale_up_domain:
+        # The links to the missing GPUs lead nowhere.
+        fields["scale_up_bytes_per_s"] *= (domain - 1) / (gpu.scale_up_domain - 1)
+    return Gpu(**(fields | changes))

@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -12,11 +12,6 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
 _LONGEST_NAME = 80
-
-
-def all_figures() -> Iterator[Mapping[str, object]]:
-    """Each entry, as `Gpu.from_dict` takes it."""
-    return (entry["figures"] for entry in _entries())
 
 
 def find(name: object) -> Mapping[str, object]:

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import Row, Table, file_label, read_table
@@ -179,7 +179,7 @@ def _read_gpu(row: Row) -> Gpu:
     if name is None:
         raise InputError("gpu is empty, and has no usual value")
     changes = {"gpus_per_node": node, "nic_bytes_per_s": nic_gbps and nic_gbps * 1e9 / 8}
-    return Gpu.load(name).changed(**{field: value for field, value in changes.items() if value})
+    return changed_gpu(load_gpu(name), {field: value for field, value in changes.items() if value})
 
 
 def _complete_mesh(degrees: dict[str, Any], stated_gpus: int | None, node: int) -> int:

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from loadmaster.frameworks.framework import Rules
 from loadmaster.inputs.cluster import Cluster, GpuGroup
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import Gpu, load_gpu
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout
@@ -55,7 +55,7 @@ def resolved(names: Sequence[str], cluster: Cluster) -> tuple[str, ...]:
 
     def own(name: str) -> str:
         try:
-            return known[fold(name) if fold(name) in known else fold(Gpu.load(name).name)]
+            return known[fold(name) if fold(name) in known else fold(load_gpu(name).name)]
         except (InputError, KeyError):
             raise InputError(f"stage_gpus has {shown(name)}, but the cluster has {', '.join(known.values())}") from None
 

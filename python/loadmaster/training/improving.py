@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.launch import StatedRun
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import load_gpu
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.reading import file_label
 from loadmaster.records.errors import InputError, LoadmasterWarning, naming
@@ -127,7 +127,7 @@ def _cluster(cluster: ClusterLike, run: StatedRun, label: str) -> Cluster:
         return Cluster.load(cluster)
     except InputError as error:
         try:
-            gpu = Gpu.load(cluster) if isinstance(cluster, str) else None
+            gpu = load_gpu(cluster) if isinstance(cluster, str) else None
         except InputError:
             gpu = None
         if gpu is None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import load_gpu
 from loadmaster.inputs.workflow import fields
 from loadmaster.inputs.workflow.fields import SHORTEST_S, parse_amount, parse_list, parse_name, require, stated
 from loadmaster.inputs.workflow.naive import UNSET, read_naive, with_naive_shares, work_s
@@ -64,7 +64,7 @@ def read_offer(name: str, entries: Mapping[str, object]) -> GpuOffer:
 
 def catalogue_server_size(name: str) -> int | None:
     try:
-        return Gpu.load(name).gpus_per_node
+        return load_gpu(name).gpus_per_node
     except InputError:
         return None
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from loadmaster.frameworks import load_framework
 from loadmaster.inputs.cluster import Cluster, GpuGroup
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import changed_gpu, load_gpu
 from loadmaster.inputs.model import Model
 from loadmaster.records import limits
 from loadmaster.records.data import Cutting
@@ -39,7 +39,7 @@ def _cluster(arguments: Arguments) -> Cluster:
     if "nic" in links:  # Under the name that a spec gives it.
         parse_rate(links["nic"], "network")
     if links:
-        groups = [GpuGroup(group.gpu.changed(**links), group.count, group.price_per_gpu_hour) for group in groups]
+        groups = [GpuGroup(changed_gpu(group.gpu, links), group.count, group.price_per_gpu_hour) for group in groups]
     return Cluster(tuple(groups))
 
 
@@ -113,7 +113,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "goodput": partial(parse_number, what="goodput", least=0.01, most=1),
     "headroom": partial(parse_bytes, what="headroom"),
     "nic": partial(parse_rate, what="network"),
-    "price_per_gpu_hour": lambda price: GpuGroup(Gpu.load("H100"), 1, price),
+    "price_per_gpu_hour": lambda price: GpuGroup(load_gpu("H100"), 1, price),
 }
 
 PLANNER = Planner(
@@ -127,7 +127,7 @@ PLANNER = Planner(
     loaders=(
         loading("model", Model.load),
         loading("cluster", Cluster.load),
-        loading("gpu", Gpu.load),
+        loading("gpu", load_gpu),
         loading("calibration", load_calibration),
         LENGTHS,
     ),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup, names_a_file
-from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu import Gpu, load_gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import parse_count, shown
@@ -65,7 +65,7 @@ def _named(name: str, price: object = None) -> Offer:
     if isinstance(name, str) and _COUNTED.match(name.strip()):
         group = Cluster.load(name.strip()).groups[0]
         return Offer(group.gpu, _price(group.gpu, price), group.count)
-    gpu = Gpu.load(name)
+    gpu = load_gpu(name)
     return Offer(gpu, _price(gpu, price), None)
 
 
