@@ -97,7 +97,10 @@ def test_frontier(benchmark, case, note, rules):
     case(f"A frontier over 4 x 4,096 GPUs, {rules}")
     frontier = benchmark.pedantic(lm.serving_frontier, (PODCAST, FOUR_TYPES), {"rules": rules})
     for point in frontier.points:
-        assert lm.evaluate_serving(PODCAST, point.allocation, rules=rules, fleet=point.fleet).cost == point.metrics.cost
+        assert (
+            lm.evaluate_serving(PODCAST, point.allocation, rules=rules, fleet=point.metrics.rented).cost
+            == point.metrics.cost
+        )
     gaps = [1 - point.lower_bound / point.metrics.cost for point in frontier.points]
     note(f"{len(gaps)} points; gap {median(gaps):.1%} at the median and {max(gaps):.1%} at worst")
     note(f"{peak_bytes() / 1e6:.0f} MB at most so far")

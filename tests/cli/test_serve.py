@@ -33,15 +33,18 @@ def test_it_prints_the_allocation_the_gap_the_baseline_and_what_is_left_out(run)
     ("flags", "expected"),
     [
         (
-            "--objective cost --limit 'ttff<=2h' --limit gpus=8",
-            lambda: chat(objective="cost", limits={"ttff": 7200, "gpus": 8}),
+            "--objective cost --limits 'ttff<=2h,cost=40' --limits gpus=8",
+            lambda: chat(objective="cost", limits={"ttff": 7200, "cost": 40, "gpus": 8}),
         ),
         ("--solver greedy --rules streamwise", lambda: chat(solver="greedy", rules="streamwise")),
         ("--pricing reserved --effort thorough", lambda: chat(pricing="reserved", effort="thorough")),
         ("--search-variants", lambda: chat(search_variants=True)),
         ("--set quality=low", lambda: lm.plan_serving(lm.Workflow.load("chat", quality="low"), "8xA100")),
-        ("--rate 3 --utilization 0.5", lambda: chat().scale(3, utilization=0.5)),
-        ("--rate 3 --mix quality=high:1,low:3", lambda: chat().scale(3, mix={"quality": {"high": 1, "low": 3}})),
+        ("--requests-per-minute 3 --utilization 50%", lambda: chat().scale(3, utilization=0.5)),
+        (
+            "--requests-per-minute 3 --mix quality=high:1,low:3",
+            lambda: chat().scale(3, mix={"quality": {"high": 1, "low": 3}}),
+        ),
         (
             "--frontier --axes 'time, energy' --points 3",
             lambda: lm.serving_frontier("chat", "8xA100", axes=("time", "energy"), points=3),
@@ -55,7 +58,7 @@ def test_json_and_the_saved_file_are_what_python_gives(run, flags, expected):
 
 
 def test_a_rate_prints_the_plan_and_then_its_fleet(run):
-    assert run(f"{CHAT} --rate 3") == (0, f"{chat()}\n\n{chat().scale(3)}\n", "")
+    assert run(f"{CHAT} --requests-per-minute 3") == (0, f"{chat()}\n\n{chat().scale(3)}\n", "")
 
 
 @pytest.mark.parametrize("name", ["", "'my film.yaml'"])
@@ -85,17 +88,18 @@ def test_no_input_is_written_over(run, line, name):
     ("line", "status", "message"),
     [
         ("serve chat --fleet 3xA100 --json", 1, "the 7 stages need at least 7 GPUs"),
-        (f"{CHAT} --limit ttff=1s -o plan.json", 1, "with ttff_s within 1 s: the least possible is"),
+        (f"{CHAT} --limits ttff=1s -o plan.json", 1, "with ttff_s within 1 s: the least possible is"),
+        (f"{CHAT} --rate 3", 2, "did you mean --requests-per-minute"),
         ("serve", 2, "name a WORKFLOW"),
         ("serve chat", 2, "give --fleet"),
         ("serve podcst --fleet 8xA100", 2, "did you mean 'podcast'"),
-        (f"{CHAT} --limit ttff", 2, "--limit must be a name, = and a value"),
+        (f"{CHAT} --limits ttff", 2, "--limits must be a name, = and a value"),
         (f"{CHAT} --set quality=low --set quality=high", 2, "'quality' twice"),
         (f"{CHAT} --set pricing=spot --pricing reserved", 2, "both give the price list"),
         (f"{CHAT} --points 3", 2, "--points goes with --frontier"),
-        (f"{CHAT} --frontier --rate 3", 2, "--rate is for a single plan"),
-        (f"{CHAT} --utilization 0.5", 2, "--utilization goes with --rate"),
-        (f"{CHAT} --rate 3 --mix high:1", 2, "as in quality=high:1,low:3"),
+        (f"{CHAT} --frontier --requests-per-minute 3", 2, "--requests-per-minute is for a single plan"),
+        (f"{CHAT} --utilization 0.5", 2, "--utilization goes with --requests-per-minute"),
+        (f"{CHAT} --requests-per-minute 3 --mix high:1", 2, "as in quality=high:1,low:3"),
         (f"{CHAT} -o missing/plan.json", 2, "its folder does not exist"),
         ("serve --init --fleet 8xA100", 2, "leave out --fleet"),
         ("serve --init ours.txt", 2, "ends in .yaml"),

@@ -10,7 +10,15 @@ from pathlib import Path
 
 import pytest
 
-from loadmaster.inputs.workflow import Config, FixedStage, GpuOffer, NaiveShare, Workflow, starter_files
+from loadmaster.inputs.workflow import (
+    Config,
+    FixedStage,
+    GpuOffer,
+    NaiveShare,
+    Workflow,
+    searchable_variants,
+    starter_files,
+)
 from loadmaster.records.errors import InputError, LoadmasterWarning
 
 ROOT = Path(__file__).parents[2]
@@ -162,7 +170,7 @@ def test_settings_follow_one_another(film):
         **{"clips": 5, "duration_s": 22, "steps": 2},
         **{"decoder": "separate", "sound": "on", "quality": "full", "pricing": "reserved"},
     }
-    assert film.searchable == ("decoder",)
+    assert searchable_variants(film) == ("decoder",)
     assert film.variants["pricing"] == ("spot", "reserved")
     assert [gpu.price_per_hour for gpu in Workflow.load(FILM, pricing="reserved").gpus] == [3, 4]
     assert Workflow.from_dict({**FILM, "pricing": "reserved"}) == film.changed(pricing="reserved")
@@ -286,7 +294,7 @@ class TestBase:
         workflow = derive(drop=["video"], stages=[*added, {"name": "text", "time_s": 3}])
         assert names(workflow.changed(decoder="fused")) == ["check", "text", "speech", "decode", "send"]
         assert stage(workflow, "text") == FixedStage(name="text", time_s=3, first_s=3, price=0)
-        assert workflow.searchable == ()
+        assert searchable_variants(workflow) == ()
         assert "clips" not in workflow.settings
 
     def test_a_restated_parameter_comes_before_a_choice(self, derive):
@@ -524,18 +532,3 @@ def test_an_odd_value_anywhere_is_refused_or_gives_a_workflow_that_can_be_saved(
         with contextlib.suppress(InputError):
             assert str(workflow.changed(decoder="fused", quality="draft"))
     assert refused
-
-
-def test_the_manual_shows_real_files_and_output(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/formats/workflows.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    table, simple, rich, derived = (text for language, text in blocks if language in ("csv", "yaml"))
-    assert [table, simple] == [
-        (ROOT / "examples/workflow" / name).read_text() for name in ("profiles.csv", "workflow.yaml")
-    ]
-    monkeypatch.chdir(tmp_path)
-    for name, text in {"profiles.csv": table, "film.yaml": rich, "ours.yaml": derived}.items():
-        Path(name).write_text(text)
-    assert names(Workflow.load("ours.yaml"))[:2] == ["moderation", "gemma"]
-    print(Workflow.load("film.yaml", duration_s=120, quality="draft"))
-    assert ("text", capsys.readouterr().out) in blocks

@@ -7,7 +7,7 @@ import math
 import msgspec
 import pytest
 
-from loadmaster.inputs.workflow import Workflow
+from loadmaster.inputs.workflow import Workflow, searchable_variants
 
 NAMES = ("chat", "dubbing", "editing", "lecture", "movie", "podcast", "short", "slide", "story")
 
@@ -115,9 +115,9 @@ def test_units_follow_the_duration():
 
 
 def test_only_variants_that_keep_the_output_and_change_something_are_searchable():
-    assert Workflow.load("podcast").searchable == ("upscaler", "hf_vae", "ft_vae")
-    assert Workflow.load("slide").searchable == ("hf_vae", "ft_vae")
-    assert Workflow.load("short").searchable == ()
+    assert searchable_variants(Workflow.load("podcast")) == ("upscaler", "hf_vae", "ft_vae")
+    assert searchable_variants(Workflow.load("slide")) == ("hf_vae", "ft_vae")
+    assert searchable_variants(Workflow.load("short")) == ()
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -29,7 +29,7 @@ def test_a_cluster_file_s_terms_replace_the_workflow_s_from_then_on(film, tmp_pa
         plan = lm.plan_serving(film, fleet, objective="time", pricing="reserved", search_variants="quality")
         assert (plan.metrics.rented, plan.metrics.cost_per_hour) == ({"A100": 12}, 120)
     capacity = lm.load_plan(plan.to_dict()).scale(10, mix={"quality": {"full": 1, "draft": 1}})
-    assert capacity.cost_per_hour == pytest.approx(10 * capacity.fleet["A100"] + 600 * 0.01)
+    assert capacity.cost_per_hour == pytest.approx(10 * capacity.rented["A100"] + 600 * 0.01)
 
 
 def test_a_cluster_without_terms_keeps_the_workflow_s(film):

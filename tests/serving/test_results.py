@@ -64,6 +64,7 @@ def test_a_saved_plan_holds_what_it_takes_to_plan_again(film, rules):
     plan = lm.plan_serving(film, "8xA100+4xH100", rules=rules, objective="energy", limits={"ttff": 50})
     saved = plan.to_dict()
     again = {name: saved[name] for name in ("objective", "solver", "rules")}
+    assert saved["metrics"] == plan.metrics.to_dict()
     assert lm.plan_serving(saved["workflow"], plan.fleet, limits=dict(saved["limits"]), **again) == plan
     assert (
         lm.evaluate_serving(saved["workflow"], saved["metrics"]["groups"], fleet=plan.fleet, rules=rules)
@@ -83,7 +84,7 @@ def test_an_edited_file_is_refused_or_still_prints(film, kind):
             except lm.InputError:
                 refused += 1
             else:
-                assert not re.search(r"\b(nan|inf)\b", f"{loaded} {loaded!r} {loaded.fleet}"), (path, value)
+                assert not re.search(r"\b(nan|inf)\b", f"{loaded} {loaded!r}"), (path, value)
     assert refused > 100
 
 

@@ -16,7 +16,7 @@ def test_a_worked_example(film):
         ("video", 78, 52, 208),
         ("upscale", 15, 10, 10),
     ]
-    assert capacity.fleet == {"A100": 216, "H100": 16}
+    assert capacity.rented == {"A100": 216, "H100": 16}
     assert capacity.cost_per_hour == pytest.approx(216 * 1.5 + 16 * 3 + 600 * 0.01)
     assert "Costs 378.00 an hour, or 0.630 a request." in str(capacity)
 

@@ -98,7 +98,7 @@ def test_a_frontier_needs_no_fleet_and_keeps_its_limits(film):
     assert frontier.fleet == {"A100": 4096, "H100": 4096}
     assert len(frontier.points) > 1
     for point in frontier.points:
-        assert lm.evaluate_serving(film, point.allocation, fleet=point.fleet).gpus <= 16
+        assert lm.evaluate_serving(film, point.allocation, fleet=point.metrics.rented).gpus <= 16
 
 
 @pytest.mark.parametrize(("name", "objective"), list(zip(lm.Workflow.builtin_names(), itertools.cycle(OBJECTIVES))))

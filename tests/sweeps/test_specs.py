@@ -57,7 +57,7 @@ def test_a_billion_points_are_not_written_out():
         (GOOD | {"gird": {}}, "unknown key 'gird': did you mean 'grid'"),
         (GOOD | {"planner": "trainin"}, "did you mean 'training'"),
         (GOOD | {"planner": None}, "no planner"),
-        (GOOD | {"format": "loadmaster.sweep/2"}, "upgrade"),
+        (GOOD | {"format": "loadmaster.sweep_spec/2"}, "upgrade"),
         (GOOD | {"grid": {}}, "nothing to sweep"),
         (GOOD | {"grid": [1]}, "grid must be a mapping"),
         (GOOD | {"points": "none.csv"}, "none.csv does not exist"),

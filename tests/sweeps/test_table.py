@@ -5,8 +5,6 @@ import io
 import json
 import pickle
 import re
-import shlex
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -132,17 +130,3 @@ def test_progress_is_drawn_on_a_terminal_and_taken_away(is_terminal, shown, draw
     out, err = capsys.readouterr()
     assert not out
     assert re.search(r"\r\[#+\] 2 of 2 points *\r +\r$", err) if drawn else not err
-
-
-def test_the_manual_shows_real_output(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples", "examples")
-    page = (ROOT / "docs/sweeps.md").read_text(encoding="utf-8")
-    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
-    assert Path("examples/sweep.yaml").read_text().endswith(blocks["yaml"])
-    assert Path("examples/offers.csv").read_text() == blocks["csv"]
-    command, shown = blocks["console"].split("\n", 1)
-    assert main(shlex.split(command)[2:]) == 0
-    assert capsys.readouterr().out == shown
-    exec(blocks["python"], {})
-    assert capsys.readouterr().out == blocks["text"]

@@ -3,7 +3,7 @@
 import argparse
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,10 +21,11 @@ from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.scaling import USUAL_UTILIZATION
 
 HELP = "Share a mixed GPU fleet among the stages of a multi-model workflow."
-MEANT = {"--cluster": "--fleet", "--limits": "--limit", "--utilization": "--utilization", "--qpm": "--rate"}
+MEANT = {"--cluster": "--fleet", "--settings": "--set", **dict.fromkeys(("--rate", "--qpm"), "--requests-per-minute")}
 
 _SHARED = ("rules", "pricing", "search_variants", "effort")
-_OF_A_PLAN = ("objective", "solver", "rate", "utilization", "mix")
+_OF_A_RATE = ("requests_per_minute", "utilization")
+_OF_A_PLAN = ("objective", "solver", *_OF_A_RATE, "mix")
 _OF_A_FRONTIER = ("axes", "points")
 
 
@@ -34,24 +35,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage += "       %(prog)s --init [FILE]"
     add = parser.add_argument
     add("workflow", nargs="?", metavar="WORKFLOW", help=f"a file, or one of {', '.join(Workflow.builtin_names())}")
-    add("--fleet", help="such as 256xA100+64xH100, or a cluster file")
+    add("--fleet", metavar="FLEET", help="such as 256xA100+64xH100, or a cluster file")
     add("--init", action="store_true", help="write a commented workflow and profiles to start from")
-    add("--objective", metavar="X", help=f"what to minimize: {', '.join(get_args(Objective))} (the first by default)")
-    add("--limit", action="append", metavar="METRIC=MOST", help=f"such as ttff=30s, for any of {', '.join(METRICS)}")
-    add("--set", action="append", metavar="NAME=VALUE", help="a parameter or a variant, such as quality=medium")
-    add("--pricing", metavar="X", help="the workflow's price list, such as spot or reserved")
+    add(
+        "--objective", metavar="NAME", help=f"what to minimize: {', '.join(get_args(Objective))} (the first by default)"
+    )
+    add(
+        "--limits",
+        action="append",
+        metavar="METRIC=MOST,...",
+        help=f"such as ttff=30s,cost=40, for any of {', '.join(METRICS)}",
+    )
+    add("--set", action="append", metavar="NAME=VALUE,...", help="parameters or variants, such as quality=medium")
+    add("--pricing", metavar="NAME", help="the workflow's price list, such as spot or reserved")
     add("--search-variants", action="store_true", help="also choose among the variants that give the same output")
-    add("--solver", metavar="X", help="auto (the default), greedy or naive")
-    add("--rules", metavar="X", help="deployable (the default), or streamwise for the reference model")
-    add("--effort", metavar="X", help="default, or thorough to search for up to 16 times as long")
+    add("--solver", metavar="NAME", help="auto (the default), greedy or naive")
+    add("--rules", metavar="NAME", help="deployable (the default), or streamwise for the reference model")
+    add("--effort", metavar="LEVEL", help="default, or thorough to search for up to 16 times as long")
     add("-o", "--output", metavar="FILE", help="also save the result as JSON")
     add = parser.add_argument_group("what to rent").add_argument
     add("--frontier", action="store_true", help=f"trade two metrics, on up to --fleet or {USUAL_COUNT:,} of each GPU")
-    add("--axes", metavar="X,Y", help="its metrics (default ttff,cost)")
+    add("--axes", metavar="METRIC,METRIC", help="its metrics (default ttff,cost)")
     add("--points", metavar="N", help=f"the most plans to search for (default {USUAL_POINTS})")
     add = parser.add_argument_group("many requests").add_argument
-    add("--rate", metavar="N", help="requests a minute: scale the plan to keep up with them")
-    add("--utilization", metavar="X", help=f"the most that a stage may be busy (default {USUAL_UTILIZATION})")
+    add("--requests-per-minute", metavar="N", help="scale the plan to keep up with them")
+    add("--utilization", metavar="SHARE", help=f"the most that a stage may be busy (default {USUAL_UTILIZATION})")
     add("--mix", metavar="VARIANT=CHOICE:SHARE,...", help="if requests differ, such as quality=high:1,low:3")
 
 
@@ -67,7 +75,7 @@ def run(options: argparse.Namespace) -> Outcome | str:
         refuse_input(Path(options.output), None, options.workflow, options.fleet)
         _refuse_table(Path(options.output))
     shared = given(options, _SHARED)
-    shared["limits"] = _pairs(options.limit, "--limit")
+    shared["limits"] = _pairs(options.limits, "--limits")
     results: list[ServingResult]
     if options.frontier:
         own = given(options, ["points"]) | ({} if options.axes is None else {"axes": options.axes.split(",")})
@@ -75,8 +83,8 @@ def run(options: argparse.Namespace) -> Outcome | str:
     else:
         plan = plan_serving(workflow, options.fleet, **shared, **given(options, ["objective", "solver"]))
         results = [plan]
-        if options.rate is not None:
-            results.append(plan.scale(options.rate, mix=_mix(options.mix), **given(options, ["utilization"])))
+        if options.requests_per_minute is not None:
+            results.append(plan.scale(mix=_mix(options.mix), **given(options, _OF_A_RATE)))
     if options.output is not None:
         results[-1].save(options.output)
     text = json_text(results[-1].to_dict()) if options.json else "\n\n".join(map(str, results))
@@ -87,13 +95,17 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
     if options.workflow is None:
         raise InputError("name a WORKFLOW, such as podcast, or start your own with --init")
     if options.frontier and (clashing := given(options, _OF_A_PLAN)):
-        raise InputError(f"--{next(iter(clashing))} is for a single plan, so leave out it or --frontier")
+        raise InputError(f"{_first_flag(clashing)} is for a single plan, so leave out it or --frontier")
     if not options.frontier and (stray := given(options, _OF_A_FRONTIER)):
-        raise InputError(f"--{next(iter(stray))} goes with --frontier")
+        raise InputError(f"{_first_flag(stray)} goes with --frontier")
     if not options.frontier and options.fleet is None:
         raise InputError("give --fleet, such as 256xA100+64xH100, or ask what to rent with --frontier")
-    if options.rate is None and (stray := given(options, ["utilization", "mix"])):
-        raise InputError(f"--{next(iter(stray))} goes with --rate")
+    if options.requests_per_minute is None and (stray := given(options, ["utilization", "mix"])):
+        raise InputError(f"{_first_flag(stray)} goes with --requests-per-minute")
+
+
+def _first_flag(names: Iterable[str]) -> str:
+    return f"--{next(iter(names)).replace('_', '-')}"
 
 
 def _refuse_table(path: Path) -> None:
@@ -105,7 +117,8 @@ def _refuse_table(path: Path) -> None:
 
 def _pairs(arguments: Sequence[str] | None, flag: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
-    for argument in arguments or ():
+    # A comma may also be part of a value, as in 1,000 or max(a, b).
+    for argument in (one for listed in arguments or () for one in re.split(r",(?=[^,=<]+[=<])", listed)):
         parts = re.fullmatch(r"\s*([^=<]+?)\s*(?:<=|=|<)\s*(.+)", argument)
         if not parts:
             raise InputError(f"{flag} must be a name, = and a value, not {shown(argument)}")
@@ -128,7 +141,7 @@ def _mix(argument: str | None) -> dict[str, Any] | None:
 def _init(options: argparse.Namespace) -> str:
     stated = [name for name, value in vars(options).items() if value and name not in ("init", "workflow", "run")]
     if stated:
-        raise InputError(f"--init only writes a starter workflow, so leave out --{stated[0].replace('_', '-')}")
+        raise InputError(f"--init only writes a starter workflow, so leave out {_first_flag(stated)}")
     path = Path("workflow.yaml" if options.workflow is None else options.workflow)
     if path.suffix.lower() not in ("", ".yaml") or not path.name:
         raise InputError(f"--init takes the name of a new file that ends in .yaml, not {shown(options.workflow)}")

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="save every row as .csv or .parquet. If the sweep is stopped, the same command goes on from there",
     )
     where = parser.add_argument_group("where it runs")
-    where.add_argument("--executor", metavar="X", help="threads (default), or ray for a cluster that is running")
+    where.add_argument("--executor", metavar="NAME", help="threads (default), or ray for a cluster that is running")
     where.add_argument("--address", metavar="HOST:PORT", help="of the Ray cluster, if this machine has not joined it")
     where.add_argument("--workers", metavar="N", help="cores to keep busy (default all)")
     where.add_argument("--no-progress", action="store_true", help="show no progress on standard error")
@@ -46,14 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    table = result(options)
+    table = _table(options)
     if options.json:
         return Outcome(json_text(table.to_dict()), table)
     is_filtered = options.minimize or options.maximize
     return Outcome(f"On the Pareto frontier, {table}" if is_filtered else str(table), table)
 
 
-def result(options: argparse.Namespace) -> Sweep:
+def _table(options: argparse.Namespace) -> Sweep:
     """The table that the command prints, after any filter."""
     wanted: dict[str, Any] = {
         name: [column.strip() for listed in getattr(options, name) for column in listed.split(",")]

@@ -1,8 +1,9 @@
 """The figures of one allocation of GPUs to a workflow."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from loadmaster.records.record import Record
+from loadmaster.records.record import Record, json_values
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import format_energy, format_money, format_seconds
 
@@ -106,39 +107,45 @@ class ServingMetrics(Printable, frozen=True, kw_only=True):
         """The GPUs of each type in the servers that are billed."""
         return rented(self.usage)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, as a saved plan has them under `metrics`."""
+        return json_values(self)
+
     def __repr__(self) -> str:
         return f"<ServingMetrics: {format_seconds(self.time_s)} on {self.gpus:,} GPUs>"
 
     def __str__(self) -> str:
-        figures = [[label, text] for label, text in self.figures().items()]
-        return "\n\n".join([self.allocation_table(), table(figures, left=(0,)), usage_line(self.usage)])
+        figures = table(list(figures_in_words(self).items()), left=(0,))
+        return "\n\n".join([allocation_table(self), figures, usage_line(self.usage)])
 
-    def figures(self) -> dict[str, str]:
-        """Each figure that is known, in words, by its label."""
-        figures = (
-            ("total time", self.time_s, format_seconds),
-            ("slowest stage", self.slowest_stage_s, format_seconds),
-            ("first chunk", self.first_chunk_s, format_seconds),
-            ("time to first frame", self.ttff_s, format_seconds),
-            ("time between frames", self.tbf_s, format_seconds),
-            ("cost", self.cost, format_money),
-            ("energy", self.energy_j, format_energy),
-            ("GPUs", self.gpus, "{:,.0f}".format),
-        )
-        return {label: words(figure) for label, figure, words in figures if figure is not None}
 
-    def allocation_table(self) -> str:
-        """A line for each group, and for each stage that uses no GPU."""
-        rows = [["stage", "replicas", "each on", "units", "time", "first output"]]
-        for stage in self.stages:
-            groups = [group for group in self.groups if group.stage == stage.name]
-            if not groups:
-                rows.append([stage.name, "", "no GPU", "", *map(format_seconds, (stage.time_s, stage.first_s))])
-            for group in groups:
-                times = ("idle", "") if group.first_s is None else map(format_seconds, (group.time_s, group.first_s))
-                name = stage.name if group is groups[0] else ""
-                rows.append([name, f"{group.replicas:,}", f"{group.devices}x{group.gpu}", f"{group.units:,}", *times])
-        return table(rows, left=(0, 2))
+def figures_in_words(metrics: ServingMetrics) -> dict[str, str]:
+    """Each figure that is known, by its label."""
+    figures = (
+        ("total time", metrics.time_s, format_seconds),
+        ("slowest stage", metrics.slowest_stage_s, format_seconds),
+        ("first chunk", metrics.first_chunk_s, format_seconds),
+        ("time to first frame", metrics.ttff_s, format_seconds),
+        ("time between frames", metrics.tbf_s, format_seconds),
+        ("cost", metrics.cost, format_money),
+        ("energy", metrics.energy_j, format_energy),
+        ("GPUs", metrics.gpus, "{:,.0f}".format),
+    )
+    return {label: words(figure) for label, figure, words in figures if figure is not None}
+
+
+def allocation_table(metrics: ServingMetrics) -> str:
+    """A line for each group, and for each stage that uses no GPU."""
+    rows = [["stage", "replicas", "each on", "units", "time", "first output"]]
+    for stage in metrics.stages:
+        groups = [group for group in metrics.groups if group.stage == stage.name]
+        if not groups:
+            rows.append([stage.name, "", "no GPU", "", *map(format_seconds, (stage.time_s, stage.first_s))])
+        for group in groups:
+            times = ("idle", "") if group.first_s is None else map(format_seconds, (group.time_s, group.first_s))
+            name = stage.name if group is groups[0] else ""
+            rows.append([name, f"{group.replicas:,}", f"{group.devices}x{group.gpu}", f"{group.units:,}", *times])
+    return table(rows, left=(0, 2))
 
 
 def rented(usage: Sequence[GpuUsage]) -> dict[str, int]:

@@ -43,11 +43,6 @@ class FrontierPoint(Record, frozen=True, kw_only=True):
         """The groups of replicas."""
         return self.metrics.groups
 
-    @property
-    def fleet(self) -> dict[str, int]:
-        """The GPUs to rent, in whole servers."""
-        return self.metrics.rented
-
 
 class ServingFrontier(ServingResult, frozen=True, kw_only=True):
     """Plans that trade one metric against another, over every fleet up to a largest one."""
@@ -80,7 +75,7 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
             value = getattr(point.metrics, y)
             figures = [METRICS[name](getattr(point.metrics, name)) for name in names]
             gap = 1 - point.lower_bound / value if value else 0
-            rows.append([*figures, f"{gap:.1%}", shorthand(point.fleet), variants.in_words(point.choices)])
+            rows.append([*figures, f"{gap:.1%}", shorthand(point.metrics.rented), variants.in_words(point.choices)])
         within = f", with {goals.in_words(self.limits)}" if self.limits else ""
         return "\n\n".join(
             [

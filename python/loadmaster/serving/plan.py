@@ -7,7 +7,14 @@ from typing import ClassVar
 from loadmaster.inputs.fleet import shorthand
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
-from loadmaster.records.serving import GroupMetrics, ServingMetrics, servers_table, usage_line
+from loadmaster.records.serving import (
+    GroupMetrics,
+    ServingMetrics,
+    allocation_table,
+    figures_in_words,
+    servers_table,
+    usage_line,
+)
 from loadmaster.records.text import headed, table
 from loadmaster.serving import goals, variants
 from loadmaster.serving.goals import Limits, Objective
@@ -93,7 +100,7 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         return "\n\n".join(
             [
                 f"{self.workflow.name} on {shorthand(self.fleet)}: {how}{within}",
-                f"{self.metrics.allocation_table()}\n{usage_line(self.metrics.usage)}",
+                f"{allocation_table(self.metrics)}\n{usage_line(self.metrics.usage)}",
                 f"{self._comparison()}\n{self._verdict()}",
                 *([self._variants_table()] if self.variants else []),
                 *([servers_table(self.metrics.servers)] if self.metrics.servers else []),
@@ -102,7 +109,7 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         )
 
     def _comparison(self) -> str:
-        ours, naive = self.metrics.figures(), self.baseline.figures()
+        ours, naive = figures_in_words(self.metrics), figures_in_words(self.baseline)
         if not self.workflow.playback_s:
             del ours["time to first frame"]
         rows = [["", "plan", "naive"], *([label, ours[label], naive.get(label, "")] for label in ours)]

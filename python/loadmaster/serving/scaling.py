@@ -60,12 +60,12 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
     """Whole servers, or under `rules="streamwise"` the GPUs alone, and the stages with a price of their own."""
 
     @property
-    def fleet(self) -> dict[str, int]:
+    def rented(self) -> dict[str, int]:
         """The GPUs to rent, in whole servers."""
         return rented(self.usage)
 
     def __repr__(self) -> str:
-        return f"<ServingCapacity {self.workflow.name}: {shorthand(self.fleet)}>"
+        return f"<ServingCapacity {self.workflow.name}: {shorthand(self.rented)}>"
 
     def __str__(self) -> str:
         rows = [["stage", "replicas", "each on", "GPUs", "busy a request", "utilization"]]
@@ -110,7 +110,7 @@ def scale_serving(
     """
     job, groups = Job.load(workflow, rules, None, pricing), listed(allocation, "an allocation")
     rate = parse_number(requests_per_minute, "requests_per_minute", least=1e-9, most=1e9)
-    target = parse_number(utilization, "utilization", least=1e-3, most=1)
+    target = _parse_utilization(utilization)
     shares = _parse_mix(mix)
     kinds = [(_same_stages(job, name, choice), share) for name, choice, share in shares] or [(job, 1.0)]
     encoded = msgspec.json.encode(
@@ -146,6 +146,13 @@ def scale_serving(
         assumptions=_ASSUMED,
         version=_core.__version__,
     )
+
+
+def _parse_utilization(value: object) -> float:
+    """A share, or a percentage as the result prints it."""
+    if isinstance(value, str) and value.rstrip().endswith("%"):
+        return parse_number(value.rstrip()[:-1], "utilization in percent", least=0.1, most=100) / 100
+    return parse_number(value, "utilization", least=1e-3, most=1)
 
 
 def _parse_mix(mix: object) -> tuple[tuple[str, str, float], ...]:

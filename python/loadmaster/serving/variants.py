@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from loadmaster.inputs.workflow import searchable_variants
 from loadmaster.records.errors import InputError
 from loadmaster.serving.allocations import chosen, items_of
 from loadmaster.serving.job import Job
@@ -19,7 +20,7 @@ def variants_of(job: Job, searched: object) -> dict[Choices, Job]:
     """The job under each combination of choices, with its own first. `searched` is a flag, or names of variants."""
     variants = {name: choices for name, choices in job.workflow.variants.items() if name != "pricing"}
     if searched is None or isinstance(searched, bool | np.bool_):
-        names = list(job.workflow.searchable) if searched else []
+        names = list(searchable_variants(job.workflow)) if searched else []
     else:
         if not variants and items_of(searched) != []:
             raise InputError(f"workflow {job.workflow.name!r} has no variants to search")

@@ -4,16 +4,15 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from loadmaster.inputs.reading import as_path
 from loadmaster.records.errors import InputError
 from loadmaster.records.text import Printable
-from loadmaster.records.units import shown
 from loadmaster.records.words import parse_choice
-from loadmaster.sweeps.columns import FIGURES, STATUSES, Cells, Shape
+from loadmaster.sweeps.columns import STATUSES, Cells, Shape
 from loadmaster.sweeps.files import FORMAT, read_saved_table, write_table
 from loadmaster.sweeps.pareto import undominated
 from loadmaster.sweeps.rows import Row, Rows
@@ -28,30 +27,25 @@ class Sweep(Printable, frozen=True, kw_only=True):
     grid: tuple[str, ...]
     """The columns that tell the points apart."""
     columns: tuple[str, ...]
-    types: tuple[type, ...]
+    _types: tuple[type, ...]
     """Of each column: bool, int, float or str. A cell with no value is None."""
     rows: Rows
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Sweep":
+    def load(cls, source: str | os.PathLike[str], /) -> "Sweep":
         """The table in a .csv or .parquet file that a sweep wrote."""
-        return table_of(*read_saved_table(as_path(path, "a sweep's table")))
-
-    @property
-    def figures(self) -> tuple[str, ...]:
-        """The columns that come from the plans."""
-        return tuple(FIGURES[self.planner])
+        return table_of(*read_saved_table(as_path(source, "a sweep's table")))
 
     @property
     def counts(self) -> dict[str, int]:
         """How many rows are ok, infeasible and in error."""
-        counts = Counter(cells[len(self.grid)] for cells in self.rows.cells())
+        counts = Counter(cells[len(self.grid)] for cells in cells_of(self))
         return {status: counts[status] for status in STATUSES}
 
     def column(self, name: str) -> tuple[Any, ...]:
         """One column's value in each row."""
-        index = self._index(name, "the column")
-        return tuple(cells[index] for cells in self.rows.cells())
+        index = self.columns.index(parse_choice(name, "the column", self.columns))
+        return tuple(cells[index] for cells in cells_of(self))
 
     def pareto(self, *, minimize: str | Iterable[str] = (), maximize: str | Iterable[str] = ()) -> "Sweep":
         """The rows that no other row matches in all of these columns and beats in one, in grid order.
@@ -62,7 +56,7 @@ class Sweep(Printable, frozen=True, kw_only=True):
         indices = [self.columns.index(name) for name in signs]
 
         def taking_part() -> Iterator[Cells]:
-            planned = (cells for cells in self.rows.cells() if cells[status] == "ok")
+            planned = (cells for cells in cells_of(self) if cells[status] == "ok")
             return (cells for cells in planned if all(cells[index] is not None for index in indices))
 
         values = np.fromiter((cells[index] for cells in taking_part() for index in indices), np.float64)
@@ -75,7 +69,7 @@ class Sweep(Printable, frozen=True, kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it as .csv or .parquet, whole or not at all."""
-        write_table(as_path(path, "a sweep's table"), self._shape, self.rows.cells())
+        write_table(as_path(path, "a sweep's table"), self._shape, cells_of(self))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, with a mapping for each row."""
@@ -83,10 +77,7 @@ class Sweep(Printable, frozen=True, kw_only=True):
 
     @property
     def _shape(self) -> Shape:
-        return Shape(self.planner, dict(zip(self.grid, self.types, strict=False)))
-
-    def _index(self, name: object, what: str) -> int:
-        return self.columns.index(parse_choice(name, what, self.columns))
+        return Shape(self.planner, dict(zip(self.grid, self._types, strict=False)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -104,7 +95,12 @@ class Sweep(Printable, frozen=True, kw_only=True):
 def table_of(shape: Shape, rows: Iterable[Cells]) -> Sweep:
     """The table of these rows."""
     columns, types = tuple(shape.kinds), tuple(shape.kinds.values())
-    return Sweep(planner=shape.planner, grid=tuple(shape.grid), columns=columns, types=types, rows=Rows(columns, rows))
+    return Sweep(planner=shape.planner, grid=tuple(shape.grid), columns=columns, _types=types, rows=Rows(columns, rows))
+
+
+def cells_of(table: Sweep) -> Iterator[Cells]:
+    """Each row as a tuple in the order of the columns, which is much quicker than as a mapping."""
+    return table.rows._cells()
 
 
 def goals(shape: Shape, minimize: str | Iterable[str], maximize: str | Iterable[str]) -> dict[str, int]:
@@ -120,10 +116,3 @@ def goals(shape: Shape, minimize: str | Iterable[str], maximize: str | Iterable[
     if not signs:
         raise InputError("a Pareto filter needs a column to minimize or to maximize")
     return signs
-
-
-def as_path(path: object, what: str) -> Path:
-    """A user's path."""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"{what} must be a path, not {shown(path)}")
-    return Path(os.fsdecode(path))

@@ -54,7 +54,7 @@ class Rows(Sequence[Row]):
                 self._latest = number, msgspec.msgpack.decode(packed, type=list[tuple[Any, ...]])
             return self._latest[1]
 
-    def cells(self) -> Iterator[Cells]:
+    def _cells(self) -> Iterator[Cells]:
         """Each row as a tuple, in the order of the columns."""
         return itertools.chain.from_iterable(map(self._block, range(len(self._starts) - 1)))
 
@@ -65,7 +65,7 @@ class Rows(Sequence[Row]):
         return self._starts[-1]
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self._row, self.cells())
+        return map(self._row, self._cells())
 
     @overload
     def __getitem__(self, index: int) -> Row: ...
@@ -83,13 +83,13 @@ class Rows(Sequence[Row]):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Rows) or (self._columns, len(self)) != (other._columns, len(other)):
             return False
-        return all(ours == theirs for ours, theirs in zip(self.cells(), other.cells(), strict=True))
+        return all(ours == theirs for ours, theirs in zip(self._cells(), other._cells(), strict=True))
 
     def __hash__(self) -> int:
         return hash((self._columns, len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self._columns, list(self.cells()))
+        return Rows, (self._columns, list(self._cells()))
 
     def __repr__(self) -> str:
         return f"<{len(self):,} rows of {', '.join(self._columns)}>"

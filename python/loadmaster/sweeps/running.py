@@ -12,7 +12,7 @@ from loadmaster.sweeps.pools import Pool, Threads
 from loadmaster.sweeps.progress import Progress
 from loadmaster.sweeps.ray_pool import RayPool, import_ray
 from loadmaster.sweeps.resolving import Resolver
-from loadmaster.sweeps.result import Sweep, table_of
+from loadmaster.sweeps.result import Sweep, cells_of, table_of
 from loadmaster.sweeps.spec import Spec
 from loadmaster.sweeps.store import Store, open_store
 from loadmaster.sweeps.work import CHUNK_S, Chunk, Work
@@ -44,7 +44,7 @@ def run(
         table = table_of(work.shape, store.rows())
         if output:
             table.save(output)
-    summarise((cells[-1] for cells in table.rows.cells()), set(work.notes))
+    summarise((cells[-1] for cells in cells_of(table)), set(work.notes))
     return table
 
 

@@ -7,23 +7,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
+from loadmaster.inputs.reading import as_path, check_format, file_label, known_fields, read_document
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import parse_choice
 from loadmaster.sweeps.axes import Axis, grid_axis, points_axis
 from loadmaster.sweeps.columns import Shape, as_text
-from loadmaster.sweeps.files import FORMAT_VERSION
 from loadmaster.sweeps.keys import Keys
 from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 from loadmaster.sweeps.ranges import is_range
-from loadmaster.sweeps.result import as_path
 
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
 MOST_POINTS = 10**9
+_FORMAT_VERSION = 1
 _MOST_LISTED, _LONGEST_VALUE = 16, 120
 
 
@@ -76,7 +75,7 @@ def read_spec(source: SpecLike) -> Spec:
 
 def _checked(document: object, path: Path | None) -> Spec:
     if isinstance(document, Mapping) and "format" in document:  # First, since a newer format may have new keys.
-        check_format(document["format"], "sweep", FORMAT_VERSION)
+        check_format(document["format"], "sweep_spec", _FORMAT_VERSION)
     fields = known_fields(document, ("format", "planner", "fixed", "grid", "points"), "the spec")
     if fields.get("planner") is None:
         raise InputError(f"the spec has no planner: choose from {', '.join(PLANNERS)}")

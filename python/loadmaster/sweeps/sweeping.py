@@ -3,11 +3,12 @@
 import os
 from typing import TYPE_CHECKING, Literal, get_args
 
+from loadmaster.inputs.reading import as_path
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import parse_choice, parse_flag
 from loadmaster.sweeps.files import check_table_path
-from loadmaster.sweeps.result import Sweep, as_path
+from loadmaster.sweeps.result import Sweep
 
 if TYPE_CHECKING:
     from loadmaster.sweeps.spec import SpecLike

@@ -6,6 +6,16 @@ worked out (`resolving`) into the resolved form, which is checked and made into 
 
 from loadmaster.inputs.workflow.stages import Config, FixedStage, GpuOffer, NaiveShare, Stage
 from loadmaster.inputs.workflow.starter import starter_files
-from loadmaster.inputs.workflow.workflow import Workflow, WorkflowLike
+from loadmaster.inputs.workflow.workflow import Workflow, WorkflowLike, searchable_variants
 
-__all__ = ["Config", "FixedStage", "GpuOffer", "NaiveShare", "Stage", "Workflow", "WorkflowLike", "starter_files"]
+__all__ = [
+    "Config",
+    "FixedStage",
+    "GpuOffer",
+    "NaiveShare",
+    "Stage",
+    "Workflow",
+    "WorkflowLike",
+    "searchable_variants",
+    "starter_files",
+]

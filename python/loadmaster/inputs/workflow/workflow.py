@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import msgspec
+
 from loadmaster.inputs.reading import file_label, read_document
 from loadmaster.inputs.workflow import resolved, sources
 from loadmaster.inputs.workflow.description import Description
@@ -38,7 +40,7 @@ class Workflow(Printable, frozen=True, kw_only=True):
     """The naive weights of the stages that are fused away."""
     gpus: tuple[GpuOffer, ...]
     stages: tuple[Stage | FixedStage, ...]
-    description: Description | None = None
+    _description: Description | None = msgspec.field(default=None, name="description")
     """What `changed` resolves again. None if the workflow was given in the resolved form."""
 
     def __hash__(self) -> int:
@@ -58,24 +60,15 @@ class Workflow(Printable, frozen=True, kw_only=True):
     @property
     def settings(self) -> dict[str, float | str]:
         """Each parameter's value and each variant's choice."""
-        if self.description is None:
+        if self._description is None:
             return {}
-        values = parameter_values(self.description)
-        return {**{name: plain(value) for name, value in values.items()}, **self.description.chosen}
+        values = parameter_values(self._description)
+        return {**{name: plain(value) for name, value in values.items()}, **self._description.chosen}
 
     @property
     def variants(self) -> dict[str, tuple[str, ...]]:
         """The choices of each variant. The price lists, if there are any, are those of `pricing`."""
-        return self.description.choices if self.description else {}
-
-    @property
-    def searchable(self) -> tuple[str, ...]:
-        """The variants that are marked as leaving the output the same, and whose choices differ."""
-        return tuple(
-            name
-            for name, variant in (self.description.variants if self.description else {}).items()
-            if variant.searchable and any(one != variant.choices[variant.default] for one in variant.choices.values())
-        )
+        return self._description.choices if self._description else {}
 
     @classmethod
     def builtin_names(cls) -> tuple[str, ...]:
@@ -98,7 +91,7 @@ class Workflow(Printable, frozen=True, kw_only=True):
         return workflow.changed(**settings)
 
     @classmethod
-    def from_dict(cls, mapping: Mapping[str, object]) -> "Workflow":
+    def from_dict(cls, mapping: Mapping[str, object], /) -> "Workflow":
         """A workflow from the contents of a workflow file, from the resolved form, or from what `to_dict` gave."""
         return _from_document(mapping, None)
 
@@ -107,9 +100,9 @@ class Workflow(Printable, frozen=True, kw_only=True):
         if not settings:
             return self
         with naming(f"workflow {self.name!r}"):
-            if self.description is None:
+            if self._description is None:
                 raise InputError(f"it is in the resolved form, so it has no setting {shown(next(iter(settings)))}")
-            return _from_description(with_settings(self.description, settings))
+            return _from_description(with_settings(self._description, settings))
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure written out, with all that `changed` needs, so that it depends on no other file."""
@@ -121,13 +114,22 @@ class Workflow(Printable, frozen=True, kw_only=True):
 WorkflowLike: TypeAlias = Workflow | Mapping[str, object] | str | os.PathLike[str]
 
 
+def searchable_variants(workflow: Workflow) -> tuple[str, ...]:
+    """Those that are marked as leaving the output the same, and whose choices differ."""
+    return tuple(
+        name
+        for name, variant in (workflow._description.variants if workflow._description else {}).items()
+        if variant.searchable and any(one != variant.choices[variant.default] for one in variant.choices.values())
+    )
+
+
 @functools.cache
 def _builtin(name: str) -> Workflow:
     return _from_description(sources.builtin_description(name))
 
 
 def _from_description(description: Description) -> Workflow:
-    return Workflow(**resolved.read_resolved(resolve(description)), description=description)
+    return Workflow(**resolved.read_resolved(resolve(description)), _description=description)
 
 
 def _from_document(document: object, path: Path | None) -> Workflow:
@@ -136,4 +138,4 @@ def _from_document(document: object, path: Path | None) -> Workflow:
     sources.check_version(document)
     entries = stated(document, _RESOLVED_KEYS, "the workflow")
     description = sources.read_saved_description(entries["description"]) if "description" in entries else None
-    return Workflow(**resolved.read_resolved(entries), description=description)
+    return Workflow(**resolved.read_resolved(entries), _description=description)

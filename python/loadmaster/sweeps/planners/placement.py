@@ -45,7 +45,7 @@ PLANNER = Planner(
     keys=(*_STORED, "machine", "context", "policy", "engine", "kv_type", "gpus", "ram_cap", "vram_cap"),
     # A detected machine's free memory differs from run to run, so a sweep on one could never be resumed.
     required=(("checkpoint",), ("machine",)),
-    aliases={"quantization": "quantization"},
+    aliases={},
     nested=("machine",),
     loaders=(Loader(_STORED, _load_checkpoint), loading("machine", Machine.load)),
     checks={
