@@ -33,7 +33,7 @@ def run(capsys, tmp_path, monkeypatch):
         "pack lengths.txt --capacity 256 --json",
         "pack lengths.txt --capacity 256 --ranks 4",
         SERVE,
-        f"{SERVE} --rate 10",
+        f"{SERVE} --requests-per-minute 10",
         f"{SERVE} --frontier --points 3",
         "place llama-3.2-1b --machine examples/machine.yaml",
         "place llama-3.2-1b --machine examples/machine.yaml --quantization Q8_0 --export",

@@ -1,7 +1,7 @@
 """The pages of a serving plan, a frontier and a fleet for a rate of requests."""
 
 from loadmaster.batches.summary import counted
-from loadmaster.records.serving import ServingMetrics
+from loadmaster.records.serving import ServingMetrics, figures_in_words
 from loadmaster.records.units import format_count, format_energy, format_money, format_seconds
 from loadmaster.reports.drawing.bars import Stack, stacks
 from loadmaster.reports.drawing.markup import Content
@@ -77,7 +77,7 @@ def frontier_page(frontier: ServingFrontier) -> Page:
         return max(1 - point.lower_bound / value, 0.0) if (value := getattr(point.metrics, y)) else 0.0
 
     points = [
-        Point(getattr(each.metrics, x), getattr(each.metrics, y), servers.in_words(each.fleet), str(number))
+        Point(getattr(each.metrics, x), getattr(each.metrics, y), servers.in_words(each.metrics.rented), str(number))
         for number, each in kept
     ]
     rows = [
@@ -85,7 +85,7 @@ def frontier_page(frontier: ServingFrontier) -> Page:
             str(number),
             *(figure(each, name) for name in names),
             f"{gap(each):.1%}",
-            servers.in_words(each.fleet),
+            servers.in_words(each.metrics.rented),
             variants.in_words(each.choices),
         ]
         for number, each in kept
@@ -100,7 +100,7 @@ def frontier_page(frontier: ServingFrontier) -> Page:
         if len(frontier.points) > 1
         else f"One plan is the best that was found on both counts: {first}.",
         figures={
-            f"Least {_NAMES[name]}": (figure(end, name), f"on {servers.in_words(end.fleet)}")
+            f"Least {_NAMES[name]}": (figure(end, name), f"on {servers.in_words(end.metrics.rented)}")
             for name, end in zip((x, y), ends, strict=True)
         },
         certainty=[
@@ -150,7 +150,7 @@ def capacity_page(capacity: ServingCapacity) -> Page:
     return Page(
         kind="Serving capacity",
         title=f"{capacity.workflow.name} at {rate:,g} a minute",
-        answer=f"Rent {servers.in_words(capacity.fleet)} to keep up, "
+        answer=f"Rent {servers.in_words(capacity.rented)} to keep up, "
         f"with no stage more than {capacity.utilization:.0%} busy.",
         figures={
             "GPUs in use": (f"{used:,}", f"in {counted(machines, 'server')}"),
@@ -201,8 +201,8 @@ def _figures(metrics: ServingMetrics, *, plays: bool) -> dict[str, tuple[str, st
 
 
 def _against_naive(plan: ServingPlan) -> Content:
-    naive, over = plan.baseline.figures(), broken(plan.baseline, plan.limits)
-    rows = [[_capital(label), ours, naive.get(label, "")] for label, ours in plan.metrics.figures().items()]
+    naive, over = figures_in_words(plan.baseline), broken(plan.baseline, plan.limits)
+    rows = [[_capital(label), ours, naive.get(label, "")] for label, ours in figures_in_words(plan.metrics).items()]
     return section(
         "Against the naive plan",
         table(["", "This plan", "Naive"], rows),

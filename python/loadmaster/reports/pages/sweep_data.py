@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from loadmaster.records.placement import format_speed
 from loadmaster.records.units import GIB, format_bytes, format_count, format_money, format_seconds
 from loadmaster.reports.drawing.heat import Side
-from loadmaster.sweeps.columns import as_text
-from loadmaster.sweeps.result import Sweep
+from loadmaster.sweeps.columns import FIGURES, as_text
+from loadmaster.sweeps.result import Sweep, cells_of
 from loadmaster.training.sizing.summary import days_text, money_text
 
 _BLOCK_ROWS = 4096
@@ -130,11 +130,11 @@ def read_sweep(sweep: Sweep) -> SweepData:
     """One pass over the rows."""
     trades = _TRADES[sweep.planner]
     wanted = {*_FOR_THE_ERROR, "vram_bytes", "ram_bytes", *(each.column for trade in trades for each in trade)}
-    figures = {name: np.empty(len(sweep)) for name in sweep.figures if name in wanted}
+    figures = {name: np.empty(len(sweep)) for name in FIGURES[sweep.planner] if name in wanted}
     codes = {name: np.empty(len(sweep), np.int32) for name in sweep.grid}
     seen: dict[str, dict[Any, int]] = {name: {} for name in sweep.grid}
     statuses, reasons, warnings = Counter[str](), Messages(), Messages()
-    cells, fixed = sweep.rows.cells(), dict[str | None, None]()
+    cells, fixed = cells_of(sweep), dict[str | None, None]()
     for first in range(0, len(sweep), _BLOCK_ROWS):
         block = dict(zip(sweep.columns, zip(*itertools.islice(cells, _BLOCK_ROWS), strict=True), strict=True))
         part = slice(first, first + _BLOCK_ROWS)
