@@ -88,7 +88,7 @@ def test_a_billion_points_are_not_written_out():
         ({"planner": "placement", "grid": {"checkpoint": ["gpt2:Q8_0"]}}, "loadmaster detect -o"),
         (with_grid(tokens=[10**30]), "over 64 bits"),
         (with_grid(framework=["\ud800"]), "not valid Unicode"),
-        (7, "must be a path"),
+        (7, "must be the name of a file"),
     ],
 )
 def test_a_bad_spec_is_refused(spec, message, tmp_path):
