@@ -69,7 +69,7 @@ def glm(expert_bytes: int) -> Checkpoint:
     dense_bytes = (9_900 * 10**6 - 2 * table_bytes) // 78
     layers = [CheckpointLayer(dense_bytes, cache=cache)] * 3
     layers += [CheckpointLayer(dense_bytes, 256, 256 * expert_bytes, expert_bytes, cache)] * 75
-    return made_up(layers, embedding_bytes=table_bytes, head_bytes=table_bytes, top_k=8, scratch_elements=64 * 448)
+    return made_up(layers, embedding_bytes=table_bytes, head_bytes=table_bytes, top_k=8, expanded_kv_elements=64 * 448)
 
 
 def processors(row: dict[str, str]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def streamed(path: Path) -> Iterator[Run]:
 def resident(path: Path) -> Iterator[Run]:
     """llama.cpp, its fork and KTransformers all count as llama.cpp. The RAM held the whole model."""
     for row in rows(path):
-        checkpoint = Checkpoint.from_model(row["model"], "Q4_K_M")
+        checkpoint = Checkpoint.load(row["model"], quantization="Q4_K_M")
         if row["model_gib"]:
             checkpoint = scaled(checkpoint, float(row["model_gib"]) * 2**30 / checkpoint.model_bytes)
         described: dict[str, Any] = processors(row) | {"ram": "1TB", "gpus": row["gpu"]}

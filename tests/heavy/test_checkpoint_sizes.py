@@ -103,7 +103,7 @@ def test_a_model_that_transformers_saves(family, as_published, tmp_path):
     routed = [module for module in model.modules() if type(module).__name__.endswith("Experts")]
     assert checkpoint.expert_bytes == held_bytes(weight for module in routed for weight in module.parameters())
     assert (checkpoint.expert_count, checkpoint.top_k if routed else 2) == (6 * len(routed), 2)
-    assert checkpoint.per_cap_bytes * 6 == checkpoint.expert_bytes
+    assert sum(layer.typical_expert_bytes for layer in checkpoint.layers) * 6 == checkpoint.expert_bytes
 
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     assert checkpoint.tied_bytes == (embedding.nbytes if head is embedding else 0)
@@ -138,7 +138,7 @@ def test_a_real_model_from_the_hub(repository):
         cache = model(torch.arange(TOKENS)[None], use_cache=True).past_key_values
     ours = [(layer.cache.key_elements + layer.cache.value_elements, None, 0) for layer in local.layers]
     assert ours == [kept_by(cache, index) for index in range(len(cache.layers))]
-    assert Checkpoint.from_model(folder, "bf16").model_bytes == 2 * model.num_parameters()
+    assert Checkpoint.load(Model.load(folder), quantization="bf16").model_bytes == 2 * model.num_parameters()
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +217,7 @@ def test_estimates_are_what_llama_quantize_writes(name, architecture, sparse, ll
     path = sparse.write_gguf(tmp_path / "model.gguf", architecture, type="F16", **shapes_of(model))
     errors = {}
     for quantization in (*quantizations(), "MXFP4_MOE"):
-        estimate = Checkpoint.from_model(model, quantization)
+        estimate = Checkpoint.load(model, quantization=quantization)
         if estimate.file_format == "gguf":
             printed = llama_cpp("llama-quantize", "--dry-run", path, quantization)
             written_mib = float(re.search(r"quant size += +([\d.]+) MiB", printed)[1])

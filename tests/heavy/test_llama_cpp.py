@@ -78,7 +78,7 @@ def assert_agrees(prices, plan):
         assert price.weights == near(device.dense_bytes + device.expert_bytes + device.copy_bytes)
         assert price.kv == near(device.kv_bytes)
         assert (price.weights + price.kv) * MIB <= device.budget_bytes
-        assert not device.layers or (sum(price) + DRIVER_MIB) * MIB <= device.free_bytes
+        assert not device.layer_count or (sum(price) + DRIVER_MIB) * MIB <= device.free_bytes
     ram, host = plan.tiers.ram, prices["Host"]
     assert host.weights == near(ram.weight_bytes + plan.tiers.disk.expert_bytes)
     assert host.kv == near(ram.kv_bytes)
@@ -122,7 +122,7 @@ def test_a_split_file_and_cold_experts(llama, sparse, tmp_path):
     first = sparse.write_gguf(tmp_path / "split.gguf", tensors_a_part=200)
     plan = planned(sorted(tmp_path.iterdir())[-1], (4,), ram="8GB")
     assert plan.command[1:3] == ("-m", str(first))
-    assert plan.tiers.disk.experts
+    assert plan.tiers.disk.expert_count
     assert_agrees(priced(llama, plan), plan)
 
 

@@ -18,8 +18,8 @@ def settings(plan):
 
 def test_the_toy_s_sizes(toy):
     checkpoint = lm.Checkpoint.load(toy)
-    sizes = (checkpoint.dense_bytes, checkpoint.expert_bytes, checkpoint.expert_count, checkpoint.per_cap_bytes)
-    assert sizes == (300, 120, 2, 60)
+    sizes = (checkpoint.dense_bytes, checkpoint.expert_bytes, checkpoint.expert_count)
+    assert (*sizes, checkpoint.layers[1].typical_expert_bytes) == (300, 120, 2, 60)
 
 
 @pytest.mark.parametrize(("gpus", "pipe"), [(1, "1"), (2, "2")])
@@ -91,7 +91,7 @@ def test_nothing_is_pinned_whole_while_any_expert_is_cold(moe, machine):
     needed = roomy.weight_bytes + roomy.kv_bytes + roomy.runtime_bytes
     assert settings(lm.plan_placement(moe, machine(64), ram_cap=needed))["PIN_GB"] == "all"
     short = lm.plan_placement(moe, machine(64), ram_cap=needed - 1)
-    assert (short.hit_rate > 0.99, short.tiers.disk.experts, "PIN_GB" in settings(short)) == (True, 1, False)
+    assert (short.hit_rate > 0.99, short.tiers.disk.expert_count, "PIN_GB" in settings(short)) == (True, 1, False)
 
 
 def test_drafting_stays_on_when_memory_is_the_limit(moe, machine):
@@ -142,7 +142,7 @@ def test_a_gpu_with_no_room_gets_no_block(moe, machine):
 
 def test_dense_weights_that_do_not_fit_leave_the_gpu_to_experts(moe, machine):
     plan = lm.plan_placement(moe, machine(16, 2.3))
-    assert (plan.tiers.vram.dense_bytes, plan.tiers.vram.experts, "CUDA_DENSE" in settings(plan)) == (0, 12, False)
+    assert (plan.tiers.vram.dense_bytes, plan.tiers.vram.expert_count, "CUDA_DENSE" in settings(plan)) == (0, 12, False)
 
 
 def test_unified_memory_is_one_pool(moe):

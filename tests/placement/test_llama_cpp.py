@@ -53,7 +53,7 @@ def test_offloading(gguf, machine, vram_gb, options, expected):
 
 def test_the_fastest_gpu_that_holds_it_all_is_used_alone(gguf):
     plan = lm.plan_placement(gguf, {"ram": "32GB", "gpus": "RTX 3090 + RTX 5090 + RTX 4090"})
-    assert [gpu.layers for gpu in plan.devices] == [0, 49, 0]
+    assert [gpu.layer_count for gpu in plan.devices] == [0, 49, 0]
 
 
 def test_one_maker_s_gpus_are_used(gguf):
@@ -77,11 +77,11 @@ def test_unified_memory_is_counted_once(gguf):
         assert (
             sum(t.weight_bytes + t.copy_bytes + t.kv_bytes + t.runtime_bytes for t in tiers) <= 0.88 * ram_gib * 2**30
         )
-        assert bool(plan.tiers.disk.experts) == (ram_gib == 16)
+        assert bool(plan.tiers.disk.expert_count) == (ram_gib == 16)
 
 
 def test_layers_that_are_not_loaded_are_still_numbered(gguf, machine):
-    checkpoint = msgspec.structs.replace(lm.Checkpoint.load(gguf), idle_layers=1)
+    checkpoint = msgspec.structs.replace(lm.Checkpoint.load(gguf), unused_layer_count=1)
     given = flags(lm.plan_placement(checkpoint, machine(64, 12, 12)))
     assert (given["-ngl"], given["-ts"]) == ("50", "30,20")
 
@@ -147,11 +147,11 @@ def test_an_edited_plan_cannot_add_a_flag(gguf, machine, name, value):
 @pytest.mark.parametrize("cap_gb", [20, 40])
 def test_a_cap_does_not_spread_over_many_gpus_what_one_holds(gguf, machine, cap_gb):
     plan = lm.plan_placement(gguf, machine(64, 24, 24, 24), vram_cap=f"{cap_gb}GB")
-    assert [gpu.layers for gpu in plan.devices] == [49, 0, 0]
+    assert [gpu.layer_count for gpu in plan.devices] == [49, 0, 0]
     assert (plan.tiers.vram.budget_bytes, plan.warnings) == (cap_gb * 10**9, ())
 
 
 def test_a_policy_is_said_to_change_nothing(gguf, machine):
     usual, fast = (lm.plan_placement(gguf, machine(64), policy=name) for name in ("quality", "experimental-fast"))
-    assert fast.command == usual.command
+    assert (fast.command, fast.quality_preserving) == (usual.command, True)
     assert "changes no setting" in fast.warnings[0]

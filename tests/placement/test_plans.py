@@ -17,7 +17,7 @@ MODELS = ["deepseek-v3", "gemma-3-27b", "gpt-oss-120b", "llama-3.2-1b", "mixtral
 
 def random_case(seed):
     draw = random.Random(seed)
-    checkpoint = lm.Checkpoint.from_model(draw.choice(MODELS), draw.choice(["bf16", "Q8_0", "Q4_K_M", "Q2_K"]))
+    checkpoint = lm.Checkpoint.load(draw.choice(MODELS), quantization=draw.choice(["bf16", "Q8_0", "Q4_K_M", "Q2_K"]))
     gpus = [{"memory": f"{draw.choice([1, 4, 12, 24, 80])}GB"} for _ in range(draw.randint(0, 3))]
     machine = {"ram": f"{draw.choice([8, 16, 64, 256])}GB", "gpus": "M3 Ultra" if seed % 7 == 0 else gpus}
     options = {"engine": draw.choice(["colibri", "llama.cpp"]), "context": draw.choice([1, 4096, 100_000])}
@@ -40,12 +40,14 @@ def test_every_byte_is_placed_once_within_what_there_is(seed):
     tiers, ram = plan.tiers.values(), plan.tiers["ram"]
     assert sum(tier.weight_bytes for tier in tiers) == checkpoint.model_bytes
     assert sum(tier.expert_bytes for tier in tiers) == checkpoint.expert_bytes
-    assert [sum(counts) for counts in plan.layer_experts] == [layer.experts for layer in checkpoint.layers]
-    assert [tier.experts for tier in tiers] == [sum(column) for column in zip(*plan.layer_experts, strict=True)]
+    assert [sum(counts) for counts in plan.layer_experts] == [layer.expert_count for layer in checkpoint.layers]
+    assert [tier.expert_count for tier in tiers] == [sum(column) for column in zip(*plan.layer_experts, strict=True)]
     assert ram.weight_bytes + ram.copy_bytes + ram.kv_bytes + ram.runtime_bytes <= ram.budget_bytes
     assert ram.budget_bytes <= min(machine.available_bytes, plan.ram_cap_bytes or math.inf)
-    assert all(gpu.held_bytes <= max(0, gpu.free_bytes - gpu.reserve_bytes) for gpu in plan.devices)
-    assert sum(gpu.held_bytes for gpu in plan.devices) <= (plan.vram_cap_bytes or math.inf)
+    held = {gpu: gpu.dense_bytes + gpu.expert_bytes + gpu.copy_bytes + gpu.kv_bytes for gpu in plan.devices}
+    assert all(size + gpu.runtime_bytes <= gpu.free_bytes for gpu, size in held.items())
+    assert all(bool(size) == bool(gpu.runtime_bytes) for gpu, size in held.items())
+    assert sum(held.values()) <= (plan.vram_cap_bytes or math.inf)
     assert plan.resident_share == pytest.approx(1 - plan.tiers.disk.expert_bytes / max(checkpoint.expert_bytes, 1))
     assert (
         plan.speed.low_tokens_per_s
@@ -179,8 +181,14 @@ def test_any_argument_gives_a_plan_or_one_line(toy, machine, name):
 def test_the_largest_checkpoint_and_machine_do_not_overflow(toy):
     saved = lm.Checkpoint.load(toy).to_dict()
     cache = {"kind": "gqa", "key_elements": 2**24 - 1, "value_elements": 2**24 - 1, "state_bytes": 2**40}
-    layer = {"dense_bytes": 2**46, "experts": 16, "expert_bytes": 2**47, "typical_expert_bytes": 2**43, "cache": cache}
-    widest = dict.fromkeys(("hidden", "vocab", "scratch_elements"), 2**24 - 1)
+    layer = {
+        "dense_bytes": 2**46,
+        "expert_count": 16,
+        "expert_bytes": 2**47,
+        "typical_expert_bytes": 2**43,
+        "cache": cache,
+    }
+    widest = dict.fromkeys(("hidden", "vocab", "expanded_kv_elements"), 2**24 - 1)
     huge = saved | widest | {"layers": [layer] * 4096, "max_context": 2**31}
     vast = {"ram_bytes": 2**60 - 1, "gpus": [{"total_bytes": 2**60 - 1, "count": 64}]}
     for engine in ("colibri", "llama.cpp"):
@@ -193,14 +201,14 @@ def test_the_largest_checkpoint_and_machine_do_not_overflow(toy):
 def test_each_row_of_the_table_of_quantizations_is_a_plan(machine, tmp_path):
     table = lm.compare_quantizations("llama-3.1-70b", machine(32, 32), context=8192, gpus=iter([0]))
     assert [row.model_bytes for row in table.rows] == sorted((row.model_bytes for row in table.rows), reverse=True)
-    assert list(dict.fromkeys(row.fits for row in table.rows)) == [None, "ram", "vram"]
-    assert table.largest_in_memory is next(row for row in table.rows if row.fits)
+    assert list(dict.fromkeys(row.slowest_tier for row in table.rows)) == [None, "ram", "vram"]
+    assert table.largest_in_memory is next(row for row in table.rows if row.slowest_tier)
     for row in table.rows:
         try:
             plan = lm.plan_placement("llama-3.1-70b", machine(32, 32), context=8192, quantization=row.quantization)
-            assert (row.speed, row.vram_bytes, row.short_bytes) == (plan.speed, plan.tiers.vram.weight_bytes, 0)
+            assert (row.speed, row.vram_bytes, row.overshoot_bytes) == (plan.speed, plan.tiers.vram.weight_bytes, 0)
         except lm.InfeasibleError as refusal:
-            assert (row.fits, row.short_bytes) == (None, refusal.overshoot_bytes)  # noqa: PT017
+            assert (row.slowest_tier, row.overshoot_bytes) == (None, refusal.overshoot_bytes)  # noqa: PT017
     table.save(tmp_path / "table.json")
     assert lm.load_plan(tmp_path / "table.json") == table
     assert f"{table.largest_in_memory.quantization} is the largest" in str(table)

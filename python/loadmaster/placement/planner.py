@@ -43,7 +43,7 @@ def plan_placement(
     loaded = Checkpoint.load(checkpoint, quantization=quantization)
     runner = load_engine(engine, loaded.file_format)
     job = checked_job(loaded, machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=(ram_cap, vram_cap))
-    shares = None if usage is None else load_usage(usage, [layer.experts for layer in loaded.layers])
+    shares = None if usage is None else load_usage(usage, [layer.expert_count for layer in loaded.layers])
     return plan_job(job._replace(policy=parse_policy(policy), usage=shares), runner)
 
 
@@ -59,7 +59,7 @@ def plan_job(job: Job, engine: Engine) -> PlacementPlan:
         **{name: value for name, value in job._asdict().items() if name not in ("gpus", "left_out")},
         **msgspec.structs.asdict(placed),
         engine=engine.name,
-        quality_preserving=job.policy != "experimental-fast",
+        quality_preserving=engine.places_layers or job.policy != "experimental-fast",
         settings=tuple(engine.settings(job, placed)),
         hints=tuple(engine.hints(job, placed)),
         warnings=(*reasons.warnings(job, engine, placed), *inherited),

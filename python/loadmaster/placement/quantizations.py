@@ -6,13 +6,13 @@ from typing import Any, ClassVar, Literal
 from loadmaster._core import __version__
 from loadmaster.frameworks.engines import load_engine
 from loadmaster.inputs.checkpoint import Checkpoint, quantizations
-from loadmaster.inputs.machine import Machine, MachineLike
+from loadmaster.inputs.machine import Machine, MachineLike, machine_in_words
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.results import SavedResult
 from loadmaster.placement.choices import USUAL_CONTEXT, checked_job
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_job
-from loadmaster.placement.summary import gib, machine_in_words
+from loadmaster.placement.summary import gib
 from loadmaster.records.errors import InfeasibleError
 from loadmaster.records.placement import Bottleneck, Speed, format_speed
 from loadmaster.records.record import Record
@@ -23,19 +23,19 @@ _FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
 
 
 class QuantizationFit(Record, frozen=True, kw_only=True):
-    """One quantization on the machine. If it cannot run, it has only its size and `short_bytes`."""
+    """One quantization on the machine. If it cannot run, it has only its size and `overshoot_bytes`."""
 
     quantization: str
     model_bytes: int
-    fits: Literal["vram", "ram", "disk"] | None
-    """The slowest tier that a token reads weights from."""
+    slowest_tier: Literal["vram", "ram", "disk"] | None
+    """Of those that a token reads weights from."""
     vram_bytes: int = 0
     ram_bytes: int = 0
     disk_bytes: int = 0
     speed: Speed | None = None
     bottleneck: Bottleneck | None = None
     largest_context: int = 0
-    short_bytes: int = 0
+    overshoot_bytes: int = 0
 
 
 class QuantizationTable(SavedResult, frozen=True, kw_only=True):
@@ -66,10 +66,10 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
     @property
     def largest_in_memory(self) -> QuantizationFit | None:
         """The largest that reads nothing from disk."""
-        return next((row for row in self.rows if row.fits in ("vram", "ram")), None)
+        return next((row for row in self.rows if row.slowest_tier in ("vram", "ram")), None)
 
     def __repr__(self) -> str:
-        running = sum(row.fits is not None for row in self.rows)
+        running = sum(row.slowest_tier is not None for row in self.rows)
         return f"<QuantizationTable {self.model.name}: {running} of {len(self.rows)} run>"
 
     def __str__(self) -> str:
@@ -95,7 +95,7 @@ def compare_quantizations(
 ) -> QuantizationTable:
     """`plan_placement` for each usual quantization of a model, with sizes estimated from its shape."""
     loaded, runner = Model.load(model), load_engine(engine, "gguf")
-    checkpoints = [Checkpoint.from_model(loaded, name) for name in quantizations()]
+    checkpoints = [Checkpoint.load(loaded, quantization=name) for name in quantizations()]
     checkpoints = [one for one in checkpoints if one.file_format == "gguf" or not runner.places_layers]
     caps = ram_cap, vram_cap
     job = checked_job(checkpoints[0], machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=caps)
@@ -105,8 +105,10 @@ def compare_quantizations(
             plans.append(plan_job(job._replace(checkpoint=checkpoint), runner))
             rows.append(_fit(plans[-1]))
         except InfeasibleError as error:
-            name, size, short_bytes = checkpoint.quantization, checkpoint.model_bytes, error.overshoot_bytes or 0
-            rows.append(QuantizationFit(quantization=name, model_bytes=size, fits=None, short_bytes=short_bytes))
+            name, size, overshoot_bytes = checkpoint.quantization, checkpoint.model_bytes, error.overshoot_bytes or 0
+            rows.append(
+                QuantizationFit(quantization=name, model_bytes=size, slowest_tier=None, overshoot_bytes=overshoot_bytes)
+            )
     # With no plan to take them from, it still matters that a GPU was left out, or that the machine was guessed at.
     warnings = plans[0].warnings if plans else (*job.left_out, *job.machine.warnings)
     return QuantizationTable(
@@ -123,11 +125,11 @@ def compare_quantizations(
 
 def _fit(plan: PlacementPlan) -> QuantizationFit:
     tiers = plan.tiers
-    is_on_gpus = tiers.vram.weight_bytes and not tiers.ram.experts and not plan.speed.ram_s
+    is_on_gpus = tiers.vram.weight_bytes and not tiers.ram.expert_count and not plan.speed.ram_s
     return QuantizationFit(
         quantization=plan.checkpoint.quantization,
         model_bytes=plan.checkpoint.model_bytes,
-        fits="disk" if tiers.disk.experts else "vram" if is_on_gpus else "ram",
+        slowest_tier="disk" if tiers.disk.expert_count else "vram" if is_on_gpus else "ram",
         vram_bytes=tiers.vram.weight_bytes,
         ram_bytes=tiers.ram.weight_bytes,
         disk_bytes=tiers.disk.weight_bytes,
@@ -139,7 +141,7 @@ def _fit(plan: PlacementPlan) -> QuantizationFit:
 
 def _cells(row: QuantizationFit) -> list[str]:
     sizes = [row.quantization, *map(gib, (row.model_bytes, row.vram_bytes, row.ram_bytes, row.disk_bytes))]
-    if row.fits is None or row.speed is None:
-        return [*sizes, f"no: {format_bytes(row.short_bytes)} short", "", ""]
+    if row.slowest_tier is None or row.speed is None:
+        return [*sizes, f"no: {format_bytes(row.overshoot_bytes)} short", "", ""]
     speed = f"{format_speed(row.speed.low_tokens_per_s)} to {format_speed(row.speed.high_tokens_per_s)}"
-    return [*sizes, _FITS[row.fits], speed, f"{row.largest_context:,}"]
+    return [*sizes, _FITS[row.slowest_tier], speed, f"{row.largest_context:,}"]

@@ -23,7 +23,7 @@ def of_tier(name: str, tier: Tier, job: Job, engine: Engine, devices: Sequence[D
         return f"The budget is {_ram_budget(tier, job, engine, devices)}. It holds {_in_ram(tier, job, devices)}."
     held = (
         [f"{_experts(tier, job).capitalize()} have no room in memory, and are read when chosen."]
-        if tier.experts
+        if tier.expert_count
         else []
     )
     if tier.dense_bytes:
@@ -33,7 +33,7 @@ def of_tier(name: str, tier: Tier, job: Job, engine: Engine, devices: Sequence[D
 
 def _experts(tier: Tier, job: Job) -> str:
     count = job.checkpoint.expert_count
-    return f"all {count:,} experts" if tier.experts == count else f"{tier.experts:,} of {count:,} experts"
+    return f"all {count:,} experts" if tier.expert_count == count else f"{tier.expert_count:,} of {count:,} experts"
 
 
 def _ram_budget(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device]) -> str:
@@ -41,7 +41,7 @@ def _ram_budget(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device])
     if job.ram_cap_bytes:
         budget = "the cap" if job.ram_cap_bytes <= job.machine.available_bytes else "what is available"
     for gpu, device in zip(job.gpus, devices, strict=True):
-        if gpu.unified and device.held_bytes:
+        if gpu.unified and device.runtime_bytes:
             return f"{budget}, less what the GPU takes of it"
         if gpu.unified and not engine.places_layers and tier.budget_bytes == gpu.free_bytes:
             return "what the GPU may use of the pool"
@@ -55,7 +55,7 @@ def _in_ram(tier: Tier, job: Job, devices: Sequence[Device]) -> str:
         "the dense weights" + " that no GPU has" * is_shared: tier.dense_bytes,
         "a copy of those on the GPUs": tier.copy_bytes,
         "the rest of the KV cache" if any(device.kv_bytes for device in devices) else "the KV cache": tier.kv_bytes,
-        _experts(tier, job): tier.experts,
+        _experts(tier, job): tier.expert_count,
     }
     *others, last = (words for words, amount in parts.items() if amount)
     return f"{', '.join(others)} and {last}" if others else last
@@ -74,16 +74,17 @@ def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], wa
 
 
 def _by_experts(tier: Tier, job: Job, way: Way) -> str:
-    experts = _experts(tier, job) + ", the busiest first" * (tier.experts < job.checkpoint.expert_count)
+    experts = _experts(tier, job) + ", the busiest first" * (tier.expert_count < job.checkpoint.expert_count)
     if way == "plain":
         return f"It holds {experts}, which here is faster than giving the room to the dense weights."
     if not tier.dense_bytes:
         return f"The dense weights do not fit, so it holds {experts}."
-    return f"The dense weights come first, since every token reads them{f', and then {experts}' * bool(tier.experts)}."
+    then = f", and then {experts}" * bool(tier.expert_count)
+    return f"The dense weights come first, since every token reads them{then}."
 
 
 def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str:
-    layers, offloaded = len(job.checkpoint.layers), sum(device.layers for device in devices) - 1
+    layers, offloaded = len(job.checkpoint.layers), sum(device.layer_count for device in devices) - 1
     if not offloaded:
         return "It has room for the head alone."
     if offloaded < layers:
@@ -92,17 +93,17 @@ def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str
             return f"It holds {last}, whole, which here is faster than every layer's dense weights."
         lack = " but not their experts" * bool(job.checkpoint.expert_count)
         return f"It has room for {last}, with their KV cache{lack}."
-    if tier.experts < job.checkpoint.expert_count:
-        then = f", and then {_experts(tier, job)}, by whole layers" * bool(tier.experts)
+    if tier.expert_count < job.checkpoint.expert_count:
+        then = f", and then {_experts(tier, job)}, by whole layers" * bool(tier.expert_count)
         return f"Each layer's dense weights and KV cache come first, since every token reads them{then}."
-    has_spare = not all(device.layers for device in devices)
+    has_spare = not all(device.layer_count for device in devices)
     return "It holds every layer" + ". The GPUs that are left would add only hops, or are slower" * has_spare + "."
 
 
 def warnings(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
     """What may surprise, most serious first."""
     tiers, checkpoint = placed.tiers, job.checkpoint
-    if tiers.disk.experts and not placed.cache_slots_per_layer:
+    if tiers.disk.expert_count and not placed.cache_slots_per_layer:
         yield "The RAM has no room for one expert of each layer, so hardly any is found there."
     yield from job.left_out
     budget_bytes = tiers.vram.budget_bytes or 0
@@ -112,7 +113,7 @@ def warnings(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
     if job.ram_cap_bytes and job.ram_cap_bytes > job.machine.available_bytes:
         available = format_bytes(job.machine.available_bytes)
         yield f"The RAM cap of {format_bytes(job.ram_cap_bytes)} was clamped to the {available} available."
-    if tiers.disk.experts:
+    if tiers.disk.expert_count:
         yield f"{format_bytes(tiers.disk.expert_bytes)} of experts are cold, so the speed depends on the disk."
     if 0 < checkpoint.max_context < job.context:
         yield f"The context of {job.context:,} is longer than the model's own {checkpoint.max_context:,}."
@@ -141,7 +142,7 @@ def assumptions(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
         yield f"A GPU of unknown bandwidth reads {format_rate(calibration.USUAL_VRAM_BYTES_S)}."
     if job.usage is not None and placed.resident_share < 1:
         silent = sum(
-            not shares for shares, layer in zip(job.usage, job.checkpoint.layers, strict=True) if layer.experts
+            not shares for shares, layer in zip(job.usage, job.checkpoint.layers, strict=True) if layer.expert_count
         )
         yield "The work is like that of the usage profile."
         if silent:

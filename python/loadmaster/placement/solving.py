@@ -6,12 +6,15 @@ import msgspec
 
 from loadmaster import _core
 from loadmaster.frameworks.engines import Engine, Job
+from loadmaster.inputs.checkpoint import typical_expert_bytes
+from loadmaster.inputs.machine import MachineGpu
 from loadmaster.placement import calibration, reasons
 from loadmaster.records.placement import Device, Placement, Speed, Tier, Tiers
 from loadmaster.records.record import Record
 
 # For a checkpoint that states no limit.
 _LONGEST_CONTEXT = 2**20
+_HELD = ("dense_bytes", "expert_bytes", "copy_bytes", "kv_bytes")
 
 
 class Shortfall(Record, frozen=True, kw_only=True):
@@ -30,18 +33,15 @@ def solve(job: Job, engine: Engine, constants: dict[str, float]) -> Placement | 
     placed = answer["Ok"]
     frame, plain = placed["frame"], placed["plain_time"]
     devices = tuple(
-        Device(
-            **{name: getattr(gpu, name) for name in ("index", "name", "total_bytes", "free_bytes")},
-            **holding,
-            layers=frame["runs_on"].count(position) if engine.places_layers else 0,
-        )
+        _device(gpu, holding, frame["runs_on"].count(position) if engine.places_layers else 0)
         for position, (gpu, holding) in enumerate(zip(job.gpus, frame["gpus"], strict=True))
     )
-    as_given = ("cache_bytes", "cache_slots_per_layer", "resident_share", "hit_rate", "likely_hit_rate", "bottleneck")
+    as_given = ("cache_slots_per_layer", "resident_share", "hit_rate", "likely_hit_rate", "bottleneck")
     return Placement(
         tiers=_tiers(job, engine, placed, devices),
         devices=devices,
         layer_experts=tuple(map(tuple, placed["experts"]["counts"])),
+        expert_cache_bytes=placed["cache_bytes"],
         speed=_speed(placed["time"]),
         baseline_tokens_per_s=plain and _speed(plain).tokens_per_s,
         **{name: placed[name] for name in (*as_given, "largest_context", "largest_context_as_placed")},
@@ -50,13 +50,15 @@ def solve(job: Job, engine: Engine, constants: dict[str, float]) -> Placement | 
 
 def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str, Any]:
     checkpoint, machine = job.checkpoint, job.machine
-    sizes = ("embedding_bytes", "head_bytes", "tied_bytes", "other_bytes", "typical_expert_bytes")
-    model = {name: getattr(checkpoint, name) for name in (*sizes, "top_k", "hidden", "vocab", "scratch_elements")}
+    sizes = ("embedding_bytes", "head_bytes", "tied_bytes", "other_bytes")
+    model = {name: getattr(checkpoint, name) for name in (*sizes, "top_k", "hidden", "vocab")}
+    model["typical_expert_bytes"] = typical_expert_bytes(checkpoint.layers)
+    model["scratch_elements"] = checkpoint.expanded_kv_elements
     model["max_context"] = checkpoint.max_context or _LONGEST_CONTEXT
     model["layers"] = [
         {
             "dense_bytes": layer.dense_bytes,
-            "experts": layer.experts,
+            "experts": layer.expert_count,
             "expert_bytes": layer.expert_bytes,
             "typical_expert_bytes": layer.typical_expert_bytes,
             "cache_elements": layer.cache.key_elements + layer.cache.value_elements,
@@ -95,6 +97,17 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
     }
 
 
+def _device(gpu: MachineGpu, holding: dict[str, Any], layer_count: int) -> Device:
+    held = {name: holding[name] for name in _HELD}
+    return Device(
+        **{name: getattr(gpu, name) for name in ("index", "name", "total_bytes", "free_bytes")},
+        **held,
+        budget_bytes=holding["budget_bytes"],
+        runtime_bytes=holding["reserve_bytes"] if any(held.values()) else 0,
+        layer_count=layer_count,
+    )
+
+
 def _speed(time: dict[str, float]) -> Speed:
     tokens_per_s, factor = 1 / sum(time.values()), calibration.LIKELY_FACTOR
     return Speed(
@@ -107,18 +120,18 @@ def _speed(time: dict[str, float]) -> Speed:
 
 def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Device, ...]) -> Tiers:
     counts = [sum(layer[tier] for layer in placed["experts"]["counts"]) for tier in range(3)]
-    host = placed["frame"]["host"]
+    host = dict(placed["frame"]["host"])
+    host["runtime_bytes"] = host.pop("reserve_bytes")
     on_gpus = {name: sum(getattr(device, name) for device in devices) for name in host}
-    on_gpus["reserve_bytes"] = sum(device.reserve_bytes for device in devices if device.held_bytes)
     on_disk = {"budget_bytes": None, "dense_bytes": job.checkpoint.unused_bytes, "expert_bytes": placed["cold_bytes"]}
     free = (sum(gpu.free_bytes for gpu in job.gpus), job.machine.available_bytes, job.machine.disk_free_bytes)
 
-    def tier(name: str, held: dict[str, Any], available_bytes: int | None, experts: int) -> Tier:
+    def tier(name: str, held: dict[str, Any], available_bytes: int | None, expert_count: int) -> Tier:
         bare = Tier(
-            **{"runtime_bytes" if key == "reserve_bytes" else key: size for key, size in held.items()},
+            **held,
             available_bytes=available_bytes,
             weight_bytes=held["dense_bytes"] + held["expert_bytes"],
-            experts=experts,
+            expert_count=expert_count,
             reason="",
         )
         return msgspec.structs.replace(bare, reason=reasons.of_tier(name, bare, job, engine, devices, placed["way"]))

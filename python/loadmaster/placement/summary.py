@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from loadmaster.frameworks.engines import ENGINES
 from loadmaster.frameworks.shell import quote
-from loadmaster.inputs.machine import Machine
+from loadmaster.inputs.machine import machine_in_words
 from loadmaster.records.placement import Device, Tier, format_speed
 from loadmaster.records.text import headed, table
 from loadmaster.records.units import GIB, format_bytes, masked
@@ -42,27 +42,22 @@ def sections(plan: "PlacementPlan") -> Iterator[str]:
     yield from headed("Assumed", plan.assumptions)
 
 
-def machine_in_words(machine: Machine) -> str:
-    """Its cores and RAM. The GPUs are in the tables."""
-    return f"{machine.cores} core{'s' * (machine.cores > 1)} and {format_bytes(machine.ram_bytes)} of RAM"
-
-
 def gib(size: int | None) -> str:
     """A cell of a table in GiB, which is blank for nothing."""
     return f"{size / GIB:,.1f}" if size else ""
 
 
 def _sizes(plan: "PlacementPlan") -> str:
-    def row(label: str, held: Tier | Device, runtime_bytes: int, free_bytes: int | None) -> list[str]:
-        parts = [held.dense_bytes, held.expert_bytes, held.copy_bytes, held.kv_bytes, runtime_bytes]
+    def row(label: str, held: Tier | Device, free_bytes: int | None) -> list[str]:
+        parts = [held.dense_bytes, held.expert_bytes, held.copy_bytes, held.kv_bytes, held.runtime_bytes]
         return [label, *map(gib, parts), gib(sum(parts)) or "0.0", gib(free_bytes)]
 
     ram, disk = plan.tiers.ram, plan.tiers.disk
     rows = [
         ["GiB", "dense", "experts", "copies", "KV", "runtime", "total", "available"],
-        *(row(f"VRAM {gpu}", gpu, gpu.reserve_bytes * bool(gpu.held_bytes), gpu.free_bytes) for gpu in plan.devices),
-        row("RAM", ram, ram.runtime_bytes, ram.available_bytes),
-        row("Disk", disk, 0, disk.available_bytes),
+        *(row(f"VRAM {gpu}", gpu, gpu.free_bytes) for gpu in plan.devices),
+        row("RAM", ram, ram.available_bytes),
+        row("Disk", disk, disk.available_bytes),
     ]
     sizes = table(rows, left=(0,))
     if plan.tiers.vram.weight_bytes and any(gpu.unified for gpu in plan.machine.gpus):
@@ -87,7 +82,7 @@ def _figures(plan: "PlacementPlan") -> Iterator[tuple[str, str]]:
 
 
 def _experts(plan: "PlacementPlan") -> str:
-    if not plan.tiers.disk.experts:
+    if not plan.tiers.disk.expert_count:
         return "all in memory, hit rate 100%"
     # Never 100%, since some are not.
     resident, hit, likely = (f"{min(x, 0.99):.0%}" for x in (plan.resident_share, plan.hit_rate, plan.likely_hit_rate))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Literal, TypeAlias
 
 from loadmaster.records.record import Record
+from loadmaster.records.words import parse_choice
 
 Bottleneck: TypeAlias = Literal["disk", "memory", "mixed", "compute"]
 Policy: TypeAlias = Literal["quality", "balanced", "experimental-fast"]
@@ -20,7 +21,7 @@ class Tier(Record, frozen=True, kw_only=True):
     dense_bytes: int
     """The weights that are no routed expert. On the disk, those that decoding does not use."""
     expert_bytes: int
-    experts: int
+    expert_count: int
     copy_bytes: int = 0
     """Second copies of weights that another tier counts."""
     kv_bytes: int = 0
@@ -37,7 +38,7 @@ class Tiers(Record, frozen=True, kw_only=True):
     disk: Tier
 
     def __getitem__(self, name: str) -> Tier:
-        return dict(self.items())[name]
+        return dict(self.items())[parse_choice(name, "a tier's name", self.keys())]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -65,20 +66,16 @@ class Device(Record, frozen=True, kw_only=True):
     name: str
     total_bytes: int
     free_bytes: int
-    reserve_bytes: int
     budget_bytes: int
-    """What is free less the reserve, within its share of any cap."""
+    """What is free less the engine's own needs, within its share of any cap."""
     dense_bytes: int
     expert_bytes: int
     copy_bytes: int
     kv_bytes: int
-    layers: int
+    runtime_bytes: int
+    """Kept free for the engine. 0 on a GPU that holds nothing."""
+    layer_count: int
     """How many it runs under llama.cpp, where the head counts as one. 0 under colibri, which splits by tensor."""
-
-    @property
-    def held_bytes(self) -> int:
-        """Its weights, copies and KV cache."""
-        return self.dense_bytes + self.expert_bytes + self.copy_bytes + self.kv_bytes
 
     def __str__(self) -> str:
         return f"{self.index}:{self.name}"
@@ -117,7 +114,7 @@ class Placement(Record, frozen=True, kw_only=True):
     devices: tuple[Device, ...]
     layer_experts: tuple[tuple[int, int, int], ...]
     """For each layer, how many of its experts are in VRAM, in RAM and on disk."""
-    cache_bytes: int
+    expert_cache_bytes: int
     """The room for experts in RAM."""
     cache_slots_per_layer: int
     resident_share: float

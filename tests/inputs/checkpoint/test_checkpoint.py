@@ -12,7 +12,7 @@ from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.records.errors import InputError
 
-SAVED = Path(__file__).with_name("checkpoint-1.json")
+SAVED = Path(__file__).parents[2] / "saved/inputs/checkpoint-1.json"
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +24,14 @@ def saved():
 def test_bf16_is_two_bytes_a_parameter(name):
     model, estimate = Model.load(name), Checkpoint.load(name, quantization="BF16")
     assert (estimate.model_bytes, estimate.unused_bytes) == (2 * model.parameters, 2 * model.vision_parameters)
-    assert estimate.dense_bytes + estimate.top_k * estimate.per_cap_bytes == 2 * model.active_parameters
+    one_of_each = sum(layer.typical_expert_bytes for layer in estimate.layers)
+    assert estimate.dense_bytes + estimate.top_k * one_of_each == 2 * model.active_parameters
     assert (estimate.location, estimate.file_format, estimate.quantization) == ("estimate", "safetensors", "bf16")
 
 
 @pytest.mark.parametrize("name", ["llama-3.1-70b", "qwen3-235b-a22b", "deepseek-v3"])
 def test_quantizations_go_from_largest_to_smallest(name):
-    sizes = [Checkpoint.from_model(name, quantization).model_bytes for quantization in quantizations()]
+    sizes = [Checkpoint.load(name, quantization=quantization).model_bytes for quantization in quantizations()]
     assert sizes == sorted(sizes, reverse=True)
 
 
@@ -42,7 +43,10 @@ def test_a_gguf_estimate_is_what_llama_quantize_writes(reference, mib):
 
 def test_a_window_on_every_layer_is_kept_whole_by_llama_cpp():
     config = builtin_config("mistral-7b") | {"sliding_window": 4096}
-    assert [Checkpoint.from_model(config, name).layers[0].cache.window for name in ("bf16", "Q8_0")] == [4096, None]
+    assert [Checkpoint.load(config, quantization=name).layers[0].cache.window for name in ("bf16", "Q8_0")] == [
+        4096,
+        None,
+    ]
 
 
 def test_every_way_of_naming_a_model_gives_one_estimate(tmp_path):
@@ -88,12 +92,15 @@ def test_it_prints_with_names_made_harmless(saved):
         ({"layers": [{"dense_bytes": 1}] * 4097}, "the number of layers is 4097"),
         ({"layers": [{}]}, r"layers\[0\] has no dense_bytes"),
         ({"layers": [{"dense_bytes": -1}]}, r"layers\[0\]: dense_bytes is -1"),
-        ({"layers": [{"dense_bytes": 1, "experts": 2}]}, "above 0 in a layer of 2 experts"),
-        ({"layers": [{"dense_bytes": 1, "experts": 2, "expert_bytes": 8}]}, "typical_expert_bytes is 0"),
+        ({"layers": [{"dense_bytes": 1, "expert_count": 2}]}, "above 0 in a layer of 2 experts"),
+        ({"layers": [{"dense_bytes": 1, "expert_count": 2, "expert_bytes": 8}]}, "typical_expert_bytes is 0"),
         ({"layers": [{"dense_bytes": 1, "cache": {"window": 0}}]}, "window is 0"),
         ({"layers": [{"dense_bytes": 1, "cache": {"knd": "gqa"}}]}, "did you mean 'kind'"),
         (
-            {"layers": [{"dense_bytes": 1, "experts": 2**16, "expert_bytes": 2**16, "typical_expert_bytes": 1}] * 65},
+            {
+                "layers": [{"dense_bytes": 1, "expert_count": 2**16, "expert_bytes": 2**16, "typical_expert_bytes": 1}]
+                * 65
+            },
             "the number of experts is",
         ),
     ],

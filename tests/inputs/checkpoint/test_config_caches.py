@@ -61,10 +61,10 @@ def test_each_kind_of_layer(load, changes, expected):
 @pytest.mark.parametrize("name", ["gemma-3-4b", "gpt-oss-20b", "deepseek-v3", "gpt2", "qwen3-vl-8b", "mistral-7b"])
 def test_a_config_gives_the_figures_of_its_model(load, name):
     def figures(checkpoint):
-        fields = ("family", "top_k", "hidden", "heads", "vocab", "max_context", "scratch_elements")
+        fields = ("family", "top_k", "hidden", "vocab", "max_context", "expanded_kv_elements")
         return [layer.cache for layer in checkpoint.layers], [getattr(checkpoint, field) for field in fields]
 
-    assert figures(load(builtin_config(name))) == figures(Checkpoint.from_model(name, "bf16"))
+    assert figures(load(builtin_config(name))) == figures(Checkpoint.load(name, quantization="bf16"))
 
 
 @pytest.mark.parametrize(

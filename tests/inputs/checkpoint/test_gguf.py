@@ -40,7 +40,7 @@ def parts(sparse, tmp_path):
 def test_a_mixture_of_experts_has_the_sizes_that_llama_cpp_reports(sparse, tmp_path):
     checkpoint = Checkpoint.load(path := sparse.write_gguf(tmp_path / "moe.gguf"))
     assert checkpoint.model_bytes // MIB == 16_157
-    assert {(layer.experts, layer.expert_bytes / MIB, layer.cache) for layer in checkpoint.layers} == {
+    assert {(layer.expert_count, layer.expert_bytes / MIB, layer.cache) for layer in checkpoint.layers} == {
         (128, 324, LayerCache("gqa", 512, 512))
     }
     assert (checkpoint.source, checkpoint.family, checkpoint.quantization) == (str(path), "qwen3moe", "Q4_K")
@@ -49,9 +49,9 @@ def test_a_mixture_of_experts_has_the_sizes_that_llama_cpp_reports(sparse, tmp_p
 
 def test_latent_attention_and_leading_dense_layers(sparse, tmp_path):
     checkpoint = Checkpoint.load(sparse.write_gguf(tmp_path / "mla.gguf", "deepseek2", layers=5))
-    assert [layer.experts for layer in checkpoint.layers] == [0, 0, 0, 64, 64]
+    assert [layer.expert_count for layer in checkpoint.layers] == [0, 0, 0, 64, 64]
     assert {layer.cache for layer in checkpoint.layers} == {LayerCache("mla", 576)}
-    assert checkpoint.scratch_elements == 16 * (128 + 128)
+    assert checkpoint.expanded_kv_elements == 16 * (128 + 128)
 
 
 def test_a_missing_head_is_the_embedding(sparse, tmp_path):
@@ -73,12 +73,17 @@ def test_experts_are_the_tensors_that_n_cpu_moe_moves(load):
     moved = ["ffn_gate_exps.weight", "ffn_up_exps.bias", "ffn_gate_up_exps.weight", "ffn_down_chexps.weight"]
     kept = ["ffn_up_shexp.weight", "ffn_norm_exps.weight", "ffn_gate_inp.weight", "exp_probs_b.bias"]
     layer = load("toy", {"expert_count": 4}, {f"blk.1.{name}": ("F32", 8, 2, 4) for name in moved + kept}).layers[1]
-    assert (layer.experts, layer.expert_bytes, layer.typical_expert_bytes, layer.dense_bytes) == (4, 1024, 256, 1056)
+    assert (layer.expert_count, layer.expert_bytes, layer.typical_expert_bytes, layer.dense_bytes) == (
+        4,
+        1024,
+        256,
+        1056,
+    )
 
 
 def test_prediction_layers_are_idle(load):
     checkpoint = load("glm4moe", {"nextn_predict_layers": 1}, {"blk.3.ffn_up_exps.weight": ("F32", 8, 2, 4)})
-    assert (len(checkpoint.layers), checkpoint.idle_layers, checkpoint.unused_bytes) == (3, 1, 32 + 256)
+    assert (len(checkpoint.layers), checkpoint.unused_layer_count, checkpoint.unused_bytes) == (3, 1, 32 + 256)
     assert (checkpoint.expert_bytes, checkpoint.warnings) == (0, ())
 
 
@@ -128,7 +133,12 @@ def test_a_real_sized_vocabulary_is_stepped_over(load):
 def test_any_part_or_the_folder_names_the_whole(sparse, parts, tmp_path):
     sparse.write_raw_gguf(tmp_path / "mmproj-F16.gguf", "clip", {}, {"v.patch_embd.weight": ("F32", 8)})
     (split,) = {Checkpoint.load(path) for path in (tmp_path, *parts)}
-    assert (split.name, split.source, split.files, split.quantization) == ("toy-Q4_K_M", str(parts[0]), 3, "Q4_K_M")
+    assert (split.name, split.source, split.file_count, split.quantization) == (
+        "toy-Q4_K_M",
+        str(parts[0]),
+        3,
+        "Q4_K_M",
+    )
     assert split.layers == Checkpoint.load(sparse.write_gguf(tmp_path / "whole.gguf", layers=2)).layers
 
 

@@ -140,7 +140,7 @@ def test_a_server_that_ignores_ranges_is_hung_up_on(hub, ggufs):
 def test_another_quantization_is_estimated_from_the_config(shards):
     estimate = Checkpoint.load("org/moe:Q4_K_M")
     assert (estimate.name, estimate.location) == ("org/moe", "estimate")
-    assert estimate.layers == Checkpoint.from_model("qwen3-30b-a3b", "Q4_K_M").layers
+    assert estimate.layers == Checkpoint.load("qwen3-30b-a3b", quantization="Q4_K_M").layers
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from loadmaster.inputs.checkpoint import Checkpoint, LayerCache
+from loadmaster.inputs.checkpoint import Checkpoint, LayerCache, typical_expert_bytes
 from loadmaster.records.errors import InputError
 
 GB = 10**9
@@ -31,10 +31,10 @@ def test_the_toy_model_with_hardly_any_keys(sparse, tmp_path):
     config |= {"kv_lora_rank": 4, "qk_rope_head_dim": 2, "qk_nope_head_dim": 3, "v_head_dim": 5}
     experts = {f"model.layers.1.mlp.experts.{e}.{part}_proj.weight": 30 for e in (0, 1) for part in ("gate", "up")}
     toy = Checkpoint.load(sparse.write_safetensors(tmp_path, DENSE | experts, config))
-    assert (toy.dense_bytes, toy.expert_bytes, toy.expert_count, toy.per_cap_bytes) == (300, 120, 2, 60)
-    assert (toy.model_bytes, toy.expert_layers, toy.typical_expert_bytes, toy.scratch_elements) == (420, 1, 60, 16)
+    assert (toy.dense_bytes, toy.expert_bytes, toy.expert_count, toy.model_bytes) == (300, 120, 2, 420)
+    assert ([layer.typical_expert_bytes for layer in toy.layers], toy.expanded_kv_elements) == ([0, 60], 16)
     assert [layer.cache for layer in toy.layers] == [LayerCache("mla", 6)] * 2
-    assert (toy.source, toy.location, toy.files, toy.warnings) == (str(tmp_path), "local", 1, ())
+    assert (toy.source, toy.location, toy.file_count, toy.warnings) == (str(tmp_path), "local", 1, ())
 
 
 @pytest.mark.parametrize(
@@ -67,19 +67,20 @@ def test_every_layout_of_experts(sparse, tmp_path, prefix, names):
     tensors = {f"{prefix}.0.{name}": size for name, size in (routed | dict.fromkeys(not_routed, 1000)).items()}
     checkpoint = Checkpoint.load(sparse.write_safetensors(tmp_path, tensors, CONFIG | {"num_hidden_layers": 1}))
     assert (checkpoint.dense_bytes, checkpoint.expert_count, checkpoint.warnings) == (1000 * len(not_routed), 4, ())
-    assert checkpoint.expert_bytes == 4 * checkpoint.typical_expert_bytes == 40 * len(names.split())
+    assert checkpoint.expert_bytes == 4 * typical_expert_bytes(checkpoint.layers) == 40 * len(names.split())
 
 
 def test_typical_experts_are_medians(sparse, tmp_path):
     sizes = [(10, 20, 900), (40, 40, 40), (70, 80, 90)]
     tensors = {f"layers.{i}.mlp.experts.{e}.w": size for i, row in enumerate(sizes) for e, size in enumerate(row)}
     checkpoint = Checkpoint.load(sparse.write_safetensors(tmp_path, tensors, {}))
-    assert (checkpoint.per_cap_bytes, checkpoint.typical_expert_bytes, len(checkpoint.layers)) == (140, 40, 3)
+    assert [layer.typical_expert_bytes for layer in checkpoint.layers] == [20, 40, 80]
+    assert typical_expert_bytes(checkpoint.layers) == 40
 
 
 def test_a_stack_shows_its_experts_if_the_config_does_not(sparse, tmp_path):
     checkpoint = Checkpoint.load(sparse.write_safetensors(tmp_path, {"layers.0.mlp.experts.down_proj": (5, 2, 3)}, {}))
-    assert (checkpoint.expert_count, checkpoint.typical_expert_bytes) == (5, 6)
+    assert (checkpoint.expert_count, typical_expert_bytes(checkpoint.layers)) == (5, 6)
 
 
 def test_what_decoding_does_not_read_is_kept_apart(sparse, tmp_path):
@@ -116,7 +117,7 @@ def test_a_doubt_is_a_warning_and_no_byte_is_lost(sparse, tmp_path, tensors, cha
 @pytest.mark.parametrize("has_index", [True, False])
 def test_any_of_its_files_names_the_whole(folder, has_index):
     whole = Checkpoint.load(folder)
-    assert (whole.files, whole.model_bytes, whole.name) == (3, 420, "toy")
+    assert (whole.file_count, whole.model_bytes, whole.name) == (3, 420, "toy")
     if not has_index:
         (folder / INDEX).unlink()
     assert {Checkpoint.load(str(path)) for path in (folder, *folder.iterdir())} == {whole}

@@ -156,7 +156,7 @@ def test_a_file_as_people_type_it(tmp_path):
 
 def test_the_first_format_opens_whole():
     """That file must never be edited: it stands for the ones that people keep."""
-    path = Path(__file__).with_name("machine-1.yaml")
+    path = ROOT / "tests/saved/inputs/machine-1.yaml"
     saved, loaded = YAML(typ="safe", pure=True).load(path), lm.Machine.load(path).to_dict()
     saved_gpus, loaded_gpus = saved.pop("gpus"), loaded["gpus"]
     for old, new in zip([saved, *saved_gpus], [loaded, *loaded_gpus], strict=True):

@@ -135,7 +135,7 @@ def _tuning(job: Job, placed: Placement) -> Iterator[Setting]:
         yield Setting("PIPE", "1", "overlaps reading with arithmetic")
     if job.machine.os == "linux" and job.machine.sockets > 1:
         yield Setting("COLI_NUMA", "1", "spreads the experts over the sockets' memory, and leaves DMA buffers alone")
-    if job.checkpoint.expert_bytes and not placed.tiers.disk.experts and not has_tier:
+    if job.checkpoint.expert_bytes and not placed.tiers.disk.expert_count and not has_tier:
         yield Setting("PIN_GB", "all", "every expert can stay in RAM")
     if any(gpu.unified for gpu in job.gpus) and placed.speed.vram_s:
         yield Setting("COLI_METAL", "1", "the GPU computes on the weights where they lie in RAM")

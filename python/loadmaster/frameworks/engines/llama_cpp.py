@@ -49,7 +49,7 @@ class LlamaCpp(Engine):
         return [*_model(job.checkpoint), *_basics(job), *_offload(job, placed), *_host(placed)]
 
     def hints(self, job: Job, placed: Placement) -> list[str]:
-        works_on_host = placed.tiers.ram.kv_bytes or placed.tiers.ram.experts
+        works_on_host = placed.tiers.ram.kv_bytes or placed.tiers.ram.expert_count
         if job.machine.sockets == 1 or job.machine.os != "linux" or not works_on_host:
             return []
         return ["Try `--numa distribute`, after dropping the page cache, to use the memory of every socket."]
@@ -75,7 +75,7 @@ def _model(checkpoint: Checkpoint) -> Iterator[Setting]:
         yield Setting("-hff", checkpoint.hub_file, "the file that was planned for")
     else:
         yield Setting(
-            "-m", checkpoint.source, "the first part finds the others" if checkpoint.files > 1 else "the model"
+            "-m", checkpoint.source, "the first part finds the others" if checkpoint.file_count > 1 else "the model"
         )
 
 
@@ -91,14 +91,14 @@ def _basics(job: Job) -> Iterator[Setting]:
 
 
 def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
-    counts = {job.engine_index(device.index): device.layers for device in placed.devices if device.layers}
+    counts = {job.engine_index(device.index): device.layer_count for device in placed.devices if device.layer_count}
     if not counts:
         yield Setting("-ngl", "0", "no layer goes on a GPU")
         yield Setting("-dev", "none", "nor do buffers for reading prompts")
         return
     layers, offloaded = len(job.checkpoint.layers), sum(counts.values())
     # The engine also numbers the layers that it does not load, which stand just before the head.
-    counts[max(counts)] += job.checkpoint.idle_layers
+    counts[max(counts)] += job.checkpoint.unused_layer_count
     which = "every layer" if offloaded > layers else f"the last {offloaded - 1} of {layers} layers"
     yield Setting("-ngl", str(sum(counts.values())), f"{which} and the head" if offloaded > 1 else "the head alone")
     on_host = [layer for layer, (_, *others) in enumerate(placed.layer_experts) if any(others)]
@@ -115,8 +115,10 @@ def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
 
 
 def _host(placed: Placement) -> Iterator[Setting]:
-    spare_mib = 0 if placed.tiers.disk.experts else (placed.cache_bytes - placed.tiers.ram.expert_bytes) >> 20
+    spare_mib = (
+        0 if placed.tiers.disk.expert_count else (placed.expert_cache_bytes - placed.tiers.ram.expert_bytes) >> 20
+    )
     if spare_mib < _USUAL_PROMPT_CACHE_MIB:
         yield Setting("-cram", str(spare_mib), "the MiB of RAM that are left for caching prompts")
-    if placed.tiers.disk.experts:
+    if placed.tiers.disk.expert_count:
         yield Setting("--no-repack", None, "repacked experts are copies, which cannot be read back from the file")

@@ -77,14 +77,14 @@ def _widened(cache: LayerCache, key_rows: int, value_rows: int) -> LayerCache:
 
 def _doubts(sizes: Sizes, architecture: Architecture, layers: tuple[CheckpointLayer, ...]) -> list[str]:
     doubts = []
-    declared, found = architecture.experts, [layer.experts for layer in layers if layer.experts]
+    declared, found = architecture.experts, [layer.expert_count for layer in layers if layer.expert_count]
     if declared > 1 and not found:
         doubts.append(f"the model declares {declared} experts, but no tensor is named as one: all count as dense")
     if found and min(found) < declared:
         doubts.append(f"the model declares {declared} experts, but a layer has only {min(found)}: is a file missing?")
     if not found and any(layer.stacked_bytes for layer in sizes.layers[: len(layers)]):
         doubts.append("the number of experts is not stated, so the tensors that stack them count as dense")
-    if empty := sum(not layer.dense_bytes and not layer.experts for layer in layers):
+    if empty := sum(not layer.dense_bytes and not layer.expert_count for layer in layers):
         doubts.append(f"no tensor was found for {empty} of the {len(layers)} layers: is a file missing?")
     if len(sizes.layers) > len(layers) + architecture.prediction_layers:
         doubts.append(

@@ -25,9 +25,9 @@ FileFormat: TypeAlias = Literal["safetensors", "gguf"]
 
 _LIMITS = {
     **dict.fromkeys(("embedding_bytes", "head_bytes", "other_bytes", "unused_bytes"), limits.MAX_BYTES),
-    **dict.fromkeys(("hidden", "heads", "vocab", "scratch_elements"), limits.MAX_SIZE),
-    "files": limits.MAX_FILES,
-    "idle_layers": MAX_LAYERS,
+    **dict.fromkeys(("hidden", "vocab", "expanded_kv_elements"), limits.MAX_SIZE),
+    "file_count": limits.MAX_FILES,
+    "unused_layer_count": MAX_LAYERS,
     "top_k": MAX_EXPERTS,
     "max_context": limits.MAX_CONTEXT,
 }
@@ -46,10 +46,10 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     family: str = ""
     """The config's `model_type`, or the GGUF's architecture."""
     quantization: str = ""
-    files: int = 1
+    file_count: int = 1
     layers: tuple[CheckpointLayer, ...]
     """Those that run when decoding."""
-    idle_layers: int = 0
+    unused_layer_count: int = 0
     """Multi-token-prediction layers that a GGUF's `block_count` includes. Their bytes are in `unused_bytes`."""
     embedding_bytes: int = 0
     """The input tables, of which a token reads one row."""
@@ -63,11 +63,10 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     top_k: int = 0
     """The experts that a token visits in a layer."""
     hidden: int = 0
-    heads: int = 0
     vocab: int = 0
     max_context: int = 0
-    scratch_elements: int = 0
-    """For each token, the keys and values that latent attention expands to."""
+    expanded_kv_elements: int = 0
+    """For each token, the keys and values that one layer of latent attention expands its cache to."""
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -88,7 +87,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
             limits.check_text("a warning", warning)
 
     @classmethod
-    def load(cls, source: "CheckpointLike", *, quantization: str | None = None) -> "Checkpoint":
+    def load(cls, source: "CheckpointLike", /, *, quantization: str | None = None) -> "Checkpoint":
         """The checkpoint in a folder, a safetensors or GGUF file, a Hub repository or a saved file.
 
         Only headers are read. `quantization` chooses among GGUF files. Where there are none, as for a `Model`, a
@@ -110,12 +109,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
         raise wrong("the checkpoint", source, "a path, a Hub id, a Checkpoint, or a model with a quantization")
 
     @classmethod
-    def from_model(cls, model: ModelLike, quantization: str) -> "Checkpoint":
-        """An estimate for anything that `Model.load` takes, in one of `quantizations()`."""
-        return cls(**estimate(model, quantization))
-
-    @classmethod
-    def from_dict(cls, mapping: Mapping[str, Any]) -> "Checkpoint":
+    def from_dict(cls, mapping: Mapping[str, Any], /) -> "Checkpoint":
         """The checkpoint that `to_dict` wrote."""
         return cls(**read_saved(mapping))
 
@@ -148,23 +142,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     @property
     def expert_count(self) -> int:
         """Routed experts, summed over the layers."""
-        return sum(layer.experts for layer in self.layers)
-
-    @property
-    def expert_layers(self) -> int:
-        """The layers that have routed experts."""
-        return sum(layer.experts > 0 for layer in self.layers)
-
-    @property
-    def per_cap_bytes(self) -> int:
-        """One cache slot in every layer: the sum of the layers' typical experts."""
-        return sum(layer.typical_expert_bytes for layer in self.layers)
-
-    @property
-    def typical_expert_bytes(self) -> int:
-        """The median of the layers' typical experts."""
-        sizes = sorted(layer.typical_expert_bytes for layer in self.layers if layer.experts) or [0]
-        return (sizes[(len(sizes) - 1) // 2] + sizes[len(sizes) // 2]) // 2
+        return sum(layer.expert_count for layer in self.layers)
 
     def __str__(self) -> str:
         return summary(self)

@@ -51,10 +51,9 @@ def read_config(config: object, layers_found: int) -> Architecture:
         "family": masked(whole.text("model_type")),
         "top_k": _largest(text, "num_experts_per_tok", most=MAX_EXPERTS),
         "hidden": text.count("hidden_size"),
-        "heads": heads,
         "vocab": text.count("vocab_size"),
         "max_context": min(text.count("max_position_embeddings", most=2**64), MAX_CONTEXT),
-        "scratch_elements": heads * (text.count("qk_nope_head_dim") + text.count("v_head_dim")),
+        "expanded_kv_elements": heads * (text.count("qk_nope_head_dim") + text.count("v_head_dim")),
     }
     caches = _caches(text, traits, count, warnings)
     return Architecture(

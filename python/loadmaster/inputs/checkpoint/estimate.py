@@ -63,7 +63,7 @@ def estimate(source: ModelLike, quantization: object) -> dict[str, Any]:
         "file_format": mix.file_format,
         "family": model.family,
         "quantization": name,
-        "files": 0,
+        "file_count": 0,
         "layers": tuple(_layer(mix, model.hidden, _Place(i, len(layers), layer)) for i, layer in enumerate(layers)),
         "embedding_bytes": token_bytes + model.learned_positions * model.hidden * _loose_bytes(mix),
         "head_bytes": model.other_parameters * _loose_bytes(mix) + (0 if model.tied else head_bytes),
@@ -71,10 +71,9 @@ def estimate(source: ModelLike, quantization: object) -> dict[str, Any]:
         "unused_bytes": 0 if mix.file_format == "gguf" else model.vision_parameters * _loose_bytes(mix),
         "top_k": max((kind.experts.top_k for kind in model.layer_kinds if kind.experts), default=0),
         "hidden": model.hidden,
-        "heads": attention.heads,
         "vocab": model.vocab,
         "max_context": min((model.design and model.design.max_positions) or model.learned_positions, MAX_CONTEXT),
-        "scratch_elements": attention.heads * expanded,
+        "expanded_kv_elements": attention.heads * expanded,
     }
 
 

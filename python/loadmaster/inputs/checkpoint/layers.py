@@ -1,5 +1,6 @@
 """One layer of a checkpoint: its weights, and what it keeps of a sequence."""
 
+from collections.abc import Iterable
 from typing import Literal, TypeAlias, get_args
 
 from loadmaster.inputs.checkpoint.limits import (
@@ -42,7 +43,7 @@ class CheckpointLayer(Record, frozen=True):
 
     dense_bytes: int
     """What every token passes: attention, norms, the router, and the dense MLP or the shared experts."""
-    experts: int = 0
+    expert_count: int = 0
     expert_bytes: int = 0
     """All its routed experts, with their scales and biases."""
     typical_expert_bytes: int = 0
@@ -50,11 +51,13 @@ class CheckpointLayer(Record, frozen=True):
     cache: LayerCache = LayerCache()
 
     def __post_init__(self) -> None:
-        check_wholes(self, {"dense_bytes": MAX_BYTES, "experts": MAX_EXPERTS, "expert_bytes": MAX_BYTES})
-        if bool(self.experts) != bool(self.expert_bytes):
-            right = "above 0" if self.experts else "0"
-            raise wrong("expert_bytes", self.expert_bytes, f"{right} in a layer of {self.experts} experts")
-        check_whole("typical_expert_bytes", self.typical_expert_bytes, self.expert_bytes, least=min(self.experts, 1))
+        check_wholes(self, {"dense_bytes": MAX_BYTES, "expert_count": MAX_EXPERTS, "expert_bytes": MAX_BYTES})
+        if bool(self.expert_count) != bool(self.expert_bytes):
+            right = "above 0" if self.expert_count else "0"
+            raise wrong("expert_bytes", self.expert_bytes, f"{right} in a layer of {self.expert_count} experts")
+        check_whole(
+            "typical_expert_bytes", self.typical_expert_bytes, self.expert_bytes, least=min(self.expert_count, 1)
+        )
         if not isinstance(self.cache, LayerCache):
             raise wrong("cache", self.cache, "a LayerCache")
 
@@ -65,3 +68,9 @@ def attention_cache(attention: Attention) -> LayerCache:
     if latent := attention.latent:
         return LayerCache("mla", latent.kv_rank + latent.rope_dim, 0, window)
     return LayerCache("gqa", attention.kv_heads * attention.head_dim, attention.kv_heads * attention.value_dim, window)
+
+
+def typical_expert_bytes(layers: Iterable[CheckpointLayer]) -> int:
+    """The median of the layers' typical experts, or 0 if they have none."""
+    sizes = sorted(layer.typical_expert_bytes for layer in layers if layer.expert_count) or [0]
+    return (sizes[(len(sizes) - 1) // 2] + sizes[len(sizes) // 2]) // 2

@@ -68,13 +68,12 @@ def read_metadata(metadata: Mapping[str, Any]) -> Architecture:
     tokens = metadata.get("tokenizer.ggml.tokens")
     fields = {
         "family": family,
-        "idle_layers": idle,
+        "unused_layer_count": idle,
         "top_k": max(_each_layer(own, "expert_used_count", [0])),
         "hidden": own.count("embedding_length"),
-        "heads": max(heads),
         "vocab": tokens["length"] if isinstance(tokens, dict) else own.count("vocab_size"),
         "max_context": min(own.count("context_length", most=2**64), MAX_CONTEXT),
-        "scratch_elements": max(heads) * _expanded_head(own),
+        "expanded_kv_elements": max(heads) * _expanded_head(own),
     }
     return Architecture(
         caches=_caches(own, family, heads),

@@ -87,7 +87,7 @@ _IN_NAME = re.compile(r"(?:^|[-._])((?:UD-)?[IT]?Q\d(?:_[A-Z0-9]{1,3}){1,2})$", 
 
 
 def quantizations() -> tuple[str, ...]:
-    """The usual quantizations, which `Checkpoint.from_model` takes, from largest to smallest."""
+    """The usual quantizations, whose sizes can be estimated, from largest to smallest."""
     return tuple(_RANKED)
 
 

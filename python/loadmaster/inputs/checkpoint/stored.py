@@ -61,7 +61,7 @@ def read_safetensors(store: Store, chosen: str | None, quantization: str | None)
     if quantization is not None and not is_same(stored_as, quantization):
         return _estimated(store, quantization)
     fields |= {"name": masked(store.name), "file_format": "safetensors", "quantization": stored_as}
-    return Reading(fields | store.whereabouts(None) | {"files": len(shards)}, store.label())
+    return Reading(fields | store.whereabouts(None) | {"file_count": len(shards)}, store.label())
 
 
 def read_gguf(store: Store, chosen: str, quantization: str | None) -> Reading:
@@ -77,7 +77,7 @@ def read_gguf(store: Store, chosen: str, quantization: str | None) -> Reading:
     stored_as = quantization_in(name) or stated
     if quantization and not selection.named_for(quantization, [selection.model_name(parts[0])]):
         check_stored_as(stored_as, quantization, label)
-    fields |= {"name": name, "file_format": "gguf", "quantization": stored_as, "files": len(parts)}
+    fields |= {"name": name, "file_format": "gguf", "quantization": stored_as, "file_count": len(parts)}
     return Reading(fields | store.whereabouts(parts[0]), label)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from loadmaster.inputs.checkpoint.layers import LayerCache
+from loadmaster.inputs.checkpoint.layers import LayerCache, typical_expert_bytes
 from loadmaster.records.text import table
 from loadmaster.records.units import format_bytes, masked
 
@@ -17,12 +17,12 @@ _ATTENTION_NAMES = {"gqa": "keys and values", "mla": "latents"}
 def summary(checkpoint: "Checkpoint") -> str:
     """What it is, where its bytes are, what it caches, and its warnings."""
     stored = f"{checkpoint.quantization} {_FORMAT_NAMES[checkpoint.file_format]}".strip()
-    files = "estimated" if checkpoint.location == "estimate" else _counted(checkpoint.files, "file")
+    files = "estimated" if checkpoint.location == "estimate" else _counted(checkpoint.file_count, "file")
     title = ", ".join(filter(None, (checkpoint.family, _counted(len(checkpoint.layers), "layer"), stored, files)))
     rows = [("Total", checkpoint.model_bytes, "")]
     if checkpoint.expert_count:
-        experts = f"{checkpoint.expert_count:,} of about {format_bytes(checkpoint.typical_expert_bytes)}"
-        experts += f" in {_counted(checkpoint.expert_layers, 'layer')}"
+        experts = f"{checkpoint.expert_count:,} of about {format_bytes(typical_expert_bytes(checkpoint.layers))}"
+        experts += f" in {_counted(sum(layer.expert_count > 0 for layer in checkpoint.layers), 'layer')}"
         experts += f"; a token visits {checkpoint.top_k} a layer" if checkpoint.top_k else ""
         rows += [("Dense", checkpoint.dense_bytes, ""), ("Experts", checkpoint.expert_bytes, experts)]
     if checkpoint.unused_bytes:

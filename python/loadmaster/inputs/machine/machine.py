@@ -51,8 +51,11 @@ class Machine(Printable, frozen=True, kw_only=True):
             raise InputError(f"cores is {self.cores}, but sockets is {self.sockets}: count the cores of all sockets")
         force_setattr(self, "gpus", _checked_gpus(self.gpus, self.ram_bytes))
 
+    def __repr__(self) -> str:
+        return f"<Machine: {machine_in_words(self)}, {len(self.gpus) or 'no'} GPU{'s' * (len(self.gpus) > 1)}>"
+
     def __str__(self) -> str:
-        cores = f"{self.cores} core{'s' * (self.cores > 1)}" + f" in {self.sockets} sockets" * (self.sockets > 1)
+        cores = _cores(self) + f" in {self.sockets} sockets" * (self.sockets > 1)
         ram = f"{format_bytes(self.available_bytes)} available of {format_bytes(self.ram_bytes)}"
         disk = "free space unknown" if self.disk_free_bytes is None else f"{format_bytes(self.disk_free_bytes)} free"
         rows = [
@@ -65,7 +68,7 @@ class Machine(Printable, frozen=True, kw_only=True):
         return table(rows, left=(0, 1))
 
     @classmethod
-    def load(cls, source: "MachineLike") -> "Machine":
+    def load(cls, source: "MachineLike", /) -> "Machine":
         """A machine from the path of a YAML or JSON file, or from a mapping with the file's keys."""
         if isinstance(source, Machine):
             return source
@@ -77,7 +80,7 @@ class Machine(Printable, frozen=True, kw_only=True):
             return cls.from_dict(document)
 
     @classmethod
-    def from_dict(cls, mapping: Mapping[str, object]) -> "Machine":
+    def from_dict(cls, mapping: Mapping[str, object], /) -> "Machine":
         """A machine from the contents of a machine file, or from what `to_dict` gave. Only `ram` is required."""
         if isinstance(mapping, Mapping) and "format" in mapping:  # First, since a newer format may have new keys.
             check_format(mapping["format"], "machine", _FORMAT_VERSION)
@@ -126,6 +129,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 MachineLike: TypeAlias = Machine | Mapping[str, object] | PathLike
 
 
+def machine_in_words(machine: Machine) -> str:
+    """Its cores and RAM."""
+    return f"{_cores(machine)} and {format_bytes(machine.ram_bytes)} of RAM"
+
+
 def yaml_text(machine: Machine) -> str:
     """A machine file, under a summary in comments, since exact sizes are hard to read."""
     from ruamel.yaml import YAML  # It is slow to import.
@@ -154,6 +162,10 @@ def _checked_gpus(gpus: object, ram_bytes: int) -> tuple[MachineGpu, ...]:
         if gpu.unified:
             check_within(f"the memory of {gpu.name}, which is unified,", gpu.total_bytes, "ram", ram_bytes)
     return tuple(gpus)
+
+
+def _cores(machine: Machine) -> str:
+    return f"{machine.cores} core{'s' * (machine.cores > 1)}"
 
 
 def _gpu_summary(gpu: MachineGpu) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from loadmaster.frameworks.engines import ENGINES
-from loadmaster.inputs.machine import Machine
+from loadmaster.inputs.machine import Machine, machine_in_words
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.quantizations import QuantizationFit, QuantizationTable
-from loadmaster.placement.summary import gib, machine_in_words
+from loadmaster.placement.summary import gib
 from loadmaster.records.placement import Device, Speed, Tier, format_speed
 from loadmaster.records.units import format_bytes, format_duration
 from loadmaster.reports.drawing.bars import Bar, Stack, bars, stacks
@@ -27,7 +27,7 @@ def placement_page(plan: PlacementPlan) -> Page:
     places = zip(("in VRAM", "in RAM", "on disk"), plan.tiers.values(), strict=True)
     where = ", ".join(f"{format_bytes(tier.weight_bytes)} {place}" for place, tier in places if tier.weight_bytes)
     settings = [(f"{each.name} {each.value or ''}", each.reason) for each in plan.settings]
-    hit_rate = min(plan.likely_hit_rate, 0.99 if plan.tiers.disk.experts else 1)
+    hit_rate = min(plan.likely_hit_rate, 0.99 if plan.tiers.disk.expert_count else 1)
     return Page(
         kind="Placement",
         title=f"{checkpoint.name} on {_hardware(plan.machine, [gpu.name for gpu in plan.devices])}",
@@ -121,23 +121,20 @@ def _likely(speed: Speed) -> str:
 
 def _fit(row: QuantizationFit) -> list[str]:
     size = [row.quantization, format_bytes(row.model_bytes)]
-    if row.fits and row.speed:
-        return [*size, _RUNS[row.fits], _likely(row.speed), f"{row.largest_context:,}"]
-    return [*size, f"no: {format_bytes(row.short_bytes)} short", "", ""]
+    if row.slowest_tier and row.speed:
+        return [*size, _RUNS[row.slowest_tier], _likely(row.speed), f"{row.largest_context:,}"]
+    return [*size, f"no: {format_bytes(row.overshoot_bytes)} short", "", ""]
 
 
 def _tiers(plan: PlacementPlan) -> Html:
-    def stack(label: str, held: Tier | Device, runtime_bytes: int, free_bytes: int | None) -> Stack:
-        parts = (held.dense_bytes, held.expert_bytes, held.copy_bytes, held.kv_bytes, runtime_bytes)
+    def stack(label: str, held: Tier | Device, free_bytes: int | None) -> Stack:
+        parts = (held.dense_bytes, held.expert_bytes, held.copy_bytes, held.kv_bytes, held.runtime_bytes)
         among = f" of {format_bytes(free_bytes)}" if free_bytes else ""
         return Stack(label, parts, format_bytes(sum(parts)) + among, free_bytes)
 
     ram, disk = plan.tiers.ram, plan.tiers.disk
-    rows = [
-        stack(f"GPU {gpu.index}, {gpu.name}", gpu, gpu.reserve_bytes * bool(gpu.held_bytes), gpu.free_bytes)
-        for gpu in plan.devices
-    ]
-    rows += [stack("RAM", ram, ram.runtime_bytes, ram.available_bytes), stack("Disk", disk, 0, disk.available_bytes)]
+    rows = [stack(f"GPU {gpu.index}, {gpu.name}", gpu, gpu.free_bytes) for gpu in plan.devices]
+    rows += [stack("RAM", ram, ram.available_bytes), stack("Disk", disk, disk.available_bytes)]
     cells = [[row.label, *(gib(int(part)) for part in row.parts)] for row in rows]
     is_unified = plan.tiers.vram.weight_bytes and any(gpu.unified for gpu in plan.machine.gpus)
     return section(

@@ -21,7 +21,7 @@ def _load_checkpoint(given: Arguments, once: Once) -> Arguments:
     checkpoint = once(Checkpoint.load, given.get("checkpoint"), quantization=given.get("quantization"))
     if "usage" not in given:
         return {"checkpoint": checkpoint}
-    experts = tuple(layer.experts for layer in checkpoint.layers)
+    experts = tuple(layer.expert_count for layer in checkpoint.layers)
     return {"checkpoint": checkpoint, "usage": once(load_usage, given["usage"], experts=experts)}
 
 
