@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from loadmaster.inputs.runs import LoggedRun, read_runs
 from loadmaster.training.calibrating import calibrate_from
+from loadmaster.training.evidence import likely_range
 from loadmaster.training.fitting import fit_own
 from loadmaster.training.predictions import SourceErrors, predict
 
@@ -40,7 +41,7 @@ def draw(runs: Sequence[LoggedRun], start: dict[str, float], seed: int) -> Draw:
     within = []
     for run, prediction in zip(rest, after.runs, strict=True):
         experts = any(layer.experts for layer in run.model.layer_kinds)
-        low, high = calibration.likely_range(experts=experts, unfamiliar=False)
+        low, high = likely_range(calibration, experts=experts, unfamiliar=False)
         within.append(low <= (run.step_s or 0) / prediction.step_s <= high)
     helps = calibration.step_error.helps if calibration.step_error else None
     return Draw(predict(rest, start).errors[0], after.errors[0], predict(rest, wild).errors[0], helps, mean(within))

@@ -24,10 +24,11 @@ from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.scaling import ServingCapacity
 from loadmaster.training import improvement
 from loadmaster.training import plan as training
+from loadmaster.training.predictions import Predictions
 from loadmaster.training.sizing import ClusterSizing
 
 _ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
-_RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantizationTable)
+_RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantizationTable, Predictions)
 _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
     f"loadmaster.{training.KIND}": training.read_plan,
     f"loadmaster.{improvement.KIND}": improvement.read_improvement,
@@ -40,8 +41,8 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
     """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again.
 
     It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `ClusterSizing`, `Packing`, `Balance`,
-    `BatchPlan`, `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier`, `ServingCapacity`, `PlacementPlan` or
-    `QuantizationTable`.
+    `BatchPlan`, `MicroBatches`, `EpochPlan`, `ServingPlan`, `ServingFrontier`, `ServingCapacity`, `PlacementPlan`,
+    `QuantizationTable` or `Predictions`.
     """
     if isinstance(source, Mapping):
         return _read(source)

@@ -49,6 +49,8 @@ def test_flags_mirror_the_arguments(run):
         (f"{TRAIN} --global-batch -1", 2, "global_batch must be at least 1"),
         (f"{TRAIN} --tp 4,", 2, "tp must be a whole number"),
         (f"{TRAIN} --microbatch 2", 2, "did you mean --micro-batch?"),
+        (f"{TRAIN} --batch-size 2", 2, "did you mean --global-batch?"),
+        (f"{TRAIN} --export -o run.sh", 2, "write --export > run.sh"),
         (f"{TRAIN} --seq_len 1M", 2, "decimal or binary"),
         (f"{TRAIN} -o missing/plan.json", 2, "its folder does not exist"),
         (TRAIN.replace("llama-3.1-70b", "broken.json"), 2, "hidden_size"),

@@ -179,7 +179,7 @@ def test_the_largest_sizes_are_counted_without_overflow_and_refused():
 
 def test_it_prints_on_one_line():
     model = Model.load("qwen3-30b-a3b")
-    expected = "<Model 'qwen3-30b-a3b': qwen3_moe, 48 layers, 30.53B parameters, 3.353B active>"
+    expected = "<Model 'qwen3-30b-a3b': qwen3_moe, 48 layers, 30.5B parameters, 3.35B active>"
     assert repr(model) == pretty_repr(model, max_width=120) == expected
 
 

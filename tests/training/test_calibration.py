@@ -10,6 +10,7 @@ import pytest
 
 import loadmaster as lm
 from loadmaster.cli import main
+from loadmaster.training.evidence import constants_of
 
 EXAMPLE = Path(__file__).parents[2] / "examples/logged_runs.csv"
 JOB = {"seq_len": 4096, "global_batch": 64}
@@ -192,7 +193,7 @@ def test_the_first_format_opens_whole_and_plans():
 def test_constants_that_were_dropped_added_or_refitted_since_do_not_stop_it():
     with pytest.warns(lm.LoadmasterWarning, match="'matmul_hoper' is not in this version.*'matmul_hopper'"):
         old = moved(matmul_hoper=0.5, congestion=0.4)
-    assert old.values == moved().values | {"congestion": 0.4}
+    assert constants_of(old) == constants_of(moved()) | {"congestion": 0.4}
     assert old.is_stale
     assert "calibrate again" in str(old)
     assert "calibrate again" in str(lm.plan_training("llama-3.1-8b", "8xH100", **JOB, calibration=old))

@@ -195,7 +195,7 @@ def test_the_best_layout_for_full_rows_never_beats_the_plan():
     plan = lm.plan_training("llama-3.1-8b", "8xH100+16xA100", **job)
     speeds = [each.tokens_per_s for each in plan.candidates]
     assert speeds == sorted(speeds, reverse=True)
-    assert plan.data.blind.tokens_per_s <= speeds[0]
+    assert plan.data.best_for_full_rows.tokens_per_s <= speeds[0]
     assert plan.best == plan.mixed.together
     assert plan.best == lm.estimate_training("llama-3.1-8b", "8xH100+16xA100", plan.best.layout, **job)
     assert plan.balance.lower_bound_s <= plan.best.step_s <= plan.balance.even.step_s

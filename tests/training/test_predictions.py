@@ -7,8 +7,9 @@ from statistics import mean
 import pytest
 
 import loadmaster as lm
+from loadmaster.cli import main
 from loadmaster.inputs.runs import read_runs
-from loadmaster.training.calibration import shipped_calibration
+from loadmaster.training.defaults import defaults
 from loadmaster.training.fitting import fit_defaults
 from loadmaster.training.predictions import predict
 
@@ -136,6 +137,14 @@ def test_each_kind_of_reading_takes_in_more(table):
     assert first < allocated < reserved < device
 
 
+def test_predictions_come_back_equal_with_errors_of_either_sign(table, tmp_path):
+    runs = table(*(RUN | LLAMA | {"step_s": step_s, "peak_gib": 79} for step_s in (0.5, 50, 60)))
+    assert main(["predict", str(runs), "-o", str(saved := tmp_path / "predictions.json")]) == 0
+    assert lm.load_plan(saved) == lm.predict_runs(runs)
+    assert [run.step_error > 0 for run in lm.load_plan(saved).runs] == [True, False, False]
+    assert main(["predict", str(runs), "-o", str(runs)]) == 2
+
+
 def test_errors_are_reported_by_source(table):
     assert lm.predict_runs(table(RUN | LLAMA)).errors == ()
     (plain,) = lm.predict_runs(table(RUN | LLAMA)).runs
@@ -177,8 +186,7 @@ def test_columns_that_are_not_read_are_named_in_one_warning(table):
 
 
 def test_the_fit_recovers_other_hardware_despite_a_wild_run(table):
-    calibration = shipped_calibration()
-    truth = calibration.values | {"matmul_hopper": 0.7, "scale_up_efficiency": 0.5}
+    truth = defaults().values | {"matmul_hopper": 0.7, "scale_up_efficiency": 0.5}
     grid = itertools.product((1, 2, 4, 8), (1, 2), (1, 4), (2048, 16384))
     rows = [
         RUN | LLAMA | {"dp": "", "tp": tp, "pp": pp, "micro_batch": size, "seq_len": length}
@@ -188,7 +196,7 @@ def test_the_fit_recovers_other_hardware_despite_a_wild_run(table):
     times[0] *= 5
     runs = read_runs(table(*(row | {"step_s": time} for row, time in zip(rows, times, strict=True))))
 
-    before = predict(runs, calibration.values).errors[0].median_step_error
+    before = predict(runs, defaults().values).errors[0].median_step_error
     after = predict(runs, fit_defaults(runs, trust_in_time=lambda _: 1)).errors[0].median_step_error
     assert after < 0.02 < 0.15 < before
 

@@ -110,7 +110,7 @@ def test_an_edited_file_is_refused(sizing, change):
 def test_a_range_of_batches_opens_the_odd_counts():
     one, many = (
         lm.size_cluster("llama-3.1-8b", "H100", **JOB, global_batch=batch, deadline="5.5h", framework="deepspeed").best
-        for batch in (256, range(200, 257))
+        for batch in (256, "200..256")
     )
     assert many.gpus < one.gpus
     assert many.global_batch % many.gpus == 0
@@ -168,7 +168,9 @@ def test_a_model_that_fits_no_allowed_count_names_the_fewest():
         ({"deadline": None}, "give a deadline"),
         ({"deadline": 14}, "deadline must be a time above zero with its unit"),
         ({"budget": 100}, "H100-SXM has none"),
-        ({"tokens": None}, "tokens is missing"),
+        ({"tokens": None}, "tokens must be a whole number"),
+        ({"global_batch": "1M"}, "decimal or binary"),
+        ({"global_batch": "96..90"}, "runs backwards"),
         ({"gpus": "H10O"}, "unknown GPU"),
         ({"gpus": "H100=free"}, "H100-SXM: price_per_gpu_hour"),
         ({"gpus": "H100,h100"}, "twice"),

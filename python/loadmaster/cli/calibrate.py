@@ -1,10 +1,10 @@
 """`loadmaster calibrate`."""
 
 import argparse
-from pathlib import Path
 
-from loadmaster.cli.options import Outcome, refuse_input
-from loadmaster.inputs.writing import check_writable, json_text
+from loadmaster.cli.options import Outcome
+from loadmaster.cli.training_flags import check_output
+from loadmaster.inputs.writing import json_text
 from loadmaster.training.calibrating import calibrate
 
 HELP = "Fit the training estimate to your own logged runs."
@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    if options.output is not None:
-        refuse_input(Path(options.output), None, options.runs)
-        check_writable(Path(options.output))
+    check_output(options.output, None, options.runs)
     calibration = calibrate(options.runs, source=options.source)
     if options.output is not None:
         calibration.save(options.output)

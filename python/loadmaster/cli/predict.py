@@ -3,6 +3,7 @@
 import argparse
 
 from loadmaster.cli.options import Outcome
+from loadmaster.cli.training_flags import check_output
 from loadmaster.inputs.writing import json_text
 from loadmaster.training.predictions import predict_runs
 
@@ -12,8 +13,12 @@ HELP = "Price a table of training runs, and compare with what was measured."
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", metavar="RUNS.csv", help="one run a row: the model's shape, the GPUs and the layout")
     parser.add_argument("--calibration", metavar="FILE", help="what `loadmaster calibrate` fitted to your runs")
+    parser.add_argument("-o", "--output", metavar="FILE", help="also save the predictions as JSON")
 
 
 def run(options: argparse.Namespace) -> Outcome:
+    check_output(options.output, None, options.runs, options.calibration)
     predictions = predict_runs(options.runs, calibration=options.calibration)
+    if options.output is not None:
+        predictions.save(options.output)
     return Outcome(json_text(predictions.to_dict()) if options.json else str(predictions), predictions)

@@ -57,13 +57,16 @@ class Cluster(Record, frozen=True):
     def __str__(self) -> str:
         return "+".join(map(str, self.groups))
 
+    def __repr__(self) -> str:
+        return f"<Cluster {self}>"
+
     @property
     def gpus(self) -> int:
         """How many GPUs there are in all."""
         return sum(group.count for group in self.groups)
 
     @classmethod
-    def load(cls, source: "ClusterLike") -> "Cluster":
+    def load(cls, source: "ClusterLike", /) -> "Cluster":
         """A cluster from `64xH100`, `32xH100+64xA100`, the path of a YAML or JSON file, or a mapping."""
         if isinstance(source, Cluster):
             return source
@@ -80,7 +83,7 @@ class Cluster(Record, frozen=True):
             return cls.from_dict(document)
 
     @classmethod
-    def from_dict(cls, mapping: Mapping[str, object]) -> "Cluster":
+    def from_dict(cls, mapping: Mapping[str, object], /) -> "Cluster":
         """A cluster from the contents of a cluster file, or from what `to_dict` gave."""
         if isinstance(mapping, Mapping) and "format" in mapping:  # First, since a newer format may have new keys.
             check_format(mapping["format"], "cluster", _FORMAT_VERSION)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import msgspec
@@ -27,6 +27,8 @@ class SavedResult(Printable, frozen=True, kw_only=True):
     _KIND: ClassVar[str]
     _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]]
     """The fields that have a `to_dict` of their own, each with its reader. msgspec must take them for `Any`."""
+    _SIGNED: ClassVar[Collection[str]] = ()
+    """The fields, at any depth, whose figures may be below zero."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
@@ -48,7 +50,7 @@ def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
     check_format(saved["format"], kind._KIND, _FORMAT_VERSION)
     fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
     del fields["format"]
-    _check_figures({name: value for name, value in fields.items() if name not in kind._DESCRIPTIONS}, "")
+    _check_figures({name: value for name, value in fields.items() if name not in kind._DESCRIPTIONS}, "", kind._SIGNED)
     for name, read in kind._DESCRIPTIONS.items():
         if name in fields:
             with naming(name):
@@ -59,10 +61,11 @@ def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
         raise InputError(f"not a whole {kind._KIND.replace('_', ' ')} plan: {error}") from None
 
 
-def _check_figures(value: object, where: str, depth: int = 0) -> None:
+def _check_figures(value: object, where: str, signed: Collection[str], depth: int = 0) -> None:
     """An edited figure must not print as NaN or overflow. msgspec refuses whatever is nested deeper than this looks."""
     if isinstance(value, int | float):
-        if value and not _FIGURES[0] <= value <= _FIGURES[1]:
+        size = -value if value < 0 and where.rpartition(".")[2] in signed else value
+        if value and not _FIGURES[0] <= size <= _FIGURES[1]:
             raise InputError(
                 f"{where.lstrip('.')} must be 0 or from {_FIGURES[0]:g} to {_FIGURES[1]:g}, not {shown(value)}"
             )
@@ -71,7 +74,7 @@ def _check_figures(value: object, where: str, depth: int = 0) -> None:
             raise InputError(f"{where.lstrip('.')} must be printable text, not {shown(value)}")
     elif depth < _DEEPEST and isinstance(value, Mapping):
         for key, item in value.items():
-            _check_figures(item, f"{where}.{key}", depth + 1)
+            _check_figures(item, f"{where}.{key}", signed, depth + 1)
     elif depth < _DEEPEST and isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            _check_figures(item, f"{where}[{index}]", depth + 1)
+            _check_figures(item, f"{where}[{index}]", signed, depth + 1)

@@ -18,9 +18,9 @@ from loadmaster.inputs.run_shapes import SHAPE_COLUMNS, read_model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.layout import Layout, Recompute
-from loadmaster.records.recipe import CHOICES
+from loadmaster.records.recipe import CHOICES, parse_expert_imbalance
 from loadmaster.records.record import Record
-from loadmaster.records.units import GIB, parse_number, shown
+from loadmaster.records.units import GIB, shown
 
 PeakKind = Literal["allocated_max", "reserved_max", "reserved_rank0", "device_max"]
 RunsLike: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, object]]
@@ -205,7 +205,5 @@ def _read_settings(row: Row) -> dict[str, Any]:
     settings |= {name: row.count(name, least=0) for name in _TUNING_COUNTS}
     settings |= {name: text for name in _TUNING_WORDS if (text := row.text(name)) and text.casefold() != "none"}
     if imbalance := row.number("expert_imbalance"):
-        settings["expert_imbalance"] = parse_number(
-            imbalance, "expert_imbalance", least=1, most=limits.EXPERT_IMBALANCE
-        )
+        settings["expert_imbalance"] = parse_expert_imbalance(imbalance)
     return {name: value for name, value in settings.items() if value is not None}

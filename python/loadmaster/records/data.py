@@ -22,7 +22,7 @@ class DataUse(Record, frozen=True, kw_only=True):
     """The best layout's real tokens a second, with its packed rows dealt as they come."""
     padded_tokens_per_s: float | None
     """With each sample padded to a row of its own, in the layout that is best for that."""
-    blind: TrainingEstimate | None
+    best_for_full_rows: TrainingEstimate | None
     """The layout that is best for full rows, priced on these samples."""
     lengths: tuple[int, ...]
     """Each length that occurs once long samples are cut, rising."""

@@ -1,12 +1,14 @@
 """What one training layout costs."""
 
+from typing import Any
+
 from msgspec.structs import asdict
 
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout, matrix_text
 from loadmaster.records.memory import StageMemory, memory_table
 from loadmaster.records.recipe import TrainingSettings
-from loadmaster.records.record import Record
+from loadmaster.records.record import Record, json_values
 from loadmaster.records.text import Printable
 from loadmaster.records.units import format_bytes, format_count, format_duration
 
@@ -58,11 +60,10 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     """With `lengths`, the share of the rows' room that real tokens take."""
     imbalance: float = 0.0
     """With `lengths`, what waiting for the slowest rank adds, as a share of the time with no waiting."""
-    gpus: int | None = None
-    """How many it uses, which on a mixed cluster need not be all. None only in a file that was saved without it."""
+    gpus: int
+    """How many it uses, which on a mixed cluster need not be all."""
     micro_batches: int
-    trainable_parameters: int | None = None
-    """None only in a file that was saved without it."""
+    trainable_parameters: int
     time: StepTime
     memory: tuple[StageMemory, ...]
     """One for each stage."""
@@ -91,6 +92,10 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
         for name in ("step_s", "tokens_per_s", "fill"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above zero, not {getattr(self, name)}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, as a saved plan has them for each candidate."""
+        return json_values(self)
 
     def __repr__(self) -> str:
         return f"<TrainingEstimate {self.layout}: {self.step_s:.3g} s a step, {self._verdict()}>"

@@ -2,7 +2,9 @@
 
 from typing import Literal, get_args
 
+from loadmaster.records import limits
 from loadmaster.records.record import Record
+from loadmaster.records.units import parse_number
 
 Precision = Literal["bf16", "fp16", "fp8", "fp32"]
 AttentionKernel = Literal["plain", "fused-softmax", "flash1", "flash2", "flash3"]
@@ -45,11 +47,6 @@ class Tuning(Record, frozen=True, kw_only=True):
     """What the host holds. `parameters` includes the optimizer."""
     host_link_bytes_per_s: float | None = None
     """The link between one GPU and its host, in each direction. None without `offload`."""
-
-    @property
-    def has_frozen_weights(self) -> bool:
-        """Whether any weight is left as it is."""
-        return bool(self.lora_rank or self.freeze or self.freeze_layers)
 
 
 class TrainingSettings(Tuning, frozen=True, kw_only=True):
@@ -116,3 +113,13 @@ class Recipe(Tuning, frozen=True, kw_only=True):
         """The part that users see."""
         shared = {name: getattr(self, name) for name in TrainingSettings.__struct_fields__ if name != "overlap"}
         return TrainingSettings(**shared, overlap=any(getattr(self, name) for name in OVERLAPS))
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        """Whether any weight is left as it is."""
+        return bool(self.lora_rank or self.freeze or self.freeze_layers)
+
+
+def parse_expert_imbalance(value: object) -> float:
+    """From an argument, or from a cell of a table of runs."""
+    return parse_number(value, "expert_imbalance", least=1, most=limits.EXPERT_IMBALANCE)

@@ -36,19 +36,6 @@ class SizingGoal(Record, frozen=True, kw_only=True):
     cautious: bool
     """Whether the slow end of the likely range must meet them too."""
 
-    def strain(self, size: ClusterSize) -> float:
-        """The share of the deadline or the budget that it takes, whichever is more. Up to 1 meets both."""
-        return max(self.shares(size.days, size.cost)) * (size.days_range[1] / size.days if self.cautious else 1)
-
-    def shares(self, days: float, cost: float | None) -> tuple[float, float]:
-        """Of the deadline and of the budget. 0 for one that is not set."""
-        return days / self.deadline_days if self.deadline_days else 0, (cost or 0) / self.budget if self.budget else 0
-
-    def rank(self, size: ClusterSize) -> tuple[float, ...]:
-        """Lower is better, among sizes of one type."""
-        first = {"fewest": size.gpus, "cheapest": size.gpu_hours, "fastest": size.days}[self.objective]
-        return first, size.days, size.gpus, size.global_batch
-
 
 class GpuSizing(Record, frozen=True, kw_only=True):
     """The outcome for one type of GPU."""

@@ -9,11 +9,12 @@ from loadmaster.inputs.reading.numerals import readings
 from loadmaster.inputs.reading.tables import find_header, parse_table
 from loadmaster.inputs.reading.text import read_text
 from loadmaster.records.errors import InputError, naming, warn
+from loadmaster.records.spans import SPAN
 from loadmaster.records.units import parse_money, shown
 from loadmaster.records.words import fold
 from loadmaster.sweeps.columns import Cell, as_cell, as_text, kind_of
 from loadmaster.sweeps.keys import Keys, is_label
-from loadmaster.sweeps.ranges import SPAN, is_range, read_range
+from loadmaster.sweeps.ranges import is_range, read_range
 
 _NAMES = ("gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
 _FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "lora_dropout", "limits", "settings", "budgets")

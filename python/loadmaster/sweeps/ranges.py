@@ -1,6 +1,5 @@
 """Ranges in a spec: `{from: 8, to: 64, step: 8}` and `{from: 1024, to: 65536, times: 2}`. Both ends are included."""
 
-import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -12,7 +11,6 @@ from loadmaster.records.words import fold
 
 LISTED = 1_000_000
 """The most values of a range that has to be written out, as one of fractions has. Whole steps cost nothing."""
-SPAN = re.compile(r"\s*([0-9][0-9_,]*)\s*(?:\.\.|-)\s*([0-9][0-9_,]*)\s*")
 
 _LARGEST = 2**62
 _MEANT = {"start": "from", "min": "from", "stop": "to", "end": "to", "max": "to", "by": "step", "factor": "times"}
@@ -46,16 +44,6 @@ def read_range(written: Any, what: str) -> Sequence[int] | Sequence[float]:
         raise InputError(f"{what} has {count:,} values, and a range of fractions may have {LISTED:,}: widen its step")
     scale = first.denominator * step.denominator
     return [whole / scale for whole in range(int(first * scale), int(last * scale // 1) + 1, int(step * scale))]
-
-
-def read_span(text: str, what: str) -> range | None:
-    """The whole numbers in text such as `384..512`, or None if it is other text."""
-    if not (ends := SPAN.fullmatch(text)):
-        return None
-    first, last = (parse_count(end, what, most=_LARGEST) for end in ends.groups())
-    if last < first:
-        raise InputError(f"{what} is {shown(text)}, which runs backwards: write {last}..{first}")
-    return range(first, last + 1)
 
 
 def _exact(value: object, what: str) -> Fraction:

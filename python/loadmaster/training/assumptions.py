@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from loadmaster.inputs.cluster import Cluster, GpuGroup
 from loadmaster.records.units import format_count, format_rate
+from loadmaster.training.calibration import Calibration, runs_in_words
+from loadmaster.training.evidence import unmeasured
 from loadmaster.training.job import Job
+from loadmaster.training.recipes import attention_on
 from loadmaster.training.tuning import OPTIMIZERS, tuning_in_words
 
 # Only three of the measured runs have longer rows and more than one node.
@@ -12,12 +18,45 @@ _WELL_MEASURED_SEQ_LEN = 32_768
 
 def assumptions(job: Job) -> tuple[str, ...]:
     """One line for each thing that moves the answer, then one for each gap in the evidence."""
+    return (*_of_each_type(job), *_of_the_samples(job))
+
+
+def _of_each_type(job: Job) -> Iterator[str]:
+    if not job.is_mixed:
+        yield from _of_one_type(job)
+        return
+    each = [_of_one_type(_on_one(job, group)) for group in job.cluster.groups]
+    yield from (line for line in each[0] if all(line in lines for lines in each))
+    for name, own in zip(job.names, each, strict=True):
+        apart = (line for line in own if not all(line in lines for lines in each))
+        yield from (line if name in line else f"{name}: {line}" for line in apart)
+    yield "all types share one network, and stages send at the rate of its slowest cards"
+    yield "no prediction for mixed GPUs has been checked against a measured run yet"
+
+
+def _on_one(job: Job, group: GpuGroup) -> Job:
+    recipe = replace(job.recipe, attention=attention_on(group.gpu, job.recipe.attention))
+    return replace(job, cluster=Cluster((group,)), recipe=recipe)
+
+
+def _of_the_samples(job: Job) -> Iterator[str]:
+    if job.samples is None:
+        return
+    if job.recipe.attention.startswith("flash"):
+        yield "rows come from plan.sampler, and the attention kernel is told where each sample ends"
+    else:
+        yield f"rows come from plan.sampler, and {job.recipe.attention} attention still forms a row's whole square"
+    yield "ranks wait for each other after every micro-batch, and a pipeline's micro-batches all take the mean time"
+    yield "no measured run covers packed samples"
+
+
+def _of_one_type(job: Job) -> tuple[str, ...]:
     return (
         *_of_the_system(job),
         *_of_the_model(job),
         *tuning_in_words(job.recipe, job.model, job.calibration.techniques),
         *_of_the_budget(job),
-        *job.calibration.in_words(),
+        *_of_the_calibration(job.calibration),
         *_of_the_evidence(job),
     )
 
@@ -61,6 +100,15 @@ def _of_the_budget(job: Job) -> Iterator[str]:
         yield f"{format_count(job.tokens)} tokens at {job.goodput:.0%} goodput{priced}"
 
 
+def _of_the_calibration(calibration: Calibration) -> Iterator[str]:
+    if calibration.runs or calibration.constants:
+        error = calibration.step_error and calibration.step_error.after
+        checked = "" if error is None else f", whose times it predicts within {error:.1%}"
+        yield f"a calibration to {runs_in_words(calibration)}{checked}"
+    if calibration.is_stale:
+        yield "that calibration was made for other defaults: calibrate again"
+
+
 def _of_the_evidence(job: Job) -> Iterator[str]:
     thin: dict[str, object] = {
         "mixtures of experts": job.has_experts,
@@ -74,5 +122,5 @@ def _of_the_evidence(job: Job) -> Iterator[str]:
         "multi-token prediction": job.model.mtp_layers,
         "a chunked loss": job.recipe.loss == "chunked",
     }
-    if none := job.calibration.unmeasured(job.gpu, job.framework) + _that_apply(features):
+    if none := unmeasured(job.calibration, job.gpu, job.framework) + _that_apply(features):
         yield f"no measured run covers {' or '.join(none)}"

@@ -1,13 +1,15 @@
 """What a user lets the search choose: the allowed values of each field, and where the layers go."""
 
-from collections.abc import Mapping
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, get_args
 
+from loadmaster.inputs.reading import known_fields
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
-from loadmaster.records.layout import MATRICES, Layout, Recompute, as_list, parse_field
-from loadmaster.records.offsets import PipelinePlacement
-from loadmaster.records.units import format_bytes, parse_bytes, parse_count
+from loadmaster.records.layout import MATRICES, Layout, Recompute, Schedule, as_list, parse_field
+from loadmaster.records.offsets import PipelinePlacement, parse_offset, parse_recompute
+from loadmaster.records.units import format_bytes, parse_bytes, parse_count, shown
 from loadmaster.records.words import parse_choice
 from loadmaster.training.job import Job
 
@@ -16,9 +18,36 @@ Placement = Literal["balanced", "even"] | PipelinePlacement
 RecomputeChoice = Recompute | Literal["some"]
 Pins = dict[str, tuple[Any, ...]]
 
+T = TypeVar("T")
+Pin: TypeAlias = T | Iterable[T] | None
+
 EVERY_RECOMPUTE = (*get_args(Recompute), "some")
 # The types of GPU are pinned by choosing the job.
 _PINNED = [name for name in Layout.__struct_fields__ if name != "stage_gpus"]
+
+
+class LayoutOptions(TypedDict, total=False):
+    """Each field of `Layout` as one value or a list of allowed ones, and how to place the layers."""
+
+    dp: Pin[int]
+    tp: Pin[int]
+    pp: Pin[int]
+    vpp: Pin[int]
+    cp: Pin[int]
+    ep: Pin[int]
+    expert_tp: Pin[int]
+    micro_batch: Pin[int]
+    zero: Pin[int]
+    dp_shard: Pin[int]
+    sequence_parallel: Pin[bool]
+    recompute: Pin[RecomputeChoice]
+    schedule: Pin[Schedule]
+    layer_counts: Sequence[Sequence[int]] | Sequence[int] | None
+    recompute_counts: Sequence[Sequence[int]] | Sequence[int] | None
+    recompute_layers: int | None
+    placement: Placement | None
+    effort: Effort | None
+    headroom: str | None
 
 
 def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, Any]]:
@@ -63,6 +92,25 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
             raise InputError(f"headroom is {format_bytes(headroom)}, which is all of the {smallest}'s memory")
         pins["headroom"] = (headroom,)
     return pins, choices | {"placing": placing, "effort": effort, "headroom_bytes": headroom}
+
+
+def read_pins(saved: object) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+    """The pins of a saved plan."""
+    readers: dict[str, Callable[[Any], object]] = {
+        **{name: partial(parse_field, name) for name in Layout.__struct_fields__},
+        "recompute": partial(parse_choice, what="recompute", choices=EVERY_RECOMPUTE),
+        "recompute_layers": partial(parse_count, what="recompute_layers", least=0, most=limits.SLOTS),
+        "placement": partial(parse_choice, what="placement", choices=["even"]),
+        "offset": parse_offset,
+        "offset_recompute": parse_recompute,
+        "headroom": partial(parse_count, what="headroom", least=0, most=2**63),
+    }
+    pins = []
+    for name, written in known_fields(saved, readers, "it").items():
+        if not (values := as_list(written)):
+            raise InputError(f"{name} must be a list of the values that were allowed, not {shown(written)}")
+        pins.append((name, tuple(map(readers[name], values))))
+    return tuple(pins)
 
 
 def _allowed(name: str, value: object) -> tuple[Any, ...]:

@@ -37,7 +37,7 @@ def beside_full_rows(
         epoch_steps=steps,
         unbalanced_tokens_per_s=best.tokens_per_s * (1 + best.imbalance) / (1 + max(unbalanced, best.imbalance)),
         padded_tokens_per_s=padded_tokens_per_s,
-        blind=blind,
+        best_for_full_rows=blind,
         lengths=samples.lengths,
         counts=samples.counts,
     )

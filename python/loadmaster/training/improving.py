@@ -20,8 +20,9 @@ from loadmaster.records.layout import MATRICES, Layout, matrix_text
 from loadmaster.records.recipe import Recipe
 from loadmaster.training.improvement import Change, TrainingImprovement
 from loadmaster.training.job import Job, Task, job_of
-from loadmaster.training.planner import USUAL_TOP, PlanOptions, _refuse_unknown, plan_training
+from loadmaster.training.planner import USUAL_TOP, PlanOptions, plan_training
 from loadmaster.training.recipes import with_checked_settings
+from loadmaster.training.signatures import taking
 from loadmaster.training.tuning import TuningOptions
 
 if TYPE_CHECKING:
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _KEPT = ("precision", "grad_precision", "dispatcher")
 
 
+@taking(PlanOptions)
 def improve_training(
     source: str | os.PathLike[str],
     cluster: ClusterLike,
@@ -55,9 +57,6 @@ def improve_training(
     # The readers are imported when first needed, which keeps `import loadmaster` quick.
     from loadmaster.frameworks import reading
 
-    _refuse_unknown(
-        "improve_training", options, [*PlanOptions.__annotations__, "top", "model", "seq_len", "global_batch"]
-    )
     given = None if model is None else Model.load(model)
     chosen = None if framework is None else load_framework(framework)
     replaced = [name for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None]

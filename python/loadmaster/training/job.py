@@ -26,6 +26,7 @@ from loadmaster.records.units import parse_count, parse_number, shown
 from loadmaster.training import gpu_types
 from loadmaster.training.calibration import Calibration, CalibrationLike, load_calibration
 from loadmaster.training.core_job import CoreJob
+from loadmaster.training.evidence import constants_of, likely_range, unmeasured
 from loadmaster.training.recipes import SettingOptions, with_checked_settings
 from loadmaster.training.samples import Samples, read_samples
 from loadmaster.training.tuning import with_frozen_kinds
@@ -34,16 +35,21 @@ USUAL_GOODPUT = 0.9
 _MOST_USUAL_STEP_TOKENS = 10**9
 
 
-class JobOptions(SettingOptions, total=False):
-    """The options that `plan_training` and `estimate_training` share. None takes the default."""
+class RunOptions(SettingOptions, total=False):
+    """The options that every planner of training takes. None takes the default."""
 
     lengths: Numbers | None
     oversize: Cutting | None
     calibration: CalibrationLike | None
     image_patches: int | None
-    tokens: int | float | str | None
     goodput: float | None
     price_per_gpu_hour: float | None
+
+
+class JobOptions(RunOptions, total=False):
+    """Those, and the budget of tokens, which only a sizing requires."""
+
+    tokens: int | float | str | None
 
 
 class Task(Record, frozen=True, kw_only=True):
@@ -74,12 +80,12 @@ class Task(Record, frozen=True, kw_only=True):
         """Loads and checks a user's arguments, but for the settings."""
         model, known = Model.load(model), load_framework(framework)
         patches, tokens, goodput = options.get("image_patches"), options.get("tokens"), options.get("goodput")
-        row = _parse_exact(seq_len, "seq_len", limits.SEQ_LEN)
+        row = parse_exact(seq_len, "seq_len", limits.SEQ_LEN)
         task = Task(
             model=model,
             cluster=gpu_types.by_type(Cluster.load(cluster), options.get("price_per_gpu_hour")),
             seq_len=row,
-            global_batch=_parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
+            global_batch=parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
             image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
             framework=known,
             calibration=load_calibration(options.get("calibration")),
@@ -158,12 +164,12 @@ class Job(Task, frozen=True, kw_only=True):
             image_patches=self.image_patches,
             recipe=self.recipe,
             rules=gpu_types.shared_rules(rules) if self.is_mixed else rules[0],
-            constants=self.calibration.values,
+            constants=constants_of(self.calibration),
             data=samples and list(zip(samples.lengths, samples.counts, strict=True)),
         )
-        unfamiliar = self.is_mixed or bool(self.calibration.unmeasured(self.gpu, self.framework))
+        unfamiliar = self.is_mixed or bool(unmeasured(self.calibration, self.gpu, self.framework))
         outlook = {
-            "likely_range": self.calibration.likely_range(experts=self.has_experts, unfamiliar=unfamiliar),
+            "likely_range": likely_range(self.calibration, experts=self.has_experts, unfamiliar=unfamiliar),
             "tokens": self.tokens,
             "goodput": self.goodput,
             "prices_per_gpu_hour": [group.price_per_gpu_hour for group in groups],
@@ -207,7 +213,7 @@ def job_of(task: Task, layout: Layout, options: Mapping[str, object]) -> tuple[J
     return task.on(stages, options), replace(layout, stage_gpus=layout.stage_gpus and stages)
 
 
-def _parse_exact(value: object, what: str, most: int) -> int:
+def parse_exact(value: object, what: str, most: int) -> int:
     """A size whose divisors matter, so that `1M` for 1,048,576 would change the plan."""
     if isinstance(value, str) and value.strip().endswith(("m", "M")):
         raise InputError(f"{what} is {shown(value)}, which could be decimal or binary: write the number in full")

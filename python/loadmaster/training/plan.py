@@ -1,8 +1,7 @@
 """The ranked layouts of one training run."""
 
-import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -13,19 +12,19 @@ from loadmaster.frameworks.exports import export
 from loadmaster.frameworks.launch import Launch
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model
-from loadmaster.inputs.reading import check_format, known_fields
-from loadmaster.inputs.writing import write_json
+from loadmaster.inputs.results import SavedResult, read_result
 from loadmaster.records.data import DataUse
 from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
 from loadmaster.records.mixed import MixedUse, RankRun
 from loadmaster.records.recipe import TrainingSettings
 from loadmaster.records.record import json_values
-from loadmaster.records.text import Printable, headed
+from loadmaster.records.text import headed
 from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import parse_count
 from loadmaster.training import gpu_types, summary
 from loadmaster.training.calibration import Calibration, load_calibration
+from loadmaster.training.choices import read_pins
 from loadmaster.training.job import Job, Task
 from loadmaster.training.recipes import with_settings
 from loadmaster.training.samples import HeldLengths, Samples
@@ -35,15 +34,22 @@ KIND, _FORMAT_VERSION = "training", 1
 _AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "goodput")
 
 
-class TrainingPlan(Printable, frozen=True, kw_only=True):
+class TrainingPlan(SavedResult, frozen=True, kw_only=True):
     """The fastest layouts that fit, with the resolved inputs that they were found for."""
+
+    _KIND: ClassVar[str] = KIND
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {
+        "model": Model.from_dict,
+        "cluster": Cluster.from_dict,
+        "pins": read_pins,
+    }
 
     candidates: tuple[TrainingEstimate, ...]
     """Fastest first: the best variant of each (`tp`, `cp`, `pp`, `dp`, `ep`, `micro_batch`)."""
     baseline: TrainingEstimate | None
     """What the usual rule of thumb gives, whatever was pinned. None if it finds nothing that fits."""
-    balance: StageBalance | None = None
-    """How well the layers of `best` are placed. None only in a file that was saved without it."""
+    balance: StageBalance
+    """How well the layers of `best` are placed."""
     legal_layouts: int
     """How many of the searched layouts the framework accepts. None that fits, split evenly, is faster than `best`."""
     rejected: tuple[Rejection, ...]
@@ -67,8 +73,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     """The user's own, if it was planned with one."""
     version: str
     """The loadmaster that made it, which fixes the cost model and its constants."""
-    held: HeldLengths = HeldLengths()
-    """Private."""
+    _held: HeldLengths = HeldLengths()
 
     def __post_init__(self) -> None:
         if not self.candidates:
@@ -109,7 +114,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
         """
         layout = self._candidate(candidate).layout
         tp, cp, dp, pp = (degree or 1 for degree in (layout.tp, layout.cp, layout.dp, layout.pp))
-        if (given := self.held.array if lengths is None else lengths) is None:
+        if (given := self._held.array if lengths is None else lengths) is None:
             why = "a saved plan keeps only their histogram" if self.data else "the plan was made without them"
             raise InputError(f"the sampler needs the lengths, since {why}: give lengths=")
         planned: dict[str, Any] = {
@@ -134,7 +139,7 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
             **{name: getattr(self, name) for name in _AS_IN_A_TASK},
             framework=load_framework(self.framework),
             calibration=load_calibration(self.calibration),
-            samples=Samples(self.held, data.oversize, data.lengths, data.counts) if data else None,
+            samples=Samples(self._held, data.oversize, data.lengths, data.counts) if data else None,
         )
         usual = task.with_recipe(task.types_of(estimate.layout), task.framework.recipe_for(self.model))
         settings = msgspec.structs.asdict(estimate.settings)
@@ -159,13 +164,9 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
         fields = msgspec.structs.asdict(self)
-        del fields["held"]
+        del fields["_held"]
         fields |= {"model": self.model.to_dict(), "cluster": self.cluster.to_dict(), "pins": dict(self.pins)}
         return {"format": f"loadmaster.{KIND}/{_FORMAT_VERSION}", **json_values(fields)}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the plan as JSON, whole or not at all."""
-        write_json(path, self.to_dict())
 
     def __repr__(self) -> str:
         return (
@@ -189,19 +190,4 @@ class TrainingPlan(Printable, frozen=True, kw_only=True):
 
 def read_plan(saved: Mapping[str, Any]) -> TrainingPlan:
     """The plan that `to_dict` wrote."""
-    check_format(saved["format"], KIND, _FORMAT_VERSION)
-    fields: dict[str, Any] = known_fields(saved, ("format", *TrainingPlan.__struct_fields__[:-1]), "the plan")
-    del fields["format"]
-    for name, load in (("model", Model.from_dict), ("cluster", Cluster.from_dict)):
-        if name in fields:
-            fields[name] = load(fields[name])
-    if isinstance(pins := fields.get("pins"), dict):
-        fields["pins"] = [(name, _frozen(values)) for name, values in pins.items()]
-    try:
-        return msgspec.convert(fields, TrainingPlan)
-    except msgspec.ValidationError as error:
-        raise InputError(f"not a whole training plan: {error}") from None
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return read_result(TrainingPlan, saved)

@@ -1,7 +1,7 @@
 """Ranks the layouts of a training run, or estimates one."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -9,18 +9,19 @@ from loadmaster import _core
 from loadmaster.inputs.cluster import ClusterLike
 from loadmaster.inputs.model import ModelLike
 from loadmaster.records import limits
-from loadmaster.records.errors import InputError, did_you_mean
+from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.layout import Layout, Schedule, as_list
+from loadmaster.records.layout import Layout, as_list
 from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.records.units import parse_count, shown
-from loadmaster.training.caveats import all_assumptions
-from loadmaster.training.choices import Effort, Placement, RecomputeChoice
+from loadmaster.training.assumptions import assumptions
+from loadmaster.training.choices import LayoutOptions
 from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.job import JobOptions, Task, job_of
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.ranking import rank
 from loadmaster.training.samples import HeldLengths
+from loadmaster.training.signatures import taking
 from loadmaster.training.simulation import timeline_of
 
 if TYPE_CHECKING:
@@ -28,35 +29,14 @@ if TYPE_CHECKING:
 
 USUAL_FRAMEWORK, USUAL_TOP = "megatron", 10
 
-T = TypeVar("T")
-Pin: TypeAlias = T | Iterable[T] | None
 
+class PlanOptions(JobOptions, LayoutOptions, total=False):
+    """The options of `plan_training`. None takes the default."""
 
-class PlanOptions(JobOptions, total=False):
-    """Those options, each field of `Layout` as one value or a list of allowed ones, and how to place the layers."""
-
-    dp: Pin[int]
-    tp: Pin[int]
-    pp: Pin[int]
-    vpp: Pin[int]
-    cp: Pin[int]
-    ep: Pin[int]
-    expert_tp: Pin[int]
-    micro_batch: Pin[int]
-    zero: Pin[int]
-    dp_shard: Pin[int]
-    sequence_parallel: Pin[bool]
-    recompute: Pin[RecomputeChoice]
-    schedule: Pin[Schedule]
-    layer_counts: Sequence[Sequence[int]] | Sequence[int] | None
-    recompute_counts: Sequence[Sequence[int]] | Sequence[int] | None
     stage_gpus: Sequence[str] | None
-    recompute_layers: int | None
-    placement: Placement | None
-    effort: Effort | None
-    headroom: str | None
 
 
+@taking(PlanOptions)
 def plan_training(
     model: ModelLike,
     cluster: ClusterLike,
@@ -79,7 +59,6 @@ def plan_training(
 
     Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
     """
-    _refuse_unknown("plan_training", options, [*PlanOptions.__annotations__, "top"])
     task = Task.read(model, cluster, seq_len, global_batch, framework, options)
     top = parse_count(top, "top", most=limits.CANDIDATES)
     # With samples or several types there are several searches, and each reads the options.
@@ -95,7 +74,7 @@ def plan_training(
         rejected=ranking.rejected,
         mixed=ranking.mixed,
         data=data,
-        assumptions=all_assumptions(ranking.job),
+        assumptions=assumptions(ranking.job),
         model=task.model,
         cluster=task.cluster,
         seq_len=task.seq_len,
@@ -107,10 +86,11 @@ def plan_training(
         pins=tuple(ranking.pins.items()),
         calibration=None if options.get("calibration") is None else task.calibration,
         version=_core.__version__,
-        held=task.samples.held if task.samples else HeldLengths(),
+        _held=task.samples.held if task.samples else HeldLengths(),
     )
 
 
+@taking(JobOptions)
 def estimate_training(
     model: ModelLike,
     cluster: ClusterLike,
@@ -132,12 +112,12 @@ def estimate_training(
 
     Raises InputError if an input is wrong or the framework would not accept the layout.
     """
-    _refuse_unknown("estimate_training", options, JobOptions.__annotations__)
     checked = _checked(layout)
     job, resolved = job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), checked, options)
     return job.estimate(resolved)
 
 
+@taking(JobOptions)
 def simulate_training(
     model: ModelLike,
     cluster: ClusterLike,
@@ -149,7 +129,6 @@ def simulate_training(
     **options: "Unpack[JobOptions]",
 ) -> PipelineTimeline:
     """Every pass of the step that `estimate_training` times for the same arguments."""
-    _refuse_unknown("simulate_training", options, JobOptions.__annotations__)
     checked = _checked(layout)
     return timeline_of(*job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), checked, options))
 
@@ -159,8 +138,3 @@ def _checked(layout: object) -> Layout:
         raise InputError(f"layout must be a Layout, such as Layout(tp=8, pp=4), not {shown(layout)}")
     # Built again, since msgspec's `replace` does not check what it is given on every version.
     return Layout(**msgspec.structs.asdict(layout))
-
-
-def _refuse_unknown(function: str, options: Mapping[str, object], known: Iterable[str]) -> None:
-    if name := min(options.keys() - set(known), default=None):
-        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")

@@ -1,15 +1,18 @@
 """Prices a table of runs, and compares the predictions with whatever was measured."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import median
-from typing import Any
+from typing import Any, ClassVar
 
+from loadmaster.inputs.results import SavedResult
 from loadmaster.inputs.runs import LoggedRun, RunsLike, read_runs
+from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout
-from loadmaster.records.record import Record, json_values
-from loadmaster.records.text import Printable, table
+from loadmaster.records.record import Record
+from loadmaster.records.text import table
 from loadmaster.records.units import GIB
 from loadmaster.training.calibration import CalibrationLike, load_calibration
+from loadmaster.training.evidence import constants_of
 from loadmaster.training.logged_jobs import framework_of, priced
 
 _MOST_ROWS_BESIDE_ERRORS = 40
@@ -52,16 +55,20 @@ class SourceErrors(Record, frozen=True, kw_only=True):
     """Rows that went out of memory and were called fitting."""
 
 
-class Predictions(Printable, frozen=True, kw_only=True):
+class Predictions(SavedResult, frozen=True, kw_only=True):
     """A prediction for each row of a table, in order, and the errors by source."""
+
+    _KIND: ClassVar[str] = "predictions"
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {}
+    _SIGNED: ClassVar[Collection[str]] = ("step_error", "peak_error", "median_step_bias")
 
     runs: tuple[RunPrediction, ...]
     errors: tuple[SourceErrors, ...]
     """Empty if the table has no measurements."""
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values."""
-        return {"format": "loadmaster.predictions/1", **json_values(self)}
+    def __post_init__(self) -> None:
+        if not self.runs:
+            raise InputError("predictions need at least one run")
 
     def __repr__(self) -> str:
         return f"<Predictions of {len(self.runs):,} runs>"
@@ -74,9 +81,12 @@ class Predictions(Printable, frozen=True, kw_only=True):
         return f"{_runs_table(self.runs)}\n\n{_errors_table(self.errors)}"
 
 
-def predict_runs(path: RunsLike, *, calibration: CalibrationLike | None = None) -> Predictions:
-    """Prices every row of a CSV of runs, with the estimate that the search uses. No rule refuses a row."""
-    return predict(read_runs(path), load_calibration(calibration).values)
+def predict_runs(runs: RunsLike, *, calibration: CalibrationLike | None = None) -> Predictions:
+    """Prices each run with the estimate that the search uses. No rule refuses one.
+
+    `runs` is the path of a CSV file, or its rows as mappings. `calibration` is what `calibrate` fitted.
+    """
+    return predict(read_runs(runs), constants_of(load_calibration(calibration)))
 
 
 def predict(runs: Sequence[LoggedRun], constants: dict[str, float]) -> Predictions:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.modules import modules_of
-from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.recipe import (
     CHOICES,
@@ -18,8 +17,8 @@ from loadmaster.records.recipe import (
     Loss,
     Precision,
     Recipe,
+    parse_expert_imbalance,
 )
-from loadmaster.records.units import parse_number
 from loadmaster.records.words import parse_choice, parse_flag
 from loadmaster.training.tuning import TuningOptions, checked_tuning
 
@@ -86,7 +85,7 @@ def _parse(name: str, value: object) -> object:
     if name == "overlap":
         return parse_flag(value, name)
     if name == "expert_imbalance":
-        return parse_number(value, name, least=1, most=limits.EXPERT_IMBALANCE)
+        return parse_expert_imbalance(value)
     return parse_choice(value, name, CHOICES[name])
 
 

@@ -118,15 +118,13 @@ def of_the_data(best: TrainingEstimate, data: DataUse) -> str:
         f"{data.samples:,} samples, {format_count(data.tokens)} tokens{lost}: {steps} an epoch",
         _compared(rows, best),
     ]
-    if data.blind and (loss := time_ratio(data.blind, best) - 1) >= 0.0005:
-        lines.append(f"The best layout for full rows would take {loss:.1%} longer on these: {data.blind.layout}")
+    if (other := data.best_for_full_rows) and (loss := time_ratio(other, best) - 1) >= 0.0005:
+        lines.append(f"The best layout for full rows would take {loss:.1%} longer on these: {other.layout}")
     return "\n".join(lines)
 
 
-def balanced(best: TrainingEstimate, balance: StageBalance | None, framework: str, headroom: int) -> list[str]:
+def balanced(best: TrainingEstimate, balance: StageBalance, framework: str, headroom: int) -> list[str]:
     """A paragraph on the placement of the layers, if there is anything to say."""
-    if balance is None:
-        return []
     lines = []
     if even := balance.even:
         if even.layout.layer_counts == best.layout.layer_counts:

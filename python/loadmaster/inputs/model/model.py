@@ -16,7 +16,7 @@ from loadmaster.inputs.model.sources import find_config
 from loadmaster.records.errors import naming, warn
 from loadmaster.records.record import Record, json_values
 from loadmaster.records.shapes import Layer, VisionTower
-from loadmaster.records.units import masked
+from loadmaster.records.units import format_count, masked
 
 
 class Model(Record, frozen=True):
@@ -49,23 +49,23 @@ class Model(Record, frozen=True):
         check_model(self)
 
     @classmethod
-    def load(cls, model: "ModelLike") -> "Model":
+    def load(cls, source: "ModelLike", /) -> "Model":
         """The model with this built-in name, Hub id (`org/name[@revision]`), config file or folder, or config.
 
         Raises InputError if it cannot be read or priced, and warns of anything that had to be guessed.
         """
-        if isinstance(model, Model):
-            return model
-        if isinstance(model, Mapping):
-            return cls.from_dict(model)
-        if not isinstance(model, str | os.PathLike):
-            raise wrong("the model", model, "a built-in name, a path, a Hub id, a config mapping or a Model")
-        return cls._read(*find_config(model))
+        if isinstance(source, Model):
+            return source
+        if isinstance(source, Mapping):
+            return cls.from_dict(source)
+        if not isinstance(source, str | os.PathLike):
+            raise wrong("the model", source, "a built-in name, a path, a Hub id, a config mapping or a Model")
+        return cls._read(*find_config(source))
 
     @classmethod
-    def from_dict(cls, config: Mapping[str, Any]) -> "Model":
+    def from_dict(cls, mapping: Mapping[str, Any], /) -> "Model":
         """The model that a Hugging Face config describes, or that `to_dict` wrote."""
-        return cls._read(config, "", "model config")
+        return cls._read(mapping, "", "model config")
 
     @staticmethod
     def builtin_names() -> tuple[str, ...]:
@@ -118,11 +118,11 @@ class Model(Record, frozen=True):
 
     def __repr__(self) -> str:
         total, active, vision = self._counts()
-        parts = [self.family, f"{len(self.layer_order)} layers", f"{_rounded(total)} parameters"]
+        parts = [self.family, f"{len(self.layer_order)} layers", f"{format_count(total)} parameters"]
         if active != total:
-            parts.append(f"{_rounded(active)} active")
+            parts.append(f"{format_count(active)} active")
         if vision:
-            parts.append(f"{_rounded(vision)} in the vision tower")
+            parts.append(f"{format_count(vision)} in the vision tower")
         return f"<Model {self.name!r}: {', '.join(parts)}>"
 
     # msgspec's own would have rich and IPython list every layer.
@@ -131,10 +131,3 @@ class Model(Record, frozen=True):
 
 ModelLike: TypeAlias = Model | Mapping[str, Any] | str | os.PathLike[str]
 """Anything that `Model.load` takes."""
-
-
-def _rounded(count: int) -> str:
-    for unit, size in (("T", 10**12), ("B", 10**9), ("M", 10**6)):
-        if count >= size:
-            return f"{count / size:.4g}{unit}"
-    return f"{count:,}"

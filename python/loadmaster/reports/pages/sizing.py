@@ -9,6 +9,7 @@ from loadmaster.reports.drawing.page import MOST_ROWS, Page, between, folded, no
 from loadmaster.reports.drawing.scatter import Point, scatter
 from loadmaster.reports.pages import estimates, training
 from loadmaster.training.sizing import ClusterSizing
+from loadmaster.training.sizing.goals import may_miss, strain_of
 from loadmaster.training.sizing.summary import days_text, goal_text, money_text
 
 _BEST = {"fewest": "smallest", "cheapest": "cheapest", "fastest": "fastest"}
@@ -18,7 +19,7 @@ def sizing_page(sizing: ClusterSizing) -> Page:
     """How many GPUs to get, what other counts would give, and the plan for the best."""
     best, goal, plan = sizing.best, sizing.goal, sizing.plan
     of_the_plan = estimates.figures(plan.best)
-    is_tight = max(goal.shares(best.days, best.cost)) * best.days_range[1] / best.days > 1
+    is_tight = may_miss(goal, best)
     return Page(
         kind="Cluster sizing",
         title=f"{plan.model.name} within {goal_text(goal)}",
@@ -64,7 +65,7 @@ def _sizes(sizes: Sequence[ClusterSize], goal: SizingGoal, best: ClusterSize) ->
             str(size),
             days_text(size.days),
             money_text(size.cost) if size.cost else "",
-            "yes" if goal.strain(size) <= 1 else "no",
+            "yes" if strain_of(goal, size) <= 1 else "no",
             _likely(size),
             format_count(size.gpu_hours),
             f"{size.global_batch:,}",

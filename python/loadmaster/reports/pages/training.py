@@ -186,7 +186,7 @@ def _samples(best: TrainingEstimate, data: DataUse) -> Html:
         ("Packed", data.unbalanced_tokens_per_s),
         ("Packed and balanced", best.tokens_per_s),
     ]
-    loss = summary.time_ratio(data.blind, best) - 1 if data.blind else 0
+    loss = summary.time_ratio(data.best_for_full_rows, best) - 1 if data.best_for_full_rows else 0
     return section(
         "What packing the samples gains",
         f"{data.samples:,} samples with {format_count(data.tokens)} tokens fill {best.fill:.1%} of their rows, "

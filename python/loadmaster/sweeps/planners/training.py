@@ -13,12 +13,13 @@ from loadmaster.records.data import Cutting
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.records.layout import as_list, parse_field
 from loadmaster.records.recipe import CHOICES
+from loadmaster.records.spans import read_span
 from loadmaster.records.units import parse_bytes, parse_count, parse_number, parse_rate
 from loadmaster.records.words import parse_choice
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.batches import LENGTHS
 from loadmaster.sweeps.planners.planner import Arguments, Planner, loading, taken
-from loadmaster.sweeps.ranges import is_range, read_range, read_span
+from loadmaster.sweeps.ranges import is_range, read_range
 from loadmaster.training.calibration import load_calibration
 from loadmaster.training.choices import Effort
 from loadmaster.training.data_use import beside_full_rows

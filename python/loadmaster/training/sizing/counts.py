@@ -6,20 +6,23 @@ from math import gcd
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import as_list
-from loadmaster.records.units import parse_count
+from loadmaster.records.spans import read_span
+from loadmaster.training.job import parse_exact
 
 _MOST_BATCHES = 2**16
 _ALL_TRIED = 4
 
 
 def read_batches(value: object) -> tuple[int, ...]:
-    """The allowed batches, ascending, from one, a list or a range."""
+    """The allowed batches, ascending, from one, a list or a range, which may be text."""
+    if isinstance(value, str):
+        value = read_span(value, "global_batch") or value
     if isinstance(value, range) and value[_MOST_BATCHES:]:
         raise InputError(f"global_batch has over {_MOST_BATCHES:,} values: narrow the range, or give it a step")
     listed = list(value) if isinstance(value, range) else as_list(value)
     if listed == []:
         raise InputError("global_batch is empty: give at least one value")
-    return tuple(sorted({parse_count(each, "global_batch", most=limits.GLOBAL_BATCH) for each in listed or [value]}))
+    return tuple(sorted({parse_exact(each, "global_batch", limits.GLOBAL_BATCH) for each in listed or [value]}))
 
 
 def batches_for(count: int, node: int, batches: Sequence[int]) -> list[int]:

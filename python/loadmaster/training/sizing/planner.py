@@ -2,23 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from loadmaster.batches.samples import checked_lengths
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
-from loadmaster.records.errors import InfeasibleError, InputError, did_you_mean
+from loadmaster.records.errors import InfeasibleError, InputError
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal, SizingObjective
-from loadmaster.records.units import format_count, parse_count, parse_duration, parse_money
-from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.records.units import format_count, parse_count
 from loadmaster.training.calibration import load_calibration
-from loadmaster.training.job import JobOptions
+from loadmaster.training.choices import LayoutOptions
+from loadmaster.training.job import RunOptions
 from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import PlanOptions, estimate_training, plan_training
+from loadmaster.training.planner import USUAL_FRAMEWORK, estimate_training, plan_training
+from loadmaster.training.signatures import taking
 from loadmaster.training.sizing.counts import read_batches
+from loadmaster.training.sizing.goals import rank_of, read_goal, shares_of, strain_of
 from loadmaster.training.sizing.offers import Offer, OffersLike, read_offers
 from loadmaster.training.sizing.result import ClusterSizing
 from loadmaster.training.sizing.search import CountSearch
@@ -33,29 +35,35 @@ _MOST_SEARCHES = 10**6
 _BOUND_SLACK = 0.98
 
 
+class SizingOptions(RunOptions, LayoutOptions, total=False):
+    """Those of `plan_training`, but for `stage_gpus`: a size has one type of GPU."""
+
+
+@taking(SizingOptions)
 def size_cluster(
     model: ModelLike,
     gpus: OffersLike,
     *,
     seq_len: int,
-    global_batch: int | Iterable[int],
+    global_batch: int | str | Iterable[int],
+    tokens: int | float | str,
     deadline: str | timedelta | None = None,
     budget: float | str | None = None,
     objective: SizingObjective | None = None,
     cautious: bool = False,
     max_gpus: int | None = None,
     max_searches: int = USUAL_SEARCHES,
-    framework: str | None = None,
+    framework: str = USUAL_FRAMEWORK,
     top: int = 1,
-    **options: "Unpack[PlanOptions]",
+    **options: "Unpack[SizingOptions]",
 ) -> ClusterSizing:
     """How many GPUs of each type train on `tokens` within a deadline or a budget, and the time and cost frontier.
 
     Args:
-        model: As for `plan_training`, like `seq_len`, `framework`, `top` and the options. `tokens` is required.
+        model: As for `plan_training`, like `seq_len`, `tokens`, `framework`, `top` and the options after it.
         gpus: Types with their prices for a GPU hour, as `{"H100": 2.5, "A100": 1.4}`, `"H100=2.5,A100=1.4"` or
             `"H100"`. Or a cluster, whose counts are then limits.
-        global_batch: Rows in a step: one value, or a list or range from which each count takes what suits it.
+        global_batch: Rows in a step: one value, or a list or range ("384..512") from which each count takes its own.
         deadline: Such as "14 days".
         budget: In the currency of the prices.
         objective: The "fewest" GPUs (the default with a deadline), the "cheapest", or the "fastest" (the default
@@ -66,18 +74,11 @@ def size_cluster(
 
     Raises InputError if an input is wrong, and InfeasibleError if no type meets the goal.
     """
-    if name := min(options.keys() - PlanOptions.__annotations__.keys(), default=None):
-        known = [*PlanOptions.__annotations__, *(size_cluster.__kwdefaults__ or ())]
-        raise TypeError(f"size_cluster() got an unexpected keyword argument {name!r}: {did_you_mean(name, known)}")
-    if options.get("tokens") is None:
-        raise InputError("tokens is missing: give how many to train on, such as 2T")
-    tokens = parse_count(options["tokens"], "tokens", most=limits.TOKENS)
+    tokens = parse_count(tokens, "tokens", most=limits.TOKENS)
     offers = read_offers(gpus, options.pop("price_per_gpu_hour", None), max_gpus)
-    goal, batches = _read_goal(deadline, budget, objective, cautious, offers), read_batches(global_batch)
+    goal, batches = read_goal(deadline, budget, objective, cautious, offers), read_batches(global_batch)
     searches = parse_count(max_searches, "max_searches", most=_MOST_SEARCHES)
-    job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len}
-    if framework is not None:
-        job["framework"] = framework
+    job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len, "tokens": tokens, "framework": framework}
     job |= {name: _reusable(name, value) for name, value in options.items() if value is not None}
 
     outcomes = _search_each(offers, goal, batches, job, top, searches)
@@ -98,8 +99,7 @@ def _search_each(
     """The types side by side, since planning releases the GIL."""
     from concurrent.futures import CancelledError, ThreadPoolExecutor  # Slow to import.
 
-    pins = PlanOptions.__annotations__.keys() - JobOptions.__annotations__.keys()
-    unpinned = {name: value for name, value in job.items() if name not in pins}
+    unpinned = {name: value for name, value in job.items() if name not in LayoutOptions.__annotations__}
     abandoned = False
 
     def plan(cluster: Cluster, batch: int) -> TrainingPlan:
@@ -137,22 +137,6 @@ def _reusable(name: str, value: Any) -> Any:
     return list(value) if isinstance(value, Iterator) else value
 
 
-def _read_goal(
-    deadline: object, budget: object, objective: object, cautious: object, offers: Sequence[Offer]
-) -> SizingGoal:
-    if deadline is None and budget is None:
-        raise InputError("give a deadline, such as 14 days, or a budget, or both")
-    if budget is not None and (free := [offer.gpu.name for offer in offers if not offer.price]):
-        raise InputError(f"a budget needs a price for a GPU hour, and {free[0]} has none: write {free[0]}=2.50")
-    usual = "fastest" if deadline is None else "fewest"
-    return SizingGoal(
-        deadline_days=None if deadline is None else parse_duration(deadline, "deadline") / 86_400,
-        budget=None if budget is None else parse_money(budget, "budget"),
-        objective=parse_choice(usual if objective is None else objective, "objective", get_args(SizingObjective)),
-        cautious=parse_flag(cautious, "cautious"),
-    )
-
-
 def _least_gpu_hours(offer: Offer, batches: Sequence[int], job: dict[str, Any]) -> float:
     """The computation alone, of whole steps on one GPU with no end of memory: matrices can be no larger."""
     # Offloading adds only traffic, and not every framework can do it on one GPU.
@@ -185,10 +169,10 @@ def _refused(offer: Offer, reason: str) -> GpuSizing:
 def _rank(sizing: GpuSizing, goal: SizingGoal, *, priced: bool) -> tuple[float, ...]:
     """Between types, fewer GPUs are no merit if they cost more."""
     if sizing.size is None:
-        return (1, goal.strain(sizing.nearest)) if sizing.nearest else (2,)
+        return (1, strain_of(goal, sizing.nearest)) if sizing.nearest else (2,)
     if priced and goal.objective != "fastest":
         return 0, sizing.size.cost or 0
-    return 0, *goal.rank(sizing.size)
+    return 0, *rank_of(goal, sizing.size)
 
 
 def _unbeaten(sizes: Sequence[ClusterSize]) -> list[ClusterSize]:
@@ -211,7 +195,7 @@ def _nothing_meets(
     if size is None:
         refusals = [search.refusal for search in searched if search.refusal]
         return min(refusals, key=lambda refusal: isinstance(refusal, InputError))
-    strain, shares = goal.strain(size), goal.shares(size.days, size.cost)
+    strain, shares = strain_of(goal, size), shares_of(goal, size.days, size.cost)
     # With a little over, so that the figures still do once they are rounded.
     slowdown = 1.005 * strain / max(shares)
     is_late, is_dear = (share * strain / max(shares) > 1 for share in shares)

@@ -14,6 +14,7 @@ from loadmaster.records.errors import InfeasibleError, InputError
 from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.counts import batches_for, ladders
+from loadmaster.training.sizing.goals import rank_of, shares_of, strain_of
 from loadmaster.training.sizing.offers import Offer
 
 _MOST_UNLIMITED_GPUS = 2**17
@@ -87,7 +88,7 @@ class CountSearch:
         """Whether it is wasteful, and the goal gives no reason to go on."""
         if size.gpu_hours <= _WASTEFUL * min(each.gpu_hours for each in self.sizes):
             return False
-        if self._goal.shares(size.days, size.cost)[1] > 1:
+        if shares_of(self._goal, size.days, size.cost)[1] > 1:
             return True
         return self._best is not None and self._goal.objective != "fastest"
 
@@ -105,9 +106,10 @@ class CountSearch:
 
     def _may_be_better(self, count: int, hoped_gpu_hours: float = 0) -> bool:
         least, price = self._least(count, hoped_gpu_hours), self._offer.price
-        if count in self._tried or max(self._goal.shares(least["fastest"], price and price * least["cheapest"])) > 1:
+        shares = shares_of(self._goal, least["fastest"], price and price * least["cheapest"])
+        if count in self._tried or max(shares) > 1:
             return False
-        if self._best and least[self._goal.objective] > self._goal.rank(self._best)[0]:
+        if self._best and least[self._goal.objective] > rank_of(self._goal, self._best)[0]:
             return False
         return any(count >= self._fewest_that_fit.get(batch, 0) for batch in self._batches)
 
@@ -123,7 +125,7 @@ class CountSearch:
         plan = min(plans, key=lambda plan: plan.best.days or 0)
         size, goal = _size_of(plan), self._goal
         self.sizes.append(size)
-        if goal.strain(size) <= 1 and (self._best is None or goal.rank(size) < goal.rank(self._best)):
+        if strain_of(goal, size) <= 1 and (self._best is None or rank_of(goal, size) < rank_of(goal, self._best)):
             self._best, self.best_plan = size, plan
         return size
 
@@ -147,7 +149,7 @@ class CountSearch:
 
     def _outcome(self, untried: Sequence[int]) -> GpuSizing:
         goal, best = self._goal, self._best
-        nearest = None if best else min(self.sizes, key=goal.strain, default=None)
+        nearest = None if best else min(self.sizes, key=lambda size: strain_of(goal, size), default=None)
         bounds = [self._least(count)[goal.objective] for count in untried]
         return GpuSizing(
             gpu=self._offer.gpu.name,
@@ -158,13 +160,13 @@ class CountSearch:
             reason=None if best else _misses(goal, nearest) if nearest else str(self.refusal),
             untried_counts=len(untried),
             promising_counts=sum(map(self._is_promising, untried)),
-            lower_bound=min([goal.rank(best)[0], *bounds]) if best else None,
+            lower_bound=min([rank_of(goal, best)[0], *bounds]) if best else None,
         )
 
 
 def _misses(goal: SizingGoal, size: ClusterSize) -> str:
-    shares = goal.shares(size.days, size.cost)
-    slowdown = goal.strain(size) / max(shares)
+    shares = shares_of(goal, size.days, size.cost)
+    slowdown = strain_of(goal, size) / max(shares)
     over = [
         f"{share * slowdown:,.2f} times the {name}"
         for name, share in zip(("deadline", "budget"), shares, strict=True)

@@ -6,6 +6,7 @@ from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal
 from loadmaster.records.text import table
 from loadmaster.records.units import format_count, format_duration, format_money
 from loadmaster.training.plan import TrainingPlan
+from loadmaster.training.sizing.goals import may_miss, strain_of
 
 _OBJECTIVES = {"fewest": "The fewest GPUs", "cheapest": "The cheapest cluster", "fastest": "The fastest cluster"}
 _MOST_FRONTIER_ROWS = 12
@@ -40,7 +41,7 @@ def answers(types: Sequence[GpuSizing], goal: SizingGoal) -> str:
     lines = [_table(sizes, "layout", [str(size.layout) for size in sizes])]
     lines += [f"{each.gpu}: {_verdict(each, goal)}." for each in types]
     best = sizes[0]
-    if not goal.cautious and max(goal.shares(best.days, best.cost)) * best.days_range[1] / best.days > 1:
+    if may_miss(goal, best):
         lines.append(f"At the slow end of its likely range {best} misses the goal: `cautious` allows for that.")
     return "\n".join(lines)
 
@@ -63,7 +64,7 @@ def frontier(sizes: Sequence[ClusterSize], goal: SizingGoal) -> str:
     count = min(len(sizes), _MOST_FRONTIER_ROWS)
     kept = [sizes[index * (len(sizes) - 1) // max(count - 1, 1)] for index in range(count)]
     some = f" ({count} of {len(sizes)} points)" if count < len(sizes) else ""
-    meets = ["yes" if goal.strain(size) <= 1 else "no" for size in kept]
+    meets = ["yes" if strain_of(goal, size) <= 1 else "no" for size in kept]
     return f"Time against cost{some}:\n{_table(kept, 'meets', meets)}"
 
 
