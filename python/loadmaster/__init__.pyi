@@ -2,17 +2,15 @@
 
 from loadmaster._core import __version__
 from loadmaster.batches.balancing import Balance, balance, split_work
-from loadmaster.batches.bins import Bins
 from loadmaster.batches.collator import PackedCollator
 from loadmaster.batches.cost_model import CostModel
-from loadmaster.batches.custom import BatchProblem, RoundLoads
-from loadmaster.batches.epochs import EpochPlan, EpochSettings
+from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
 from loadmaster.batches.packed_dataset import pack_dataset
 from loadmaster.batches.packing import Packing, pack
-from loadmaster.batches.plan import BatchPlan, Round
+from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.planner import BatchPlanner
-from loadmaster.batches.sampler import PackedBatchSampler, StepTotals
+from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.trainer import PackedTrainerMixin
 from loadmaster.inputs.checkpoint import Checkpoint
 from loadmaster.inputs.cluster import Cluster
@@ -53,15 +51,12 @@ __all__ = [
     "Balance",
     "BatchPlan",
     "BatchPlanner",
-    "BatchProblem",
-    "Bins",
     "Calibration",
     "Checkpoint",
     "Cluster",
     "ClusterSizing",
     "CostModel",
     "EpochPlan",
-    "EpochSettings",
     "InfeasibleError",
     "InputError",
     "Layout",
@@ -79,13 +74,10 @@ __all__ = [
     "PlacementPlan",
     "Predictions",
     "QuantizationTable",
-    "Round",
-    "RoundLoads",
     "ServingCapacity",
     "ServingFrontier",
     "ServingMetrics",
     "ServingPlan",
-    "StepTotals",
     "Sweep",
     "TrainingEstimate",
     "TrainingImprovement",

@@ -98,7 +98,8 @@ def test_a_steps_totals_are_those_of_all_its_batches_on_all_ranks():
     for first in range(0, len(batches), 8):
         step = batches[first : first + 8]
         labels, segments = sum((b["labels"] != -100).sum() for b in step), sum(b["seq_idx"].max() + 1 for b in step)
-        assert {sampler.totals(at) for at in range(first, first + 8)} == {(labels, segments)}
+        (totals,) = {sampler.totals(at) for at in range(first, first + 8)}
+        assert (totals.loss_tokens, totals.samples) == (labels, segments)
 
 
 def test_no_rank_waits_for_another_to_pack(monkeypatch, tmp_path, check):

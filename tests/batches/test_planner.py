@@ -173,7 +173,7 @@ def test_the_balance_objective_does_not_overflow():
 def test_a_window_puts_heavy_bins_in_one_round_and_numbers_its_steps():
     plan = lm.BatchPlanner(2, 8).plan([8] * 4, costs=[9, 1, 9, 1], reference=[[0], [1], [2], [3]], step=7)
     assert (plan.reference_score, plan.score) == (18, 10)
-    rounds = [(one.step, sorted(one.bins), one.loads.tolist()) for one in plan.rounds]
+    rounds = [(one.step, sorted(one.bins), one.loads) for one in plan.rounds]
     assert rounds == [(7, [[[0]], [[2]]], [9, 9]), (8, [[[1]], [[3]]], [1, 1])]
 
 

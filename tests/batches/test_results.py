@@ -70,8 +70,6 @@ def test_a_bin_out_of_range_is_named(index):
         bins[index]
 
 
-def test_the_types_within_results_are_public():
-    sampler = lm.PackedBatchSampler([3, 4], 8)
-    found = [sampler.packing.bins, sampler.plan.settings, sampler.totals(0), lm.BatchPlanner(1, 8).plan([3]).rounds[0]]
-    assert list(map(type, found)) == [lm.Bins, lm.EpochSettings, lm.StepTotals, lm.Round]
-    assert {"BatchProblem", "RoundLoads"} <= set(lm.__all__)
+def test_the_rounds_of_equal_plans_are_equal():
+    first, second = (lm.BatchPlanner(2, 8).plan([3, 4, 5]).rounds for _ in range(2))
+    assert first == second

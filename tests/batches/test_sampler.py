@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import astuple
 
 import loadmaster as lm
 
@@ -64,7 +65,7 @@ def test_any_epoch_is_valid_even_and_accounted_for(drop_last, draw, check):
         for at in range(len(by_rank[0])):
             first = at - at % accumulated
             step = [index for batches in by_rank for batch in batches[first : first + accumulated] for index in batch]
-            assert samplers[-1].totals(at) == (sum(kept[index] - 1 for index in step), len(step))
+            assert astuple(samplers[-1].totals(at)) == (sum(kept[index] - 1 for index in step), len(step))
 
 
 def test_steps_are_balanced_by_cost_and_the_plan_says_how_well():
@@ -111,7 +112,7 @@ def test_totals_count_the_given_loss_tokens_and_follow_the_epoch():
     for epoch in range(2):
         sampler.set_epoch(epoch)
         for at, batch in enumerate(sampler):
-            assert sampler.totals(at) == (sum(LENGTHS[index] // 2 for index in batch), len(batch))
+            assert astuple(sampler.totals(at)) == (sum(LENGTHS[index] // 2 for index in batch), len(batch))
     with pytest.raises(lm.InputError, match="batch must be at most"):
         sampler.totals(len(sampler))
 

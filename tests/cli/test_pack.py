@@ -66,13 +66,13 @@ def test_without_ranks_the_plan_is_the_packing(run):
 
 
 def test_with_ranks_the_plan_is_the_samplers_first_epoch(run):
-    status, out, err = run(f"{PACK} --ranks 4 --model gpt2 --seed 7 --json -o plan.json")
+    status, out, err = run(f"{PACK} --ranks 4 --cost-model gpt2 --seed 7 --json -o plan.json")
     plan = epoch(num_replicas=4, cost_model="gpt2", seed=7)
     assert (status, json.loads(out), err) == (0, plan.to_dict(), "")
     assert lm.load_plan("plan.json") == plan
 
 
-@pytest.mark.parametrize("flag", ["--seed 1", "--model gpt2"])
+@pytest.mark.parametrize("flag", ["--seed 1", "--cost-model gpt2"])
 def test_a_flag_that_does_not_reach_the_plan_is_pointed_out(run, flag):
     status, out, err = run(f"{PACK} {flag} --json")
     assert (status, json.loads(out)) == (0, lm.pack(LENGTHS, 128).to_dict())
@@ -166,10 +166,11 @@ def test_dropping_every_sample_is_said(run):
         ("--max-samples 0", "--max-samples must be at least 1"),
         ("--ranks 0", "--ranks must be at least 1"),
         ("--seed x", "--seed must be a whole number"),
-        ("--model missing.json", "--model: "),
+        ("--cost-model missing.json", "--cost-model: "),
         ("--column size", "'size'"),
         ("--rank 2", "did you mean --ranks?"),
         ("--num_replicas=2", "did you mean --ranks?"),
+        ("--model gpt2", "did you mean --cost-model?"),
         ("--thorough", "did you mean --effort thorough?"),
         ("--file lengths.csv", "unknown argument '--file': see loadmaster pack --help"),
         ("more.csv", "unexpected argument 'more.csv' (see loadmaster pack --help)"),
@@ -191,7 +192,7 @@ def test_a_failure_is_one_line_that_names_the_flag(run, flags, message):
         ("lengths.csv -o lengths.csv", "it is an input"),
         ("lengths.csv -o shards/../lengths.csv", "it is an input"),
         ("lengths.csv -o link.csv", "it is an input"),
-        ("lengths.csv --model . -o config.json", "it is an input"),
+        ("lengths.csv --cost-model . -o config.json", "it is an input"),
         ("shards -o shards/0.parquet", "in the folder of shards"),
         ("shards -o shards/rows.parquet", "in the folder of shards"),
     ],

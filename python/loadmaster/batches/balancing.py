@@ -7,7 +7,7 @@ import numpy as np
 
 from loadmaster import _core
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, numbers_below
-from loadmaster.batches.bins import Bins, Regrouping
+from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.inputs import arrays
@@ -37,7 +37,7 @@ class Balance(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     rank_of: Int32s
 
     def _groups(self) -> Bins:
-        return Bins.of(self.rank_of, len(self.loads))
+        return grouped(self.rank_of, len(self.loads))
 
     def _is_whole(self) -> bool:
         return self.loads.ndim == 1 and numbers_below(self.rank_of, len(self.loads))

@@ -24,11 +24,6 @@ class Bins(Sequence[list[int]]):
         self.offsets: Int32s = read_only(offsets)
         """Where each bin starts in `order`, and then where the last one ends."""
 
-    @classmethod
-    def of(cls, bin_of: Int32s, bins: int) -> "Bins":
-        """Each bin's samples are in rising order. A sample whose bin is -1 is in none."""
-        return cls(*_core.group(bin_of, bins))
-
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -63,6 +58,11 @@ class Bins(Sequence[list[int]]):
 
     def __repr__(self) -> str:
         return f"<{counted(len(self), 'bin')} of {counted(len(self.order), 'sample')}>"
+
+
+def grouped(bin_of: Int32s, bins: int) -> Bins:
+    """Each bin's samples are in rising order. A sample whose bin is -1 is in none."""
+    return Bins(*_core.group(bin_of, bins))
 
 
 class Regrouping:

@@ -60,7 +60,7 @@ class CostModel(Record, frozen=True, kw_only=True):
             msgspec.structs.force_setattr(self, name, value)
 
     @classmethod
-    def for_model(cls, model: Any, *, passes: float = 3) -> "CostModel":
+    def for_model(cls, model: Any, /, *, passes: float = 3) -> "CostModel":
         """The FLOPs of a decoder's layers. The output head, norms, softmax and any vision tower are left out.
 
         Args:

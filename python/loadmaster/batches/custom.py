@@ -1,14 +1,15 @@
 """A caller's own balancing algorithm, whose answers are checked like any other input."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.records.errors import InputError
+from loadmaster.records.record import Record
 from loadmaster.records.units import parse_number, shown
 
 
-class BatchProblem(NamedTuple):
+class BatchProblem(Record, frozen=True, kw_only=True, eq=False):
     """What a custom algorithm's `assign` is given. The arrays are read-only."""
 
     lengths: Int32s

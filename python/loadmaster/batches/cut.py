@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loadmaster.batches.packing import Packing
+from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.summary import counted
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
@@ -24,7 +24,7 @@ class CutDataset:
         self._dataset = dataset
         # Not the packing itself, which would be copied to every worker that is not forked.
         self._pieces = packing.pieces
-        self._longest = packing.longest if packing.oversize in ("truncate", "split") else limits.SAMPLE_TOKENS
+        self._longest = longest_fitting(packing) if packing.oversize in ("truncate", "split") else limits.SAMPLE_TOKENS
         self._samples = packing.samples
         if len(dataset) != self._samples:
             raise InputError(

@@ -10,7 +10,7 @@ from loadmaster import _core
 from loadmaster.batches import pricing
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins
-from loadmaster.batches.packing import Packing
+from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.samples import Budgets
 from loadmaster.batches.summary import counted
 from loadmaster.records import limits
@@ -47,11 +47,11 @@ class EpochSettings(Record, frozen=True, kw_only=True):
         checked["seed"] = parse_count(self.seed, "seed", least=-(2**63), most=LARGEST_SEED) & LARGEST_SEED
         for name, value in checked.items():
             msgspec.structs.force_setattr(self, name, value)
-        if self.rows_per_step > limits.BINS:
-            raise InputError(f"a step may have at most {limits.BINS:,} rows on all ranks, not {self.rows_per_step:,}")
+        if self._rows_per_step > limits.BINS:
+            raise InputError(f"a step may have at most {limits.BINS:,} rows on all ranks, not {self._rows_per_step:,}")
 
     @property
-    def rows_per_step(self) -> int:
+    def _rows_per_step(self) -> int:
         return self.ranks * self.rows_per_batch * self.batches_per_step
 
 
@@ -160,10 +160,14 @@ class Epochs:
         sample_of = (
             np.concatenate([np.arange(len(lengths)), packing.pieces[:, 0]]) if len(packing.pieces) else slice(None)
         )
-        cut = np.minimum(lengths, packing.longest) if packing.oversized and packing.oversize != "alone" else lengths
+        cut = (
+            np.minimum(lengths, longest_fitting(packing))
+            if packing.oversized and packing.oversize != "alone"
+            else lengths
+        )
         self.tokens: Int32s = np.concatenate([cut, np.diff(packing.pieces[:, 1:]).ravel()], dtype=np.int32)
         """The real tokens that each index stands for."""
-        sizes = -(-np.minimum(self.tokens, packing.longest) // packing.multiple) * packing.multiple
+        sizes = -(-np.minimum(self.tokens, longest_fitting(packing)) // packing.multiple) * packing.multiple
         if costs is None:  # Rounding is work too.
             amounts = pricing.price(np.maximum(sizes, self.tokens), pricing.pricer(cost_model))["llm"]
         else:
@@ -171,7 +175,7 @@ class Epochs:
             if packing.oversized:
                 amounts = amounts[sample_of] * (self.tokens / lengths[sample_of])
         self.samples = _PackedSamples(sizes, amounts, budgets.of(sample_of), packing.bin_of, packing.num_bins)
-        whole_steps, rows_left = divmod(packing.num_bins, settings.rows_per_step)
+        whole_steps, rows_left = divmod(packing.num_bins, settings._rows_per_step)
         self.steps = whole_steps + (rows_left > 0 and not settings.drop_last)
         if self.rows > limits.SAMPLES - len(sizes):
             raise InputError(f"an epoch may have at most {limits.SAMPLES:,} samples and rows together")
@@ -179,13 +183,13 @@ class Epochs:
     @property
     def rows(self) -> int:
         """The rows of an epoch, on all ranks."""
-        return self.steps * self.settings.rows_per_step
+        return self.steps * self.settings._rows_per_step
 
     def plan(self, epoch: int) -> EpochPlan:
         """The same on every rank and platform."""
         settings, packing = self.settings, self.packing
         core_settings = {
-            "capacity": packing.longest,
+            "capacity": longest_fitting(packing),
             "max_samples": packing.max_samples or limits.SAMPLES,
             "ranks": settings.ranks,
             "rows_per_batch": settings.rows_per_batch,

@@ -8,7 +8,7 @@ from loadmaster import _core
 from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below
-from loadmaster.batches.bins import Bins, Regrouping
+from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.samples import NO_BUDGETS, Numbers
 from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.batches.window import Window, fewest_bins
@@ -45,7 +45,7 @@ class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=Tr
         return float(self.loads.max(initial=0))
 
     def _groups(self) -> Bins:
-        return Bins.of(self.batch_of, self.count)
+        return grouped(self.batch_of, self.count)
 
     def _is_whole(self) -> bool:
         return self.loads.shape == self.tokens.shape == (self.count,) and numbers_below(self.batch_of, self.count)

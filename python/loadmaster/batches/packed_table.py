@@ -22,7 +22,7 @@ from loadmaster.batches.arrow_columns import (
     running_total,
 )
 from loadmaster.batches.cut import warn_of_lost_tokens
-from loadmaster.batches.packing import Effort, Packing, Rules, pack_checked
+from loadmaster.batches.packing import Effort, Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
 from loadmaster.inputs.arrays import counts
 from loadmaster.records.errors import InputError, warn
@@ -55,7 +55,7 @@ class PackedTable:
             warn(f"{empty:,} of {len(lengths):,} samples have no tokens and were left out")
         warn_of_lost_tokens(packing)
 
-        cut_at = packing.longest if packing.oversized and rules.oversize in ("truncate", "split") else None
+        cut_at = cut_length(packing)
         self.rows = _rows(packing, selected[filled], lengths[filled], cut_at)
         self._columns = {
             name: TokenColumn(column, cut_at) if is_list(column) else SampleColumn(column)

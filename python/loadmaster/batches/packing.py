@@ -10,7 +10,7 @@ import numpy as np
 from loadmaster import _core
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Int32s, Int64s, numbers_below, read_only
-from loadmaster.batches.bins import Bins
+from loadmaster.batches.bins import Bins, grouped
 from loadmaster.batches.samples import Caps, Numbers
 from loadmaster.batches.summary import counted
 from loadmaster.inputs import arrays
@@ -72,15 +72,10 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
         """How far the rows are above the bound, as a share of it."""
         return self.num_bins / self.lower_bound - 1 if self.lower_bound else 0.0
 
-    @property
-    def longest(self) -> int:
-        """The longest sample that fits in a row once it is rounded up to `multiple`."""
-        return self.capacity - self.capacity % self.multiple
-
     @cached_property
     def bins(self) -> Bins:
         """The indices in each row. Rows come by their longest sample, so shuffle them before training."""
-        return Bins.of(self.bin_of, self.num_bins)
+        return grouped(self.bin_of, self.num_bins)
 
     @cached_property
     def bin_tokens(self) -> Int64s:
@@ -162,16 +157,23 @@ class Rules(Record, frozen=True):
             budgets=checks.checked_caps(budgets),
         )
 
-    @property
-    def longest(self) -> int:
-        return self.capacity - self.capacity % self.multiple
-
     def refuse_oversize(self, lengths: Int32s) -> None:
         """Raises if a sample is too long and the policy is to."""
         if self.oversize == "error":
-            rounded = f" once rounded up to a multiple of {self.multiple:,}" if self.longest < self.capacity else ""
+            longest = longest_fitting(self)
+            rounded = f" once rounded up to a multiple of {self.multiple:,}" if longest < self.capacity else ""
             remedy = "set oversize to 'alone', 'drop', 'truncate' or 'split', or use longer rows"
-            checks.refuse_oversize(lengths, self.longest, f"a row of {self.capacity:,}{rounded}", remedy)
+            checks.refuse_oversize(lengths, longest, f"a row of {self.capacity:,}{rounded}", remedy)
+
+
+def longest_fitting(rules: Rules | Packing) -> int:
+    """The longest sample that fits in a row once it is rounded up to `multiple`."""
+    return rules.capacity - rules.capacity % rules.multiple
+
+
+def cut_length(packing: Packing) -> int | None:
+    """Where long samples were cut, if any were."""
+    return longest_fitting(packing) if packing.oversized and packing.oversize in ("truncate", "split") else None
 
 
 def pack(
@@ -228,7 +230,7 @@ def pack_checked(lengths: arrays.Counts, rules: Rules, budgets: checks.Budgets, 
 
 def _with_lone_samples(fills: Int64s, lengths: arrays.Counts, bin_of: Int32s, rules: Rules) -> Int64s:
     """`fills` with the true size of each oversize sample's row, which the core counts as just full."""
-    tokens, alone = np.repeat(fills[:, 0], fills[:, 1]), lengths > rules.longest
+    tokens, alone = np.repeat(fills[:, 0], fills[:, 1]), lengths > longest_fitting(rules)
     tokens[bin_of[alone]] = -(-lengths[alone].astype(np.int64) // rules.multiple) * rules.multiple
     starts = np.flatnonzero(np.diff(tokens, prepend=0))
     return np.column_stack([tokens[starts], np.diff(starts, append=len(tokens))])
@@ -236,9 +238,9 @@ def _with_lone_samples(fills: Int64s, lengths: arrays.Counts, bin_of: Int32s, ru
 
 def _figures(histogram: Int64s, rows: int, rules: Rules) -> dict[str, Any]:
     lengths, counts = histogram.T
-    too_long = slice(lengths.searchsorted(rules.longest, "right"), None)
+    too_long = slice(lengths.searchsorted(longest_fitting(rules), "right"), None)
     oversized, whole = int(counts[too_long].sum()), int(lengths[too_long] @ counts[too_long])
-    lost = {"drop": whole, "truncate": whole - oversized * rules.longest}.get(rules.oversize, 0)
+    lost = {"drop": whole, "truncate": whole - oversized * longest_fitting(rules)}.get(rules.oversize, 0)
     tokens, room = int(lengths @ counts) - lost, rows * rules.capacity
     if rules.oversize == "alone":  # Such a row is as long as its sample.
         room += int(np.maximum(lengths[too_long] - rules.capacity, 0) @ counts[too_long])

@@ -1,27 +1,29 @@
 """The bins of one step, or of a window of several, and the decision to use them."""
 
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Floats, Int32s, Int64s, numbers_below, read_only
-from loadmaster.batches.bins import Bins, Regrouping
+from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.pricing import PARTS
 from loadmaster.batches.samples import Caps
 from loadmaster.batches.summary import against_bound, counted
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
+from loadmaster.records.record import Record
 from loadmaster.records.text import table
 
 
-class Round(NamedTuple):
+class Round(Record, frozen=True):
     """What the ranks run together."""
 
     step: int
     bins: list[list[list[int]]]
     """For each rank, the samples of each of its bins."""
-    loads: Floats
+    loads: list[float]
+    """The load of each rank."""
 
 
 class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
@@ -86,7 +88,7 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
     @cached_property
     def bins(self) -> Bins:
         """The samples of each bin."""
-        return Bins(self.order, Bins.of(self.bin_of, len(self.loads) * self.bins_per_rank).offsets)
+        return Bins(self.order, grouped(self.bin_of, len(self.loads) * self.bins_per_rank).offsets)
 
     @cached_property
     def bin_tokens(self) -> Int64s:
@@ -110,7 +112,7 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
             self.bins[first : first + self.bins_per_rank] for first in range(0, len(self.bins), self.bins_per_rank)
         ]
         return tuple(
-            Round(step, slots[first : first + self.ranks], self.loads[first : first + self.ranks])
+            Round(step, slots[first : first + self.ranks], self.loads[first : first + self.ranks].tolist())
             for step, first in enumerate(range(0, len(slots), self.ranks), self.step)
         )
 

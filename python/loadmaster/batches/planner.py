@@ -11,7 +11,7 @@ from loadmaster import _core
 from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, read_only
-from loadmaster.batches.bins import Bins
+from loadmaster.batches.bins import Bins, grouped
 from loadmaster.batches.custom import BatchProblem, CustomAlgorithm
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.samples import Numbers
@@ -216,7 +216,7 @@ class BatchPlanner:
         return candidate, window.regroup(candidate, self._ranks, self._objective, "lpt")[1]
 
     def _bins(self, window: Window, assignment: Assignment) -> Bins:
-        return Bins.of(assignment.bin_of, window.slots * self._bins_per_rank)
+        return grouped(assignment.bin_of, window.slots * self._bins_per_rank)
 
     def _score(self, loads: pricing.Parts) -> float:
         if isinstance(self._algorithm, CustomAlgorithm) and self._algorithm.objective:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, Int64s
 from loadmaster.batches.cut import CutDataset, warn_of_lost_tokens
 from loadmaster.batches.epochs import LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, EpochSettings
-from loadmaster.batches.packing import Oversize, Packing, Rules, pack_checked
+from loadmaster.batches.packing import Oversize, Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.sampler_state import digest, read_state, write_state
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.stored_packing import checked_packing
@@ -21,10 +21,11 @@ from loadmaster.batches.summary import counted
 from loadmaster.inputs import arrays
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
+from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count
 
 
-class StepTotals(NamedTuple):
+class StepTotals(Record, frozen=True):
     """What one optimizer step holds, over all ranks and all of its batches."""
 
     loss_tokens: int
@@ -280,7 +281,7 @@ def _checked_loss_tokens(loss_tokens: Numbers, lengths: Int32s, packing: Packing
     if (wrong := counts > lengths).any():
         index = wrong.argmax()
         raise InputError(f"loss_tokens[{index}] is {counts[index]:,}, but the sample has {lengths[index]:,} tokens")
-    if packing.oversized and packing.oversize in ("truncate", "split"):
+    if cut_length(packing):
         raise InputError("loss_tokens cannot tell how many are in each piece of a cut sample: cut the dataset first")
     return counts
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from loadmaster.batches.array_plan import Int32s
-from loadmaster.batches.packing import Packing, Rules
+from loadmaster.batches.packing import Packing, Rules, longest_fitting
 from loadmaster.batches.samples import Budgets
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
@@ -19,17 +19,18 @@ def checked_packing(packing: object, lengths: Int32s, rules: Rules, budgets: Bud
     if not np.array_equal(packing.histogram.T, np.unique(lengths, return_counts=True)):
         raise InputError("the packing was made for other lengths")
 
+    longest = longest_fitting(rules)
     sample, start, stop = packing.pieces.T
     kept = packing.bin_of >= 0
     rows = packing.bin_of[kept]
-    sizes = -(-np.concatenate([np.minimum(lengths, rules.longest), stop - start]) // rules.multiple) * rules.multiple
+    sizes = -(-np.concatenate([np.minimum(lengths, longest), stop - start]) // rules.multiple) * rules.multiple
     counts = np.bincount(rows, minlength=packing.num_bins)
     valid = (
-        np.array_equal(~kept[: len(lengths)], (lengths > rules.longest) & (rules.oversize == "drop"))
+        np.array_equal(~kept[: len(lengths)], (lengths > longest) & (rules.oversize == "drop"))
         and ((sample < len(lengths)) & (start < stop)).all()
         and (stop <= lengths[sample]).all()
         and ((counts > 0) & (counts <= (rules.max_samples or len(rows)))).all()
-        and (np.bincount(rows, sizes[kept]) <= rules.longest).all()
+        and (np.bincount(rows, sizes[kept]) <= longest).all()
     )
     if valid and rules.budgets:
         table = budgets.of(np.concatenate([np.arange(len(lengths)), sample])).table()[kept]

@@ -4,7 +4,7 @@ import numpy as np
 
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.epochs import EpochPlan
-from loadmaster.batches.packing import Packing
+from loadmaster.batches.packing import Packing, cut_length
 
 
 def assignment(plan: Packing | EpochPlan, lengths: Int32s) -> dict[str, Int32s]:
@@ -35,7 +35,7 @@ def assignment(plan: Packing | EpochPlan, lengths: Int32s) -> dict[str, Int32s]:
 def _pieces(packing: Packing, lengths: Int32s) -> dict[str, Int32s]:
     """What each of the packing's indices stands for."""
     samples = np.arange(len(lengths), dtype=np.int32)
-    kept = np.minimum(lengths, packing.longest) if packing.oversize in ("truncate", "split") else lengths
+    kept = np.minimum(lengths, cut_at) if (cut_at := cut_length(packing)) else lengths
     if packing.oversize != "split":
         return {"sample": samples, "length": kept}
     sample, start, stop = packing.pieces.astype(np.int32).T

@@ -26,7 +26,7 @@ HELP = "Pack samples into the fewest rows, and balance those over ranks."
 MEANT = {
     **dict.fromkeys(("--seq-len", "--seq-length", "--max-length", "--max-seq-len", "--max-tokens"), "--capacity"),
     **dict.fromkeys(("--dp", "--gpus", "--num-replicas", "--world-size"), "--ranks"),
-    "--cost-model": "--model",
+    "--model": "--cost-model",
     "--thorough": "--effort thorough",
 }
 """Flags that people bring from the Python interface or from other tools, and that no likeness of spelling explains."""
@@ -53,11 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"also save the plan (.json), or each sample's row as a table ({', '.join(SUFFIXES)})",
     )
     rows = parser.add_argument_group("packing")
-    rows.add_argument("--effort", default="default", metavar="X", help="default, or thorough to search for fewer rows")
+    rows.add_argument(
+        "--effort", default="default", metavar="NAME", help="default, or thorough to search for fewer rows"
+    )
     rows.add_argument(
         "--oversize",
         default="error",
-        metavar="X",
+        metavar="NAME",
         help=f"for a sample longer than a row: {', '.join(get_args(Oversize))} (default error)",
     )
     rows.add_argument("--multiple", default=1, metavar="N", help="round each sample up to a multiple, such as 2 * cp")
@@ -69,9 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"data-parallel ranks (default {_USUAL_RANKS}). If given, --json and -o have the steps and ranks too",
     )
     steps.add_argument(
-        "--model", help="balance this model's FLOPs, not tokens: a built-in name, a config.json, its folder or a Hub id"
+        "--cost-model",
+        metavar="MODEL",
+        help="balance this model's FLOPs, not tokens: a built-in name, a config.json, its folder or a Hub id",
     )
-    steps.add_argument("--seed", default=0, metavar="N", help="of the shuffle (default 0)")
+    steps.add_argument("--seed", default=0, metavar="N", help="the seed of the shuffle (default 0)")
 
 
 def run(options: argparse.Namespace) -> Outcome:
@@ -86,9 +90,9 @@ def run(options: argparse.Namespace) -> Outcome:
         )
         effort = parse_choice(options.effort, "effort", get_args(Effort))
         stepping = EpochSettings(ranks=_USUAL_RANKS if options.ranks is None else options.ranks, seed=options.seed)
-    output = None if options.output is None else _checked_output(Path(options.output), options.file, options.model)
-    with naming("--model"):
-        cost_model = None if options.model is None else CostModel.for_model(options.model)
+    output = None if options.output is None else _checked_output(Path(options.output), options.file, options.cost_model)
+    with naming("--cost-model"):
+        cost_model = None if options.cost_model is None else CostModel.for_model(options.cost_model)
 
     lengths = load_lengths(options.file, column=options.column)
     with naming(file_label(Path(options.file))), _as_flags():
@@ -98,7 +102,7 @@ def run(options: argparse.Namespace) -> Outcome:
         epoch = Epochs(lengths, packing, NO_BUDGETS, stepping, cost_model=cost_model).plan(0)
         plan = packing if options.ranks is None else epoch
     if options.ranks is None and (options.json or output) and (cost_model or stepping.seed):
-        warn("--model and --seed change the plan that is written only when --ranks is given")
+        warn("--cost-model and --seed change the plan that is written only when --ranks is given")
 
     if output and _is_json(output):
         plan.save(output)
@@ -110,7 +114,7 @@ def run(options: argparse.Namespace) -> Outcome:
 def _in_words(epoch: EpochPlan, options: argparse.Namespace) -> str:
     if not epoch.steps:
         return f"{epoch.packing}\nNo sample is left, and so there are no rows."
-    work = "tokens; --model counts attention too" if options.model is None else "the model's FLOPs"
+    work = "tokens; --cost-model counts attention too" if options.cost_model is None else "the model's FLOPs"
     return f"{epoch}\nWork is counted in {work}."
 
 

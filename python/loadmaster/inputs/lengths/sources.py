@@ -14,7 +14,7 @@ from loadmaster.inputs.lengths.json_files import LINES_SUFFIXES, read_json_file
 from loadmaster.inputs.lengths.npy import read_npy
 from loadmaster.inputs.lengths.shards import find_shards
 from loadmaster.inputs.reading.blocks import read_blocks
-from loadmaster.inputs.reading.text import file_label, opened
+from loadmaster.inputs.reading.text import as_path, file_label, opened
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
@@ -22,20 +22,19 @@ _NPY_MAGIC = b"\x93NUMPY"
 _BINARY_FORMATS = {".npy": "a .npy file", ".parquet": "Parquet", ".arrow": "Arrow"}
 
 
-def load_lengths(path: str | os.PathLike[str], *, column: str | None = None) -> NDArray[np.int32]:
+def load_lengths(source: str | os.PathLike[str], /, *, column: str | None = None) -> NDArray[np.int32]:
     """The length of each sample in a file, in the file's order. A histogram gives each length `count` times.
 
     The file is .npy, text, CSV, TSV, JSON, JSON Lines, Parquet or Arrow, or a folder of Parquet or Arrow shards.
     `column` names the column or field that holds lengths or lists of token ids, where its name is not a usual one.
     """
-    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or path == "":
-        raise InputError(f"the lengths' path must name a file or a folder, not {shown(path)}")
+    path = as_path(source, "the lengths' path")
     if not isinstance(column, str | None):
         raise InputError(f"column must be text, such as 'input_ids' or '2', not {shown(column)}")
     try:
-        return _read(Path(path), column)
+        return _read(path, column)
     except MemoryError:
-        raise InputError(f"{file_label(Path(path))} holds more samples than fit in this machine's memory") from None
+        raise InputError(f"{file_label(path)} holds more samples than fit in this machine's memory") from None
 
 
 def _read(path: Path, column: str | None) -> NDArray[np.int32]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from loadmaster.batches.epochs import EpochPlan
-from loadmaster.batches.packing import Packing
+from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.summary import counted
 from loadmaster.records.units import format_count
 from loadmaster.reports.drawing.bars import Bar, bars
@@ -140,7 +140,7 @@ def _evidence(packing: Packing) -> Content:
 def _fills(packing: Packing) -> Content:
     tokens, rows = packing.fills.T
     names = [*(f"{low:.0%} to under {high:.0%}" for low, high in pairwise(_BANDS)), "Full"]
-    band_of = np.searchsorted(_BANDS[1:], tokens / packing.longest, side="right")
+    band_of = np.searchsorted(_BANDS[1:], tokens / longest_fitting(packing), side="right")
     counts = np.bincount(band_of, rows, len(names)).astype(np.int64).tolist()
     return bars(
         [
