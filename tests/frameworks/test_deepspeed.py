@@ -64,6 +64,7 @@ def test_without_zero_nothing_overlaps():
         ({"zero": 1, "loss": "fused"}, "no fused loss"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_it_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         export(**options)

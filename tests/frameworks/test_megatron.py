@@ -134,6 +134,7 @@ def test_layer_lists():
     ],
     ids=range(5),
 )
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         plan(**options).export()

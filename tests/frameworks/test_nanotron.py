@@ -59,6 +59,7 @@ def test_biases_take_its_qwen2_and_ties_are_kept():
         ("mistral-7b", {"attention": "plain", "recompute": "full"}, "only flash attention"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_cannot_be_stated_is_refused(model, pins, message):
     with pytest.raises(lm.InputError, match=message):
         export(model, **pins)

@@ -72,6 +72,7 @@ def test_another_shape_is_built_with_its_own_constants():
         ({"cluster": "8xMI300X", "attention": "flash3", "cp": 2, "dp_shard": 4}, "no context parallelism"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_it_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         export(**options)

@@ -60,6 +60,7 @@ def test_it_states_the_layout_and_the_settings(options, stated, absent):
         ({"model": "gemma-3-4b", "attention": "flash3"}, "no flash3 attention for gemma-3-4b: .* attention flash2"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_it_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         export(**options)

@@ -142,6 +142,7 @@ def test_another_number_of_gpus_changes_dp():
     )
 
 
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_a_plan_that_cannot_be_exported_lists_fields():
     result = improve_training(EXAMPLE, "H100", loss="chunked", tp=4)
     assert Change("tp", "8", "4") in result.changes
@@ -246,6 +247,7 @@ def test_a_yaml_file_changes_only_where_its_bases_and_defaults_differ(saved, tmp
     }
 
 
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_a_yaml_files_model_needs_no_export_for_its_keys_to_change(saved):
     result = improve_training(saved(FINETUNE), "H100", model="qwen3-vl-8b", tp=4)
     assert Change("parallel_config.model_parallel", "2", "4") in result.changes

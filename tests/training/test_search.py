@@ -52,6 +52,7 @@ def test_candidates_are_legal_fit_and_price_the_same_alone(name, gpus):
 @pytest.mark.parametrize(
     "framework", ["megatron", "torchtitan", "deepspeed", "transformers", "mindformers", "nanotron"]
 )
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_a_limited_search_equals_the_best_single_estimate(framework):
     model, cluster, job = lm.Model.load("qwen3-8b"), lm.Cluster.load("24xH100"), JOB | {"framework": framework}
     grid = {"tp": [1, 4], "pp": [1, 3], "vpp": [1, 5], "cp": [1, 2], "micro_batch": [1, 2], "zero": [1, 3]}
@@ -138,6 +139,7 @@ def test_a_misspelt_option_is_a_wrong_call():
         lm.plan_training("gpt2", "8xH100", **JOB, microbatch=2)
 
 
+@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_the_plan_says_where_the_evidence_is_thin():
     def notes(*arguments, **options):
         return [line for line in lm.plan_training(*arguments, **(JOB | options)).assumptions if "measured" in line]

@@ -1,6 +1,7 @@
 """A training run as a framework's own configuration states it: what an export writes, and what `--from` reads."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.gpu import Gpu
@@ -27,6 +28,14 @@ class Launch(Record, frozen=True, kw_only=True):
     """The budget of the whole run, if there is one."""
     mixed: tuple[RankRun, ...] = ()
     """With several types of GPU, the ranks of each. `gpu` is then the slowest."""
+
+
+class Export(NamedTuple):
+    """What a framework's writer makes of a launch."""
+
+    text: str
+    departures: Sequence[str]
+    """The ways in which the run will differ from its plan. The text has them as comments."""
 
 
 class StatedRun(Record, frozen=True, kw_only=True):

@@ -2,11 +2,10 @@
 
 import shlex
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, groupby
 
-from loadmaster.frameworks.launch import Launch
-from loadmaster.records.errors import warn
+from loadmaster.frameworks.launch import Export, Launch
 
 _WIDTH = 110
 
@@ -39,19 +38,15 @@ def _rank_order(launch: Launch) -> list[str]:
     return [order, *(f"- {run}" for run in launch.mixed), *memories * (launch.framework.name == "mindformers")]
 
 
-def script(launch: Launch, usage: str, *sections: str) -> str:
+def script(launch: Launch, usage: str, departures: Sequence[str], *sections: str) -> Export:
     """A whole script, which says what it is for and stops at the first error. Empty sections are left out."""
     head = "\n".join(["#!/bin/sh", heading(launch), comment(usage), "set -eu"])
-    return "\n\n".join(filter(None, [head, *sections])) + "\n"
+    return Export("\n\n".join(filter(None, [head, differences(departures), *sections])) + "\n", departures)
 
 
-def caveats(launch: Launch, departures: Iterable[str]) -> str:
-    """Warns of each way in which the run will differ from its plan, and returns the same as comments."""
-    lines = []
-    for departure in departures:
-        warn(f"the export for {launch.framework} differs from the plan: {departure}")
-        lines.append(comment(f"Differs from the plan: {departure}."))
-    return "\n".join(lines)
+def differences(departures: Iterable[str]) -> str:
+    """A comment for each way in which the run will differ from its plan."""
+    return "\n".join(comment(f"Differs from the plan: {departure}.") for departure in departures)
 
 
 def needs(variables: Mapping[str, str]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from loadmaster.frameworks import shell
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z]\w*", re.IGNORECASE | re.ASCII)
 
@@ -23,10 +23,10 @@ def blank(meaning: str) -> Noted:
     return Noted("FILL_IN", meaning)
 
 
-def document(launch: Launch, notes: Sequence[str], departures: Sequence[str], values: Mapping[str, object]) -> str:
-    """The file, under a heading. Each departure, a way in which the run differs from the plan, also warns."""
-    comments = [shell.heading(launch), *map(shell.comment, notes), shell.caveats(launch, departures)]
-    return "\n".join([*filter(None, comments), *_lines(values, "")]) + "\n"
+def document(launch: Launch, notes: Sequence[str], departures: Sequence[str], values: Mapping[str, object]) -> Export:
+    """The file, under a heading."""
+    comments = [shell.heading(launch), *map(shell.comment, notes), shell.differences(departures)]
+    return Export("\n".join([*filter(None, comments), *_lines(values, "")]) + "\n", departures)
 
 
 def _lines(values: Mapping[str, object], indent: str) -> Iterator[str]:

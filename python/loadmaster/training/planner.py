@@ -1,15 +1,16 @@
 """Ranks the layouts of a training run, or estimates one."""
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from loadmaster import _core
+from loadmaster.frameworks.exports import why_no_export
 from loadmaster.inputs.cluster import ClusterLike
 from loadmaster.inputs.model import ModelLike
 from loadmaster.records import limits
-from loadmaster.records.errors import InputError
+from loadmaster.records.errors import InputError, warn
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout, as_list
 from loadmaster.records.timeline import PipelineTimeline
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 USUAL_FRAMEWORK, USUAL_TOP = "megatron", 10
+_NO_EXPORT = "this plan cannot be exported"
 
 
 class PlanOptions(JobOptions, LayoutOptions, total=False):
@@ -59,14 +61,21 @@ def plan_training(
 
     Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
     """
-    task = Task.read(model, cluster, seq_len, global_batch, framework, options)
+    plan = plan_of(Task.read(model, cluster, seq_len, global_batch, framework, options), options, top)
+    if plan.assumptions[-1].startswith(_NO_EXPORT):
+        warn(plan.assumptions[-1])
+    return plan
+
+
+def plan_of(task: Task, options: Mapping[str, Any], top: object) -> TrainingPlan:
+    """`plan_training`, for a task that is already read. If the plan has no export, its last assumption says why."""
     top = parse_count(top, "top", most=limits.CANDIDATES)
     # With samples or several types there are several searches, and each reads the options.
     given = {name: as_list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
     ranking, data = rank(task, given, top), None
     if task.samples:
         ranking, data = beside_full_rows(task, task.samples, given, ranking, top)
-    return TrainingPlan(
+    plan = TrainingPlan(
         candidates=ranking.candidates,
         baseline=ranking.baseline,
         balance=ranking.balance,
@@ -88,6 +97,9 @@ def plan_training(
         version=_core.__version__,
         _held=task.samples.held if task.samples else HeldLengths(),
     )
+    if why := why_no_export(plan._launch(0)):
+        return msgspec.structs.replace(plan, assumptions=(*plan.assumptions, f"{_NO_EXPORT}: {why}"))
+    return plan
 
 
 @taking(JobOptions)

@@ -4,7 +4,7 @@ import json
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.source import Code
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
 
@@ -14,7 +14,7 @@ _LARGEST_BUCKET = 500_000_000
 _ADAPTERS_BUCKET = 5_000_000
 
 
-def write(launch: Launch) -> str:
+def write(launch: Launch) -> Export:
     """Raises InputError for a setting that DeepSpeed or the `Trainer` does not have."""
     recipe = launch.recipe
     # "auto" takes --max_grad_norm. It stays out of the file, so that `deepspeed.initialize` takes that as it is.

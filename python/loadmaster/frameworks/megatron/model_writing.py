@@ -64,11 +64,12 @@ def model_flags(launch: Launch) -> ModelFlags:
     flags = {flag: value for line in lines for flag, value in line.items()}
     flags["--tensor-model-parallel-size"] = str(launch.layout.tp)
     built = read_model(Flags(flags, launch.framework.version), model.name, [])
-    for index, (layer, copy) in enumerate(zip(model.layers, built.layers, strict=True)):
-        if _matrices(layer) != _matrices(copy):
+    wanted_kinds, built_kinds = (list(map(_matrices, each.layer_kinds)) for each in (model, built))
+    for index, (kind, copy) in enumerate(zip(model.layer_order, built.layer_order, strict=True)):
+        if wanted_kinds[kind] != built_kinds[copy]:
             raise InputError(
                 f"Megatron's flags cannot state layer {index} of {model.name}: they give every layer the same "
-                "attention and MLP sizes, with values as wide as keys. Export for transformers instead"
+                "attention and MLP sizes, with values as wide as keys. Plan it for transformers"
             )
     return ModelFlags(lines, list(_left_out(model, built)), departures)
 

@@ -60,7 +60,7 @@ def stated(text: str) -> dict[str, str]:
 
 def needed_changes(old: dict[str, str], run: StatedRun, launch: Launch) -> dict[str, tuple[str, str]]:
     """The edits to a result of `stated` without which its `run` does not become `launch`."""
-    return changes.needed(old, stated(write(launch)), _outline(launch.model), run.framework.version)
+    return changes.needed(old, stated(write(launch).text), _outline(launch.model), run.framework.version)
 
 
 def _source(text: str) -> Source:

@@ -3,7 +3,7 @@
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.features import has_biased_experts, has_experts, is_latent
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, LISTS, ON
 from loadmaster.frameworks.megatron.model_writing import Wanted, as_text, model_flags
 from loadmaster.frameworks.megatron.pipeline import LAYOUT, layout_text
@@ -18,8 +18,8 @@ _WIDTH = 110
 _STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 
 
-def write(launch: Launch) -> str:
-    """Raises InputError for what Megatron cannot run, and warns of whatever it will run otherwise than priced."""
+def write(launch: Launch) -> Export:
+    """Raises InputError for what Megatron cannot run."""
     model = model_flags(launch)
     departures = list(model.departures)
     entry = "pretrain_gpt.py"
@@ -46,9 +46,7 @@ def write(launch: Launch) -> str:
     ]
     *launcher, last = shell.torchrun(launch)
     lines = [*launcher, f"{last} {entry}", *(line for group in groups for line in _lines(group)), '"$@"']
-    return shell.script(
-        launch, _usage(launch), shell.caveats(launch, departures), _environment(launch), shell.command(lines)
-    )
+    return shell.script(launch, _usage(launch), departures, _environment(launch), shell.command(lines))
 
 
 def _usage(launch: Launch) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.features import has_experts
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.mindformers import DTYPES
 from loadmaster.frameworks.mindformers.design_writing import design_departures
 from loadmaster.frameworks.mindformers.model_writing import class_of, model_config
@@ -19,7 +19,7 @@ _LOSS_SCALE = {"type": "DynamicLossScaleUpdateCell", "loss_scale_value": 65536, 
 """MindFormers' own default, which only fp16 needs."""
 
 
-def write(launch: Launch) -> str:
+def write(launch: Launch) -> Export:
     """Raises InputError for a model or a setting that MindFormers does not have."""
     shape = model_config(launch.model, launch.seq_len)
     values, legacy = _values(launch, shape), "type" in shape
@@ -36,7 +36,7 @@ def write(launch: Launch) -> str:
 
 def without_model(launch: Launch, *, legacy: bool) -> str:
     """The rest of the file, for a user who has a model class of their own."""
-    return document(launch, [], [], _values(launch, {"type": "theirs"} if legacy else {}))
+    return document(launch, [], [], _values(launch, {"type": "theirs"} if legacy else {})).text
 
 
 def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.features import filled_window, has_experts
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.nanotron import biases, has_qkv_biases, needs_qwen2
 from loadmaster.frameworks.yaml_config import Noted, blank, document
 from loadmaster.inputs.model.design import Design, Rotary
@@ -14,7 +14,7 @@ from loadmaster.records.errors import InputError
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 
-def write(launch: Launch) -> str:
+def write(launch: Launch) -> Export:
     """Raises InputError for a model or a setting that nanotron does not have."""
     if lack := next(_lacks(launch), None):
         raise InputError(f"nanotron cannot build {launch.model.name}, because of {lack}: plan it for transformers")

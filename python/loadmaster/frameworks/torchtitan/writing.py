@@ -6,7 +6,7 @@ from itertools import chain, count, islice
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.source import Code, call, indented
 from loadmaster.frameworks.torchtitan import LOSS_CHUNKS, design
 from loadmaster.frameworks.torchtitan.matching import Match, match
@@ -38,7 +38,7 @@ _IMPORTS = {
 }
 
 
-def write(launch: Launch) -> str:
+def write(launch: Launch) -> Export:
     """Raises InputError for a model or a setting that torchtitan does not have."""
     found = match(launch.model)
     _check(launch)
@@ -48,7 +48,7 @@ def write(launch: Launch) -> str:
     return shell.script(
         launch,
         _USAGE,
-        shell.caveats(launch, _departures(launch, found)),
+        list(_departures(launch, found)),
         shell.needs(_NEEDS),
         shell.write_file(f"{_MODULE}.py", f"{_imports(functions)}\n\n\n{functions}"),
         shell.command([*shell.torchrun(launch), run]),

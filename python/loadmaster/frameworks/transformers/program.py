@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.source import Code, call, indented
 from loadmaster.frameworks.transformers import tuning
 from loadmaster.frameworks.transformers.kernels import kernel_arguments, kernel_departures
@@ -73,7 +73,7 @@ class Sharding:
     departures: list[str] = field(default_factory=list)
 
 
-def script(launch: Launch, sharding: Sharding) -> str:
+def script(launch: Launch, sharding: Sharding) -> Export:
     """Raises InputError for a setting that the `Trainer` does not have."""
     program = _program(launch, sharding)
     needs = {
@@ -83,7 +83,7 @@ def script(launch: Launch, sharding: Sharding) -> str:
     return shell.script(
         launch,
         _USAGE,
-        shell.caveats(launch, [*sharding.departures, *_departures(launch)]),
+        [*sharding.departures, *_departures(launch)],
         shell.needs(needs),
         sharding.prelude,
         shell.write_file(_FILE, program),

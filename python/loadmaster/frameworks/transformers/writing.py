@@ -4,7 +4,7 @@ from typing import Any
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
-from loadmaster.frameworks.launch import Launch
+from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.source import call
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
 from loadmaster.frameworks.transformers.tuning import under_autocast
@@ -18,7 +18,7 @@ _SUM_ONCE = [
 ]
 
 
-def write(launch: Launch) -> str:
+def write(launch: Launch) -> Export:
     """Raises InputError for a layout or a setting that transformers does not have."""
     sizes = degrees(launch)
     if launch.recipe.grad_precision != "fp32":

@@ -15,9 +15,9 @@ from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal, Sizing
 from loadmaster.records.units import format_count, parse_count
 from loadmaster.training.calibration import load_calibration
 from loadmaster.training.choices import LayoutOptions
-from loadmaster.training.job import RunOptions
+from loadmaster.training.job import RunOptions, Task
 from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import USUAL_FRAMEWORK, estimate_training, plan_training
+from loadmaster.training.planner import USUAL_FRAMEWORK, estimate_training, plan_of
 from loadmaster.training.signatures import taking
 from loadmaster.training.sizing.counts import read_batches
 from loadmaster.training.sizing.goals import rank_of, read_goal, shares_of, strain_of
@@ -105,7 +105,8 @@ def _search_each(
     def plan(cluster: Cluster, batch: int) -> TrainingPlan:
         if abandoned:
             raise CancelledError
-        return plan_training(cluster=cluster, global_batch=batch, top=top, **job)
+        options: Any = job
+        return plan_of(Task.read(job["model"], cluster, job["seq_len"], batch, job["framework"], options), job, top)
 
     def search(offer: Offer) -> tuple[GpuSizing, CountSearch] | InputError:
         try:
