@@ -26,12 +26,12 @@ class Block(NamedTuple):
     is_last: bool
 
 
-def read_blocks(path: Path) -> Generator[Block, None, None]:
+def read_blocks(path: Path, *, longest_line: int = MAX_LINE_BYTES) -> Generator[Block, None, None]:
     """The blocks of a file, which is read once, from start to end, and so may be a pipe."""
     label = file_label(path)
     line, is_fenced = 1, False
     with opened(path) as file:
-        for text, is_last in _whole_lines(_pieces(file, label), label):
+        for text, is_last in _whole_lines(_pieces(file, label), label, longest_line):
             if not text.isascii():
                 text = _as_utf8(text).replace(codecs.BOM_UTF8, b"")  # Joining files leaves marks in the middle.
             head = text[:_BYTES_SEARCHED_FOR_BINARY] if line == 1 else b""
@@ -64,7 +64,7 @@ def _pieces(file: BinaryIO, label: str) -> Iterator[tuple[bytes, bool]]:
         piece = following
 
 
-def _whole_lines(pieces: Iterator[tuple[bytes, bool]], label: str) -> Iterator[tuple[bytes, bool]]:
+def _whole_lines(pieces: Iterator[tuple[bytes, bool]], label: str, longest_line: int) -> Iterator[tuple[bytes, bool]]:
     unfinished = bytearray()
     after_return = False
     for raw, is_last in pieces:
@@ -78,8 +78,8 @@ def _whole_lines(pieces: Iterator[tuple[bytes, bool]], label: str) -> Iterator[t
             yield b"".join((unfinished, piece[:end])), is_last
             unfinished.clear()
         unfinished += piece[end:]
-        if len(unfinished) > MAX_LINE_BYTES:
-            raise InputError(f"{label} has a line longer than {MAX_LINE_BYTES:,} bytes: write one sample a line")
+        if len(unfinished) > longest_line:
+            raise InputError(f"{label} has a line longer than {longest_line:,} bytes: give each record a line")
 
 
 def _as_utf8(text: bytes) -> bytes:

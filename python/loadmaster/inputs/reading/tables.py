@@ -37,12 +37,14 @@ class Header(NamedTuple):
     delimiter: str
 
 
-def read_table(path: Path, *, columns: Collection[str], required: Collection[str]) -> Table:
+def read_table(path: Path, *, columns: Collection[str], required: Collection[str], most_rows: int = 2**20) -> Table:
     """The table at `path`, which has at least one row and a header with every `required` column."""
-    return parse_table(read_text(path), file_label(path), columns=columns, required=required)
+    return parse_table(read_text(path), file_label(path), columns=columns, required=required, most_rows=most_rows)
 
 
-def parse_table(text: str, label: str, *, columns: Collection[str], required: Collection[str]) -> Table:
+def parse_table(
+    text: str, label: str, *, columns: Collection[str], required: Collection[str], most_rows: int = 2**20
+) -> Table:
     """`read_table`, for the text of the file that `label` names."""
     spellings = {fold(column): column for column in (*columns, *required)}
     header = find_header(text, spellings)
@@ -60,7 +62,9 @@ def parse_table(text: str, label: str, *, columns: Collection[str], required: Co
         raise _missing_columns(label, missing, others)
     if not index_of:
         raise InputError(f"{label} has no header with any of the columns {', '.join(columns)}")
-    lines = dict(_body(text, header, label))
+    lines = dict(itertools.islice(_body(text, header, label), most_rows + 1))
+    if len(lines) > most_rows:
+        raise InputError(f"{label} may have at most {most_rows:,} rows")
     while lines and SUMMARY_LABEL.fullmatch(lines[next(reversed(lines))][0]):
         lines.popitem()
     if not lines:
