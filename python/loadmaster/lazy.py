@@ -5,8 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 
-# Python locks each module by itself, so two threads that enter one package by different modules can be handed it half
-# imported. A fork waits for the lock, since the thread that holds it would not be there to release it.
+# A fork waits for an import in another thread, whose module would otherwise stay locked in the child for good.
 _IMPORTING = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

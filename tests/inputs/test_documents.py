@@ -1,4 +1,5 @@
 import gzip
+import json
 import math
 
 import pytest
@@ -80,6 +81,11 @@ BROKEN = [
     ("a.yaml", "[" * 100, "nested more than 64"),
     ("a.yaml", "#" * 300_000, "larger than 256 KiB"),
 ]
+
+
+def test_brackets_in_text_are_no_nesting(tmp_path):
+    document = ["\\", "[" * 100, '"', "{" * 100, '\\"[', "", [[]] * 100]
+    assert read_document(saved(tmp_path, "a.json", json.dumps(document))) == document
 
 
 @pytest.mark.parametrize(("name", "content", "cause"), BROKEN, ids=[f"{name} {cause}" for name, _, cause in BROKEN])

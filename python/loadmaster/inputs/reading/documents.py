@@ -1,6 +1,7 @@
 """JSON and YAML files, as plain mappings, lists and scalars."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,12 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
 MAX_DEPTH = 64
+MAX_JSON_PARTS = 4_000_000
+"""Lists, mappings and strings, each of which takes some twenty times its text in memory. Numbers take far less."""
 
 _DATA = Path(__file__).parents[2] / "data"
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_DEPTH_STEPS = {**dict.fromkeys(b"[{", 1), **dict.fromkeys(b"]}", -1)}
 
 
 @functools.cache
@@ -37,37 +42,36 @@ def read_document(path: Path) -> object:
 
 def parse_json(text: str, label: str) -> object:
     """The values in JSON text, from the file that `label` names."""
+    _check_size(text, label)
     try:
-        document = json.loads(text, object_pairs_hook=_without_conflicts)
-        if _depth(document) > MAX_DEPTH:
-            raise RecursionError
+        return json.loads(text, object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:
         raise InputError(f"{label}, line {error.lineno}, column {error.colno}: not JSON: {_cause(error)}") from None
-    except RecursionError:
-        raise InputError(f"{label} is nested more than {MAX_DEPTH} levels deep") from None
     except InputError as error:
         raise InputError(f"{label}: {error}") from None
     except ValueError:
         raise InputError(f"{label} holds a number with too many digits") from None
-    return document
+
+
+def _check_size(text: str, label: str) -> None:
+    """Comes before parsing, which is what would take the time and the memory."""
+    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE)
+    if len(marks) > 2 * MAX_JSON_PARTS:
+        raise InputError(f"{label} holds more than {MAX_JSON_PARTS:,} lists, mappings and strings")
+    brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    if MAX_DEPTH + 1 in itertools.accumulate(map(_DEPTH_STEPS.__getitem__, brackets)):
+        raise InputError(f"{label} is nested more than {MAX_DEPTH} levels deep")
 
 
 def _without_conflicts(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """A key repeated with the same value is harmless, and the libraries that own these files accept it."""
-    mapping: dict[str, object] = {}
-    for key, value in pairs:
-        if key in mapping and mapping[key] != value:
-            raise InputError(f"duplicate key {shown(key)}, with values {shown(mapping[key])} and {shown(value)}")
-        mapping[key] = value
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
+        for key, value in pairs:
+            if (last := mapping[key]) is not value and last != value:
+                raise InputError(f"duplicate key {shown(key)}, with values {shown(value)} and {shown(last)}")
     return mapping
-
-
-def _depth(document: object) -> int:
-    depth, level = 0, [document]
-    while containers := [item for item in level if isinstance(item, dict | list)]:
-        depth += 1
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
 
 
 def _cause(error: json.JSONDecodeError) -> str:

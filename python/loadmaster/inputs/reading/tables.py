@@ -15,6 +15,10 @@ from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import fold
 
+MAX_LINES = 2**20
+"""As many as a spreadsheet has."""
+MAX_CELLS = 10_000_000
+
 _DELIMITERS = ",;\t|"
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t ]*\n', re.IGNORECASE)
 LINES_SEARCHED_FOR_HEADER = 100
@@ -46,6 +50,7 @@ def parse_table(
     text: str, label: str, *, columns: Collection[str], required: Collection[str], most_rows: int = 2**20
 ) -> Table:
     """`read_table`, for the text of the file that `label` names."""
+    check_size(text, label)
     spellings = {fold(column): column for column in (*columns, *required)}
     header = find_header(text, spellings)
     index_of: dict[str, int] = {}
@@ -71,6 +76,14 @@ def parse_table(
         raise InputError(f"{label} has a header but no rows")
     sheet = Sheet(label, index_of, header.delimiter, list(lines.values()))
     return Table(tuple(Row(sheet, line, cells) for line, cells in lines.items()), tuple(others))
+
+
+def check_size(text: str, label: str) -> None:
+    """Refuses a table that would take gigabytes as Python's objects."""
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{label} has more than {MAX_LINES:,} lines, the most that loadmaster reads as a table")
+    if max(map(text.count, _DELIMITERS)) > MAX_CELLS:
+        raise InputError(f"{label} has more than {MAX_CELLS:,} cells, the most that loadmaster reads as a table")
 
 
 def find_header(text: str, known: Collection[str]) -> Header:

@@ -1,0 +1,38 @@
+"""A file past a limit of the reading layer is refused by that limit's name, within 2 GB."""
+
+import os
+
+from processes import linux_only, refusals
+
+pytestmark = linux_only
+
+MILLION = 10**6
+DOUBLING = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+FILES = {
+    "lists.json": (lambda: "[" + "[]," * 20 * MILLION + "1]", "more than 4,000,000 lists, mappings and strings"),
+    "strings.json": (lambda: "[" + '"",' * 20 * MILLION + "1]", "more than 4,000,000 lists, mappings and strings"),
+    "deep.json": (lambda: "[" * MILLION, "more than 64 levels"),
+    "deep at its end.json": (lambda: "[" + "1," * 30 * MILLION + "[" * 64 + "]" * 65, "more than 64 levels"),
+    "deep.yaml": (lambda: "[" * 100_000, "more than 64 levels"),
+    "values.yaml": (lambda: "[" + "1," * 100_000 + "1]", "more than 20,000 values"),
+    "aliases.yaml": (lambda: DOUBLING, "more than 20,000 values, counting each use of an alias"),
+    "long.yaml": (lambda: "a: " + "x" * 30 * MILLION, "larger than 256 KiB"),
+    "long.csv": (lambda: "gpu,seq_len\n" + "a,1\n" * 15 * MILLION, "more than 1,048,576 lines"),
+    "wide.csv": (lambda: "," * 60 * MILLION, "more than 10,000,000 cells"),
+}
+
+
+def test_each_limit_is_named(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = {}
+    for name, (text, message) in FILES.items():
+        (tmp_path / name).write_text(text())
+        expected[f"lm.{'predict_runs' if name.endswith('.csv') else 'Cluster.load'}({name!r})"] = message
+    (tmp_path / "huge.json").touch()
+    os.truncate("huge.json", 2**36)
+    for name in ("huge.json", "/dev/zero"):
+        expected |= {f"lm.{read}({name!r})": "larger than 64 MiB" for read in ("Cluster.load", "load_plan")}
+    for call, (message, _) in refusals(expected).items():
+        assert expected[call] in message
+    for name in FILES:
+        (tmp_path / name).unlink()  # pytest would keep them.
