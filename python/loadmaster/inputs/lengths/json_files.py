@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from loadmaster.inputs.lengths.json_records import Batch, read_records
 from loadmaster.inputs.lengths.names import Choice, choose, may_be_number, printable, unnamed
 from loadmaster.inputs.lengths.tally import Numbers, Tally
-from loadmaster.inputs.reading import file_label, read_json
+from loadmaster.inputs.reading import file_label, is_saved_result, read_json
 from loadmaster.inputs.reading.blocks import Block
 from loadmaster.inputs.reading.text import MAX_FILE_BYTES
 from loadmaster.records.errors import InputError
@@ -24,7 +24,6 @@ LINES_SUFFIXES = (".jsonl", ".ndjson")
 MAX_DOCUMENT_BYTES = 2**30
 
 _RECORDS_AT_ONCE = 1024
-_SAVED_PLAN = re.compile(rb'\s*\{\s*"format"\s*:\s*"loadmaster\.')
 _FIRST_LINE = re.compile(rb"\s*([^\n]*)\n\s*")
 
 
@@ -32,7 +31,7 @@ def read_json_file(path: Path, blocks: Iterator[Block], column: str | None) -> N
     """The contents tell the two apart, since `datasets` writes JSON Lines into files named `.json`."""
     label, first = file_label(path), next(blocks)
     blocks = itertools.chain([first], blocks)
-    if _SAVED_PLAN.match(first.text):  # Its total of tokens would pass for the length of one sample.
+    if is_saved_result(first.text):  # Its total of tokens would pass for the length of one sample.
         raise InputError(f"{label} is a plan that loadmaster saved, not lengths: load_plan reads it")
     line = _FIRST_LINE.match(first.text)
     is_alone = first.is_last and line is not None and line.end() == len(first.text)

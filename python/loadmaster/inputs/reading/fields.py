@@ -26,6 +26,11 @@ def known_fields(mapping: object, keys: Collection[str], what: str) -> dict[str,
     return fields
 
 
+def is_saved_result(start: bytes) -> bool:
+    """Whether a file with this start is one that loadmaster saved, and that a user has given in place of another."""
+    return re.match(rb'\s*\{\s*"format"\s*:\s*"loadmaster\.', start) is not None
+
+
 def check_format(value: object, kind: str, newest: int) -> None:
     """Refuses a `format` entry other than `loadmaster.<kind>/1` up to `loadmaster.<kind>/<newest>`."""
     expected = f"loadmaster.{kind}/{newest}"
