@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from run_files import stated
 
 import loadmaster as lm
 from loadmaster.frameworks.megatron.layer_lists import list_text
 from loadmaster.frameworks.megatron.pipeline import layout_text
-from loadmaster.frameworks.megatron.reading import read, stated
+from loadmaster.frameworks.reading import read_run
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.training.recipes import with_settings
 
@@ -33,7 +34,7 @@ def quietly(planned, candidate=0):
 
 def read_back(planned, candidate, folder):
     (folder / "run.sh").write_text(quietly(planned, candidate))
-    run = read(folder / "run.sh")
+    run = read_run(folder / "run.sh")
     assert (run.layout, run.caveats) == (planned.candidates[candidate].layout, ())
     assert (run.gpus, run.seq_len, run.global_batch) == (planned.cluster.gpus, planned.seq_len, planned.global_batch)
     assert str(run.framework) == planned.framework

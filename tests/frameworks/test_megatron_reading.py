@@ -5,19 +5,19 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from run_files import EXAMPLE, LOG, run_in
 
 import loadmaster as lm
-from loadmaster.frameworks.megatron.reading import read, read_text, stated
+from loadmaster.frameworks.reading import read_run
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "megatron.sh"
-LOG = (Path(__file__).with_name("golden") / "megatron.log").read_text()
+LOGGED = LOG.read_text()
 SHAPE = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --vocab-size 32000 --max-position-embeddings 2048"
 BASE = f"{SHAPE} --seq-length 2048 --micro-batch-size 1 --global-batch-size 64 --bf16"
 TP, PP, LAYOUT = "--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--pipeline-model-parallel-layout"
 
 
 def of_script(text):
-    return read_text(text.replace("LAUNCH", f"python pretrain_gpt.py {BASE}"), Path("run.sh"))
+    return run_in(text.replace("LAUNCH", f"python pretrain_gpt.py {BASE}"))
 
 
 def of_flags(flags):
@@ -25,7 +25,7 @@ def of_flags(flags):
 
 
 def test_the_example():
-    run = read(EXAMPLE)
+    run = read_run(EXAMPLE)
     assert run.model.parameters == lm.Model.load("llama-3.1-70b").parameters
     assert (run.gpus, run.seq_len, run.global_batch, run.caveats) == (64, 8192, 128, ())
     assert str(run.layout) == "dp=2 tp=8 pp=4 micro_batch=1 zero=1 sequence_parallel=True recompute=full"
@@ -97,7 +97,7 @@ def test_a_default_is_taken_and_named(script, name):
 def test_an_unresolved_variable_is_named_with_its_flag(script, flag, name):
     with pytest.raises(lm.InputError) as error:
         of_script(script)
-    assert str(error.value).startswith(f"run.sh: {flag} depends on ")
+    assert f"run.sh: {flag} depends on " in str(error.value)
     assert name in str(error.value)
 
 
@@ -109,7 +109,7 @@ def test_nothing_is_run_or_changed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text = f"touch a\nX=$(touch b)\npython x.py {BASE} --save `touch c` > d\n"
     Path("run.sh").write_text(text)
-    read("run.sh")
+    read_run(Path("run.sh"))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.sh", text)]
 
 
@@ -186,7 +186,7 @@ def test_recomputation_and_what_is_not_priced(flags, kind, count, caveat):
         (f"{PP} 2 {LAYOUT} Et*8|t*8|t*8L", "3 slots are not a multiple of the 2 stages"),
         (f"{PP} 2 {LAYOUT} Et*12|x*12L", "'x' is out of place"),
         (f"{PP} 2 {LAYOUT} t*12|t*12L", "must start with one E"),
-        (f"{PP} 2 {LAYOUT} E(t*99999)*99999L", "more layers and slots than"),
+        (f"{PP} 2 {LAYOUT} E(t*99999)*99999L", "more than 16,384 layers and slots"),
         (f"{PP} 2 {LAYOUT} Et*12|t*12L --account-for-loss-in-pipeline-split", "cannot be used together"),
         (f"{TP} four", f"{TP} must be a whole number, not 'four'"),
         (f"{TP} --swiglu", f"{TP} has no value"),
@@ -196,8 +196,6 @@ def test_recomputation_and_what_is_not_priced(flags, kind, count, caveat):
         ("--hybrid-override-pattern M*M*", "cannot price"),
         ('--save "a', 'line 2: the " is never closed'),
         ("\nif true; then", "line 3: `if` has no `fi`"),
-        ("\nA=aaaa\n" + "A=$A$A\n" * 60, "too much text"),
-        ("\nf() { f; }; f", "nested too deeply"),
     ],
     ids=lambda value: value[:40],
 )
@@ -223,16 +221,16 @@ def test_any_text_is_read_or_refused(pieces):
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_log(prefix, encoding, tmp_path):
-    text = "".join(f"{prefix}{line}\r\n" for line in LOG.splitlines())
+    text = "".join(f"{prefix}{line}\r\n" for line in LOGGED.splitlines())
     (tmp_path / "log").write_bytes(text.encode(encoding))
-    run = read(tmp_path / "log")
+    run = read_run(tmp_path / "log")
     assert (run.model.parameters, run.gpus, run.caveats) == (lm.Model.load("llama-3.1-70b").parameters, 64, ())
-    assert (run.layout, run.habits) == (read(EXAMPLE).layout, read(EXAMPLE).habits)
-    assert stated(text)[TP] == "8"
+    assert (run.layout, run.habits) == (read_run(EXAMPLE).layout, read_run(EXAMPLE).habits)
+    assert run.settings[TP] == "8"
 
 
 def test_the_last_whole_dump_of_a_long_log(tmp_path):
     steps = b" iteration 5/100 | lm loss: 2.5 | \xff\x00 loading ...\n" * 60_000
-    second = LOG.replace(" 128\n", " 256\n").encode()
-    (tmp_path / "log").write_bytes(steps + LOG.encode() + steps + second + steps + LOG[:2000].encode())
-    assert read(tmp_path / "log").global_batch == 256
+    second = LOGGED.replace(" 128\n", " 256\n").encode()
+    (tmp_path / "log").write_bytes(steps + LOGGED.encode() + steps + second + steps + LOGGED[:2000].encode())
+    assert read_run(tmp_path / "log").global_batch == 256

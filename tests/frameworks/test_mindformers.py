@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+from run_files import stated
 
 import loadmaster as lm
-from loadmaster.frameworks.mindformers.reading import read, stated
+from loadmaster.frameworks.reading import read_run
 
 GOLDEN = Path(__file__).parent / "golden"
 JOB = {"seq_len": 4096, "global_batch": 128, "framework": "mindformers"}
@@ -34,7 +35,7 @@ def pinned(model, cluster, pins):
 
 def read_back(plan, folder, candidate=0):
     (folder / "run.yaml").write_text(plan.export(candidate), encoding="utf-8")
-    run, estimate = read(folder / "run.yaml"), plan.candidates[candidate]
+    run, estimate = read_run(folder / "run.yaml"), plan.candidates[candidate]
     assert (run.gpus, run.seq_len, run.global_batch) == (plan.cluster.gpus, plan.seq_len, plan.global_batch)
     assert (run.model.parameters, run.model.mtp_layers) == (plan.model.parameters, plan.model.mtp_layers)
     settings = {name: run.habits[name] for name in ("precision", "grad_precision", "attention", "loss", "dispatcher")}

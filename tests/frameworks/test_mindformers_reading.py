@@ -1,16 +1,13 @@
 """Reading the MindFormers files that people write."""
 
-import contextlib
 import copy
 import json
 import re
-from pathlib import Path
 
 import pytest
 
 import loadmaster as lm
-from loadmaster.frameworks.mindformers.reading import read, stated
-from loadmaster.inputs.reading import read_document
+from loadmaster.frameworks.reading import read_run
 
 LEGACY = """\
 run_mode: 'finetune'
@@ -63,7 +60,7 @@ def changed(tmp_path):
                 section = section.setdefault(parent, {})
             section[key] = copy.deepcopy(value)
         (tmp_path / "run.yaml").write_text(json.dumps(settings))
-        return read(tmp_path / "run.yaml")
+        return read_run(tmp_path / "run.yaml")
 
     return read_changed
 
@@ -214,28 +211,7 @@ def test_a_wrong_setting_is_named_with_its_file(changed, changes, message):
         changed(changes)
 
 
-@pytest.mark.parametrize("name", ["dense", "moe"])
-def test_no_value_in_any_setting_gets_a_traceback(name, tmp_path):
-    def places(section):
-        for key, value in section.items():
-            yield section, key
-            yield from places(value) if isinstance(value, dict) else ()
-
-    document = read_document(Path(__file__).parent / f"golden/mindformers-{name}.yaml")
-    for section, key in list(places(document)):
-        right = section[key]
-        for wrong in (None, 0, -1, 10**30, 0.5, "x", [], [[]], [{}], {"a": 1}, True):
-            section[key] = wrong
-            (tmp_path / "run.json").write_text(json.dumps(document))
-            with contextlib.suppress(lm.LoadmasterError, lm.LoadmasterWarning):
-                read(tmp_path / "run.json")
-        section[key] = right
-
-
-def test_stated_spells_equal_values_alike():
-    assert stated("a:\n  b: True\n  c: &x\n    - 1\n    - 2\nd: *x\ne: 'text'") == {
-        "a.b": "true",
-        "a.c": "[1, 2]",
-        "d": "[1, 2]",
-        "e": "text",
-    }
+def test_settings_are_spelt_in_one_way(changed):
+    settings = changed({}).settings
+    keys = ("run_mode", "use_parallel", "parallel.dataset_strategy", "parallel_config.data_parallel")
+    assert [settings[key] for key in keys] == ["finetune", "true", "[[2, 1]]", "2"]

@@ -7,16 +7,13 @@ import warnings
 from pathlib import Path
 
 import pytest
+from run_files import EXAMPLE, LOG, stated
 
 import loadmaster as lm
 from loadmaster.cli import main
 from loadmaster.frameworks.megatron.flags import LISTS
-from loadmaster.frameworks.megatron.reading import stated
-from loadmaster.training.improvement import Change, read_improvement
-from loadmaster.training.improving import improve_training
+from loadmaster.training.improvement import Change
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "megatron.sh"
-LOG = Path(__file__).parents[1] / "frameworks" / "golden" / "megatron.log"
 RUN = "--seq-length 4096 --micro-batch-size 1 --global-batch-size 128 --bf16"
 TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
 
@@ -32,7 +29,7 @@ def saved(tmp_path):
 
 @pytest.fixture(scope="module")
 def example():
-    return improve_training(EXAMPLE, "H100")
+    return lm.improve_training(EXAMPLE, "H100")
 
 
 def test_the_gain_is_split_between_settings_and_layout(example):
@@ -45,12 +42,12 @@ def test_the_gain_is_split_between_settings_and_layout(example):
 
 
 def test_a_log_gives_what_its_script_does(example):
-    logged = improve_training(LOG, "H100")
+    logged = lm.improve_training(LOG, "H100")
     assert (logged.current, logged.plan.best, logged.changes) == (example.current, example.plan.best, example.changes)
 
 
 def test_the_result_is_a_plain_record(example):
-    assert pickle.loads(pickle.dumps(example)) == example == read_improvement(json.loads(json.dumps(example.to_dict())))
+    assert pickle.loads(pickle.dumps(example)) == example == lm.load_plan(json.loads(json.dumps(example.to_dict())))
     assert f"{example.gain:.2f} times as fast" in str(example)
     assert example.export() == example.plan.export()
     with pytest.raises(AttributeError):
@@ -70,14 +67,14 @@ def test_the_result_is_a_plain_record(example):
     ],
 )
 def test_the_changes_turn_the_run_into_the_best(model, flags, options, saved):
-    result = improve_training(saved(f"{RUN} {flags}"), "16xH100", model=model, **options)
+    result = lm.improve_training(saved(f"{RUN} {flags}"), "16xH100", model=model, **options)
     edited = stated(f"{RUN} {flags}") | {change.name: change.new for change in result.changes}
     words = [
         shlex.join([flag, *([] if value == "on" else value.split() if flag in LISTS else [value])])
         for flag, value in edited.items()
         if value not in (None, "off") and flag.startswith("--")
     ]
-    again = improve_training(saved("\n".join(words)), "16xH100", model=model, **options)
+    again = lm.improve_training(saved("\n".join(words)), "16xH100", model=model, **options)
     assert (again.current.layout, again.current.step_s) == (result.plan.best.layout, result.plan.best.step_s)
     assert again.caveats == ()
 
@@ -94,7 +91,7 @@ def test_only_the_changes_that_matter_are_listed(saved):
         "zero": 1,
         "recompute": "none",
     }
-    assert improve_training(saved(flags), "16xH100", model="llama-3.1-8b", **pins).changes == (
+    assert lm.improve_training(saved(flags), "16xH100", model="llama-3.1-8b", **pins).changes == (
         Change("--cross-entropy-loss-fusion", "off", "on"),
         Change("--tp-comm-overlap", "off", "on"),
     )
@@ -106,45 +103,44 @@ def test_an_export_cannot_be_improved(model, framework, saved):
     plan = lm.plan_training(model, "32xH100", seq_len=4096, global_batch=128, framework=framework)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lm.LoadmasterWarning)
-        result = improve_training(saved(plan.export()), "H100")
+        result = lm.improve_training(saved(plan.export()), "H100")
     assert (result.current, result.gain, result.changes) == (plan.best, 1, ())
 
 
 def test_the_keys_of_a_yaml_file_change(saved):
     job = {"seq_len": 4096, "global_batch": 128, "framework": "mindformers"}
     text = lm.plan_training("qwen3-8b", "16xH100", **job, tp=4, pp=1).export().replace("FILL_IN", "1")
-    changes = improve_training(saved(text), "H100", tp=2).changes
+    changes = lm.improve_training(saved(text), "H100", tp=2).changes
     assert Change("parallel_config.model_parallel", "4", "2") in changes
     assert not any("FILL_IN" in str(change) for change in changes)
 
 
 def test_the_numerics_stay_unless_asked(saved):
     file = saved(f"{RUN} {TP} 8 --fp8-format hybrid --grad-reduce-in-bf16")
-    kept = improve_training(file, "8xH100", model="llama-3.1-8b").plan.settings
+    kept = lm.improve_training(file, "8xH100", model="llama-3.1-8b").plan.settings
     assert (kept.precision, kept.grad_precision) == ("fp8", "bf16")
-    changed = improve_training(file, "8xH100", model="llama-3.1-8b", precision="bf16")
+    changed = lm.improve_training(file, "8xH100", model="llama-3.1-8b", precision="bf16")
     assert (changed.current.settings.precision, changed.plan.settings.precision) == ("fp8", "bf16")
     assert Change("--fp8-format", "hybrid", None) in changed.changes
 
 
 def test_todays_run_need_not_fit_or_be_advisable(saved):
-    assert not improve_training(saved(RUN), "8xH100", model="llama-3.1-8b").current.fits
+    assert not lm.improve_training(saved(RUN), "8xH100", model="llama-3.1-8b").current.fits
     file = saved(f"{RUN} {TP} 2 --use-megatron-fsdp --num-distributed-optimizer-instances 2")
-    layout = improve_training(file, "16xH100", model="llama-3.1-8b").current.layout
+    layout = lm.improve_training(file, "16xH100", model="llama-3.1-8b").current.layout
     assert (layout.tp, layout.zero, layout.dp_shard) == (2, 3, 4)
 
 
 def test_another_number_of_gpus_changes_dp():
-    result = improve_training(EXAMPLE, "128xH100")
+    result = lm.improve_training(EXAMPLE, "128xH100")
     assert (result.current.layout.dp, result.caveats) == (
         4,
         ("it launches 64 GPUs, and is priced on the cluster's 128",),
     )
 
 
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_a_plan_that_cannot_be_exported_lists_fields():
-    result = improve_training(EXAMPLE, "H100", loss="chunked", tp=4)
+    result = lm.improve_training(EXAMPLE, "H100", loss="chunked", tp=4)
     assert Change("tp", "8", "4") in result.changes
     assert "loss is chunked" in result.caveats[0]
 
@@ -157,13 +153,13 @@ def test_a_plan_that_cannot_be_exported_lists_fields():
         ("--micro-batch-size 1", "8xH100", {"model": "gpt2"}, "does not give seq_len or global_batch"),
         (f"{RUN} {TP} 5", "8xH100", {"model": "gpt2"}, "its layout on 8xH100-SXM is not legal"),
         (RUN, "8xH100", {"framework": "torchtitan"}, "is for megatron, but framework is torchtitan"),
-        ("a,b\n1,2\n", "8xH100", {}, "has no Megatron flags"),
+        ("a,b\n1,2\n", "8xH100", {}, "is no Megatron script or log, and no MindFormers YAML"),
         ('{"format": "loadmaster.improvement/1"}', "8xH100", {}, "is a plan that loadmaster saved"),
     ],
 )
 def test_what_is_missing_or_wrong_is_named(text, cluster, options, message, saved):
     with pytest.raises(lm.InputError, match=message):
-        improve_training(saved(text), cluster, **options)
+        lm.improve_training(saved(text), cluster, **options)
 
 
 def test_the_command(example, tmp_path, capsys):
@@ -201,14 +197,14 @@ def test_an_offset_may_start_with_a_minus(capsys):
 def test_a_size_that_is_given_need_not_be_resolved(saved):
     file = saved("torchrun pretrain_gpt.py --bf16 --micro-batch-size 1 --seq-length $LEN --global-batch-size $GBS")
     with pytest.raises(lm.InputError, match=r"\$GBS"):
-        improve_training(file, "8xH100", model="llama-3.2-1b", seq_len=2048)
-    plan = improve_training(file, "8xH100", model="llama-3.2-1b", seq_len=2048, global_batch=64).plan
+        lm.improve_training(file, "8xH100", model="llama-3.2-1b", seq_len=2048)
+    plan = lm.improve_training(file, "8xH100", model="llama-3.2-1b", seq_len=2048, global_batch=64).plan
     assert (plan.seq_len, plan.global_batch) == (2048, 64)
 
 
 def test_a_named_model_of_another_size_is_pointed_out():
-    assert improve_training(EXAMPLE, "H100", model="llama-3.1-70b").caveats == ()
-    caveats = improve_training(EXAMPLE, "H100", model="llama-3.1-8b").caveats
+    assert lm.improve_training(EXAMPLE, "H100", model="llama-3.1-70b").caveats == ()
+    caveats = lm.improve_training(EXAMPLE, "H100", model="llama-3.1-8b").caveats
     assert caveats[0] == "--num-layers is 80, but it is priced with the 32 of llama-3.1-8b"
 
 
@@ -226,8 +222,8 @@ model: {model_config: {offset: [1, 1, 0, -2]}}
 
 def test_a_named_model_is_placed_by_a_yaml_files_offset(saved):
     with pytest.raises(lm.InputError, match="name the model"):
-        improve_training(saved(FINETUNE), "H100")
-    result = improve_training(saved(FINETUNE), "H100", model="qwen3-8b")
+        lm.improve_training(saved(FINETUNE), "H100")
+    result = lm.improve_training(saved(FINETUNE), "H100", model="qwen3-8b")
     layout = result.current.layout
     assert (layout.layer_counts, layout.recompute_counts, result.caveats) == (((10, 10, 9, 7),), ((3, 2, 1, 0),), ())
 
@@ -235,7 +231,7 @@ def test_a_named_model_is_placed_by_a_yaml_files_offset(saved):
 def test_a_yaml_file_changes_only_where_its_bases_and_defaults_differ(saved, tmp_path):
     (tmp_path / "base.yaml").write_text(FINETUNE)
     pins = {"tp": 2, "cp": 1, "pp": 1, "micro_batch": 1, "zero": 1, "sequence_parallel": False, "recompute": "full"}
-    result = improve_training(saved("base_config: base.yaml"), "H100", model="qwen3-8b", **pins)
+    result = lm.improve_training(saved("base_config: base.yaml"), "H100", model="qwen3-8b", **pins)
     assert set(result.changes) == {
         Change("runner_config.gradient_accumulation_steps", None, "4"),
         Change("parallel_config.data_parallel", None, "4"),
@@ -247,9 +243,8 @@ def test_a_yaml_file_changes_only_where_its_bases_and_defaults_differ(saved, tmp
     }
 
 
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_a_yaml_files_model_needs_no_export_for_its_keys_to_change(saved):
-    result = improve_training(saved(FINETUNE), "H100", model="qwen3-vl-8b", tp=4)
+    result = lm.improve_training(saved(FINETUNE), "H100", model="qwen3-vl-8b", tp=4)
     assert Change("parallel_config.model_parallel", "2", "4") in result.changes
     assert result.caveats == ()
 
@@ -262,10 +257,10 @@ def test_a_saved_improvement_opens_and_exports(example, tmp_path):
 
 @pytest.mark.parametrize("flag", ["--tensor-model-paralel-size", "--tensor-parallel-size", TP[1:], TP[:-5]])
 def test_a_misspelt_parallel_size_is_pointed_out(flag, saved):
-    result = improve_training(saved(EXAMPLE.read_text().replace(TP, flag)), "H100", top=1)
+    result = lm.improve_training(saved(EXAMPLE.read_text().replace(TP, flag)), "H100", top=1)
     assert result.caveats == (f"'{flag}' is left out: did you mean {TP}?",)
 
 
 def test_a_misspelt_section_is_not_read_as_one_device(saved):
     with pytest.raises(lm.InputError, match="did you mean parallel_config"):
-        improve_training(saved(FINETUNE.replace("parallel_config", "paralel_config")), "H100", model="qwen3-8b")
+        lm.improve_training(saved(FINETUNE.replace("parallel_config", "paralel_config")), "H100", model="qwen3-8b")

@@ -83,7 +83,13 @@ def run(options: argparse.Namespace) -> Outcome:
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
     needed = {"MODEL": options.model, "--seq-len": options.seq_len, "--global-batch": options.global_batch}
     if options.source is None and (missing := [name for name, value in needed.items() if value is None]):
-        raise InputError(f"the following arguments are required: {', '.join(missing)} (see loadmaster train --help)")
+        is_run = Path(options.model or "").suffix.lower() in (*_SCRIPT_SUFFIXES, ".log", ".out")
+        hint = (
+            "to start from a script, log or YAML file, put --from before it"
+            if is_run
+            else "see loadmaster train --help"
+        )
+        raise InputError(f"the following arguments are required: {', '.join(missing)} ({hint})")
     if len(outputs := [f"--{name}" for name in ("json", "export", "timeline") if getattr(options, name)]) > 1:
         raise InputError(
             f"{' and '.join(outputs)} each take the place of the usual text: give one, and -o to save the plan"

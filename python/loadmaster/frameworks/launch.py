@@ -1,7 +1,7 @@
 """A training run as a framework's own configuration states it: what an export writes, and what `--from` reads."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.gpu import Gpu
@@ -10,6 +10,9 @@ from loadmaster.records.layout import Layout
 from loadmaster.records.mixed import RankRun
 from loadmaster.records.recipe import Recipe
 from loadmaster.records.record import Record
+
+Edits: TypeAlias = dict[str, tuple[str, str]]
+"""The old and the new value of each flag or dotted key. An empty value is one that is not set."""
 
 
 class Launch(Record, frozen=True, kw_only=True):
@@ -42,6 +45,8 @@ class StatedRun(Record, frozen=True, kw_only=True):
     """What a user's own configuration says. None is what it leaves open."""
 
     framework: Framework
+    settings: dict[str, str]
+    """Each flag or dotted key that it sets, spelt in one way, so that two files can be compared."""
     model: Model | None
     gpus: int | None
     seq_len: int | None

@@ -1,22 +1,25 @@
 """A run as it is today, beside the best plan for it."""
 
-import os
-from collections.abc import Mapping
-from typing import Any
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import msgspec
-from msgspec.structs import asdict
-
-from loadmaster.inputs.reading import check_format, known_fields
-from loadmaster.inputs.writing import write_json
+from loadmaster.inputs.results import SavedResult, read_result
 from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.record import Record, json_values
-from loadmaster.records.text import Printable, headed, table
+from loadmaster.records.record import Record
+from loadmaster.records.text import headed, table
+from loadmaster.records.units import shown
 from loadmaster.training import summary
 from loadmaster.training.plan import TrainingPlan, read_plan
 
-KIND, _FORMAT_VERSION = "improvement", 1
+if TYPE_CHECKING:
+    Plan = TrainingPlan
+else:  # msgspec would convert a plan that is already read.
+    Plan = Any
+
+KIND = "improvement"
 _GAINS = ("gain", "settings_gain", "layout_gain")
 
 
@@ -28,8 +31,28 @@ class Change(Record, frozen=True):
     new: str | None
 
 
-class TrainingImprovement(Printable, frozen=True, kw_only=True):
+def typed(change: Change) -> tuple[str, str]:
+    """The old and the new value as they stand in the file. In a script, a pipeline's layout needs quotes."""
+
+    def spelt(value: str | None) -> str:
+        if value is None:
+            return "(not set)"
+        return shlex.quote(value) if change.name.startswith("--") and re.search(r"[|*]", value) else value
+
+    return spelt(change.old), spelt(change.new)
+
+
+def _read_plan(saved: object) -> TrainingPlan:
+    if not isinstance(saved, Mapping) or "format" not in saved:
+        raise InputError(f"expected a training plan, not {shown(saved)}")
+    return read_plan(saved)
+
+
+class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
     """What a user's own configuration costs, the best alternative, and the edits between them."""
+
+    _KIND: ClassVar[str] = KIND
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {"plan": _read_plan}
 
     source: str
     """The name of the file."""
@@ -37,7 +60,7 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
     """The run as the file states it, with its own kernels and overlap. It need not fit."""
     tuned: TrainingEstimate
     """The same layout with the plan's settings."""
-    plan: TrainingPlan
+    plan: Plan
     changes: tuple[Change, ...]
     """What turns the file into the plan's best."""
     caveats: tuple[str, ...]
@@ -64,13 +87,8 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
-        gains = {name: getattr(self, name) for name in _GAINS}
-        fields = {**gains, **asdict(self), "plan": self.plan.to_dict()}
-        return {"format": f"loadmaster.{KIND}/{_FORMAT_VERSION}", **json_values(fields)}
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes it as JSON, whole or not at all."""
-        write_json(path, self.to_dict())
+        saved = SavedResult.to_dict(self)
+        return {"format": saved["format"], **{name: getattr(self, name) for name in _GAINS}, **saved}
 
     def __repr__(self) -> str:
         return f"<TrainingImprovement {self.source}: {self.gain:.2f} times as fast with {self.plan.best.layout}>"
@@ -84,11 +102,11 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
             self._verdict(),
         ]
         if self.changes:
-            rows = [[each.name, each.old or "(not set)", "->", each.new or "(not set)"] for each in self.changes]
+            rows = [[each.name, old, "->", new] for each in self.changes for old, new in [typed(each)]]
             parts[-1] += f" Change:\n{table(rows, left=range(4), indent=2)}"
-        if self.caveats:
-            parts.append("\n  ".join([f"About {self.source}:", *self.caveats]))
-        return "\n\n".join([*parts, *headed("Assumed", plan.assumptions)])
+        return "\n\n".join(
+            [*parts, *headed(f"About {self.source}", self.caveats), *headed("Assumed", plan.assumptions)]
+        )
 
     def _verdict(self) -> str:
         if round(self.gain, 2) > 1:
@@ -104,12 +122,4 @@ class TrainingImprovement(Printable, frozen=True, kw_only=True):
 
 def read_improvement(saved: Mapping[str, Any]) -> TrainingImprovement:
     """What `to_dict` wrote."""
-    check_format(saved["format"], KIND, _FORMAT_VERSION)
-    fields = known_fields(saved, ("format", *_GAINS, *TrainingImprovement.__struct_fields__), "the improvement")
-    fields = {name: value for name, value in fields.items() if name in TrainingImprovement.__struct_fields__}
-    if isinstance(plan := fields.get("plan"), Mapping):
-        fields["plan"] = read_plan({"format": None, **plan})
-    try:
-        return msgspec.convert(fields, TrainingImprovement)
-    except msgspec.ValidationError as error:
-        raise InputError(f"not a whole improvement: {error}") from None
+    return read_result(TrainingImprovement, {name: value for name, value in saved.items() if name not in _GAINS})

@@ -1,26 +1,26 @@
 """Prices the run that a user's own file states, and plans the best alternative."""
 
 import os
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
 
 from loadmaster.frameworks import load_framework
-from loadmaster.frameworks.launch import StatedRun
+from loadmaster.frameworks.abilities import refuse_missing
+from loadmaster.frameworks.launch import Edits, StatedRun
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.inputs.gpu import load_gpu
 from loadmaster.inputs.model import Model, ModelLike
-from loadmaster.inputs.reading import file_label
-from loadmaster.records.errors import InputError, LoadmasterWarning, naming
+from loadmaster.inputs.reading import as_path, file_label
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import MATRICES, Layout, matrix_text
 from loadmaster.records.recipe import Recipe
+from loadmaster.records.words import fold
 from loadmaster.training.improvement import Change, TrainingImprovement
-from loadmaster.training.job import Job, Task, job_of
-from loadmaster.training.planner import USUAL_TOP, PlanOptions, plan_training
+from loadmaster.training.job import Job, JobOptions, Task, job_of
+from loadmaster.training.planner import USUAL_TOP, PlanOptions, plan_of
 from loadmaster.training.recipes import with_checked_settings
 from loadmaster.training.signatures import taking
 from loadmaster.training.tuning import TuningOptions
@@ -54,40 +54,19 @@ def improve_training(
 
     Raises InputError if an input is wrong, and InfeasibleError if no layout fits.
     """
-    # The readers are imported when first needed, which keeps `import loadmaster` quick.
-    from loadmaster.frameworks import reading
+    # Here, since every command imports this module, and the readers take longer to load than a plan does to make.
+    from loadmaster.frameworks.reading import needed_edits, read_run
 
-    given = None if model is None else Model.load(model)
+    path = as_path(source, "source")
+    label, given = file_label(path), None if model is None else Model.load(model)
     chosen = None if framework is None else load_framework(framework)
-    replaced = [name for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None]
-    file = reading.read(source, model=given, framework=chosen, replaced=replaced)
-    run, label = file.run, file_label(Path(os.fsdecode(source)))
-    caveats = list(run.caveats)
-    if not (shape := given or run.model):
-        reason = f" ({run.why_no_model})" if run.why_no_model else ""
-        raise InputError(f"{label} does not give the model{reason}: name it too")
-    sizes = {"seq_len": run.seq_len if seq_len is None else seq_len}
-    sizes["global_batch"] = run.global_batch if global_batch is None else global_batch
-    if missing := [name for name, size in sizes.items() if size is None]:
-        raise InputError(f"{label} does not give {' or '.join(missing)}: give {'them' if missing[1:] else 'it'} too")
-
-    kept: dict[str, Any] = {name: run.habits[name] for name in _KEPT if name in run.habits}
-    if options.get("precision") == "fp32":
-        kept.pop("grad_precision", None)
-    wanted: Any = kept | {name: value for name, value in options.items() if value is not None}
-    arguments = (
-        shape,
-        _cluster(cluster, run, label),
-        sizes["seq_len"],
-        sizes["global_batch"],
-        str(chosen or run.framework),
-    )
-    with warnings.catch_warnings():  # The plan gives the same ones.
-        warnings.simplefilter("ignore", LoadmasterWarning)
-        task = Task.read(*arguments, wanted)
-    if task.is_mixed:
-        raise InputError(f"cluster {task.cluster} is mixed, and {label} does not say which GPUs take which stage")
+    sizes = {name: size for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None}
+    run = read_run(path, model=given, framework=chosen, replaced=sizes)
+    wanted: Any = _with_kept_settings(options, run)
+    task = _task(replace(run, model=given or run.model, **sizes), cluster, wanted, label)
     job, _ = job_of(task, run.layout, wanted)
+    refuse_missing(job.framework.name, job.framework.version, job.recipe)
+    caveats = list(run.caveats)
     with naming(label):
         layout = _on(job.cluster.gpus, run, caveats)
         current = _estimate(replace(job, recipe=_own_recipe(job, run, wanted)), layout)
@@ -95,30 +74,39 @@ def improve_training(
         tuned = _estimate(job, layout)
     except InputError:  # Settings that the user chose may not suit today's layout.
         tuned = current
-    plan = plan_training(
-        job.model,
-        job.cluster,
-        seq_len=job.seq_len,
-        global_batch=job.global_batch,
-        framework=str(job.framework),
-        top=top,
-        **wanted,
-    )
+    plan = plan_of(task, wanted, top)
     try:
-        with warnings.catch_warnings():  # They are for whoever asks for the export.
-            warnings.simplefilter("ignore", LoadmasterWarning)
-            changed = reading.changes(file, plan._launch(0))
+        edits = needed_edits(run, plan._launch(0))
     except InputError as error:
         caveats.append(f"the changes are fields of the layout, since the plan cannot be exported: {error}")
-        changed = _layout_changes(current.layout, plan.best.layout)
+        edits = _layout_edits(current.layout, plan.best.layout)
     return TrainingImprovement(
         source=label,
         current=current,
         tuned=tuned,
         plan=plan,
-        changes=tuple(Change(name, old or None, new or None) for name, (old, new) in changed.items()),
+        changes=tuple(Change(name, old or None, new or None) for name, (old, new) in edits.items()),
         caveats=tuple(caveats),
     )
+
+
+def _with_kept_settings(options: Mapping[str, object], run: StatedRun) -> dict[str, object]:
+    kept = {name: run.habits[name] for name in _KEPT}
+    if isinstance(precision := options.get("precision"), str) and fold(precision) == "fp32":
+        del kept["grad_precision"]
+    return kept | {name: value for name, value in options.items() if value is not None}
+
+
+def _task(run: StatedRun, cluster: ClusterLike, options: JobOptions, label: str) -> Task:
+    if run.model is None:
+        raise InputError(f"{label} does not give the model ({run.why_no_model}): name it too")
+    if missing := [name for name in ("seq_len", "global_batch") if getattr(run, name) is None]:
+        raise InputError(f"{label} does not give {' or '.join(missing)}: give {'them' if missing[1:] else 'it'} too")
+    gpus = _cluster(cluster, run, label)
+    task = Task.read(run.model, gpus, run.seq_len, run.global_batch, str(run.framework), options)
+    if task.is_mixed:
+        raise InputError(f"cluster {task.cluster} is mixed, and {label} does not say which GPUs take which stage")
+    return task
 
 
 def _cluster(cluster: ClusterLike, run: StatedRun, label: str) -> Cluster:
@@ -168,7 +156,7 @@ def _estimate(job: Job, layout: Layout) -> TrainingEstimate:
         raise InputError(f"its layout on {job.cluster} is not legal: {error}") from None
 
 
-def _layout_changes(old: Layout, new: Layout) -> dict[str, tuple[str, str]]:
+def _layout_edits(old: Layout, new: Layout) -> Edits:
     texts = [
         {name: matrix_text(value) if name in MATRICES else str(value) for name, value in asdict(layout).items()}
         for layout in (old, new)

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import loadmaster as lm
-from loadmaster.frameworks.megatron.reading import read
+from loadmaster.frameworks.reading import read_run
 from loadmaster.inputs.model.builtin import builtin_config
 
 VERSIONS = ("0.15", "0.16", "0.21")
@@ -125,7 +125,7 @@ def test_the_parser_derives_the_planned_degrees(reports, name, candidate):
 @pytest.mark.parametrize(("name", "candidate"), NAMES)
 def test_its_log_reads_back(reports, name, candidate, tmp_path):
     (tmp_path / "log").write_text(reports("0.21")[name, candidate]["log"])
-    run, planned = read(tmp_path / "log"), plan(name, "0.21")
+    run, planned = read_run(tmp_path / "log"), plan(name, "0.21")
     assert (run.layout, run.caveats) == (planned.candidates[candidate].layout, ())
     assert (run.model.parameters, run.model.layers) == (planned.model.parameters, planned.model.layers)
     assert replace(run.framework.recipe, **run.habits).settings in (

@@ -5,7 +5,7 @@ import json
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Export, Launch
-from loadmaster.frameworks.source import Code
+from loadmaster.frameworks.python_code import Code
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
 
 _FILE = "loadmaster_deepspeed.json"

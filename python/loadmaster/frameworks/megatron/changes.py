@@ -1,15 +1,20 @@
 """The fewest edits that turn one run's flags into another's."""
 
-from loadmaster.frameworks.megatron.flags import CONNECTIONS, OFF, RUN, UNSET, Flags, is_switch
-from loadmaster.frameworks.megatron.run_reading import Outline, read_run
+from loadmaster.frameworks.launch import Edits, Launch, StatedRun
+from loadmaster.frameworks.megatron.command import read_script
+from loadmaster.frameworks.megatron.flags import CONNECTIONS, OFF, ON, RUN, UNSET, Flags, is_switch
+from loadmaster.frameworks.megatron.run_reading import Outline, outline_of, run_of
+from loadmaster.frameworks.megatron.writing import write
 from loadmaster.records.errors import InputError
 
 _OF_THE_OPTIMIZER = ("--optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer")
 """A file's are not priced, so they change only where the plan was asked for them."""
 
 
-def needed(old: dict[str, str], new: dict[str, str], model: Outline | None, version: str) -> dict[str, tuple[str, str]]:
-    """Each flag's old and new value. A change is dropped if the run is the same, and still legal, without it."""
+def needed(run: StatedRun, launch: Launch) -> Edits:
+    """A change is dropped if the run is the same, and still legal, without it."""
+    old, new = run.settings, read_script(write(launch).text).settings
+    model, version = outline_of(launch.model), run.framework.version
     edited = {flag: value for flag, value in old.items() if flag not in RUN} | {f: new[f] for f in RUN if f in new}
     wanted = _meaning(edited, model, version)
     differing = [flag for flag in RUN if _value(old, flag) != _value(new, flag)]
@@ -38,13 +43,12 @@ def _value(flags: dict[str, str], flag: str) -> str:
 
 
 def _is_split(flags: dict[str, str]) -> bool:
-    is_sharded = "on" in (flags.get("--use-megatron-fsdp"), flags.get("--use-torch-fsdp2"))
-    return not is_sharded and {flags.get(f"--{kind}-parallel-size", "1") for kind in ("tensor-model", "context")} != {
-        "1"
-    }
+    is_sharded = ON in (flags.get("--use-megatron-fsdp"), flags.get("--use-torch-fsdp2"))
+    sizes = (flags.get(f"--{kind}-parallel-size", "1") for kind in ("tensor-model", "context"))
+    return not is_sharded and any(size != "1" for size in sizes)
 
 
-def _meaning(given: dict[str, str], model: Outline | None, version: str) -> object:
+def _meaning(given: dict[str, str], model: Outline, version: str) -> object:
     """What runs, or None if Megatron refuses the flags or one of them has lost its meaning."""
     try:
         return _legal_meaning(Flags(given, version), model, version)
@@ -52,8 +56,8 @@ def _meaning(given: dict[str, str], model: Outline | None, version: str) -> obje
         return None
 
 
-def _legal_meaning(flags: Flags, model: Outline | None, version: str) -> object:
-    run = read_run(flags, model)
+def _legal_meaning(flags: Flags, model: Outline, version: str) -> object:
+    run = run_of(flags, model)
     layout, fsdp = run.layout, flags.on("--use-megatron-fsdp") or flags.on("--use-torch-fsdp2")
     is_split, one_connection = (layout.tp, layout.cp) != (1, 1), flags.text(CONNECTIONS) == "1"
     is_flex = flags.text("--moe-token-dispatcher-type") == "flex"

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from itertools import islice
 
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, DEFAULTS, LISTS, ON, is_switch
+from loadmaster.frameworks.megatron.found import Found
 from loadmaster.frameworks.megatron.script import marks
 from loadmaster.frameworks.megatron.script.tracing import Trace, trace
-from loadmaster.frameworks.megatron.source import Source
 from loadmaster.frameworks.megatron.versions import DIALECTS
 from loadmaster.frameworks.megatron.writing import MODEL_SCRIPT
 from loadmaster.records import limits
@@ -15,8 +16,10 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
 _OTHER_SPELLINGS = {"--disable-moe-grouped-gemm": "--no-moe-grouped-gemm", "--use-custom-fsdp": "--use-megatron-fsdp"}
-_EXPORT = re.compile(r"\A#!/bin/sh\n#[^\n]*(?:\n#[^\n]*){0,3}")
-_EXPORTED_FOR = re.compile(r" on ([0-9]{1,7}) x .* with megatron@([0-9.]+), planned by loadmaster\.")
+_EXPORTED_FOR = re.compile(r" on ([0-9]+ x .*) with megatron@([0-9.]+), planned by loadmaster\.")
+_HEADING_CHARACTERS = 2000
+_MOST_NAMED = 4
+_MOST_COMPARED = 1000
 _PASSED_ON = re.compile(r"\$\{?[@*]")
 _HOLDS_FLAGS = re.compile(r"ARG|OPT|FLAG", re.IGNORECASE)
 _NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
@@ -32,7 +35,7 @@ _TYPOGRAPHY = str.maketrans(
 )
 
 
-def read_script(text: str) -> Source:
+def read_script(text: str) -> Found:
     """The flags of the command that has most of them."""
     traced, caveats = trace(text.translate(_TYPOGRAPHY)), list[str]()
     words = _command(traced, caveats)
@@ -40,20 +43,20 @@ def read_script(text: str) -> Source:
     if not flags:
         raise InputError("no command in it has Megatron's flags")
     if loose:
-        caveats.append(f"{' and '.join(loose)} cannot be resolved, and any flags there are left out")
-    caveats += _slips(words)
+        caveats.append(f"{' and '.join(loose[:_MOST_NAMED])} cannot be resolved, and any flags there are left out")
+    caveats += islice(_slips(words), _MOST_NAMED)
     if connections := marks.plain("".join(traced.variables.get(CONNECTIONS, []))):
         flags[CONNECTIONS] = connections
     entry = next((word for word in map(marks.plain, words) if word.endswith(".py")), "gpt")
     if "gpt" not in entry:
         caveats.append(f"it runs {shown(entry)}, which is priced as pretrain_gpt.py")
-    source = Source(flags, _gpus(traced, words, text), caveats=caveats)
-    head = _EXPORT.match(text)
-    if export := head and _EXPORTED_FOR.search(head[0].replace("\n#", "")):
-        source.gpus = source.gpus or int(export[1])
-        source.version = export[2] if export[2] in DIALECTS else None
-        source.has_own_model = marks.unknown(f"${MODEL_SCRIPT}") in words
-    return source
+    found = Found(flags, _gpus(traced, words, text), caveats=caveats)
+    heading = " ".join(text[:_HEADING_CHARACTERS].replace("#", " ").split())
+    if export := _EXPORTED_FOR.search(heading):
+        found.gpus = found.gpus or sum(map(int, re.findall(r"(?:^|\+ )([0-9]{1,7}) x ", export[1]))) or None
+        found.version = export[2] if export[2] in DIALECTS else None
+        found.has_own_model = marks.unknown(f"${MODEL_SCRIPT}") in words
+    return found
 
 
 def _spelt(word: str) -> str:
@@ -64,9 +67,10 @@ def _spelt(word: str) -> str:
 
 def _slips(words: list[str]) -> Iterator[str]:
     """Most unknown flags are Megatron's and do not matter, so only one that is nearly a weighty flag is reported."""
-    for flag in dict.fromkeys(map(_spelt, words)):
+    unknown = (flag for flag in dict.fromkeys(map(_spelt, words)) if flag.startswith("-") and flag not in DEFAULTS)
+    for flag in islice(unknown, _MOST_COMPARED):
         # Megatron has longer forms of several, as for an encoder.
-        if flag.startswith("-") and flag not in DEFAULTS and not any(known[1:] in flag[1:] for known in _WEIGHTY):
+        if not any(known[1:] in flag[1:] for known in _WEIGHTY):
             for meant in get_close_matches(flag[:100], _WEIGHTY, n=1, cutoff=0.86):
                 yield f"{shown(flag)} is left out: did you mean {meant}?"
 
@@ -79,9 +83,9 @@ def _command(traced: Trace, caveats: list[str]) -> list[str]:
     commands: list[list[str]] = []
     for words in traced.commands:
         if commands and words[0].startswith("--"):
-            commands[-1] = commands[-1] + words
+            commands[-1] += words
         else:
-            commands.append(words)
+            commands.append(list(words))
     if not any(map(_score, commands)):
         # A file that only defines the flags, for another to use. A variable that another includes is in both.
         values = [" ".join(value).split() for value in traced.variables.values()]
@@ -89,7 +93,8 @@ def _command(traced: Trace, caveats: list[str]) -> list[str]:
     best = max(reversed(commands), key=_score)
     if best not in traced.commands and not best[0].startswith("--") and len(traced.commands) > 1:
         caveats.append("a line of flags is not joined to its command by a backslash, and is read as if it were")
-    if any(2 * _score(words) > _score(best) and _flags(words)[0] != _flags(best)[0] for words in commands):
+    score, flags = _score(best), _flags(best)[0]
+    if any(2 * _score(words) > score and _flags(words)[0] != flags for words in commands):
         caveats.append("it launches several different runs, of which the last with the most flags is priced")
     return best
 

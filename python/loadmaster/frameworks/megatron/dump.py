@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import TypeAlias
 
 from loadmaster.frameworks.megatron.flags import DEFAULTS, LISTS, OFF, ON, is_switch
-from loadmaster.frameworks.megatron.source import Source
+from loadmaster.frameworks.megatron.found import Found
 from loadmaster.frameworks.megatron.versions import DIALECTS
 from loadmaster.records import limits
 from loadmaster.records.units import parse_count
+
+Dump: TypeAlias = dict[str, str]
+"""The arguments that matter, as they were printed."""
 
 _START, _END, _VOCABULARY = "-- arguments --", "-- end of arguments --", "padded vocab (size: "
 # Launchers put a rank, a host or a time before each line.
@@ -37,21 +41,20 @@ _KEPT |= {dialect.dumps for dialect in DIALECTS.values() if dialect.dumps}
 _IN_EVERY_DUMP = {"tensor_model_parallel_size", "micro_batch_size", "world_size"}
 
 
-def find_dump(pieces: Iterable[str]) -> str | None:
-    """The lines that matter of a log's last whole dump, if it has one. The log is never held whole."""
+def find_dump(pieces: Iterable[str]) -> Dump | None:
+    """A log's last whole dump, if it has one. The log is never held whole."""
     whole, current, is_open = dict[str, str](), dict[str, str](), True
     for line in _lines(pieces):
         if _START in line:
             current, is_open = {}, True
         elif _END in line:
             whole, is_open = current if current.keys() >= _IN_EVERY_DUMP else whole, False
-        elif size := re.search(rf"{re.escape(_VOCABULARY)}([0-9]+)", line):
-            current["vocab_size"] = size[1]  # The tokenizer is built after the dump.
+        elif size := re.match("[0-9]+", line.partition(_VOCABULARY)[2]):
+            current["vocab_size"] = size[0]  # The tokenizer is built after the dump.
         elif is_open and (entry := _ENTRY.search(line)) and entry[1] in _KEPT:
             current[entry[1]] = entry[2].strip()
     # A dump without its last line is whole if it reaches `world_size`, which is nearly the last in the alphabet.
-    entries = current if current.keys() >= _IN_EVERY_DUMP else whole
-    return "".join(f"{name} ... {value}\n" for name, value in entries.items()) or None
+    return current if current.keys() >= _IN_EVERY_DUMP else whole or None
 
 
 def _lines(pieces: Iterable[str]) -> Iterator[str]:
@@ -67,10 +70,9 @@ def _lines(pieces: Iterable[str]) -> Iterator[str]:
     yield rest
 
 
-def read_dump(dump: str) -> Source:
+def read_dump(dump: Dump) -> Found:
     """The flags behind what `find_dump` returned."""
-    entries = {name: value for name, _, value in (line.partition(" ... ") for line in dump.splitlines())}
-    entries = {name: value for name, value in entries.items() if value not in ("", "[]")}
+    entries = {name: value for name, value in dump.items() if value not in ("", "[]")}
     flags = {
         flag: _value(flag, entries[name]) for name, flag in _FLAG_OF.items() if entries.get(name, "None") != "None"
     }
@@ -89,7 +91,7 @@ def read_dump(dump: str) -> Source:
     if entries.get("use_megatron_fsdp") == "True":
         flags["--use-megatron-fsdp"] = ON
     version = [version for version, dialect in DIALECTS.items() if dialect.dumps in (None, *entries)][-1]
-    return Source(flags, parse_count(entries.get("world_size"), "world_size", most=limits.RANKS), version)
+    return Found(flags, parse_count(entries.get("world_size"), "world_size", most=limits.RANKS), version)
 
 
 def _value(flag: str, printed: str) -> str:

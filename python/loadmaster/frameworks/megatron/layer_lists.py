@@ -38,14 +38,10 @@ def _evaluate(node: ast.expr) -> int | list[object]:
     if isinstance(node, ast.BinOp):
         left, right = _evaluate(node.left), _evaluate(node.right)
         if isinstance(node.op, ast.Add) and isinstance(left, list) and isinstance(right, list):
-            return left + right
+            return (left + right)[:MAX_LAYERS]
         items, times = (left, right) if isinstance(left, list) else (right, left)
-        is_repeat = isinstance(node.op, ast.Mult)
-        if (
-            is_repeat
-            and isinstance(items, list)
-            and isinstance(times, int)
-            and max(len(items), 1) * times <= MAX_LAYERS
-        ):
+        if isinstance(node.op, ast.Mult) and isinstance(items, list) and isinstance(times, int):
+            if max(len(items), 1) * times > MAX_LAYERS:
+                raise ValueError(times)
             return items * times
     raise ValueError(node)

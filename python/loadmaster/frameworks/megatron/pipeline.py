@@ -79,7 +79,7 @@ def _slots(text: str, stages: int, layers: int, mtp_layers: int) -> list[str]:
     text = text.replace(",", "")
     for pattern in (r"\(([^()]+)\)\*([0-9]{1,5})", r"([^)])\*([0-9]{1,5})"):
         if len(text) + sum(len(part) * int(times) for part, times in re.findall(pattern, text)) > _LONGEST_LAYOUT:
-            raise InputError("it has more layers and slots than a pipeline may have")
+            raise InputError(f"it expands to more than {_LONGEST_LAYOUT:,} layers and slots")
         text = re.sub(pattern, lambda match: match[1] * int(match[2]), text)
     if stray := re.search(r"[^EtmL|]", text):
         raise InputError(f"{stray[0]!r} is out of place: use E, t, m, L and |, repeated by x*3 or (xy)*3, not nested")

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from loadmaster.frameworks.features import has_experts, is_latent
 from loadmaster.frameworks.megatron.flags import NOT_PRICED, ON, Flags
 from loadmaster.frameworks.megatron.pipeline import read_counts
 from loadmaster.frameworks.megatron.recompute import selective_modules
+from loadmaster.inputs.model import Model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import Layout, SlotCounts
@@ -30,10 +32,15 @@ class Run(NamedTuple):
     caveats: list[str]
 
 
-def read_run(flags: Flags, model: Outline | None) -> Run:
+def outline_of(model: Model) -> Outline:
+    """Worked out once, since finding the edits reads a run many times."""
+    return Outline(len(model.layer_order), model.mtp_layers, has_experts(model), is_latent(model))
+
+
+def run_of(flags: Flags, model: Outline | None) -> Run:
     """Without a model, the layers are not placed."""
     caveats: list[str] = []
-    has_experts = model is not None and model.has_experts
+    is_sparse = model is not None and model.has_experts
     tp, cp = (flags.count(f"--{kind}-parallel-size", most=limits.RANKS) for kind in ("tensor-model", "context"))
     pp = flags.count("--pipeline-model-parallel-size", most=limits.LAYOUT["pp"])
     counts = model and read_counts(flags, pp, model.layers, model.mtp_layers, caveats)
@@ -44,7 +51,7 @@ def read_run(flags: Flags, model: Outline | None) -> Run:
         pp=pp,
         vpp=vpp or None,
         ep=flags.count("--expert-model-parallel-size", most=limits.RANKS),
-        expert_tp=flags.optional("--expert-tensor-parallel-size", most=limits.RANKS) or tp if has_experts else 1,
+        expert_tp=flags.optional("--expert-tensor-parallel-size", most=limits.RANKS) or tp if is_sparse else 1,
         micro_batch=flags.count("--micro-batch-size", most=limits.GLOBAL_BATCH),
         zero=zero,
         sequence_parallel=tp > 1 and flags.on("--sequence-parallel"),
@@ -59,7 +66,7 @@ def read_run(flags: Flags, model: Outline | None) -> Run:
         "attention": attention,
         "loss": "fused" if flags.on("--cross-entropy-loss-fusion") else "plain",
         "upcasts_logits": flags.text("--cross-entropy-fusion-impl") != "te",
-        "dispatcher": _dispatcher(flags, layout, caveats) if has_experts else "alltoall",
+        "dispatcher": _dispatcher(flags, layout, caveats) if is_sparse else "alltoall",
         "fused_pointwise": _fuses(flags),
         "cast_on_gather": flags.on("--use-torch-fsdp2"),
         **_overlaps(flags, layout, model, caveats),

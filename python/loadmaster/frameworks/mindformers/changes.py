@@ -3,8 +3,10 @@
 import json
 import re
 
-from loadmaster.frameworks.launch import StatedRun
+from loadmaster.frameworks.launch import Edits, Launch, StatedRun
 from loadmaster.frameworks.mindformers import DTYPES
+from loadmaster.frameworks.mindformers.section import flattened
+from loadmaster.frameworks.mindformers.writing import without_model
 
 _MODEL = "model.model_config."
 # An export is a whole config, of which only these keys place or price the run.
@@ -28,19 +30,25 @@ _UNSET = dict.fromkeys(_ONES, "1") | {
 }
 """What a key means when it is left out. Any other switch is then off."""
 _OTHER_NAMES = {f"{_MODEL}pp_interleave_num": f"{_MODEL}virtual_pipeline_model_parallel_size"}
+_SAME = {**dict.fromkeys(("true", "yes", "on"), "true"), **dict.fromkeys(("false", "no", "off"), "false"), **DTYPES}
+"""MindFormers reads YAML 1.1, which has more words for a switch."""
 _STRATEGY, _ROW_LENGTH = "parallel.dataset_strategy", "train_dataset.data_loader.config.seq_length"
 
 
-def needed(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str, tuple[str, str]]:
-    """Each dotted key's old and new value. `run` is what `old` states."""
-    wanted = {key: value for key, value in new.items() if _MATTERS.fullmatch(key) or key == _ROW_LENGTH in old}
+def needed(run: StatedRun, launch: Launch) -> Edits:
+    """A key that is left out is listed only if its default will not do."""
+    old, is_legacy = run.settings, f"{_MODEL}type" in run.settings
+    new = flattened(without_model(launch, legacy=is_legacy))
+    wanted = {key: value for key, value in new.items() if _MATTERS.fullmatch(key)}
+    if _ROW_LENGTH in old:
+        wanted[_ROW_LENGTH] = new[_ROW_LENGTH]
     # How the data is fed is the user's own, and need only follow data_parallel.
     del wanted["parallel.full_batch"], wanted[_STRATEGY]
     wanted |= _strategy(old.get(_STRATEGY, ""), int(new["parallel_config.data_parallel"]))
     if new["parallel_config.expert_parallel"] == new["parallel_config.context_parallel"] == "1":
         del wanted["parallel.enable_alltoall"]
     unset = _UNSET | {
-        "parallel_config.vocab_emb_dp": json.dumps(is_legacy(old)),
+        "parallel_config.vocab_emb_dp": json.dumps(is_legacy),
         f"{_MODEL}compute_dtype": DTYPES[run.habits["precision"]],
         f"{_MODEL}seq_length": str(run.seq_len),
         f"{_MODEL}use_flash_attention": json.dumps(run.habits["attention"] != "plain"),
@@ -53,11 +61,6 @@ def needed(old: dict[str, str], new: dict[str, str], run: StatedRun) -> dict[str
     return changes
 
 
-def is_legacy(settings: dict[str, str]) -> bool:
-    """A legacy class is named by `type`."""
-    return f"{_MODEL}type" in settings
-
-
 def _strategy(stated: str, dp: int) -> dict[str, str]:
     """It has a row for each column of the user's data, whose first entry splits the batch."""
     return {_STRATEGY: re.sub(r"\[[0-9]+", f"[{dp}", stated)} if stated.startswith("[[") else {}
@@ -65,4 +68,4 @@ def _strategy(stated: str, dp: int) -> dict[str, str]:
 
 def _meaning(value: str) -> str:
     """A list of zeros says what a bare one does."""
-    return "0" if re.fullmatch(r"[][0, ]+", value) else value
+    return "0" if re.fullmatch(r"[][0, ]+", value) else _SAME.get(value.casefold(), value)

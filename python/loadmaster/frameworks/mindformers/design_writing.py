@@ -46,9 +46,8 @@ def design_departures(model: Model, kind: str) -> Iterator[str]:
 
 
 def _stretches(rotary: Rotary, kind: str) -> bool:
-    return bool(rotary.factor and rotary.original_positions and rotary.scaling) and rotary.scaling == _STRETCHES.get(
-        kind
-    )
+    is_whole = bool(rotary.factor and rotary.original_positions and rotary.scaling)
+    return is_whole and rotary.scaling == _STRETCHES.get(kind)
 
 
 def _scaling(rotary: Rotary) -> dict[str, Any]:

@@ -60,13 +60,23 @@ _SPARSE: dict[str, Any] = {
     "qk_nope_head_dim": 128,
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
+    "num_experts_per_tok": 8,
+    "num_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "num_nextn_predict_layers": 1,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "routed_scaling_factor": 2.5,
+    "n_group": 8,
+    "topk_group": 4,
 }
-_SPARSE |= {"num_experts_per_tok": 8, "num_shared_experts": 1, "first_k_dense_replace": 3}
-_SPARSE |= {"num_nextn_predict_layers": 1}
-_SPARSE |= {"moe_router_score_function": "sigmoid", "moe_router_enable_expert_bias": True}
-_SPARSE |= {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
-_QWEN3_MOE = {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "hidden_dropout": 0.1}
-_QWEN3_MOE |= {"norm_topk_prob": False}
+_QWEN3_MOE = {
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": False,
+    "hidden_dropout": 0.1,
+}
 
 _MCORE = {
     "qwen3": _Class(_sized(32, 4096, 151936, 22016, 32, **_DENSE), qk_norm=True),

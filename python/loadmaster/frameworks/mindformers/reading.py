@@ -1,21 +1,16 @@
 """The run that a MindFormers YAML file states. Keys and defaults are those of its graph mode."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from loadmaster.frameworks.launch import Launch, StatedRun
-from loadmaster.frameworks.mindformers import DTYPES, VERSIONS, changes, slots
+from loadmaster.frameworks.launch import StatedRun
+from loadmaster.frameworks.mindformers import DTYPES, VERSIONS, slots
 from loadmaster.frameworks.mindformers.model_reading import read_model
-from loadmaster.frameworks.mindformers.section import Section, load
-from loadmaster.frameworks.mindformers.writing import without_model
+from loadmaster.frameworks.mindformers.section import Section, flattened, load
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.reading import file_label, read_json
-from loadmaster.inputs.reading.documents import MAX_DEPTH
-from loadmaster.inputs.reading.yaml_text import parse_yaml
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.layout import Layout
@@ -42,38 +37,11 @@ _RECOMPUTE_KEYS = (
 _FORMATS = {dtype: name for name, dtype in DTYPES.items()} | {name: name for name in DTYPES}
 
 
-def read(path: str | os.PathLike[str], *, model: Model | None = None) -> StatedRun:
-    """`model` takes the place of the file's.
-
-    Raises InputError, naming the file and the key, for a file that MindFormers would not train from.
-    """
-    file = Path(path)
-    root = load(file)
-    with naming(file_label(file)):
-        return _run(root, file, model)
-
-
-def stated(text: str) -> dict[str, str]:
-    """Each dotted key with its value, spelt in one way, so that two files can be compared."""
-    return dict(_flattened(parse_yaml(text, "the MindFormers config", max_depth=MAX_DEPTH), ""))
-
-
-def stated_with_bases(path: Path) -> dict[str, str]:
-    """`stated`, for a file laid over its `base_config`."""
-    return dict(_flattened(load(path).values, ""))
-
-
-def needed_changes(old: dict[str, str], run: StatedRun, launch: Launch) -> dict[str, tuple[str, str]]:
-    """The edits to a result of `stated` without which its `run` does not become `launch`."""
-    return changes.needed(old, stated(without_model(launch, legacy=changes.is_legacy(old))), run)
-
-
-def _flattened(value: object, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _flattened(item, f"{key}.{name}" if key else str(name))
-    else:
-        yield key, value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
+def stated_run(text: str, path: Path, *, model: Model | None) -> StatedRun:
+    """Raises InputError, naming the file and the key, for a file that MindFormers would not train from."""
+    root = load(text, path)
+    with naming(file_label(path)):
+        return _run(root, path, model)
 
 
 def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
@@ -89,6 +57,7 @@ def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
     caveats += _unpriced(root, config, layout, habits)
     return StatedRun(
         framework=VERSIONS[-1],
+        settings=flattened(root.values),
         model=model,
         gpus=fields["dp"] and fields["dp"] * fields["tp"] * fields["cp"] * fields["pp"],
         seq_len=_seq_len(root, config),

@@ -1,11 +1,15 @@
 """A MindFormers YAML file, and typed access to its sections."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loadmaster.frameworks.yaml_config import Noted
 from loadmaster.inputs.reading import file_label, read_document
+from loadmaster.inputs.reading.documents import MAX_DEPTH
+from loadmaster.inputs.reading.yaml_text import parse_yaml
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, parse_number, shown
 from loadmaster.records.words import parse_flag
@@ -63,13 +67,25 @@ class Section:
         return unset if value is None else value.strip()
 
 
-def load(path: Path) -> Section:
+def load(text: str, path: Path) -> Section:
     """The settings of a file, laid over those of its `base_config` files."""
-    return Section(_with_bases(path, []))
+    return Section(_with_bases(parse_yaml(text, file_label(path), max_depth=MAX_DEPTH), path, []))
 
 
-def _with_bases(path: Path, seen: list[Path]) -> dict[str, Any]:
-    document, label = read_document(path), file_label(path)
+def flattened(values: Mapping[Any, object], path: str = "") -> dict[str, str]:
+    """Each dotted key, with its value as text or else as JSON."""
+    flat: dict[str, str] = {}
+    for key, item in values.items():
+        value = item.value if isinstance(item, Noted) else item
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{path}{key}.")
+        else:
+            flat[f"{path}{key}"] = value if isinstance(value, str) else json.dumps(value, default=str, skipkeys=True)
+    return flat
+
+
+def _with_bases(document: object, path: Path, seen: list[Path]) -> dict[str, Any]:
+    label = file_label(path)
     if not isinstance(document, dict):
         raise InputError(f"{label} must be a mapping of MindFormers settings, not {shown(document)}")
     named = document.get("base_config") or []
@@ -80,7 +96,7 @@ def _with_bases(path: Path, seen: list[Path]) -> dict[str, Any]:
         seen.append(path)
         if len(seen) > _MOST_BASES:
             raise InputError(f"{label}: base_config leads in a circle, or to more than {_MOST_BASES} files")
-        below |= _with_bases(path.parent / name, seen)
+        below |= _with_bases(read_document(path.parent / name), path.parent / name, seen)
     return _laid_over(below, document)
 
 

@@ -34,9 +34,9 @@ def write(launch: Launch) -> Export:
     )
 
 
-def without_model(launch: Launch, *, legacy: bool) -> str:
-    """The rest of the file, for a user who has a model class of their own."""
-    return document(launch, [], [], _values(launch, {"type": "theirs"} if legacy else {})).text
+def without_model(launch: Launch, *, legacy: bool) -> dict[str, Any]:
+    """The rest of the file's values, for a user who has a model class of their own."""
+    return _values(launch, {"type": "theirs"} if legacy else {})
 
 
 def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from loadmaster.frameworks.source import Code, call
+from loadmaster.frameworks.python_code import Code, call
 from loadmaster.frameworks.torchtitan.matching import Match
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.design import Design, Rotary

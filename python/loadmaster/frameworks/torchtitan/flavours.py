@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from loadmaster.frameworks.source import Code
+from loadmaster.frameworks.python_code import Code
 
 Sizes = dict[str, int]
 """The arguments of a package's builder of layers."""

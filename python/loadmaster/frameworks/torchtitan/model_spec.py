@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch
-from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.python_code import Code, call, indented
 from loadmaster.frameworks.torchtitan.design import statements
 from loadmaster.frameworks.torchtitan.matching import Match
 

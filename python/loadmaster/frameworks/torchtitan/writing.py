@@ -7,7 +7,7 @@ from itertools import chain, count, islice
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Export, Launch
-from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.python_code import Code, call, indented
 from loadmaster.frameworks.torchtitan import LOSS_CHUNKS, design
 from loadmaster.frameworks.torchtitan.matching import Match, match
 from loadmaster.frameworks.torchtitan.model_spec import model_spec, trains_mtp, uses_deepep

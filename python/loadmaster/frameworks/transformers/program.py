@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Export, Launch
-from loadmaster.frameworks.source import Code, call, indented
+from loadmaster.frameworks.python_code import Code, call, indented
 from loadmaster.frameworks.transformers import tuning
 from loadmaster.frameworks.transformers.kernels import kernel_arguments, kernel_departures
 from loadmaster.records.errors import InputError

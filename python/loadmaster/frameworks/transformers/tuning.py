@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from loadmaster.frameworks.source import Code, call
+from loadmaster.frameworks.python_code import Code, call
 from loadmaster.inputs.model.modules import EXPERTS, ROUTER
 from loadmaster.records.recipe import Recipe
 

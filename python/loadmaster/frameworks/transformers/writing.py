@@ -5,7 +5,7 @@ from typing import Any
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
 from loadmaster.frameworks.launch import Export, Launch
-from loadmaster.frameworks.source import call
+from loadmaster.frameworks.python_code import call
 from loadmaster.frameworks.transformers.program import Sharding, checkpointing, dtype, script
 from loadmaster.frameworks.transformers.tuning import under_autocast
 from loadmaster.records.errors import InputError

@@ -15,7 +15,7 @@ from loadmaster.reports.drawing.page import Page, bullets, folded, note, section
 from loadmaster.reports.pages import estimates
 from loadmaster.reports.pages.timeline import timeline
 from loadmaster.training import summary
-from loadmaster.training.improvement import TrainingImprovement
+from loadmaster.training.improvement import TrainingImprovement, typed
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.summary import days_text, money_text
 
@@ -59,10 +59,7 @@ def improvement_page(improvement: TrainingImprovement) -> Page:
     else:
         answer = f"No layout that was searched is faster than today's: a step would go {times}."
     named = [("Today", today), ("With better settings", improvement.tuned), ("And the best layout", plan.best)]
-    changes = [
-        (each.name, f"{each.old or '(not set)'} \N{RIGHTWARDS ARROW} {each.new or '(not set)'}")
-        for each in improvement.changes
-    ]
+    changes = [(each.name, " \N{RIGHTWARDS ARROW} ".join(typed(each))) for each in improvement.changes]
     split = f"{improvement.settings_gain:.2f} from settings, {improvement.layout_gain:.2f} from the layout"
     return Page(
         kind="Training improvement",

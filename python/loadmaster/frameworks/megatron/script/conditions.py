@@ -8,6 +8,7 @@ from typing import NamedTuple
 from loadmaster.frameworks.megatron.script import marks
 
 _ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_LONGEST_PATTERN = 200
 
 
 class Outcome(NamedTuple):
@@ -26,7 +27,7 @@ def matches(text: str, patterns: list[str]) -> Outcome:
         return Outcome(True)
     if marks.unknowns(found):
         return Outcome(None, found)
-    return Outcome(any(fnmatchcase(marks.plain(text), marks.plain(pattern)) for pattern in patterns), found)
+    return Outcome(any(_fits(marks.plain(text), marks.plain(pattern)) for pattern in patterns), found)
 
 
 def test(words: list[str]) -> Outcome:
@@ -47,7 +48,7 @@ def test(words: list[str]) -> Outcome:
     if len(words) == 3 and not marks.unknowns(found):
         left, relation, right = map(marks.plain, words)
         if relation in ("=", "==", "!="):
-            return Outcome(fnmatchcase(left, right) == (relation != "!="), found)
+            return Outcome(_fits(left, right) == (relation != "!="), found)
         if relation in _ORDERS and all(re.fullmatch(r"-?[0-9]{1,18}", side) for side in (left, right)):
             return Outcome(_ORDERS[relation](int(left), int(right)), found)
     return Outcome(None, found if marks.unknowns(found) else marks.unknown(f"[ {' '.join(words)} ]"))
@@ -56,6 +57,12 @@ def test(words: list[str]) -> Outcome:
 def negated(outcome: Outcome) -> Outcome:
     """The opposite, if there is one."""
     return outcome if outcome.holds is None else Outcome(not outcome.holds, outcome.marks)
+
+
+def _fits(text: str, pattern: str) -> bool:
+    """A pattern takes microseconds a character to compile, so only a short one with a wildcard is taken for one."""
+    is_pattern = len(pattern) <= _LONGEST_PATTERN and any(wildcard in pattern for wildcard in "*?[")
+    return fnmatchcase(text, pattern) if is_pattern else text == pattern
 
 
 def _is_filled(word: str) -> Outcome:

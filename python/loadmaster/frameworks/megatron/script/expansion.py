@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from loadmaster.frameworks.megatron.script import marks
+from loadmaster.frameworks.megatron.script.budget import Budget
 from loadmaster.frameworks.megatron.script.tokens import skip_group
-from loadmaster.records.errors import InputError
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _BARE = re.compile(rf"\$({_NAME}|[0-9@*#?$!-])")
@@ -16,8 +16,6 @@ _BRACED = re.compile(rf"({_NAME}|[0-9]+|[@*#?$!-])(?:\[([^\]]*)\])?(?:(:?[-=+?])
 _LITERAL = re.compile(r"""[^\\'"`$]+""")
 _WHOLE_ARRAY = re.compile(rf'"\$(?:@|\{{(?:@|({_NAME})\[@\])\}})"')
 _LONGEST_EXPRESSION = 200
-_MOST_CHARACTERS = 2**24
-"""Of all values together, since a few lines that double a variable would fill any memory."""
 
 
 def _divide(left: int, right: int) -> int:
@@ -45,24 +43,19 @@ _OPERATIONS: dict[type, Callable[..., Any]] = {
 class Variables:
     """A script's variables. Each is a list of words, so a plain one is an array of one."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         self.values: dict[str, list[str]] = {}
-        self._room = _MOST_CHARACTERS
-
-    def spend(self, characters: int) -> None:
-        """Bounds the work on a script."""
-        self._room -= characters
-        if self._room < 0:
-            raise InputError("the script expands to too much text to follow: give the run's log")
+        self._budget = budget
 
     def words(self, word: str) -> list[str]:
         """The arguments that `word` becomes: outside quotes, a value is split at its spaces."""
         if (array := _WHOLE_ARRAY.fullmatch(word)) and (items := self.values.get(array[1] or "@")) is not None:
-            self.spend(sum(map(len, items)) + len(items))
+            self._budget.spend(steps=len(items), characters=sum(map(len, items)))
             return list(items)
         words, kept = [[""]], {0} if word.startswith(("'", '"')) else set()
         for piece, splits in self._pieces(word):
             first, *others = re.split(r"\s+", piece) if splits else [piece]
+            self._budget.spend(steps=len(others))
             words[-1].append(first)
             words += [[other] for other in others]
         joined = enumerate(map("".join, words))
@@ -81,6 +74,7 @@ class Variables:
             return marks.of(text)
         try:
             if len(bare := " ".join(marks.plain(text).split())) <= _LONGEST_EXPRESSION:
+                self._budget.spend(steps=2 + len(bare) // 2)
                 return f"{_evaluate(ast.parse(bare, mode='eval').body)}{marks.of(text)}"
         except (SyntaxError, ValueError, LookupError, ZeroDivisionError):
             pass
@@ -102,8 +96,9 @@ class Variables:
                 end, piece = at + 1, character
             else:
                 end = skip_group(word, at)
+                self._budget.spend(characters=end - at)  # Before what is inside it is scanned again.
                 piece, splits = self._group(word[at:end]), character in "$`"
-            self.spend(len(piece) + 1)
+            self._budget.spend(steps=1, characters=len(piece))
             yield piece, splits and not quoted
             at = end
 

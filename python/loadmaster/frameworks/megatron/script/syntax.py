@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from loadmaster.frameworks.megatron.script.budget import Budget
 from loadmaster.frameworks.megatron.script.tokens import Token, tokens
 from loadmaster.records.errors import InputError
 
@@ -59,14 +60,19 @@ class Function:
 Block: TypeAlias = list[Command | Choice | Case | Loop | Function]
 
 
-def parse(text: str) -> Block:
+def parse(text: str, budget: Budget) -> Block:
     """Raises InputError, with the line, for a quotation or a block that is never closed."""
-    return _Parser(text).block()
+    budget.spend(characters=len(text))
+    found = []
+    for token in tokens(text):
+        budget.spend(steps=1)
+        found.append(token)
+    return _Parser(found).block()
 
 
 class _Parser:
-    def __init__(self, text: str) -> None:
-        self._tokens = [*tokens(text), Token("", False, 0)]
+    def __init__(self, found: list[Token]) -> None:
+        self._tokens = [*found, Token("", False, 0)]
         self._at = 0
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from loadmaster.frameworks.megatron.script import conditions, marks
+from loadmaster.frameworks.megatron.script.budget import Budget
 from loadmaster.frameworks.megatron.script.conditions import Outcome
 from loadmaster.frameworks.megatron.script.expansion import Variables
 from loadmaster.frameworks.megatron.script.syntax import ASSIGNMENT, Block, Case, Choice, Command, Function, Loop, parse
@@ -17,8 +18,6 @@ from loadmaster.records.errors import InputError
 _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _SILENT = ("echo", "printf", ":", "true", "set", "shift", "exit", "return", "cd")
 _RAN = marks.unknown("(the outcome of a command)")
-_STEP_COST = 16
-"""What a command counts for among the characters that a script may expand to."""
 
 
 class Trace(NamedTuple):
@@ -32,7 +31,7 @@ def trace(text: str) -> Trace:
     """Nothing is run, no other file is opened, and the environment is not read."""
     tracer = _Tracer()
     try:
-        tracer.block(parse(text))
+        tracer.script(text)
     except RecursionError:
         raise InputError("the script is nested too deeply to follow: give the run's log") from None
     return Trace(tracer.commands, tracer.variables.values)
@@ -40,14 +39,18 @@ def trace(text: str) -> Trace:
 
 class _Tracer:
     def __init__(self) -> None:
-        self.variables = Variables()
+        self._budget = Budget()
+        self.variables = Variables(self._budget)
         self.commands: list[list[str]] = []
         self._functions: dict[str, Block] = {}
+
+    def script(self, text: str) -> Outcome:
+        return self.block(parse(text, self._budget))
 
     def block(self, block: Block) -> Outcome:
         outcome = Outcome(True)
         for node in block:
-            self.variables.spend(_STEP_COST)
+            self._budget.spend(steps=1)
             outcome = Outcome(True)
             if isinstance(node, Command):
                 outcome = self._command(node)
@@ -73,12 +76,14 @@ class _Tracer:
             Outcome(True) if is_launcher else test, follow(choice.then, True), follow(choice.otherwise, False)
         )
 
-    def _case(self, word: str, branches: list[tuple[list[str], Block]]) -> Outcome:
-        if not branches:
+    def _case(self, word: str, branches: list[tuple[list[str], Block]], at: int = 0) -> Outcome:
+        if at == len(branches):
             return Outcome(True)
-        (patterns, body), *rest = branches
-        test = conditions.matches(word, [self.variables.text(pattern) for pattern in patterns])
-        return self._branch(test, lambda: self.block(body), lambda: self._case(word, rest))
+        written, body = branches[at]
+        patterns = [self.variables.text(pattern) for pattern in written]
+        self._budget.spend(characters=len(word) * len(patterns))
+        test = conditions.matches(word, patterns)
+        return self._branch(test, lambda: self.block(body), lambda: self._case(word, branches, at + 1))
 
     def _loop(self, loop: Loop) -> None:
         """The body is followed once: a sweep over several values is no one run."""
@@ -90,22 +95,25 @@ class _Tracer:
         else:
             # A `while` most often reads the script's own options, so variables keep the values they had before it.
             before = dict(self.variables.values)
+            self._budget.spend(characters=len(before))
             self.block(loop.body)
             self.variables.values |= {
-                name: _marked(value, marks.default("$@"))
+                name: _marked(self._paid(value, [])[0], marks.default("$@"))
                 for name, value in before.items()
                 if self.variables.values.get(name) != value
             }
 
     def _branch(self, test: Outcome, then: Callable[[], Outcome], otherwise: Callable[[], Outcome]) -> Outcome:
         variables, before, earlier = self.variables, dict(self.variables.values), len(self.commands)
-        variables.spend(len(before))
+        self._budget.spend(steps=1, characters=len(before))
         if test.holds is not None:
             outcome = then() if test.holds else otherwise()
             assumed = "".join(map(marks.default, marks.defaults(test.marks)))
             for name, value in variables.values.items():
                 if assumed and value is not before.get(name):
-                    variables.values[name] = _merged(value, before.get(name, []), assumed, keep_other=False)
+                    variables.values[name] = _merged(
+                        *self._paid(value, before.get(name, [])), assumed, keep_other=False
+                    )
             return outcome
         first_outcome = then()
         first, first_commands = variables.values, self.commands[earlier:]
@@ -114,14 +122,20 @@ class _Tracer:
         for name in first | variables.values:
             one, other = first.get(name), variables.values.get(name)
             if one != other:
-                variables.values[name] = _merged(one or [], other or [], test.marks)
+                variables.values[name] = _merged(*self._paid(one or [], other or []), test.marks)
         second_commands = self.commands[earlier:]
         if first_commands and second_commands:
             longest = max(first_commands, key=len), max(second_commands, key=len)
-            self.commands[earlier:] = [_merged_commands(*longest, test.marks)]
+            self.commands[earlier:] = [_merged_commands(*self._paid(*longest), test.marks)]
         else:
             self.commands += first_commands
         return first_outcome if first_outcome.holds == second_outcome.holds else test
+
+    def _paid(self, one: list[str], other: list[str]) -> tuple[list[str], list[str]]:
+        """The values, once the work of going through their words is spent."""
+        text = " ".join([*one, *other])
+        self._budget.spend(steps=text.count(" ") // 8, characters=len(text))
+        return one, other
 
     def _command(self, command: Command) -> Outcome:
         variables, words = self.variables, command.words
@@ -157,11 +171,11 @@ class _Tracer:
         if name in self._functions:
             return self._call(self._functions[name], words[1:])
         if name == "eval":
-            return self.block(parse(" ".join(words[1:])))
+            return self.script(" ".join(words[1:]))
         self.commands.append(words)
         for shell, option, inner in zip(words, words[1:], words[2:], strict=False):
             if re.search(r"(^|/)(ba|z|da)?sh$", shell) and re.fullmatch(r"-[a-z]*c", option):
-                self.block(parse(inner))
+                self.script(inner)
         return Outcome(None, marks.of(words[0]) if len(words) == 1 and marks.unknowns(words[0]) else _RAN)
 
     def _arithmetic(self, expression: str) -> Outcome:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from loadmaster.frameworks.megatron.script import marks
+
 
 @dataclass
-class Source:
+class Found:
     """The flags of a script or a log."""
 
     flags: dict[str, str]
@@ -15,3 +17,8 @@ class Source:
     caveats: list[str] = field(default_factory=list)
     has_own_model: bool = False
     """Whether the flags are known to give only a part of the model."""
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The flags without their marks. A switch has the value `on`."""
+        return {flag: marks.readable(value) for flag, value in self.flags.items()}
