@@ -60,7 +60,6 @@ def test_flags_mirror_the_arguments(run):
         ("pack lengths.csv --Capacity 8", 2, "did you mean --capacity?"),
         ("pack lengths.csv --seq_len 8", 2, "did you mean --capacity?"),
         ("pak lengths.csv", 2, "unknown command 'pak': did you mean 'pack'?"),
-        ("", 2, "required: COMMAND"),
         (f"{TRAIN} --cluster 8xH100 --json", 1, "the fewest GPUs that would do are"),
     ],
 )
@@ -69,6 +68,13 @@ def test_a_failure_is_one_line_and_a_status(run, line, status, message):
     got, out, err = run(line)
     assert (got, out, len(err.splitlines())) == (status, "", 1)
     assert message in err
+
+
+@pytest.mark.parametrize(("line", "shown"), [("", "commands:"), ("help", "commands:"), ("help pack", "--capacity")])
+def test_a_newcomer_gets_help(line, shown, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(line.split())
+    assert shown in capsys.readouterr().out
 
 
 def test_a_warning_stays_out_of_the_json(run):

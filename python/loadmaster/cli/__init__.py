@@ -15,7 +15,7 @@ from typing import NoReturn
 from loadmaster import __version__, reports
 from loadmaster.cli import calibrate, detect, pack, place, predict, report, serve, size, sweep, train
 from loadmaster.cli.options import Outcome
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterWarning
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.records.words import nearest
 
 _COMMANDS = {
@@ -52,7 +52,7 @@ class _Parser(argparse.ArgumentParser):
                 raise InputError(f"unknown argument {argument!r}: {hint}")
 
 
-def _parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
+def parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
     """The whole command line's, and each command's."""
     # An abbreviation that works today would become ambiguous with tomorrow's flag.
     parser = _Parser(prog="loadmaster", description="Plan machine-learning work onto hardware.", allow_abbrev=False)
@@ -84,11 +84,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     # People copy `--seq_len` from Python, where it has an underscore.
     spelt = [re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]
     spelt = _with_offsets_attached(spelt)
-    parser, commands = _parsers()
-    name = spelt[0] if spelt else ""
+    if spelt[:1] in ([], ["help"]):
+        spelt = [*spelt[1:2], "--help"]
+    parser, commands = parsers()
+    name = spelt[0]
     if name in commands:
         commands[name].refuse_unknown_flags(spelt[1:], getattr(_COMMANDS[name], "MEANT", {}))
-    elif name and not name.startswith("-"):
+    elif not name.startswith("-"):
         raise InputError(f"unknown command {name!r}: {nearest(name, commands)}")
     options, extra = parser.parse_known_args(spelt)
     if extra:
@@ -119,9 +121,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
             options = _parse(sys.argv[1:] if arguments is None else arguments)
             print(_run(options), flush=True)
-    except (InfeasibleError, InputError) as error:
+    except LoadmasterError as error:
         _say(str(error))
         return 1 if isinstance(error, InfeasibleError) else 2
+    except MemoryError:
+        _say("this job needs more memory than is free here")
+        return 2
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
