@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+DIST ?= dist
 # Environments with large or conflicting packages live outside the checkout, and are built when missing.
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loadmaster
 RUST := Cargo.toml Cargo.lock $(shell find rust -name '*.rs' -o -name Cargo.toml)
@@ -13,7 +14,7 @@ VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.read
 
 BENCHES := $(addprefix bench-,training batches serving placement sweeps)
 
-.PHONY: run test test-all lint bench $(BENCHES)
+.PHONY: run test test-all lint lint-workflows dist bench $(BENCHES)
 # A benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -35,6 +36,13 @@ lint: $(VENV)/built $(VENV)/tools
 	$(BIN)/python -m mypy.stubtest loadmaster._core
 	cargo fmt --all --check
 	PYO3_PYTHON=$(abspath $(BIN)/python) cargo clippy --locked --workspace --all-targets -- -D warnings
+
+lint-workflows: $(CACHE)/actionlint.ready
+	$(CACHE)/actionlint/bin/actionlint .github/workflows/*.yml
+
+dist: $(BIN)/maturin
+	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out $(DIST)
+	$(BIN)/maturin sdist --out $(DIST)
 
 bench: $(BENCHES)
 
@@ -73,8 +81,10 @@ $(CACHE)/validators/%.ready: tests/heavy/validators/%.txt | $(CACHE)/heavy/ready
 	@touch $@
 
 # The real engine, and a software Vulkan driver that gives it pretend GPUs.
-$(CACHE)/llama.ready:
-	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches llama.cpp from conda-forge." >&2; exit 1; }
+$(CACHE)/llama.ready: PACKAGES := llama.cpp=9222 mesa-lavapipe
+$(CACHE)/actionlint.ready: PACKAGES := actionlint=1.7.12
+$(CACHE)/llama.ready $(CACHE)/actionlint.ready:
+	@command -v micromamba >/dev/null || { echo "Install micromamba: it fetches $(PACKAGES) from conda-forge." >&2; exit 1; }
 	rm -rf $(basename $@)
-	micromamba create --quiet --yes --prefix $(basename $@) --channel conda-forge llama.cpp=9222 mesa-lavapipe
+	micromamba create --quiet --yes --prefix $(basename $@) --channel conda-forge $(PACKAGES)
 	@touch $@
