@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import re
 from pathlib import Path
 
+import manual
 import pytest
 
 import loadmaster as lm
@@ -48,6 +50,17 @@ def trimmed(loaded, saved):
 def test_each_format_that_was_ever_written_opens_whole(path):
     saved, loaded = json.loads(path.read_text()), lm.load_plan(path).to_dict()
     assert trimmed(loaded, saved) == saved
+
+
+def test_every_format_is_in_the_manual_and_has_a_saved_file():
+    def formats(pattern, paths):
+        return {found for path in paths for found in re.findall(pattern, path.read_text("utf-8", "replace"))}
+
+    listed = formats(r"`(\w+/\d+)`", [manual.ROOT / "docs/formats.md"])
+    assert listed == formats(r"loadmaster\.(\w+/\d+)", SAVED.rglob("*.*"))
+    with pytest.raises(lm.InputError) as refusal:
+        lm.load_plan({"format": "other"})
+    assert set(re.findall(r"loadmaster\.(\w+)", str(refusal.value))) < {name.partition("/")[0] for name in listed}
 
 
 @pytest.mark.parametrize("change", [{"memory": []}, {"layout": {"tp": 2}}, {"step_s": 0}])
