@@ -74,7 +74,7 @@ def _check_keys(root: Section) -> None:
         raise InputError(
             "it has no model.model_config or pretrained_model_dir, so it is no graph-mode MindFormers file"
         )
-    if (mode := root.word("run_mode", unset="train")) not in ("train", "finetune"):
+    if (mode := root.word("run_mode", unset="train")).casefold() not in ("train", "finetune"):
         raise InputError(f"run_mode is {shown(mode)}, but only train and finetune can be priced")
     for name in ("parallel_config", "recompute_config", "runner_config"):
         if close := name not in root.values and get_close_matches(name, list(map(str, root.values)), n=1, cutoff=0.9):

@@ -2,9 +2,9 @@
 
 from loadmaster.records.errors import InputError
 
-# A step takes some 5 microseconds, about as long as this many characters do at their slowest.
-MAX_STEPS = 100_000
-_CHARACTERS_IN_A_STEP = 48
+MAX_STEPS = 50_000
+# Either takes up to some 10 microseconds.
+_CHARACTERS_IN_A_STEP = 64
 
 
 class Budget:

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from loadmaster.frameworks.megatron.script import marks
+from loadmaster.frameworks.megatron.script.budget import Budget
 
 _ORDERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_LONGEST_PATTERN = 200
 
 
 class Outcome(NamedTuple):
@@ -20,27 +20,29 @@ class Outcome(NamedTuple):
     """What the outcome rests on."""
 
 
-def matches(text: str, patterns: list[str]) -> Outcome:
+def matches(text: str, patterns: list[str], budget: Budget) -> Outcome:
     """Whether `text` matches any of the patterns, as in a `case`."""
+    budget.spend(characters=len(text) * len(patterns))
     found = marks.of(text + "".join(patterns))
     if "*" in patterns:
         return Outcome(True)
     if marks.unknowns(found):
         return Outcome(None, found)
-    return Outcome(any(_fits(marks.plain(text), marks.plain(pattern)) for pattern in patterns), found)
+    return Outcome(any(_fits(marks.plain(text), marks.plain(pattern), budget) for pattern in patterns), found)
 
 
-def test(words: list[str]) -> Outcome:
+def test(words: list[str], budget: Budget) -> Outcome:
     """The outcome of `[ WORDS ]`."""
+    budget.spend(steps=len(words))
     for joints, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         at = next((index for index, word in enumerate(words) if word in joints), None)
         if at is not None and "(" not in words:
-            sides = test(words[:at]), test(words[at + 1 :])
+            sides = test(words[:at], budget), test(words[at + 1 :], budget)
             outcomes = {side.holds for side in sides}
             holds = decisive if decisive in outcomes else None if None in outcomes else not decisive
             return Outcome(holds, marks.of(sides[0].marks + sides[1].marks))
     if words[:1] == ["!"]:
-        return negated(test(words[1:]))
+        return negated(test(words[1:], budget))
     if len(words) == 1 or (len(words) == 2 and words[0] in ("-n", "-z")):
         filled = _is_filled(words[-1])
         return negated(filled) if words[0] == "-z" else filled
@@ -48,7 +50,7 @@ def test(words: list[str]) -> Outcome:
     if len(words) == 3 and not marks.unknowns(found):
         left, relation, right = map(marks.plain, words)
         if relation in ("=", "==", "!="):
-            return Outcome(_fits(left, right) == (relation != "!="), found)
+            return Outcome(_fits(left, right, budget) == (relation != "!="), found)
         if relation in _ORDERS and all(re.fullmatch(r"-?[0-9]{1,18}", side) for side in (left, right)):
             return Outcome(_ORDERS[relation](int(left), int(right)), found)
     return Outcome(None, found if marks.unknowns(found) else marks.unknown(f"[ {' '.join(words)} ]"))
@@ -59,10 +61,11 @@ def negated(outcome: Outcome) -> Outcome:
     return outcome if outcome.holds is None else Outcome(not outcome.holds, outcome.marks)
 
 
-def _fits(text: str, pattern: str) -> bool:
-    """A pattern takes microseconds a character to compile, so only a short one with a wildcard is taken for one."""
-    is_pattern = len(pattern) <= _LONGEST_PATTERN and any(wildcard in pattern for wildcard in "*?[")
-    return fnmatchcase(text, pattern) if is_pattern else text == pattern
+def _fits(text: str, pattern: str, budget: Budget) -> bool:
+    if not any(wildcard in pattern for wildcard in "*?["):
+        return text == pattern
+    budget.spend(steps=len(pattern))  # It is compiled as a regular expression.
+    return fnmatchcase(text, pattern)
 
 
 def _is_filled(word: str) -> Outcome:

@@ -62,12 +62,7 @@ Block: TypeAlias = list[Command | Choice | Case | Loop | Function]
 
 def parse(text: str, budget: Budget) -> Block:
     """Raises InputError, with the line, for a quotation or a block that is never closed."""
-    budget.spend(characters=len(text))
-    found = []
-    for token in tokens(text):
-        budget.spend(steps=1)
-        found.append(token)
-    return _Parser(found).block()
+    return _Parser(list(tokens(text, budget))).block()
 
 
 class _Parser:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from loadmaster.frameworks.megatron.script.budget import Budget
 from loadmaster.records.errors import InputError
 
 # A space after the backslash is invisible in an editor, and what was meant is plain.
@@ -15,6 +16,7 @@ _IN_A_LIST = re.compile(r"""[^\s\\'"`$]+""")
 _IN_QUOTES = re.compile(r'[^\\"`$]+')
 _CASE_PATTERN = re.compile(r"--[^\s()|]*(?: *\| *[^\s()|]+)* *\)")
 _CLOSING = {"(": ")", "{": "}", "[": "]"}
+_STEPS_TO_COMPILE = 20
 
 
 class Token(NamedTuple):
@@ -25,10 +27,11 @@ class Token(NamedTuple):
     line: int
 
 
-def tokens(text: str) -> Iterator[Token]:
+def tokens(text: str, budget: Budget) -> Iterator[Token]:
     """The tokens of `text`, without comments, redirections and here-documents."""
     at, line, documents = 0, 1, list[str]()
     redirection, starts_line, is_list, depth = "", True, False, 0
+    budget.spend(characters=len(text))
     while True:
         start = _after(_BLANK, text, at)
         line += text.count("\n", at, start)
@@ -43,6 +46,7 @@ def tokens(text: str) -> Iterator[Token]:
         else:
             at = operator.end() if operator else _word_end(text, start, _IN_A_LIST if is_list else _ORDINARY)
         found = text[start:at]
+        budget.spend(steps=1)
         starts_line = found == "\n"
         if operator and ("<" in found or ">" in found):
             redirection = found
@@ -55,6 +59,7 @@ def tokens(text: str) -> Iterator[Token]:
             depth = max(depth + (found == "(") - (found == ")"), 0)
             yield Token(_CONTINUATION.sub("", found), not operator, line)
         while starts_line and documents:
+            budget.spend(steps=_STEPS_TO_COMPILE + len(documents[0]))
             end = re.compile(rf"^[ \t]*{re.escape(documents.pop(0))}[ \t]*$", re.MULTILINE).search(text, at)
             at = end.end() if end else len(text)
         line += text.count("\n", start, at)

@@ -80,9 +80,7 @@ class _Tracer:
         if at == len(branches):
             return Outcome(True)
         written, body = branches[at]
-        patterns = [self.variables.text(pattern) for pattern in written]
-        self._budget.spend(characters=len(word) * len(patterns))
-        test = conditions.matches(word, patterns)
+        test = conditions.matches(word, [self.variables.text(pattern) for pattern in written], self._budget)
         return self._branch(test, lambda: self.block(body), lambda: self._case(word, branches, at + 1))
 
     def _loop(self, loop: Loop) -> None:
@@ -142,12 +140,14 @@ class _Tracer:
         for target, items in command.arrays:
             name = target.rstrip("+=")
             earlier = variables.values.get(name, []) if target.endswith("+=") else []
+            self._budget.spend(characters=len(earlier))
             variables.values[name] = earlier + [value for item in items for value in variables.words(item)]
         declares = bool(words) and words[0] in _DECLARATIONS
         for index, word in enumerate(words):
             if assignment := ASSIGNMENT.fullmatch(word):
                 name, adds, value = assignment.groups()
                 earlier = variables.values.get(name, []) if adds else []
+                self._budget.spend(characters=len(earlier))
                 variables.values[name] = ["".join(earlier[:1]) + variables.text(value), *earlier[1:]]
             elif not declares:
                 return self._run(words[index:])
@@ -158,7 +158,9 @@ class _Tracer:
         if written[0] == "!":
             return conditions.negated(self._run(written[1:] or [":"]))
         if written[0] in ("[", "[[", "test"):
-            return conditions.test([variables.text(word) for word in written[1:] if word not in ("]", "]]")])
+            return conditions.test(
+                [variables.text(word) for word in written[1:] if word not in ("]", "]]")], self._budget
+            )
         if written[0].startswith("((") or written[0] == "let":
             return self._arithmetic(written[0][2:-2] or " ".join(written[1:]).strip("\"'"))
         words = [value for word in written for value in variables.words(word)]
