@@ -48,10 +48,15 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
         return _read(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a plan must be a path or a mapping, not {shown(source)}")
-    arrays = {name for kind in _ARRAY_PLANS for name in array_plan.array_fields(kind)}
-    saved = read_array_document(Path(source), arrays, mark='"loadmaster.')
+    saved = read_saved(Path(source))
     with naming(file_label(Path(source))):
         return _read(saved)
+
+
+def read_saved(path: Path) -> object:
+    """The JSON of a saved result, with the long arrays of a batch plan as NumPy's."""
+    arrays = {name for kind in _ARRAY_PLANS for name in array_plan.array_fields(kind)}
+    return read_array_document(path, arrays, mark='"loadmaster.')
 
 
 def _read(saved: object) -> Any:
