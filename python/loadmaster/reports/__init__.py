@@ -3,27 +3,25 @@
 import os
 from pathlib import Path
 
-from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.reading import as_path, file_label
 from loadmaster.inputs.writing import check_writable, write_whole
 from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
 
 
 def report(result: object, path: str | os.PathLike[str] | None = None) -> str:
     """One self-contained HTML page, with the answer first and then the evidence.
 
     Args:
-        result: Any plan, a `Sweep`, a `Calibration` or `Predictions`; or the path of a saved one.
+        result: Any result that can be saved, its `to_dict()`, or the path of its file.
         path: If given, the page is also written there, whole or not at all.
     """
     # Here, so that only a program that makes reports pays for loading the pages.
+    from loadmaster.reports.loading import loaded
     from loadmaster.reports.pages import html_of
 
     if path is not None:
-        if not isinstance(path, str | os.PathLike):
-            raise InputError(f"path must be the name of a file, such as 'report.html', not {shown(path)}")
-        check_report_path(Path(path), result)
-    html = html_of(result)
+        check_report_path(as_path(path, "path"), result)
+    html = html_of(loaded(result))
     if path is not None:
         write_whole(path, html.encode())
     return html
@@ -42,5 +40,5 @@ def check_report_path(path: Path, *in_use: object) -> None:
 def _target(path: str | os.PathLike[str]) -> str | None:
     try:
         return os.path.normcase(os.path.realpath(Path(path).expanduser()))
-    except (OSError, ValueError, RuntimeError):  # It is no file's name.
+    except (OSError, ValueError, RuntimeError, TypeError):  # It is no file's name.
         return None
