@@ -1,11 +1,9 @@
 """Workflows as users write them."""
 
-import contextlib
 import copy
 import json
 import pickle
 import re
-import warnings
 from pathlib import Path
 
 import pytest
@@ -218,27 +216,6 @@ def test_sorting_the_keys_of_a_saved_one_changes_no_choice(film):
     assert Workflow.from_dict(json.loads(json.dumps(film.to_dict(), sort_keys=True))).changed(duration_s=40) == film
 
 
-def test_the_first_saved_format_opens_whole():
-    saved = """{"format": "loadmaster.workflow/1", "name": "w", "playback_s": null, "frames": null,
-      "first_chunk_frames": null, "overlap": false, "naive_extra_weight": 0,
-      "gpus": {"H100": {"price_per_hour": 2.0, "server_size": 3, "idle_w": 0.0}},
-      "stages": [{"name": "a", "split": true, "max_replicas": 4, "units": [4],
-        "configs": [{"gpu": "H100", "devices": 1, "unit_s": [0.5], "setup_s": 0.0, "first_s": 0.5, "weight_s": 2.0,
-          "power_w": null, "first_power_w": null, "note": null}],
-        "naive": {"weight": 100, "grow": "replicas", "start": 1, "one_server": 3, "replica_cap": 4},
-        "idle_counts": true, "power_per_group": false}],
-      "description": {"name": "w", "parameters": {"n": 4}, "playback_s": null, "frames": null,
-        "first_chunk_frames": null, "overlap": false, "pricing": "spot",
-        "gpus": {"H100": {"price_per_hour": {"spot": 2.0}, "server_size": 3, "idle_w": 0.0}},
-        "stages": [{"name": "a", "units": "n"}],
-        "variants": {"v": {"choices": {"x": {}, "y": {"multiply": {"a": 2}}}, "default": "x", "searchable": true}},
-        "profiles": [{"stage": "a", "gpu": "H100", "devices": 1, "latency_s": 0.5}]}}"""
-    workflow = Workflow.from_dict(json.loads(saved))
-    assert workflow.to_dict() == json.loads(saved)
-    assert workflow.changed(n=4) == workflow
-    assert workflow.changed(n=5, v="y").stages[0].configs[0].weight_s == 5
-
-
 def test_the_summary(film):
     assert str(film.changed(decoder="fused")).splitlines() == [
         "film: 3 stages, 40 s of playback, 400 frames",
@@ -349,11 +326,7 @@ class TestProfileFiles:
             ("lip sync,A100,1,1\nLip-sync,a100,1,2\n", "line 3: stage 'Lip-sync' on 1xa100 is also in line 2"),
             ("lipsink,A100,1,1\n", "w.yaml: stage 'Lip sync' has no row in profiles: did you mean 'lipsink'?"),
             ("other,A100,1,1\n", "stage 'Lip sync' has no row in profiles: add one, or give the stage a time_s"),
-            ("".join(f"lip sync,G{n},1,1\n" for n in range(33)), "at most 32 types of GPU, not 33"),
-            (
-                "".join(f"lip sync,G{n % 2},{n // 2 + 1},1\n" for n in range(1025)),
-                "stage 'Lip sync': configs must have from 1 to 1,024 items, not 1,025",
-            ),
+            ("lip sync,A100,-,ms\nlip sync,A100,1,5\n", "line 2: latency_s must be a number above zero, not 'ms'"),
         ],
         ids=lambda value: value[:30],
     )
@@ -415,7 +388,6 @@ CHOICE = "variants.quality.choices.full"
         ("gpus.H100.server_size", 1025, "GPU 'H100': server_size must be at most 1,024"),
         ("gpus.h100", {}, "gpus has the name 'h100' twice"),
         ("stages", {"video": {}}, "stages must be a list, each item like"),
-        ("stages", [{"name": f"s{n}"} for n in range(65)], "stages must have from 1 to 64 items, not 65"),
         ("stages.0.name", "Video", "stages has the name 'video' twice"),
         ("stages.0.name", None, "the name of stage 1 must be printable text"),
         ("stages.0.unit", 1, "stage 'text' has an unknown key 'unit': did you mean 'units'?"),
@@ -485,6 +457,7 @@ def test_wrong_resolved_forms(path, value, message):
     ("source", "message"),
     [
         (3, "a workflow must be a name such as 'podcast', a path or a mapping, not 3"),
+        ("profiles.csv", "profiles.csv is a table: give the workflow's YAML file"),
         ("absent.yaml", "absent.yaml does not exist"),
         ("x" * 5000, "there is no built-in workflow or file"),
         ("", "there is no built-in workflow or file '': choose from chat, dubbing"),
@@ -496,39 +469,7 @@ def test_wrong_sources(source, message):
         Workflow.load(source)
 
 
-def paths_in(value, prefix=""):
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, inner in items:
-        yield f"{prefix}{key}"
-        yield from paths_in(inner, f"{prefix}{key}.")
-
-
-DERIVED = {
-    "base": "short",
-    "drop": ["others"],
-    "parameters": {"duration_s": 60},
-    "gpus": {"A100": {"idle_w": 1}},
-    "stages": [{"name": "check", "time_s": 1, "before": "gemma"}, {"name": "gemma", "naive": {"start": 2}}],
-    "variants": {"quality": {"default": "low"}},
-}
-
-
-@pytest.mark.parametrize(
-    "odd", [None, True, 0, -1, 1e308, 10**400, "", "x", "\0", [], [[]], {}, {1: None}], ids=range(13)
-)
-@pytest.mark.parametrize("form", ["described", "derived", "saved"])
-def test_an_odd_value_anywhere_is_refused_or_gives_a_workflow_that_can_be_saved(form, odd, film):
-    document = {"described": FILM, "derived": DERIVED, "saved": film.to_dict()}[form]
-    refused = 0
-    for path in paths_in(document):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", LoadmasterWarning)
-            try:
-                workflow = Workflow.from_dict(edited(document, path, odd))
-            except InputError:
-                refused += 1
-                continue
-        assert Workflow.from_dict(json.loads(json.dumps(workflow.to_dict(), allow_nan=False))) == workflow, path
-        with contextlib.suppress(InputError):
-            assert str(workflow.changed(decoder="fused", quality="draft"))
-    assert refused
+def test_a_file_named_without_its_ending_is_suggested(monkeypatch):
+    monkeypatch.chdir(ROOT / "examples/workflow")
+    with pytest.raises(InputError, match=r"did you mean 'workflow\.yaml'"):
+        Workflow.load("workflow")

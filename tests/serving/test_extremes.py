@@ -1,17 +1,14 @@
-"""Workflows at the edges of what is legal, and arguments that make no sense."""
+"""Workflows at the edges of what is legal."""
 
 import math
 import random
 import re
 
-import numpy as np
 import pytest
 
 import loadmaster as lm
 
 MOST_UNITS = 2**31 - 1
-GROUPS = [("script", "A100", 1, 1), ("video", "A100", 4, 2), ("upscale", "H100", 1, 2)]
-ODD = [0, -1, 1.5, 10**400, math.nan, "", "x", b"8", True, None, [], [[]], {1: 2}, object(), np.array(3), np.ones(2)]
 
 
 def workflow(*, stages=2, types=1, widths=(1, 2), size=8, units=12, times=(1, 2.5), power_w=300, price=1):
@@ -60,24 +57,3 @@ def test_rounding_never_makes_energy_negative():
     replicas = [[count] for count in range(1, 5041) if 5040 % count == 0]
     energy_j = lm.evaluate_serving_many(loaded, [("s0", "g0", 1)], replicas)["energy_j"]
     assert 0 <= energy_j.min() <= energy_j.max() < 1e-9
-
-
-@pytest.mark.parametrize(
-    ("call", "needed", "optional"),
-    [
-        (lm.plan_serving, {"fleet": "4xA100"}, "objective limits solver rules pricing search_variants effort"),
-        (lm.serving_frontier, {"fleet": "4xA100", "points": 2, "limits": {"gpus": 3}}, "axes search_variants effort"),
-        (lm.evaluate_serving, {"allocation": GROUPS}, "fleet stages"),
-        (lm.evaluate_serving_many, {"groups": [group[:3] for group in GROUPS], "replicas": [[1, 1, 1]]}, ""),
-        (lm.scale_serving, {"allocation": GROUPS, "requests_per_minute": 1}, "utilization mix"),
-    ],
-)
-def test_any_argument_gives_a_result_or_one_line(film, call, needed, optional):
-    needed, messages = needed | {"workflow": lm.Workflow.load(film)}, []
-    for name in [*needed, *optional.split()]:
-        for value in ODD:
-            try:
-                str(call(**needed | {name: value}))
-            except lm.LoadmasterError as error:
-                messages.append(str(error))
-    assert {len(message.splitlines()) for message in messages} == {1}

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from loadmaster.inputs.fleet import gpu_name
 from loadmaster.inputs.gpu_fields import MAX_GPUS
+from loadmaster.inputs.items import items_of
 from loadmaster.inputs.reading import known_fields
 from loadmaster.inputs.workflow import Stage
 from loadmaster.records.errors import InputError, naming
@@ -16,20 +17,12 @@ from loadmaster.serving.job import Job
 GroupLike: TypeAlias = GroupMetrics | Mapping[str, Any] | Sequence[Any]
 
 FIELDS = ("stage", "gpu", "devices", "replicas")
-
-
-def items_of(values: Any) -> list[Any] | None:
-    """The items of a collection. None for text or any other single value, such as an array with no axes."""
-    try:
-        items = None if isinstance(values, str | bytes) else iter(values)
-    except TypeError:
-        return None
-    return None if items is None else list(items)
+MOST_GROUPS = 4096
 
 
 def listed(values: object, what: str) -> list[Any]:
     """The items of a list of groups."""
-    if isinstance(values, Mapping) or (items := items_of(values)) is None:
+    if isinstance(values, Mapping) or (items := items_of(values, what, most=MOST_GROUPS)) is None:
         raise InputError(f"{what} must be a list of groups, not {shown(values)}")
     return items
 
@@ -70,10 +63,9 @@ def locate(job: Job, stage: object, gpu: object, devices: object) -> tuple[int, 
         raise InputError(f"its profile has no row for {wanted[1]} {wanted[0]}: {rows}")
 
 
-def chosen(values: object, what: str, choices: Collection[str]) -> list[str]:
-    """One name or several, each of them among `choices`, without repeats."""
-    items = items_of(values)
-    return list(dict.fromkeys(parse_choice(name, what, choices) for name in ([values] if items is None else items)))
+def chosen(names: Iterable[object], what: str, choices: Collection[str]) -> list[str]:
+    """Names that are all among `choices`, without repeats."""
+    return list(dict.fromkeys(parse_choice(name, what, choices) for name in names))
 
 
 def runs_on(stage: Stage) -> str:

@@ -11,7 +11,9 @@ from loadmaster import _core
 from loadmaster.inputs import arrays
 from loadmaster.inputs.fleet import FleetLike
 from loadmaster.inputs.gpu_fields import MAX_GPUS
+from loadmaster.inputs.items import one_or_more
 from loadmaster.inputs.workflow import WorkflowLike
+from loadmaster.inputs.workflow.fields import MAX_STAGES
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.serving import ServingMetrics
 from loadmaster.records.units import shown
@@ -27,6 +29,8 @@ from loadmaster.serving.allocations import (
 )
 from loadmaster.serving.goals import METRICS
 from loadmaster.serving.job import Job, Rules
+
+_MOST_ALLOCATIONS, _MOST_COUNTS = 10**7, 10**8
 
 
 def evaluate_serving(
@@ -96,19 +100,25 @@ def _only(job: Job, stages: object) -> tuple[Job, list[str]]:
     if stages is None:
         return job, []
     names = [stage.name for stage in job.workflow.stages]
-    if not (kept := chosen(stages, "a stage", names)):
+    if not (kept := chosen(one_or_more(stages, "stages", most=MAX_STAGES), "a stage", names)):
         raise InputError(f"stages must name at least one of {', '.join(names)}")
     workflow = replace(job.workflow, stages=tuple(stage for stage in job.workflow.stages if stage.name in kept))
     return Job(workflow, job.rules, job.fleet), [name for name in names if name not in kept]
 
 
 def _counts(job: Job, columns: list[tuple[int, int]], replicas: ArrayLike) -> NDArray[np.int32]:
+    most = min(_MOST_ALLOCATIONS, _MOST_COUNTS // max(len(columns), 1))
+    too_many = InputError(f"replicas may have at most {most:,} rows for {len(columns):,} groups: score them in parts")
+    if isinstance(replicas, list | tuple | range) and replicas[most : most + 1]:
+        raise too_many
     try:
         array = np.asarray(replicas)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, MemoryError):
         raise InputError(f"replicas must be rows of equal length, not {shown(replicas)}") from None
     if array.ndim != 2 or array.shape[1] != len(columns):
         raise InputError(f"replicas must have a column for each of the {len(columns)} groups, not shape {array.shape}")
+    if len(array) > most:
+        raise too_many
     flat = arrays.counts(array.reshape(-1), "replicas.flat", least=0, most=MAX_GPUS)
     counts = flat.astype(np.int32, copy=False).reshape(array.shape)
     for index, stage in enumerate(job.stages):

@@ -55,8 +55,9 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
     """Rising on the first axis and falling on the second."""
 
     def __post_init__(self) -> None:
-        figures = [getattr(point.metrics, name, None) for point in self.points for name in self.axes]
-        if not figures or None in figures or not {*self.axes, *dict(self.limits)} <= METRICS.keys():
+        if not {*self.axes, *dict(self.limits)} <= METRICS.keys():
+            raise InputError(f"a frontier's axes and limits must be among {', '.join(METRICS)}")
+        if not self.points or any(getattr(point.metrics, name) is None for point in self.points for name in self.axes):
             raise InputError(f"a frontier needs at least one point, each with its {' and '.join(self.axes)}")
 
     @property

@@ -50,12 +50,12 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
     """Best first. Empty unless they were searched."""
 
     def __post_init__(self) -> None:
-        needed = [*goals.factors(self.objective), *dict(self.limits)]
-        for metrics in (self.metrics, self.baseline):
-            if not metrics.stages or any(getattr(metrics, name, None) is None for name in needed):
-                raise InputError(f"a serving plan needs its stages and its {', '.join(needed)}")
         if not dict(self.limits).keys() <= goals.METRICS.keys():
             raise InputError(f"a serving plan's limits must be on {', '.join(goals.METRICS)}")
+        needed = [*goals.factors(self.objective), *dict(self.limits)]
+        for metrics in (self.metrics, self.baseline):
+            if not metrics.stages or any(getattr(metrics, name) is None for name in needed):
+                raise InputError(f"a serving plan needs its stages and its {', '.join(needed)}")
         if not math.isclose(self.value, goals.value_of(self.metrics, self.objective)) or self.lower_bound > self.value:
             raise InputError(f"a serving plan's value must be its {self.objective}, and no less than its lower_bound")
 

@@ -8,6 +8,9 @@ import msgspec
 from loadmaster import _core
 from loadmaster.inputs.fleet import shorthand
 from loadmaster.inputs.workflow import FixedStage, WorkflowLike
+from loadmaster.inputs.workflow.description import PRICING
+from loadmaster.inputs.workflow.fields import MAX_CHOICES, parse_name, parse_named
+from loadmaster.inputs.workflow.variants import choice_names
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
 from loadmaster.records.serving import GpuUsage, Servers, rented, usage_line
@@ -164,12 +167,14 @@ def _parse_mix(mix: object) -> tuple[tuple[str, str, float], ...]:
             f"mix must be the shares of one variant, as in {{'quality': {{'high': 1, 'low': 3}}}}, not {shown(mix)}"
         )
     name, choices = entries[0]
-    if fold(str(name)) == "pricing":
+    name = parse_name(name, "the variant of mix")
+    if fold(name) == PRICING:
         raise InputError("mix cannot be of pricing, since requests share their servers: choose one price list")
-    weights = {one: parse_number(weight, f"the share of {one}", least=0, most=1e18) for one, weight in choices.items()}
+    named = parse_named(choice_names(choices), "mix", most=MAX_CHOICES)
+    weights = {one: parse_number(weight, f"the share of {one}", least=0, most=1e18) for one, weight in named.items()}
     if not (total := sum(weights.values())):
         raise InputError(f"mix gives no choice of {shown(name)} a share above zero")
-    return tuple((str(name), str(choice), weight / total) for choice, weight in weights.items() if weight)
+    return tuple((name, choice, weight / total) for choice, weight in weights.items() if weight)
 
 
 def _same_stages(job: Job, name: str, choice: str) -> Job:

@@ -6,9 +6,12 @@ import math
 
 import numpy as np
 
+from loadmaster.inputs.items import one_or_more
 from loadmaster.inputs.workflow import searchable_variants
+from loadmaster.inputs.workflow.description import PRICING
+from loadmaster.inputs.workflow.fields import MAX_VARIANTS
 from loadmaster.records.errors import InputError
-from loadmaster.serving.allocations import chosen, items_of
+from loadmaster.serving.allocations import chosen
 from loadmaster.serving.job import Job
 
 Choices = tuple[tuple[str, str], ...]
@@ -18,13 +21,14 @@ _MOST_COMBINATIONS = 256
 
 def variants_of(job: Job, searched: object) -> dict[Choices, Job]:
     """The job under each combination of choices, with its own first. `searched` is a flag, or names of variants."""
-    variants = {name: choices for name, choices in job.workflow.variants.items() if name != "pricing"}
+    variants = {name: choices for name, choices in job.workflow.variants.items() if name != PRICING}
     if searched is None or isinstance(searched, bool | np.bool_):
         names = list(searchable_variants(job.workflow)) if searched else []
     else:
-        if not variants and items_of(searched) != []:
+        listed = one_or_more(searched, "search_variants", most=MAX_VARIANTS)
+        if listed and not variants:
             raise InputError(f"workflow {job.workflow.name!r} has no variants to search")
-        names = chosen(searched, "a variant to search", variants)
+        names = chosen(listed, "a variant to search", variants)
     if (count := math.prod(len(variants[name]) for name in names)) > _MOST_COMBINATIONS:
         raise InputError(f"{', '.join(names)} make {count:,} combinations: search at most {_MOST_COMBINATIONS}")
     own = tuple((name, str(job.workflow.settings[name])) for name in names)

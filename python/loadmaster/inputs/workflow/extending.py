@@ -20,7 +20,7 @@ _Entries = dict[str, Any]
 
 def extended(base: Description, entries: Mapping[str, Any], dropped: Collection[str]) -> _Entries:
     """The keys of one file that says what both do, but for the profiles. A key left empty takes back the base's."""
-    parameters = read_parameters(entries.get("parameters") or {})
+    parameters = {} if entries.get("parameters") is None else read_parameters(entries["parameters"])
     old = json_values(_without(base, dropped, parameters))
     stages = old["stages"] if entries.get("stages") is None else _merged_stages(old["stages"], entries["stages"])
     return {

@@ -9,8 +9,11 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.units import masked, parse_number, shown
 from loadmaster.records.words import fold, nearest
 
+# The core's search has room for no more than these two: see `Draft::changed` and `Mover::settle`.
 MAX_STAGES = 64
 MAX_GPU_TYPES = 32
+MAX_ROWS = 4096
+"""Of the profiles. A search of variants holds up to 256 copies."""
 MAX_PARTS = 8
 MAX_CONFIGS = 1024
 MAX_DEVICES = 1024
@@ -21,7 +24,9 @@ CHEAPEST = 1e-6
 LARGEST = 1e9
 """Of any time, power or price."""
 MAX_NAMES = 256
-"""Parameters, variants or price lists."""
+"""Parameters or price lists."""
+MAX_VARIANTS = 32
+MAX_CHOICES = 64
 LONGEST_NAME = 100
 
 _LONGEST_NOTE = 500

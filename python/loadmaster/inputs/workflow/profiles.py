@@ -13,16 +13,14 @@ from loadmaster.records.words import fold, nearest
 
 _COLUMNS = Measurement.__struct_fields__
 _REQUIRED = ("stage", "gpu", "devices", "latency_s")
+_MOST_WARNINGS = 20
 _LEAST = {"latency_s": fields.SHORTEST_S, "first_latency_s": fields.SHORTEST_S, "power_w": 0, "first_power_w": 0}
-_MAX_ROWS = fields.MAX_STAGES * fields.MAX_CONFIGS
 
 
 def read_profiles(path: Path) -> list[Measurement]:
     """The rows of a CSV file."""
-    table = read_table(path, columns=_COLUMNS, required=_REQUIRED)
-    if len(table.rows) > _MAX_ROWS:
-        raise InputError(f"{file_label(path)} may have at most {_MAX_ROWS:,} rows, not {len(table.rows):,}")
-    for column in table.other_columns:
+    table = read_table(path, columns=_COLUMNS, required=_REQUIRED, most_rows=fields.MAX_ROWS)
+    for column in table.other_columns[:_MOST_WARNINGS]:
         warn(f"{file_label(path)}: the column {shown(column)} is not read: {nearest(column, _COLUMNS)}")
     cells = {
         row.where: {
@@ -37,13 +35,16 @@ def read_profiles(path: Path) -> list[Measurement]:
 
 def parse_profiles(listed: object) -> list[Measurement]:
     """The rows of a list of mappings."""
-    rows = fields.parse_list(listed, "profiles", most=_MAX_ROWS)
+    rows = fields.parse_list(listed, "profiles", most=fields.MAX_ROWS)
     return _measurements({f"profiles, row {number}": row for number, row in enumerate(rows, start=1)})
 
 
 def overlaid(old: Iterable[Measurement], new: Iterable[Measurement]) -> list[Measurement]:
     """Both sets of rows, with a new row in place of an old one for the same replica."""
-    return list({_replica(row): row for row in (*old, *new)}.values())
+    rows = list({_replica(row): row for row in (*old, *new)}.values())
+    if len(rows) > fields.MAX_ROWS:
+        raise InputError(f"the profiles may have at most {fields.MAX_ROWS:,} rows, not {len(rows):,} with the base's")
+    return rows
 
 
 def _replica(row: Measurement) -> tuple[str, str, int]:

@@ -110,6 +110,8 @@ def _read_stages(listed: object) -> tuple[list[Stage | FixedStage], dict[str, di
         with naming(f"stage {name!r}"):
             stages.append(_read_fixed_stage(name, entries) if is_fixed else _read_stage(name, entries))
             naive[name] = read_naive(entries.get("naive", {}))
+        if sum(len(stage.configs) for stage in stages if isinstance(stage, Stage)) > fields.MAX_ROWS:
+            raise InputError(f"the stages may have at most {fields.MAX_ROWS:,} configs between them")
     fields.check_distinct((stage.name for stage in stages), "stages")
     return stages, naive
 

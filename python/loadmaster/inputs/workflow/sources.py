@@ -47,7 +47,10 @@ def locate(source: object, folder: Path) -> str | Path:
     path = _beside(folder, source)
     is_word = isinstance(source, str) and not any(mark in source for mark in ("/", os.sep, "."))
     if is_word and not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long name)
-        raise InputError(f"there is no built-in workflow or file {shown(source)}: {nearest(source, builtin_names())}")
+        names = [*builtin_names(), *[f"{source}.yaml"] * os.path.isfile(f"{path}.yaml")]  # noqa: PTH113
+        raise InputError(f"there is no built-in workflow or file {shown(source)}: {nearest(source, names)}")
+    if path.suffix.lower() in (".csv", ".tsv"):
+        raise InputError(f"{file_label(path)} is a table: give the workflow's YAML file, which names it as profiles")
     return path
 
 
@@ -62,21 +65,21 @@ def read_description(document: object, path: Path | None, depth: int = 0) -> Des
     """From the contents of the file at `path`, or from a mapping whose paths start at the working directory."""
     check_version(document)
     entries: dict[str, Any] = known_fields(document, _KEYS, "the workflow")
-    folder = path.parent if path else Path()
+    given, folder = stated(entries, _KEYS, "the workflow"), path.parent if path else Path()
     if entries.get("name") is None:  # A base's name is not inherited.
         stem = masked(path.stem)[: fields.LONGEST_NAME].strip() if path else ""
         entries["name"] = stem or resolved.UNNAMED
-    dropped = fields.parse_names(entries.get("drop") or (), "drop", most=fields.MAX_NAMES)
+    dropped = fields.parse_names(given.get("drop", ()), "drop", most=fields.MAX_NAMES)
     base = None if entries.get("base") is None else _read_base(entries["base"], folder, depth + 1)
     if base is None:
-        fields.require(stated(entries, _KEYS, "the workflow"), "stages", "profiles")
+        fields.require(given, "stages", "profiles")
     rows = [] if entries.get("profiles") is None else _read_rows(entries["profiles"], folder)
     merged = extended(base, entries, dropped) if base else entries
     description = describe(stated(merged, _KEYS, "the workflow"), overlaid(base.profiles if base else (), rows))
     _check_dropped(dropped, description, base, rows)
 
-    own, used = read_parameters(entries.get("parameters") or {}), parameters_in_use(description)
-    listed = fields.parse_named(entries.get("gpus") or {}, "gpus", most=fields.MAX_GPU_TYPES)
+    own, used = read_parameters(given.get("parameters", {})), parameters_in_use(description)
+    listed = fields.parse_named(given.get("gpus", {}), "gpus", most=fields.MAX_GPU_TYPES)
     for doubt in (
         *_unused_rows(description, rows, dropped),
         *_doubtful_gpus(description, listed, rows),

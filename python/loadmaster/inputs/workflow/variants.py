@@ -4,19 +4,26 @@ import contextlib
 from collections.abc import Collection, Mapping
 
 from loadmaster.inputs.workflow.description import PRICING, Choice, Step, Variant
-from loadmaster.inputs.workflow.fields import MAX_NAMES, MAX_STAGES, parse_named, parse_names, require, stated
+from loadmaster.inputs.workflow.fields import (
+    MAX_CHOICES,
+    MAX_NAMES,
+    MAX_STAGES,
+    MAX_VARIANTS,
+    parse_named,
+    parse_names,
+    require,
+    stated,
+)
 from loadmaster.inputs.workflow.formulas import parse_formula
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import fold, nearest, parse_choice, parse_flag
 
-_MAX_CHOICES = 64
-
 
 def read_variants(value: object, parameters: Collection[str], steps: Collection[Step]) -> dict[str, Variant]:
     variants = {}
     setter_of: dict[str, str] = {}
-    for name, mapping in parse_named(value, "variants", most=MAX_NAMES).items():
+    for name, mapping in parse_named(value, "variants", most=MAX_VARIANTS).items():
         if fold(name) == PRICING:
             raise InputError("no variant may be named 'pricing', which chooses among the price lists under gpus")
         if fold(name) in map(fold, parameters):
@@ -44,6 +51,13 @@ def pick(value: object, what: str, choices: Collection[str]) -> str:
     raise InputError(f"{what} cannot be {shown(value)}: {nearest(value, choices)}")
 
 
+def choice_names(listed: object) -> object:
+    """With `on` and `off` again for the booleans that YAML 1.1, which PyYAML reads, makes of those keys."""
+    if not isinstance(listed, Mapping):
+        return listed
+    return {("on" if key else "off") if isinstance(key, bool) else key: value for key, value in listed.items()}
+
+
 def _as_flag(value: object) -> bool | None:
     with contextlib.suppress(InputError):
         return parse_flag(value, "it")
@@ -52,11 +66,8 @@ def _as_flag(value: object) -> bool | None:
 
 def _read_variant(entries: Mapping[str, object], parameters: Collection[str], steps: Collection[Step]) -> Variant:
     require(entries, "choices")
-    listed = entries["choices"]
-    if isinstance(listed, Mapping):  # YAML 1.1, which PyYAML reads, makes booleans of `on` and `off`.
-        listed = {("on" if key else "off") if isinstance(key, bool) else key: value for key, value in listed.items()}
     choices = {}
-    for label, mapping in parse_named(listed, "choices", most=_MAX_CHOICES).items():
+    for label, mapping in parse_named(choice_names(entries["choices"]), "choices", most=MAX_CHOICES).items():
         changes = {} if mapping is None else stated(mapping, Choice.__struct_fields__, f"choice {label!r}")
         with naming(f"choice {label!r}"):
             choices[label] = _read_choice(changes, parameters, steps)
