@@ -89,7 +89,7 @@ def leave_all_rows(monkeypatch):
 
     with monkeypatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        patch.setattr("loadmaster.sweeps.files._write_csv", full)
+        patch.setattr("loadmaster.sweeps.saved.delimited.write", full)
         with pytest.raises(lm.InputError, match=r"cannot write out\.csv: no space"):
             lm.sweep("spec.json", output="out.csv")
 

@@ -72,6 +72,12 @@ def test_a_column_of_the_users_own_is_copied_with_a_warning(tmp_path):
     assert (row["Rack no."], row["status"]) == ("B7", "ok")
 
 
+def test_a_word_in_the_first_row_is_not_taken_for_a_unit(tmp_path):
+    (tmp_path / "p.csv").write_text("sequence_parallel\nno\n0\n")
+    table = lm.sweep({"planner": "training", "fixed": GPT2 | {"cluster": "1xH100"}, "points": tmp_path / "p.csv"})
+    assert table.column("status") == ("ok", "ok")
+
+
 def test_a_bad_cell_costs_only_its_row(tmp_path):
     (tmp_path / "p.csv").write_text("gpu;count;price\nH100;many;1,5\nH100;;1,5\nH101;8;1,5\nH100;1.024;2,5\n")
     fixed = GPT2 | {"tokens": "1B", "global_batch": 1024}

@@ -10,6 +10,8 @@ from loadmaster.sweeps.spec import read_spec
 from loadmaster.sweeps.work import Work
 
 FIXED = {"model": "gpt2", "seq_len": 1024, "global_batch": 64}
+LOOP = []
+LOOP.append(LOOP)
 GOOD = {"planner": "training", "fixed": FIXED, "grid": {"cluster": ["8xH100"]}}
 
 
@@ -75,8 +77,6 @@ def test_a_billion_points_are_not_written_out():
         (with_grid(tp={"from": 1, "to": 8, "times": 1}), "times must be at least"),
         (with_grid(tp={"start": 1, "stop": 8}), "did you mean 'from'"),
         (with_grid(tp={"from": 1}), "needs from, to"),
-        (with_grid(goodput={"from": 0, "to": 1, "step": 1e-9}), "widen its step"),
-        (with_grid(tp=range(10**6), pp=range(10**6)), "narrow the grid"),
         (with_fixed(model="gtp2"), "gtp2"),
         (with_fixed(framework="megatorn"), "did you mean 'megatron'"),
         (with_fixed(precision="fp9"), "fixed: precision cannot be 'fp9'"),
@@ -88,6 +88,7 @@ def test_a_billion_points_are_not_written_out():
         ({"planner": "placement", "grid": {"checkpoint": ["gpt2:Q8_0"]}}, "loadmaster detect -o"),
         (with_grid(tokens=[10**30]), "over 64 bits"),
         (with_grid(framework=["\ud800"]), "not valid Unicode"),
+        (with_grid(tp=[LOOP]), "holds itself"),
         (7, "must be the name of a file"),
     ],
 )
@@ -106,6 +107,8 @@ def test_a_bad_spec_is_refused(spec, message, tmp_path):
         ("gpu,count,Cost\nH100,8,8\n", "a column of the results"),
         ("H100,8\nA100,8\n", "no header"),
         ("gpu,count\n", "no rows"),
+        ("gpu,count,price\n,-,$\nH100,8,2\n", "line 2 has '.' above numbers, so it looks like a row of units"),
+        ("gpu,count,network\ntype,GPUs,Gbps\nH100,8,400Gbps\n", "'GPUs' above numbers"),
     ],
 )
 def test_a_bad_table_of_points_is_refused_with_both_files_named(points, message, tmp_path):

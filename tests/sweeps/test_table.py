@@ -1,7 +1,5 @@
-"""The result: its files, its Pareto filter, and the command that prints it."""
+"""The result: its Pareto filter, and the command that prints it."""
 
-import csv
-import io
 import json
 import pickle
 import re
@@ -18,49 +16,6 @@ from loadmaster.sweeps import progress, rows
 from loadmaster.sweeps.pareto import undominated
 
 ROOT = Path(__file__).parents[2]
-NAMES = ["=SUM(A1)", "+1", "-x", "@a", "'quoted", 'a,"b"\nc', "<script>", "\u00e9"]
-
-
-@pytest.fixture(scope="module")
-def table(tmp_path_factory):
-    path = tmp_path_factory.mktemp("points") / "points.csv"
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([("name", "capacity"), *((name, 40 * at) for at, name in enumerate(NAMES, 1))])
-    fixed = {"lengths": list(range(1, 70)), "ranks": 2}
-    return lm.sweep({"planner": "batches", "fixed": fixed, "points": path, "grid": {"shuffle": [True, False]}})
-
-
-@pytest.mark.parametrize("name", ["t.csv", "t.parquet"])
-def test_a_saved_table_reads_back_equal(table, name, tmp_path):
-    table.save(tmp_path / name)
-    assert lm.Sweep.load(tmp_path / name) == table
-    assert table.column("name")[::2] == tuple(NAMES)
-
-
-def test_no_cell_of_the_csv_is_a_formula(table, tmp_path):
-    table.save(tmp_path / "t.csv")
-    cells = [cell for row in csv.reader(io.StringIO((tmp_path / "t.csv").read_text("utf-8"))) for cell in row]
-    assert "'=SUM(A1)" in cells
-    assert not [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))]
-
-
-def test_a_csv_that_a_spreadsheet_saved_again_reads_back(table, tmp_path):
-    table.save(tmp_path / "t.csv")
-    lines = list(csv.reader(io.StringIO((tmp_path / "t.csv").read_text("utf-8"))))
-    local = [[re.sub(r"^(\d+)\.(\d+)$", r"\1,\2", cell) for cell in line] for line in lines]
-    with (tmp_path / "t.csv").open("w", newline="", encoding="utf-8-sig") as file:
-        csv.writer(file, delimiter=";").writerows([["My sweep"], *local])
-    assert lm.Sweep.load(tmp_path / "t.csv") == table
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "message"),
-    [("t.csv", "a,b\n1,2\n", "not those of a sweep"), ("t.parquet", "a,b\n", "not Parquet"), ("t.csv", "", "empty")],
-)
-def test_another_file_is_refused(name, text, message, tmp_path):
-    (tmp_path / name).write_text(text)
-    with pytest.raises(lm.InputError, match=message):
-        lm.Sweep.load(tmp_path / name)
 
 
 def test_it_is_immutable_picklable_and_printable(table):

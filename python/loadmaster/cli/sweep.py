@@ -9,8 +9,8 @@ from loadmaster.cli.options import Outcome, given, refuse_input
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import json_text
 from loadmaster.records.errors import InputError
-from loadmaster.sweeps.files import SUFFIXES, check_table_path
 from loadmaster.sweeps.result import Sweep, goals
+from loadmaster.sweeps.saved import SUFFIXES, check_table_path
 from loadmaster.sweeps.sweeping import sweep
 
 HELP = "Plan every point of a grid, on all cores or on a Ray cluster."

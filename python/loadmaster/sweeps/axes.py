@@ -1,9 +1,11 @@
 """The axes of a sweep: each key of its grid, and its table of points."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+import math
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from loadmaster.inputs.items import items_of
 from loadmaster.inputs.reading import Row, file_label
 from loadmaster.inputs.reading.numerals import readings
 from loadmaster.inputs.reading.tables import find_header, parse_table
@@ -12,12 +14,15 @@ from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.spans import SPAN
 from loadmaster.records.units import parse_money, shown
 from loadmaster.records.words import fold
+from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Cell, as_cell, as_text, kind_of
 from loadmaster.sweeps.keys import Keys, is_label
 from loadmaster.sweeps.ranges import is_range, read_range
 
 _NAMES = ("gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
-_FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "lora_dropout", "limits", "settings", "budgets")
+_FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "limits", "settings", "budgets")
+_IN_PLACE_OF_A_NUMBER = ("auto", "all", "none", "true", "false", "yes", "no")
+_LONGEST_LABEL = 10_000
 
 
 class Unreadable(NamedTuple):
@@ -49,24 +54,28 @@ def grid_axis(name: str, key: str, written: Any) -> Axis:
     elif isinstance(written, str) and (ends := SPAN.fullmatch(written)):
         best = ", or put it in fixed to take the fastest batch" * (key == "global_batch")
         raise InputError(f"{what} is {shown(written)}: write {{from: {ends[1]}, to: {ends[2]}}} for a row each{best}")
-    elif isinstance(written, str | bytes | Mapping | Set) or not isinstance(written, Iterable):
-        raise InputError(f"{what} must be a list or a range, not {shown(written)}: a single value goes in fixed")
-    values = (
-        written if isinstance(written, range) else list(written.tolist() if hasattr(written, "tolist") else written)
-    )
+    values = written if isinstance(written, range) else _listed(written, what)
     if not values:
         raise InputError(f"{what} is empty: give at least one value")
     if isinstance(values, range):
-        if max(abs(values[0]), abs(values[-1])) > 2**62:
+        if max(abs(values[0]), abs(values[-1])) >= 2**62:
             raise InputError(f"{what} is {shown(values)}, whose numbers are too large")
         return (Column(name, key, int, values, values),)
     return (_column(name, key, values, [_label(value, name, at) for at, value in enumerate(values, 1)]),)
 
 
+def _listed(written: Any, what: str) -> list[Any]:
+    items = None if isinstance(written, Mapping | Set) else items_of(written, what, most=limits.LISTED)
+    if items is None:
+        raise InputError(f"{what} must be a list or a range, not {shown(written)}: a single value goes in fixed")
+    is_small_array = hasattr(written, "tolist") and math.prod(getattr(written, "shape", ())) <= limits.LISTED
+    return list(written.tolist()) if is_small_array else items
+
+
 def _label(value: object, name: str, number: int) -> str:
     """An array is known only by its place, since its text would be as long as itself, or cut short."""
-    is_long = isinstance(value, list | tuple) and name == "lengths"
-    return f"{name} {number}" if is_long or getattr(value, "ndim", 0) > 0 else as_text(value)
+    is_array = getattr(value, "ndim", 0) > 0 or (isinstance(value, list | tuple) and name == "lengths")
+    return f"{name} {number}" if is_array or len(text := as_text(value)) > _LONGEST_LABEL else text
 
 
 def _column(name: str, key: str, values: Sequence[Any], texts: Sequence[str]) -> Column:
@@ -84,15 +93,29 @@ def points_axis(path: Path, keys: Keys, fixed: Mapping[str, Any]) -> Axis:
         raise InputError(f"{label} has no header that names any of the planner's arguments")
     if own := [shown(name) for name, key in named.values() if is_label(key) and name not in keys.in_tables]:
         warn(f"{label}: the planner has no argument {' or '.join(own)}, so that is only copied to the results")
-    rows = parse_table(text, label, columns=list(named), required=()).rows
+    rows = parse_table(text, label, columns=list(named), required=(), most_rows=limits.LISTED).rows
+    _refuse_units(rows, [written for written, (_, key) in named.items() if key not in _NAMES and not is_label(key)])
     columns = []
     for written, (name, key) in named.items():
         cells = [_cell(row, written, key) for row in rows]
         values = [fixed.get(key) if cell is None else cell for cell in cells]
         # What could not be read is in the row's reason. As a label, it would turn a column of numbers into text.
-        texts = ["" if isinstance(value, Unreadable) else _label(value, name, 0) for value in values]
+        texts = ["" if isinstance(value, Unreadable) else _label(value, name, 1) for value in values]
         columns.append(_column(name, key, values, texts))
     return tuple(columns)
+
+
+def _refuse_units(rows: Sequence[Row], columns: Sequence[str]) -> None:
+    """A row of units cannot be passed over, since it may say that the numbers below are thousands, or cents."""
+    cells = [(rows[0].text(column), rows[1].text(column)) for column in columns] if len(rows) > 1 else []
+    if any(character.isdigit() for first, _ in cells for character in first or ""):
+        return
+    for first, second in cells:
+        if first and first.lower() not in _IN_PLACE_OF_A_NUMBER and readings(second or ""):
+            raise InputError(
+                f"{rows[0].where} has {shown(first)} above numbers, so it looks like a row of units: "
+                "delete it, and write any unit in each cell, as in 400Gbps"
+            )
 
 
 def _cell(row: Row, column: str, key: str) -> object:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
 
 Cell: TypeAlias = bool | int | float | str | None
 Cells: TypeAlias = Sequence[Cell]
@@ -14,7 +14,7 @@ Kinds: TypeAlias = Mapping[str, type]
 """The type of each column, in order. Any cell may also be None."""
 
 STATUSES = ("ok", "infeasible", "error")
-_LARGEST_WHOLE = 2**63 - 1
+LARGEST_WHOLE = 2**63 - 1
 
 
 def _kinds(names: str, **others: type) -> Kinds:
@@ -70,28 +70,20 @@ class Shape(NamedTuple):
         return {**self.grid, "status": str, **FIGURES[self.planner], "fixed": str, "reason": str, "warnings": str}
 
 
-def planner_of(columns: Sequence[str]) -> str:
-    """The planner whose table has these columns."""
-    for planner in FIGURES:
-        own = list(Shape(planner, {}).kinds)
-        if list(columns[-len(own) :]) == own and len(set(columns)) == len(columns):
-            return planner
-    raise InputError(
-        "its columns are not those of a sweep's table: give one that a sweep wrote, or name it as points in a spec"
-    )
-
-
 def as_text(value: object) -> str:
     """A cell as a CSV file has it, or any value of a spec as its label."""
     if isinstance(value, str):
         return value
     if value is None or isinstance(value, os.PathLike):
         return os.fsdecode(value or "")
-    if isinstance(value, range):
-        return f"{value.start}..{value.stop - 1}" + f" step {value.step}" * (value.step != 1)
-    if isinstance(value, bool | Mapping | list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    return str(getattr(value, "name", value))
+    try:
+        if isinstance(value, range):
+            return f"{value.start}..{value.stop - 1}" + f" step {value.step}" * (value.step != 1)
+        if isinstance(value, bool | Mapping | list | tuple):
+            return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
+        return str(getattr(value, "name", value))
+    except (ValueError, RecursionError):  # A list that holds itself, or a number of thousands of digits.
+        return shown(value)
 
 
 def kind_of(texts: Collection[str]) -> type:
@@ -103,9 +95,16 @@ def kind_of(texts: Collection[str]) -> type:
         numbers = [float(text) for text in filled]
     except ValueError:
         return str
-    if not filled or not all(math.isfinite(number) and abs(number) < _LARGEST_WHOLE for number in numbers):
+    if not filled or not all(math.isfinite(number) and abs(number) < LARGEST_WHOLE for number in numbers):
         return str
     return int if all(text.removeprefix("-").isdecimal() for text in filled) else float
+
+
+def widest(kinds: Collection[type]) -> type:
+    """The type of a column whose parts are of these."""
+    if set(kinds) == {int, float}:
+        return float
+    return next((kind for kind in (bool, int, float) if set(kinds) == {kind}), str)
 
 
 def as_cell(text: str, kind: type) -> Cell:

@@ -1,17 +1,19 @@
 """The keys of a spec and the columns of its points, matched to a planner's arguments."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
 
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 from loadmaster.records.words import fold, nearest
+from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Shape
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 
 _USUAL_LABELS = ("name", "note")
+_LONGEST_KEY = 200
 _LABEL_MARK = "#"
 _COUNT_HEADERS = ("gpus", "num_gpus", "gpu_count")
 _HINTS = {"machine": ": `loadmaster detect -o machine.yaml` describes this one"}
@@ -26,8 +28,10 @@ class Keys:
         counts = dict.fromkeys(_COUNT_HEADERS, "count") if "count" in self._known else {}
         self.in_tables = self._known | counts | {label: _LABEL_MARK + label for label in _USUAL_LABELS}
 
-    def of(self, names: Iterable[Any], what: str, *, is_table: bool = False) -> dict[str, tuple[str, str]]:
+    def of(self, names: Collection[Any], what: str, *, is_table: bool = False) -> dict[str, tuple[str, str]]:
         """For each name as it was written, its column's name and the planner's."""
+        if len(names) > limits.KEYS:
+            raise InputError(f"{what} may have at most {limits.KEYS} keys, not {len(names):,}")
         found: dict[str, tuple[str, str]] = {}
         for written in names:
             column, key = self._match(written, what, is_table=is_table)
@@ -37,17 +41,19 @@ class Keys:
         return found
 
     def _match(self, written: object, what: str, *, is_table: bool) -> tuple[str, str]:
+        if not isinstance(written, str) or len(written) > _LONGEST_KEY or not written.isprintable():
+            raise InputError(f"{what} has the key {shown(written)}, and a key must be short text on one line")
         known = self.in_tables if is_table else self._known
-        outer, _, inner = (part.strip() for part in str(written).partition("."))
+        outer, _, inner = (part.strip() for part in written.partition("."))
         name = fold(outer)
         if inner and name in self._planner.nested:
             return f"{name}.{inner}", f"{name}.{inner}"
         if inner or name not in known:
             if not is_table or get_close_matches(name, known, cutoff=0.75):
                 raise InputError(f"{what} has an unknown key {shown(written)}: {nearest(written, known)}")
-            if fold(str(written)) in Shape(self._name, {}).kinds:
+            if fold(written) in Shape(self._name, {}).kinds:
                 raise InputError(f"{what} has {shown(written)}, which is a column of the results: rename it")
-            return str(written), _LABEL_MARK + fold(str(written)).replace(".", " ")
+            return written, _LABEL_MARK + fold(written).replace(".", " ")
         # `gpus` is also a figure's name.
         return ("count" if known[name] == "count" else name), known[name]
 

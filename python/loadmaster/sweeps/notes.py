@@ -57,7 +57,7 @@ def collecting() -> Iterator[list[str]]:
             DIVERSION.local.notes = None
 
 
-def summarise(cells: Iterable[Any], shown_before: Collection[str]) -> None:
+def summarize(cells: Iterable[Any], shown_before: Collection[str]) -> None:
     """Issues the first few distinct warnings in a column of them, each with its number of rows."""
     counts: Counter[str] = Counter()
     others = 0

@@ -31,7 +31,7 @@ class Threads:
     """The planners release the GIL, so threads use every core and share the inputs."""
 
     def __init__(self, work: Work, workers: int | None) -> None:
-        self._work, self._workers = work, workers or _cores()
+        self._work, self._workers = work, min(workers or _cores(), _cores())
         self._executor = futures.ThreadPoolExecutor(self._workers, "loadmaster-sweep")
         self._stopping = threading.Event()
 

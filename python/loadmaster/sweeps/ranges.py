@@ -1,5 +1,6 @@
 """Ranges in a spec: `{from: 8, to: 64, step: 8}` and `{from: 1024, to: 65536, times: 2}`. Both ends are included."""
 
+import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -8,24 +9,23 @@ from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, parse_number, shown
 from loadmaster.records.words import fold
-
-LISTED = 1_000_000
-"""The most values of a range that has to be written out, as one of fractions has. Whole steps cost nothing."""
+from loadmaster.sweeps import limits
 
 _LARGEST = 2**62
 _MEANT = {"start": "from", "min": "from", "stop": "to", "end": "to", "max": "to", "by": "step", "factor": "times"}
+_ENDS = ("from", "to", "start", "stop", "min")
 _KEYS = ("from", "to", "step", "times")
 
 
 def is_range(value: object) -> bool:
     """Whether a value is meant as a range, though it may be a wrong one."""
-    return isinstance(value, Mapping) and any(fold(str(key)) in ("from", "to", "start", "stop", "min") for key in value)
+    return isinstance(value, Mapping) and any(isinstance(key, str) and fold(key) in _ENDS for key in value)
 
 
 def read_range(written: Any, what: str) -> Sequence[int] | Sequence[float]:
     """Its values, which are whole if its start and its step are."""
     for key in written:
-        if meant := _MEANT.get(fold(str(key))):
+        if isinstance(key, str) and (meant := _MEANT.get(fold(key))):
             raise InputError(f"{what} has an unknown key {shown(key)}: did you mean {meant!r}?")
     fields = known_fields(written, _KEYS, what)
     if "from" not in fields or "to" not in fields or ("step" in fields and "times" in fields):
@@ -40,8 +40,10 @@ def read_range(written: Any, what: str) -> Sequence[int] | Sequence[float]:
         raise InputError(f"{what}.step must be above zero, not {shown(fields['step'])}")
     if first.denominator == step.denominator == 1:
         return range(int(first), last // 1 + 1, int(step))
-    if (count := (last - first) // step + 1) > LISTED:
-        raise InputError(f"{what} has {count:,} values, and a range of fractions may have {LISTED:,}: widen its step")
+    if (last - first) // step >= limits.LISTED:
+        raise InputError(
+            f"{what} has too many values, since a range of fractions may have {limits.LISTED:,}: widen its step"
+        )
     scale = first.denominator * step.denominator
     return [whole / scale for whole in range(int(first * scale), int(last * scale // 1) + 1, int(step * scale))]
 
@@ -57,6 +59,8 @@ def _exact(value: object, what: str) -> Fraction:
 def _multiples(first: Fraction, last: Fraction, factor: Fraction, what: str) -> list[int] | list[float]:
     if first <= 0 or factor < Fraction(101, 100):
         raise InputError(f"{what} multiplies, so it must start above zero, and times must be at least 1.01")
+    if math.log(last) - math.log(first) >= limits.MULTIPLES * math.log(factor):
+        raise InputError(f"{what} has too many values, since a range that multiplies may have {limits.MULTIPLES:,}")
     values = [first]
     while values[-1] * factor <= last:
         values.append(values[-1] * factor)

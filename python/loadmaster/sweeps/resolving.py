@@ -3,20 +3,19 @@
 import itertools
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.workflow import Workflow
 from loadmaster.records.errors import InputError
-from loadmaster.sweeps.axes import Unreadable
+from loadmaster.sweeps import limits
+from loadmaster.sweeps.axes import Column, Unreadable
 from loadmaster.sweeps.keys import nested
 from loadmaster.sweeps.notes import collecting
 from loadmaster.sweeps.planners.planner import Arguments, Loader
 from loadmaster.sweeps.spec import Spec
-
-_MOST_COMBINATIONS = 1_000_000
 
 
 class Loaded(NamedTuple):
@@ -28,10 +27,16 @@ class Loaded(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """All that one loader made, by the steps of the axes that it depends on."""
+    """All that one loader made."""
 
-    axes: tuple[int, ...]
+    firsts: dict[int, list[int]]
+    """For each axis that it depends on and each step of that, the first step with the same values."""
     loaded: dict[tuple[int, ...], Loaded]
+    """By those first steps."""
+
+    def at(self, steps: Sequence[int]) -> Loaded:
+        """For the point at these steps of all the axes."""
+        return self.loaded[tuple([first[steps[axis]] for axis, first in self.firsts.items()])]
 
 
 class Resolver:
@@ -49,23 +54,21 @@ class Resolver:
     def inputs(self, loader: Loader) -> Inputs:
         """Raises InputError if no combination can be loaded, since then no point could be planned."""
         spec = self._spec
-        fixed = {key: value for key, value in spec.fixed.items() if belongs(key, loader)}
-        columns = {at: own for at, axis in enumerate(spec.axes) if (own := [c for c in axis if belongs(c.key, loader)])}
-        sizes = [spec.sizes[at] for at in columns]
-        if math.prod(sizes) > _MOST_COMBINATIONS:
+        fixed = {key: value for key, value in spec.fixed.items() if loader.reads(key)}
+        columns = {at: own for at, axis in enumerate(spec.axes) if (own := [c for c in axis if loader.reads(c.key)])}
+        firsts = {at: _first_alike(own) for at, own in columns.items()}
+        distinct = [list(dict.fromkeys(steps)) for steps in firsts.values()]
+        if math.prod(map(len, distinct)) > limits.LOADS:
             names = " and ".join(column.name for own in columns.values() for column in own)
-            raise InputError(f"there are over {_MOST_COMBINATIONS:,} values of {names} to load: narrow the grid")
-        alike: dict[Hashable, Loaded] = {}
+            raise InputError(f"a sweep may load at most {limits.LOADS:,} different values of {names}: narrow the grid")
         loaded = {}
-        for steps in itertools.product(*map(range, sizes)):
+        for steps in itertools.product(*distinct):
             stepped = zip(columns.values(), steps, strict=True)
             given = fixed | {column.key: column.values[step] for own, step in stepped for column in own}
-            if (identity := tuple(map(_identity, given.values()))) not in alike:
-                alike[identity] = self._load(loader, {key: value for key, value in given.items() if value is not None})
-            loaded[steps] = alike[identity]
-        if all(each.failure for each in alike.values()):
-            raise InputError(next(iter(alike.values())).failure)
-        return Inputs(tuple(columns), loaded)
+            loaded[steps] = self._load(loader, {key: value for key, value in given.items() if value is not None})
+        if all(each.failure for each in loaded.values()):
+            raise InputError(next(iter(loaded.values())).failure)
+        return Inputs(firsts, loaded)
 
     def _load(self, loader: Loader, given: Arguments) -> Loaded:
         if unreadable := [value for value in given.values() if isinstance(value, Unreadable)]:
@@ -78,15 +81,15 @@ class Resolver:
         return Loaded(arguments, tuple(dict.fromkeys(self._notes)))
 
     def _once(self, load: Callable[..., Any], source: object, **options: object) -> Any:
-        identity = (load, _identity(source), repr(options))
+        identity = (load, _identity(source), *map(_identity, options.values()))
         if identity not in self._read:
             before = len(self._notes)
             try:
                 result = load(self._located(source), **options)
             except InputError as error:
                 result = Unreadable(str(error))
-            # The source is kept so that no other object gets its id.
-            self._read[identity] = source, result, self._notes[before:]
+            # What was given is kept, so that no other object gets its id.
+            self._read[identity] = (source, options), result, self._notes[before:]
         _, result, notes = self._read[identity]
         self._notes += notes
         if isinstance(result, Unreadable):
@@ -104,10 +107,17 @@ class Resolver:
         return source
 
 
-def belongs(key: str, loader: Loader) -> bool:
-    """Whether a key, which may be an entry of a mapping, is one that a loader reads."""
-    return key.partition(".")[0] in loader.keys
+def _first_alike(columns: Sequence[Column]) -> list[int]:
+    """For each step of an axis, the first with the same values in these columns. It stops at too many to load."""
+    seen: dict[Hashable, int] = {}
+    firsts = []
+    for step, values in enumerate(zip(*(column.values for column in columns), strict=True)):
+        firsts.append(seen.setdefault(tuple(map(_identity, values)), step))
+        if len(seen) > limits.LOADS:
+            break
+    return firsts
 
 
 def _identity(value: object) -> Hashable:
-    return (type(value).__name__, value) if isinstance(value, str | int | float | Path | Unreadable) else id(value)
+    is_counts = type(value) is tuple and all(type(item) is int for item in value)
+    return (type(value), value) if is_counts or isinstance(value, str | int | float | Path | Unreadable) else id(value)

@@ -3,19 +3,22 @@
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from loadmaster.inputs.items import one_or_more
 from loadmaster.inputs.reading import as_path
 from loadmaster.records.errors import InputError
 from loadmaster.records.text import Printable
 from loadmaster.records.words import parse_choice
+from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import STATUSES, Cells, Shape
-from loadmaster.sweeps.files import FORMAT, read_saved_table, write_table
 from loadmaster.sweeps.pareto import undominated
 from loadmaster.sweeps.rows import Row, Rows
+from loadmaster.sweeps.saved import read_table, values, write_table
+from loadmaster.sweeps.saved.header import FORMAT
 from loadmaster.sweeps.summary import summary
 
 
@@ -32,9 +35,11 @@ class Sweep(Printable, frozen=True, kw_only=True):
     rows: Rows
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], /) -> "Sweep":
-        """The table in a .csv or .parquet file that a sweep wrote."""
-        return table_of(*read_saved_table(as_path(source, "a sweep's table")))
+    def load(cls, source: str | os.PathLike[str] | Mapping[str, Any], /) -> "Sweep":
+        """The table in a .csv or .parquet file that a sweep wrote, or in what `to_dict` gave, which may be a .json."""
+        if isinstance(source, Mapping):
+            return table_of(*values.read(source, "the table"))
+        return table_of(*read_table(as_path(source, "a sweep's table")))
 
     @property
     def counts(self) -> dict[str, int]:
@@ -59,12 +64,12 @@ class Sweep(Printable, frozen=True, kw_only=True):
             planned = (cells for cells in cells_of(self) if cells[status] == "ok")
             return (cells for cells in planned if all(cells[index] is not None for index in indices))
 
-        values = np.fromiter((cells[index] for cells in taking_part() for index in indices), np.float64)
-        if not len(values) and self.counts["ok"]:
+        scores = np.fromiter((cells[index] for cells in taking_part() for index in indices), np.float64)
+        if not len(scores) and self.counts["ok"]:
             raise InputError(
                 f"no row has a value for {' and '.join(signs)}: days need tokens, and costs need a price as well"
             )
-        kept = undominated(values.reshape(-1, len(signs)) * list(signs.values()))
+        kept = undominated(scores.reshape(-1, len(signs)) * list(signs.values()))
         return table_of(self._shape, itertools.compress(taking_part(), kept))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -107,7 +112,7 @@ def goals(shape: Shape, minimize: str | Iterable[str], maximize: str | Iterable[
     """Each column of a Pareto filter, with 1 if lower is better and -1 if higher is."""
     signs: dict[str, int] = {}
     for what, names, sign in (("minimize", minimize, 1), ("maximize", maximize, -1)):
-        for written in [names] if isinstance(names, str) or not isinstance(names, Iterable) else names:
+        for written in one_or_more(names, what, most=limits.COLUMNS):
             name = parse_choice(written, what, shape.kinds)
             if shape.kinds[name] is str:
                 raise InputError(f"{what} is {name!r}, which is text: give a column of numbers")

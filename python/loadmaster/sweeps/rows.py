@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import msgspec
 
@@ -15,9 +15,16 @@ from loadmaster.records.errors import InputError
 from loadmaster.sweeps.columns import Cells
 
 Row = Mapping[str, Any]
+Item = TypeVar("Item")
 
 _BLOCK_ROWS = 1024
 _MOST_BYTES_IN_MEMORY = 2**22
+
+
+def in_blocks(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """`itertools.batched`, which comes with Python 3.12."""
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 class Rows(Sequence[Row]):
@@ -30,8 +37,7 @@ class Rows(Sequence[Row]):
         self._lock = threading.Lock()
         self._offsets, self._starts = [0], [0]
         self._latest: tuple[int, list[Cells]] = (-1, [])
-        remaining = iter(cells)
-        while block := list(itertools.islice(remaining, _BLOCK_ROWS)):
+        for block in in_blocks(cells, _BLOCK_ROWS):
             self._append(block)
 
     def _append(self, block: list[Cells]) -> None:

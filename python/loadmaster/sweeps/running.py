@@ -7,7 +7,7 @@ from typing import Any
 
 from loadmaster.inputs.reading import file_label
 from loadmaster.records.errors import InputError, warn
-from loadmaster.sweeps.notes import DIVERSION, summarise
+from loadmaster.sweeps.notes import DIVERSION, summarize
 from loadmaster.sweeps.pools import Pool, Threads
 from loadmaster.sweeps.progress import Progress
 from loadmaster.sweeps.ray_pool import RayPool, import_ray
@@ -44,7 +44,7 @@ def run(
         table = table_of(work.shape, store.rows())
         if output:
             table.save(output)
-    summarise((cells[-1] for cells in cells_of(table)), set(work.notes))
+    summarize((cells[-1] for cells in cells_of(table)), set(work.notes))
     return table
 
 

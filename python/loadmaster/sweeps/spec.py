@@ -11,6 +11,7 @@ from loadmaster.inputs.reading import as_path, check_format, file_label, known_f
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import parse_choice
+from loadmaster.sweeps import limits
 from loadmaster.sweeps.axes import Axis, grid_axis, points_axis
 from loadmaster.sweeps.columns import Shape, as_text
 from loadmaster.sweeps.keys import Keys
@@ -21,7 +22,6 @@ from loadmaster.sweeps.ranges import is_range
 
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
-MOST_POINTS = 10**9
 _FORMAT_VERSION = 1
 _MOST_LISTED, _LONGEST_VALUE = 16, 120
 
@@ -82,7 +82,10 @@ def _checked(document: object, path: Path | None) -> Spec:
     planner = parse_choice(fields["planner"], "planner", PLANNERS)
     keys = Keys(planner)
     fixed = {key: value for _, key, value in _entries(fields, "fixed", keys) if value is not None}
-    axes = [grid_axis(*entry) for entry in _entries(fields, "grid", keys)]
+    axes: list[Axis] = []
+    for entry in _entries(fields, "grid", keys):
+        axes.append(grid_axis(*entry))
+        _check_count(axes)  # Before any more are written out.
     in_grid = {axis[0].key for axis in axes}
     if both := sorted(in_grid & fixed.keys()):
         raise InputError(f"{both[0]} is in both fixed and grid: keep one")
@@ -97,10 +100,15 @@ def _checked(document: object, path: Path | None) -> Spec:
         raise InputError("the spec has nothing to sweep: give it a grid, or a CSV file as points")
     keys.check_whole([*fixed, *(column.key for axis in axes for column in axis)], "the spec")
     _check_fixed(planner, fixed)
-    spec = Spec(planner, fixed, tuple(axes), path, points_path)
-    if (count := math.prod(spec.sizes)) > MOST_POINTS:
-        raise InputError(f"the spec has {count:,} points, and a sweep may have {MOST_POINTS:,}: narrow the grid")
-    return spec
+    _check_count(axes)
+    return Spec(planner, fixed, tuple(axes), path, points_path)
+
+
+def _check_count(axes: list[Axis]) -> None:
+    if (count := math.prod(len(axis[0].labels) for axis in axes)) > limits.POINTS:
+        raise InputError(
+            f"the spec has {count:,} points or more, and a sweep may have {limits.POINTS:,}: narrow the grid"
+        )
 
 
 def _entries(fields: Mapping[str, object], part: str, keys: Keys) -> list[tuple[str, str, Any]]:

@@ -7,15 +7,14 @@ from loadmaster.inputs.reading import as_path
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import parse_choice, parse_flag
-from loadmaster.sweeps.files import check_table_path
+from loadmaster.sweeps import limits
 from loadmaster.sweeps.result import Sweep
+from loadmaster.sweeps.saved import check_table_path
 
 if TYPE_CHECKING:
     from loadmaster.sweeps.spec import SpecLike
 
 Executor = Literal["threads", "ray"]
-
-_MOST_WORKERS = 2**16
 
 
 def sweep(
@@ -34,7 +33,7 @@ def sweep(
         output: A .csv or .parquet file to write. With one, a sweep that was stopped goes on from where it was.
         executor: "ray" plans on a Ray cluster that is running.
         address: That cluster's. By default, the one that this process or this machine has joined.
-        workers: How many cores to keep busy. By default, all of this machine's or of the cluster's.
+        workers: The most cores to keep busy. By default, all of this machine's or of the cluster's.
         progress: Whether to show progress on standard error. By default, if that is a terminal.
 
     Raises:
@@ -55,6 +54,6 @@ def sweep(
         path,
         on_ray=on_ray,
         address=address,
-        workers=None if workers is None else parse_count(workers, "workers", most=_MOST_WORKERS),
+        workers=None if workers is None else parse_count(workers, "workers", most=limits.WORKERS),
         progress=None if progress is None else parse_flag(progress, "progress"),
     )

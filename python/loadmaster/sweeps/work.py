@@ -1,5 +1,6 @@
 """A spec with its inputs resolved: all that a thread or another machine needs to plan any of its points."""
 
+import functools
 import hashlib
 import math
 import time
@@ -12,6 +13,7 @@ import numpy as np
 
 from loadmaster import _core
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.records.limits import SAMPLES
 from loadmaster.records.units import shown
 from loadmaster.sweeps.axes import Axis, Unreadable
 from loadmaster.sweeps.columns import FIGURES, Cells, Shape
@@ -19,7 +21,7 @@ from loadmaster.sweeps.keys import Keys, is_label, nested
 from loadmaster.sweeps.notes import SEPARATOR, collecting
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
-from loadmaster.sweeps.resolving import Inputs, Resolver, belongs
+from loadmaster.sweeps.resolving import Inputs, Resolver
 from loadmaster.sweeps.spec import Spec
 
 CHUNK_S = 0.5
@@ -52,12 +54,12 @@ class Work(NamedTuple):
         loaders = PLANNERS[spec.planner].loaders
 
         def is_passed(key: str) -> bool:
-            return not is_label(key) and not any(belongs(key, loader) for loader in loaders)
+            return not is_label(key) and not any(loader.reads(key) for loader in loaders)
 
         axes = [[each if is_passed(each.key) else each._replace(values=()) for each in axis] for axis in spec.axes]
         fixed = {key: value for key, value in spec.fixed.items() if is_passed(key)}
         inputs = [resolver.inputs(loader) for loader in loaders]
-        used = tuple(each for each in inputs if each.axes or each.loaded[()].arguments)
+        used = tuple(each for each in inputs if each.firsts or each.loaded[()].arguments)
         return cls(spec.shape, spec.sizes, fixed, tuple(map(tuple, axes)), used, spec.fixed_text)
 
     @property
@@ -71,15 +73,18 @@ class Work(NamedTuple):
 
     def fingerprint(self) -> bytes:
         """Changes with anything that could change a row: the spec, what its files held, and this loadmaster."""
+        # The inputs go one at a time, since together they may be large.
+        rest = (_core.__version__, self._replace(inputs=()), [each.firsts for each in self.inputs])
+        digest = hashlib.sha256(_build())
         try:
-            digest = hashlib.sha256(msgspec.msgpack.encode((_core.__version__, self), enc_hook=_plain))
+            for part in (rest, *(one for each in self.inputs for one in each.loaded.values())):
+                digest.update(msgspec.msgpack.encode(part, enc_hook=_plain))
+        except RecursionError:
+            raise InputError("the spec has a list or a mapping that holds itself, or is nested too deeply") from None
         except OverflowError:
             raise InputError("the spec has a whole number of over 64 bits, which no planner takes") from None
         except UnicodeError as error:
             raise InputError(f"the spec has text that is not valid Unicode: {shown(error.args[1])}") from None
-        # Between releases the version stands still, while the formulas and their constants move.
-        for path in (Path(_core.__file__), *sorted((Path(__file__).parents[1] / "data").glob("*.json"))):
-            digest.update(path.read_bytes())
         return digest.digest()
 
     def chunk(self, points: range, is_stopped: Callable[[], bool] = bool) -> Chunk:
@@ -123,7 +128,7 @@ class Work(NamedTuple):
                         raise InputError(value.reason)
                     arguments[column.key] = value
         for inputs in self.inputs:
-            loaded = inputs.loaded[tuple([steps[at] for at in inputs.axes])]
+            loaded = inputs.at(steps)
             if loaded.failure:
                 raise InputError(loaded.failure)
             arguments |= loaded.arguments
@@ -139,6 +144,13 @@ class Work(NamedTuple):
             raise
 
 
+@functools.cache
+def _build() -> bytes:
+    """Between releases the version stands still, while the formulas and their constants move."""
+    paths = (Path(_core.__file__), *sorted((Path(__file__).parents[1] / "data").glob("*.json")))
+    return b"".join(hashlib.sha256(path.read_bytes()).digest() for path in paths)
+
+
 def _plain(value: Any) -> object:
     """What msgspec cannot encode by itself."""
     if isinstance(value, range):
@@ -149,6 +161,6 @@ def _plain(value: Any) -> object:
         return dict(value)
     if isinstance(value, Path):
         return str(value)
-    if hasattr(value, "__array__") and not (array := np.ascontiguousarray(value)).dtype.hasobject:
-        return array.dtype.str, array.shape, hashlib.sha256(array.data).digest()
+    if hasattr(value, "__array__") and not (array := np.asarray(value)).dtype.hasobject and array.size <= SAMPLES:
+        return array.dtype.str, array.shape, hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest()
     raise InputError(f"a sweep cannot take {shown(value)}: give numbers, text, lists, mappings or arrays")

@@ -16,6 +16,12 @@ class Loader(NamedTuple):
     keys: tuple[str, ...]
     load: Callable[[Arguments, Once], Arguments]
     """From those of them that were given, to the arguments that take their place. None of these names a file."""
+    takes_entries: bool = True
+    """Whether it is also given the keys such as `machine.ram`. If not, they are put in at each point."""
+
+    def reads(self, key: str) -> bool:
+        """Whether a key of the spec is its own."""
+        return (key.partition(".")[0] if self.takes_entries else key) in self.keys
 
 
 class Planner(NamedTuple):

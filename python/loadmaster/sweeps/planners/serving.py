@@ -63,7 +63,10 @@ PLANNER = Planner(
     required=(("workflow",), ("fleet", "gpu and count")),
     aliases={"price": "price_per_gpu_hour"},
     nested=("settings", "fleet", "limits"),
-    loaders=(Loader(("workflow", "settings", "pricing"), _load_workflow), loading("fleet", _fleet)),
+    loaders=(
+        Loader(("workflow", "settings", "pricing"), _load_workflow),
+        loading("fleet", _fleet)._replace(takes_entries=False),
+    ),
     checks={
         "objective": goals.parse_objective,
         "limits": goals.parse_limits,
