@@ -48,6 +48,8 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
         return _read(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a plan must be a path or a mapping, not {shown(source)}")
+    if Path(source).suffix.lower() in (".csv", ".parquet"):
+        raise InputError(f"{file_label(Path(source))} is a table and no plan: open a sweep's with Sweep.load")
     saved = read_saved(Path(source))
     with naming(file_label(Path(source))):
         return _read(saved)
@@ -63,6 +65,8 @@ def _read(saved: object) -> Any:
     written = saved.get("format") if isinstance(saved, Mapping) else None
     if not isinstance(saved, Mapping) or not isinstance(written, str):
         raise InputError("not a saved plan: it has no format, such as 'loadmaster.training/1'")
+    if written.startswith("loadmaster.sweep/"):
+        raise InputError("it is a sweep's table and no plan: open it with Sweep.load")
     read = _READERS.get(written.partition("/")[0])
     if read is None:
         raise InputError(

@@ -7,8 +7,8 @@ from typing import Any
 from loadmaster.inputs.reading import as_path, file_label
 from loadmaster.plans import load_plan, read_saved
 from loadmaster.records.errors import InputError, naming
-from loadmaster.sweeps.files import SUFFIXES
 from loadmaster.sweeps.result import Sweep
+from loadmaster.sweeps.saved import SUFFIXES, header
 from loadmaster.training import calibration
 
 # What users type. The parser's complaint alone would send them to mend the file.
@@ -36,5 +36,7 @@ def loaded(source: object) -> object:
 
 def _from_dict(saved: Mapping[str, Any]) -> object:
     written = saved.get("format")
+    if isinstance(written, str) and written.startswith(f"loadmaster.{header.KIND}/"):
+        return Sweep.load(saved)
     is_calibration = isinstance(written, str) and written.startswith(f"loadmaster.{calibration.KIND}/")
     return calibration.Calibration.from_dict(saved) if is_calibration else load_plan(saved)
