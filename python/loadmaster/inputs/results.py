@@ -72,6 +72,8 @@ def _check_figures(value: object, where: str, signed: Collection[str], depth: in
     elif isinstance(value, str):
         if not value.isprintable() and _UNSAFE.search(value):
             raise InputError(f"{where.lstrip('.')} must be printable text, not {shown(value)}")
+    elif hasattr(value, "__array__"):  # msgspec would index it by the names of fields.
+        raise InputError(f"{where.lstrip('.')} must be a plain JSON value, not {shown(value)}")
     elif depth < _DEEPEST and isinstance(value, Mapping):
         for key, item in value.items():
             _check_figures(item, f"{where}.{key}", signed, depth + 1)
