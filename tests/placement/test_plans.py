@@ -268,3 +268,18 @@ def test_the_plain_way_is_taken_where_it_is_faster():
 )
 def test_the_reason_of_the_ram_lists_what_it_holds(gguf, machine, vram_gb, holds):
     assert lm.plan_placement(gguf, machine(64, *vram_gb)).tiers.ram.reason.endswith(f"It holds {holds}.")
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "gpus", "options"),
+    [
+        ("llama-3.1-70b:Q8_0", "T4 + H100", {"context": 32768}),
+        ("qwen3-30b-a3b:Q4_K_M", "RTX 3090 + RTX 5090", {"context": 32768, "vram_cap": "20GB"}),
+        ("gpt-oss-20b:bf16", "T4 + H100", {}),
+    ],
+)
+def test_a_gpu_that_would_slow_the_others_is_left_idle(checkpoint, gpus, options):
+    machine = {"ram": "256GiB", "cores": 64, "gpus": gpus}
+    both, alone = (lm.plan_placement(checkpoint, machine, gpus=chosen, **options) for chosen in (None, 1))
+    assert (both.speed, both.settings) == (alone.speed, alone.settings)
+    assert both.tiers.vram.reason.endswith(f"It is faster without GPU 0:{gpus.partition(' +')[0]}.")

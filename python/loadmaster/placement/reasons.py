@@ -31,6 +31,11 @@ def of_tier(name: str, tier: Tier, job: Job, engine: Engine, devices: Sequence[D
     return " ".join(held) or "Nothing is read once the model has loaded."
 
 
+def of_idling(devices: Sequence[Device]) -> str:
+    """Why GPUs that have room hold nothing."""
+    return f"It is faster without GPU {' and '.join(map(str, devices))}."
+
+
 def _experts(tier: Tier, job: Job) -> str:
     count = job.checkpoint.expert_count
     return f"all {count:,} experts" if tier.expert_count == count else f"{tier.expert_count:,} of {count:,} experts"
@@ -97,7 +102,7 @@ def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str
         then = f", and then {_experts(tier, job)}, by whole layers" * bool(tier.expert_count)
         return f"Each layer's dense weights and KV cache come first, since every token reads them{then}."
     has_spare = not all(device.layer_count for device in devices)
-    return "It holds every layer" + ". The GPUs that are left would add only hops, or are slower" * has_spare + "."
+    return "It holds every layer." + " The GPUs that are left would add only hops, or are slower." * has_spare
 
 
 def warnings(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:

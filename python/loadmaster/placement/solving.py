@@ -14,6 +14,10 @@ from loadmaster.records.record import Record
 
 # For a checkpoint that states no limit.
 _LONGEST_CONTEXT = 2**20
+_AS_GIVEN = (
+    *("expert_cache_bytes", "cache_slots_per_layer", "resident_share", "hit_rate", "likely_hit_rate", "bottleneck"),
+    *("largest_context", "largest_context_as_placed"),
+)
 _HELD = ("dense_bytes", "expert_bytes", "copy_bytes", "kv_bytes")
 
 
@@ -36,24 +40,21 @@ def solve(job: Job, engine: Engine, constants: dict[str, float]) -> Placement | 
         _device(gpu, holding, frame["runs_on"].count(position) if engine.places_layers else 0)
         for position, (gpu, holding) in enumerate(zip(job.gpus, frame["gpus"], strict=True))
     )
-    as_given = ("cache_slots_per_layer", "resident_share", "hit_rate", "likely_hit_rate", "bottleneck")
     return Placement(
         tiers=_tiers(job, engine, placed, devices),
         devices=devices,
         layer_experts=tuple(map(tuple, placed["experts"]["counts"])),
-        expert_cache_bytes=placed["cache_bytes"],
         speed=_speed(placed["time"]),
         baseline_tokens_per_s=plain and _speed(plain).tokens_per_s,
-        **{name: placed[name] for name in (*as_given, "largest_context", "largest_context_as_placed")},
+        **{name: placed[name] for name in _AS_GIVEN},
     )
 
 
 def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str, Any]:
     checkpoint, machine = job.checkpoint, job.machine
     sizes = ("embedding_bytes", "head_bytes", "tied_bytes", "other_bytes")
-    model = {name: getattr(checkpoint, name) for name in (*sizes, "top_k", "hidden", "vocab")}
+    model = {name: getattr(checkpoint, name) for name in (*sizes, "top_k", "hidden", "vocab", "expanded_kv_elements")}
     model["typical_expert_bytes"] = typical_expert_bytes(checkpoint.layers)
-    model["scratch_elements"] = checkpoint.expanded_kv_elements
     model["max_context"] = checkpoint.max_context or _LONGEST_CONTEXT
     model["layers"] = [
         {
@@ -134,7 +135,10 @@ def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Devi
             expert_count=expert_count,
             reason="",
         )
-        return msgspec.structs.replace(bare, reason=reasons.of_tier(name, bare, job, engine, devices, placed["way"]))
+        reason = reasons.of_tier(name, bare, job, engine, devices, placed["way"])
+        if name == "vram" and placed["idle_gpus"]:
+            reason += f" {reasons.of_idling([devices[position] for position in sorted(placed['idle_gpus'])])}"
+        return msgspec.structs.replace(bare, reason=reason)
 
     parts = zip(Tiers.__struct_fields__, (on_gpus, host, on_disk), free, counts, strict=True)
     return Tiers(**{part[0]: tier(*part) for part in parts})

@@ -16,7 +16,7 @@ pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
     // The engine keeps a cache for one more layer, with which it drafts tokens.
     let cached = model.layers.iter().chain(model.layers.last());
     let kv_bytes = cached.map(|layer| request.kv_bytes(layer, layer.cells(context))).sum();
-    let scratch_bytes = context.saturating_mul(model.scratch_elements * SCRATCH_ELEMENT_BYTES);
+    let scratch_bytes = context.saturating_mul(model.expanded_kv_elements * SCRATCH_ELEMENT_BYTES);
     let buffers = [model.typical_expert_bytes.saturating_mul(EXPERTS_IN_FLIGHT), scratch_bytes];
     let matrices = model.layers.iter().map(|layer| layer.dense_bytes).sum::<u64>() + model.head_bytes;
     let mut frame = Frame {

@@ -30,7 +30,8 @@ pub struct Experts {
     pub miss_rate: f64,
 }
 
-struct Expert {
+/// One expert of the queue for memory.
+pub struct Expert {
     layer: usize,
     bytes: u64,
     /// Of its layer's choices.
@@ -38,21 +39,22 @@ struct Expert {
     priority: f64,
 }
 
-pub fn place(request: &Request, frame: &Frame) -> Experts {
-    let layers = &request.model.layers;
-    let mut placed = Experts { counts: vec![[0; 3]; layers.len()], ..Experts::default() };
-    let mut queue = Vec::new();
-    for (index, layer) in layers.iter().enumerate() {
-        if frame.holder(index).is_some() {
-            placed.counts[index][VRAM] = layer.experts;
-        } else {
-            queue.extend(experts_of(index, layer, request.usage.as_ref().map(|usage| &usage[index][..])));
-        }
-    }
+/// Every expert, the one with the best claim to memory first.
+pub fn queue(request: &Request) -> Vec<Expert> {
+    let of_layer =
+        |(index, layer)| experts_of(index, layer, request.usage.as_ref().map(|usage| &usage[index][..]));
+    let mut queue: Vec<Expert> = request.model.layers.iter().enumerate().flat_map(of_layer).collect();
     queue.sort_by(|a, b| b.priority.total_cmp(&a.priority));
+    queue
+}
+
+pub fn place(request: &Request, frame: &Frame, queue: &[Expert]) -> Experts {
+    let layers = &request.model.layers;
+    let whole = |(index, layer): (usize, &Layer)| [frame.holder(index).map_or(0, |_| layer.experts), 0, 0];
+    let mut placed = Experts { counts: layers.iter().enumerate().map(whole).collect(), ..Experts::default() };
     let mut rooms = [frame.hot_room_bytes, frame.warm_room_bytes(), u64::MAX];
     let routed_layers = layers.iter().filter(|layer| layer.experts > 0).count();
-    for expert in queue {
+    for expert in queue.iter().filter(|expert| frame.holder(expert.layer).is_none()) {
         let tier = rooms.iter().position(|&room| room > 0 && expert.bytes <= room).unwrap_or(DISK);
         rooms[tier] -= expert.bytes;
         placed.counts[expert.layer][tier] += 1;

@@ -81,9 +81,7 @@ impl Fitting<'_> {
     /// Each further GPU adds a hop for every token, so one that holds it all is used alone. Otherwise a slow
     /// GPU is used only if the faster ones do not hold it all.
     fn whole_on_fastest(&mut self) -> Option<Placed> {
-        let gpus = &self.request.machine.gpus;
-        let mut order: Vec<usize> = (0..gpus.len()).collect();
-        order.sort_by(|&a, &b| gpus[b].memory_bytes_per_s.total_cmp(&gpus[a].memory_bytes_per_s));
+        let order = self.request.machine.fastest_first();
         let mut choices = order.chunks(1).chain((2..=order.len()).map(|count| &order[..count]));
         choices.find_map(|chosen| {
             self.set_budgets(chosen);

@@ -2,6 +2,7 @@
 //!
 //! An engine's rules give a frame: where the dense weights and the KV cache go. They must be in memory, or there
 //! is no plan. Experts then fill the room that is left. Of the few ways to use the GPUs, the fastest is taken.
+//! Both engines spread the work over every GPU that they are given, so leaving some out is tried too.
 
 mod colibri;
 mod experts;
@@ -14,19 +15,24 @@ mod tests;
 
 use serde::Serialize;
 
-use self::experts::{DISK, Experts, RAM, VRAM};
+use self::experts::{DISK, Expert, Experts, RAM, VRAM};
 use self::frame::{Frame, Holding, Way};
 use self::request::{Engine, Request, in_proportion};
 use self::speed::{Bottleneck, TokenTime, token_time};
+
+/// How much faster a plan must be to leave a GPU idle, which would also have helped to read prompts.
+const GAIN_FROM_IDLING: f64 = 1.02;
 
 /// A checkpoint on a machine.
 #[derive(Clone, Debug, Serialize)]
 pub struct Placement {
     way: Way,
+    /// The GPUs without which it is faster.
+    idle_gpus: Vec<usize>,
     frame: Frame,
     experts: Experts,
     /// The room for experts in RAM, and how many of each layer's that is.
-    cache_bytes: u64,
+    expert_cache_bytes: u64,
     cache_slots_per_layer: u64,
     cold_bytes: u64,
     /// The share of the experts' bytes that is in memory.
@@ -54,7 +60,6 @@ pub struct Shortfall {
 }
 
 /// One way of using the GPUs that fits.
-#[derive(Clone)]
 struct Trial {
     way: Way,
     frame: Frame,
@@ -70,14 +75,24 @@ impl Request {
     /// # Errors
     /// If the machine is too small.
     pub fn place(&self) -> Result<Placement, Shortfall> {
-        let trials: Vec<Trial> = self.ways().filter_map(|way| self.trial(way)).collect();
-        let fastest = trials.iter().min_by(|a, b| a.time.total_s().total_cmp(&b.time.total_s()));
-        let Trial { way, frame, experts, cache_bytes, time, likely_hit_rate } =
-            fastest.ok_or_else(|| self.shortfall())?.clone();
+        let queue = experts::queue(self);
+        let trials: Vec<Trial> = self.ways().filter_map(|way| self.trial(way, &queue)).collect();
         let plain_time = trials.iter().find(|trial| trial.way == Way::Plain).map(|trial| trial.time);
+        let with_all = fastest(trials).ok_or_else(|| self.shortfall())?;
+        let mut time_to_beat_s = with_all.time.total_s() / GAIN_FROM_IDLING;
+        let (mut best, mut idle_gpus) = (with_all, Vec::new());
+        for idle in self.machine.choices_of_idle_gpus() {
+            let fewer = self.without(&idle);
+            let trial = fastest(fewer.ways().filter_map(|way| fewer.trial(way, &queue)));
+            if let Some(trial) = trial.filter(|trial| trial.time.total_s() < time_to_beat_s) {
+                (time_to_beat_s, best, idle_gpus) = (trial.time.total_s(), trial, idle);
+            }
+        }
+        let Trial { way, frame, experts, cache_bytes, time, likely_hit_rate } = best;
+        let in_use = self.without(&idle_gpus);
         let longest = self.model.max_context.max(self.context);
         let largest_context_as_placed = largest(self.context, longest, |context| {
-            let other = self.frame(context, way);
+            let other = in_use.frame(context, way);
             other.fits() && other.is_placed_as(&frame) && other.warm_room_bytes() >= experts.bytes[RAM]
         });
 
@@ -88,7 +103,8 @@ impl Request {
         let hit_rate = if self.usage.is_some() { (1.0 - experts.miss_rate).max(0.0) } else { resident_share };
         Ok(Placement {
             way,
-            cache_bytes,
+            idle_gpus,
+            expert_cache_bytes: cache_bytes,
             cache_slots_per_layer: cache_bytes
                 .checked_div(self.slot_bytes(&frame))
                 .unwrap_or(0)
@@ -123,9 +139,18 @@ impl Request {
         self.ways().any(|way| self.frame(context, way).fits())
     }
 
-    fn trial(&self, way: Way) -> Option<Trial> {
+    /// The same request, with no room on these GPUs.
+    fn without(&self, idle_gpus: &[usize]) -> Request {
+        let mut request = self.clone();
+        for &gpu in idle_gpus {
+            request.machine.gpus[gpu].free_bytes = 0;
+        }
+        request
+    }
+
+    fn trial(&self, way: Way, queue: &[Expert]) -> Option<Trial> {
         let mut frame = Some(self.frame(self.context, way)).filter(Frame::fits)?;
-        let (experts, cache_bytes) = (experts::place(self, &frame), frame.warm_room_bytes());
+        let (experts, cache_bytes) = (experts::place(self, &frame, queue), frame.warm_room_bytes());
         hold(&mut frame, &experts);
         let (time, likely_hit_rate) = token_time(self, &frame, &experts);
         Some(Trial { way, frame, experts, cache_bytes, time, likely_hit_rate })
@@ -147,6 +172,11 @@ impl Request {
         let cached = self.model.layers.iter().enumerate().filter(|(index, _)| frame.holder(*index).is_none());
         cached.map(|(_, layer)| layer.typical_expert_bytes).sum()
     }
+}
+
+/// The first of the fastest.
+fn fastest(trials: impl IntoIterator<Item = Trial>) -> Option<Trial> {
+    trials.into_iter().min_by(|a, b| a.time.total_s().total_cmp(&b.time.total_s()))
 }
 
 /// The largest number up to `most` that passes, as `least` is taken to.

@@ -54,8 +54,8 @@ pub struct Model {
     pub hidden: u64,
     /// The size of the vocabulary.
     pub vocab: u64,
-    /// The attention scratch for each token, in elements.
-    pub scratch_elements: u64,
+    /// The keys and values that latent attention expands a token's cache to.
+    pub expanded_kv_elements: u64,
     /// The longest context worth trying.
     pub max_context: u64,
 }
@@ -111,6 +111,8 @@ pub struct Gpu {
 
 /// The share of available memory that is planned with, in percent, as in colibri.
 const USUAL_RAM_PERCENT: u128 = 88;
+/// Up to this many, every set of GPUs is tried.
+const FEW_GPUS: usize = 4;
 
 impl Request {
     /// The KV cache of a layer with this many cells. It saturates, since so large a cache fits nowhere.
@@ -153,6 +155,27 @@ impl Machine {
             others = in_proportion(cap - firsts.iter().sum::<u64>(), &others);
         }
         firsts.iter().zip(others).map(|(first, other)| first + other).collect()
+    }
+
+    /// The GPUs' places, the fastest first.
+    pub(super) fn fastest_first(&self) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.gpus.len()).collect();
+        order.sort_by(|&a, &b| self.gpus[b].memory_bytes_per_s.total_cmp(&self.gpus[a].memory_bytes_per_s));
+        order
+    }
+
+    /// The sets of GPUs to try leaving idle, the smallest first: any but all of a few, and of many the slowest.
+    pub(super) fn choices_of_idle_gpus(&self) -> Vec<Vec<usize>> {
+        let (order, count) = (self.fastest_first(), self.gpus.len());
+        if count > FEW_GPUS {
+            return (1..count).rev().map(|used| order[used..].to_vec()).collect();
+        }
+        let members = |set: usize| {
+            (0..count).filter(|bit| set >> bit & 1 == 1).map(|bit| order[count - 1 - bit]).collect()
+        };
+        let mut sets: Vec<Vec<usize>> = (1..(1 << count) - 1).map(members).collect();
+        sets.sort_by_key(Vec::len);
+        sets
     }
 
     pub(super) fn is_unified(&self) -> bool {

@@ -44,7 +44,7 @@ prop_compose! {
                 top_k: 2,
                 hidden: 1024,
                 vocab: 32_000,
-                scratch_elements: 4096,
+                expanded_kv_elements: 4096,
                 max_context: 1 << 20,
             },
             machine: Machine {
@@ -112,6 +112,17 @@ proptest! {
         let without = Request { machine, ..request.clone() }.place();
         if let (true, Ok(without)) = (request.machine.is_unified(), without) {
             prop_assert!(request.place().is_ok_and(|with| with.time.total_s() <= without.time.total_s()));
+        }
+    }
+
+    #[test]
+    fn a_further_gpu_costs_no_more_than_the_margin(request in request(), which in 0..3_usize) {
+        let mut fewer = request.clone();
+        if fewer.machine.gpus.len() > which.max(1) {
+            fewer.machine.gpus.remove(which);
+            if let (Ok(with), Ok(without)) = (request.place(), fewer.place()) {
+                prop_assert!(with.time.total_s() / super::GAIN_FROM_IDLING <= without.time.total_s());
+            }
         }
     }
 
