@@ -1,12 +1,9 @@
-"""The keys that describe a GPU in a file, and the values that each field of `Gpu` may take.
-
-A quantity has two keys. People write the short one, with the unit in the value (`nic: 400Gbps`).
-Saved plans hold the field itself, with the unit in its name (`nic_bytes_per_s: 5e10`).
-"""
+"""The keys that describe a GPU in a file, and the values that each field of `Gpu` may take."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from loadmaster.inputs.quantities import Range, by_field
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import (
     GIB,
@@ -37,7 +34,7 @@ def _exact_bytes(size: object, what: str) -> int:
     return parse_bytes(size, what, binary=True)
 
 
-_SHORT_KEYS: dict[str, tuple[str, Callable[[object, str], object]]] = {
+_SHORT_KEYS: dict[str, tuple[str, Callable[[object, str], float]]] = {
     "memory": ("memory_bytes", _visible_bytes),
     "visible_memory": ("memory_bytes", _exact_bytes),
     "peak": ("peak_flops", parse_flops),
@@ -49,16 +46,15 @@ _SHORT_KEYS: dict[str, tuple[str, Callable[[object, str], object]]] = {
     "nic": ("nic_bytes_per_s", parse_rate),
 }
 
-# Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
-_FLOPS = (1e10, 1e19, "10 GFLOP/s to 10,000 PFLOP/s")
-_LINK = (1e6, 1e15, "1 MB/s to 1 PB/s")
+_FLOPS = Range(1e10, 1e19, "10 GFLOP/s to 10,000 PFLOP/s")
+_LINK = Range(1e6, 1e15, "1 MB/s to 1 PB/s")
 _RANGES = {
-    "memory_bytes": (GIB // 4, 2**46, "256 MiB to 64 TiB"),
+    "memory_bytes": Range(GIB // 4, 2**46, "256 MiB to 64 TiB"),
     "peak_flops": _FLOPS,
     "fp8_flops": _FLOPS,
     "matmul_flops": _FLOPS,
-    "memory_bytes_per_s": (1e9, 1e17, "1 GB/s to 100 PB/s"),
-    "power_w": (1, 1e5, "1 W to 100 kW"),
+    "memory_bytes_per_s": Range(1e9, 1e17, "1 GB/s to 100 PB/s"),
+    "power_w": Range(1, 1e5, "1 W to 100 kW"),
     "scale_up_bytes_per_s": _LINK,
     "nic_bytes_per_s": _LINK,
 }
@@ -78,13 +74,9 @@ def field_of(key: str) -> str:
 def read_fields(entries: Mapping[str, object]) -> dict[str, Any]:
     """The checked fields of `Gpu` that `entries`, whose keys are among `KEYS`, give."""
     fields: dict[str, Any] = {}
-    for key, written in entries.items():
-        field = field_of(key)
-        if field in fields:
-            keys = [other for other in entries if field_of(other) == field]
-            raise InputError(f"{' and '.join(keys)} set the same thing: keep one")
+    for field, (key, written) in by_field(entries, field_of).items():
         if key in _SHORT_KEYS and not (written is None and field in _OPTIONAL):
-            fields[field] = _in_range(field, _SHORT_KEYS[key][1](written, key), key, written)
+            fields[field] = _RANGES[field].check(_SHORT_KEYS[key][1](written, key), key, written)
         else:
             fields[field] = check_field(field, written)
     return fields
@@ -103,14 +95,7 @@ def check_field(field: str, value: object) -> object:
     if value is None and field in _OPTIONAL:
         return None
     number = parse_count(value, field, most=2**63) if field == "memory_bytes" else parse_number(value, field)
-    return _in_range(field, number, field, value)
-
-
-def _in_range(field: str, number: Any, key: str, written: object) -> object:
-    least, most, in_words = _RANGES[field]
-    if not least <= number <= most:
-        raise InputError(f"{key} must be from {in_words}, not {shown(written)}")
-    return number
+    return _RANGES[field].check(number, field, value)
 
 
 def check_name(value: object, what: str) -> str:

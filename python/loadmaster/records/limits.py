@@ -33,3 +33,6 @@ PADDED_TOKENS = 2**22
 """Tokens in a row with a padding cost, which is worked out for every amount of padding."""
 UNITS = 2**48
 SPEEDS = (1e-50, 1e50)
+
+BYTES = 2**60 - 1
+"""Of a checkpoint, and of a machine's memory."""
