@@ -33,7 +33,8 @@ def test_it_prints_the_plan(run):
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
-        ("--gpu none", {"gpus": []}),
+        ("--gpus none", {"gpus": []}),
+        ("--gpu 0 --gpu 1", {"gpus": [0, 1]}),
         ("--gpu 1 --context 512 --kv-type Q8_0", {"gpus": [1], "context": 512, "kv_type": "q8_0"}),
         ("--engine colibri --policy balanced", {"engine": "colibri", "policy": "balanced"}),
         ("--ram-cap 6GB --vram-cap 4GiB --usage usage.csv", {"ram_cap": 6e9, "vram_cap": 2**32, "usage": "usage.csv"}),

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from processes import posix_only
 
 import loadmaster as lm
 
@@ -168,6 +169,7 @@ def test_a_family_that_it_cannot_run_still_gets_its_tiers(machine, checkpoint, w
     assert plan.tiers.ram.weight_bytes == plan.checkpoint.model_bytes
 
 
+@posix_only
 @pytest.mark.parametrize("shell", ["sh", "bash", "dash", "zsh"])
 @pytest.mark.parametrize("template", ['eval "$1"', "eval $1"])
 def test_a_shell_gets_from_the_export_what_environment_gives(moe, machine, tmp_path, shell, template):

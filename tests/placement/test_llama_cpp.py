@@ -5,6 +5,7 @@ import subprocess
 
 import msgspec
 import pytest
+from processes import posix_only
 
 import loadmaster as lm
 
@@ -107,6 +108,7 @@ def test_a_twin_that_would_undo_the_plan_is_warned_of(gguf, machine):
         plan.environment({"LLAMA_ARG_N_CPU_MOE": "36"})
 
 
+@posix_only
 def test_any_path_reaches_the_server_unchanged(sparse, machine, tmp_path):
     path = sparse.write_gguf(tmp_path / 'it\'s $(touch x) `touch x`; "*" &.gguf', layers=2)
     plan = lm.plan_placement(path, machine(64, 8, environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}))

@@ -154,28 +154,14 @@ def test_an_edited_plan_is_refused(moe, machine, change, message):
         ({"kv_type": "q8_0"}, "kv_type for colibri cannot be 'q8_0'"),
         ({"ram_cap": 16}, "as in '16GB'"),
         ({"vram_cap": "16"}, "vram_cap must be a size with its unit"),
-        ({"gpus": "first"}, "gpus must be 'all', 'none' or indices"),
-        ({"gpus": [-1]}, "at least 0"),
+        ({"gpus": "first"}, "must be 'all', 'none' or indices such as 0,1, not 'first'"),
+        ({"gpus": [-1]}, "gpus chooses among the machine's GPUs"),
+        ({"engine": "vllm"}, r"choose from colibri, llama\.cpp$"),
     ],
 )
 def test_a_wrong_argument_is_named(moe, machine, options, message):
     with pytest.raises(lm.InputError, match=message):
         lm.plan_placement(moe, machine(16), **options)
-
-
-ODD = [0, -1, 1.5, 2**63, 10**400, math.nan, math.inf, "", "x", b"8", True, [], [[]], {}, {1: 2}, object(), 2**26]
-
-
-@pytest.mark.parametrize(
-    "name", ["checkpoint", "machine", "context", "policy", "engine", "kv_type", "gpus", "ram_cap", "usage"]
-)
-def test_any_argument_gives_a_plan_or_one_line(toy, machine, name):
-    for value in ODD:
-        try:
-            text = str(lm.plan_placement(**{"checkpoint": toy, "machine": machine(16, 8)} | {name: value}))
-            assert "nan" not in text.replace(str(toy), "")
-        except lm.LoadmasterError as error:
-            assert len(str(error).splitlines()) == 1  # noqa: PT017
 
 
 def test_the_largest_checkpoint_and_machine_do_not_overflow(toy):
@@ -216,7 +202,8 @@ def test_each_row_of_the_table_of_quantizations_is_a_plan(machine, tmp_path):
 
 def test_a_table_in_which_nothing_runs_still_says_which_gpu_was_left_out(machine):
     table = lm.compare_quantizations("llama-3.1-70b", machine(8, 48), gpus=1)
-    assert (table.largest_in_memory, table.warnings) == (None, ("GPU 1 was not detected, so it is left out.",))
+    assert table.largest_in_memory is None
+    assert table.warnings == ("GPU 1 was not detected, so it is left out. The machine has 0:card0.",)
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_busiest_go_on_the_gpu(small, machine):
 )
 def test_every_form_gives_the_same_plan(small, tmp_path, usage):
     if isinstance(usage, str):
-        (tmp_path / "usage").write_text(usage)
+        (tmp_path / "usage").write_bytes(usage.encode())
         usage = tmp_path / "usage"
     assert with_room(small, 3 * SLOT, usage) == with_room(small, 3 * SLOT, ROWS)
 
@@ -86,6 +86,8 @@ def test_every_form_gives_the_same_plan(small, tmp_path, usage):
         ("layer,experts,weight\n0,0,1\n", "is 'experts' meant to be 'expert'"),
         ("0 0 1\n0 1\n", "line 2: expected a layer, an expert and a count"),
         ("-1 78 256\n0 0 1\n", "line 1: it is of 78 layers with 256 experts"),
+        ("layer,expert,weight,count\n0,0,0.5,500\n0,1,,500\n", "line 3: a row needs a layer, an expert and a weight"),
+        ([[1] * 5] * 3, r"usage\[0\] must be a row of at most 4 weights"),
         (ROWS[:2], "2 rows, for 3 layers"),
         ([[0] * 4] * 3, "no expert of this checkpoint a weight above zero"),
         ({0: [1, float("nan")]}, r"usage\[0\]\[1\]: the weight must be a finite number"),
@@ -99,12 +101,17 @@ def test_a_wrong_profile_is_named(small, tmp_path, usage, message):
         with_room(small, 0, usage)
 
 
+def test_a_model_without_experts_takes_no_profile():
+    with pytest.raises(lm.InputError, match="this checkpoint has none"):
+        lm.plan_placement("gpt2:Q8_0", {"ram": "8GB"}, usage=ROWS)
+
+
 @pytest.mark.parametrize(
     ("model", "least", "most"), [("Mixtral", 0.26, 0.31), ("OLMoE", 0.37, 0.61), ("ESFT", 0.44, 0.66)]
 )
 def test_the_busiest_quarter_of_published_profiles(shared, experts, model, least, most):
     profiles = defaultdict(lambda: defaultdict(dict))
-    with (shared / "placement/expert_usage.csv").open() as file:
+    with (shared / "placement/expert_usage.csv").open(encoding="utf-8") as file:
         for row in csv.DictReader(file):
             if model in row["model"]:
                 profiles[row["workload"]][row["layer"]][int(row["expert"])] = float(row["weight"])

@@ -3,8 +3,22 @@
 import json
 import math
 import os
+import subprocess
+import sys
 from itertools import accumulate
 from types import SimpleNamespace
+
+
+def extend(path, size):
+    """Makes the file this long, with a hole."""
+    if sys.platform != "win32":
+        os.truncate(path, size)
+    elif size > path.stat().st_size:
+        # Windows makes holes only in a file that is marked for them, and its `truncate` writes every zero.
+        subprocess.run(["fsutil", "sparse", "setflag", path], check=True, capture_output=True)
+        with path.open("r+b") as file:
+            file.seek(size - 1)
+            file.write(b"\0")
 
 
 def write_shard(path, tensors):
@@ -17,7 +31,7 @@ def write_shard(path, tensors):
     }
     header = json.dumps({"__metadata__": {"format": "pt"}} | table).encode()
     path.write_bytes(len(header).to_bytes(8, "little") + header)
-    os.truncate(path, 8 + len(header) + max(ends, default=0))
+    extend(path, 8 + len(header) + max(ends, default=0))
     return path
 
 
@@ -59,10 +73,10 @@ def write_raw_gguf(path, architecture, metadata, tensors, *, tensors_a_part=0):
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     parts = writer.format_shard_names(path)
-    for file, held in zip(writer.fout, writer.tensors, strict=True):
-        sizes = (file.tell(), *(tensor.nbytes for tensor in held.values()))
-        file.truncate(sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes))
     writer.close()
+    for part, held in zip(parts, writer.tensors, strict=True):
+        sizes = (part.stat().st_size, *(tensor.nbytes for tensor in held.values()))
+        extend(part, sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes))
     return parts[0]
 
 

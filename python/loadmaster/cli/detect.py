@@ -1,10 +1,10 @@
 """`loadmaster detect`."""
 
 import argparse
-from pathlib import Path
 
 from loadmaster.inputs.machine import Machine
 from loadmaster.inputs.machine.machine import yaml_text
+from loadmaster.inputs.reading import as_path
 from loadmaster.inputs.writing import check_writable, json_text
 from loadmaster.records.errors import warn
 
@@ -12,14 +12,16 @@ HELP = "Describe this machine, as a file that can be planned against elsewhere."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--path", metavar="DIR", help="a folder on the disk that holds the weights (default: this one)")
+    parser.add_argument(
+        "--path", metavar="FOLDER", help="on the disk that holds the weights (default: the current one)"
+    )
     parser.add_argument("--probe", action="store_true", help="take a few seconds to measure RAM and disk bandwidth")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the machine file: .yaml or .json")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write the machine file: .yaml or .json")
 
 
 def run(options: argparse.Namespace) -> str:
-    if options.output:
-        check_writable(options.output)  # Before the probe is waited for.
+    if options.output is not None:
+        check_writable(as_path(options.output, "-o"))  # Before the probe is waited for.
     machine = Machine.detect(path=options.path, probe=options.probe)
     for message in machine.warnings:
         warn(message)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from loadmaster.cli.options import Outcome, given, refuse_input
 from loadmaster.inputs.model.builtin import find_builtin
-from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.reading import as_path, file_label
 from loadmaster.inputs.writing import check_writable, json_text
 from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
@@ -16,9 +16,9 @@ from loadmaster.records.errors import InputError, warn
 
 HELP = "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."
 MEANT = {
-    "--quantization": "--quantization",
-    "--gpus": "--gpu",
+    "--quant": "--quantization",
     "--ctx": "--context",
+    "--ctx-size": "--context",
     "--ram": "--ram-cap",
     "--vram": "--vram-cap",
 }
@@ -29,16 +29,20 @@ _OF_A_PLAN = ("policy", "usage", "export")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", metavar="CHECKPOINT", help="a folder, a .gguf or .safetensors file, a Hub id, or a model's name")
+    add(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a .gguf file, a folder of safetensors, a Hub id, or a model such as qwen3-8b:Q4_K_M",
+    )
     add("--machine", metavar="FILE", help="as `loadmaster detect` writes, or by hand (default: this machine)")
-    add("--engine", metavar="X", help="llama.cpp (the default for GGUF) or colibri")
+    add("--engine", metavar="NAME", help="llama.cpp (the default for GGUF) or colibri")
     add("--context", metavar="N", help=f"the tokens that the KV cache holds (default {USUAL_CONTEXT})")
-    add("--kv-type", metavar="X", help="such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri")
-    add("--quantization", metavar="X", help="such as Q4_K_M, for a Hub id or a model; 'all' gives a table of them")
-    add("--gpu", dest="gpus", metavar="LIST", help="none, or indices such as 0,1 (default: all)")
+    add("--kv-type", metavar="TYPE", help="such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri")
+    add("--quantization", metavar="NAME", help="such as Q4_K_M, for a Hub id or a model, or all to compare them")
+    add("--gpus", "--gpu", action="append", metavar="LIST", help="indices such as 0,1, or none (default: all)")
     add("--ram-cap", metavar="SIZE", help="such as 48GB (default: 88%% of what is available)")
     add("--vram-cap", metavar="SIZE", help="for all GPUs together (default: what is free, less a reserve)")
-    add("--policy", metavar="X", help="colibri's: quality (the default), balanced or experimental-fast")
+    add("--policy", metavar="NAME", help="colibri's: quality (the default), balanced or experimental-fast")
     add("--usage", metavar="FILE", help="how often each expert is chosen: a CSV file, or colibri's .coli_usage")
     add("--export", action="store_const", const=True, help="print only the engine's settings, for `eval` in a shell")
     add("-o", "--output", metavar="FILE", help="also save the plan as JSON")
@@ -47,8 +51,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     if options.export and options.json:
         raise InputError("--export and --json each print one thing alone, so leave out one")
+    if options.gpus is not None:
+        options.gpus = ",".join(options.gpus)
     if options.output is not None:
-        _check_output(Path(options.output), options)
+        _check_output(as_path(options.output, "-o"), options)
     result = _table(options) if _wants_table(options) else _plan(options)
     if options.output is not None:
         result.save(options.output)
@@ -64,11 +70,8 @@ def run(options: argparse.Namespace) -> Outcome:
 def _wants_table(options: argparse.Namespace) -> bool:
     if options.quantization is not None:
         return bool(options.quantization.strip().casefold() == "all")
-    return (
-        not os.path.lexists(options.checkpoint)
-        and find_builtin(options.checkpoint) is not None
-        and "/" not in options.checkpoint
-    )
+    name = options.checkpoint
+    return not os.path.lexists(name) and "/" not in name and find_builtin(name) is not None
 
 
 def _table(options: argparse.Namespace) -> QuantizationTable:

@@ -1,13 +1,15 @@
 """The user's choices of context, caps, GPUs and policy, checked."""
 
-import re
+import itertools
 from collections import Counter
+from collections.abc import Mapping
+from numbers import Number
 from typing import Any, get_args
 
 from loadmaster.frameworks.engines import Engine, Job
 from loadmaster.inputs.checkpoint import Checkpoint
 from loadmaster.inputs.machine import Machine, MachineGpu, MachineLike
-from loadmaster.inputs.machine.fields import MAX_BYTES, check_field
+from loadmaster.inputs.machine.fields import MAX_GPUS, MAX_INDEX
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.placement import Policy
@@ -60,9 +62,9 @@ def _parse_cap(value: Any, what: str) -> int | None:
     """Bytes, from a size with its unit or a number of bytes. None for no cap, which 0 and `auto` also mean."""
     if value is None or (isinstance(value, str) and value.strip().casefold() in ("0", "auto")):
         return None
-    if not hasattr(value, "__float__"):
-        return min(parse_bytes(value, what), MAX_BYTES) or None
-    size = parse_number(value, what, least=0, most=MAX_BYTES)
+    if not isinstance(value, Number):
+        return min(parse_bytes(value, what), limits.BYTES) or None
+    size = parse_number(value, what, least=0, most=limits.BYTES)
     if 0 < size < _LEAST_BARE_BYTES:
         raise InputError(f"{what} is {size:g} bytes: give it with its unit, as in '{size:g}GB'")
     return int(size) or None
@@ -72,7 +74,9 @@ def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tupl
     """The GPUs that a plan may use, in order, and a warning for each that was wanted and is left out."""
     present = {gpu.index: gpu for gpu in machine.gpus}
     indices = _indices(wanted)
-    warnings = [f"GPU {index} was not detected, so it is left out." for index in indices or () if index not in present]
+    has = f"The machine has {', '.join(map(str, machine.gpus)) or 'no GPU'}."
+    absent = (index for index in indices or () if index not in present)
+    warnings = [f"GPU {index} was not detected, so it is left out. {has}" for index in absent]
     chosen = [present[index] for index in sorted(present) if indices is None or index in indices]
     warnings += [
         f"{engine.name} has no plan for GPU {gpu}, so it is left out." for gpu in chosen if not engine.can_use(gpu)
@@ -89,17 +93,22 @@ def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tupl
 
 
 def _indices(wanted: Any) -> list[int] | None:
-    if wanted is None:
+    """None for all."""
+    if wanted is None or (isinstance(wanted, str) and fold(wanted) in ("all", "auto")):
         return None
-    if isinstance(wanted, str):
-        if (word := fold(wanted)) in ("all", "auto", "none", ""):
-            return None if word in ("all", "auto") else []
-        wanted = re.split(r"\s*,\s*|\s+", wanted.strip())
+    if isinstance(wanted, str) and fold(wanted) in ("none", ""):
+        return []
+    items = wanted.replace(",", " ").split(maxsplit=MAX_GPUS) if isinstance(wanted, str) else wanted
     try:
-        listed = list(wanted)
+        listed = [wanted] if isinstance(wanted, bytes | Mapping) else list(itertools.islice(items, MAX_GPUS + 1))
     except TypeError:
         listed = [wanted]
+    if len(listed) > MAX_GPUS:
+        raise InputError(f"gpus may list at most {MAX_GPUS} indices, not {shown(wanted)}")
     try:
-        return list(dict.fromkeys(int(str(check_field("index", index))) for index in listed))
-    except InputError as error:
-        raise InputError(f"gpus must be 'all', 'none' or indices such as 0,1: {error}") from None
+        return list(dict.fromkeys(parse_count(index, "an index", least=0, most=MAX_INDEX) for index in listed))
+    except InputError:
+        raise InputError(
+            "gpus chooses among the machine's GPUs, so it must be 'all', 'none' or indices such as 0,1, "
+            f"not {shown(wanted)}"
+        ) from None

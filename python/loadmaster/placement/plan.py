@@ -71,8 +71,8 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
         `cuda=False` is for a colibri that was built without GPU support.
         """
         user = {} if user_env is None else user_env
-        if not isinstance(user, Mapping):
-            raise InputError(f"user_env must be a mapping such as os.environ, not {shown(user)}")
+        if not isinstance(user, Mapping) or not all(isinstance(text, str) for pair in user.items() for text in pair):
+            raise InputError(f"user_env must be a mapping of text to text, such as os.environ, not {shown(user)}")
         ours = ENGINES[self.engine].variables(self.settings, user, cuda=parse_flag(cuda, "cuda"))
         return self._device_variables() | ours | dict(user)
 

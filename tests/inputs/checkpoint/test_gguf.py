@@ -7,6 +7,7 @@ import gguf
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import posix_only
 
 from loadmaster import _core
 from loadmaster.inputs.checkpoint import Checkpoint, LayerCache
@@ -142,6 +143,7 @@ def test_any_part_or_the_folder_names_the_whole(sparse, parts, tmp_path):
     assert split.layers == Checkpoint.load(sparse.write_gguf(tmp_path / "whole.gguf", layers=2)).layers
 
 
+@posix_only
 def test_links_are_not_resolved_and_a_blob_is_known_by_its_content(sparse, parts, tmp_path):
     for number, part in enumerate(parts):
         part.symlink_to(part.rename(tmp_path / f"blob{number}"))
@@ -190,7 +192,7 @@ def overwrite(path, offset, data):
 )
 def test_a_broken_part_is_named(parts, damage, message):
     damage(parts[1])
-    with pytest.raises(InputError, match=rf"^\S*toy-Q4_K_M-00002-of-00003\.gguf {message}[^\n]*$"):
+    with pytest.raises(InputError, match=rf"^[^\n]*toy-Q4_K_M-00002-of-00003\.gguf {message}[^\n]*$"):
         Checkpoint.load(parts[0])
 
 

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+from processes import posix_only
 
 from loadmaster.inputs.checkpoint import Checkpoint, LayerCache, typical_expert_bytes
 from loadmaster.records.errors import InputError
@@ -154,6 +155,7 @@ def test_a_second_copy_under_the_same_names_counts_once(sparse, tmp_path):
     assert "6 tensors repeat" in checkpoint.warnings[0]
 
 
+@posix_only
 def test_the_hubs_cache_is_read_through_its_links(folder, tmp_path):
     repository = tmp_path / "models--org--toy"
     snapshot = repository / "snapshots" / "abc123"
@@ -194,7 +196,7 @@ def test_400_gb_under_a_long_header(sparse, tmp_path):
 )
 def test_a_broken_shard_is_named(folder, damage, message):
     shard(folder, 2).write_bytes(damage(shard(folder, 2).read_bytes()))
-    with pytest.raises(InputError, match=rf"^\S*model-00002-of-00003\.safetensors {message}[^\n]*$"):
+    with pytest.raises(InputError, match=rf"^[^\n]*model-00002-of-00003\.safetensors {message}[^\n]*$"):
         Checkpoint.load(folder)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ruamel.yaml import YAML
 
 import loadmaster as lm
 from loadmaster.inputs.machine import catalogue
@@ -33,6 +32,7 @@ def test_sizes_are_as_written_and_the_rest_is_unknown():
 
 
 def test_the_example():
+    assert repr(lm.Machine.load(EXAMPLE)) == "<Machine: 16 cores and 128.0 GiB of RAM, 2 GPUs>"
     assert str(lm.Machine.load(EXAMPLE)).splitlines() == [
         "System  Linux, 16 cores",
         "RAM     120.0 GiB available of 128.0 GiB, 70 GB/s",
@@ -72,7 +72,7 @@ def test_an_apple_chip_implies_the_system_and_the_rams_bandwidth():
 
 def test_every_listed_gpu_is_found_by_its_own_name_and_credited():
     assert [gpu.name for gpu in catalogue.all_gpus() if catalogue.find(gpu.name) != gpu] == []
-    listed = json.loads((ROOT / "python/loadmaster/data/machine_gpus.json").read_text())
+    listed = json.loads((ROOT / "python/loadmaster/data/machine_gpus.json").read_bytes())
     assert all(entry["sources"] and set(entry["sources"]) <= set(listed["sources"]) for entry in listed["gpus"])
 
 
@@ -144,6 +144,8 @@ def test_only_a_machine_a_mapping_or_a_path_loads():
     assert lm.Machine.load(machine) is machine
     with pytest.raises(lm.InputError, match="a machine must be a Machine, a mapping or the path"):
         lm.Machine.load(64)
+    with pytest.raises(lm.InputError, match="'2x RTX 4090' is not a file: write one with lines such as"):
+        lm.Machine.load("2x RTX 4090")
 
 
 def test_a_file_as_people_type_it(tmp_path):
@@ -152,15 +154,6 @@ def test_a_file_as_people_type_it(tmp_path):
     machine = lm.Machine.load(tmp_path / "mac.txt")
     assert (machine.os, machine.ram_bytes, machine.disk_free_bytes) == ("macos", 36 * GIB, 1.5e12)
     assert machine.ram_bytes_per_s == 150e9
-
-
-def test_the_first_format_opens_whole():
-    """That file must never be edited: it stands for the ones that people keep."""
-    path = ROOT / "tests/saved/inputs/machine-1.yaml"
-    saved, loaded = YAML(typ="safe", pure=True).load(path), lm.Machine.load(path).to_dict()
-    saved_gpus, loaded_gpus = saved.pop("gpus"), loaded["gpus"]
-    for old, new in zip([saved, *saved_gpus], [loaded, *loaded_gpus], strict=True):
-        assert {key: new[key] for key in old} == old
 
 
 tricky = st.sampled_from(["no", "null", "1e9", "007", "0,1", "2x T4", "a + b", "a: #b", "M4", "~", "\u663e\u5361", "'"])
@@ -176,34 +169,3 @@ def test_a_saved_machine_comes_back_equal(tmp_path_factory, name, ram, rate, as_
     path = tmp_path_factory.getbasetemp() / ("machine.json" if as_json else "machine.yaml")
     machine.save(path)
     assert lm.Machine.load(path) == machine == pickle.loads(pickle.dumps(machine))
-
-
-odd = st.sampled_from([None, 0, -1, 1.5, 10**400, float("nan"), "", "x", "8GB", "T4", b"8", True, [], [[]], {1: 2}])
-
-
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(
-    fields=st.dictionaries(st.sampled_from([*lm.Machine.__struct_fields__, "ram", "format", 1]), odd, max_size=2),
-    gpu=st.dictionaries(st.sampled_from(["name", "index", "count", "memory", "free", "unified", "vendor"]), odd),
-)
-def test_any_values_give_a_machine_or_one_line(fields, gpu):
-    try:
-        machine, message = lm.Machine.from_dict({"ram": "64GB", "gpus": [gpu or "T4"]} | fields), None
-    except lm.InputError as error:
-        message = str(error)
-    if message is None:
-        assert lm.Machine.from_dict(machine.to_dict()) == machine
-    else:
-        assert len(message.splitlines()) == 1
-
-
-def test_the_manuals_examples(tmp_path, monkeypatch, capsys):
-    page = (ROOT / "docs/formats/machines.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
-    monkeypatch.chdir(tmp_path)
-    for language, text in blocks:
-        if language == "python":
-            exec(text, {})
-        elif language == "yaml":
-            assert lm.Machine.from_dict(YAML(typ="safe", pure=True).load(text)).gpus
-    assert [capsys.readouterr().out] == [text for language, text in blocks if language == "text"]

@@ -2,11 +2,11 @@
 
 import errno
 import os
-import subprocess
 import sys
 
 import psutil
 import pytest
+from processes import posix_only, run
 
 import loadmaster as lm
 from loadmaster.inputs.machine.detection import disk_probe, host, memory_probe
@@ -22,19 +22,29 @@ def test_it_has_memory_a_socket_and_a_disk(tmp_path):
     assert machine.disk_bytes_per_s is None
 
 
-def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.strip()
-
-
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux's affinity mask")
 def test_a_process_held_to_one_cpu_has_one_core():
     hold = "os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})"
-    assert python(f"import os, loadmaster as lm; {hold}; print(lm.Machine.detect().cores)") == "1"
+    assert run(f"import os, loadmaster as lm; {hold}; print(lm.Machine.detect().cores)") == "1"
+
+
+@posix_only
+def test_a_fork_can_detect_after_its_parent_has():
+    code = """
+        import os, signal, warnings, loadmaster as lm
+        warnings.simplefilter("ignore", DeprecationWarning)
+        ram_bytes = lm.Machine.detect().ram_bytes
+        if not os.fork():
+            signal.alarm(200)  # A child that hangs must not outlive the test.
+            os._exit(lm.Machine.detect().ram_bytes != ram_bytes)
+        print(os.wait()[1])
+    """
+    assert run(code) == "0"
 
 
 def test_only_detection_loads_its_libraries():
     load = "import sys, loadmaster as lm; lm.Machine.from_dict({'ram': '8GB', 'gpus': 'T4'})"
-    assert python(f"{load}; print({{'psutil', 'pynvml', '{host.__name__}'}} & set(sys.modules))") == "set()"
+    assert run(f"{load}; print({{'psutil', 'pynvml', '{host.__name__}'}} & set(sys.modules))") == "set()"
 
 
 @pytest.mark.parametrize(

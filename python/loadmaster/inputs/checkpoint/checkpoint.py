@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from loadmaster.inputs.checkpoint import limits
@@ -16,6 +15,7 @@ from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_LAYERS, wrong
 from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import naming
+from loadmaster.records.limits import BYTES
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
 from loadmaster.records.units import format_bytes
@@ -24,7 +24,7 @@ Location: TypeAlias = Literal["local", "hub", "estimate"]
 FileFormat: TypeAlias = Literal["safetensors", "gguf"]
 
 _LIMITS = {
-    **dict.fromkeys(("embedding_bytes", "head_bytes", "other_bytes", "unused_bytes"), limits.MAX_BYTES),
+    **dict.fromkeys(("embedding_bytes", "head_bytes", "other_bytes", "unused_bytes"), BYTES),
     **dict.fromkeys(("hidden", "vocab", "expanded_kv_elements"), limits.MAX_SIZE),
     "file_count": limits.MAX_FILES,
     "unused_layer_count": MAX_LAYERS,
@@ -80,7 +80,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
             raise wrong("layers", self.layers, "a tuple of CheckpointLayer")
         limits.check_whole("the number of layers", len(self.layers), MAX_LAYERS, least=1)
         limits.check_whole("the number of experts", self.expert_count, limits.MAX_TOTAL_EXPERTS)
-        limits.check_whole("the sum of its bytes", self.model_bytes, limits.MAX_BYTES, least=1)
+        limits.check_whole("the sum of its bytes", self.model_bytes, BYTES, least=1)
         if not isinstance(self.warnings, tuple):
             raise wrong("warnings", self.warnings, "a tuple of texts")
         for warning in self.warnings:
@@ -119,9 +119,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_dict` as JSON."""
-        if not isinstance(path, str | os.PathLike):
-            raise wrong("the place to save a checkpoint", path, "a path")
-        write_json(Path(os.fsdecode(path)), self.to_dict())
+        write_json(path, self.to_dict())
 
     @property
     def model_bytes(self) -> int:

@@ -1,7 +1,7 @@
 """A repository on the Hugging Face Hub, of whose weights only the headers are fetched."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, KeysView, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -31,10 +31,10 @@ class Repository:
             client = HfApi()
             info = client.model_info(repository, revision=revision, timeout=_TIMEOUT_S)
             self._endpoint, self._commit = client.endpoint, info.sha or revision
-            self._names = sorted(file.rfilename for file in info.siblings or ())
+            self._names = dict.fromkeys(sorted(file.rfilename for file in info.siblings or ()))
 
-    def names(self) -> Sequence[str]:
-        return self._names
+    def names(self) -> KeysView[str]:
+        return self._names.keys()
 
     def label(self, name: str = "") -> str:
         return f"{masked(name)} of {self._id}" if name else self._id

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Literal, TypeAlias, get_args
 
 from loadmaster.inputs.checkpoint.limits import (
-    MAX_BYTES,
     MAX_CONTEXT,
     MAX_SIZE,
     MAX_STATE_BYTES,
@@ -13,6 +12,7 @@ from loadmaster.inputs.checkpoint.limits import (
     check_wholes,
 )
 from loadmaster.inputs.model.limits import MAX_EXPERTS, wrong
+from loadmaster.records.limits import BYTES
 from loadmaster.records.record import Record
 from loadmaster.records.shapes import Attention
 
@@ -51,7 +51,7 @@ class CheckpointLayer(Record, frozen=True):
     cache: LayerCache = LayerCache()
 
     def __post_init__(self) -> None:
-        check_wholes(self, {"dense_bytes": MAX_BYTES, "expert_count": MAX_EXPERTS, "expert_bytes": MAX_BYTES})
+        check_wholes(self, {"dense_bytes": BYTES, "expert_count": MAX_EXPERTS, "expert_bytes": BYTES})
         if bool(self.expert_count) != bool(self.expert_bytes):
             right = "above 0" if self.expert_count else "0"
             raise wrong("expert_bytes", self.expert_bytes, f"{right} in a layer of {self.expert_count} experts")

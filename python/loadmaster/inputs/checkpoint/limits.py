@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 from loadmaster.inputs.model.limits import wrong
 
-MAX_BYTES = 2**60 - 1
 MAX_SIZE = 2**24 - 1
 """Widths, vocabularies, and the elements that a layer caches for a token."""
 MAX_CONTEXT = 2**31
 MAX_STATE_BYTES = 2**40
-MAX_TOTAL_EXPERTS = 2**22
-MAX_FILES = 99_999
-"""Parts are numbered with five digits."""
+MAX_TOTAL_EXPERTS = 1_000_000
+"""A usage profile has a row for each, and must fit in a table."""
+MAX_FILES = 10_000
 
 
 def check_wholes(record: object, limits: Mapping[str, int]) -> None:

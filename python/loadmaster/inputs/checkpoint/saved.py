@@ -6,7 +6,8 @@ from typing import Any
 import msgspec
 
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
-from loadmaster.inputs.model.limits import wrong
+from loadmaster.inputs.checkpoint.limits import check_whole
+from loadmaster.inputs.model.limits import MAX_LAYERS, wrong
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
@@ -17,7 +18,8 @@ FORMAT = f"loadmaster.checkpoint/{_VERSION}"
 
 def is_saved(document: object) -> bool:
     """Whether this is a saved checkpoint, and not a model's config."""
-    return isinstance(document, Mapping) and str(document.get("format")).strip().startswith("loadmaster.checkpoint")
+    written = document.get("format") if isinstance(document, Mapping) else None
+    return isinstance(written, str) and written.strip().startswith("loadmaster.checkpoint")
 
 
 def read_saved(saved: object) -> dict[str, Any]:
@@ -33,6 +35,7 @@ def read_saved(saved: object) -> dict[str, Any]:
     for name in ("layers", "warnings"):
         if not isinstance(fields.setdefault(name, ()), list | tuple):
             raise wrong(name, fields[name], "a list")
+    check_whole("the number of layers", len(fields["layers"]), MAX_LAYERS, least=1)
     layers = tuple(_layer(layer, f"layers[{index}]") for index, layer in enumerate(fields["layers"]))
     return fields | {"layers": layers, "warnings": tuple(fields["warnings"])}
 

@@ -1,9 +1,10 @@
 """Which files of a folder or a repository make up one checkpoint."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 
+from loadmaster.inputs.checkpoint.limits import MAX_FILES
 from loadmaster.inputs.checkpoint.stores import Store
 from loadmaster.inputs.reading.documents import parse_json
 from loadmaster.records.errors import InputError
@@ -55,7 +56,8 @@ def all_parts(store: Store, name: str) -> list[str]:
     part = _PART.fullmatch(name)
     if part is None:
         return [name]
-    count, digits, present = int(part["count"]), len(part["number"]), set(store.names())
+    count, digits, present = int(part["count"]), len(part["number"]), store.names()
+    _check_count(count, store.label(name))
 
     def numbered(number: int) -> str:
         return f"{part['stem']}-{number:0{digits}}-of-{part['count']}{part['suffix']}"
@@ -81,7 +83,7 @@ def safetensors_shards(store: Store, chosen: str | None = None) -> list[str]:
     indexes = sorted(_with_suffix(names, INDEX_SUFFIX), key=lambda name: name != f"model{INDEX_SUFFIX}")
     shards = _with_suffix(names, ".safetensors")
     if chosen is None:
-        own = [name for name in (*indexes, *shards) if not name.startswith(_SAFETENSORS_COMPANIONS)]
+        own = {name for name in (*indexes, *shards) if not name.startswith(_SAFETENSORS_COMPANIONS)}
         indexes, shards = ([name for name in found if name in own or not own] for found in (indexes, shards))
     for index in indexes:
         listed = _indexed(store, index)
@@ -89,7 +91,13 @@ def safetensors_shards(store: Store, chosen: str | None = None) -> list[str]:
             return _present(store, listed, index)
     # One look at each set of parts. The plain name comes before variants such as model.fp16.safetensors.
     sets = [chosen] if chosen else sorted({_set_of(name): name for name in shards}.values(), key=len)
+    _check_count(len(sets), store.label())
     return [part for name in sets for part in all_parts(store, name)]
+
+
+def _check_count(files: int, label: str) -> None:
+    if files > MAX_FILES:
+        raise InputError(f"{label} makes a checkpoint of {files:,} files, and the most is {MAX_FILES:,}")
 
 
 def _set_of(name: str) -> object:
@@ -103,7 +111,9 @@ def _indexed(store: Store, index: str) -> list[str]:
     weight_map = document.get("weight_map") if isinstance(document, dict) else None
     if not isinstance(weight_map, dict) or not weight_map or set(map(type, weight_map.values())) != {str}:
         raise InputError(f"{label} must have a weight_map from each tensor's name to its file: download it again")
-    shards = sorted({str(PurePosixPath(shard)) for shard in set(weight_map.values())})
+    written = set(weight_map.values())
+    _check_count(len(written), label)
+    shards = sorted({str(PurePosixPath(shard)) for shard in written})
     for shard in shards:
         if re.search(r"^/|^\.$|(^|/)\.\.(/|$)|[\\:\0]", shard):
             raise InputError(f"{label} names the shard {shown(shard)}, which is not a file within its folder")
@@ -112,14 +122,12 @@ def _indexed(store: Store, index: str) -> list[str]:
 
 def _present(store: Store, shards: list[str], index: str) -> list[str]:
     # A shard in a subfolder is not listed, and is found missing when it is read.
-    present = [*store.names(), *(shard for shard in shards if "/" in shard)]
+    present = {*store.names(), *(shard for shard in shards if "/" in shard)}
     return _required(store, shards, present, f"shards that {masked(index)} names")
 
 
-def _required(store: Store, wanted: list[str], present: Collection[str], what: str) -> list[str]:
-    absent = set(wanted).difference(present)
-    missing = [name for name in wanted if name in absent]
-    if missing:
+def _required(store: Store, wanted: list[str], present: Container[str], what: str) -> list[str]:
+    if missing := [name for name in wanted if name not in present]:
         others = f", as {'is' if len(missing) == 2 else 'are'} {len(missing) - 1} more" if missing[1:] else ""
         raise InputError(f"{store.label(missing[0])} is missing{others}: download all {len(wanted)} {what}")
     return wanted

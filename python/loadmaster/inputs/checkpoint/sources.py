@@ -21,10 +21,13 @@ from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import shown
 from loadmaster.records.words import nearest
 
-# The quantization may come before or after the revision.
+# The quantization may come before or after the revision. The colon of a Windows drive starts neither.
 _NAMED = re.compile(
-    r"(?P<name>[^:@]+)(:(?P<before>\w[\w./-]*))?(@(?P<revision>\w[\w./-]*))?(:(?P<after>\w[\w./-]*))?", re.ASCII
+    r"(?P<name>([A-Za-z]:[/\\])?[^:@]+)"
+    r"(:(?P<before>\w[\w./-]*))?(@(?P<revision>\w[\w./-]*))?(:(?P<after>\w[\w./-]*))?",
+    re.ASCII,
 )
+_WEB_ADDRESS = re.compile(r"https?://|\w+(\.\w+)*\.(co|com)/[^/]+/", re.IGNORECASE)
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
 
@@ -35,6 +38,8 @@ def read_source(reference: str | os.PathLike[str], quantization: str | None) -> 
     path = Path(expanduser(text))
     if not isinstance(reference, str) or (text and lexists(path)):
         return _from_path(path, quantization)
+    if _WEB_ADDRESS.match(text):
+        raise InputError(f"{shown(text)} is a web address: give the Hub id in it, as in org/name or org/name:Q4_K_M")
     named = _NAMED.fullmatch(text.strip())
     if named and not named["name"].lower().endswith(_FILE_SUFFIXES):
         name, revision = named["name"], named["revision"]

@@ -4,7 +4,7 @@
 # ruff: noqa: PTH100, PTH110, PTH112, PTH113
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, KeysView, Sequence
 from os.path import abspath, exists, isdir, isfile
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -27,7 +27,7 @@ class Store(Protocol):
     name: str
     """What to call the model."""
 
-    def names(self) -> Sequence[str]:
+    def names(self) -> KeysView[str]:
         """Its files, in order."""
 
     def label(self, name: str = "") -> str:
@@ -51,15 +51,21 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self._given = path
+        self._names: dict[str, None] | None = None
         self._path = Path(abspath(path))
         repository = self._path.parent.parent.name
         is_snapshot = self._path.parent.name == "snapshots" and repository.startswith("models--")
         self.name = repository.removeprefix("models--").replace("--", "/") if is_snapshot else self._path.name
 
-    def names(self) -> Sequence[str]:
+    def names(self) -> KeysView[str]:
+        if self._names is None:
+            self._names = dict.fromkeys(self._listed())
+        return self._names.keys()
+
+    def _listed(self) -> list[str]:
         """Its files, and the GGUF files one folder down, where repositories keep each split quantization."""
         try:
-            entries = sorted(os.listdir(self._given))  # noqa: PTH208
+            entries = os.listdir(self._given)  # noqa: PTH208
         except OSError as error:
             raise InputError(f"{self.label()} cannot be listed: {(error.strerror or str(error)).lower()}") from None
         folders = [entry for entry in entries if isdir(self._given / entry)]

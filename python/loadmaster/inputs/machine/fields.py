@@ -1,15 +1,13 @@
-"""The keys of a machine file, and the values that each field may take.
-
-As in a cluster file, a quantity has two keys: a short one with the unit in its value (`ram: 64GiB`), and the field
-itself, with the unit in its name (`ram_bytes: 68719476736`).
-"""
+"""The keys of a machine file, and the values that each field may take."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 from loadmaster.inputs.gpu_fields import check_name
+from loadmaster.inputs.quantities import Range, by_field
 from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
+from loadmaster.records.limits import BYTES
 from loadmaster.records.units import parse_bytes, parse_count, parse_number, parse_rate, shown
 from loadmaster.records.words import fold, parse_choice, parse_flag
 
@@ -17,15 +15,14 @@ OperatingSystem: TypeAlias = Literal["linux", "macos", "windows"]
 Vendor: TypeAlias = Literal["nvidia", "amd", "apple", "other"]
 
 MAX_GPUS = 64
-MAX_BYTES = 2**60 - 1
+MAX_INDEX = 4095
 LONGEST_LINE = 1000
 # A plan exports these to a shell, so a machine file from someone else must not be able to set any other.
 DEVICE_VARIABLES = ("CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# Far wider than any hardware, so that only a wrong unit falls outside: least, most, and both in words.
 RATE_RANGES = {
-    "ram_bytes_per_s": (1e8, 1e15, "100 MB/s to 1 PB/s"),
-    "memory_bytes_per_s": (1e9, 1e15, "1 GB/s to 1 PB/s"),
-    "disk_bytes_per_s": (1e5, 1e13, "100 kB/s to 10 TB/s"),
+    "ram_bytes_per_s": Range(1e8, 1e15, "100 MB/s to 1 PB/s"),
+    "memory_bytes_per_s": Range(1e9, 1e15, "1 GB/s to 1 PB/s"),
+    "disk_bytes_per_s": Range(1e5, 1e13, "100 kB/s to 10 TB/s"),
 }
 
 _SHORT_KEYS = {
@@ -40,11 +37,11 @@ _SHORT_KEYS = {
 }
 _FIELD_OF = {key: field for field, key in _SHORT_KEYS.items()}
 _WHOLE_RANGES = {
-    **dict.fromkeys(("available_bytes", "disk_free_bytes", "total_bytes", "free_bytes"), (0, MAX_BYTES)),
-    "ram_bytes": (1, MAX_BYTES),
+    **dict.fromkeys(("available_bytes", "disk_free_bytes", "total_bytes", "free_bytes"), (0, BYTES)),
+    "ram_bytes": (1, BYTES),
     "cores": (1, 65_536),
     "sockets": (1, 1024),
-    "index": (0, 4095),
+    "index": (0, MAX_INDEX),
     "count": (1, MAX_GPUS),
 }
 # Words for a key that look nothing like it.
@@ -59,15 +56,12 @@ def read_fields(mapping: object, fields: Collection[str], what: str) -> dict[str
     for stray in mapping if isinstance(mapping, Mapping) else ():
         if isinstance(stray, str) and fold(stray) not in keys and (meant := _MEANT.get(fold(stray))) in keys:
             raise InputError(f"{what} has an unknown key {shown(stray)}: did you mean {meant!r}?")
-    values: dict[str, Any] = {}
-    for key, written in known_fields(mapping, keys, what).items():
-        field = _FIELD_OF.get(key, key)
-        if written is None and key not in _OPTIONAL:
-            continue
-        if field in values:
-            raise InputError(f"{_SHORT_KEYS[field]} and {field} set the same thing: keep one")
-        values[field] = check_field(field, written) if key == field else _quantity(field, key, written)
-    return values
+    given = known_fields(mapping, keys, what).items()
+    entries = {key: written for key, written in given if written is not None or key in _OPTIONAL}
+    return {
+        field: check_field(field, written) if key == field else _quantity(field, key, written)
+        for field, (key, written) in by_field(entries, lambda key: _FIELD_OF.get(key, key)).items()
+    }
 
 
 def check_field(field: str, value: object) -> object:
@@ -75,7 +69,7 @@ def check_field(field: str, value: object) -> object:
     if value is None and field in _OPTIONAL:
         return None
     if field in RATE_RANGES:
-        return _rate_in_range(field, parse_number(value, field), field, value)
+        return RATE_RANGES[field].check(parse_number(value, field), field, value)
     if field in _WHOLE_RANGES:
         least, most = _WHOLE_RANGES[field]
         return parse_count(value, field, least=least, most=most)
@@ -84,19 +78,12 @@ def check_field(field: str, value: object) -> object:
 
 def _quantity(field: str, key: str, written: object) -> float:
     if field in RATE_RANGES:
-        return _rate_in_range(field, parse_rate(written, key), key, written)
+        return RATE_RANGES[field].check(parse_rate(written, key), key, written)
     size = parse_bytes(written, key)
     least = 1 if key in ("ram", "memory") else 0
-    if not least <= size <= MAX_BYTES:
+    if not least <= size <= BYTES:
         raise InputError(f"{key} must be {'above zero' if size < least else 'under 1024 PiB'}, not {shown(written)}")
     return size
-
-
-def _rate_in_range(field: str, rate: float, key: str, written: object) -> float:
-    least, most, in_words = RATE_RANGES[field]
-    if not least <= rate <= most:
-        raise InputError(f"{key} must be from {in_words}, not {shown(written)}")
-    return rate
 
 
 def _os(value: object, what: str) -> str:
@@ -121,7 +108,7 @@ def _is_pair(pair: object) -> bool:
 def _is_line(value: object) -> bool:
     if isinstance(value, str):
         return len(value) <= LONGEST_LINE and value.isprintable()
-    return isinstance(value, int) and abs(value) < MAX_BYTES
+    return isinstance(value, int) and abs(value) < BYTES
 
 
 def _warnings(value: object, what: str) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ from msgspec.structs import force_setattr
 
 from loadmaster.inputs.machine.fields import MAX_GPUS, OperatingSystem, check_field, read_fields
 from loadmaster.inputs.machine.gpu import MachineGpu, check_within, read_gpus
-from loadmaster.inputs.reading import check_format, file_label, read_document
+from loadmaster.inputs.reading import as_path, check_format, file_label, read_document
 from loadmaster.inputs.writing import write_json, write_whole
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import json_values
@@ -74,7 +75,7 @@ class Machine(Printable, frozen=True, kw_only=True):
             return source
         if isinstance(source, Mapping):
             return cls.from_dict(source)
-        path = _as_path(source, "a machine must be a Machine, a mapping or the path of a machine file")
+        path = _path_of_file(source)
         document: Any = read_document(path)
         with naming(file_label(path)):
             return cls.from_dict(document)
@@ -108,7 +109,7 @@ class Machine(Printable, frozen=True, kw_only=True):
         from loadmaster.inputs.machine.detection.host import Host  # Most programs never detect.
         from loadmaster.inputs.machine.detection.survey import survey
 
-        where = None if path is None else _as_path(path, "path must be the path of a folder or a file")
+        where = None if path is None else as_path(path, "path")
         return cls(**survey(Host(), path=where, probe=parse_flag(probe, "probe")))
 
     def to_dict(self) -> dict[str, Any]:
@@ -118,7 +119,7 @@ class Machine(Printable, frozen=True, kw_only=True):
 
     def save(self, path: "PathLike") -> None:
         """Writes a machine file: JSON if its name ends in `.json`, and otherwise YAML."""
-        target = _as_path(path, "a machine must be saved to a path")
+        target = as_path(path)
         if target.suffix.lower() == ".json":
             write_json(target, self.to_dict())
         else:
@@ -144,10 +145,16 @@ def yaml_text(machine: Machine) -> str:
     return "".join(f"# {line}\n" for line in str(machine).splitlines()) + text.getvalue()
 
 
-def _as_path(path: object, expected: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"{expected}, not {shown(path)}")
-    return Path(os.fsdecode(path))
+def _path_of_file(source: object) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"a machine must be a Machine, a mapping or the path of a machine file, not {shown(source)}")
+    path = as_path(source, "the machine")
+    if re.fullmatch(r"[\w +]+", str(path)) and not os.path.lexists(path):  # Hardware, where its file was expected.
+        raise InputError(
+            f"the machine {shown(str(path))} is not a file: write one with lines such as 'ram: 64GiB' and "
+            "'gpus: RTX 4090', or have `loadmaster detect -o machine.yaml` write it"
+        )
+    return path
 
 
 def _checked_gpus(gpus: object, ram_bytes: int) -> tuple[MachineGpu, ...]:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from loadmaster.inputs.machine import catalogue
 from loadmaster.inputs.machine.detection.host import Host, label
-from loadmaster.inputs.machine.fields import LONGEST_LINE, MAX_BYTES, Vendor
+from loadmaster.inputs.machine.fields import LONGEST_LINE, Vendor
 from loadmaster.inputs.machine.gpu import MachineGpu
+from loadmaster.records.limits import BYTES
 from loadmaster.records.record import Record
 from loadmaster.records.units import GIB, format_bytes, shown
 
@@ -94,7 +95,7 @@ def described(host: Host, index: int, card: Card, ram_bytes: int) -> MachineGpu:
     total, free = card.total_bytes, card.free_bytes
     if card.unified:
         total, free = ram_bytes, ram_bytes if free is None else free
-    elif not total or total > MAX_BYTES:  # A driver may write "unknown" as 2^64 - 1.
+    elif not total or total > BYTES:  # A driver may write "unknown" as 2^64 - 1.
         total = free = (listed.total_bytes or 0) if listed else 0
         result = f"the catalogue's {format_bytes(total)} is taken to be free" if total else "nothing is placed on it"
         host.warn(f"GPU {index}, {name}, does not report its memory, so {result}")

@@ -4,8 +4,8 @@ import re
 
 from loadmaster.inputs.machine.detection import cgroups
 from loadmaster.inputs.machine.detection.host import Host, whole_number
-from loadmaster.inputs.machine.fields import MAX_BYTES
 from loadmaster.records.errors import InputError
+from loadmaster.records.limits import BYTES
 
 _RECLAIMABLE_PAGES = ("free", "inactive", "speculative", "purgeable")
 
@@ -16,7 +16,7 @@ def find_memory(host: Host) -> tuple[int, int]:
     figures = read(host) if read else host.memory()
     if figures is None and (figures := host.memory()):
         host.warn("the system's own count of available RAM could not be read, so it is an estimate")
-    if figures is None or not 0 < figures[0] <= MAX_BYTES:
+    if figures is None or not 0 < figures[0] <= BYTES:
         raise InputError("this system does not tell how much RAM it has: describe it in a machine file")
     total, available = figures
     if host.os == "linux":

@@ -14,9 +14,10 @@ from loadmaster.inputs.machine.detection.memory import find_memory
 from loadmaster.inputs.machine.detection.memory_probe import measure_memory
 from loadmaster.inputs.machine.detection.nvidia import find_nvidia
 from loadmaster.inputs.machine.detection.processors import find_cores, find_cpu_name
-from loadmaster.inputs.machine.fields import MAX_BYTES, MAX_GPUS, RATE_RANGES
+from loadmaster.inputs.machine.fields import MAX_GPUS, RATE_RANGES
 from loadmaster.inputs.reading import file_label
 from loadmaster.records.errors import InputError
+from loadmaster.records.limits import BYTES
 
 
 def survey(host: Host, *, path: Path | None = None, probe: bool = False) -> dict[str, Any]:
@@ -77,7 +78,7 @@ def _cards(host: Host) -> tuple[list[tuple[int, Card]], dict[str, str]]:
 def _disk_free_bytes(host: Host, path: Path) -> int | None:
     try:
         # A link to a file, as in the Hub's cache, may lead to another disk.
-        return min(shutil.disk_usage(path if path.is_dir() else path.resolve().parent).free, MAX_BYTES)
+        return min(shutil.disk_usage(path if path.is_dir() else path.resolve().parent).free, BYTES)
     except OSError as error:
         host.warn(f"the free space at {file_label(path)} is unknown: {error.strerror}")
         return None
