@@ -11,12 +11,14 @@ from loadmaster.frameworks.abilities import refuse_missing
 from loadmaster.frameworks.launch import Edits, StatedRun
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.inputs.gpu import load_gpu
+from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.reading import as_path, file_label
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import MATRICES, Layout, matrix_text
 from loadmaster.records.recipe import Recipe
+from loadmaster.records.units import masked, parse_count
 from loadmaster.records.words import fold
 from loadmaster.training.improvement import Change, TrainingImprovement
 from loadmaster.training.job import Job, JobOptions, Task, job_of
@@ -85,8 +87,8 @@ def improve_training(
         current=current,
         tuned=tuned,
         plan=plan,
-        changes=tuple(Change(name, old or None, new or None) for name, (old, new) in edits.items()),
-        caveats=tuple(caveats),
+        changes=tuple(Change(name, masked(old) or None, new or None) for name, (old, new) in edits.items()),
+        caveats=tuple(map(masked, caveats)),
     )
 
 
@@ -121,7 +123,7 @@ def _cluster(cluster: ClusterLike, run: StatedRun, label: str) -> Cluster:
             raise
         if run.gpus is None:
             raise InputError(f"{error}, since {label} does not give it") from None
-        return Cluster((GpuGroup(gpu, run.gpus),))
+        return Cluster((GpuGroup(gpu, parse_count(run.gpus, f"the number of GPUs in {label}", most=MAX_GPUS)),))
 
 
 def _on(gpus: int, run: StatedRun, caveats: list[str]) -> Layout:

@@ -11,7 +11,7 @@ from loadmaster.frameworks.megatron.script import marks
 from loadmaster.frameworks.megatron.script.tracing import Trace, trace
 from loadmaster.frameworks.megatron.versions import DIALECTS
 from loadmaster.frameworks.megatron.writing import MODEL_SCRIPT
-from loadmaster.records import limits
+from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
@@ -135,7 +135,7 @@ def _gpus(traced: Trace, command: list[str], text: str) -> int | None:
     )
     is_alone = not any(_spelt(word) in _NODES for word in command) and _option(command, _GPUS_A_NODE[:1])
     gpus = (each or 0) * (nodes or bool(is_alone))
-    return gpus if 0 < gpus <= limits.RANKS else None
+    return gpus if 0 < gpus <= MAX_GPUS else None
 
 
 def _option(words: list[str], names: tuple[str, ...]) -> int | None:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import TypeAlias
 
 from loadmaster.frameworks.megatron.flags import DEFAULTS, LISTS, OFF, ON, is_switch
 from loadmaster.frameworks.megatron.found import Found
 from loadmaster.frameworks.megatron.versions import DIALECTS
-from loadmaster.records import limits
+from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.records.units import parse_count
 
 Dump: TypeAlias = dict[str, str]
@@ -16,7 +17,7 @@ Dump: TypeAlias = dict[str, str]
 _START, _END, _VOCABULARY = "-- arguments --", "-- end of arguments --", "padded vocab (size: "
 # Launchers put a rank, a host or a time before each line.
 _ENTRY = re.compile(r"(?<![a-z0-9_])([a-z][a-z0-9_]{0,63})\s+\.{2,}\s*(.*)")
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COLOUR_OR_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08]")
 _LONGEST_LINE = 2**16
 
 _RENAMED = {
@@ -60,14 +61,16 @@ def find_dump(pieces: Iterable[str]) -> Dump | None:
 def _lines(pieces: Iterable[str]) -> Iterator[str]:
     """The lines of those pieces that may hold part of a dump."""
     rest = ""
-    for piece in pieces:
+    for piece in chain(pieces, "\n"):
         text, _, rest = (rest + piece).rpartition("\n")
         rest = rest[-_LONGEST_LINE:]
-        if ".." in text or " arguments -" in text or _VOCABULARY in text:
-            for line in text.splitlines():
-                if ".." in line or " arguments -" in line or _VOCABULARY in line:
-                    yield _COLOUR.sub("", line[:_LONGEST_LINE])
-    yield rest
+        if _may_matter(text):
+            for line in filter(_may_matter, text.splitlines()):
+                yield _COLOUR_OR_CONTROL.sub("", line[:_LONGEST_LINE])
+
+
+def _may_matter(text: str) -> bool:
+    return ".." in text or " arguments -" in text or _VOCABULARY in text
 
 
 def read_dump(dump: Dump) -> Found:
@@ -91,7 +94,7 @@ def read_dump(dump: Dump) -> Found:
     if entries.get("use_megatron_fsdp") == "True":
         flags["--use-megatron-fsdp"] = ON
     version = [version for version, dialect in DIALECTS.items() if dialect.dumps in (None, *entries)][-1]
-    return Found(flags, parse_count(entries.get("world_size"), "world_size", most=limits.RANKS), version)
+    return Found(flags, parse_count(entries.get("world_size"), "world_size", most=MAX_GPUS), version)
 
 
 def _value(flag: str, printed: str) -> str:

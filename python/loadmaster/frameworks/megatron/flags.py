@@ -202,6 +202,8 @@ class Flags:
     def text(self, flag: str) -> str:
         """The value, or its default."""
         value = self._given.get(flag, self._defaults[flag])
+        if value.isprintable() and (value or flag not in self._given):  # No marks, as for nearly every flag.
+            return value
         if names := marks.unknowns(value):
             raise InputError(
                 f"{flag} depends on {' and '.join(names)}, which the file does not resolve: "

@@ -1,14 +1,16 @@
 """The frame that every report shares, and its blocks of text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from loadmaster._core import __version__
 from loadmaster.reports.drawing.markup import Content, Html, tag
 
 Item = TypeVar("Item")
+Figures: TypeAlias = dict[str, tuple[str, str] | None]
+"""By its label, each headline figure with a note. None is left out."""
 
 MOST_ROWS = 64
 _LONGEST_UNBROKEN, _PHONE_CHARACTERS = 24, 38
@@ -23,8 +25,7 @@ class Page:
     kind: str
     title: str
     answer: str
-    figures: Mapping[str, tuple[str, str] | None]
-    """By its label, each headline figure with a note. None is left out."""
+    figures: Figures
     certainty: Sequence[str]
     warnings: Sequence[str] = ()
     evidence: Content
@@ -82,6 +83,11 @@ def bullets(lines: Iterable[str]) -> Html:
 def terms(meanings: Iterable[tuple[str, str]]) -> Html:
     """Settings, each with what it means."""
     return tag("dl", (tag("div", tag("dt", term), tag("dd", meaning)) for term, meaning in meanings), class_="terms")
+
+
+def capital(words: str) -> str:
+    """`str.capitalize` would lower the rest, as in GPU."""
+    return words[:1].upper() + words[1:]
 
 
 def between(low: str, high: str) -> str:

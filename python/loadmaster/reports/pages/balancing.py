@@ -11,7 +11,7 @@ from loadmaster.records.units import format_count
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.columns import histogram, profile
 from loadmaster.reports.drawing.markup import Content
-from loadmaster.reports.drawing.page import Page, section, table
+from loadmaster.reports.drawing.page import Figures, Page, section, table
 
 _LOAD = "Time is in proportion to load, which is the sum of the costs that were given, or else of the tokens."
 
@@ -128,7 +128,7 @@ def _saved(before: float, after: float) -> float:
     return 1 - after / before if before else 0
 
 
-def _figures(name: str, after: float, before: float, bound: float | None) -> dict[str, tuple[str, str] | None]:
+def _figures(name: str, after: float, before: float, bound: float | None) -> Figures:
     return {
         name: (format_count(after), f"{format_count(before)} before"),
         "Saved": (f"{_saved(before, after):.1%}", "by balancing"),

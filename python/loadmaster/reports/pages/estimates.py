@@ -10,7 +10,7 @@ from loadmaster.records.layout import SlotCounts, matrix_text
 from loadmaster.records.units import format_bytes, format_count, format_duration
 from loadmaster.reports.drawing.bars import Bar, Stack, bars, stacks
 from loadmaster.reports.drawing.markup import Html
-from loadmaster.reports.drawing.page import between, folded, note, partial, section, spaced, table, terms
+from loadmaster.reports.drawing.page import Figures, between, folded, note, partial, section, spaced, table, terms
 from loadmaster.training import gpu_types
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.summary import days_text, money_text
@@ -54,7 +54,7 @@ def likely(estimate: TrainingEstimate) -> str:
     return between(*map(format_duration, estimate.step_range_s))
 
 
-def figures(estimate: TrainingEstimate) -> dict[str, tuple[str, str] | None]:
+def figures(estimate: TrainingEstimate) -> Figures:
     """Its headline figures."""
     days, cost, hours = estimate.days, estimate.cost, f"{format_count(estimate.gpu_hours or 0)} GPU hours"
     return {

@@ -11,7 +11,7 @@ from loadmaster.records.units import format_count
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.columns import histogram, profile
 from loadmaster.reports.drawing.markup import Content
-from loadmaster.reports.drawing.page import Page, section
+from loadmaster.reports.drawing.page import Figures, Page, section
 
 _OVERSIZE = {
     "error": "No sample is longer than a row.",
@@ -85,7 +85,7 @@ def _answer(packing: Packing) -> str:
     )
 
 
-def _figures(packing: Packing) -> dict[str, tuple[str, str] | None]:
+def _figures(packing: Packing) -> Figures:
     return {
         "Rows": (f"{packing.num_bins:,}", f"the lower bound is {packing.lower_bound:,}"),
         "Fill": (f"{packing.efficiency:.2%}", "real tokens, and not padding"),

@@ -13,7 +13,7 @@ from loadmaster.records.placement import Device, Speed, Tier, format_speed
 from loadmaster.records.units import format_bytes, format_duration
 from loadmaster.reports.drawing.bars import Bar, Stack, bars, stacks
 from loadmaster.reports.drawing.markup import Content, Html
-from loadmaster.reports.drawing.page import Page, bullets, folded, listing, note, section, table, terms
+from loadmaster.reports.drawing.page import Figures, Page, bullets, folded, listing, note, section, table, terms
 
 _TIERS = ("VRAM", "RAM", "Disk")
 _PARTS = ("dense weights", "experts", "second copies", "KV cache", "runtime")
@@ -65,7 +65,7 @@ def quantizations_page(compared: QuantizationTable) -> Page:
     """Which quantizations fit, and how fast each is."""
     best, rows = compared.largest_in_memory, compared.rows
     running = [(row, row.speed) for row in rows if row.speed]
-    figures: dict[str, tuple[str, str] | None] = {"Can run": (f"{len(running)} of {len(rows)}", "quantizations")}
+    figures: Figures = {"Can run": (f"{len(running)} of {len(rows)}", "quantizations")}
     if best and best.speed:
         figures["Largest in memory"] = best.quantization, format_bytes(best.model_bytes)
         figures["Tokens a second"] = format_speed(best.speed.tokens_per_s), f"likely {_likely(best.speed)}"

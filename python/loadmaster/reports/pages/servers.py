@@ -61,9 +61,8 @@ def servers(runs: Sequence[Servers], usage: Sequence[GpuUsage], stage_names: Seq
     names = list(dict.fromkeys([*stage_names, *(tenant.stage for run in kept for tenant in run.holds)]))
     rows, cells = [], []
     for run in kept:
-        label = f"{run.gpu} server{'s' * (run.count > 1)} {run.first}" + f"-{run.first + run.count - 1}" * (
-            run.count > 1
-        )
+        numbers = f"servers {run.first}-{run.first + run.count - 1}" if run.count > 1 else f"server {run.first}"
+        label = f"{run.gpu} {numbers}"
         gpus = [sum(each.devices * each.replicas for each in run.holds if each.stage == name) for name in names]
         size = sizes.get(run.gpu) or sum(gpus) or 1
         # A replica that is wider than a server runs on over the next ones.

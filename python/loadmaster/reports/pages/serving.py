@@ -5,7 +5,7 @@ from loadmaster.records.serving import ServingMetrics, figures_in_words
 from loadmaster.records.units import format_count, format_energy, format_money, format_seconds
 from loadmaster.reports.drawing.bars import Stack, stacks
 from loadmaster.reports.drawing.markup import Content
-from loadmaster.reports.drawing.page import MOST_ROWS, Page, note, partial, section, spaced, table
+from loadmaster.reports.drawing.page import MOST_ROWS, Figures, Page, capital, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import Point, scatter
 from loadmaster.reports.pages import servers
 from loadmaster.serving import goals, variants
@@ -31,10 +31,8 @@ _FROM_PROFILES = "Times come from the workflow's profiles, and are only as right
 
 def serving_page(plan: ServingPlan) -> Page:
     """Where the GPUs go, beside the naive plan."""
-    metrics, objective = (
-        plan.metrics,
-        " \N{MULTIPLICATION SIGN} ".join(_NAMES[x] for x in goals.factors(plan.objective)),
-    )
+    metrics = plan.metrics
+    objective = " \N{MULTIPLICATION SIGN} ".join(_NAMES[name] for name in goals.factors(plan.objective))
     priced = "" if metrics.cost is None else f" and costs {format_money(metrics.cost)}"
     answer = f"On {counted(metrics.gpus, 'GPU')}, one request takes {format_seconds(metrics.time_s)}{priced}."
     if plan.solver != "naive" and plan.value:
@@ -57,7 +55,7 @@ def serving_page(plan: ServingPlan) -> Page:
             servers.stages(metrics),
             servers.servers(metrics.servers, metrics.usage, [group.stage for group in metrics.groups]),
             None if plan.solver == "naive" else _against_naive(plan),
-            section("Variants", table(["Choices", _capital(objective)], choices, chosen=0)) if choices else None,
+            section("Variants", table(["Choices", capital(objective)], choices, chosen=0)) if choices else None,
         ],
         assumptions=[*_limits(plan.limits), *plan.assumptions],
         version=plan.version,
@@ -90,9 +88,9 @@ def frontier_page(frontier: ServingFrontier) -> Page:
         ]
         for number, each in kept
     ]
-    titles = [_capital(_NAMES[name]) + _UNITS.get(name[-2:], "") for name in (x, y)]
+    titles = [capital(_NAMES[name]) + _UNITS.get(name[-2:], "") for name in (x, y)]
     first, last = (f"{_NAMES[x]} {figure(end, x)} and {_NAMES[y]} {figure(end, y)}" for end in ends)
-    header = ["Plan", *(_capital(_NAMES[name]) for name in names), "Gap", "Rent", "Variants"]
+    header = ["Plan", *(capital(_NAMES[name]) for name in names), "Gap", "Rent", "Variants"]
     return Page(
         kind="Serving frontier",
         title=f"{frontier.workflow.name}: {_NAMES[y]} against {_NAMES[x]}",
@@ -182,15 +180,11 @@ def _each_on(need: StageCapacity) -> str:
     return f"{need.devices} {need.gpu}" if need.devices else need.gpu
 
 
-def _capital(words: str) -> str:
-    return words[:1].upper() + words[1:]
-
-
 def _limits(limits: Limits) -> list[str]:
     return [f"The {_NAMES[name]} may be at most {METRICS[name](most)}." for name, most in limits]
 
 
-def _figures(metrics: ServingMetrics, *, plays: bool) -> dict[str, tuple[str, str] | None]:
+def _figures(metrics: ServingMetrics, *, plays: bool) -> Figures:
     return {
         "Total time": (format_seconds(metrics.time_s), "for one request"),
         "Time to first frame": (format_seconds(metrics.ttff_s), "with no stall after it") if plays else None,
@@ -202,7 +196,7 @@ def _figures(metrics: ServingMetrics, *, plays: bool) -> dict[str, tuple[str, st
 
 def _against_naive(plan: ServingPlan) -> Content:
     naive, over = figures_in_words(plan.baseline), broken(plan.baseline, plan.limits)
-    rows = [[_capital(label), ours, naive.get(label, "")] for label, ours in figures_in_words(plan.metrics).items()]
+    rows = [[capital(label), ours, naive.get(label, "")] for label, ours in figures_in_words(plan.metrics).items()]
     return section(
         "Against the naive plan",
         table(["", "This plan", "Naive"], rows),

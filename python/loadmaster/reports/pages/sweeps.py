@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from loadmaster.batches.summary import counted
 from loadmaster.reports.drawing.heat import Side, heat_map
 from loadmaster.reports.drawing.markup import Content, Html
-from loadmaster.reports.drawing.page import MOST_ROWS, Page, note, partial, section, spaced, table
+from loadmaster.reports.drawing.page import MOST_ROWS, Figures, Page, capital, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import SHAPES, Point, scatter
 from loadmaster.reports.pages.sweep_data import Key, Measure, SweepData, label, read_sweep
 from loadmaster.sweeps.notes import SEPARATOR
@@ -28,7 +28,7 @@ def sweep_page(sweep: Sweep) -> Page:
     """The best points, and how the figures move over the grid."""
     data = read_sweep(sweep)
     planned, failed = data.statuses["ok"], data.statuses["error"]
-    figures: dict[str, tuple[str, str] | None] = {"Points with a plan": (f"{planned:,}", f"of {len(sweep):,}")}
+    figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(sweep):,}")}
     answer = f"Of {counted(len(sweep), 'point')}, {planned:,} can be planned."
     for measure, other in zip(data.trade or (), reversed(data.trade or ()), strict=True):
         best = int(np.lexsort((_scores(data, other), _scores(data, measure)))[0])
@@ -128,7 +128,7 @@ def _frontier(sweep: Sweep, data: SweepData, x: Measure, y: Measure) -> Html:
         name: [Point(places[row, 0], places[row, 1], _point(data, row), numbers[row]) for row in rows]
         for name, rows in kept.items()
     }
-    titles = [_heading(each) + f", in {each.unit}" * bool(each.unit) for each in (x, y)]
+    titles = [capital(each.name) + f", in {each.unit}" * bool(each.unit) for each in (x, y)]
     lines = [[point[:2] for point in points] for points in series.values()]
     better = f"{'Lower' if y.sign > 0 else 'Higher'} and further {'left' if x.sign > 0 else 'right'} is better."
     return section(
@@ -152,22 +152,29 @@ def _listed(sweep: Sweep, data: SweepData, names: Mapping[int, str], heading: st
         figures = (each.words(value) if np.isfinite(value) else "" for each, value in values)
         return [names[row], *(label(own[key.name]) for key in data.keys), *figures, own.get(detail) or ""]
 
-    header = [heading, *(key.name for key in data.keys), *map(_heading, measures), detail.capitalize()]
+    header = [
+        heading,
+        *(key.name for key in data.keys),
+        *(capital(each.name) for each in measures),
+        detail.capitalize(),
+    ]
     return table(header, [*map(line, names)], text=[*range(len(data.keys) + 1), len(header) - 1])
-
-
-def _heading(measure: Measure) -> str:
-    return measure.name[:1].upper() + measure.name[1:]
 
 
 def _sides(keys: Sequence[Key]) -> Sequence[Key]:
     """The two that tell most points apart with fewest blanks. Columns of a table of offers often go in step."""
 
+    def sides(most: int) -> dict[str, tuple[int, NDArray[np.uint8]]]:
+        binned = ((key.name, *key.binned(most)) for key in keys)
+        return {name: (len(side.labels), run_of.astype(np.uint8)) for name, side, run_of in binned}
+
+    down, across = sides(_MOST_HEAT_ROWS), sides(_MOST_HEAT_COLUMNS)
+
     def merit(pair: Sequence[Key]) -> tuple[bool, float]:
-        (rows, row_of), (columns, column_of) = pair[0].binned(_MOST_HEAT_ROWS), pair[1].binned(_MOST_HEAT_COLUMNS)
+        (rows, row_of), (columns, column_of) = down[pair[0].name], across[pair[1].name]
         filled = int(np.count_nonzero(np.bincount(row_of * _MOST_HEAT_COLUMNS + column_of)))
         # Without the subject as a side, each cell would merely be that of the smallest model.
-        return any(key.name in _SUBJECTS for key in pair), filled**2 / len(rows.labels) / len(columns.labels)
+        return any(key.name in _SUBJECTS for key in pair), filled**2 / rows / columns
 
     return max(itertools.combinations(sorted(keys, key=lambda key: -len(key.values)), 2), key=merit, default=keys)
 
@@ -185,7 +192,7 @@ def _heat_maps(data: SweepData) -> Iterator[Html]:
         best = np.full((len(rows.labels), len(columns.labels)), np.nan)
         np.fmin.at(best, (row_of, column_of), _scores(data, measure))
         drawn = heat_map(rows, columns, measure.sign * best, measure.words, measure.sign)
-        yield section(f"{_heading(measure)} over the grid", drawn, note(key))
+        yield section(f"{capital(measure.name)} over the grid", drawn, note(key))
 
 
 def _failures(data: SweepData, failed: int) -> Html:

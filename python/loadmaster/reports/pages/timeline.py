@@ -46,20 +46,14 @@ def timeline(plan: TrainingPlan) -> Html:
         ({"busy": _merged(lane, step.step_s)} if is_crowded else _by_direction(lane)) | {"closing": closing}
         for lane in lanes
     ]
-    is_stale = abs(step.step_s / plan.best.step_s - 1) > 0.01
-    return section(
-        heading,
-        _in_words(step),
-        _drawn(stages, whole, linear("Seconds", 0, step.step_s)),
-        note("Waits that are too short to see are left out.") if is_crowded else None,
-        [tag("p", "The middle of the step, pass by pass:"), _middle(stages, lanes, step.step_s)]
-        if is_crowded
-        else None,
-        partial(len(stages), len(step.passes), "stages"),
-        note(f"This simulation takes {format_duration(step.step_s)}, which is not the plan's time.")
-        if is_stale
-        else None,
-    )
+    content: list[Content] = [_in_words(step), _drawn(stages, whole, linear("Seconds", 0, step.step_s))]
+    if is_crowded:
+        content.append(note("Waits that are too short to see are left out."))
+        content += ["The middle of the step, pass by pass:", _middle(stages, lanes, step.step_s)]
+    content.append(partial(len(stages), len(step.passes), "stages"))
+    if abs(step.step_s / plan.best.step_s - 1) > 0.01:
+        content.append(note(f"This simulation takes {format_duration(step.step_s)}, which is not the plan's time."))
+    return section(heading, *content)
 
 
 def _in_words(step: PipelineTimeline) -> str:

@@ -170,6 +170,9 @@ class _Tracer:
         if name == "unset":
             variables.values |= {marks.plain(word): [] for word in words[1:]}
             return Outcome(True)
+        if name == "read":
+            names = (word for word in map(marks.plain, words[1:]) if word.isidentifier())
+            variables.values |= {each: [marks.unknown(f"(what is read into {each})")] for each in names}
         if name in self._functions:
             return self._call(self._functions[name], words[1:])
         if name == "eval":
@@ -181,6 +184,8 @@ class _Tracer:
         return Outcome(None, marks.of(words[0]) if len(words) == 1 and marks.unknowns(words[0]) else _RAN)
 
     def _arithmetic(self, expression: str) -> Outcome:
+        if step := re.fullmatch(r"(\w+)([-+])\2|([-+])\3(\w+)", expression.strip()):
+            expression = f"{step[1] or step[4]} {step[2] or step[3]}= 1"
         assignment = re.fullmatch(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", expression, re.DOTALL)
         if assignment:
             name, operation, operand = assignment.groups()
