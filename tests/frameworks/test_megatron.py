@@ -159,12 +159,10 @@ def test_what_runs_otherwise_is_said(options, message):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
-def test_the_shell_passes_on_the_layout_and_the_users_arguments(tmp_path):
-    (tmp_path / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "torchrun").chmod(0o755)
+def test_the_shell_passes_on_the_layout_and_the_users_arguments(tmp_path, with_torchrun):
     model = replace(lm.Model.load("llama-3.1-8b"), name="a'b\n$(touch name)")
     (tmp_path / "run.sh").write_text(plan(model, **PIPELINE).export())
-    environment = {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}", "NODE_RANK": "0", "MASTER_ADDR": "node0"}
+    environment = {"PATH": with_torchrun, "NODE_RANK": "0", "MASTER_ADDR": "node0"}
     done = subprocess.run(["sh", "run.sh", "a b"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     words = done.stdout.splitlines()
     assert (words[words.index("--pipeline-model-parallel-layout") + 1], words[-1]) == ("E|(t*5|)*3t*6|t*6|t*5|L", "a b")

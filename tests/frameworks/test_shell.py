@@ -21,16 +21,12 @@ def export(framework, gpus, model="llama-3.2-1b"):
 
 
 @pytest.fixture
-def run(tmp_path):
-    tools, folder = tmp_path / "tools", tmp_path / "run"
-    tools.mkdir()
-    folder.mkdir()
-    (tools / "torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tools / "torchrun").chmod(0o755)
+def run(tmp_path, with_torchrun):
+    (folder := tmp_path / "run").mkdir()
 
     def run(text, *arguments, **variables):
         (tmp_path / "run.sh").write_text(text, encoding="utf-8")
-        environment = {"PATH": f"{tools}{os.pathsep}{os.defpath}", **variables}
+        environment = {"PATH": with_torchrun, **variables}
         command = ["sh", tmp_path / "run.sh", *arguments]
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
         return done, {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()}

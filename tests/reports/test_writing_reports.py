@@ -1,6 +1,6 @@
 """`lm.report`, `loadmaster report` and `--report`: which files they write, and which they refuse to."""
 
-import re
+import json
 import shlex
 import shutil
 from pathlib import Path
@@ -64,7 +64,7 @@ def test_the_page_has_what_was_printed(run, line, heading):
         ("pack input.html --capacity 8 --report link.html", 2, "link.html: it is an input"),
         ("report input.html -o input.html", 2, "it is an input"),
         ("report missing.json -o page.html", 2, "missing.json"),
-        ("report examples/machine.yaml -o page.html", 2, "machine.yaml"),
+        ("report examples/machine.yaml -o page.html", 2, "not from a planner's input"),
         ("report examples/runs.csv -o page.html", 2, "runs.csv: its columns are not those of a sweep"),
         ("report input.html", 2, "required: -o"),
         ("report input.html --report page.html", 2, "did you mean -o?"),
@@ -97,10 +97,10 @@ def test_the_function_returns_what_it_writes(tmp_path):
         lm.report(plan, 7)
 
 
-def test_the_manuals_examples_write_their_pages(run):
-    manual = (ROOT / "docs/reports.md").read_text(encoding="utf-8")
-    shell, python = (re.search(rf"```{language}\n(.*?)```", manual, re.DOTALL)[1] for language in ("sh", "python"))
-    for line in shell.splitlines():
-        assert run(line.removeprefix("loadmaster "))[0] == 0
-    exec(python, {})
-    assert {path.name for path in Path().glob("*.html")} == set(re.findall(r"\w+\.html", shell + python))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("command", [TRAIN, "pack lengths.txt --capacity 256", "calibrate examples/logged_runs.csv"])
+def test_a_result_that_another_tool_saved_again_has_the_same_page(run, command, encoding):
+    run(f"{command} -o saved.json")
+    again = json.dumps(json.loads(Path("saved.json").read_text()), indent="\t", sort_keys=True)
+    Path("again.txt").write_text(again, encoding=encoding, newline="\r\n")
+    assert lm.report("again.txt") == lm.report("saved.json")

@@ -172,6 +172,33 @@ def test_the_command(example, tmp_path, capsys):
     assert json.loads(printed("--json")) == json.loads((tmp_path / "out.json").read_text()) == example.to_dict()
 
 
+def test_a_script_in_place_of_the_model_is_sent_to_the_flag(capsys):
+    assert main(["train", str(EXAMPLE), "--cluster", "64xH100"]) == 2
+    assert "put --from before it" in capsys.readouterr().err
+
+
+def test_a_layout_is_printed_with_the_quotes_that_a_script_needs(example):
+    (layout,) = (change.new for change in example.changes if change.name.endswith("layout"))
+    assert f"->  '{layout}'" in str(example)
+
+
+def test_a_terminal_escape_in_the_file_is_not_printed_or_saved(saved):
+    result = lm.improve_training(saved(f"{RUN} --spec '\x1b[2J'"), "8xH100", model="llama-3.2-1b", top=1)
+    assert "--spec ?[2J" in str(result)
+    assert lm.load_plan(result.to_dict()) == result
+
+
+def test_the_options_are_read_once(saved):
+    with pytest.warns(lm.LoadmasterWarning, match="only with a budget") as warned:
+        result = lm.improve_training(saved(RUN), "8xH100", model="llama-3.2-1b", goodput=0.5, tp=iter([2]), top=1)
+    assert (len(warned), result.plan.best.layout.tp) == (1, 2)
+
+
+def test_what_the_framework_cannot_tune_is_not_blamed_on_the_layout():
+    with pytest.raises(lm.InputError, match=r"^loadmaster cannot plan LoRA for megatron"):
+        lm.improve_training(EXAMPLE, "H100", lora_rank=8)
+
+
 @pytest.mark.parametrize("name", ["run.sh", "cluster.json", "model/config.json"])
 def test_the_output_never_replaces_an_input(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
