@@ -143,9 +143,12 @@ def _history(text: str, label: str, experts: Sequence[int]) -> Iterator[_Entry]:
 def _table(text: str, label: str) -> Iterator[_Entry]:
     rows = parse_table(text, label, columns=("layer", "expert", *_WEIGHTS), required=("layer", "expert")).rows
     # One column serves every row, since the two need not have one scale.
-    column = next((name for name in _WEIGHTS if any(row.text(name) for row in rows)), _WEIGHTS[0])
+    column = next((name for name in _WEIGHTS if any(row.text(name) for row in rows)), None)
+    if column is None:
+        raise InputError(f"{label} has no figures in a column named 'weight' or 'count'")
     for row in rows:
         cells = (row.count("layer", least=0), row.count("expert", least=0), row.number(column, may_be_zero=True))
         if None in cells:
-            raise InputError(f"{row.where}: a row needs a layer, an expert and a weight (or count)")
+            blank = ("layer", "expert", column)[cells.index(None)]
+            raise InputError(f"{row.where}: {blank} has no number: give one, or remove the row")
         yield _checked(row.where, *cells)

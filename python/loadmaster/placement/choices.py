@@ -94,9 +94,10 @@ def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tupl
 
 def _indices(wanted: Any) -> list[int] | None:
     """None for all."""
-    if wanted is None or (isinstance(wanted, str) and fold(wanted) in ("all", "auto")):
+    word = wanted.strip().casefold() if isinstance(wanted, str) else None
+    if wanted is None or word in ("all", "auto"):
         return None
-    if isinstance(wanted, str) and fold(wanted) in ("none", ""):
+    if word in ("none", ""):
         return []
     items = wanted.replace(",", " ").split(maxsplit=MAX_GPUS) if isinstance(wanted, str) else wanted
     try:

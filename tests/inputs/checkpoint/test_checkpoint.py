@@ -64,6 +64,12 @@ def test_it_comes_back_equal(saved, tmp_path):
     assert {Checkpoint.load(copy, quantization=name) for copy in copies for name in (None, "q4_k")} == {saved}
 
 
+def test_a_file_that_has_been_through_an_editor(saved, tmp_path):
+    text = SAVED.read_text().replace(": 512,", ": 512.0,").replace(": 32,", ': "32",').replace('"gqa"', '" GQA"')
+    (tmp_path / "edited.json").write_text(text.replace('"top_k"', '"Top K"'), encoding="utf-16", newline="\r\n")
+    assert Checkpoint.load(tmp_path / "edited.json") == saved
+
+
 def test_it_prints_with_names_made_harmless(saved):
     named = msgspec.structs.replace(saved, name="<b>\x1b[2J", warnings=("a\nb",))
     assert str(named).startswith("<b>?[2J: gpt-oss, 2 layers, Q4_K GGUF, 1 file\n")

@@ -142,6 +142,14 @@ def test_a_gguf_beside_the_shards_is_read_when_it_is_asked_for(sparse, folder):
     assert formats == ["safetensors", "safetensors", "gguf"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_and_an_index_as_windows_saves_them(folder, encoding):
+    whole = Checkpoint.load(folder)
+    for path in (folder / "config.json", folder / INDEX):
+        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert Checkpoint.load(folder) == whole
+
+
 def test_only_the_shards_of_the_index_count(sparse, folder):
     sparse.write_shard(folder / "stale.safetensors", {"other": 5})
     assert Checkpoint.load(folder).model_bytes == 420

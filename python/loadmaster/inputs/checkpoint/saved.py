@@ -1,5 +1,6 @@
 """The saved form of a checkpoint, which plans hold too."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,10 +11,15 @@ from loadmaster.inputs.checkpoint.limits import check_whole
 from loadmaster.inputs.model.limits import MAX_LAYERS, wrong
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.records.errors import InputError, naming
+from loadmaster.records.limits import BYTES
 from loadmaster.records.record import Record
+from loadmaster.records.units import parse_count
+from loadmaster.records.words import fold
 
 _VERSION = 1
 FORMAT = f"loadmaster.checkpoint/{_VERSION}"
+_CHOICES = ("location", "file_format", "kind")
+_TEXTS = ("name", "source", "hub_file", "family", "quantization", "warnings")
 
 
 def is_saved(document: object) -> bool:
@@ -53,4 +59,14 @@ def _fields(saved: object, record: type[Record], what: str) -> dict[str, Any]:
         for field in msgspec.structs.fields(record):
             if field.required and field.name not in fields:
                 raise InputError(f"{what} has no {field.name}")
-    return fields
+    return {name: _plain(name, value) if isinstance(value, str | float) else value for name, value in fields.items()}
+
+
+def _plain(name: str, value: str | float) -> object:
+    """A value as an editor may have left it, such as `512.0` or `GQA`. One that is wrong is left to its record."""
+    if name in _CHOICES:
+        return fold(value) if isinstance(value, str) else value
+    if name not in _TEXTS:
+        with contextlib.suppress(InputError):
+            return parse_count(value, name, least=0, most=BYTES)
+    return value

@@ -72,7 +72,8 @@ def read_gpus(written: object, ram_bytes: int) -> tuple[MachineGpu, ...]:
 def _items(written: object) -> Iterator[object]:
     for item in written if isinstance(written, list | tuple) else [written]:
         if isinstance(item, str):
-            yield from (name for name in _AND.split(item) if name.strip().casefold() not in ("", "none", "0"))
+            names = _AND.split(item, maxsplit=2 * MAX_GPUS)  # A longer list is refused before its end.
+            yield from (name for name in names if name.strip().casefold() not in ("", "none", "0"))
         elif type(item) is not int or item:
             yield item
 
