@@ -9,7 +9,7 @@ from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import Choice, parse_choice, parse_flag
 
 # Not "none", which is a real answer in a column of choices.
-_EMPTY = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014"))
+EMPTY = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014"))
 _LARGEST_COUNT = 2**63 - 1
 
 
@@ -69,7 +69,7 @@ class Row:
         if index is None or index >= len(self._cells):
             return None
         cell = self._cells[index]
-        return None if cell.lower() in _EMPTY else cell
+        return None if cell.lower() in EMPTY else cell
 
     def count(self, column: str, *, least: int = 1, most: int = _LARGEST_COUNT) -> int | None:
         """A whole number from `least` to `most`."""
