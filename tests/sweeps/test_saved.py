@@ -92,9 +92,17 @@ def test_a_csv_that_was_saved_again_reads_back_equal(offers, change, options):
 
 @pytest.mark.parametrize(
     ("column", "text", "value"),
-    [("mfu", "61.8%", 0.618), ("cost", "57,647", 57647), ("peak_bytes", "8.43E+10", 843 * 10**8), ("days", "NA", None)],
+    [
+        ("seq_len", "4,096", 4096),
+        ("price", "$1.40", 1.4),
+        ("price", "n/a", None),
+        ("mfu", "61.8%", 0.618),
+        ("cost", "57,647", 57647),
+        ("peak_bytes", "8.43E+10", 843 * 10**8),
+        ("days", "NA", None),
+    ],
 )
-def test_a_figure_may_have_been_formatted(column, text, value):
+def test_a_number_may_have_been_formatted(column, text, value):
     assert saved_again(with_cell(column, text)).rows[1][column] == pytest.approx(value)
 
 

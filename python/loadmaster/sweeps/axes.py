@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from loadmaster.inputs.items import items_of
 from loadmaster.inputs.reading import Row, file_label
 from loadmaster.inputs.reading.numerals import readings
-from loadmaster.inputs.reading.tables import find_header, parse_table
+from loadmaster.inputs.reading.tables import check_size, find_header, parse_table
 from loadmaster.inputs.reading.text import read_text
 from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.spans import SPAN
@@ -86,6 +86,7 @@ def _column(name: str, key: str, values: Sequence[Any], texts: Sequence[str]) ->
 def points_axis(path: Path, keys: Keys, fixed: Mapping[str, Any]) -> Axis:
     """The axis of a CSV file with a point on each row. An empty cell takes the fixed value, if there is one."""
     text, label = read_text(path), file_label(path)
+    check_size(text, label)
     header = find_header(text, {fold(name) for name in keys.in_tables})
     with naming(f"{label}, line {max(header.line, 1)}"):
         named = keys.of([written for written in header.names if written], "the header", is_table=True)

@@ -11,7 +11,7 @@ from typing import BinaryIO, NamedTuple
 from loadmaster.inputs.reading import Row, file_label
 from loadmaster.inputs.reading.blocks import read_blocks
 from loadmaster.inputs.reading.numerals import readings
-from loadmaster.inputs.reading.rows import Sheet
+from loadmaster.inputs.reading.rows import EMPTY, Sheet
 from loadmaster.inputs.reading.tables import (
     LINES_SEARCHED_FOR_HEADER,
     SUMMARY_LABEL,
@@ -64,12 +64,13 @@ class _Block(NamedTuple):
     rows: list[list[str]]
     mark: str | None
 
-    def with_a_point(self, text: str) -> str:
-        return readings(text).get(",", text) if self.mark == "," else text
+    def plain(self, text: str) -> str:
+        """A number as Python spells it, however it was formatted. Other text stays."""
+        return "" if text.lower() in EMPTY else readings(text.strip("$ ")).get(self.mark or ".", text)
 
     def labels(self, name: str, kind: type) -> list[Cell]:
         texts = self.columns[name]
-        cells = {text: as_cell(text if kind is str else self.with_a_point(text), kind) for text in set(texts)}
+        cells = {text: as_cell(text if kind is str else self.plain(text), kind) for text in set(texts)}
         return [cells[text] for text in texts]
 
     def figures(self, name: str, kind: type) -> list[Cell]:
@@ -92,8 +93,8 @@ def read(path: Path) -> tuple[Shape, Iterator[Cells]]:
     seen: dict[str, set[type]] = {name: set() for name in places.grid}
     for block in _blocks(path, header, places):
         for name, kinds in seen.items():
-            if texts := set(block.columns[name]) - {""}:
-                kinds.add(kind_of(set(map(block.with_a_point, texts))))
+            if texts := set(map(block.plain, set(block.columns[name]))) - {""}:
+                kinds.add(kind_of(texts))
     shape = Shape(places.planner, {name: widest(kinds) for name, kinds in seen.items()})
     return shape, (row for block in _blocks(path, header, places) for row in _typed(block, shape))
 
