@@ -4,6 +4,7 @@ import json
 import shlex
 from pathlib import Path
 
+import manual
 import pytest
 
 import loadmaster as lm
@@ -37,6 +38,15 @@ def test_what_it_prints_is_this_machines_file(run, flags, name):
     Path(name).write_text(out, encoding="utf-8")
     printed, detected = lm.Machine.load(name), lm.Machine.detect()
     assert (status, printed.ram_bytes, printed.cores) == (0, detected.ram_bytes, detected.cores)
+
+
+def test_the_manual_s_probe(run, asked):
+    (line,) = manual.left_to(__file__, "docs/formats/machines.md")
+    assert run(line.removeprefix("loadmaster detect").partition("#")[0])[0] == 0
+    assert (lm.Machine.load("box.yaml"), asked) == (
+        lm.Machine.from_dict(DESCRIBED),
+        [{"path": "models", "probe": True}],
+    )
 
 
 @pytest.mark.parametrize("name", ["m.yaml", "m.json"])

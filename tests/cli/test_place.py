@@ -1,10 +1,14 @@
 """`loadmaster place`."""
 
 import json
+import os
 import shlex
+import sys
 from pathlib import Path
 
+import manual
 import pytest
+from processes import posix_only
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -77,3 +81,23 @@ def test_a_refusal_is_one_line_and_writes_nothing(run, line, status, message):
     assert (found, out, len(err.splitlines())) == (status, "", 1)
     assert message in err
     assert sorted(Path().iterdir()) == before
+
+
+@posix_only
+def test_the_manual_s_ways_to_start_the_server(sparse, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    model = sparse.write_gguf(tmp_path / "model.gguf", layers=1)
+    scripts = {
+        "llama-server": 'echo "$@" >> started',
+        "loadmaster": f'{shlex.quote(sys.executable)} -m loadmaster "$@"',
+    }
+    for name, line in scripts.items():
+        Path(name).write_text(f"#!/bin/sh\n{line}\n")
+        Path(name).chmod(0o755)
+    commands, code = manual.left_to(__file__, "docs/placement.md")
+    assert "tokens/s" in manual.shell(commands)
+    exec(code, {})
+    from_shell, from_python = Path("started").read_text().splitlines()
+    assert all(line.startswith(f"-m {model} -c 4096 ") for line in (from_shell, from_python))
+    assert from_python.endswith(" --port 8081")
