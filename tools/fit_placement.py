@@ -37,7 +37,7 @@ CORES = {
     **{"Ryzen 7 9800X3D": 8, "Ryzen AI 365": 10, "EPYC 9355": 32, "Ryzen 9 7950X": 16, "Xeon Gold 6454S": 32},
 }
 # For each socket, by the number of channels that a row states: DDR5-4800, and the EPYC's DDR5-6400.
-RAM_BYTES_S = {"8": 8 * 38.4e9, "12": 12 * 51.2e9}
+RAM_BYTES_PER_S = {"8": 8 * 38.4e9, "12": 12 * 51.2e9}
 # The scatter of one measurement: of the logarithm of a speed, and of a hit rate.
 SPEED_NOISE, HIT_NOISE = 0.3, 0.12
 
@@ -89,7 +89,7 @@ def streamed(path: Path) -> Iterator[Run]:
         described["disk_bytes_per_s"] = float(row["disk_gbps"]) * 1e9 if row["disk_gbps"] else None
         checkpoint = glm(20_100_000 if "grouped int4" in row["note"] else 18_900_000)
         ram_cap = int(float(row["ram_budget_gb"]) * 1e9) if row["ram_budget_gb"] else None
-        job = checked_job(checkpoint, described, ENGINES["colibri"], caps=(ram_cap, None))
+        job = checked_job(checkpoint, described, ENGINES["colibri"], ram_cap=ram_cap)
         hit_rate = float(row["hit_rate"]) if row["hit_rate"] else None
         yield Run(row["cpu"], job, ENGINES["colibri"], float(row["tok_s"]), hit_rate, "left on the CPU" in row["note"])
 
@@ -102,7 +102,7 @@ def resident(path: Path) -> Iterator[Run]:
             checkpoint = scaled(checkpoint, float(row["model_gib"]) * 2**30 / checkpoint.model_bytes)
         described: dict[str, Any] = processors(row) | {"ram": "1TB", "gpus": row["gpu"]}
         if row["ram"]:
-            described["ram_bytes_per_s"] = described["sockets"] * RAM_BYTES_S[row["ram"].split()[0]]
+            described["ram_bytes_per_s"] = described["sockets"] * RAM_BYTES_PER_S[row["ram"].split()[0]]
         engine = ENGINES["llama.cpp"]
         run = Run(described["cpu"], checked_job(checkpoint, described, engine), engine, float(row["tok_s"]))
         yield run if row["expert_layers_on_cpu"] == "all" else as_published(run, int(row["expert_layers_on_cpu"]))

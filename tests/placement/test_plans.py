@@ -118,6 +118,16 @@ def test_the_tiers_read_as_a_mapping(moe, machine):
     assert (list(tiers), len(tiers), "ram" in tiers) == (["vram", "ram", "disk"], 3, True)
 
 
+def test_a_checkpoint_s_words_cannot_steer_a_terminal(toy, machine):
+    words = {"name": "a\x1b[2J\nb", "family": "\x1b", "quantization": "\x1b", "warnings": ["\x1b"]}
+    checkpoint = lm.Checkpoint.load(toy).to_dict() | words
+    plan = lm.plan_placement(checkpoint, machine(16))
+    assert "\x1b" not in f"{plan} {plan!r}"
+    assert lm.load_plan(plan.to_dict()) == plan
+    with pytest.raises(lm.InfeasibleError, match=r"^a\?\[2J\?b cannot run"):
+        lm.plan_placement(checkpoint, machine(1))
+
+
 def test_a_plan_is_immutable_and_pickles_and_escapes(gguf, tmp_path):
     plan = lm.plan_placement(gguf, {"ram": "64GB", "gpus": [{"name": "<b>", "memory": "8GB"}]})
     plan.save(tmp_path / "plan.json")

@@ -10,16 +10,16 @@ from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.constant import Constant
 from loadmaster.records.record import Record
 
-USUAL_DISK_BYTES_S = 3.5e9
+USUAL_DISK_BYTES_PER_S = 3.5e9
 """An NVMe drive on PCIe 3."""
-USUAL_VRAM_BYTES_S = 500e9
+USUAL_VRAM_BYTES_PER_S = 500e9
 """A mid-range card."""
 LIKELY_FACTOR = 1.73
 """The likely range goes this far either way, so its top is under three times its bottom."""
 
 # A desktop has two channels of DDR5-5200. A server has one of DDR5-4800 for every four cores, from four to twelve.
-_DESKTOP_BYTES_S = 83.2e9
-_CHANNEL_BYTES_S, _CORES_A_CHANNEL, _CHANNELS = 38.4e9, 4, (4, 12)
+_DESKTOP_BYTES_PER_S = 83.2e9
+_CHANNEL_BYTES_PER_S, _CORES_A_CHANNEL, _CHANNELS = 38.4e9, 4, (4, 12)
 _MOST_DESKTOP_CORES = 16
 _SERVER = re.compile(r"epyc|xeon|threadripper|neoverse|graviton|altra", re.IGNORECASE)
 _DESKTOP = re.compile(r"ryzen|core(\(tm\))? ?(i[3579]|ultra)", re.IGNORECASE)
@@ -48,9 +48,9 @@ def usual_ram_bytes_per_s(machine: Machine) -> float:
     cpu, (fewest, most) = machine.cpu or "", _CHANNELS
     is_small = machine.cores <= _MOST_DESKTOP_CORES or _DESKTOP.search(cpu)
     if is_small and machine.sockets == 1 and not _SERVER.search(cpu):
-        return _DESKTOP_BYTES_S
+        return _DESKTOP_BYTES_PER_S
     channels = min(max(machine.cores // machine.sockets // _CORES_A_CHANNEL, fewest), most)
-    return machine.sockets * channels * _CHANNEL_BYTES_S
+    return machine.sockets * channels * _CHANNEL_BYTES_PER_S
 
 
 @cache

@@ -29,9 +29,10 @@ def checked_job(
     context: object = USUAL_CONTEXT,
     kv_type: object = None,
     gpus: object = None,
-    caps: tuple[object, object] = (None, None),
+    ram_cap: object = None,
+    vram_cap: object = None,
 ) -> Job:
-    """The job for these choices, with the default policy. `caps` are those of RAM and of VRAM."""
+    """The job for these choices, with the default policy."""
     if machine is None:
         host = Machine.detect(path=checkpoint.source if checkpoint.location == "local" else None)
     else:
@@ -45,8 +46,8 @@ def checked_job(
         left_out=tuple(left_out),
         context=parse_count(context, "context", most=limits.SEQ_LEN),
         kv_type=types[0] if kv_type is None else parse_choice(kv_type, f"kv_type for {engine.name}", types),
-        ram_cap_bytes=_parse_cap(caps[0], "ram_cap"),
-        vram_cap_bytes=_parse_cap(caps[1], "vram_cap"),
+        ram_cap_bytes=_parse_cap(ram_cap, "ram_cap"),
+        vram_cap_bytes=_parse_cap(vram_cap, "vram_cap"),
     )
 
 

@@ -12,7 +12,7 @@ from loadmaster.inputs.usage import Usage
 from loadmaster.placement import summary
 from loadmaster.records.errors import InputError
 from loadmaster.records.placement import Placement, Policy, Setting
-from loadmaster.records.units import shown
+from loadmaster.records.units import masked, shown
 from loadmaster.records.words import parse_flag
 
 
@@ -85,7 +85,7 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
         return dict(self.machine.environment) if self.tiers.vram.weight_bytes else {}
 
     def __repr__(self) -> str:
-        return f"<PlacementPlan {self.checkpoint.name} for {self.engine}: {self.speed}, {self.bottleneck}>"
+        return f"<PlacementPlan {masked(self.checkpoint.name)} for {self.engine}: {self.speed}, {self.bottleneck}>"
 
     def __str__(self) -> str:
         return "\n\n".join(summary.sections(self))

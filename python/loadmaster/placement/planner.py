@@ -16,7 +16,7 @@ from loadmaster.placement.choices import USUAL_CONTEXT, checked_job, parse_polic
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.solving import Shortfall, solve
 from loadmaster.records.errors import InfeasibleError
-from loadmaster.records.units import GIB, format_bytes
+from loadmaster.records.units import GIB, format_bytes, masked
 
 
 def plan_placement(
@@ -42,7 +42,9 @@ def plan_placement(
     """
     loaded = Checkpoint.load(checkpoint, quantization=quantization)
     runner = load_engine(engine, loaded.file_format)
-    job = checked_job(loaded, machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=(ram_cap, vram_cap))
+    job = checked_job(
+        loaded, machine, runner, context=context, kv_type=kv_type, gpus=gpus, ram_cap=ram_cap, vram_cap=vram_cap
+    )
     shares = None if usage is None else load_usage(usage, [layer.expert_count for layer in loaded.layers])
     return plan_job(job._replace(policy=parse_policy(policy), usage=shares), runner)
 
@@ -62,7 +64,7 @@ def plan_job(job: Job, engine: Engine) -> PlacementPlan:
         quality_preserving=engine.places_layers or job.policy != "experimental-fast",
         settings=tuple(engine.settings(job, placed)),
         hints=tuple(engine.hints(job, placed)),
-        warnings=(*reasons.warnings(job, engine, placed), *inherited),
+        warnings=(*reasons.warnings(job, engine, placed), *map(masked, inherited)),
         assumptions=tuple(reasons.assumptions(job, engine, placed)),
         version=__version__,
     )
@@ -84,7 +86,8 @@ def _too_small(job: Job, engine: Engine, short: Shortfall) -> str:
     if job.vram_cap_bytes and not isinstance(solve(uncapped, engine, shipped_calibration().values), Shortfall):
         remedies.append("a higher vram_cap")
     return (
-        f"{job.checkpoint.name} cannot run on this machine: it is {format_bytes(short.short_bytes)} short of RAM. "
+        f"{masked(job.checkpoint.name)} cannot run on this machine: "
+        f"it is {format_bytes(short.short_bytes)} short of RAM. "
         f"The budget is {format_bytes(host['budget_bytes'])} of {format_bytes(job.machine.available_bytes)} available, "
         f"for {', '.join(f'{format_bytes(size)} of {name}' for name, size in needs.items() if size)}. "
         f"Try {' or '.join([*remedies, 'a smaller quantization'])}"

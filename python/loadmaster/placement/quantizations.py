@@ -17,7 +17,7 @@ from loadmaster.records.errors import InfeasibleError
 from loadmaster.records.placement import Bottleneck, Speed, format_speed
 from loadmaster.records.record import Record
 from loadmaster.records.text import headed, table
-from loadmaster.records.units import format_bytes
+from loadmaster.records.units import format_bytes, masked
 
 _FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
 
@@ -70,7 +70,7 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         running = sum(row.slowest_tier is not None for row in self.rows)
-        return f"<QuantizationTable {self.model.name}: {running} of {len(self.rows)} run>"
+        return f"<QuantizationTable {masked(self.model.name)}: {running} of {len(self.rows)} run>"
 
     def __str__(self) -> str:
         gpus = "".join(f", {gpu}" for gpu in self.machine.gpus if gpu.index in self.gpus)
@@ -79,7 +79,7 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
         best = self.largest_in_memory
         verdict = f"{best.quantization} is the largest that fits in memory." if best else "None fits in memory."
         notes = [*headed("Warnings", self.warnings), *headed("Assumed", self.assumptions)]
-        return "\n\n".join([title, f"{table(rows, left=(0, 5))}\n{verdict}", *notes])
+        return "\n\n".join([masked(title), f"{table(rows, left=(0, 5))}\n{verdict}", *notes])
 
 
 def compare_quantizations(
@@ -97,8 +97,9 @@ def compare_quantizations(
     loaded, runner = Model.load(model), load_engine(engine, "gguf")
     checkpoints = [Checkpoint.load(loaded, quantization=name) for name in quantizations()]
     checkpoints = [one for one in checkpoints if one.file_format == "gguf" or not runner.places_layers]
-    caps = ram_cap, vram_cap
-    job = checked_job(checkpoints[0], machine, runner, context=context, kv_type=kv_type, gpus=gpus, caps=caps)
+    job = checked_job(
+        checkpoints[0], machine, runner, context=context, kv_type=kv_type, gpus=gpus, ram_cap=ram_cap, vram_cap=vram_cap
+    )
     rows, plans = [], []
     for checkpoint in checkpoints:
         try:

@@ -140,11 +140,11 @@ def assumptions(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:
     if machine.sockets > 1 and speed.ram_s and not engine.spans_sockets:
         yield f"{engine.name} is as fast as on one of the {machine.sockets} sockets."
     if machine.disk_bytes_per_s is None and speed.disk_s:
-        yield f"The disk reads {format_rate(calibration.USUAL_DISK_BYTES_S)}: give disk_bandwidth if known."
+        yield f"The disk reads {format_rate(calibration.USUAL_DISK_BYTES_PER_S)}: give disk_bandwidth if known."
     if speed.vram_s and any(
         gpu.memory_bytes_per_s is None and not (gpu.unified and machine.ram_bytes_per_s) for gpu in job.gpus
     ):
-        yield f"A GPU of unknown bandwidth reads {format_rate(calibration.USUAL_VRAM_BYTES_S)}."
+        yield f"A GPU of unknown bandwidth reads {format_rate(calibration.USUAL_VRAM_BYTES_PER_S)}."
     if job.usage is not None and placed.resident_share < 1:
         silent = sum(
             not shares for shares, layer in zip(job.usage, job.checkpoint.layers, strict=True) if layer.expert_count

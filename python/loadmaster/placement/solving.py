@@ -73,7 +73,7 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
             "free_bytes": gpu.free_bytes,
             "memory_bytes_per_s": gpu.memory_bytes_per_s
             or (gpu.unified and machine.ram_bytes_per_s)
-            or calibration.USUAL_VRAM_BYTES_S,
+            or calibration.USUAL_VRAM_BYTES_PER_S,
             "unified": gpu.unified,
         }
         for gpu in job.gpus
@@ -87,7 +87,7 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
             "vram_cap_bytes": job.vram_cap_bytes,
             "cores": round(machine.cores * share),
             "ram_bytes_per_s": share * (machine.ram_bytes_per_s or calibration.usual_ram_bytes_per_s(machine)),
-            "disk_bytes_per_s": machine.disk_bytes_per_s or calibration.USUAL_DISK_BYTES_S,
+            "disk_bytes_per_s": machine.disk_bytes_per_s or calibration.USUAL_DISK_BYTES_PER_S,
             "gpus": gpus,
         },
         "engine": engine.core_name,

@@ -26,8 +26,9 @@ def sections(plan: "PlacementPlan") -> Iterator[str]:
     """Its paragraphs."""
     checkpoint = plan.checkpoint
     kind = " ".join(filter(None, (checkpoint.quantization, checkpoint.file_format)))
+    size = format_bytes(checkpoint.model_bytes)
     yield (
-        f"{checkpoint.name} ({kind}, {format_bytes(checkpoint.model_bytes)}) on {machine_in_words(plan.machine)}\n"
+        f"{masked(checkpoint.name)} ({masked(kind)}, {size}) on {machine_in_words(plan.machine)}\n"
         f"{plan.engine}, context {plan.context:,}, KV cache {plan.kv_type}, policy {plan.policy}, "
         f"quality-preserving {'yes' if plan.quality_preserving else 'no'}"
     )

@@ -25,7 +25,7 @@ class Repository:
         self.name = repository
         self._revision = revision
         self._id = f"{repository}@{revision}" if revision else repository
-        with asking_hub(repository, revision, "list of files"):
+        with asking_hub(repository, revision, "its list of files"):
             from huggingface_hub import HfApi
 
             client = HfApi()
