@@ -32,8 +32,9 @@ pub struct Pair<'a> {
 }
 
 impl Pair<'_> {
-    /// The two bins after the exchange that lets the later of them finish soonest, if any helps.
-    pub fn exchange(&self, offer: Offer, work: &mut Work) -> Option<[Bin; 2]> {
+    /// The offers, of the late bin and of the early one, whose exchange lets the later of them finish soonest, if
+    /// any helps.
+    pub fn exchange(&self, offer: Offer, work: &mut Work) -> Option<[u32; 2]> {
         let (late, early) = (self.late.bin, self.early.bin);
         let (given, taken) = if self.problem.padding.is_empty() {
             self.nearest(offer, work)
@@ -41,7 +42,7 @@ impl Pair<'_> {
             self.by_trial(offer, work)
         }?;
         work.spend(100 + 4 * (late.items().len() + early.items().len()));
-        Some([late.after(offer, given, early, taken), early.after(offer, taken, late, given)])
+        Some([given, taken])
     }
 
     /// Both lists fall in cost, so the offer that best matches each one of the late bin is found in one sweep.

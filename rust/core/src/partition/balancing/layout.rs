@@ -6,7 +6,7 @@ use super::problem::{Item, Problem};
 const MOST_BUNDLED: usize = 16;
 const MOST_BUNDLES: usize = 140;
 /// The id of the bundle that is the whole bin.
-const EVERYTHING: u32 = u32::MAX;
+pub const EVERYTHING: u32 = u32::MAX;
 /// The id of no item at all.
 const NOTHING: u32 = u32::MAX;
 
@@ -32,10 +32,16 @@ pub struct Bin {
 impl Bin {
     /// `items` are in the order of [`Item::rank`].
     pub fn new(mut items: Vec<Item>) -> Self {
-        let (cost, tokens) =
-            items.iter().fold((0.0, 0), |sum, item| (sum.0 + item.cost, sum.1 + item.tokens));
         items.push(Item { id: NOTHING, ..Item::default() });
-        Self { singles: items, bundles: Vec::new(), cost, tokens }
+        let mut bin = Self { singles: items, ..Self::default() };
+        bin.add_up();
+        bin
+    }
+
+    /// From the start each time, since a running sum would round differently.
+    fn add_up(&mut self) {
+        (self.cost, self.tokens) =
+            self.items().iter().fold((0.0, 0), |sum, item| (sum.0 + item.cost, sum.1 + item.tokens));
     }
 
     pub fn items(&self) -> &[Item] {
@@ -103,14 +109,30 @@ impl Bin {
             .map(|(_, item)| item)
     }
 
-    /// This bin after it has given one offer, and taken one of `other`'s.
-    pub fn after(&self, offer: Offer, given: u32, other: &Self, taken: u32) -> Self {
-        let mut items = Vec::with_capacity(self.singles.len() + other.count(offer, taken));
-        items.extend(self.part(offer, given, false));
-        for item in other.part(offer, taken, true) {
-            items.insert(items.partition_point(|there: &Item| there.rank() < item.rank()), *item);
+    /// Takes out the items that an offer stands for. [`Self::receive`] must follow.
+    fn give(&mut self, offer: Offer, id: u32) -> Vec<Item> {
+        if offer == Offer::Single {
+            let place = self.items().iter().position(|item| item.id == id);
+            return place.map(|at| self.singles.remove(at)).into_iter().collect();
         }
-        Self::new(items)
+        let given: Vec<Item> = self.part(offer, id, true).copied().collect();
+        let mut leaving = given.iter().peekable();
+        self.singles.retain(|item| leaving.next_if(|next| next.id == item.id).is_none());
+        given
+    }
+
+    fn receive(&mut self, items: Vec<Item>) {
+        if items.len() > MOST_BUNDLED {
+            // Inserting a whole bin item by item would take quadratic time. This sort merges the two runs.
+            self.singles.extend(items);
+            self.singles.sort_by_key(Item::rank);
+        } else {
+            for item in items {
+                self.singles.insert(self.singles.partition_point(|there| there.rank() < item.rank()), item);
+            }
+        }
+        self.bundles.clear();
+        self.add_up();
     }
 }
 
@@ -140,6 +162,16 @@ impl<'a> Layout<'a> {
     fn load(&self, slot: usize) -> f64 {
         let bins = &self.bins[self.problem.bins_of(slot)];
         bins.iter().map(|bin| bin.cost + self.problem.padding_cost(bin.tokens)).sum()
+    }
+
+    /// Two bins trade an offer each. They are changed in place: copying large ones would be most of the time.
+    pub(super) fn swap(&mut self, offer: Offer, bins: [usize; 2], ids: [u32; 2]) {
+        let [given, taken] = [0, 1].map(|side| self.bins[bins[side]].give(offer, ids[side]));
+        for (at, items) in bins.into_iter().zip([taken, given]) {
+            let mut bin = std::mem::take(&mut self.bins[at]);
+            bin.receive(items);
+            self.replace(at, bin);
+        }
     }
 
     pub(super) fn replace(&mut self, at: usize, bin: Bin) {

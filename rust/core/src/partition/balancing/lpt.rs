@@ -1,15 +1,17 @@
 //! Longest processing time first (Graham, 1969): each item, by falling cost, goes to the least loaded slot that
 //! admits it. Ties go to the bin with least room, then to the first. Every bin gets one item before any gets two.
 //!
-//! The cost is O(items log slots). With a padding cost every bin is tried for every item, unless those are too many.
+//! The cost is O(items log bins). With a padding cost every bin is tried for every item, unless those are too many.
 
-use std::collections::BinaryHeap;
+use std::collections::{BTreeSet, BinaryHeap};
 
 use super::problem::{Item, Problem};
 use crate::cancel::{Cancel, Cancelled};
 
 /// Past this many pairs of an item and a bin, padding is left to the exchanges that follow.
 const MOST_TRIALS: usize = 1 << 26;
+/// A slot with no more bins than this is scanned sooner than they are kept in order.
+const FEW_BINS: usize = 16;
 
 /// A tournament tree, whose root is the least of its keys. Unlike a heap it has no branch to mispredict.
 struct Tournament(Vec<u128>);
@@ -49,6 +51,8 @@ struct Filling<'a> {
     problem: &'a Problem<'a>,
     loads: Vec<f64>,
     rooms: Vec<u32>,
+    /// Where slots have many bins: for each slot, the room and the number of those that may take more.
+    by_room: Vec<BTreeSet<(u32, usize)>>,
     counts: Vec<usize>,
     /// For each bin in turn, what it has used of each budget.
     used: Vec<f64>,
@@ -105,6 +109,7 @@ impl<'a> Filling<'a> {
             problem,
             loads,
             rooms: vec![problem.capacity; bins],
+            by_room: Vec::new(),
             counts: vec![0; bins],
             used: vec![0.0; bins * problem.budgets.caps.len()],
             surplus: items - bins * problem.min_items,
@@ -145,7 +150,28 @@ impl<'a> Filling<'a> {
 
     /// The most room in a bin of this slot that can take another item.
     fn room(&self, slot: usize) -> Option<u32> {
+        if let Some(bins) = self.by_room.get(slot) {
+            return bins.iter().rev().find(|&&(_, bin)| self.takes_more(bin)).map(|&(room, _)| room);
+        }
         self.problem.bins_of(slot).filter(|&bin| self.takes_more(bin)).map(|bin| self.rooms[bin]).max()
+    }
+
+    /// Puts an item into the tightest bin of this slot that admits it, if any does.
+    fn place_in(&mut self, slot: usize, item: &Item) -> bool {
+        let Some(bins) = self.by_room.get(slot) else {
+            let admitting = self.problem.bins_of(slot).filter(|&bin| self.admits(bin, item));
+            return admitting.min_by_key(|&bin| self.rooms[bin]).map(|bin| self.place(bin, item)).is_some();
+        };
+        let Some(&(room, bin)) = bins.range((item.tokens, 0)..).find(|&&(_, bin)| self.admits(bin, item))
+        else {
+            return false;
+        };
+        self.place(bin, item);
+        self.by_room[slot].remove(&(room, bin));
+        if self.takes_more(bin) {
+            self.by_room[slot].insert((self.rooms[bin], bin));
+        }
+        true
     }
 
     fn enter(&self, ready: &mut Tournament, slot: usize) {
@@ -192,6 +218,11 @@ impl<'a> Filling<'a> {
     }
 
     fn by_least_load(&mut self, items: &[Item], cancel: &Cancel) -> Result<bool, Cancelled> {
+        if self.problem.bins_per_slot > FEW_BINS {
+            let open = |slot| self.problem.bins_of(slot).filter(|&bin| self.takes_more(bin));
+            let by_room = |slot| open(slot).map(|bin| (self.rooms[bin], bin)).collect();
+            self.by_room = (0..self.problem.slots).map(by_room).collect();
+        }
         let mut ready = Tournament::new(self.problem.slots);
         (0..self.problem.slots).for_each(|slot| self.enter(&mut ready, slot));
         // Slots that an item was too long for wait, by their room, until one comes that they could take.
@@ -204,9 +235,7 @@ impl<'a> Filling<'a> {
             }
             loop {
                 let Some(slot) = ready.first() else { return Ok(false) };
-                let admitting = self.problem.bins_of(slot).filter(|&bin| self.admits(bin, item));
-                if let Some(bin) = admitting.min_by_key(|&bin| self.rooms[bin]) {
-                    self.place(bin, item);
+                if self.place_in(slot, item) {
                     self.loads[slot] += item.cost;
                     self.enter(&mut ready, slot);
                     break;

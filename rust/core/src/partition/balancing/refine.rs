@@ -123,13 +123,17 @@ impl Layout<'_> {
         let to_beat = late.finish(problem, late.bin.cost, late.bin.tokens) * (1.0 - SMALLEST_GAIN);
         let pair = Pair { problem, late, early, to_beat };
         work.spend(10);
-        let traded = match method {
-            Method::Exchange(offer) => pair.exchange(offer, work),
-            Method::Redeal if problem.tokens.is_empty() => None,
-            Method::Redeal => pair.redeal(work),
-        };
-        let Some(traded) = traded else { return false };
-        bins.into_iter().zip(traded).for_each(|(at, bin)| self.replace(at, bin));
+        match method {
+            Method::Exchange(offer) => {
+                let Some(ids) = pair.exchange(offer, work) else { return false };
+                self.swap(offer, bins, ids);
+            }
+            Method::Redeal if problem.tokens.is_empty() => return false,
+            Method::Redeal => {
+                let Some(dealt) = pair.redeal(work) else { return false };
+                bins.into_iter().zip(dealt).for_each(|(at, bin)| self.replace(at, bin));
+            }
+        }
         true
     }
 }

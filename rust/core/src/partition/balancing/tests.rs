@@ -69,6 +69,40 @@ proptest! {
     }
 
     #[test]
+    fn lpt_takes_the_tightest_bin_of_the_lightest_slot_however_many_it_has(
+        tokens in prop::collection::vec(1..=50_u32, 120..300),
+        (slots, bins_per_slot) in (1..4_usize, 10..40_usize),
+    ) {
+        // They fall already, and no two slots come to the same load.
+        let costs: Vec<f64> = (0..tokens.len()).map(|item| 1.0 / libm::log(item as f64 + 2.0)).collect();
+        let problem = Problem { tokens: &tokens, capacity: 120, bins_per_slot, ..Problem::new(&costs, slots) };
+        let (mut loads, mut rooms) = (vec![0.0_f64; slots], vec![120; problem.bins()]);
+        let place = |(item, &size): (usize, &u32)| {
+            let least_room = if item < problem.bins() { 120 } else { size };
+            let open = (0..problem.bins()).filter(|&bin| rooms[bin] >= least_room);
+            let bin = open.min_by_key(|&bin| (loads[bin / bins_per_slot].to_bits(), rooms[bin]))?;
+            loads[bin / bins_per_slot] += costs[item];
+            rooms[bin] -= size;
+            Some(bin as u32)
+        };
+        let scanned: Option<Vec<u32>> = tokens.iter().enumerate().map(place).collect();
+        prop_assert_eq!(Solver::new(&problem).lpt(&[], &Cancel::default()).unwrap(), scanned);
+    }
+
+    #[test]
+    fn a_whole_bin_that_is_traded_leaves_both_in_order(costs in costs(4..120)) {
+        let problem = Problem::new(&costs, 2);
+        let solver = Solver::new(&problem);
+        let mut layout = solver.layout(&(0..costs.len() as u32).map(|item| item % 2).collect::<Vec<_>>());
+        layout.swap(layout::Offer::Bundle, [0, 1], [layout::EVERYTHING, 0b11]);
+        let ids = |layout: &Layout, bin: usize| layout.bins[bin].items().iter().map(|item| item.id).collect::<Vec<_>>();
+        let fresh = solver.layout(&layout.bin_of());
+        prop_assert_eq!([ids(&layout, 0).len(), ids(&layout, 1).len()], [2, costs.len() - 2]);
+        prop_assert_eq!([ids(&layout, 0), ids(&layout, 1)], [ids(&fresh, 0), ids(&fresh, 1)]);
+        prop_assert_eq!(layout.loads(), fresh.loads());
+    }
+
+    #[test]
     fn a_few_items_are_balanced_optimally(
         costs in costs(0..8),
         speeds in prop::collection::vec(1..5_u32, 1..4).prop_map(whole),
