@@ -11,6 +11,8 @@ use super::refusal::Rule;
 
 /// The most stages, and the most chunks, that a layout may have.
 pub const MOST_STAGES: u64 = 512;
+/// The most stages times chunks.
+const MOST_SLOTS: u64 = 4096;
 /// The first and the last, which have work without a layer.
 pub const END_SLOTS: u64 = 2;
 
@@ -254,7 +256,7 @@ pub fn slots(job: &Job, degrees: &Degrees, placed: bool) -> Verdict {
         (true, false) => job.layers() + if degrees.vpp > 1 { END_SLOTS } else { 0 },
         (true, true) => u64::MAX,
     };
-    require(degrees.pp <= MOST_STAGES && degrees.pp * degrees.vpp <= most, Rule::Slots)
+    require(degrees.pp <= MOST_STAGES && degrees.pp * degrees.vpp <= most.min(MOST_SLOTS), Rule::Slots)
 }
 
 /// Reads `recompute`.

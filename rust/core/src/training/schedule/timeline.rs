@@ -64,7 +64,8 @@ impl Pipeline {
         }
         if self.passes() > MOST_PASSES {
             return Err(Illegal(format!(
-                "a timeline has at most {MOST_PASSES} passes, and {micro_batches} micro-batches make {}",
+                "a timeline has at most 2^{} passes, and {micro_batches} micro-batches make {}",
+                MOST_PASSES.ilog2(),
                 self.passes()
             )));
         }

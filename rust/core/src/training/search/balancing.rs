@@ -44,6 +44,12 @@ impl Effort {
         if self == Self::Default { 1.01 } else { 1.06 }
     }
 
+    /// For one walk of forecasts on several types of GPU. Only a batch far too small for its GPUs uses it up, since the
+    /// bound ignores the bubble and then rules out few teams.
+    pub(super) fn forecast_work(self) -> u64 {
+        if self == Self::Default { 4_000_000_000 } else { 40_000_000_000 }
+    }
+
     /// For proving that no layout on several types of GPU is faster.
     pub(super) fn proof_work(self) -> u64 {
         if self == Self::Default { 200_000_000 } else { 5_000_000_000 }

@@ -8,9 +8,10 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use super::ROUNDING;
 use super::balancing::{Balancing, Hope};
 use super::goals::{Fastest, Goal};
-use super::pace::{Layers, Pace, ROUNDING, Speeds};
+use super::pace::{Layers, Pace, Speeds};
 use super::space::{Census, Choices, Mesh, Space, allows};
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
@@ -28,6 +29,10 @@ use crate::work::Work;
 const LEAST_PROOF_WORK: u64 = 1000;
 /// A layout whose forecast is this far behind is not tried with its types in another order.
 const ORDER_GAIN: f64 = 1.02;
+/// One size of stage may take this part of the forecasts' work that is left, or else this much, so that every
+/// size has its fullest teams tried.
+const STAGE_SHARE: u64 = 4;
+const LEAST_STAGE_WORK: u64 = 1_000_000;
 const HOPES_AT_ONCE: usize = 64;
 /// Keeps the parts that are remembered to a few tens of megabytes.
 const MOST_REMEMBERED: usize = 4096;
@@ -55,6 +60,8 @@ pub struct Mixed<'a> {
     placements: BTreeMap<(u64, u64), Rc<Placement>>,
     pass: Pass,
     proof: Work<'a>,
+    /// What the size of stage in hand may still spend on forecasts.
+    stage_work: u64,
     pub goal: Fastest<'a>,
     pub balancing: Balancing<'a>,
     /// Of the teams that were not ruled out whole.
@@ -82,6 +89,7 @@ impl<'a> Mixed<'a> {
             placements: BTreeMap::new(),
             pass: Pass::Fullest,
             proof: Work::new(choices.effort.proof_work(), cancel),
+            stage_work: 0,
             goal: Fastest::new(job, top),
             balancing: Balancing::new(job, &choices.placing, choices.effort, cancel),
             census: Census::default(),
@@ -113,10 +121,14 @@ impl<'a> Mixed<'a> {
                 .collect::<Vec<_>>()
         };
         let replicas = allowed(&choices.dp, job.global_batch);
+        let mut work = choices.effort.forecast_work();
         for cp in allowed(&choices.cp, job.seq_len) {
             for tp in allowed(&choices.tp, job.last_layer().attention.heads) {
                 for &dp in replicas.iter().rev().filter(|&&dp| tp * cp * dp <= fewest) {
+                    let allowance = (work / STAGE_SHARE).max(LEAST_STAGE_WORK);
+                    self.stage_work = allowance;
                     self.with_stage(Degrees { tp, cp, dp, ..Degrees::SINGLE })?;
+                    work = work.saturating_sub(allowance - self.stage_work);
                     if pass == Pass::Proof && !self.proof.remains()? {
                         return Ok(());
                     }
@@ -138,9 +150,16 @@ impl<'a> Mixed<'a> {
         mesh.ok()
     }
 
-    /// Only the proof has a limit on its work.
-    fn spend(&mut self, steps: usize) {
+    fn spend_on_proof(&mut self, steps: usize) {
         self.proof.spend(if self.pass == Pass::Proof { steps } else { 0 });
+    }
+
+    fn spend_on_forecasts(&mut self, steps: u64) {
+        self.stage_work = self.stage_work.saturating_sub(steps);
+    }
+
+    fn has_work(&self) -> Result<bool, Cancelled> {
+        if self.pass == Pass::Proof { self.proof.remains() } else { Ok(self.stage_work > 0) }
     }
 
     fn usual(&mut self, pp: u64, vpp: u64) -> Rc<Placement> {
@@ -195,7 +214,7 @@ impl<'a> Mixed<'a> {
             self.paces.clear();
         }
         let (job, layers) = (self.job, self.layers);
-        self.spend(2000);
+        self.spend_on_proof(2000);
         Rc::clone(
             self.paces
                 .entry(Degrees { dp: 1, ..*degrees })
@@ -214,7 +233,7 @@ impl<'a> Mixed<'a> {
             self.may_rank(pace.speeds(Recompute::None), counts, degrees)
         };
         let paces: Vec<_> = paces.iter().filter(may_rank).cloned().collect();
-        if paces.is_empty() || self.pass == Pass::Proof && !self.proof.remains()? {
+        if paces.is_empty() || !self.has_work()? {
             return Ok(false);
         }
         let Some(&most) = counts.get(kind) else {
@@ -242,6 +261,7 @@ impl<'a> Mixed<'a> {
         if teams.is_empty() || !allows(choices.pp.as_ref(), pp) {
             return Ok(());
         }
+        self.spend_on_forecasts(10_000 + 2000 * paces.len() as u64);
         let Degrees { tp, cp, dp, .. } = paces[0].0;
         let Some(mesh) = self.mesh(Degrees { tp, cp, pp, dp, ..Degrees::SINGLE }, choices) else {
             return Ok(());
@@ -319,15 +339,16 @@ impl<'a> Mixed<'a> {
 
     /// Returns whether the other orders of its team are worth trying.
     fn with_layout(&mut self, degrees: Degrees, parts: &[Parts]) -> Result<bool, Cancelled> {
-        if self.pass == Pass::Proof && !self.proof.remains()? {
+        if !self.has_work()? {
             return Ok(false);
         }
+        self.spend_on_forecasts(2000 + degrees.pp * (400 + 40 * degrees.vpp));
         let (job, most_s) = (self.job, self.most_s(&degrees));
         let (usual, hosts) = (self.usual(degrees.pp, degrees.vpp), Hosts::new(job, parts, &degrees));
         let stages = hosts.stages(&usual, &degrees);
         let found = |step_s, peak_bytes| Found { step_s, peak_bytes, degrees, placement: (*usual).clone() };
         let Some(freedom) = self.choices.placing.freedom(job, &degrees, job.rules.recompute_counts) else {
-            self.spend(5000);
+            self.spend_on_proof(5000);
             let timing = hosts.timing(&stages);
             if timing.least_s() <= most_s
                 && let Some(peak_bytes) =

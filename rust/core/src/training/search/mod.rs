@@ -36,6 +36,9 @@ use super::placement::{GivenCounts, Placement};
 use super::refusal::Illegal;
 use crate::cancel::{Cancel, Cancelled};
 
+/// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
+const ROUNDING: f64 = 1.0 - 1e-9;
+
 /// Layouts that one rule kept out of the ranking.
 #[derive(Clone, Debug, Serialize)]
 pub struct Rejection {

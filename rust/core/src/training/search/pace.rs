@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 
+use super::ROUNDING;
 use crate::partition::split::{Team as Workers, split_among_teams};
 use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::part::{Busy, Part, Parts};
@@ -9,9 +10,6 @@ use crate::training::cost::slice::Slice;
 use crate::training::job::Job;
 use crate::training::layout::{Degrees, Recompute};
 use crate::training::team::{Hosts, MOST_TYPES, Team};
-
-/// A bound and the cost that it bounds add the same terms in different orders.
-pub const ROUNDING: f64 = 1.0 - 1e-9;
 
 /// The model's layers, as the bounds need them.
 pub struct Layers {

@@ -9,7 +9,7 @@ use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::cost::needs::trainable_parameters;
 use crate::training::job::Job;
-use crate::training::rules::MOST_STAGES;
+use crate::training::rules::{MOST_STAGES, Rounds};
 use crate::training::tuning::{Offload, Optimizer};
 
 const MOST_GPUS: u64 = 1_000_000;
@@ -39,6 +39,7 @@ pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, C
         * f64::from(is_plain);
     let least = (state_bytes / job.gpu.memory_bytes as f64) as u64;
     let node = job.gpu.gpus_per_node;
+    let choices = &leanest(job, choices);
     let mut resized = job.clone();
     let (mut remedy, mut work) = (Remedy::default(), 0);
     for gpus in reachable_counts(job, choices).filter(|&gpus| gpus >= least) {
@@ -70,6 +71,12 @@ pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, C
         }
     }
     Ok(remedy)
+}
+
+/// One row at a time needs least memory, and is legal wherever more are, unless rounds must be equal.
+fn leanest(job: &Job, choices: &Choices) -> Choices {
+    let one_row = (job.rules.rounds == Rounds::OfStages).then(|| vec![1]);
+    Choices { micro_batch: choices.micro_batch.clone().or(one_row), ..choices.clone() }
 }
 
 /// Ascending: every product of a `tp`, `cp`, `pp` and `dp` that could each be legal.

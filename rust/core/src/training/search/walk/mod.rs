@@ -22,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::rc::Rc;
 
 use self::leaf::Leaf;
+use super::ROUNDING;
 use super::balancing::Balancing;
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
@@ -37,12 +38,12 @@ use crate::training::memory::least_bytes;
 use crate::training::placement::Placement;
 use crate::training::stages::Stages;
 
-/// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
-const ROUNDING: f64 = 1.0 - 1e-9;
-
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
 const TIMED_AT_ONCE: usize = 6;
+
+/// So many bounds on memory take about as long as one step of [`Walk::work`].
+const SHARDINGS_IN_A_STEP: u64 = 8;
 
 /// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
 const MOST_PLACED_LAYERS: u64 = 400_000;
@@ -133,7 +134,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             for mesh in &meshes {
                 walk.census.add(mesh);
             }
-            walk.work += meshes.len() as u64;
+            walk.work += meshes.iter().map(|mesh| 1 + mesh.experts.legal.len() as u64 / 2).sum::<u64>();
             walk.column(&meshes)?;
             walk.settle(TIMED_AT_ONCE)?;
             if walk.goal.is_met() {
@@ -247,6 +248,7 @@ impl<'a, G: Goal> Walk<'a, G> {
 
     fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, wholes: &Wholes, branch: &Branch) {
         let (job, most_s) = (self.job, self.goal.most_s_for(degrees));
+        self.work += branch.shardings.len() as u64 / SHARDINGS_IN_A_STEP;
         let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
         let may_fit = |degrees: &Degrees| {
             least_bytes(job, parts, &wholes.least, degrees) * ROUNDING <= self.goal.most_bytes() as f64
