@@ -231,7 +231,7 @@ def one(**columns):
         (one(weights=[1.0]), {"keep": ["weights"]}, "one entry for each of the 2 tokens, not 1"),
         (SAMPLES, {"seq_len": 2}, "a sample of 3 tokens does not fit seq_len=2"),
         (SAMPLES, {"seq_len": 4, "rows": 1}, "the batch needs 2 rows of 4 tokens, but rows=1"),
-        (one() * 32, {"multiple": 2**26}, "a batch must have at most 2,147,483,647 tokens"),
+        (one() * 32, {"multiple": 2**26}, "a batch must have at most 67,108,864 tokens"),
     ],
 )
 def test_bad_batches(features, options, message):

@@ -71,7 +71,8 @@ def test_nothing_gives_an_empty_array(read, values):
             for values in (5, None, "12", b"1", {1}, {1: 2})
         ),
         (np.array(5), r"one dimension, .* not shape \(\)"),
-        ([[1, 2]], r"one dimension, .* not shape \(1, 2\)"),
+        (np.ones((1, 2)), r"one dimension, .* not shape \(1, 2\)"),
+        ([[1, 2]], r"one dimension, .* but x\[0\] is \[1, 2\]"),
         ([1, [2]], "one value for each sample"),
         (range(2**70), "x must"),
         (np.broadcast_to(1, 2**31), "at most 2,147,483,647 entries"),

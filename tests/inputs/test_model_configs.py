@@ -195,10 +195,15 @@ def test_a_missing_size_is_named(field):
         Model.from_dict(config)
 
 
-@pytest.mark.parametrize("value", ["64", True, 64.5, float("nan"), -64, 0, None, [64], 10**30])
+@pytest.mark.parametrize("value", ["64 wide", True, 64.5, float("nan"), -64, 0, None, [64], 10**30])
 def test_a_size_must_be_a_positive_whole_number(value):
     with pytest.raises(InputError, match=r"hidden_size is .*, but must be a whole number from 1"):
         read(hidden_size=value)
+
+
+@pytest.mark.parametrize("value", ["64", 64.0, "6.4e1"])
+def test_a_size_may_be_written_as_converters_leave_it(value):
+    assert read(hidden_size=value) == read(hidden_size=64)
 
 
 @pytest.mark.parametrize(

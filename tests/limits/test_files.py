@@ -2,12 +2,13 @@
 
 import os
 
-from processes import linux_only, refusals
+from processes import assert_refused, linux_only
 
 pytestmark = linux_only
 
 MILLION = 10**6
 DOUBLING = "a0: &a0 [1, 1]\n" + "".join(f"a{i}: &a{i} [*a{i - 1}, *a{i - 1}]\n" for i in range(1, 60))
+TABLE = "lm.Workflow.from_dict(dict(stages=[dict(name='a')], profiles={!r}))"
 FILES = {
     "lists.json": (lambda: "[" + "[]," * 20 * MILLION + "1]", "more than 4,000,000 lists, mappings and strings"),
     "strings.json": (lambda: "[" + '"",' * 20 * MILLION + "1]", "more than 4,000,000 lists, mappings and strings"),
@@ -27,12 +28,11 @@ def test_each_limit_is_named(tmp_path, monkeypatch):
     expected = {}
     for name, (text, message) in FILES.items():
         (tmp_path / name).write_text(text())
-        expected[f"lm.{'predict_runs' if name.endswith('.csv') else 'Cluster.load'}({name!r})"] = message
+        expected[TABLE.format(name) if name.endswith(".csv") else f"lm.Cluster.load({name!r})"] = message
     (tmp_path / "huge.json").touch()
     os.truncate("huge.json", 2**36)
     for name in ("huge.json", "/dev/zero"):
         expected |= {f"lm.{read}({name!r})": "larger than 64 MiB" for read in ("Cluster.load", "load_plan")}
-    for call, (message, _) in refusals(expected).items():
-        assert expected[call] in message
+    assert_refused(expected)
     for name in FILES:
         (tmp_path / name).unlink()  # pytest would keep them.

@@ -4,7 +4,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from processes import linux_only, refusals
+from processes import assert_refused, linux_only
 from run_files import LOG, run_in
 
 from loadmaster.frameworks.files import MAX_LOG_BYTES, MAX_SCRIPT_BYTES
@@ -50,8 +50,7 @@ def test_each_refusal_names_its_limit(tmp_path, monkeypatch):
         file.truncate(MAX_LOG_BYTES + 1)
     limits = {f"lm.improve_training({name!r}, 'H100')": limit for name, (_, limit) in FILES.items()}
     limits |= {"lm.improve_training('huge', 'H100')": "larger than 16 GiB", "lm.report('huge')": "larger than 64 MiB"}
-    messages = {call: message for call, (message, _) in refusals(limits).items()}
-    assert {call: message for call, message in messages.items() if limits[call] not in message} == {}
+    assert_refused(limits)
 
 
 def test_a_script_may_list_thousands_of_data_files():

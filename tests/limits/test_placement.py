@@ -4,7 +4,7 @@ import json
 import struct
 
 import pytest
-from processes import linux_only, refusals
+from processes import assert_refused, linux_only
 
 pytestmark = linux_only
 
@@ -37,13 +37,8 @@ VALUES = {
 }
 
 
-def assert_refused(expected):
-    for call, (message, _) in refusals(expected, setup=SETUP).items():
-        assert expected[call] in message
-
-
 def test_values():
-    assert_refused(VALUES)
+    assert_refused(VALUES, setup=SETUP)
 
 
 @pytest.fixture
@@ -86,4 +81,4 @@ def files(sparse, tmp_path, monkeypatch):
 
 
 def test_files(files):
-    assert_refused(files)
+    assert_refused(files, setup=SETUP)

@@ -1,30 +1,28 @@
 """Past each limit of a workflow or of the serving planner, the refusal names it, under a cap on memory."""
 
-import pytest
-from processes import linux_only, refusals
+from processes import assert_refused, linux_only
 
 pytestmark = linux_only
 
 SETUP = """
-import itertools, os
-os.chdir({folder!r})
+import itertools
 
 def rows(stages=1, gpus=1, widths=1):
     places = itertools.product(range(stages), range(gpus), range(1, widths + 1))
-    return [dict(stage=f"s{{s}}", gpu=f"g{{g}}", devices=width, latency_s=1) for s, g, width in places]
+    return [dict(stage=f"s{s}", gpu=f"g{g}", devices=width, latency_s=1) for s, g, width in places]
 
-def flow(stages=1, gpus=1, widths=1, stage={{}}, **keys):
-    steps = [{{"name": f"s{{s}}", **stage}} for s in range(stages)]
-    return lm.Workflow.from_dict({{"stages": steps, "profiles": rows(stages, gpus, widths), **keys}})
+def flow(stages=1, gpus=1, widths=1, stage={}, **keys):
+    steps = [{"name": f"s{s}", **stage} for s in range(stages)]
+    return lm.Workflow.from_dict({"stages": steps, "profiles": rows(stages, gpus, widths), **keys})
 
 def names(count, value=1):
-    return {{f"n{{number}}": value for number in range(count)}}
+    return {f"n{number}": value for number in range(count)}
 
 def resolved(stages):
     configs = [dict(gpu="g", devices=width, unit_s=[1]) for width in range(1, 1025)]
-    return lm.Workflow.from_dict({{"stages": [dict(name=name, units=[1], configs=configs) for name in names(stages)]}})
+    return lm.Workflow.from_dict({"stages": [dict(name=name, units=[1], configs=configs) for name in names(stages)]})
 
-two_ways = {{"searchable": True, "choices": {{"a": {{}}, "b": {{"multiply": {{"s0": 2}}}}}}}}
+two_ways = {"searchable": True, "choices": {"a": {}, "b": {"multiply": {"s0": 2}}}}
 group = ("s0", "g0", 1)
 """
 CASES = {
@@ -62,18 +60,11 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def refused(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("limits")
-    (folder / "many.csv").write_text("stage,gpu,devices,latency_s\n" + "s0,g0,1,1\n" * 10**6)
-    (folder / "circle.yaml").write_text("base: circle.yaml")
+def test_each_refusal_names_its_limit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "many.csv").write_text("stage,gpu,devices,latency_s\n" + "s0,g0,1,1\n" * 10**6)
+    (tmp_path / "circle.yaml").write_text("base: circle.yaml")
     for name in ("sparse.csv", "sparse.yaml"):
-        with (folder / name).open("wb") as file:
+        with (tmp_path / name).open("wb") as file:
             file.truncate(2**34)
-    return refusals(CASES, setup=SETUP.format(folder=str(folder)))
-
-
-@pytest.mark.parametrize("call", CASES)
-def test_the_refusal_names_the_limit(refused, call):
-    message, _ = refused[call]
-    assert CASES[call] in message
+    assert_refused(CASES, setup=SETUP)

@@ -1,21 +1,19 @@
 """Past each limit of a sweep, the refusal names it, under a cap on memory."""
 
-import pytest
-from processes import linux_only, refusals
+from processes import assert_refused, linux_only
 
 pytestmark = linux_only
 
 SETUP = """
-import itertools, os
-os.chdir({folder!r})
+import itertools
 
 def batches(points=None, **grid):
-    return lm.sweep({{"planner": "batches", "fixed": {{"lengths": [1]}}, "grid": grid, "points": points}})
+    return lm.sweep({"planner": "batches", "fixed": {"lengths": [1]}, "grid": grid, "points": points})
 
 def serving(grid):
-    return lm.sweep({{"planner": "serving", "fixed": {{"workflow": "chat", "fleet": "8xA100"}}, "grid": grid}})
+    return lm.sweep({"planner": "serving", "fixed": {"workflow": "chat", "fleet": "8xA100"}, "grid": grid})
 
-fractions = {{"from": 1, "to": 1.99999, "step": 0.00001}}
+fractions = {"from": 1, "to": 1.99999, "step": 0.00001}
 """
 CASES = {
     "batches(capacity=range(1, 2**40))": "a sweep may have 1,000,000,000",
@@ -39,19 +37,12 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module")
-def refused(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("limits")
-    (folder / "long.csv").write_text("capacity\n" + "8\n" * 10**6)
-    (folder / "wide.csv").write_text(",".join(["capacity", *(f"c{number}" for number in range(10**4))]) + "\n8\n")
-    (folder / "one_line.csv").write_text("status," * 10**6)
+def test_each_refusal_names_its_limit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "long.csv").write_text("capacity\n" + "8\n" * 10**6)
+    (tmp_path / "wide.csv").write_text(",".join(["capacity", *(f"c{number}" for number in range(10**4))]) + "\n8\n")
+    (tmp_path / "one_line.csv").write_text("status," * 10**6)
     for name in ("sparse.csv", "sparse.yaml", "sparse.json"):
-        with (folder / name).open("wb") as file:
+        with (tmp_path / name).open("wb") as file:
             file.truncate(2**34)
-    return refusals(CASES, setup=SETUP.format(folder=str(folder)))
-
-
-@pytest.mark.parametrize("call", CASES)
-def test_the_refusal_names_the_limit(refused, call):
-    message, _ = refused[call]
-    assert CASES[call] in message
+    assert_refused(CASES, setup=SETUP)

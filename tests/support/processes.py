@@ -26,11 +26,14 @@ def run(*parts):
     return done.stdout.strip()
 
 
-def refusals(calls, *, setup=""):
-    """For each expression, with `lm` and `np` and under a cap of 2 GB: its InputError, and its CPU seconds."""
+def assert_refused(expected, *, setup=""):
+    """Each expression, with `lm` and `np` and under a cap of 2 GB, raises an InputError with the words beside it.
+
+    `pytest -s` shows the processor time of the slowest.
+    """
     code = f"""
         import time
-        for call in {list(calls)!r}:
+        for call in {list(expected)!r}:
             started = time.process_time()
             try:
                 eval(call)
@@ -39,5 +42,7 @@ def refusals(calls, *, setup=""):
                 message = error
             print(time.process_time() - started, message)
     """
-    lines = (line.split(" ", 1) for line in run(_CAPPED, setup, code).splitlines())
-    return {call: (message, float(seconds)) for call, (seconds, message) in zip(calls, lines, strict=True)}
+    found = dict(zip(expected, (line.split(" ", 1) for line in run(_CAPPED, setup, code).splitlines()), strict=True))
+    seconds, slowest = max((float(seconds), call) for call, (seconds, _) in found.items())
+    print(f"\n{len(found)} refusals, the slowest in {seconds:.2f} s: {slowest}")
+    assert {call: message for call, (_, message) in found.items() if expected[call] not in message} == {}

@@ -182,7 +182,7 @@ def test_it_is_a_value(calibration, tmp_path):
 
 
 def test_the_first_format_opens_whole_and_plans():
-    path = Path(__file__).with_name("calibration-1.json")
+    path = Path(__file__).parents[1] / "saved/inputs/calibration-1.json"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the calibration's constant")
         calibration = lm.Calibration.load(path)

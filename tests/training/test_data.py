@@ -167,7 +167,7 @@ def test_wrong_lengths_are_named(options, message):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"rank": 16}, "rank must be at most 15"), ({"rank": 0, "multiple": 4}, "from the layout")]
+    ("options", "message"), [({"rank": 16}, "rank must be at most 15"), ({"rank": 0, "multiple": 4}, "from the plan")]
 )
 def test_a_wrong_sampler_is_named(options, message):
     with pytest.raises(lm.InputError, match=message):

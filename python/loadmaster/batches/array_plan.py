@@ -8,8 +8,10 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, get_args, get_origin
 import msgspec
 import numpy as np
 
+from loadmaster.inputs.arrays import check_count, size_of
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.inputs.writing import whole_file
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.text import Printable
 from loadmaster.records.units import shown
@@ -23,6 +25,8 @@ Flags: TypeAlias = np.ndarray[Any, np.dtype[np.bool_]]
 Plan = TypeVar("Plan", bound="ArrayPlan")
 
 _NUMBERS_AT_ONCE = 2**14
+_MOST_NUMBERS = 8 * limits.SAMPLES
+"""A table has a few for each sample."""
 
 
 class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
@@ -76,11 +80,15 @@ def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
     fields = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
     del fields["format"]
     try:
+        for field in msgspec.structs.fields(kind):
+            # msgspec would index an array by the names of a record's fields.
+            if hasattr(field.type, "__struct_fields__") and hasattr(value := fields.get(field.name), "__array__"):
+                raise InputError(f"{field.name} must be a mapping, not {shown(value)}")
         plan = msgspec.convert(fields, kind, dec_hook=_array)
         for name in kind.__struct_fields__:
             _check_field(name, getattr(plan, name))
     except (msgspec.ValidationError, InputError) as error:
-        raise InputError(f"not a whole {kind._KIND} plan: {error}") from None
+        raise InputError(f"not a whole {kind._KIND} plan: {_shortened(str(error))}") from None
     except UnicodeError:
         raise InputError(f"not a whole {kind._KIND} plan: it holds text that is not Unicode") from None
     if not plan._is_whole():
@@ -145,11 +153,19 @@ def _check_field(name: str, value: object) -> None:
         raise InputError(f"{name} cannot hold {least}")
 
 
+def _shortened(message: str) -> str:
+    """msgspec quotes a wrong value whole, and names its field at the end."""
+    return message if len(message) <= 300 else f"{message[:150]}...{message[-100:]}"
+
+
 def _array(kind: Any, values: object) -> np.ndarray[Any, Any]:
     (dtype,) = get_args(get_args(kind)[1])
+    rows = size_of(values) or 0
+    width = size_of(values[0]) if rows and isinstance(values, list | tuple | np.ndarray) else None
+    check_count(rows * (width or 1), "an array", most=_MOST_NUMBERS, bytes_each=5)
     try:
         found = np.asarray(values)
-    except ValueError:
+    except (ValueError, MemoryError):
         raise TypeError("Expected an array of numbers, or of rows of one length") from None
     if not found.ndim or found.dtype.kind not in "iuf" or not np.isfinite(found).all():
         raise TypeError("Expected an array of numbers")

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from loadmaster.inputs.arrays import running_total
+
 Integers = NDArray[np.int64]
 
 WINDOW_BYTES = 2**30
@@ -31,11 +33,6 @@ class Rows(NamedTuple):
     parts: Integers
     """0 for a sample's first piece, 1 for its second."""
     lengths: Integers
-
-
-def is_list(column: Any) -> bool:
-    kind = column.type
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def list_lengths(column: Any) -> Integers:
@@ -81,11 +78,6 @@ class TokenColumn:
         if pa.types.is_large_list(self._type):
             return pa.LargeListArray.from_arrays(offsets, values, self._type)
         return pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), values, self._type)
-
-
-def running_total(sizes: NDArray[Any]) -> Integers:
-    """Where each of `sizes` starts, and then where the last one ends."""
-    return np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
 
 
 def _with_cuts(offsets: Integers, cut_at: int) -> tuple[Integers, Integers]:

@@ -16,6 +16,8 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count
 from loadmaster.records.words import parse_flag
 
+_BYTES_A_SAMPLE = 36
+
 
 class Balance(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     """The rank of each sample, and how near the slowest rank is to the best that is possible."""
@@ -70,6 +72,7 @@ def balance(
         speeds: The relative speed of each rank.
         groups: Samples that stay together: a label for each sample, or a number of neighbours.
     """
+    arrays.check_size(costs, "costs", bytes_each=_BYTES_A_SAMPLE)
     amounts = arrays.amounts(costs, "costs")
     ranks = parse_count(ranks, "ranks", most=limits.RANKS)
     equal_counts = parse_flag(equal_counts, "equal_counts")
@@ -112,6 +115,7 @@ def split_work(units: int, speeds: Numbers) -> tuple[int, ...]:
 
 
 def _speeds(speeds: Numbers, *, idle: bool) -> Floats:
+    arrays.check_size(speeds, "speeds", most=limits.RANKS, bytes_each=0)
     rates = arrays.amounts(speeds, "speeds")
     least, most = limits.SPEEDS
     if (wrong := (rates > most) | ((rates < least) & ~(idle & (rates == 0)))).any():
@@ -132,7 +136,7 @@ def _group_of(groups: object, samples: int, equal_counts: bool) -> Int32s:
         raise InputError(f"groups[{missing.argmax()}] is missing: every sample needs a label")
     try:
         _, first, label_of, sizes = np.unique(labels, return_index=True, return_inverse=True, return_counts=True)
-    except TypeError:
+    except (TypeError, ValueError, ArithmeticError):
         raise InputError("groups must be labels of one kind, such as all numbers or all text") from None
     if equal_counts and samples and sizes.min() != sizes.max():
         raise InputError(

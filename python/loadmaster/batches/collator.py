@@ -6,13 +6,16 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.batches.features import IGNORED_LABEL, RESERVED, Samples, read_samples
+from loadmaster.batches.features import IGNORED_LABEL, RESERVED, Samples, check_tokens, read_samples
+from loadmaster.inputs.arrays import listed, running_total
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import parse_choice
 
 Integers = NDArray[np.int64]
+
+_MOST_KEPT = 1024
 
 
 class _Segments(NamedTuple):
@@ -53,12 +56,12 @@ class PackedCollator:
         keep: Iterable[str] | None = None,
         return_tensors: Literal["pt", "np"] = "pt",
     ) -> None:
-        most = limits.SAMPLE_TOKENS
         self._form = parse_choice(form, "form", ("transformers", "megatron"))
         self._multiple = parse_count(multiple, "multiple", most=limits.SEQ_LEN)
         self._seq_len = None if seq_len is None else parse_count(seq_len, "seq_len", most=limits.SEQ_LEN)
-        self._rows = None if rows is None else parse_count(rows, "rows", most=most // (self._seq_len or 1))
-        self._pad_token_id = parse_count(pad_token_id, "pad_token_id", least=0, most=most)
+        most_rows = min(limits.BINS, limits.SEQ_LEN // (self._seq_len or 1))
+        self._rows = None if rows is None else parse_count(rows, "rows", most=most_rows)
+        self._pad_token_id = parse_count(pad_token_id, "pad_token_id", least=0, most=2**31 - 1)
         self._keep = None if keep is None else _column_names(keep)
         self._return_tensors = parse_choice(return_tensors, "return_tensors", ("pt", "np"))
         if self._rows and not self._seq_len:
@@ -71,8 +74,7 @@ class PackedCollator:
         segments = _Segments(samples.lengths, -(-samples.lengths // self._multiple) * self._multiple)
         if self._seq_len:
             segments = _in_rows(segments, self._seq_len, self._rows)
-        if (total := segments.spans.sum()) > limits.SAMPLE_TOKENS:
-            raise InputError(f"a batch must have at most {limits.SAMPLE_TOKENS:,} tokens, not {total:,}")
+        check_tokens(int(segments.spans.sum()))
         batch = self._laid_out(samples, segments)
         batch = _for_megatron(batch, segments) if self._form == "megatron" else _for_transformers(batch, segments)
         return _as_tensors(batch) if self._return_tensors == "pt" else batch
@@ -81,7 +83,7 @@ class PackedCollator:
         """The arrays that have one entry a token, padding included."""
         tokens, spans = segments
         # A sample's padding continues its positions. A fresh 0 would start a segment of the wrong size.
-        positions = np.arange(spans.sum(), dtype=np.int64) - np.repeat(_offsets(spans)[:-1], spans)
+        positions = np.arange(spans.sum(), dtype=np.int64) - np.repeat(running_total(spans)[:-1], spans)
         real = positions < np.repeat(tokens, spans)
 
         def padded(values: NDArray[Any], padding: int) -> NDArray[Any]:
@@ -102,7 +104,7 @@ class PackedCollator:
 
 
 def _column_names(keep: object) -> tuple[str, ...]:
-    names = (keep,) if isinstance(keep, str) or not isinstance(keep, Iterable) else tuple(keep)
+    names = [keep] if isinstance(keep, str) or not isinstance(keep, Iterable) else listed(keep, "keep", most=_MOST_KEPT)
     for name in names:
         if not isinstance(name, str):
             raise InputError(f"keep must be a list of column names, not {shown(keep)}")
@@ -118,7 +120,7 @@ def _in_rows(samples: _Segments, seq_len: int, rows: int | None) -> _Segments:
             f"a sample of {longest:,} tokens does not fit seq_len={seq_len:,}: "
             'use oversize="truncate" or "split" and read from sampler.cut(dataset)'
         )
-    offsets = _offsets(samples.spans)
+    offsets = running_total(samples.spans)
     cuts = [0]
     while cuts[-1] < len(samples.spans):
         cuts.append(int(np.searchsorted(offsets, int(offsets[cuts[-1]]) + seq_len, "right")) - 1)
@@ -135,7 +137,7 @@ def _in_rows(samples: _Segments, seq_len: int, rows: int | None) -> _Segments:
 
 
 def _for_transformers(batch: dict[str, Any], segments: _Segments) -> dict[str, Any]:
-    offsets, longest = _offsets(segments.spans).astype(np.int32), int(segments.spans.max())
+    offsets, longest = running_total(segments.spans).astype(np.int32), int(segments.spans.max())
     return batch | {
         "cu_seq_lens_q": offsets,
         "cu_seq_lens_k": offsets,
@@ -150,8 +152,8 @@ def _for_megatron(batch: dict[str, Any], segments: _Segments) -> dict[str, Any]:
     # Every segment starts with an ignored label, so the shift brings nothing across a boundary.
     labels = np.roll(batch["labels"], -1, axis=1)
     # A row's padding counts as a whole sequence, so that no kernel meets an empty one.
-    real = _offsets(np.where(segments.tokens, segments.tokens, segments.spans)).astype(np.int32)
-    padded, longest = _offsets(segments.spans).astype(np.int32), int(segments.spans.max())
+    real = running_total(np.where(segments.tokens, segments.tokens, segments.spans)).astype(np.int32)
+    padded, longest = running_total(segments.spans).astype(np.int32), int(segments.spans.max())
     return {
         "tokens": batch.pop("input_ids"),
         **batch,
@@ -167,10 +169,6 @@ def _for_megatron(batch: dict[str, Any], segments: _Segments) -> dict[str, Any]:
             "max_seqlen_kv": longest,
         },
     }
-
-
-def _offsets(sizes: Integers) -> Integers:
-    return np.concatenate(([0], np.cumsum(sizes)))
 
 
 def _as_tensors(value: Any) -> Any:

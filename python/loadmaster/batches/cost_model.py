@@ -16,6 +16,7 @@ from loadmaster.inputs import arrays
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.saved import is_saved
 from loadmaster.inputs.model.sources import find_config
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, parse_number, shown
@@ -41,9 +42,11 @@ class CostModel(Record, frozen=True, kw_only=True):
         def coefficient(value: object, what: str) -> float:
             return parse_number(value, what, least=0, most=_LARGEST_COEFFICIENT)
 
+        pairs = self.windowed.items() if isinstance(self.windowed, Mapping) else self.windowed
         try:
-            pairs = self.windowed.items() if isinstance(self.windowed, Mapping) else self.windowed
-            windows = [(window, rate) for window, rate in pairs]
+            windows = [(window, rate) for window, rate in arrays.listed(pairs, "windowed", most=limits.WINDOWS)]
+        except InputError:
+            raise
         except (TypeError, ValueError):
             raise InputError(f"windowed must be pairs of a window and a number, not {shown(self.windowed)}") from None
         checked = {
@@ -94,6 +97,7 @@ class CostModel(Record, frozen=True, kw_only=True):
                 name: [value] for name, value in zip(FEATURES, (prefix, tail, images), strict=True) if value is not None
             }
             return float(self([lengths], **one)[0])
+        arrays.check_size(lengths, "lengths", bytes_each=12)
         prefixes, tails = _parts(arrays.counts(lengths, "lengths", least=0).astype(np.int32, copy=False), prefix, tail)
         if self.time_token:
             tails += tails > 0
@@ -133,7 +137,7 @@ def _as_dict(config: Any) -> Any:
 def _refuse_contradictions(model: Model, text: Mapping[str, Any]) -> None:
     """Fields that the model's reader has no use for, but that show the config to mean another model than was read."""
     attention, stated = model.layer_kinds[0].attention, text.get("qk_head_dim")
-    if attention.latent and stated not in (None, attention.head_dim):
+    if attention.latent and stated is not None and (arrays.size_of(stated) is not None or stated != attention.head_dim):
         raise InputError(
             f"qk_head_dim must be qk_nope_head_dim + qk_rope_head_dim, {attention.head_dim}, not {shown(stated)}"
         )
@@ -168,13 +172,16 @@ def _runs(images: Numbers, prefixes: Int32s) -> tuple[Floats, Int32s]:
     """Every image's tokens, and where each sample's images end among them."""
     images = arrays.read_at_once(images)
     try:
-        lists = images.to_pylist() if hasattr(images, "to_pylist") else list(images)
-        ends = np.fromiter(map(len, lists), np.int64).cumsum()
-    except TypeError:
+        lists = images.to_pylist() if hasattr(images, "to_pylist") else arrays.listed(images, "images")
+        sizes = list(map(len, lists))
+    except (TypeError, OverflowError):
         raise InputError(f"images must have a list of token counts for each sample, not {shown(images)}") from None
-    arrays.one_each(ends, "images", len(prefixes))
-    runs = arrays.counts(list(itertools.chain.from_iterable(lists)), "images, end to end: entry")
-    totals = np.diff(np.concatenate([[0], runs.cumsum(dtype=np.int64)])[ends], prepend=0)
+    arrays.one_each(sizes, "images", len(prefixes))
+    arrays.check_count(sum(sizes), "images, end to end,", bytes_each=arrays.OBJECT_BYTES)
+    ends = np.cumsum(sizes, dtype=np.int64)
+    plain = (each.tolist() if hasattr(each, "tolist") else each for each in lists)
+    runs = arrays.counts(list(itertools.chain.from_iterable(plain)), "images, end to end: entry")
+    totals = np.diff(arrays.running_total(runs)[ends], prepend=0)
     if (wrong := totals > prefixes).any():
         index = wrong.argmax()
         raise InputError(

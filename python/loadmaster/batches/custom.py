@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loadmaster.batches.array_plan import Floats, Int32s
+from loadmaster.batches.samples import check_name
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_number, shown
@@ -47,7 +48,8 @@ class CustomAlgorithm:
         if self.objective is not None and not callable(self.objective):
             raise InputError(f"the algorithm's objective must be a function of loads, not {shown(self.objective)}")
         self.name = type(algorithm).__name__
-        self.objective_name = str(getattr(algorithm, "objective_name", "custom"))
+        self.objective_name = getattr(algorithm, "objective_name", "custom")
+        check_name(self.objective_name, "the algorithm's objective")
 
     def score(self, part_loads: Mapping[str, Floats], ranks: int) -> float:
         """The sum of its objective over the rounds."""

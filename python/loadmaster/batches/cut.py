@@ -4,8 +4,10 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from loadmaster.batches.features import array_size
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.summary import counted
+from loadmaster.inputs.arrays import size_of
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
@@ -19,17 +21,15 @@ class CutDataset:
     """
 
     def __init__(self, dataset: Any, packing: Packing) -> None:
-        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        if (size := size_of(dataset)) is None or not hasattr(dataset, "__getitem__"):
             raise InputError(f"dataset must have a length and take an index, not be a {type(dataset).__name__}")
         self._dataset = dataset
         # Not the packing itself, which would be copied to every worker that is not forked.
         self._pieces = packing.pieces
         self._longest = longest_fitting(packing) if packing.oversize in ("truncate", "split") else limits.SAMPLE_TOKENS
         self._samples = packing.samples
-        if len(dataset) != self._samples:
-            raise InputError(
-                f"the dataset has {counted(len(dataset), 'sample')}, but the packing has {self._samples:,}"
-            )
+        if size != self._samples:
+            raise InputError(f"the dataset has {counted(size, 'sample')}, but the packing has {self._samples:,}")
 
     def __len__(self) -> int:
         return self._samples + len(self._pieces)
@@ -63,7 +63,7 @@ def warn_of_lost_tokens(packing: Packing) -> None:
 
 def _cut(item: Any, sample: int, start: int, stop: int) -> Any:
     tokens: Any = item.get("input_ids") if isinstance(item, Mapping) else item
-    if not _is_array(tokens):
+    if array_size(tokens) is None:
         found = list(item) if isinstance(item, Mapping) else item
         raise InputError(f"dataset[{sample}] must be tokens, or a mapping with input_ids, not {shown(found)}")
     if start and len(tokens) < stop:
@@ -74,11 +74,4 @@ def _cut(item: Any, sample: int, start: int, stop: int) -> Any:
         return item[start:stop]
     if "seq_lengths" in item:
         raise InputError(f"dataset[{sample}] has seq_lengths, so it is a packed row and cannot be cut")
-    return {
-        name: value[start:stop] if _is_array(value) and len(value) == len(tokens) else value
-        for name, value in item.items()
-    }
-
-
-def _is_array(value: object) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return {name: value[start:stop] if array_size(value) == len(tokens) else value for name, value in item.items()}

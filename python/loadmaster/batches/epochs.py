@@ -13,6 +13,7 @@ from loadmaster.batches.bins import Bins
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.samples import Budgets
 from loadmaster.batches.summary import counted
+from loadmaster.inputs.memory import require_memory
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
@@ -22,6 +23,8 @@ from loadmaster.records.words import parse_flag
 
 USUAL_WINDOW = 64
 LARGEST_SEED = 2**64 - 1
+BYTES_A_SAMPLE = 40
+"""About what planning an epoch takes."""
 
 
 class EpochSettings(Record, frozen=True, kw_only=True):
@@ -156,6 +159,7 @@ class Epochs:
         cost_model: object = None,
         costs: object = None,
     ) -> None:
+        require_memory(BYTES_A_SAMPLE * len(packing.bin_of), f"an epoch of {len(packing.bin_of):,} samples")
         self.packing, self.settings = packing, settings
         sample_of = (
             np.concatenate([np.arange(len(lengths)), packing.pieces[:, 0]]) if len(packing.pieces) else slice(None)

@@ -1,5 +1,6 @@
 """Checks the items that a DataLoader hands its collator, and joins their columns end to end."""
 
+import itertools
 import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.arrays import as_array, counts, whole_numbers
+from loadmaster.inputs.arrays import as_array, counts, size_of, whole_numbers
+from loadmaster.inputs.memory import require_memory
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
 IGNORED_LABEL = -100
+_BYTES_A_TOKEN = 32
+_DEEPEST_ARRAY = 8
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 COLUMNS = ("input_ids", "labels", *_LOSS_MASKS, "attention_mask", "seq_lengths")
 """The columns that the collator understands."""
@@ -43,6 +48,8 @@ def read_samples(features: Sequence[Mapping[str, Any]], keep: Sequence[str] | No
     """The samples in `features` that have tokens, with their masks applied to their labels."""
     if not isinstance(features, Sequence) or isinstance(features, str):
         raise InputError(f"a batch must be a list of samples, not {shown(features)}")
+    mappings = itertools.takewhile(lambda columns: isinstance(columns, Mapping), features)
+    check_tokens(sum(size_of(columns.get("input_ids")) or 0 for columns in mappings))
     read = (_item(columns, f"batch[{index}]") for index, columns in enumerate(features))
     items = [item for item in read if len(item.input_ids)]
     if not items:
@@ -65,6 +72,13 @@ def read_samples(features: Sequence[Mapping[str, Any]], keep: Sequence[str] | No
     return Samples(lengths, input_ids, labels, {name: _kept(items, name) for name in keep or ()})
 
 
+def check_tokens(tokens: int) -> None:
+    """Refuses a batch that is too large to lay out."""
+    if tokens > limits.SEQ_LEN:
+        raise InputError(f"a batch must have at most {limits.SEQ_LEN:,} tokens, not {tokens:,}")
+    require_memory(_BYTES_A_TOKEN * tokens, f"a batch of {tokens:,} tokens")
+
+
 def _item(columns: object, name: str) -> _Item:
     if not isinstance(columns, Mapping) or "input_ids" not in columns:
         found = list(columns) if isinstance(columns, Mapping) else columns
@@ -82,33 +96,33 @@ def _refuse_unread_arrays(present: Mapping[str, _Item]) -> None:
     """Text and single numbers describe a sample. An array of numbers is likely an input that the model would miss."""
     for name, item in present.items():
         value = first = item.columns[name]
-        if name in COLUMNS or not _size(value):
+        if name in COLUMNS or not array_size(value):
             continue
         # Rows of pack_dataset hold what describes their samples as lists.
-        describes = "seq_lengths" in item.columns and _size(value) == len(item.lengths)
-        while _size(first):
-            first = first[0]
-        if _is_number(first) and not (describes and _size(value[0]) is None):
+        describes = "seq_lengths" in item.columns and array_size(value) == len(item.lengths)
+        for _ in range(_DEEPEST_ARRAY):
+            first = first[0] if array_size(first) else first
+        if _is_number(first) and not (describes and array_size(value[0]) is None):
             advice = "remove it, or pass" if name in RESERVED else f"pass keep=[{name!r}] to flatten it, or"
             raise InputError(
                 f"{item.name} has a column {name!r} that the collator would lose: {advice} keep=[] to leave it out"
             )
 
 
-def _size(value: Any) -> int | None:
+def array_size(value: Any) -> int | None:
     """The length of a list, an array or a tensor."""
     return len(value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0 else None
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value.item() if hasattr(value, "item") and _size(value) is None else value, numbers.Number)
+    return isinstance(value.item() if hasattr(value, "item") and array_size(value) is None else value, numbers.Number)
 
 
 def _joined(items: list[_Item], column: str, *, per_sample: bool = False) -> NDArray[Any]:
     """One number for each token. With `per_sample`, one number for a sample stands for all its tokens."""
     parts = []
     for item in items:
-        what, value = f"{item.name}[{column!r}]", item.columns.get(column)
+        what, value = f"{item.name}[{shown(column)}]", item.columns.get(column)
         if value is None:
             raise InputError(f"{what} is missing: every sample of a batch needs it")
         single = per_sample and _is_number(value)
@@ -128,4 +142,6 @@ def _joined(items: list[_Item], column: str, *, per_sample: bool = False) -> NDA
 def _kept(items: list[_Item], column: str) -> NDArray[Any]:
     """In the types that torch gives Python's own numbers, whatever format the dataset has."""
     values = _joined(items, column, per_sample=True)
+    if values.dtype.kind == "f" and (np.isfinite(values) & (abs(values) > np.finfo(np.float32).max)).any():
+        raise InputError(f"the column {shown(column)} holds a number that is too large for float32")
     return values.astype({"b": np.bool_, "f": np.float32}.get(values.dtype.kind, np.int64), copy=False)

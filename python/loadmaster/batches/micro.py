@@ -11,7 +11,7 @@ from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, num
 from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.samples import NO_BUDGETS, Numbers
 from loadmaster.batches.summary import MakespanBound, against_bound, counted
-from loadmaster.batches.window import Window, fewest_bins
+from loadmaster.batches.window import BYTES_A_SAMPLE, Window, fewest_bins
 from loadmaster.records import limits
 from loadmaster.records.errors import warn
 from loadmaster.records.units import parse_count
@@ -117,6 +117,6 @@ def _checked(lengths: Numbers, max_tokens: object, min_count: object, multiple: 
     cap = parse_count(max_tokens, "max_tokens", most=limits.SAMPLE_TOKENS)
     fewest = parse_count(min_count, "min_count", least=0, most=limits.BINS)
     step = parse_count(multiple, "count_multiple", most=limits.BINS)
-    tokens = checks.checked_lengths(lengths)
+    tokens = checks.checked_lengths(lengths, BYTES_A_SAMPLE)
     checks.refuse_oversize(tokens, cap, f"max_tokens {cap:,}", "raise max_tokens")
     return tokens, cap, fewest_bins(tokens, cap, NO_BUDGETS, least=fewest, multiple=step)

@@ -16,15 +16,13 @@ from loadmaster.batches.arrow_columns import (
     Rows,
     SampleColumn,
     TokenColumn,
-    is_list,
     list_lengths,
     per_row,
-    running_total,
 )
 from loadmaster.batches.cut import warn_of_lost_tokens
 from loadmaster.batches.packing import Effort, Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
-from loadmaster.inputs.arrays import counts
+from loadmaster.inputs.arrays import counts, is_list_type, running_total
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
 from loadmaster.records.words import nearest
@@ -58,7 +56,7 @@ class PackedTable:
         cut_at = cut_length(packing)
         self.rows = _rows(packing, selected[filled], lengths[filled], cut_at)
         self._columns = {
-            name: TokenColumn(column, cut_at) if is_list(column) else SampleColumn(column)
+            name: TokenColumn(column, cut_at) if is_list_type(column.type) else SampleColumn(column)
             for name, column in zip(table.column_names, table.columns, strict=True)
         }
         block_tokens = _block_tokens(table, table_tokens)
@@ -101,7 +99,7 @@ def _block_tokens(table: Any, table_tokens: int) -> int:
 
 def _lengths(table: Any, selected: Integers) -> tuple[Integers, int]:
     """The tokens in each selected sample, on which every list column must agree, and those in the whole table."""
-    names = [name for name in table.column_names if is_list(table[name])]
+    names = [name for name in table.column_names if is_list_type(table[name].type)]
     if not len(selected):  # An empty dataset may not know its columns' types.
         return np.zeros(0, np.int64), 0
     if "input_ids" in table.column_names and "input_ids" not in names:

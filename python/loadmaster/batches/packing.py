@@ -203,7 +203,7 @@ def pack(
         capacity, "capacity", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
     )
     effort = parse_choice(effort, "effort", get_args(Effort))
-    borrowed = arrays.whole_numbers(checks.loaded(lengths), "lengths")
+    borrowed = checks.borrowed_lengths(lengths, bytes_each=4)
     return pack_checked(borrowed, rules, checks.checked_budgets(rules.budgets, footprints, len(borrowed)), effort)
 
 

@@ -16,7 +16,7 @@ from loadmaster.batches.custom import BatchProblem, CustomAlgorithm
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.summary import counted
-from loadmaster.batches.window import Assignment, Window, fewest_bins, listed
+from loadmaster.batches.window import BYTES_A_SAMPLE, Assignment, Window, fewest_bins, listed_bins
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, parse_number
@@ -118,7 +118,7 @@ class BatchPlanner:
             rounds: By default, as many as the reference has, or the fewest that the samples are packed into.
             step: The number of the first round.
         """
-        lengths = checks.checked_lengths(lengths)
+        lengths = checks.checked_lengths(lengths, BYTES_A_SAMPLE)
         if self._oversize == "error":
             remedy = "set oversize to 'alone', or use longer rows"
             checks.refuse_oversize(lengths, self._seq_len, f"seq_len {self._seq_len:,}", remedy)
@@ -130,7 +130,7 @@ class BatchPlanner:
             tokens, parts["llm"], self._padding.get("llm", _FREE), budgets, self._seq_len, 0, self._bins_per_rank
         )
 
-        bins = None if reference is None else listed(reference, "reference")
+        bins = None if reference is None else listed_bins(reference, "reference")
         window = window._replace(slots=self._ranks * self._rounds(rounds, bins, window))
         before = window.unbalanced() if bins is None else window.audit(bins, lengths, self._caps, "reference")
         candidate, lower_bound = self._candidate(window, before, lengths, parts)
@@ -178,7 +178,7 @@ class BatchPlanner:
 
     def _rounds(self, rounds: object, reference: list[Any] | None, window: Window) -> int:
         if rounds is not None:
-            return parse_count(rounds, "rounds", most=limits.BINS // self.bin_count)
+            return parse_count(rounds, "rounds", most=limits.SAMPLES // self.bin_count)
         if reference is None:
             return fewest_bins(window.tokens, self._seq_len, window.budgets, multiple=self.bin_count) // self.bin_count
         if len(reference) % self.bin_count:
@@ -210,7 +210,7 @@ class BatchPlanner:
             reference=list(bins if before.order is None else Bins(before.order, bins.offsets)),
         )
         whose = f"the layout of {self._algorithm.name}"
-        candidate = window.audit(listed(self._algorithm.assign(problem), whose), lengths, self._caps, whose)
+        candidate = window.audit(listed_bins(self._algorithm.assign(problem), whose), lengths, self._caps, whose)
         if self._algorithm.objective:
             return candidate, None
         return candidate, window.regroup(candidate, self._ranks, self._objective, "lpt")[1]

@@ -110,11 +110,11 @@ def _answered(answers: list[Any], what: str, *, needs_llm: bool) -> Parts:
 
 
 def _column(values: Any, what: str, samples: int) -> list[Any]:
-    values = _unwrapped(arrays.read_at_once(values))
-    if isinstance(values, str | bytes | Mapping | Set) or not hasattr(values, "__len__") or len(values) != samples:
+    if isinstance(values, str | bytes | Mapping | Set) or arrays.size_of(values) != samples:
         raise InputError(f"{what} must have one entry for {arrays.each_sample(samples)}, not be {shown(values)}")
+    values = _unwrapped(arrays.read_at_once(values), what)
     for index, value in enumerate(values):
-        if not _is_plain(value, _DEEPEST_FEATURE):
+        if not _is_plain(value, _DEEPEST_FEATURE, what):
             raise InputError(
                 f"{what}[{index}] must be a finite number, text, None, or lists or mappings of those, "
                 f"not {shown(value)}"
@@ -122,14 +122,16 @@ def _column(values: Any, what: str, samples: int) -> list[Any]:
     return list(values)
 
 
-def _unwrapped(values: Any) -> Any:
+def _unwrapped(values: Any, what: str) -> Any:
     """An array, a tensor or a column as Python's own values."""
+    if isinstance(shape := getattr(values, "shape", None), tuple):
+        arrays.check_count(math.prod(shape), what, bytes_each=arrays.OBJECT_BYTES)
     for convert in ("to_pylist", "tolist"):
         values = getattr(values, convert)() if hasattr(values, convert) else values
     return values
 
 
-def _is_plain(value: object, depth: int) -> bool:
+def _is_plain(value: object, depth: int, what: str) -> bool:
     """Whether a feature is data that every rank reads alike."""
     if value is None or isinstance(value, int | str):
         return True
@@ -137,5 +139,5 @@ def _is_plain(value: object, depth: int) -> bool:
         return math.isfinite(value)
     if isinstance(value, list | tuple | Mapping):
         parts = value.values() if isinstance(value, Mapping) else value
-        return depth > 0 and all(_is_plain(part, depth - 1) for part in parts)
-    return depth > 0 and (unwrapped := _unwrapped(value)) is not value and _is_plain(unwrapped, depth - 1)
+        return depth > 0 and all(_is_plain(part, depth - 1, what) for part in parts)
+    return depth > 0 and (unwrapped := _unwrapped(value, what)) is not value and _is_plain(unwrapped, depth - 1, what)

@@ -12,7 +12,7 @@ import numpy as np
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, Int64s
 from loadmaster.batches.cut import CutDataset, warn_of_lost_tokens
-from loadmaster.batches.epochs import LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, EpochSettings
+from loadmaster.batches.epochs import BYTES_A_SAMPLE, LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Oversize, Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.sampler_state import digest, read_state, write_state
 from loadmaster.batches.samples import Numbers
@@ -22,7 +22,7 @@ from loadmaster.inputs import arrays
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.record import Record
-from loadmaster.records.units import parse_count
+from loadmaster.records.units import parse_count, shown
 
 
 class StepTotals(Record, frozen=True):
@@ -93,7 +93,7 @@ class PackedBatchSampler:
         self._rules = Rules.checked(
             seq_len, "seq_len", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
         )
-        lengths = checks.checked_lengths(lengths)
+        lengths = checks.checked_lengths(lengths, BYTES_A_SAMPLE)
         limited = checks.checked_budgets(self._rules.budgets, footprints, len(lengths))
         if packing is None:
             packing = pack_checked(lengths, self._rules, limited, "default")
@@ -181,6 +181,8 @@ class PackedBatchSampler:
 
     def totals(self, batch: int) -> StepTotals:
         """The totals of the step that this epoch's batch number `batch` is part of, by which to divide its loss."""
+        if not len(self):
+            raise InputError("the sampler has no batches, and so no totals")
         step = parse_count(batch, "batch", least=0, most=len(self) - 1) // self._batches_per_step()
         plan = self.plan
         if self._step_totals is None:
@@ -255,6 +257,8 @@ class _Pass(Iterator[list[int]]):
         return {"finished": self._finished}
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        if not isinstance(state, Mapping) or not isinstance(state.get("finished"), bool):
+            raise InputError(f"the state of a pass over the sampler must be what state_dict gave, not {shown(state)}")
         if state["finished"]:
             self._sampler._skip_finished_pass()
 
@@ -266,7 +270,7 @@ def _place(num_replicas: object, rank: object) -> tuple[int, int | Literal["all"
         num_replicas = distributed.get_world_size() if num_replicas is None else num_replicas
         rank = distributed.get_rank() if rank is None else rank
     if num_replicas is None and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise InputError("WORLD_SIZE is set, but torch.distributed is not initialised: give num_replicas and rank")
+        raise InputError("WORLD_SIZE is set, but torch.distributed is not initialized: give num_replicas and rank")
     ranks = parse_count(1 if num_replicas is None else num_replicas, "num_replicas", most=limits.RANKS)
     if isinstance(rank, str) and rank == "all":
         return ranks, "all"

@@ -42,11 +42,16 @@ def read_state(state: object, identity: Mapping[str, Any], batches: int) -> tupl
         fields = known_fields(state, keys, "it")
         if missing := [key for key in keys if key not in fields]:
             raise InputError(f"it has no {missing[0]!r}")
-        if fields["algorithm"] != ALGORITHM:
+        if not _is_same(fields["algorithm"], ALGORITHM):
             raise InputError(f"its algorithm is {shown(fields['algorithm'])}, not {ALGORITHM}: upgrade loadmaster")
         for name, ours in identity.items():
-            if fields[name] != ours:
+            if not _is_same(fields[name], ours):
                 theirs = f"other {name}" if name in _DIGESTS else f"{name}={shown(fields[name])}, not {ours!r}"
                 raise InputError(f"it was saved with {theirs}, so the batches that it had left are not these")
         epoch = parse_count(fields["epoch"], "epoch", least=0, most=LARGEST_SEED)
         return epoch, parse_count(fields["position"], "position", least=0, most=batches)
+
+
+def _is_same(theirs: object, ours: object) -> bool:
+    """An array would be compared entry by entry."""
+    return not getattr(theirs, "ndim", 0) and bool(theirs == ours)

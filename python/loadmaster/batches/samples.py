@@ -10,6 +10,7 @@ import numpy as np
 from loadmaster.batches.array_plan import Floats, Int32s, Int64s
 from loadmaster.inputs import arrays
 from loadmaster.inputs.lengths import load_lengths
+from loadmaster.inputs.memory import require_memory
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_number, shown
@@ -18,6 +19,8 @@ from loadmaster.records.words import nearest
 Numbers: TypeAlias = Any
 """One number for each sample: a list, an array, a tensor or an Arrow column. Lengths may also be a file's path."""
 Caps: TypeAlias = tuple[tuple[str, float], ...]
+
+_LONGEST_NAME = 100
 
 
 class Budgets(NamedTuple):
@@ -39,14 +42,16 @@ class Budgets(NamedTuple):
 NO_BUDGETS = Budgets(np.empty(0), np.empty(0))
 
 
-def loaded(lengths: Numbers) -> Numbers:
-    """The lengths in a file, if `lengths` names one."""
-    return load_lengths(lengths) if isinstance(lengths, str | os.PathLike) else lengths
+def borrowed_lengths(lengths: Numbers, bytes_each: int) -> arrays.Counts:
+    """The lengths, from a file if they name one, for work that takes `bytes_each` of memory for each."""
+    lengths = load_lengths(lengths) if isinstance(lengths, str | os.PathLike) else lengths
+    arrays.check_size(lengths, "lengths", bytes_each=bytes_each)
+    return arrays.whole_numbers(lengths, "lengths")
 
 
-def checked_lengths(lengths: Numbers) -> Int32s:
+def checked_lengths(lengths: Numbers, bytes_each: int = 4) -> Int32s:
     """A copy of the lengths, each at least 1."""
-    array = arrays.whole_numbers(loaded(lengths), "lengths")
+    array = borrowed_lengths(lengths, bytes_each)
     if len(array) and array.min() == 0:
         raise InputError(f"lengths[{array.argmin()}] is 0: every sample needs a token, so filter empty ones out")
     return arrays.counts(array, "lengths").astype(np.int32)
@@ -60,6 +65,16 @@ def refuse_oversize(lengths: Int32s, longest: int, limit: str, remedy: str) -> N
         raise InputError(f"lengths[{over[0]}] is {lengths[over[0]]:,}, longer than {limit}{others}: {remedy}")
 
 
+def check_name(name: object, what: str) -> None:
+    """Refuses what cannot stand in a saved plan, and on one line of a report."""
+    if not _is_name(name):
+        raise InputError(f"{what} needs a name, of up to {_LONGEST_NAME} printable characters, not {shown(name)}")
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and bool(name.strip()) and name.isprintable() and len(name) <= _LONGEST_NAME
+
+
 def checked_caps(budgets: object) -> Caps:
     """Each budget's name and cap, by name: equal mappings must give equal plans."""
     if budgets is None:
@@ -69,8 +84,7 @@ def checked_caps(budgets: object) -> Caps:
     if len(budgets) > limits.BUDGETS:
         raise InputError(f"budgets may have at most {limits.BUDGETS} entries, not {len(budgets):,}")
     for name in budgets:
-        if not isinstance(name, str) or not name.strip():
-            raise InputError(f"each budget needs a name, not {shown(name)}")
+        check_name(name, "each budget")
     return tuple((name, parse_number(budgets[name], f"budgets[{name!r}]", least=0)) for name in sorted(budgets))
 
 
@@ -83,10 +97,12 @@ def checked_budgets(caps: Caps, footprints: object, samples: int) -> Budgets:
         if footprints:
             raise InputError(f"footprints has {shown(list(footprints))}, but there are no budgets: give each a cap")
         return NO_BUDGETS
+    require_memory(8 * samples * len(caps), f"the footprints of {samples:,} samples")
     table = np.empty((samples, len(caps)))
     for column, (name, cap) in enumerate(caps):
         if name not in footprints:
-            hint = nearest(name, [*map(str, footprints)]) if footprints else "give one number a sample, even if 0"
+            given = list(filter(_is_name, footprints))
+            hint = nearest(name, given) if given else "give one number a sample, even if 0"
             raise InputError(f"footprints has no {name!r}, which has a budget: {hint}")
         what = f"footprints[{name!r}]"
         amounts = arrays.amounts(footprints[name], what)

@@ -9,7 +9,7 @@ from loadmaster.batches.collator import PackedCollator
 from loadmaster.batches.features import COLUMNS
 from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.samples import checked_lengths
-from loadmaster.inputs.arrays import is_instance, one_each, selected_rows
+from loadmaster.inputs.arrays import is_instance, is_list_type, one_each, selected_rows
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.units import parse_count, shown
@@ -153,9 +153,9 @@ def _lengths(dataset: Any, given: object) -> Int32s:
 def _counted(dataset: Any) -> Any:
     # A transform may change the tokens as they are read, so then the table does not tell.
     if is_instance(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom":
-        from loadmaster.batches.arrow_columns import is_list, list_lengths
+        from loadmaster.batches.arrow_columns import list_lengths
 
-        if "input_ids" in dataset.column_names and is_list(column := dataset.data.column("input_ids")):
+        if "input_ids" in dataset.column_names and is_list_type((column := dataset.data.column("input_ids")).type):
             selected = selected_rows(dataset)
             return list_lengths(column)[slice(None) if selected is None else selected]
     lengths = []

@@ -9,8 +9,12 @@ from loadmaster import _core
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import Budgets, Caps
 from loadmaster.batches.summary import counted
+from loadmaster.inputs import arrays
 from loadmaster.records.errors import InfeasibleError, InputError, naming
 from loadmaster.records.units import shown
+
+BYTES_A_SAMPLE = 100
+"""About what regrouping takes."""
 
 
 class Assignment(NamedTuple):
@@ -33,6 +37,9 @@ class Window(NamedTuple):
         """The assignment that `bins` state, if it has each sample once and keeps to every limit."""
         names = [name for name, _ in caps]
         with naming(whose):
+            # The core copies them before it looks at them, and names a slip of a few.
+            if (entries := sum(filter(None, map(arrays.size_of, bins)))) > 2 * len(lengths):
+                raise InputError(f"it lists {counted(entries, 'sample')}, but there are {len(lengths):,}")
             try:
                 return Assignment(*_core.audit_bins(self, lengths, names, bins))
             except (TypeError, OverflowError):
@@ -72,8 +79,8 @@ def fewest_bins(tokens: Int32s, seq_len: int, budgets: Budgets, *, least: int = 
     return -(-max(packed, least) // multiple) * multiple
 
 
-def listed(bins: object, whose: str) -> list[Any]:
+def listed_bins(bins: object, whose: str) -> list[Any]:
     """Bins from any iterable."""
     if not isinstance(bins, Iterable) or isinstance(bins, str | bytes):
         raise InputError(f"{whose} must be a list of bins, each a list of sample indices, not {shown(bins)}")
-    return list(bins)
+    return arrays.listed(bins, whose)

@@ -13,6 +13,7 @@ from msgspec.structs import force_setattr
 from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.gpu_fields import KEYS, MAX_GPUS, SYSTEM_KEYS, field_of
 from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, parse_number, shown
@@ -97,6 +98,7 @@ class Cluster(Record, frozen=True):
             raise InputError(f"the cluster has groups, so {', '.join(entries)} must go inside a group")
         if not isinstance(listed, list | tuple):
             raise InputError(f"groups must be a list, each item with a gpu and a count, not {shown(listed)}")
+        check_group_count(len(listed))
         groups = []
         for number, group in enumerate(listed, start=1):
             entries = known_fields(group, _GROUP_KEYS, f"group {number}")
@@ -119,8 +121,15 @@ def names_a_file(text: str) -> bool:
     return not _TERM.fullmatch(text) and os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a long name)
 
 
+def check_group_count(count: int) -> None:
+    """Comes before any group is read."""
+    if count > limits.GPU_GROUPS:
+        raise InputError(f"at most {limits.GPU_GROUPS:,} groups of GPUs can be listed, not {count:,}: join those alike")
+
+
 def shorthand_terms(text: str, *, least: int = 1) -> Iterator[tuple[int, str]]:
     """Each count and name in `32xH100+64xA100`."""
+    check_group_count(text.count("+") + 1)
     for part in text.split("+"):
         term = " ".join(part.split())
         parts = _TERM.fullmatch(term)

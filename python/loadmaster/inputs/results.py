@@ -19,6 +19,7 @@ _FIGURES = (1e-100, 1e100)
 _DEEPEST = 10
 # Terminal escapes, and halves of a character.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LONG_WORD = re.compile(r"(\S{100})\S+")
 
 
 class SavedResult(Printable, frozen=True, kw_only=True):
@@ -50,15 +51,21 @@ def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
     check_format(saved["format"], kind._KIND, _FORMAT_VERSION)
     fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
     del fields["format"]
+    return result_of(kind, fields, f"not a whole {kind._KIND.replace('_', ' ')} plan")
+
+
+def result_of(kind: type[Result], fields: dict[str, Any], problem: str, *, strict: bool = True) -> Result:
+    """The result with these saved fields. Unless `strict`, a number may be written as text."""
     _check_figures({name: value for name, value in fields.items() if name not in kind._DESCRIPTIONS}, "", kind._SIGNED)
     for name, read in kind._DESCRIPTIONS.items():
         if name in fields:
             with naming(name):
                 fields[name] = read(fields[name])
     try:
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, strict=strict)
     except msgspec.ValidationError as error:
-        raise InputError(f"not a whole {kind._KIND.replace('_', ' ')} plan: {error}") from None
+        cause = _LONG_WORD.sub(r"\1...", " ".join(str(error).split()))  # msgspec quotes a wrong value in full.
+        raise InputError(f"{problem}: {cause}") from None
 
 
 def _check_figures(value: object, where: str, signed: Collection[str], depth: int = 0) -> None:
@@ -72,7 +79,7 @@ def _check_figures(value: object, where: str, signed: Collection[str], depth: in
     elif isinstance(value, str):
         if not value.isprintable() and _UNSAFE.search(value):
             raise InputError(f"{where.lstrip('.')} must be printable text, not {shown(value)}")
-    elif hasattr(value, "__array__"):  # msgspec would index it by the names of fields.
+    elif hasattr(value, "__array__") or isinstance(value, range):  # msgspec would index it by the names of fields.
         raise InputError(f"{where.lstrip('.')} must be a plain JSON value, not {shown(value)}")
     elif depth < _DEEPEST and isinstance(value, Mapping):
         for key, item in value.items():

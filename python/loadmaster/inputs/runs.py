@@ -4,20 +4,22 @@ import csv
 import io
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.model import Model
-from loadmaster.inputs.reading import Row, Table, file_label, read_table
+from loadmaster.inputs.reading import Row, Table, as_path, file_label
 from loadmaster.inputs.reading.tables import parse_table
+from loadmaster.inputs.reading.text import read_text
 from loadmaster.inputs.run_shapes import SHAPE_COLUMNS, read_model
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
-from loadmaster.records.layout import Layout, Recompute
+from loadmaster.records.layout import Layout, Recompute, is_list
 from loadmaster.records.recipe import CHOICES, parse_expert_imbalance
 from loadmaster.records.record import Record
 from loadmaster.records.units import GIB, shown
@@ -70,7 +72,7 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
     """Every row of a CSV file or of a list, in order. `to_fit` refuses to guess the size of a run."""
     required = ("gpu", *_BATCH) if to_fit else ("gpu",)
     if isinstance(source, str | os.PathLike):
-        table = read_table(Path(source), columns=_COLUMNS, required=required)
+        table = _table_in(as_path(source, "runs"), required)
     else:
         table = _table_of(source, required)
     for row in table.rows if to_fit else ():
@@ -87,22 +89,34 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
     return runs
 
 
-def _table_of(source: object, required: Iterable[str]) -> Table:
+def _table_in(path: Path, required: Collection[str]) -> Table:
+    text, label = read_text(path), file_label(path)
+    # Lines are counted, since a long table would take seconds to parse. A spreadsheet may leave empty ones at the end.
+    if text.rstrip(" \t\n,;").count("\n") > limits.RUNS:
+        raise InputError(f"{label} has more than {limits.RUNS:,} lines of runs: split it")
+    return parse_table(text, label, columns=_COLUMNS, required=required)
+
+
+def _table_of(source: object, required: Collection[str]) -> Table:
     """Mappings go through the reader of files, so that their cells mean the same. The first is line 1."""
-    rows = list(source) if isinstance(source, Iterable) else []
+    rows: list[Any] = list(islice(source, limits.RUNS + 1)) if is_list(source) else []
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         raise InputError(f"runs must be the path of a CSV file, or a list of mappings, not {shown(source)}")
+    if len(rows) > limits.RUNS:
+        raise InputError(f"runs has more than {limits.RUNS:,} rows: split it")
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
     writer.writeheader()
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-    table = parse_table(text.getvalue(), "runs", columns=_COLUMNS, required=tuple(required))
+    table = parse_table(text.getvalue(), "runs", columns=_COLUMNS, required=required)
     for row in table.rows:
         row.line -= 1
     return table
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, int) and value.bit_length() > 64:  # Python refuses to print one of thousands of digits.
+        return shown(value)
     return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 

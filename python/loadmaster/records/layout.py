@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby, islice
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeGuard, get_args
 
 from msgspec.structs import asdict, force_setattr
 
@@ -17,6 +17,9 @@ Schedule = Literal["1f1b", "interleaved", "gpipe"]
 SlotCounts = tuple[tuple[int, ...], ...]
 
 MATRICES = ("layer_counts", "recompute_counts")
+PIPELINE_LIMITS = (
+    f"a pipeline has at most {limits.LAYOUT['pp']} stages, {limits.LAYOUT['vpp']} chunks and {limits.SLOTS:,} slots"
+)
 
 
 class Layout(Record, frozen=True, kw_only=True):
@@ -101,9 +104,15 @@ def parse_field(name: str, value: object) -> Any:
     return parse_choice(value, name, get_args(Recompute if name == "recompute" else Schedule))
 
 
+def is_list(value: object) -> TypeGuard[Iterable[object]]:
+    """Whether it is a list, tuple, range, set, iterator or array, and not a single value."""
+    is_single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not is_single
+
+
 def as_list(value: object) -> list[object] | None:
-    """The items of a list, tuple, range, set or array; None for a single value."""
-    if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0:
+    """The items of what `is_list`; None for a single value."""
+    if not is_list(value):
         return None
     items = list(islice(value, limits.SLOTS + 1))
     if len(items) > limits.SLOTS:
@@ -114,8 +123,11 @@ def as_list(value: object) -> list[object] | None:
 def as_rows(value: object) -> list[list[object]]:
     """The rows of a matrix, of which there is at least one. A flat list is one row; what is no list is an empty one."""
     items = as_list(value) or []
-    nested = [as_list(item) for item in items]
-    return [row or [] for row in nested] if any(row is not None for row in nested) else [items]
+    if not any(map(is_list, items)):
+        return [items]
+    if len(items) > limits.LAYOUT["vpp"]:
+        raise InputError(f"{shown(value)} has {len(items):,} rows, but {PIPELINE_LIMITS}")
+    return [as_list(item) or [] for item in items]
 
 
 def _parse_stage_gpus(value: object) -> tuple[str, ...]:
@@ -126,8 +138,8 @@ def _parse_stage_gpus(value: object) -> tuple[str, ...]:
         if not name.strip():
             raise InputError(f"stage_gpus must name each stage's GPU, as in ['A100', 'H100'], not {shown(value)}")
         names += [name.strip()] * parse_count(count if star else 1, "a count in stage_gpus", most=limits.LAYOUT["pp"])
-    if len(names) > limits.LAYOUT["pp"]:
-        raise InputError(f"stage_gpus names {len(names):,} stages, and the most is {limits.LAYOUT['pp']}")
+        if len(names) > limits.LAYOUT["pp"]:
+            raise InputError(f"stage_gpus names too many stages: {PIPELINE_LIMITS}")
     return tuple(names)
 
 
@@ -136,7 +148,7 @@ def _parse_matrix(name: str, value: object) -> SlotCounts:
     stages, chunks = len(rows[0]), len(rows)
     if not stages or any(len(row) != stages for row in rows):
         raise InputError(f"{name} must be equal rows of counts, one row for each chunk, not {shown(value)}")
-    if stages > limits.LAYOUT["pp"] or chunks > limits.LAYOUT["vpp"] or stages * chunks > limits.SLOTS:
-        raise InputError(f"{name} has {chunks} rows of {stages}, which is more than a pipeline may have")
+    if stages > limits.LAYOUT["pp"] or stages * chunks > limits.SLOTS:
+        raise InputError(f"{name} has {chunks:,} rows of {stages:,}, but {PIPELINE_LIMITS}")
     what = f"a count in {name}"
     return tuple(tuple([parse_count(count, what, least=0, most=limits.SLOTS) for count in row]) for row in rows)

@@ -7,7 +7,14 @@ SLOTS = 4096
 TOKENS = 10**18
 GPU_TYPES = 4
 """In a training cluster."""
+GPU_GROUPS = 1000
+"""In any cluster, as it is written."""
+SIZED_TYPES = 64
 CANDIDATES = 1000
+EXPERT_SPREADS = 4096
+"""The allowed values of `ep` times those of `expert_tp`."""
+RUNS = 20_000
+TRACED_PASSES = 1_000_000
 EXPERT_IMBALANCE = 100
 _DEGREE = 2**20
 
@@ -24,8 +31,12 @@ SAMPLES = 2**31 - 1
 SAMPLE_TOKENS = 2**31 - 1
 """Tokens in a sample or a row. Offsets into a row are 32-bit in every attention kernel."""
 RANKS = 2**20
-BINS = 2**24
-"""Bins that are balanced in one call."""
+BINS = 2**20
+"""Rows in a step or a round, on all ranks; and micro-batches that are asked for."""
+ITERATED = 10**7
+"""Entries of an iterator, which has no length to ask for and may have no end."""
+WINDOWS = 4096
+"""Sliding windows in a cost model: one for each layer of the deepest model."""
 COST = 1e150
 """Any number of costs up to this can be summed, and the sums multiplied."""
 BUDGETS = 64

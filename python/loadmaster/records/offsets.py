@@ -9,7 +9,7 @@ from msgspec.structs import force_setattr
 
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
-from loadmaster.records.layout import SlotCounts, as_list, parse_field
+from loadmaster.records.layout import PIPELINE_LIMITS, SlotCounts, as_list, parse_field
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import parse_flag
@@ -242,7 +242,7 @@ def _by_slot(items: list[object], what: str, *, least: int) -> BySlot:
         or len(rows) > limits.LAYOUT["vpp"]
         or len(rows) * len(rows[0]) > limits.SLOTS
     ):
-        raise InputError(f"{what} has more stages or chunks than a pipeline may have")
+        raise InputError(f"{what} has too many entries: {PIPELINE_LIMITS}")
     return rows[0] if len(rows) == 1 else tuple(rows)
 
 
@@ -252,7 +252,7 @@ def _typed(value: object, what: str) -> object:
         return value
     text = value.replace("\u2212", "-").replace("(", "[").replace(")", "]").strip()
     if len(text) > _LONGEST_TEXT:
-        raise InputError(f"{what} has more stages or chunks than a pipeline may have")
+        raise InputError(f"{what} has too many entries: {PIPELINE_LIMITS}")
     if not re.search(r"[\[\],/\s]", text):
         return text
     inner = text[1:-1].strip() if text[0] + text[-1] == "[]" else text

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.records import limits
+from loadmaster.records.errors import InputError
 from loadmaster.records.text import Printable, table
 from loadmaster.records.units import format_duration
 
@@ -42,6 +44,11 @@ class PipelineTimeline(Printable, frozen=True, kw_only=True, eq=False):
 
     def to_trace(self) -> dict[str, Any]:
         """The Trace Event Format as plain JSON values, which Perfetto and chrome://tracing open."""
+        if self.passes.size > limits.TRACED_PASSES:
+            raise InputError(
+                f"a trace has at most {limits.TRACED_PASSES:,} passes, and this step has {self.passes.size:,}: "
+                "simulate fewer micro-batches"
+            )
         events = [
             {
                 "name": f"{'F' if forward else 'B'}{micro_batch}",

@@ -7,10 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
-import msgspec
-
 from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
-from loadmaster.inputs.results import SavedResult
+from loadmaster.inputs.results import SavedResult, result_of
 from loadmaster.records.calibration import Count, CrossValidation, MovedConstant, Positive, SuspectRun
 from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.units import masked, shown
@@ -88,10 +86,7 @@ class Calibration(SavedResult, frozen=True, kw_only=True):
         fields = known_fields(mapping, ("format", *cls.__struct_fields__), "the calibration")
         if "format" in fields:
             check_format(fields.pop("format"), KIND, _FORMAT_VERSION)
-        try:
-            calibration = msgspec.convert(fields, cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise InputError(f"not a calibration as `loadmaster calibrate` writes it: {error}") from None
+        calibration = result_of(cls, fields, "not a calibration as `loadmaster calibrate` writes it", strict=False)
         known = defaults().constants
         for name in (each.name for each in calibration.constants if each.name not in known):
             warn(f"the calibration's constant {shown(name)} is not in this version, and unused: {nearest(name, known)}")

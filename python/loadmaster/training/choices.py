@@ -54,6 +54,8 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     """The pins as a plan records them, and the core's `Choices`."""
     given = {name: value for name, value in options.items() if value is not None}
     pins = {name: _allowed(name, given[name]) for name in _PINNED if name in given}
+    if (spreads := len(pins.get("ep", ())) * len(pins.get("expert_tp", ()))) > limits.EXPERT_SPREADS:
+        raise InputError(f"ep and expert_tp make {spreads:,} pairs: allow at most {limits.EXPERT_SPREADS:,}")
     placing: dict[str, Any] = {name: pins[name][0] for name in MATRICES if name in pins}
     choices: dict[str, Any] = {name: values for name, values in pins.items() if name not in MATRICES}
     kinds = pins.get("recompute")

@@ -14,6 +14,9 @@ from loadmaster.training.core_job import CoreJob
 from loadmaster.training.recipes import with_settings
 from loadmaster.training.tuning import TuningOptions, checked_tuning, with_frozen_kinds
 
+# Each run carries its whole model, recipe and rules to the core.
+_RUNS_AT_ONCE = 500
+
 
 def framework_of(run: LoggedRun) -> Framework:
     """The framework that a run is priced as."""
@@ -52,5 +55,8 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
 
 def priced(runs: Sequence[LoggedRun], constants: dict[str, float]) -> list[dict[str, Any]]:
     """The core's `Prediction` of each run."""
-    encoded = msgspec.json.encode([core_run(run, constants) for run in runs])
-    return msgspec.json.decode(_core.predict_runs(encoded), type=list[dict[str, Any]])
+    predictions = []
+    for first in range(0, len(runs), _RUNS_AT_ONCE):
+        encoded = msgspec.json.encode([core_run(run, constants) for run in runs[first : first + _RUNS_AT_ONCE]])
+        predictions += msgspec.json.decode(_core.predict_runs(encoded), type=list[dict[str, Any]])
+    return predictions

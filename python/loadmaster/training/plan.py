@@ -118,17 +118,18 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
             why = "a saved plan keeps only their histogram" if self.data else "the plan was made without them"
             raise InputError(f"the sampler needs the lengths, since {why}: give lengths=")
         planned: dict[str, Any] = {
+            "seq_len": self.seq_len,
             "num_replicas": dp,
             "rows_per_batch": layout.micro_batch,
             "batches_per_step": self._candidate(candidate).micro_batches,
             "multiple": 1 if cp == 1 else 2 * cp * (tp if layout.sequence_parallel else 1),
         }
         if fixed := sorted(options.keys() & planned.keys()):
-            raise InputError(f"{fixed[0]} follows from the layout, so leave it out")
+            raise InputError(f"{fixed[0]} follows from the plan, so leave it out")
         usual: dict[str, Any] = {"oversize": self.data.oversize if self.data else "error"}
         usual |= {} if "costs" in options else {"cost_model": self.model}
         replica = parse_count(rank, "rank", least=0, most=tp * cp * dp * pp - 1) // (tp * cp) % dp
-        return PackedBatchSampler(given, self.seq_len, rank=replica, **usual | options | planned)
+        return PackedBatchSampler(given, rank=replica, **usual | options | planned)
 
     def _candidate(self, candidate: object) -> TrainingEstimate:
         return self.candidates[parse_count(candidate, "candidate", least=0, most=len(self.candidates) - 1)]

@@ -45,7 +45,8 @@ def _more_gpus(job: Job, found: Mapping[str, Any], *, pinned: bool) -> str:
 def _adapters_may_fit(job: Job, nearest: TrainingEstimate, overshoot: int) -> bool:
     """On one node, where they and a quantized base would free as much as is lacking."""
     fullest = max(nearest.memory, key=lambda stage: stage.total_bytes)
-    freed = fullest.gradients_bytes + fullest.optimizer_bytes + _QUANTIZED_SAVING * fullest.weights_bytes
+    saving = 0 if job.has_experts else _QUANTIZED_SAVING  # Routed experts stay in 16 bits.
+    freed = fullest.gradients_bytes + fullest.optimizer_bytes + saving * fullest.weights_bytes
     return job.cluster.gpus <= job.gpu.gpus_per_node and not job.recipe.lora_rank and overshoot <= freed
 
 

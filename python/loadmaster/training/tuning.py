@@ -9,6 +9,7 @@ from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.modules import EXPERTS, adaptable, all_linear, linear_modules, modules_of
 from loadmaster.records.errors import InputError
+from loadmaster.records.layout import as_list
 from loadmaster.records.recipe import CHOICES, FrozenPart, Offload, Optimizer, Quantization, Recipe, Tuning
 from loadmaster.records.units import format_rate, parse_count, parse_number, parse_rate, shown
 from loadmaster.records.words import parse_choice
@@ -22,10 +23,10 @@ OPTIMIZERS = {
 }
 _MOST_RANK = 4096
 _HOST_LINKS = (1e8, 1e13)
-_BITS = {"4": "nf4", "4bit": "nf4", "4-bit": "nf4", "8": "int8", "8bit": "int8", "8-bit": "int8"}
+_BITS = {**dict.fromkeys((4, "4", "4bit", "4-bit"), "nf4"), **dict.fromkeys((8, "8", "8bit", "8-bit"), "int8")}
 # Sixteen lanes of each generation's PCIe: 3.0, and 5.0. The others have 4.0.
-_PCIE_BYTES_S = {"volta": 16e9, **dict.fromkeys(("hopper", "blackwell", "blackwell-ultra", "cdna"), 63e9)}
-_USUAL_PCIE_BYTES_S = 32e9
+_PCIE_BYTES_PER_S = {"volta": 16e9, **dict.fromkeys(("hopper", "blackwell", "blackwell-ultra", "cdna"), 63e9)}
+_USUAL_PCIE_BYTES_PER_S = 32e9
 
 
 class TuningOptions(TypedDict, total=False):
@@ -46,7 +47,8 @@ def checked_tuning(given: Mapping[str, object], gpu: Gpu, model: Model) -> dict[
     rank = parse_count(given.get("lora_rank", 0), "lora_rank", least=0, most=_MOST_RANK)
     quantization = given.get("quantization", "none")
     if isinstance(quantization, str | int):
-        quantization = _BITS.get(str(quantization).casefold(), quantization)
+        bits = quantization.casefold() if isinstance(quantization, str) else quantization
+        quantization = _BITS.get(bits, quantization)
     offload = parse_choice(given.get("offload", "none"), "offload", CHOICES["offload"])
     layers = len(model.layer_order)
     fields: dict[str, Any] = {
@@ -64,9 +66,8 @@ def checked_tuning(given: Mapping[str, object], gpu: Gpu, model: Model) -> dict[
 
 
 def _names(value: object, what: str) -> list[str]:
-    items = value if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else [value]
     names = []
-    for item in items:
+    for item in [value] if (items := as_list(value)) is None else items:
         if not isinstance(item, str):
             raise InputError(f"{what} must be names, in a list or with commas between, not {shown(value)}")
         names += item.replace(",", " ").split()
@@ -106,7 +107,7 @@ def _frozen(names: list[str], model: Model) -> tuple[str, ...]:
 def _host_link(value: object, offload: str, gpu: Gpu) -> float | None:
     what = "host_link_bytes_per_s"
     if value is None:
-        return None if offload == "none" else _PCIE_BYTES_S.get(gpu.architecture, _USUAL_PCIE_BYTES_S)
+        return None if offload == "none" else _PCIE_BYTES_PER_S.get(gpu.architecture, _USUAL_PCIE_BYTES_PER_S)
     if offload == "none":
         raise InputError(f"{what} is {shown(value)}, but nothing is offloaded: give offload too")
     has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()

@@ -1,4 +1,4 @@
-"""The length of each sample, from a file of lengths, a histogram or a tokenised dataset."""
+"""The length of each sample, from a file of lengths, a histogram or a tokenized dataset."""
 
 from loadmaster.inputs.lengths.sources import load_lengths
 

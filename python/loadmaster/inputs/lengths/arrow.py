@@ -4,13 +4,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.inputs.arrays import is_list_type
 from loadmaster.inputs.lengths.names import Choice, choose, expected, may_be_number, may_be_tokens, printable
-from loadmaster.inputs.lengths.tally import Numbers, Tally, Where
+from loadmaster.inputs.lengths.tally import Numbers, Tally, Where, check_rows
 from loadmaster.inputs.reading.text import file_label, opened
 from loadmaster.records.errors import InputError
 from loadmaster.records.extras import require_extra
@@ -21,29 +22,40 @@ _ROWS_OF_NUMBERS = 2**18
 _ROWS_OF_TOKENS = 256  # At 32,768 tokens a sample, this is 64 MiB of int64.
 _READ_BUFFER_BYTES = 2**20  # Without a buffer, pyarrow reads a row group's column whole.
 
-_Batches = Callable[[Sequence[str]], Iterator[Any]]
+
+class _Table(NamedTuple):
+    schema: Any
+    batches: Callable[[Sequence[str]], Iterator[Any]]
+    """From some of the schema's names to batches that have those columns."""
+    stated_rows: int = 0
+    """Only Parquet says beforehand, and only it can hold billions of rows in a few bytes."""
 
 
 def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArray[np.int32]:
     """From the rows of each shard in turn. The first shard decides which columns are read."""
     require_extra("data", f"reading {label}")
-    with _table(shards[0]) as (schema, _):
-        choice = choose(schema.names, column, file_label(shards[0]))
+    with _table(shards[0]) as table:
+        choice = choose(table.schema.names, column, file_label(shards[0]))
+    check_rows(sum(map(_stated_rows, shards)), label)
     tally = Tally(label, choice)
     for shard in shards:
-        with _table(shard) as (schema, batches):
-            _check_types(schema, choice, file_label(shard))
+        with _table(shard) as table:
+            _check_types(table.schema, choice, file_label(shard))
             rows = 0
-            for batch in batches(choice.names):
+            for batch in table.batches(choice.names):
                 where = functools.partial(_row, shard, rows)
                 tally.add({name: _numbers(batch.column(name), name, where) for name in choice.names}, where)
                 rows += batch.num_rows
     return tally.lengths()
 
 
+def _stated_rows(path: Path) -> int:
+    with _table(path) as table:
+        return table.stated_rows
+
+
 @contextmanager
-def _table(path: Path) -> Iterator[tuple[Any, _Batches]]:
-    """The schema of a file, and a function from some of its names to batches that have those columns."""
+def _table(path: Path) -> Iterator[_Table]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -54,21 +66,22 @@ def _table(path: Path) -> Iterator[tuple[Any, _Batches]]:
                 with pa.memory_map(str(path.expanduser())) as source:  # So that other columns are never touched.
                     if magic == ARROW_FILE_MAGIC:
                         reader = pa.ipc.open_file(source)
-                        yield reader.schema, lambda _: map(reader.get_batch, range(reader.num_record_batches))
+                        yield _Table(reader.schema, lambda _: map(reader.get_batch, range(reader.num_record_batches)))
                     else:
                         stream = pa.ipc.open_stream(source)
-                        yield stream.schema, lambda _: iter(stream)
+                        yield _Table(stream.schema, lambda _: iter(stream))
             else:
                 with pa.OSFile(str(path.expanduser())) as source:
                     parquet = pq.ParquetFile(source, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
-                    yield parquet.schema_arrow, functools.partial(_parquet_batches, parquet)
+                    batches = functools.partial(_parquet_batches, parquet)
+                    yield _Table(parquet.schema_arrow, batches, parquet.metadata.num_rows)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             cause = "".join(filter(str.isprintable, " ".join(str(error).split())))[:200]
             raise InputError(f"{file_label(path)} cannot be read as Parquet or Arrow: {cause}") from None
 
 
 def _parquet_batches(parquet: Any, names: Sequence[str]) -> Iterator[Any]:
-    has_tokens = any(_is_list(parquet.schema_arrow.field(name).type) for name in names)
+    has_tokens = any(is_list_type(parquet.schema_arrow.field(name).type) for name in names)
     rows = _ROWS_OF_TOKENS if has_tokens else _ROWS_OF_NUMBERS
     yield from parquet.iter_batches(rows, columns=list(names), use_threads=False)
 
@@ -81,7 +94,7 @@ def _check_types(schema: Any, choice: Choice, label: str) -> None:
             raise InputError(f"{label} must have one column {printable(name)}, like the file before it")
         kind = schema.field(name).type
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-        if _is_list(kind):
+        if is_list_type(kind):
             fits = may_be_tokens(name) and not pa.types.is_nested(kind.value_type)
         else:
             fits = may_be_number(name) and (pa.types.is_integer(kind) or pa.types.is_floating(kind))
@@ -89,7 +102,7 @@ def _check_types(schema: Any, choice: Choice, label: str) -> None:
             described = " ".join(str(kind).split())[:100]
             raise InputError(
                 f"{label}: each {printable(name)} must be {expected(name)}, not {described}: "
-                "tokenise the data, or choose another column with --column (column= in Python)"
+                "tokenize the data, or choose another column with --column (column= in Python)"
             )
 
 
@@ -103,13 +116,7 @@ def _numbers(array: Any, name: str, where: Where) -> Numbers:
     if array.null_count:
         row = int(array.is_null().to_numpy(zero_copy_only=False).argmax())
         raise InputError(f"{where(row)}: {printable(name)} is null: filter such samples out")
-    return np.asarray(pc.list_value_length(array) if _is_list(array.type) else array)
-
-
-def _is_list(kind: Any) -> bool:
-    import pyarrow as pa
-
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return np.asarray(pc.list_value_length(array) if is_list_type(array.type) else array)
 
 
 def _row(path: Path, rows_before: int, row: int) -> str:

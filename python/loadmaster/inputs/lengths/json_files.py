@@ -15,13 +15,13 @@ from loadmaster.inputs.lengths.json_records import Batch, read_records
 from loadmaster.inputs.lengths.names import Choice, choose, may_be_number, printable, unnamed
 from loadmaster.inputs.lengths.tally import Numbers, Tally
 from loadmaster.inputs.reading import file_label, is_saved_result, read_json
-from loadmaster.inputs.reading.blocks import Block
+from loadmaster.inputs.reading.array_documents import decode_numbers
+from loadmaster.inputs.reading.blocks import MAX_LINE_BYTES, Block
 from loadmaster.inputs.reading.text import MAX_FILE_BYTES
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
 LINES_SUFFIXES = (".jsonl", ".ndjson")
-MAX_DOCUMENT_BYTES = 2**30
 
 _RECORDS_AT_ONCE = 1024
 _FIRST_LINE = re.compile(rb"\s*([^\n]*)\n\s*")
@@ -95,15 +95,15 @@ def _whole_document(path: Path, blocks: Iterable[Block]) -> bytes:
     label, text = file_label(path), bytearray()
     for block in blocks:
         text += block.text
-        if len(text) > MAX_DOCUMENT_BYTES:
-            raise InputError(f"{label} is one JSON value of over {MAX_DOCUMENT_BYTES:,} bytes: save it as JSON Lines")
+        if len(text) > MAX_LINE_BYTES:  # Most programs write one on a single line.
+            raise InputError(f"{label} is one JSON value of over {MAX_LINE_BYTES >> 20} MiB: save it as JSON Lines")
     try:
         return bytes(msgspec.json.decode(text, type=msgspec.Raw))
     except (msgspec.DecodeError, RecursionError) as error:
         if len(text) > MAX_FILE_BYTES // 2 or not path.expanduser().is_file():
             raise InputError(f"{label}: not JSON: {error}") from None
     # The slower reader allows NaN, and names the line and the cause of a slip.
-    return re.sub(rb"\bNaN\b|-?\bInfinity\b", b"null", json.dumps(read_json(path)).encode())
+    return json.dumps(json.loads(json.dumps(read_json(path)), parse_constant=str)).encode()
 
 
 def _read_list(text: bytes, column: str | None, label: str) -> NDArray[np.int32]:
@@ -134,8 +134,8 @@ def _read_columns(lists: dict[str, bytes], choice: Choice, label: str) -> NDArra
 
 def _numbers(text: bytes) -> Numbers | None:
     try:
-        return np.array(msgspec.json.decode(text, type=list[float]), np.float64)
-    except msgspec.DecodeError:
+        return None if text.find(b"[", 1) >= 0 else decode_numbers(text, 0, len(text))
+    except ValueError:
         return None
 
 

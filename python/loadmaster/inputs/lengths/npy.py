@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.inputs.lengths.names import UNNAMED, Choice, choose, may_be_number, numbered, printable, unnamed
-from loadmaster.inputs.lengths.tally import Numbers, Tally, is_rising
+from loadmaster.inputs.lengths.tally import Numbers, Tally, check_rows, is_rising
 from loadmaster.inputs.reading.text import file_label, opened
 from loadmaster.records.errors import InputError, warn
 
@@ -19,7 +19,7 @@ def read_npy(path: Path, column: str | None) -> NDArray[np.int32]:
     """From an array of lengths, an array with named fields, or rows of length and count."""
     label = file_label(path)
     with opened(path) as file:
-        array = _read_array(file, label)
+        array = _read_array(file, column, label)
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim == 1 and array.dtype.names:
@@ -29,21 +29,16 @@ def read_npy(path: Path, column: str | None) -> NDArray[np.int32]:
             raise InputError(f"{label}: {printable(wrong[0])} must hold one length a sample: save the lengths alone")
     elif array.ndim == 1:
         choice, columns = unnamed(column, label), {"length": _numbers(array, label)}
-    elif array.ndim == 2 and (index := numbered(column, array.shape[1])) is not None:
+    elif (index := numbered(column, array.shape[1])) is not None:
         choice, columns = UNNAMED, {"length": _numbers(array, label)[:, index]}
-    elif array.ndim == 2 and array.shape[1] == 2 and column is None:
-        choice, columns = Choice(("length",), "count"), _histogram(_numbers(array, label), label)
     else:
-        raise InputError(
-            f"{label} has shape {array.shape}: save one length a sample, or give the number of a column, from 1, "
-            "with --column (column= in Python)"
-        )
+        choice, columns = Choice(("length",), "count"), _histogram(_numbers(array, label), label)
     tally = Tally(label, choice)
     tally.add(columns, lambda index: f"{label}, index {index}")
     return tally.lengths()
 
 
-def _read_array(file: BinaryIO, label: str) -> Numbers:
+def _read_array(file: BinaryIO, column: str | None, label: str) -> Numbers:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # NumPy remarks on headers in older styles, and reads them.
@@ -57,16 +52,31 @@ def _read_array(file: BinaryIO, label: str) -> Numbers:
         raise InputError(
             f"{label} holds pickled Python objects, which are not safe to load: save an array of integer lengths"
         )
+    if dtype.subdtype:
+        raise InputError(f"{label} is damaged: its .npy header describes no array")
     if 0 in shape or not dtype.itemsize:
         raise InputError(f"{label} holds no samples")
     claimed, held = math.prod(shape) * dtype.itemsize, os.fstat(file.fileno()).st_size - file.tell()
     if claimed != held or min(shape, default=1) < 0:
         cause = "is cut short" if held < claimed else "is damaged or holds several arrays"
         raise InputError(f"{label} {cause}: {held:,} bytes follow its header, which does not describe that many")
+    # An array of tokens is refused before it is read.
+    if not _holds_lengths(shape, column):
+        raise InputError(
+            f"{label} has shape {shape}: save one length a sample, or give the number of a column, from 1, "
+            "with --column (column= in Python)"
+        )
+    check_rows(shape[0], label, bytes_each=held // shape[0] + 8)
     try:
         return np.frombuffer(file.read(held), dtype).reshape(shape, order="F" if by_column else "C")
     except (ValueError, TypeError):
         raise InputError(f"{label} is damaged: its .npy header describes no array") from None
+
+
+def _holds_lengths(shape: tuple[int, ...], column: str | None) -> bool:
+    if len(shape) != 2:
+        return len(shape) == 1
+    return shape[1] == 1 or (shape[1] == 2 and column is None) or numbered(column, shape[1]) is not None
 
 
 def _numbers(array: Numbers, what: str) -> Numbers:

@@ -1,6 +1,7 @@
 """The files of a dataset that is saved as a folder, in the order of its samples."""
 
 import re
+from collections import Counter
 from pathlib import Path
 
 from loadmaster.inputs.reading import file_label, read_json
@@ -36,7 +37,8 @@ def _saved_by_datasets(folder: Path, names: list[str]) -> list[str]:
     if not isinstance(files, list):
         return []
     listed = [file.get("filename") if isinstance(file, dict) else file for file in files]
-    if missing := [name for name in listed if name not in names]:
+    present = set(names)
+    if missing := [name for name in listed if not isinstance(name, str) or name not in present]:
         raise InputError(f"{file_label(folder)} lacks {shown(missing[0])}, which its state.json lists")
     return [str(name) for name in listed]
 
@@ -45,9 +47,9 @@ def _check_one_whole_split(shards: list[str], label: str) -> None:
     splits = sorted({found[1] for name in shards if (found := _SPLIT.search(name.lower()))})
     if len(splits) > 1:
         raise InputError(f"{label} mixes the splits {', '.join(splits)}: put the files of one in a folder of their own")
-    series = [found.groups() for name in shards if (found := _NUMBERED.match(name))]
-    for one in dict.fromkeys(series):
-        if (held := series.count(one)) < (total := int(one[2])):
+    series = Counter(found.groups() for name in shards if (found := _NUMBERED.match(name)))
+    for one, held in series.items():
+        if held < (total := int(one[2])):
             raise InputError(
                 f"{label} has {held} of the {total} files named {shown(one[0] + '*' + one[1])}: "
                 "fetch the rest, or name one file"

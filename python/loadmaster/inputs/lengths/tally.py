@@ -7,12 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.inputs.lengths.names import HOW_TO_CHOOSE, Choice, printable
+from loadmaster.inputs.memory import require_memory
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
-
-HISTOGRAM_SAMPLES = 2**30
-"""The most samples that a histogram may stand for: 4 GiB of lengths, from a file that may be a few bytes."""
 
 Numbers = NDArray[Any]
 Where = Callable[[int], str]
@@ -44,14 +42,15 @@ class Tally:
         empty = lengths == 0
         if (name := self._choice.counts) is None:
             self._samples += len(lengths)
+            check_rows(self._samples, self._label, bytes_each=0)
         else:
-            counts = _whole(columns[name], name, HISTOGRAM_SAMPLES, where, least=0)
+            counts = _whole(columns[name], name, limits.SAMPLES, where, least=0)
             empty &= counts > 0  # numpy.bincount starts at a length of 0.
             self._samples += int(counts.sum(dtype=np.int64))
             self._counts.append(counts)
-            if self._samples > HISTOGRAM_SAMPLES:
+            if self._samples > limits.SAMPLES:
                 raise InputError(
-                    f"{self._label}: the counts add up to more than {HISTOGRAM_SAMPLES:,} samples, the most that "
+                    f"{self._label}: the counts add up to more than {limits.SAMPLES:,} samples, the most that "
                     "a histogram may hold: divide them all by the same number"
                 )
         if empty.any():
@@ -67,6 +66,7 @@ class Tally:
             raise InputError(f"{self._label} holds no samples")
         lengths = np.concatenate(self._lengths)
         if self._counts:
+            require_memory(4 * self._samples, f"the {self._samples:,} samples of {self._label}")
             return np.repeat(lengths, np.concatenate(self._counts))
         others = self._choice.others
         if len(others) == 1 and len(lengths) >= _ROWS_THAT_SHOW_AN_ORDER and is_rising(lengths):
@@ -75,6 +75,13 @@ class Tally:
                 f"row: if {shown(others[0])} holds counts, name it count"
             )
         return lengths
+
+
+def check_rows(rows: int, label: str, *, bytes_each: int = 8) -> None:
+    """Refuses a file of too many rows. A tally holds each twice at its end, which is the default for `bytes_each`."""
+    if rows > limits.SAMPLES:
+        raise InputError(f"{label} has more than {limits.SAMPLES:,} rows, the most that can be read: take a part of it")
+    require_memory(rows * bytes_each, f"the {rows:,} rows of {label}")
 
 
 def is_rising(values: Numbers) -> bool:

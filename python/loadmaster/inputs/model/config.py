@@ -15,6 +15,7 @@ from loadmaster.inputs.model.traits import Traits, is_on
 from loadmaster.inputs.model.vision import MULTIMODAL, guess_tower
 from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import VisionTower
+from loadmaster.records.units import shown
 
 _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 # Classification and summary heads have dropouts of their own, which language modelling never runs.
@@ -33,6 +34,9 @@ def read_config(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         caveats.append("its sparse attention is priced as full attention, which overstates long sequences")
     if config.has("audio_config"):
         caveats.append("its audio encoder is left out")
+    design = read_design(text, traits)
+    if design.activation is None and isinstance(written := text.get("hidden_act"), str):
+        caveats.append(f"its activation is {shown(written)}, which is no name that an export can state")
     shape = {
         "family": family or "unknown",
         "hidden": hidden,
@@ -45,7 +49,7 @@ def read_config(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         "other_parameters": traits.outer_norms * traits.norm_vectors * hidden + is_on(traits.head_bias, text) * vocab,
         "mtp_layers": text.count("num_nextn_predict_layers", most=MAX_MTP_LAYERS),
         "vision": _vision_tower(config, family, hidden, caveats),
-        "design": read_design(text, traits),
+        "design": design,
     }
     return shape, caveats
 

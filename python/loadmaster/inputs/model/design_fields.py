@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from numbers import Real
 
 from loadmaster.inputs.model.design import Design, Rotary, Router
-from loadmaster.inputs.model.fields import Fields
+from loadmaster.inputs.model.fields import Fields, as_number
 from loadmaster.inputs.model.traits import Traits, is_on
 
 _LARGEST = 1e15
@@ -69,7 +69,7 @@ def _router(fields: Fields, traits: Traits) -> Router:
 
 
 def _number(fields: Fields, *names: str) -> float | None:
-    for value in map(fields.get, names):
+    for value in (as_number(fields.get(name)) for name in names):
         if isinstance(value, Real) and not isinstance(value, bool) and not value < 0 and value <= _LARGEST:
             return float(value)
     return None
@@ -81,4 +81,5 @@ def _whole(fields: Fields, name: str) -> int | None:
 
 def _word(fields: Fields, name: str) -> str | None:
     value = fields.get(name)
-    return value if isinstance(value, str) and value.isascii() and value.isidentifier() else None
+    word = value.strip().lower() if isinstance(value, str) else ""
+    return word if word.isascii() and word.isidentifier() else None

@@ -1,5 +1,6 @@
 """Typed access to the fields of a Hugging Face config, under the names that different families give them."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -40,6 +41,7 @@ ALIASES = {
     "num_nextn_predict_layers": ("num_mtp_layers", "mtp_num_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
     "num_channels": ("in_channels", "in_chans"),
 }
+_NUMERAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ class Fields:
 
     def size(self, name: str, unset: int | None = None, *, least: int = 1, most: int = MAX_WIDTH) -> int:
         """A whole number. It is required unless `unset` is given."""
-        value = self.get(name)
+        value = as_number(self.get(name))
         if value is None and unset is not None:
             return unset
         if not _is_whole(value) or not least <= value <= most:
@@ -110,7 +112,7 @@ class Fields:
 
     def number(self, name: str, *, most: float) -> float:
         """A real number that is 0 when not set."""
-        value = self.get(name)
+        value = as_number(self.get(name))
         if value is None:
             return 0
         if isinstance(value, bool) or not isinstance(value, Real) or value < 0 or not value <= most:
@@ -133,7 +135,7 @@ class Fields:
 
     def numbers(self, name: str, *, layers: int = 0) -> Sequence[int]:
         """A list of whole numbers, empty when not set. If set, it covers `layers`."""
-        values = self._list(name, layers)
+        values = [as_number(value) for value in self._list(name, layers)]
         if not all(map(_is_whole, values)):
             raise self.wrong(name, "a list of whole numbers")
         return values
@@ -155,6 +157,13 @@ class Fields:
         if 0 < len(values) < layers:
             raise self.wrong(name, f"a list with an entry for each of the {layers} layers, not {len(values)}")
         return values
+
+
+def as_number(value: Any) -> Any:
+    """2048 for `2048.0` and `"2048"`, as converters and hand edits leave them. What is no number stays as it is."""
+    if isinstance(value, str) and _NUMERAL.fullmatch(value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _is_whole(value: object) -> bool:

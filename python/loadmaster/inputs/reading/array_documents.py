@@ -1,4 +1,4 @@
-"""JSON of any size whose bulk is arrays of numbers.
+"""Large JSON whose bulk is arrays of numbers.
 
 Long arrays are cut out of the text and decoded a block at a time, since a Python object for each number would take
 ten times their memory. What is left is read as any other JSON file, with the same tolerance and the same messages.
@@ -14,9 +14,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.inputs.memory import require_memory
 from loadmaster.inputs.reading.documents import parse_json
 from loadmaster.inputs.reading.text import MAX_FILE_BYTES, clean_text, file_label, likely_encodings, opened
 from loadmaster.records.errors import InputError
+
+MAX_MARKED_BYTES = 2**36
 
 _BLOCK_BYTES = 2**16
 _NUMBERS_END = (b'"', b"}")
@@ -38,15 +41,26 @@ def read_array_document(path: Path, keys: Collection[str], *, mark: str) -> obje
         raise InputError(f"{label} is larger than fits in this machine's memory") from None
 
 
+def decode_numbers(data: bytes | bytearray, start: int, end: int) -> NDArray[Any]:
+    """The list at `data[start:end]`. Anything but some numbers, or equal rows of them, is a ValueError."""
+    return np.concatenate(list(_blocks(data, start, end)))
+
+
 def _read_utf8(path: Path, mark: str) -> bytes | bytearray:
     label = file_label(path)
     with opened(path) as file:
         data = bytearray(file.read(_BLOCK_BYTES))
         encoding = likely_encodings(bytes(data), label)[0]
         is_marked = mark in data.decode(encoding, errors="ignore")
-        while (is_marked or len(data) <= MAX_FILE_BYTES) and (block := file.read(_BLOCK_BYTES)):
+        most = MAX_MARKED_BYTES if is_marked else MAX_FILE_BYTES
+        size = os.fstat(file.fileno()).st_size  # That of a pipe is 0.
+        if size <= most:
+            require_memory(2 * size, f"reading {label}")
+        while max(size, len(data)) <= most and (block := file.read(_BLOCK_BYTES)):
             data += block
-    if not is_marked and len(data) > MAX_FILE_BYTES:
+    if max(size, len(data)) > most:
+        if is_marked:
+            raise InputError(f"{label} is larger than {MAX_MARKED_BYTES >> 30} GiB, the most that a plan may be")
         raise InputError(f"{label} is larger than {MAX_FILE_BYTES >> 20} MiB, and does not start with its format")
     try:
         return data if encoding == "utf-8" else data.decode(encoding).encode()
@@ -68,7 +82,7 @@ def _cut_out(data: bytes | bytearray, keys: Collection[str], label: str) -> tupl
             continue
         end = data.rfind(b"]", start, position) + 1
         try:
-            array = np.concatenate(list(_blocks(data, start, end)))
+            array = decode_numbers(data, start, end)
         except ValueError:
             if position - start <= MAX_FILE_BYTES // 2:
                 continue  # Left in the text, it gets a message that names the place.
@@ -84,7 +98,6 @@ def _cut_out(data: bytes | bytearray, keys: Collection[str], label: str) -> tupl
 
 
 def _blocks(data: bytes | bytearray, start: int, end: int) -> Iterator[NDArray[Any]]:
-    """The entries of the list at `data[start:end]`. Anything but numbers, or equal rows of them, is a ValueError."""
     is_table = data.find(b"[", start + 1, end) >= 0
     decoder, separator = (_TABLE, _BETWEEN_ROWS) if is_table else (_FLAT, _BETWEEN_NUMBERS)
     while start < end - 1:

@@ -12,7 +12,7 @@ from loadmaster.inputs.reading.text import CONTROL_CHARACTER, file_label, likely
 from loadmaster.records.errors import InputError
 
 BLOCK_BYTES = 2**18  # With the arrays made from it, a block stays in the processor's cache.
-MAX_LINE_BYTES = 2**30
+MAX_LINE_BYTES = 2**28
 
 _BYTES_SEARCHED_FOR_BINARY = 1024
 _OPENING_FENCE = re.compile(rb"\s*(```\w*)\n")

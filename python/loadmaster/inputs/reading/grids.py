@@ -86,13 +86,24 @@ class Grid:
 
 def read_grids(blocks: Iterable[Block], delimiter: str, label: str) -> Iterator[Grid]:
     """A grid for each block, with every row whole."""
-    unfinished, line = b"", 0
+    unfinished, line, next_look = bytearray(), 0, 0
     for block in blocks:
-        grid = Grid(Block(unfinished + block.text, line, block.is_last) if unfinished else block, delimiter, label)
-        if unfinished := grid.unfinished:
-            line = grid.line_at(len(grid.text) - len(unfinished))
-            if grid.is_last or len(unfinished) > MAX_QUOTED_BYTES:
+        if unfinished:
+            unfinished += block.text
+            # Looking again only when it has doubled keeps the time linear in the length of a cell.
+            if len(unfinished) < min(next_look, MAX_QUOTED_BYTES) and not block.is_last:
+                continue
+            block = Block(bytes(unfinished), line, block.is_last)
+        grid = Grid(block, delimiter, label)
+        if unfinished := bytearray(grid.unfinished):
+            line, next_look = grid.line_at(len(grid.text) - len(unfinished)), 2 * len(unfinished)
+            if grid.is_last:
                 raise _never_closed(label, line)
+            if len(unfinished) > MAX_QUOTED_BYTES:
+                raise InputError(
+                    f"{label}, line {line}: a quote is opened and not closed within {MAX_QUOTED_BYTES >> 20} MiB, "
+                    "the most that a cell may hold"
+                )
         if len(grid.starts):
             yield grid
 

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup, names_a_file
+from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup, check_group_count, names_a_file
 from loadmaster.inputs.gpu import Gpu, load_gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import parse_count, shown
 
@@ -40,6 +41,8 @@ def read_offers(source: OffersLike, price: object, max_gpus: object) -> list[Off
                 raise InputError(f"gpus has {offer.gpu} twice: list it once, or give each its own name in a file")
             offer = offer._replace(most=same.most + offer.most)
         offers[offer.gpu.name] = offer
+        if len(offers) > limits.SIZED_TYPES:
+            raise InputError(f"gpus has more than {limits.SIZED_TYPES} types: size them in parts")
     if not offers:
         raise InputError("gpus is empty: name at least one type, such as H100")
     return [
@@ -51,6 +54,8 @@ def read_offers(source: OffersLike, price: object, max_gpus: object) -> list[Off
 def _offers(source: object) -> Iterator[Offer]:
     if isinstance(source, str) and not names_a_file(source):
         source = _SEPARATOR.split(source)
+    if isinstance(source, list | tuple):
+        check_group_count(len(source))
     if isinstance(source, Mapping) and not {str(key).lower() for key in source} & {"groups", "gpu", "format"}:
         yield from (_named(name, price) for name, price in source.items())
     elif isinstance(source, Cluster | Mapping | str | os.PathLike):

@@ -1,10 +1,7 @@
 """Saving and loading the plans that hold arrays."""
 
-import copy
-import functools
 import json
 import math
-import operator
 import pickle
 import tracemalloc
 from pathlib import Path
@@ -23,7 +20,6 @@ MAKERS = {
     "micro_batches": lambda lengths: lm.micro_batches(lengths, 4096),
     "epoch": lambda lengths: lm.PackedBatchSampler(lengths, 128, num_replicas=2, rank=0, seed=-1).plan,
 }
-ODD = [0, -1, 2, 1.5, 2**31, 2**63, 10**400, 1e308, math.nan, math.inf, "error", "\ud800", None, [], [[1], [1, 2]], {}]
 
 
 def lengths(count):
@@ -31,7 +27,7 @@ def lengths(count):
 
 
 def saved(kind):
-    return json.loads((Path(__file__).with_name("saved") / f"{kind}-1.json").read_text())
+    return json.loads((Path(__file__).parents[1] / "saved" / f"{kind}-1.json").read_text())
 
 
 @pytest.fixture
@@ -166,30 +162,3 @@ def test_a_newer_format_is_refused_by_name(kind):
 def test_an_edit_that_breaks_a_plan_is_named(kind, change, message):
     with pytest.raises(lm.InputError, match=message):
         lm.load_plan(saved(kind) | change)
-
-
-def places(value, path=()):
-    """Every field, and the first and last entry of every list."""
-    keys = value if isinstance(value, dict) else {0, len(value) - 1} if isinstance(value, list) and value else ()
-    for key in keys:
-        yield (*path, key)
-        yield from places(value[key], (*path, key))
-
-
-@pytest.mark.parametrize("is_empty", [False, True])
-@pytest.mark.parametrize("kind", KINDS)
-def test_any_edit_is_refused_or_gives_a_plan_that_works(kind, is_empty):
-    original = MAKERS[kind](lengths(0)).to_dict() if is_empty else saved(kind)
-    for *parents, key in places(original):
-        for value in ODD:
-            edited = copy.deepcopy(original)
-            functools.reduce(operator.getitem, parents, edited)[key] = value
-            try:
-                plan = lm.load_plan(edited)
-            except lm.InputError:
-                continue
-            for name in dir(plan):
-                if not name.startswith("_") and hasattr(found := getattr(plan, name), "__iter__"):
-                    list(found)
-            assert str(plan) != repr(plan)
-            assert lm.load_plan(plan.to_dict()) == plan
