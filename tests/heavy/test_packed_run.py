@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+import manual
 import pytest
 
 import loadmaster as lm
@@ -59,7 +60,10 @@ def train_until_killed(folder, steps):
 
 
 def run_example(two_ranks, folder):
-    options = [EXAMPLE, "--checkpoint", folder / "run.pt", "--init-method"]
+    """The manual's command. The ranks are started here, since torchrun would open a port to other machines."""
+    (command,) = manual.left_to(__file__, "docs/batches/dataloader.md")
+    script, flag, checkpoint = command.removeprefix("torchrun --nproc-per-node 2 ").split()
+    options = [manual.ROOT / script, flag, folder / checkpoint, "--init-method"]
     printed, _ = two_ranks.launch(lambda rank, init_method: [*options, init_method])
     return printed.splitlines(), torch.load(folder / "run.pt")["model"]
 

@@ -1,0 +1,20 @@
+"""The tables of errors in the manual are what the commands above them print."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import manual
+import pytest
+
+
+@pytest.mark.usefixtures("shared")
+@pytest.mark.parametrize("page", ["docs/accuracy.md", "docs/training/calibration.md"])
+def test_the_page_has_every_table_that_its_command_prints(page):
+    (command,) = manual.left_to(__file__, page)
+    _, *arguments = shlex.split(command)
+    done = subprocess.run([sys.executable, *arguments], cwd=manual.ROOT, capture_output=True, text=True, check=True)
+    tables = re.findall(r"(?:^\|.*\n)+", done.stdout, re.MULTILINE)
+    assert tables
+    assert [table for table in tables if table not in manual.read(page)] == []
