@@ -37,7 +37,7 @@ _READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
 }
 
 
-def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
+def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], /) -> Any:
     """The plan that `plan.save` wrote to a file, or that `plan.to_dict` gave. Nothing is planned again.
 
     It is of the class that was saved: a `TrainingPlan`, `TrainingImprovement`, `ClusterSizing`, `Packing`, `Balance`,
@@ -58,7 +58,7 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any]) -> Any:
 def read_saved(path: Path) -> object:
     """The JSON of a saved result, with the long arrays of a batch plan as NumPy's."""
     arrays = {name for kind in _ARRAY_PLANS for name in array_plan.array_fields(kind)}
-    return read_array_document(path, arrays, mark='"loadmaster.')
+    return read_array_document(path, arrays)
 
 
 def _read(saved: object) -> Any:

@@ -1,8 +1,13 @@
 """A file past a limit of the reading layer is refused by that limit's name, within 2 GB."""
 
+import json
 import os
 
 from processes import assert_refused, linux_only
+
+import loadmaster as lm
+from loadmaster.inputs import reading
+from loadmaster.inputs.reading import array_documents
 
 pytestmark = linux_only
 
@@ -36,3 +41,15 @@ def test_each_limit_is_named(tmp_path, monkeypatch):
     assert_refused(expected)
     for name in FILES:
         (tmp_path / name).unlink()  # pytest would keep them.
+
+
+def test_what_was_saved_opens_even_past_those_limits(tmp_path, monkeypatch):
+    plan = lm.plan_training("gpt2", "8xA100", seq_len=1024, global_batch=64)
+    table = lm.sweep({"planner": "batches", "fixed": {"lengths": [3, 4]}, "grid": {"capacity": range(4, 40)}})
+    plan.save(tmp_path / "plan.json")
+    (tmp_path / "table.json").write_text(json.dumps(table.to_dict()))
+    for module in (reading.text, array_documents):
+        monkeypatch.setattr(module, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(reading.documents, "MAX_JSON_PARTS", 100)
+    assert lm.load_plan(tmp_path / "plan.json") == plan
+    assert lm.Sweep.load(tmp_path / "table.json") == table

@@ -93,9 +93,10 @@ def _is_column(name: str, text: bytes) -> bool:
 
 def _whole_document(path: Path, blocks: Iterable[Block]) -> bytes:
     label, text = file_label(path), bytearray()
+    size = path.expanduser().stat().st_size  # That of a pipe is 0.
     for block in blocks:
         text += block.text
-        if len(text) > MAX_LINE_BYTES:  # Most programs write one on a single line.
+        if max(size, len(text)) > MAX_LINE_BYTES:  # Most programs write one on a single line.
             raise InputError(f"{label} is one JSON value of over {MAX_LINE_BYTES >> 20} MiB: save it as JSON Lines")
     try:
         return bytes(msgspec.json.decode(text, type=msgspec.Raw))

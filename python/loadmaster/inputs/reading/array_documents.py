@@ -1,4 +1,4 @@
-"""Large JSON whose bulk is arrays of numbers.
+"""JSON that loadmaster saved, which may be large, and whose bulk is then mostly arrays of numbers.
 
 Long arrays are cut out of the text and decoded a block at a time, since a Python object for each number would take
 ten times their memory. What is left is read as any other JSON file, with the same tolerance and the same messages.
@@ -21,6 +21,7 @@ from loadmaster.records.errors import InputError
 
 MAX_MARKED_BYTES = 2**36
 
+_MARK = '"loadmaster.'
 _BLOCK_BYTES = 2**16
 _NUMBERS_END = (b'"', b"}")
 _BETWEEN_NUMBERS, _BETWEEN_ROWS = re.compile(rb","), re.compile(rb"\]\s*,")
@@ -28,15 +29,18 @@ _FLAT = msgspec.json.Decoder(list[int | float])
 _TABLE = msgspec.json.Decoder(list[list[int | float]])
 
 
-def read_array_document(path: Path, keys: Collection[str], *, mark: str) -> object:
+def read_array_document(path: Path, keys: Collection[str] = ()) -> object:
     """A JSON file in which a long list under one of `keys` comes back as an array.
 
-    A file may pass the limit on text only if `mark` is near its start, so that a dataset named by mistake is not read.
+    Whatever was saved must open, so it may pass the limits on text and on JSON. But it must name one of our formats
+    near its start, so that a dataset named by mistake is not read.
     """
     label = file_label(path)
     try:
-        rest, arrays = _cut_out(_read_utf8(path, mark), keys, label)
-        return _put_back(parse_json(clean_text(rest, label), label), arrays)
+        data, is_marked = _read_utf8(path)
+        rest, arrays = _cut_out(data, keys, label) if keys else (bytes(data), {})
+        del data
+        return _put_back(parse_json(clean_text(rest, label, any_size=is_marked), label, any_size=is_marked), arrays)
     except MemoryError:
         raise InputError(f"{label} is larger than fits in this machine's memory") from None
 
@@ -46,12 +50,12 @@ def decode_numbers(data: bytes | bytearray, start: int, end: int) -> NDArray[Any
     return np.concatenate(list(_blocks(data, start, end)))
 
 
-def _read_utf8(path: Path, mark: str) -> bytes | bytearray:
+def _read_utf8(path: Path) -> tuple[bytes | bytearray, bool]:
     label = file_label(path)
     with opened(path) as file:
         data = bytearray(file.read(_BLOCK_BYTES))
         encoding = likely_encodings(bytes(data), label)[0]
-        is_marked = mark in data.decode(encoding, errors="ignore")
+        is_marked = _MARK in data.decode(encoding, errors="ignore")
         most = MAX_MARKED_BYTES if is_marked else MAX_FILE_BYTES
         size = os.fstat(file.fileno()).st_size  # That of a pipe is 0.
         if size <= most:
@@ -60,10 +64,12 @@ def _read_utf8(path: Path, mark: str) -> bytes | bytearray:
             data += block
     if max(size, len(data)) > most:
         if is_marked:
-            raise InputError(f"{label} is larger than {MAX_MARKED_BYTES >> 30} GiB, the most that a plan may be")
+            raise InputError(
+                f"{label} is larger than {MAX_MARKED_BYTES >> 30} GiB, the most that a saved result may be"
+            )
         raise InputError(f"{label} is larger than {MAX_FILE_BYTES >> 20} MiB, and does not start with its format")
     try:
-        return data if encoding == "utf-8" else data.decode(encoding).encode()
+        return data if encoding == "utf-8" else data.decode(encoding).encode(), is_marked
     except UnicodeError:
         raise InputError(f"{label} is binary or damaged: it is not text in {encoding.upper()}") from None
 

@@ -40,9 +40,9 @@ def read_document(path: Path) -> object:
     return parse_yaml(text, label, max_depth=MAX_DEPTH)
 
 
-def parse_json(text: str, label: str) -> object:
+def parse_json(text: str, label: str, *, any_size: bool = False) -> object:
     """The values in JSON text, from the file that `label` names."""
-    _check_size(text, label)
+    _check_size(text, label, any_size=any_size)
     try:
         return json.loads(text, object_pairs_hook=_without_conflicts)
     except json.JSONDecodeError as error:
@@ -53,11 +53,11 @@ def parse_json(text: str, label: str) -> object:
         raise InputError(f"{label} holds a number with too many digits") from None
 
 
-def _check_size(text: str, label: str) -> None:
+def _check_size(text: str, label: str, *, any_size: bool) -> None:
     """Comes before parsing, which is what would take the time and the memory."""
     unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(None, _NOT_STRUCTURE)
-    if len(marks) > 2 * MAX_JSON_PARTS:
+    if len(marks) > 2 * MAX_JSON_PARTS and not any_size:
         raise InputError(f"{label} holds more than {MAX_JSON_PARTS:,} lists, mappings and strings")
     brackets = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     if MAX_DEPTH + 1 in itertools.accumulate(map(_DEPTH_STEPS.__getitem__, brackets)):

@@ -53,9 +53,9 @@ def read_text(path: Path) -> str:
     return clean_text(data, file_label(path))
 
 
-def clean_text(data: bytes, label: str) -> str:
+def clean_text(data: bytes, label: str, *, any_size: bool = False) -> str:
     """`read_text`, for the bytes of the file that `label` names."""
-    if len(data) > MAX_FILE_BYTES:
+    if len(data) > MAX_FILE_BYTES and not any_size:
         raise InputError(f"{label} is larger than {MAX_FILE_BYTES >> 20} MiB, the most that loadmaster reads as text")
     text = _decode(data, label)
     # Joining files leaves marks in the middle, and some Windows tools end a file with Ctrl-Z.

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from loadmaster.inputs.columns import check_columns_path
-from loadmaster.inputs.reading import file_label, read_json
+from loadmaster.inputs.reading import file_label
+from loadmaster.inputs.reading.array_documents import read_array_document
 from loadmaster.inputs.writing import whole_file
 from loadmaster.records.errors import InputError
 from loadmaster.sweeps.columns import Cells, Shape
@@ -30,5 +31,5 @@ def write_table(path: Path, shape: Shape, rows: Iterable[Cells]) -> None:
 def read_table(path: Path) -> tuple[Shape, Iterator[Cells]]:
     """What `write_table` wrote, or `--json` printed."""
     if path.suffix.lower() == ".json":
-        return values.read(read_json(path), file_label(path))
+        return values.read(read_array_document(path), file_label(path))
     return parquet.read(path) if path.suffix.lower() == ".parquet" else delimited.read(path)
