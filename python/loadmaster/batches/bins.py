@@ -18,11 +18,13 @@ _BINS_AT_A_TIME = 4096
 class Bins(Sequence[list[int]]):
     """The samples of each bin. A list is made only when it is asked for."""
 
+    order: Int32s
+    """The samples, bin after bin."""
+    offsets: Int32s
+    """Where each bin starts in `order`, and then where the last one ends."""
+
     def __init__(self, order: Int32s, offsets: Int32s) -> None:
-        self.order: Int32s = read_only(order)
-        """The samples, bin after bin."""
-        self.offsets: Int32s = read_only(offsets)
-        """Where each bin starts in `order`, and then where the last one ends."""
+        self.order, self.offsets = read_only(order), read_only(offsets)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

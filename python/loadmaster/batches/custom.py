@@ -31,10 +31,12 @@ class BatchProblem(Record, frozen=True, kw_only=True, eq=False):
 class RoundLoads(list[float]):
     """What a custom algorithm's `objective` is given: each rank's `llm` load in one round."""
 
+    parts: Mapping[str, list[float]]
+    """For `llm` and each other part that was given, each rank's load."""
+
     def __init__(self, parts: Mapping[str, list[float]]) -> None:
         super().__init__(parts["llm"])
         self.parts = parts
-        """For `llm` and each other part that was given, each rank's load."""
 
 
 class CustomAlgorithm:

@@ -13,6 +13,7 @@ from msgspec.structs import force_setattr
 from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.gpu_fields import KEYS, MAX_GPUS, SYSTEM_KEYS, field_of
 from loadmaster.inputs.reading import check_format, file_label, known_fields, read_document
+from loadmaster.inputs.writing import write_json
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import Record
@@ -109,6 +110,10 @@ class Cluster(Record, frozen=True):
     def to_dict(self) -> dict[str, Any]:
         """Every figure written out, so that it means the same whatever becomes of the catalogue."""
         return {"format": f"loadmaster.cluster/{_FORMAT_VERSION}", "groups": msgspec.to_builtins(list(self.groups))}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_dict` as JSON, which `load` reads back."""
+        write_json(path, self.to_dict())
 
 
 ClusterLike: TypeAlias = Cluster | Mapping[str, object] | str | os.PathLike[str]

@@ -29,7 +29,7 @@ pub struct Attention {
     pub value_dim: u64,
     /// How many tokens one token can see, if limited.
     pub window: Option<u64>,
-    /// Whether queries and keys are normalised.
+    /// Whether queries and keys are normalized.
     pub qk_norm: bool,
     /// Set for latent attention.
     pub latent: Option<Latent>,

@@ -194,7 +194,7 @@ def _router(flags: Flags) -> Router:
     groups = flags.optional("--moe-router-num-groups") or 1
     return Router(
         score=score,
-        normalised=score != "softmax" or not flags.on("--moe-router-pre-softmax"),
+        normalized=score != "softmax" or not flags.on("--moe-router-pre-softmax"),
         scale=flags.number("--moe-router-topk-scaling-factor") or 1.0,
         groups=groups,
         top_groups=flags.optional("--moe-router-group-topk") or groups,

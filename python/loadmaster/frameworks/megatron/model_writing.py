@@ -236,8 +236,8 @@ def _experts(model: Model, router: Router, departures: list[str]) -> Wanted:
         return {}
     experts, shared = next((layer.experts, layer.mlp_width) for layer in model.layers if layer.experts)
     score = router.score if router.score in ("softmax", "sigmoid") else "sigmoid"
-    if score != router.score or (score == "sigmoid" and not router.normalised):
-        departures.append(f"the router has normalised sigmoid scores, since no flag gives this {router.score} router")
+    if score != router.score or (score == "sigmoid" and not router.normalized):
+        departures.append(f"the router has normalized sigmoid scores, since no flag gives this {router.score} router")
     is_grouped = router.top_groups < router.groups
     return {
         "--num-experts": experts.count,
@@ -248,7 +248,7 @@ def _experts(model: Model, router: Router, departures: list[str]) -> Wanted:
         "--moe-layer-freq": None if all(sparse) else list_text(sparse),
         "--moe-router-score-function": score,
         # A softmax over a single chosen expert is constant, so Megatron wants it taken before the choice.
-        "--moe-router-pre-softmax": score == "softmax" and (not router.normalised or experts.top_k == 1),
+        "--moe-router-pre-softmax": score == "softmax" and (not router.normalized or experts.top_k == 1),
         "--moe-router-topk-scaling-factor": None if router.scale == 1 else router.scale,
         "--moe-router-num-groups": is_grouped and router.groups,
         "--moe-router-group-topk": is_grouped and router.top_groups,

@@ -68,7 +68,7 @@ def _router(router: Router, kind: str) -> dict[str, Any]:
     return {
         "moe_router_score_function": router.score,
         "moe_router_enable_expert_bias": router.balancing_bias,
-        "norm_topk_prob": router.normalised,
+        "norm_topk_prob": router.normalized,
         scale: router.scale,
         **dict(zip(groups, (router.groups, router.top_groups) if router.groups > 1 else (0, 0), strict=True)),
         "use_shared_expert_gating": router.shared_gate or None,

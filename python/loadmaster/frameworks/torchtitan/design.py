@@ -17,12 +17,12 @@ def statements(model: Model, match: Match, seq_len: int) -> Iterator[Code]:
     rope: Mapping[str, object] = {"max_seq_len": seq_len} | _rotary(design.rotary, match)
     by_kind = {"RoPE": rope, "RMSNorm": {"eps": design.norm_eps}}
     if (router := design.router) and match.builder.package == "qwen3":
-        by_kind["TokenChoiceTopKRouter"] = {"route_norm": router.normalised}
+        by_kind["TokenChoiceTopKRouter"] = {"route_norm": router.normalized}
     if router and match.builder.package == "deepseek_v3" and _is_whole(design):
         grouped = router.groups > 1
         by_kind["TokenChoiceTopKRouter"] = {
             "score_func": router.score,
-            "route_norm": router.normalised,
+            "route_norm": router.normalized,
             "route_scale": router.scale,
             "num_expert_groups": router.groups if grouped else Code("None"),
             "num_limited_groups": router.top_groups if grouped else Code("None"),

@@ -13,8 +13,9 @@ from loadmaster.inputs.checkpoint.sources import read_source
 from loadmaster.inputs.checkpoint.summary import summary
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_LAYERS, wrong
+from loadmaster.inputs.reading import as_path, file_label
 from loadmaster.inputs.writing import write_json
-from loadmaster.records.errors import naming
+from loadmaster.records.errors import InputError, naming
 from loadmaster.records.limits import BYTES
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
@@ -118,8 +119,10 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
         return {"format": FORMAT, **json_values(self)}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes `to_dict` as JSON."""
-        write_json(path, self.to_dict())
+        """Writes `to_dict` as JSON, under a name that ends in `.json`: `load` tells it from weights by that."""
+        if (target := as_path(path)).suffix.lower() != ".json":
+            raise InputError(f"cannot write {file_label(target)}: its name must end in .json")
+        write_json(target, self.to_dict())
 
     @property
     def model_bytes(self) -> int:

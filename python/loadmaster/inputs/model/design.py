@@ -27,7 +27,7 @@ class Router(Record, frozen=True, kw_only=True):
     """How tokens choose their experts."""
 
     score: str = "softmax"
-    normalised: bool = True
+    normalized: bool = True
     """Whether the weights of the chosen experts are scaled to add up to 1."""
     scale: float = 1.0
     groups: int = 1

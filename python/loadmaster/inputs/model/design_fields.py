@@ -59,7 +59,7 @@ def _router(fields: Fields, traits: Traits) -> Router:
     groups = 1 if method == "greedy" else _whole(fields, "n_group") or 1
     return Router(
         score=score,
-        normalised=fields.get("norm_topk_prob") is not False,
+        normalized=fields.get("norm_topk_prob") is not False,
         scale=_number(fields, "routed_scaling_factor") or 1.0,
         groups=groups,
         top_groups=min(_whole(fields, "topk_group") or groups, groups),

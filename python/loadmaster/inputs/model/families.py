@@ -25,7 +25,7 @@ _SIZES_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads"
 _RANKS = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _GLM_RANKS = {"qk_nope_head_dim": 192, "v_head_dim": 256}
 _SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-_UNNORMALISED = {"norm_topk_prob": False}
+_UNNORMALIZED = {"norm_topk_prob": False}
 _FINE_EXPERTS: dict[str, Any] = {"experts": True, "own_expert_width": True}
 
 _ATTENTION_BIAS = Traits(qkv_bias="attention_bias", output_bias="attention_bias")
@@ -154,7 +154,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "dbrx": _dbrx,
     "deepseek_v2": _like(
         _DEEPSEEK,
-        {**_UNNORMALISED, "scoring_func": "softmax", "topk_method": "greedy"}
+        {**_UNNORMALIZED, "scoring_func": "softmax", "topk_method": "greedy"}
         | {"first_k_dense_replace": 0, "num_shared_experts": 2},
         mlp_bias="mlp_bias",
     ),
@@ -267,7 +267,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_moe": _like(
         _QWEN2,
-        {**_heads(16), **_UNNORMALISED, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
+        {**_heads(16), **_UNNORMALIZED, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
         qkv_bias="qkv_bias",
         windows=patterns.early_alternate_windows,
         **_FINE_EXPERTS,
@@ -276,7 +276,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "qwen2_vl_text": _QWEN2_VL,
     "qwen3": _like(_QWEN3, _OPTIONAL_WINDOW, windows=patterns.late_windows),
     "qwen3_moe": _like(
-        _QWEN3, {**_heads(4), **_UNNORMALISED, **_OPTIONAL_WINDOW}, windows=patterns.periodic_windows, **_FINE_EXPERTS
+        _QWEN3, {**_heads(4), **_UNNORMALIZED, **_OPTIONAL_WINDOW}, windows=patterns.periodic_windows, **_FINE_EXPERTS
     ),
     "qwen3_vl_moe_text": _like(_QWEN3, _heads(16), **_FINE_EXPERTS),
     "qwen3_vl_text": _QWEN3,

@@ -13,6 +13,7 @@ from loadmaster.inputs.model.design import Design
 from loadmaster.inputs.model.limits import check_model, wrong
 from loadmaster.inputs.model.saved import FORMAT, is_saved, read_saved
 from loadmaster.inputs.model.sources import find_config
+from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import naming, warn
 from loadmaster.records.record import Record, json_values
 from loadmaster.records.shapes import Layer, VisionTower
@@ -92,6 +93,10 @@ class Model(Record, frozen=True):
         if self.design is None:
             del values["design"]
         return {"format": FORMAT, **values}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_dict` as JSON, which `load` reads back."""
+        write_json(path, self.to_dict())
 
     @property
     def layers(self) -> tuple[Layer, ...]:

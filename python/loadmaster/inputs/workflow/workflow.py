@@ -17,6 +17,7 @@ from loadmaster.inputs.workflow.resolving import resolve
 from loadmaster.inputs.workflow.settings import parameter_values, with_settings
 from loadmaster.inputs.workflow.stages import FixedStage, GpuOffer, Stage
 from loadmaster.inputs.workflow.summary import summary_lines
+from loadmaster.inputs.writing import write_json
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable
@@ -109,6 +110,10 @@ class Workflow(Printable, frozen=True, kw_only=True):
         values = json_values(self)
         values["gpus"] = {gpu.pop("name"): gpu for gpu in values["gpus"]}
         return {"format": f"loadmaster.workflow/{sources.FORMAT_VERSION}", **values}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes `to_dict` as JSON, which `load` reads back."""
+        write_json(path, self.to_dict())
 
 
 WorkflowLike: TypeAlias = Workflow | Mapping[str, object] | str | os.PathLike[str]

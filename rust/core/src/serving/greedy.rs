@@ -30,7 +30,7 @@ struct Step {
 pub fn greedy(problem: &Problem, smallest: &Found, cancel: &Cancel) -> Result<Found, Cancelled> {
     let (mut draft, mut best, mut current) =
         (Draft::new(problem, &smallest.allocation), smallest.clone(), smallest.clone());
-    let penalised = |score: Score| score.value * (1.0 + LIMIT_WEIGHT * score.excess);
+    let penalized = |score: Score| score.value * (1.0 + LIMIT_WEIGHT * score.excess);
     loop {
         let mut chosen: Option<(f64, Step)> = None;
         for step in steps(&draft) {
@@ -40,7 +40,7 @@ pub fn greedy(problem: &Problem, smallest: &Found, cancel: &Cancel) -> Result<Fo
             }
             apply(&mut draft, step);
             if let Some(metrics) = draft.metrics().filter(|metrics| metrics.gpus > current.metrics.gpus) {
-                let change = penalised(problem.goal.score(&metrics)) - penalised(current.score);
+                let change = penalized(problem.goal.score(&metrics)) - penalized(current.score);
                 // Of steps that only hurt, the least harmful is taken, however few GPUs it adds.
                 let rank = change.max(change / (metrics.gpus - current.metrics.gpus));
                 // With no faster stage to show for them, more GPUs would be added for ever.

@@ -8,7 +8,7 @@ use super::greedy::greedy;
 use super::naive::naive;
 use super::problem::Problem;
 use super::smallest::{NoRoom, smallest};
-use super::solve::{Solved, bounded, economise, solve};
+use super::solve::{Solved, bounded, economize, solve};
 use super::workflow::Workflow;
 use crate::cancel::{Cancel, Cancelled};
 
@@ -70,7 +70,7 @@ pub fn search(
     let Solved { best, lower_bound } = match request.solver {
         Solver::Auto => {
             let Solved { best, lower_bound } = solve(&problem, &start, request.effort, cancel)?;
-            Solved::new(economise(&problem, best, cancel)?, lower_bound)
+            Solved::new(economize(&problem, best, cancel)?, lower_bound)
         }
         Solver::Greedy => bounded(&problem, greedy(&problem, &start, cancel)?, request.effort, cancel)?,
         Solver::Naive => bounded(&problem, baseline.clone(), request.effort, cancel)?,

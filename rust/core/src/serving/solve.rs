@@ -84,7 +84,7 @@ pub fn solve(problem: &Problem, start: &Found, effort: u64, cancel: &Cancel) -> 
 
 /// Of the plans that are as fast as `best`, a cheap one. Where the time rests on only some of the GPUs, as the
 /// time to a first chunk does, a search for speed alone leaves any number of others in use.
-pub fn economise(problem: &Problem, best: Found, cancel: &Cancel) -> Result<Found, Cancelled> {
+pub fn economize(problem: &Problem, best: Found, cancel: &Cancel) -> Result<Found, Cancelled> {
     let rests_on_all =
         !problem.workflow.overlap && best.metrics.gpus >= problem.fleet.iter().sum::<u64>() as f64;
     let metric = match problem.goal.factors[..] {

@@ -225,15 +225,15 @@ fn solve(matrix: &[Vec<f64>], right: &[f64], damping: f64) -> Vec<f64> {
     for (i, row) in rows.iter_mut().enumerate() {
         row[i] += damping;
     }
-    diagonalised(rows).iter().enumerate().map(|(i, row)| row[right.len()] / row[i]).collect()
+    diagonalized(rows).iter().enumerate().map(|(i, row)| row[right.len()] / row[i]).collect()
 }
 
 fn log_determinant(matrix: &[Vec<f64>]) -> f64 {
-    diagonalised(matrix.to_vec()).iter().enumerate().map(|(i, row)| libm::log(row[i])).sum()
+    diagonalized(matrix.to_vec()).iter().enumerate().map(|(i, row)| libm::log(row[i])).sum()
 }
 
 /// Gauss–Jordan elimination. The matrix is positive definite, so no pivot is small.
-fn diagonalised(mut rows: Vec<Vec<f64>>) -> Vec<Vec<f64>> {
+fn diagonalized(mut rows: Vec<Vec<f64>>) -> Vec<Vec<f64>> {
     for i in 0..rows.len() {
         let pivot = rows[i].clone();
         for row in rows.iter_mut().enumerate().filter_map(|(j, row)| (j != i).then_some(row)) {

@@ -22,7 +22,7 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "kebab-case")]
 pub enum AttentionKernel {
-    /// Scores are written out, then scaled, masked and normalised by separate kernels.
+    /// Scores are written out, then scaled, masked and normalized by separate kernels.
     Plain,
     /// Scores are written out, and one kernel does the rest.
     FusedSoftmax,

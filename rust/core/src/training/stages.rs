@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::cost::kernels::Passes;
 use super::cost::network::Group;
 use super::cost::part::{Busy, Part, Parts};
-use super::cost::replicas::{Replicas, Synchronisation};
+use super::cost::replicas::{Replicas, Synchronization};
 use super::cost::states::Sharding;
 use super::job::Job;
 use super::layout::{Degrees, Recompute, Schedule};
@@ -54,10 +54,10 @@ pub struct Stages<'a> {
 /// The times of one layout, ready for its schedule to be run.
 pub struct Timing<'a> {
     stages: &'a Stages<'a>,
-    synchronisation: Vec<Synchronisation>,
+    synchronization: Vec<Synchronization>,
     slots: Vec<Passes>,
     /// The traffic and optimizer step of the stage that takes longest over them.
-    closing: Synchronisation,
+    closing: Synchronization,
 }
 
 /// A slot and its stage as they were, for [`Stages::undo`].
@@ -182,7 +182,7 @@ impl<'a> Stages<'a> {
             mean += stage.times(1.0 / self.stages.len() as f64);
         }
         mean.busy = Busy { forward_s: 1e30, compute_s: 2e30, ..Busy::default() };
-        let closing = replicas.synchronisation(&mean);
+        let closing = replicas.synchronization(&mean);
         closing.traffic_s + closing.optimizer_s + self.shared_embedding_s
     }
 
@@ -225,22 +225,22 @@ impl<'a> Stages<'a> {
     }
 
     pub fn timing(&'a self, replicas: &Replicas) -> Timing<'a> {
-        self.timing_by(|_, stage| replicas.synchronisation(stage))
+        self.timing_by(|_, stage| replicas.synchronization(stage))
     }
 
     /// The same, given what data parallelism costs each stage.
-    pub fn timing_by(&'a self, cost: impl Fn(usize, &Part) -> Synchronisation) -> Timing<'a> {
-        let synchronisation: Vec<_> =
+    pub fn timing_by(&'a self, cost: impl Fn(usize, &Part) -> Synchronization) -> Timing<'a> {
+        let synchronization: Vec<_> =
             self.stages.iter().enumerate().map(|(index, stage)| cost(index, stage)).collect();
-        let slots = self.passes.iter().zip(synchronisation.iter().cycle());
-        let closing_s = |stage: &Synchronisation| stage.traffic_s + stage.optimizer_s;
-        let slowest = synchronisation.iter().max_by(|a, b| closing_s(a).total_cmp(&closing_s(b)));
+        let slots = self.passes.iter().zip(synchronization.iter().cycle());
+        let closing_s = |stage: &Synchronization| stage.traffic_s + stage.optimizer_s;
+        let slowest = synchronization.iter().max_by(|a, b| closing_s(a).total_cmp(&closing_s(b)));
         let mut closing = slowest.copied().unwrap_or_default();
         closing.traffic_s += self.shared_embedding_s;
         Timing {
             stages: self,
             slots: slots.map(|(slot, stage)| *slot + stage.each_micro_batch).collect(),
-            synchronisation,
+            synchronization,
             closing,
         }
     }
@@ -280,7 +280,7 @@ impl Timing<'_> {
         let busiest = busiest.unwrap_or(0);
         let busy = stages[busiest].times(*micro_batches).busy;
         let pp_s = micro_batches * 2.0 * send_s * (self.slots.len() / stages.len()) as f64;
-        let Synchronisation { each_micro_batch, each_offload_s, .. } = self.synchronisation[busiest];
+        let Synchronization { each_micro_batch, each_offload_s, .. } = self.synchronization[busiest];
         let dp_s = micro_batches * (each_micro_batch.total() - each_offload_s) + self.closing.traffic_s;
         let optimizer_s = micro_batches * each_offload_s + self.closing.optimizer_s;
         let idle_s = step_s - busy.total_s() - pp_s - dp_s - optimizer_s;

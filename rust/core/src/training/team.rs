@@ -114,7 +114,7 @@ impl<'a> Hosts<'a> {
     }
 
     pub fn timing<'s>(&self, stages: &'s Stages<'s>) -> Timing<'s> {
-        stages.timing_by(|index, stage| self.of(index).replicas.synchronisation(stage))
+        stages.timing_by(|index, stage| self.of(index).replicas.synchronization(stage))
     }
 
     /// A stage's memory, as if its GPU were the largest and had the difference taken up.

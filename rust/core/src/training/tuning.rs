@@ -22,7 +22,7 @@ pub enum Optimizer {
     Sgd,
     /// One factor for each row and each column.
     Adafactor,
-    /// Orthogonalised momentum for the layers' matrices, and Adam for the rest.
+    /// Orthogonalized momentum for the layers' matrices, and Adam for the rest.
     Muon,
 }
 

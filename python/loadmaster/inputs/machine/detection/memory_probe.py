@@ -41,6 +41,6 @@ def _read_bytes_per_s(threads: int, bytes_each: int) -> float:
 def _read_until(array: NDArray[np.uint32], deadline: float) -> int:
     passes = 0
     while not passes or time.perf_counter() < deadline:
-        array.max()  # It is vectorised and releases the GIL, so memory is what it waits for.
+        array.max()  # It is vectorized and releases the GIL, so memory is what it waits for.
         passes += 1
     return passes * array.nbytes

@@ -35,7 +35,7 @@ impl<'a> Knapsack<'a> {
             }
             useful.push(item);
             if let [table] = tables.as_mut_slice() {
-                // In blocks of one size, so that what is read is never being written, and the loop vectorises.
+                // In blocks of one size, so that what is read is never being written, and the loop vectorizes.
                 for start in (size..rooms).step_by(size) {
                     let (before, after) = table.split_at_mut(start);
                     offer(after, &before[start - size..], value);

@@ -68,7 +68,7 @@ pub fn separate(
         columns.extend(
             mixes[columns.len() - rows - 1..].iter().map(|(stage, mix)| programme.column(*stage, mix)),
         );
-        let pivots = optimise(&mut simplex, &columns, work);
+        let pivots = optimize(&mut simplex, &columns, work);
         let reached = -simplex.objective();
         let is_settled = most_times - reached <= tolerance.max(DEEP_ENOUGH * (1.0 - most_times)) * reached;
         if pivots == 0 || reached >= 1.0 || is_settled || !work.remains()? {
@@ -85,7 +85,7 @@ pub fn separate(
     Ok(Separation { cut: best.filter(|_| most_times < 1.0), depth: 1.0 - most_times, blend: blend.collect() })
 }
 
-fn optimise(simplex: &mut Simplex, columns: &[Column], work: &mut Work) -> usize {
+fn optimize(simplex: &mut Simplex, columns: &[Column], work: &mut Work) -> usize {
     let mut pivots = 0;
     while pivots < 4 * simplex.amounts.len() {
         work.spend(8 * columns.len());

@@ -30,9 +30,9 @@ impl LayerMemory {
         let [queries, keys, values, output] = slice.attention_tensors(attention);
         let qkv = (queries + keys + values) * element;
 
-        // An unfused norm keeps its input in fp32, and the normalised tensor for the gradient of its scale.
-        let normalised = if slice.role == Role::Trained { element } else { 0.0 };
-        let norm_input = if slice.fuses_norms(layer) { element } else { 4.0 + normalised };
+        // An unfused norm keeps its input in fp32, and the normalized tensor for the gradient of its scale.
+        let normalized = if slice.role == Role::Trained { element } else { 0.0 };
+        let norm_input = if slice.fuses_norms(layer) { element } else { 4.0 + normalized };
         let inputs = KeptInputs::new(slice, layer);
         let block_inputs =
             if recipe.holds_gathered_inputs { slice.tokens * slice.hidden as f64 } else { stream };

@@ -23,7 +23,7 @@ const GELU: Passes = Passes::new(2.0, 3.0);
 const FUSED_SWIGLU: Passes = Passes::new(3.0, 5.0);
 const UNFUSED_SWIGLU: Passes = Passes::new(5.0, 9.0);
 const COPY: Passes = Passes::new(2.0, 2.0);
-/// Both products touch the scores, and one kernel normalises them.
+/// Both products touch the scores, and one kernel normalizes them.
 const FUSED_SOFTMAX: Passes = Passes::new(4.0, 7.0);
 /// Scaling, masking and the casts around an fp32 softmax are kernels of their own.
 const PLAIN_SOFTMAX: Passes = Passes::new(10.0, 13.0);

@@ -39,7 +39,7 @@ impl Groups {
 
 /// Exposed data-parallel traffic and the optimizer's step, for one stage.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Synchronisation {
+pub struct Synchronization {
     /// Paid with every micro-batch.
     pub each_micro_batch: Passes,
     /// The part of that which is copying to and from the host.
@@ -84,7 +84,7 @@ impl<'a> Replicas<'a> {
         self.sharding
     }
 
-    pub fn synchronisation(&self, stage: &Part) -> Synchronisation {
+    pub fn synchronization(&self, stage: &Part) -> Synchronization {
         let (recipe, work) = (&self.job.recipe, stage.busy.passes());
         let classes = [(&self.dense, stage.held.dense), (&self.experts, stage.held.experts)];
         let within_s = |bytes: f64| -> f64 {
@@ -125,7 +125,7 @@ impl<'a> Replicas<'a> {
             Offload::None => (Passes::default(), self.optimizer_s(stage)),
             _ => self.offloaded(stage, hidden),
         };
-        Synchronisation {
+        Synchronization {
             each_micro_batch: each.exposed(work, hidden) + copies,
             each_offload_s: copies.total(),
             traffic_s: once.total(),
@@ -151,7 +151,7 @@ impl<'a> Replicas<'a> {
         }
         let hidden = self.job.model.hidden;
         let expert_side = self.job.experts().map(|experts| experts.width).fold(hidden, u64::min);
-        // Each tensor-parallel rank orthogonalises the whole matrix.
+        // Each tensor-parallel rank orthogonalizes the whole matrix.
         let sides = (hidden * self.sharding.dense.stride) as f64 * stage.held.dense / self.dense.shards
             + expert_side as f64 * stage.held.experts / self.experts.shards;
         traffic_s + self.rates.without_fp8().arithmetic_s(MUON_MULTIPLIES, sides)
