@@ -14,7 +14,7 @@ VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.read
 
 BENCHES := $(addprefix bench-,training batches serving placement sweeps)
 
-.PHONY: run test test-all lint lint-workflows dist bench $(BENCHES)
+.PHONY: run test test-all lint lint-workflows dist bench bench-growth $(BENCHES)
 # A benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -44,7 +44,10 @@ dist: $(BIN)/maturin
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out $(DIST)
 	$(BIN)/maturin sdist --out $(DIST)
 
-bench: $(BENCHES)
+bench: $(BENCHES) bench-growth
+
+bench-growth: $(VENV)/built
+	$(BIN)/python tools/measure_growth.py --page docs/limits.md
 
 # Peers conflict, so each part has its own environment. It then rewrites its table in the manual.
 bench-placement: $(CACHE)/llama.ready

@@ -209,3 +209,17 @@ def test_published_runs_are_predicted_as_well_as_the_manual_says(shared):
     assert errors["simumax"].median_peak_error < 0.01
     assert mean(each.median_peak_error for each in errors.values() if each.median_peak_error) < 0.09
     assert errors["aleph-alpha"].fit_calls_right / errors["aleph-alpha"].fit_calls > 0.95
+
+
+TYPED = {"model": "gpt2", "gpu": "H100", "gpus": 8, "seq_len": 1024, "global_batch": 64, "step_s": 0.05}
+
+
+def test_a_source_is_one_however_it_is_typed():
+    rows = [TYPED | {"source": name} for name in ("Caf\u00e9 run", "CAFE\u0301_RUN.", "other")]
+    assert [(each.source, each.runs) for each in lm.predict_runs(rows).errors] == [("Caf\u00e9 run", 2), ("other", 1)]
+    assert lm.calibrate(rows, source="caf\u00e9-run").runs == 2
+
+
+def test_a_misspelt_framework_is_not_passed_over_in_silence():
+    with pytest.warns(lm.LoadmasterWarning, match="'megtron' is priced as an unknown one: did you mean 'megatron'"):
+        assert lm.predict_runs([TYPED | {"framework": "megtron"}]).runs[0].framework == "unknown"

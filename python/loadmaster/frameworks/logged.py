@@ -1,12 +1,15 @@
 """The framework behind a logged run, which may be one that loadmaster does not plan for."""
 
 import re
+from difflib import get_close_matches
 
 from msgspec.structs import replace
 
 from loadmaster.frameworks import VERSIONS
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.records.errors import warn
 from loadmaster.records.recipe import Recipe
+from loadmaster.records.units import shown
 from loadmaster.records.words import squeeze
 
 
@@ -59,6 +62,8 @@ def logged_framework(text: str | None, *, sharded: bool) -> Framework:
     name = squeeze(written)
     known = next((framework for word, framework in _BY_WORD.items() if word in name), None)
     if known is None:
+        for close in get_close_matches(name[:100], VERSIONS, n=1, cutoff=0.8):
+            warn(f"the framework {shown(text)} is priced as an unknown one: did you mean {close!r}?")
         return replace(_UNKNOWN, recipe=replace(_UNKNOWN.recipe, cast_on_gather=sharded))
     # Most published logs are older than the chunked loss, so it takes a version to claim it.
     if known is _TORCHTITAN and not re.match(r"v?(0\.([3-9]|[1-9][0-9])|[1-9][0-9]*\.)", version):

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import os
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from itertools import islice
@@ -23,6 +24,7 @@ from loadmaster.records.layout import Layout, Recompute, is_list
 from loadmaster.records.recipe import CHOICES, parse_expert_imbalance
 from loadmaster.records.record import Record
 from loadmaster.records.units import GIB, shown
+from loadmaster.records.words import fold
 
 PeakKind = Literal["allocated_max", "reserved_max", "reserved_rank0", "device_max"]
 RunsLike: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, object]]
@@ -80,13 +82,21 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
     _warn_of_guesses(table, label_of(source))
     gpus: dict[object, Gpu] = {}
     models: dict[object, Model] = {}
+    sources: dict[str, str] = {}
     runs = []
     for row in table.rows:
+        if name := row.text("source"):
+            name = sources.setdefault(source_key(name), name)
         try:
-            runs.append(_read_run(row, gpus, models))
+            runs.append(_read_run(row, name, gpus, models))
         except InputError as error:
             raise error if str(error).startswith(row.where) else InputError(f"{row.where}: {error}") from None
     return runs
+
+
+def source_key(name: str) -> str:
+    """The same for every way of typing one source's name."""
+    return fold(unicodedata.normalize("NFKC", name)).rstrip(".")
 
 
 def _table_in(path: Path, required: Collection[str]) -> Table:
@@ -151,7 +161,7 @@ def _amount(row: Row, column: str) -> float | None:
     return row.number(column) if (row.text(column) or "").strip("0.,") else None
 
 
-def _read_run(row: Row, gpus: dict[object, Gpu], models: dict[object, Model]) -> LoggedRun:
+def _read_run(row: Row, source: str | None, gpus: dict[object, Gpu], models: dict[object, Model]) -> LoggedRun:
     gpu_key = tuple(map(row.text, ("gpu", "gpus_per_node", "nic_gbps")))
     if gpu_key not in gpus:
         gpus[gpu_key] = _read_gpu(row)
@@ -170,7 +180,7 @@ def _read_run(row: Row, gpus: dict[object, Gpu], models: dict[object, Model]) ->
     peak_gib = _amount(row, "peak_gib")
     return LoggedRun(
         line=row.line,
-        source=row.text("source"),
+        source=source,
         framework=row.text("framework"),
         model=models[model_key],
         gpu=gpus[gpu_key],

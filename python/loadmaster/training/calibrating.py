@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from loadmaster import _core
-from loadmaster.inputs.runs import LoggedRun, RunsLike, label_of, read_runs
+from loadmaster.inputs.runs import LoggedRun, RunsLike, label_of, read_runs, source_key
 from loadmaster.records.calibration import CrossValidation, MovedConstant, SuspectRun
 from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.units import GIB, format_bytes, format_duration, shown
@@ -55,10 +55,13 @@ def calibrate(runs: RunsLike, *, source: str | None = None) -> Calibration:
     rows, label = read_runs(runs, to_fit=True), label_of(runs)
     if source is not None:
         sources = [name for name in dict.fromkeys(run.source for run in rows) if name]
-        if source not in sources:
+        wanted = next(
+            (name for name in sources if isinstance(source, str) and source_key(name) == source_key(source)), None
+        )
+        if wanted is None:
             hint = nearest(source, sources) if sources else "no row names one"
             raise InputError(f"{label} has no source {shown(source)}: {hint}")
-        rows = [run for run in rows if run.source == source]
+        rows = [run for run in rows if run.source == wanted]
     measured = [run for run in rows if run.step_s or run.peak_bytes or run.ran is not None]
     if not measured:
         raise InputError(f"{label} has nothing measured: fill in the column step_s, peak_gib or oom")
