@@ -48,9 +48,12 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], /) -> Any:
         return _read(source)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a plan must be a path or a mapping, not {shown(source)}")
-    if Path(source).suffix.lower() in (".csv", ".parquet"):
-        raise InputError(f"{file_label(Path(source))} is a table and no plan: open a sweep's with Sweep.load")
-    saved = read_saved(Path(source))
+    try:
+        saved = read_saved(Path(source))
+    except InputError as error:
+        if Path(source).suffix.lower() in (".csv", ".parquet"):
+            raise InputError(f"{error}. A table is no plan: open a sweep's with Sweep.load") from None
+        raise
     with naming(file_label(Path(source))):
         return _read(saved)
 

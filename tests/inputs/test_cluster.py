@@ -92,7 +92,7 @@ def test_the_example_file():
 
 def test_the_files_in_the_manual(tmp_path):
     clusters = []
-    for text in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/formats/hardware.md").read_text("utf-8"), re.DOTALL):
+    for text in re.findall(r"```yaml.*?\n(.*?)```", (ROOT / "docs/formats/hardware.md").read_text("utf-8"), re.DOTALL):
         (tmp_path / "c.yaml").write_text(text, encoding="utf-8")
         clusters.append(str(Cluster.load(tmp_path / "c.yaml")))
     assert clusters == ["64xH100-SXM", "32xH100-SXM+64xA100-SXM-80GB", "16xH100-450W+32xPrototype"]

@@ -211,7 +211,8 @@ def test_published_runs_are_predicted_as_well_as_the_manual_says(shared):
     assert errors["aleph-alpha"].fit_calls_right / errors["aleph-alpha"].fit_calls > 0.95
 
 
-TYPED = {"model": "gpt2", "gpu": "H100", "gpus": 8, "seq_len": 1024, "global_batch": 64, "step_s": 0.05}
+TYPED = {"framework": "megatron", "model": "gpt2", "gpu": "H100", "gpus": 8}
+TYPED |= {"seq_len": 1024, "global_batch": 64, "step_s": 0.05}
 
 
 def test_a_source_is_one_however_it_is_typed():

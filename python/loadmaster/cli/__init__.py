@@ -1,6 +1,7 @@
 """The command line. Exit status: 0 done, 1 nothing feasible, 2 bad input."""
 
 import argparse
+import functools
 import io
 import itertools
 import os
@@ -118,7 +119,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", LoadmasterWarning)
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            say_once = functools.cache(_say)
+            warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
             options = _parse(sys.argv[1:] if arguments is None else arguments)
             print(_run(options), flush=True)
     except LoadmasterError as error:

@@ -2,8 +2,7 @@
 
 import argparse
 
-from loadmaster.cli.options import Outcome
-from loadmaster.cli.training_flags import check_output
+from loadmaster.cli.options import Outcome, check_output
 from loadmaster.inputs.writing import json_text
 from loadmaster.training.calibrating import calibrate
 
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_output(options.output, None, options.runs)
+    check_output(options, None, options.runs)
     calibration = calibrate(options.runs, source=options.source)
     if options.output is not None:
         calibration.save(options.output)

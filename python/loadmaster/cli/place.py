@@ -2,12 +2,10 @@
 
 import argparse
 import os
-from pathlib import Path
 
-from loadmaster.cli.options import Outcome, given, refuse_input
+from loadmaster.cli.options import Outcome, check_output, given
 from loadmaster.inputs.model.builtin import find_builtin
-from loadmaster.inputs.reading import as_path, file_label
-from loadmaster.inputs.writing import check_writable, json_text
+from loadmaster.inputs.writing import json_text
 from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
@@ -53,8 +51,7 @@ def run(options: argparse.Namespace) -> Outcome:
         raise InputError("--export and --json each print one thing alone, so leave out one")
     if options.gpus is not None:
         options.gpus = ",".join(options.gpus)
-    if options.output is not None:
-        _check_output(as_path(options.output, "-o"), options)
+    check_output(options, options.checkpoint, options.machine, options.usage)
     result = _table(options) if _wants_table(options) else _plan(options)
     if options.output is not None:
         result.save(options.output)
@@ -87,11 +84,3 @@ def _plan(options: argparse.Namespace) -> PlacementPlan:
     if options.machine is None or options.export:
         plan.environment(os.environ)  # It warns of variables that would undo the plan.
     return plan
-
-
-def _check_output(path: Path, options: argparse.Namespace) -> None:
-    refuse_input(path, options.checkpoint, options.machine, options.usage)
-    # A checkpoint has files that only it names.
-    if path.name.lower().endswith((".gguf", ".safetensors", ".index.json")) or path.name == "config.json":
-        raise InputError(f"cannot write {file_label(path)}: a checkpoint's files have such names, so give -o another")
-    check_writable(path)

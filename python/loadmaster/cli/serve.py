@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from loadmaster.cli.options import Outcome, given, refuse_input
+from loadmaster.cli.options import Outcome, check_output, given
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.workflow import Workflow, starter_files
 from loadmaster.inputs.writing import check_writable, json_text, write_whole
@@ -71,9 +71,7 @@ def run(options: argparse.Namespace) -> Outcome | str:
     if options.pricing is not None and "pricing" in map(fold, settings):
         raise InputError("--pricing and --set both give the price list, so leave out one")
     workflow = Workflow.load(options.workflow, **settings)
-    if options.output is not None:
-        refuse_input(Path(options.output), None, options.workflow, options.fleet)
-        _refuse_table(Path(options.output))
+    check_output(options, None, options.workflow, options.fleet)
     shared = given(options, _SHARED)
     shared["limits"] = _pairs(options.limits, "--limits")
     results: list[ServingResult]
@@ -106,13 +104,6 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
 
 def _first_flag(names: Iterable[str]) -> str:
     return f"--{next(iter(names)).replace('_', '-')}"
-
-
-def _refuse_table(path: Path) -> None:
-    """The profiles are an input too, though only the workflow names them."""
-    if path.suffix.lower() in (".csv", ".tsv", ".yaml", ".yml"):
-        raise InputError(f"cannot write {file_label(path)}: a plan is saved as JSON, so end its name in .json")
-    check_writable(path)
 
 
 def _pairs(arguments: Sequence[str] | None, flag: str) -> dict[str, str]:

@@ -5,10 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.cli import training_flags
-from loadmaster.cli.options import Outcome, given
-from loadmaster.cli.training_flags import check_output
+from loadmaster.cli.options import SCRIPT_SUFFIXES, Outcome, check_output, given
 from loadmaster.inputs.model import Model
-from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import json_text
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -22,8 +20,6 @@ from loadmaster.training.planner import USUAL_TOP, plan_training
 
 HELP = "Rank the parallel layouts that train a model on a cluster."
 MEANT = training_flags.MEANT | {"--gpu": "--cluster", "--gpus": "--cluster", "--model": "MODEL, with no flag"}
-
-_SCRIPT_SUFFIXES = (".sh", ".py", ".toml", ".yaml", ".yml")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Outcome:
     _refuse_gaps_and_clashes(options)
-    check_output(options.output, options.model, options.source, options.cluster, options.calibration, options.lengths)
+    check_output(options, options.model, options.source, options.cluster, options.calibration, options.lengths)
     arguments = given(options, ("seq_len", "global_batch", "top")) | training_flags.planning_arguments(options)
     model = options.model
     if options.offset is not None:
@@ -83,7 +79,7 @@ def run(options: argparse.Namespace) -> Outcome:
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
     needed = {"MODEL": options.model, "--seq-len": options.seq_len, "--global-batch": options.global_batch}
     if options.source is None and (missing := [name for name, value in needed.items() if value is None]):
-        is_run = Path(options.model or "").suffix.lower() in (*_SCRIPT_SUFFIXES, ".log", ".out")
+        is_run = Path(options.model or "").suffix.lower() in (*SCRIPT_SUFFIXES, ".log", ".out")
         hint = (
             "to start from a script, log or YAML file, put --from before it"
             if is_run
@@ -96,8 +92,6 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
         )
     if options.candidate is not None and not (options.export or options.timeline):
         raise InputError("--candidate chooses the layout for --export or --timeline: give one of them")
-    if options.export and (output := Path(options.output or "")).suffix.lower() in _SCRIPT_SUFFIXES:
-        raise InputError(f"-o saves the plan as JSON: for the export, write --export > {file_label(output)}")
     if options.offset is None and options.offset_recompute is not None:
         raise InputError("--offset-recompute goes with --offset")
     if options.offset is not None and (options.placement is not None or options.model is None):

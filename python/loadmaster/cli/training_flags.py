@@ -2,14 +2,12 @@
 
 import argparse
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from loadmaster.cli.options import given, refuse_input
+from loadmaster.cli.options import given
 from loadmaster.frameworks import VERSIONS
 from loadmaster.inputs.lengths import load_lengths
 from loadmaster.inputs.model import Model
-from loadmaster.inputs.writing import check_writable
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import MATRICES
 from loadmaster.records.recipe import CHOICES
@@ -103,13 +101,6 @@ _GROUPS: Mapping[str, Flags] = {
 def model_help() -> str:
     """What MODEL can be."""
     return f"a config.json, its folder, a Hub id, or one of {', '.join(Model.builtin_names())}"
-
-
-def check_output(output: str | None, model: str | None, *others: str | None) -> None:
-    """Refuses an `-o` that is an input or cannot be written, before the planner is waited for."""
-    if output is not None:
-        refuse_input(Path(output), model, *others)
-        check_writable(Path(output))
 
 
 def add_flags(parser: argparse._ActionsContainer, flags: Flags, *, required: bool = False) -> None:

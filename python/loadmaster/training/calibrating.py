@@ -54,12 +54,10 @@ def calibrate(runs: RunsLike, *, source: str | None = None) -> Calibration:
     """
     rows, label = read_runs(runs, to_fit=True), label_of(runs)
     if source is not None:
-        sources = [name for name in dict.fromkeys(run.source for run in rows) if name]
-        wanted = next(
-            (name for name in sources if isinstance(source, str) and source_key(name) == source_key(source)), None
-        )
+        sources = {source_key(run.source): run.source for run in rows if run.source}
+        wanted = sources.get(source_key(source)) if isinstance(source, str) else None
         if wanted is None:
-            hint = nearest(source, sources) if sources else "no row names one"
+            hint = nearest(source, sources.values()) if sources else "no row names one"
             raise InputError(f"{label} has no source {shown(source)}: {hint}")
         rows = [run for run in rows if run.source == wanted]
     measured = [run for run in rows if run.step_s or run.peak_bytes or run.ran is not None]
