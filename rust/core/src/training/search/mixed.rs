@@ -37,6 +37,8 @@ const HOPES_AT_ONCE: usize = 64;
 /// Keeps the parts that are remembered to a few tens of megabytes.
 const MOST_REMEMBERED: usize = 4096;
 
+type Paced<'a> = (Degrees, Rc<Pace<'a>>);
+
 /// What a walk does with a layout that the bound leaves.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pass {
@@ -177,7 +179,9 @@ impl<'a> Mixed<'a> {
 
     /// Whether so many stages of each type pass the bound.
     fn may_rank(&self, speeds: &Speeds, counts: &[u64], degrees: &Degrees) -> bool {
-        degrees.micro_batches(self.job.global_batch) as f64 * speeds.stage_s(counts) <= self.most_s(degrees)
+        let (micro_batches, most_s) =
+            (degrees.micro_batches(self.job.global_batch) as f64, self.most_s(degrees));
+        micro_batches * speeds.shared_s(counts) <= most_s && micro_batches * speeds.stage_s(counts) <= most_s
     }
 
     /// Every team of stages of this size.
@@ -205,8 +209,7 @@ impl<'a> Mixed<'a> {
                 }
             }
         }
-        self.with_counts(&mut most.clone(), 0, &paces)?;
-        Ok(())
+        self.with_counts(&mut most.clone(), 0, &paces.iter().collect::<Vec<_>>())
     }
 
     fn pace(&mut self, degrees: &Degrees) -> Rc<Pace<'a>> {
@@ -222,39 +225,34 @@ impl<'a> Mixed<'a> {
         )
     }
 
-    /// Tries `counts` and all with fewer stages of the types from `kind` on. Returns false if the bound rules them out.
+    /// Tries `counts` and all with fewer stages of the types from `kind` on. `paces` pass the bound on `counts`.
     fn with_counts(
         &mut self,
         counts: &mut [u64],
         kind: usize,
-        paces: &[(Degrees, Rc<Pace<'a>>)],
-    ) -> Result<bool, Cancelled> {
-        let may_rank = |(degrees, pace): &&(Degrees, Rc<Pace<'a>>)| {
-            self.may_rank(pace.speeds(Recompute::None), counts, degrees)
-        };
-        let paces: Vec<_> = paces.iter().filter(may_rank).cloned().collect();
-        if paces.is_empty() || !self.has_work()? {
-            return Ok(false);
-        }
-        let Some(&most) = counts.get(kind) else {
-            self.with_team(counts, &paces)?;
-            return Ok(true);
-        };
+        paces: &[&Paced<'a>],
+    ) -> Result<(), Cancelled> {
+        let Some(&most) = counts.get(kind) else { return self.with_team(counts, paces) };
         // The later types need a stage each.
         let others = counts[..kind].iter().sum::<u64>() + (counts.len() - kind - 1) as u64;
         let room = (self.job.layers() + self.job.model.mtp_layers).min(MOST_STAGES).saturating_sub(others);
         let fewest = if self.pass == Pass::Fullest { most.saturating_sub(1).max(1) } else { 1 };
         for count in (fewest..=most.min(room)).rev() {
             counts[kind] = count;
-            if !self.with_counts(counts, kind + 1, &paces)? {
+            let mut left = paces.to_vec();
+            if count < most {
+                left.retain(|(degrees, pace)| self.may_rank(pace.speeds(Recompute::None), counts, degrees));
+            }
+            if left.is_empty() || !self.has_work()? {
                 break;
             }
+            self.with_counts(counts, kind + 1, &left)?;
         }
         counts[kind] = most;
-        Ok(true)
+        Ok(())
     }
 
-    fn with_team(&mut self, counts: &[u64], paces: &[(Degrees, Rc<Pace<'a>>)]) -> Result<(), Cancelled> {
+    fn with_team(&mut self, counts: &[u64], paces: &[&Paced<'a>]) -> Result<(), Cancelled> {
         let (choices, pp) = (self.choices, counts.iter().sum());
         let wanted = |team: &Team| choices.team.is_none_or(|pinned| pinned == *team);
         let teams: Vec<Team> = orders(counts).into_iter().filter(wanted).collect();
@@ -268,8 +266,10 @@ impl<'a> Mixed<'a> {
         };
         for (degrees, pace) in paces {
             self.cancel.check()?;
+            let plain = pace.on(teams[0], Recompute::None);
             for &recompute in &mesh.recompute.legal {
-                self.with_pace(&Degrees { pp, recompute, team: teams[0], ..*degrees }, pace, &mesh, &teams)?;
+                let degrees = Degrees { pp, recompute, team: teams[0], ..*degrees };
+                self.with_pace(&degrees, pace, plain, &mesh, &teams)?;
             }
             if self.balancing.newest() >= HOPES_AT_ONCE {
                 self.balancing.place_the_best(&mut self.goal)?;
@@ -278,10 +278,12 @@ impl<'a> Mixed<'a> {
         self.balancing.place_the_best(&mut self.goal)
     }
 
+    /// `plain` is the model on this team with nothing recomputed.
     fn with_pace(
         &mut self,
         degrees: &Degrees,
         pace: &Pace,
+        plain: Part,
         mesh: &Mesh,
         teams: &[Team],
     ) -> Result<(), Cancelled> {
@@ -290,9 +292,9 @@ impl<'a> Mixed<'a> {
             mesh.experts.legal.iter().find(|(spread, _)| *spread == (degrees.ep, degrees.expert_tp));
         let chunkings = mesh.batches.legal.iter().find(|(size, _)| *size == degrees.micro_batch);
         let (Some((_, shardings)), Some((_, chunkings))) = (shardings, chunkings) else { return Ok(()) };
-        let recomputed = pace.on(team, degrees.recompute);
+        let recomputed =
+            if degrees.recompute == Recompute::None { plain } else { pace.on(team, degrees.recompute) };
         let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
-        let plain = pace.on(team, Recompute::None);
         let is_in_vain =
             degrees.recompute == Recompute::Selective && recomputed.kept_bytes >= plain.kept_bytes;
         if is_in_vain && mesh.recompute.legal.contains(&Recompute::None) {
@@ -306,6 +308,9 @@ impl<'a> Mixed<'a> {
         };
         let least_s =
             degrees.micro_batches(job.global_batch) as f64 * least.busy.total_s() / degrees.pp as f64;
+        if least_s > self.most_s(degrees) {
+            return Ok(());
+        }
         let lacking = |(kind, stages): (usize, u64)| {
             (job.most_memory_bytes() - job.types[kind].gpu.memory_bytes) * stages
         };
@@ -314,12 +319,15 @@ impl<'a> Mixed<'a> {
 
         for &(zero, dp_shard) in shardings {
             let degrees = Degrees { zero, dp_shard, ..*degrees };
-            if least_bytes(job, &pace.parts[0], &least, &degrees) * ROUNDING > job.gpu.memory_bytes as f64 {
-                continue;
-            }
             // Sharding the optimizer costs no more traffic than not to, and leaves more room.
             let is_outdone = zero == 0 && shardings.iter().any(|&(zero, _)| zero == 1);
-            let whole_s = glance_s(job, &degrees, mean_bytes, &spared, &recomputed).filter(|_| !is_outdone);
+            let whole_s =
+                if is_outdone { None } else { glance_s(job, &degrees, mean_bytes, &spared, &recomputed) };
+            if whole_s.is_none() && self.pass != Pass::Proof
+                || least_bytes(job, &pace.parts[0], &least, &degrees) * ROUNDING > job.gpu.memory_bytes as f64
+            {
+                continue;
+            }
             for &(vpp, schedule) in chunkings {
                 let degrees = Degrees { vpp, schedule, ..degrees };
                 let most_s = self.most_s(&degrees);

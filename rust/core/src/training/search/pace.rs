@@ -89,10 +89,13 @@ impl<'a> Speeds<'a> {
 
     /// With so many stages of each type, the busiest takes no less than this for a micro-batch.
     pub fn stage_s(&self, counts: &[u64]) -> f64 {
-        let shared_s =
-            1.0 / counts.iter().zip(self.models).map(|(&count, speed)| count as f64 * speed).sum::<f64>();
-        ROUNDING
-            * shared_s.max(if self.layers.is_even { self.evenly_s(counts) } else { self.by_speed_s(counts) })
+        let whole_s = if self.layers.is_even { self.evenly_s(counts) } else { self.by_speed_s(counts) };
+        self.shared_s(counts).max(ROUNDING * whole_s)
+    }
+
+    /// The same if layers could be cut, which is a weaker bound and far quicker to find.
+    pub fn shared_s(&self, counts: &[u64]) -> f64 {
+        ROUNDING / counts.iter().zip(self.models).map(|(&count, speed)| count as f64 * speed).sum::<f64>()
     }
 
     /// Whole layers, each to the stage that would finish it first.
