@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jobs
 import pytest
-from processes import posix_only, run
+from processes import HEARING_CTRL_C, posix_only, run
 
 IMPORT_JOBS = f"import sys; sys.path.insert(0, {str(Path(jobs.__file__).parent)!r}); import jobs"
 # Highly composite in every size, so that the grid is as large as grids get.
@@ -115,7 +115,7 @@ def test_ctrl_c_stops_a_search_from_inside_the_core(search):
             is_prompt = time.process_time() - sent[0] < 0.5
             print({in_core!r} in traceback.extract_tb(stop.__traceback__)[-1].line, is_prompt)
     """
-    assert run(code) == "True True"
+    assert run(HEARING_CTRL_C, code) == "True True"
 
 
 @posix_only

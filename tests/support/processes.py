@@ -9,6 +9,9 @@ import pytest
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX processes")
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits on memory")
 
+# A shell starts a background job with SIGINT ignored, and every Python below it inherits that.
+HEARING_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+
 # NumPy's BLAS reserves address space for each core of the machine, which is none of ours.
 _CAPPED = """
 import os, resource

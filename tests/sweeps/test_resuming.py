@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from processes import HEARING_CTRL_C
 
 import loadmaster as lm
 from loadmaster import _core
@@ -53,7 +54,7 @@ def planned(monkeypatch):
 
 
 def stopped(stop=0, room=0):
-    code = COMMAND.format(stop=int(stop), room=room)
+    code = HEARING_CTRL_C + COMMAND.format(stop=int(stop), room=room)
     done = subprocess.run([sys.executable, "-B", "-c", code], capture_output=True, text=True, timeout=300)
     assert not Path("out.csv").exists()
     return done
