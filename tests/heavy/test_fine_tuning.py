@@ -152,6 +152,18 @@ def storages(values):
     return found
 
 
+class QuickProducts(torch.utils._python_dispatch.TorchDispatchMode):
+    """Multiplies 16-bit matrices in fp32, to results of the same type and size.
+
+    On a processor without AVX-512, PyTorch's own loop takes minutes over one backward pass.
+    """
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        if operation is torch.ops.aten.mm.default and args[0].dtype == torch.bfloat16:
+            return operation(*(matrix.float() for matrix in args)).bfloat16()
+        return operation(*args, **(kwargs or {}))
+
+
 def held_in_a_step(model, arguments, folder, *, autocast):
     """The bytes of each kind that PyTorch holds during one real step."""
     options = {key: arguments[key] for key in ("optim", "optim_args") if key in arguments}
@@ -181,7 +193,8 @@ def held_in_a_step(model, arguments, folder, *, autocast):
             if type(node).__name__.startswith("MatMul8bit"):
                 saved["activations"] |= storages(getattr(node, "tensors", ()))
             nodes += [parent for parent, _ in node.next_functions]
-    loss.backward()
+    with QuickProducts():
+        loss.backward()
     optimizer.step()
     # Autocast's 16-bit copies count as weights. Those that FSDP gathers are freed, and count as workspace.
     states = [getattr(module, "state", None) for module in model.modules()]
