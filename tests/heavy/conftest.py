@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -17,8 +18,9 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
 }
-CALL = """
+CALL = f"""
 import json, pathlib, runpy, sys, torch.distributed as dist
+sys.path.append({str(Path(__file__).parents[1] / "support")!r})
 file, name, arguments, result, init_method = sys.argv[1:]
 dist.init_process_group("gloo", init_method=init_method)
 pathlib.Path(result).write_text(json.dumps(runpy.run_path(file)[name](*json.loads(arguments))))
