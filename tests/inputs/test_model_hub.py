@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from hub_client import offline
 
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
@@ -67,11 +68,11 @@ def hub(tmp_path, monkeypatch):
     download = functools.partial(huggingface_hub.hf_hub_download, endpoint=endpoint, cache_dir=tmp_path, token=False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     assert huggingface_hub.hf_hub_url("org/model", "config.json", endpoint=endpoint).startswith(endpoint)
-    yield
+    with offline(False):
+        yield
     server.shutdown()
     server.server_close()
 
@@ -82,12 +83,12 @@ def test_a_config_is_fetched(reference, family):
     assert (model.name, model.family) == (reference, family)
 
 
-def test_a_cached_config_serves_offline_and_by_its_path(tmp_path, monkeypatch):
+def test_a_cached_config_serves_offline_and_by_its_path(tmp_path):
     model = Model.load("org/model")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert Model.load("org/model") == Model.load(next(tmp_path.glob("*/snapshots/*"))) == model
-    with pytest.raises(InputError, match=r"out of reach.*not cached"):
-        Model.load("org/other")
+    with offline():
+        assert Model.load("org/model") == Model.load(next(tmp_path.glob("*/snapshots/*"))) == model
+        with pytest.raises(InputError, match=r"out of reach.*not cached"):
+            Model.load("org/other")
 
 
 @pytest.mark.parametrize(

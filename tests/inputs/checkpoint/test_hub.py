@@ -8,12 +8,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from hub_client import offline
 
 from loadmaster.inputs.checkpoint import Checkpoint
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.records.errors import InputError
 
 constants = pytest.importorskip("huggingface_hub.constants")
+file_download = pytest.importorskip("huggingface_hub.file_download")
 
 COMMIT, MIB = "a" * 40, 2**20
 
@@ -87,11 +89,15 @@ def hub(tmp_path, monkeypatch):
     for name in ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT"):  # As HF_ENDPOINT sets them on import.
         url = getattr(constants, name).replace(constants.ENDPOINT, f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setattr(constants, name, url)
-    for switch, value in (("DISABLE_IMPLICIT_TOKEN", True), ("DISABLE_TELEMETRY", True), ("OFFLINE", False)):
-        monkeypatch.setattr(constants, f"HF_HUB_{switch}", value)
+    # Before version 1, the client keeps a copy of the template.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    for switch in ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setattr(constants, switch, True)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
-    yield server
+    with offline(False):
+        yield server
     server.shutdown()
     server.server_close()
 
@@ -171,9 +177,8 @@ def test_a_cut_off_shard_is_named(shards):
         Checkpoint.load("org/moe")
 
 
-def test_offline_mode_sends_nothing(hub, shards, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match="offline"):
+def test_offline_mode_sends_nothing(hub, shards):
+    with offline(), pytest.raises(InputError, match="offline"):
         Checkpoint.load("org/moe")
     assert not hub.sent
 
