@@ -53,7 +53,7 @@ class Choice(Record, frozen=True, kw_only=True, omit_defaults=True):
     """What one choice of a variant changes."""
 
     set: dict[str, Formula] = {}  # noqa: RUF012
-    drop: tuple[str, ...] = ()
+    drop: list[str] = []  # noqa: RUF012
     multiply: dict[str, Formula] = {}  # noqa: RUF012
     fuse: dict[str, str] = {}  # noqa: RUF012
 

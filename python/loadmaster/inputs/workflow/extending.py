@@ -40,7 +40,7 @@ def _without(base: Description, dropped: Collection[str], parameters: Collection
     def pruned(choice: Choice) -> Choice:
         return replace(
             choice,
-            drop=tuple(name for name in choice.drop if name in kept),
+            drop=[name for name in choice.drop if name in kept],
             multiply={name: factor for name, factor in choice.multiply.items() if name in kept},
             fuse={name: parent for name, parent in choice.fuse.items() if name in kept and parent in kept},
         )

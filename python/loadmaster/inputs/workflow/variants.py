@@ -100,7 +100,7 @@ def _read_choice(changes: Mapping[str, object], parameters: Collection[str], ste
     assigned, factors = targets("set", "parameter", parameters), targets("multiply", "stage", stages)
     return Choice(
         set={name: parse_formula(value, f"set {name}") for name, value in assigned.items()},
-        drop=tuple(parse_choice(name, "a stage under drop", stages) for name in dropped),
+        drop=[parse_choice(name, "a stage under drop", stages) for name in dropped],
         multiply={name: parse_formula(value, f"multiply {name}") for name, value in factors.items()},
         fuse={name: fused_into(name, parent) for name, parent in targets("fuse", "GPU stage", on_gpus).items()},
     )
