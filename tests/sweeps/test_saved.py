@@ -74,6 +74,13 @@ def test_no_cell_of_the_csv_is_a_formula(table):
     assert not [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))]
 
 
+def test_a_csv_opens_again_when_a_point_had_control_characters():
+    fixed = {"model": "gpt2", "cluster": "8xH100", "seq_len": 1024, "global_batch": 8}
+    lm.sweep({"planner": "training", "fixed": fixed, "grid": {"framework": ["megatron", "a\0b\x01"]}}).save("t.csv")
+    rows = lm.Sweep.load("t.csv").rows
+    assert [(row["framework"], row["status"]) for row in rows] == [("megatron", "ok"), (r"a\x00b\x01", "error")]
+
+
 @pytest.mark.parametrize(
     ("change", "options"),
     [

@@ -224,3 +224,8 @@ def test_a_source_is_one_however_it_is_typed():
 def test_a_misspelt_framework_is_not_passed_over_in_silence():
     with pytest.warns(lm.LoadmasterWarning, match="'megtron' is priced as an unknown one: did you mean 'megatron'"):
         assert lm.predict_runs([TYPED | {"framework": "megtron"}]).runs[0].framework == "unknown"
+
+
+def test_a_nul_in_a_row_is_refused_as_in_a_file():
+    with pytest.raises(lm.InputError, match="runs has a NUL character"):
+        lm.predict_runs([TYPED | {"source": "a\0b"}])

@@ -116,7 +116,7 @@ def _table_of(source: object, required: Collection[str]) -> Table:
         raise InputError(f"runs has more than {limits.RUNS:,} rows: split it")
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
-    writer.writeheader()
+    writer.writerow({name: _cell(name) for name in writer.fieldnames})
     writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
     table = parse_table(text.getvalue(), "runs", columns=_COLUMNS, required=required)
     for row in table.rows:
@@ -127,7 +127,10 @@ def _table_of(source: object, required: Collection[str]) -> Table:
 def _cell(value: object) -> object:
     if isinstance(value, int) and value.bit_length() > 64:  # Python refuses to print one of thousands of digits.
         return shown(value)
-    return " ".join(map(str, value)) if isinstance(value, list | tuple) else value
+    cell = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
+    if isinstance(cell, str) and "\0" in cell:  # As in a file. Python 3.10 cannot write one to a table.
+        raise InputError(f"runs has a NUL character in {shown(cell)}")
+    return cell
 
 
 def _check_stated(row: Row) -> None:

@@ -20,6 +20,7 @@ from loadmaster.inputs.reading.tables import (
     is_data,
     trimmed,
 )
+from loadmaster.inputs.reading.text import CONTROL_CHARACTER
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.words import parse_choice
 from loadmaster.sweeps import limits
@@ -45,7 +46,8 @@ def write(file: BinaryIO, shape: Shape, rows: Iterable[Cells]) -> None:
 
 
 def _guarded(cell: Cell) -> str:
-    text = as_text(cell)
+    # Control characters would make the file read as binary, and Python 3.10 cannot write a NUL to it.
+    text = CONTROL_CHARACTER.sub(lambda found: f"\\x{ord(found[0]):02x}", as_text(cell))
     return f"'{text}" if text.startswith(_GUARDED) else text
 
 
