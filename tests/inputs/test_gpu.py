@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from loadmaster import plan_training
 from loadmaster.inputs.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.inputs.reading import read_builtin
 from loadmaster.records.errors import InputError
@@ -36,6 +37,35 @@ CATALOGUE = tuple(load_gpu(entry["figures"]) for entry in read_builtin("gpus.jso
         ("NVIDIA GeForce RTX 4090", "RTX-4090"),
         (4090, "RTX-4090"),
         ("AMD Instinct MI300X", "MI300X"),
+        ("V100-16GB", "V100-SXM2-16GB"),
+        ("Tesla V100-PCIE-16GB", "V100-PCIe-16GB"),
+        ("Tesla V100S-PCIE-32GB", "V100S"),
+        ("Tesla T4", "T4"),
+        ("NVIDIA A100-PCIE-40GB", "A100-PCIe-40GB"),
+        ("NVIDIA A800-SXM4-80GB", "A800-SXM-80GB"),
+        ("NVIDIA A800 80GB PCIe", "A800-PCIe-80GB"),
+        ("NVIDIA A800 40GB Active", "A800-PCIe-40GB"),
+        ("A10 24G", "A10"),
+        ("NVIDIA A10G", "A10G"),
+        ("NVIDIA H100 NVL", "H100-NVL"),
+        ("H100 94GB", "H100-NVL"),
+        ("NVIDIA H200 NVL", "H200-NVL"),
+        ("NVIDIA H800 PCIe", "H800-PCIe"),
+        ("NVIDIA H20-3e", "H20-141GB"),
+        ("NVIDIA GH200 144G HBM3e", "GH200-144GB"),
+        ("NVIDIA L40", "L40"),
+        ("NVIDIA L20", "L20"),
+        ("NVIDIA RTX A6000", "RTX-A6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX-6000-Ada"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "RTX-PRO-6000"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX-PRO-6000-Max-Q"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX-PRO-6000-Server"),
+        ("NVIDIA RTX PRO 5000 72GB Blackwell", "RTX-PRO-5000-72GB"),
+        ("NVIDIA GeForce RTX 4090 D", "RTX-4090-D"),
+        ("NVIDIA GB10", "GB10"),
+        ("AMD Instinct MI250X", "MI250X-GCD"),
+        ("AMD Instinct MI250X/MI250", "MI250-GCD"),
+        ("AMD Instinct MI355X VF", "MI355X"),
     ],
 )
 def test_names(typed, name):
@@ -46,15 +76,17 @@ def test_names(typed, name):
     ("typed", "advice"),
     [
         ("H10O", "did you mean 'H100'"),
-        ("A10", "did you mean 'A100'"),
-        ("L40", "did you mean 'L40S'"),
+        ("L40G", "did you mean 'L40'"),
         ("H1000", "did you mean 'H100'"),
-        ("H100 NVL", "did you mean 'H100-SXM' or 'H100-PCIe'"),
-        ("A100-PCIE-40GB", "did you mean 'A100-SXM-80GB' or"),
-        ("V100-16GB", "did you mean 'V100-SXM2-32GB'"),
-        ("GH200 144GB", r"did you mean 'GH200-96GB'\?"),
-        ("RTX 4090 D", "did you mean 'RTX-4090'"),
-        ("MI300A", "did you mean 'MI300X'"),
+        ("H100 CNX", "did you mean 'H100-SXM' or 'H100-PCIe'"),
+        ("A100 64GB", "did you mean 'A100-SXM-80GB' or"),
+        ("V100S 16GB", "did you mean 'V100S'"),
+        ("V100-SXM3-16GB", "did you mean 'V100-SXM2-32GB'"),
+        ("MI250X 128GB", r"did you mean 'MI250X-GCD'\?"),
+        ("RTX 6000", "unknown GPU"),
+        ("NVIDIA GeForce RTX 5090 Laptop GPU", "did you mean 'RTX-5090'"),
+        ("RTX 4090 48GB", "did you mean 'RTX-4090'"),
+        ("MI308X", "did you mean 'MI3"),
         ("TPU", "choose from V100"),
         ("", "choose from"),
         (None, "must be text"),
@@ -67,6 +99,22 @@ def test_a_like_name_is_never_a_match(typed, advice):
 
 def test_every_entry_is_found_by_its_name():
     assert tuple(load_gpu(gpu.name) for gpu in CATALOGUE) == CATALOGUE
+
+
+def test_each_generation_has_its_formats():
+    for gpu in CATALOGUE:
+        assert gpu.has_bf16 == (gpu.name.partition("-")[0] not in ("V100", "V100S", "T4", "Quadro")), gpu.name
+        has_fp8 = gpu.architecture not in ("volta", "turing", "ampere", "other") and not gpu.name.startswith("MI2")
+        assert gpu.fp8_flops == (pytest.approx(2 * gpu.peak_flops, rel=0.02) if has_fp8 else None), gpu.name
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "attention"),
+    [("T4", "fp16", "fused-softmax"), ("RTX 3090", "bf16", "flash2"), ("RTX 5090", "bf16", "flash2")],
+)
+def test_a_card_trains_with_what_it_has(name, precision, attention):
+    settings = plan_training("qwen3-0.6b", f"2x{name}", seq_len=512, global_batch=8).settings
+    assert (settings.precision, settings.attention) == (precision, attention)
 
 
 def test_every_entry_cites_listed_sources():

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import force_setattr
 
 from loadmaster.inputs import gpu_catalogue
-from loadmaster.inputs.gpu_fields import KEYS, check_field, read_fields
+from loadmaster.inputs.gpu_fields import BEFORE_AMPERE, KEYS, check_field, read_fields
 from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
@@ -86,7 +86,7 @@ def load_gpu(source: object) -> Gpu:
         return _with_fields(load_gpu(gpu_catalogue.find(base)), fields)
     if missing := [key for field, key in _REQUIRED.items() if field not in fields]:
         raise InputError(f"gpu needs {', '.join(missing)}, or a base to take them from, such as 'base: H100'")
-    implied = {"scale_up_domain": fields["gpus_per_node"], "has_bf16": fields.get("architecture") != "volta"}
+    implied = {"scale_up_domain": fields["gpus_per_node"], "has_bf16": fields.get("architecture") not in BEFORE_AMPERE}
     return Gpu(**(_DEFAULTS | implied | fields))
 
 

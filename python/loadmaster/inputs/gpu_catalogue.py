@@ -26,7 +26,7 @@ def find(name: object) -> Mapping[str, object]:
     if entries := matching(name, _entries()):
         figures: Mapping[str, object] = entries[0]["figures"]
         return figures
-    advice = _advice(_squeeze(name[: _LONGEST_NAME + 1]))
+    advice = _advice(name[: _LONGEST_NAME + 1])
     if cards := [card for card in matching(name, read_builtin("machine_gpus.json")["gpus"]) if "memory" in card]:
         advice = _without_speed(cards[0], advice)
     raise InputError(f"unknown GPU {shown(name)}: {advice}")
@@ -70,15 +70,16 @@ def _pattern(model: str, words: str) -> re.Pattern[str]:
     return re.compile(f"{any_words}(?:{model.lower()}){any_words}")
 
 
-def _advice(squeezed: str) -> str:
+def _advice(name: str) -> str:
     own = "describe it in a cluster file"
-    entries = _entries()
-    # A known model with a word that fits none of its entries, such as H100 NVL, is a part that is not listed.
-    if models := [entry["model"] for entry in entries if re.search(rf"{entry['model']}(?!\d$)", squeezed.upper())]:
+    entries, squeezed = _entries(), _squeeze(re.sub(r"\b\d+ ?gi?b?\b", "", name, flags=re.IGNORECASE))
+    # A known model with a word that fits none of its entries, such as H100 CNX, is a part that is not listed.
+    if models := [entry["model"] for entry in entries if re.search(rf"({entry['model']})(?!\d|XM)", squeezed.upper())]:
         parts = [repr(entry["figures"]["name"]) for entry in entries if entry["model"] == max(models, key=len)]
         return f"did you mean {' or '.join(parts)}? If not, {own}"
-    by_squeezed = {_squeeze(name): name for entry in entries for name in (entry["model"], entry["figures"]["name"])}
+    names = [entry["figures"]["name"] for entry in entries]
+    by_squeezed = {_squeeze(each): each for each in names + [each.partition("-")[0] for each in names]}
     typed = squeezed.removeprefix("nvidia").replace("o", "0")
     if close := get_close_matches(typed, by_squeezed, n=1, cutoff=0.7):
         return f"did you mean {by_squeezed[close[0]]!r}? If not, {own}"
-    return f"choose from {', '.join(entry['figures']['name'] for entry in entries)}, or {own}"
+    return f"choose from {', '.join(names)}, or {own}"

@@ -18,7 +18,13 @@ from loadmaster.records.units import (
 from loadmaster.records.words import parse_choice, parse_flag
 
 MAX_GPUS = 1_000_000
-ARCHITECTURES = ("volta", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra", "cdna", "other")
+# `rtx-blackwell` is compute capability 12, which runs Ada's kernels and none of those for the B200.
+ARCHITECTURES = (
+    *("volta", "turing", "ampere", "ada", "hopper", "blackwell", "blackwell-ultra", "rtx-blackwell"),
+    *("cdna", "other"),
+)
+BEFORE_AMPERE = ("volta", "turing")
+"""The architectures with no bf16, no TF32 and no flash attention."""
 
 # The driver keeps the rest: programs see 31.7 GiB of a 32 GB V100, 79.2 of an 80 GB H100, 139.8 of a 141 GB H200.
 VISIBLE_SHARE = 0.99

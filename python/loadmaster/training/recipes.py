@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from loadmaster.inputs.gpu import Gpu
+from loadmaster.inputs.gpu_fields import BEFORE_AMPERE
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.modules import modules_of
 from loadmaster.records.errors import InputError
@@ -38,7 +39,7 @@ class SettingOptions(TuningOptions, total=False):
 def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     """`recipe` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
     changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
-    if gpu.architecture == "volta" or settings.get("precision") == "fp32":
+    if gpu.architecture in BEFORE_AMPERE or settings.get("precision") == "fp32":
         changes["attention"] = "fused-softmax"
     else:
         changes["attention"] = attention_on(gpu, recipe.attention)
@@ -71,7 +72,7 @@ def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[st
         raise InputError(f"precision is bf16, which the {gpu} does not have: use fp16")
     if result.attention == "flash3" and not _has_flash3(gpu):
         raise InputError(f"attention is flash3, which needs Hopper, Blackwell or CDNA, not the {gpu}: use flash2")
-    if result.attention.startswith("flash") and gpu.architecture == "volta":
+    if result.attention.startswith("flash") and gpu.architecture in BEFORE_AMPERE:
         raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use fused-softmax")
     return result
 

@@ -25,7 +25,10 @@ _MOST_RANK = 4096
 _HOST_LINKS = (1e8, 1e13)
 _BITS = {**dict.fromkeys((4, "4", "4bit", "4-bit"), "nf4"), **dict.fromkeys((8, "8", "8bit", "8-bit"), "int8")}
 # Sixteen lanes of each generation's PCIe: 3.0, and 5.0. The others have 4.0.
-_PCIE_BYTES_PER_S = {"volta": 16e9, **dict.fromkeys(("hopper", "blackwell", "blackwell-ultra", "cdna"), 63e9)}
+_PCIE_BYTES_PER_S = {
+    **dict.fromkeys(("volta", "turing"), 16e9),
+    **dict.fromkeys(("hopper", "blackwell", "blackwell-ultra", "rtx-blackwell", "cdna"), 63e9),
+}
 _USUAL_PCIE_BYTES_PER_S = 32e9
 
 

@@ -7,8 +7,12 @@ use serde::Deserialize;
 #[serde(rename_all = "kebab-case")]
 #[expect(missing_docs, reason = "the vendors' names")]
 pub enum Architecture {
+    /// Turing too, which has the same formats and kernels.
+    #[serde(alias = "turing")]
     Volta,
     Ampere,
+    /// The RTX cards of the Blackwell generation too, which run the same kernels.
+    #[serde(alias = "rtx-blackwell")]
     Ada,
     Hopper,
     Blackwell,

@@ -38,7 +38,7 @@ def test_the_example():
         "RAM     120.0 GiB available of 128.0 GiB, 70 GB/s",
         "Disk    1,397.0 GiB free, 6 GB/s",
         "GPU 0   RTX 4090, 23.5 GiB free of 23.5 GiB, 1,008 GB/s",
-        "GPU 1   RTX 3090, 22.0 GiB free of 23.5 GiB, 936 GB/s",
+        "GPU 1   RTX 3090, 22.0 GiB free of 23.6 GiB, 936 GB/s",
     ]
 
 
@@ -80,7 +80,7 @@ def test_every_listed_gpu_is_found_by_its_own_name_and_credited():
     ("reported", "listed"),
     [
         ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti Super"),
-        ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX-6000-Ada"),
         ("NVIDIA A10G", "A10G"),
         ("NVIDIA A10", "A10"),
         ("AMD Radeon 8060S Graphics", "Strix Halo"),
@@ -109,7 +109,7 @@ def test_the_names_that_drivers_give(reported, listed):
         ({"disk_bandwidth": "6gb/s"}, "could be bits or bytes"),
         ({"format": "loadmaster.machine/2", "novelty": 1}, "'loadmaster.machine/2' is newer"),
         ({"format": "loadmaster.cluster/1"}, "format must be 'loadmaster.machine/1'"),
-        ({"gpus": ["T4", "RTX 3900"]}, "gpus, item 2: unknown GPU 'RTX 3900': did you mean 'RTX 3090'?"),
+        ({"gpus": ["T4", "RTX 3900"]}, "gpus, item 2: unknown GPU 'RTX 3900': did you mean 'RTX-3090'?"),
         ({"gpus": "M4 Max 128GB"}, "did you mean 'M4 Max'?"),
         ({"gpus": {"name": "a", "vram": "8GB"}}, "unknown key 'vram': did you mean 'memory'?"),
         ({"gpus": {"vendor": "amd"}}, "no memory: give it"),

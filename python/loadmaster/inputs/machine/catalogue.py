@@ -87,7 +87,8 @@ def _cluster_gpu(entry: dict[str, Any]) -> ListedGpu:
     figures = entry["figures"]
     visible = parse_bytes(figures["visible_memory"], "visible_memory")
     bandwidth = parse_rate(figures["memory_bandwidth"], "memory_bandwidth")
-    return ListedGpu(figures["name"], vendor_in(entry["words"]), visible, bandwidth, (visible,))
+    total = None if entry.get("unified") else visible
+    return ListedGpu(figures["name"], vendor_in(entry["words"]), total, bandwidth, (visible,))
 
 
 def _machine_gpu(entry: dict[str, Any]) -> ListedGpu:
