@@ -106,6 +106,13 @@ def test_a_failure_is_one_line_that_says_the_hub_was_asked(reference, message):
         Model.load(reference)
 
 
+@pytest.mark.parametrize("version", ["0.4.0", "0.29.3"])
+def test_an_old_client_is_named_with_the_version_that_is_needed(monkeypatch, version):
+    monkeypatch.setattr(huggingface_hub, "__version__", version)
+    with pytest.raises(InputError, match=f"needs huggingface_hub 0.30 or later, not {version}: run pip install"):
+        Model.load("org/model")
+
+
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(InputError, match=r'pip install "huggingface_hub>='):
