@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import loadmaster as lm
 from loadmaster.records import units
 from loadmaster.records.errors import InputError
 
@@ -172,3 +173,18 @@ def test_any_text_is_a_finite_number_or_one_line_of_error(text):
 )
 def test_display(show, value, expected):
     assert show(value) == expected
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda size: lm.plan_training("llama-3.1-8b", "8xH100", seq_len=size, global_batch=8),
+        lambda size: lm.pack([3], size),
+        lambda size: lm.PackedCollator(seq_len=size),
+        lambda size: lm.plan_placement("llama-3.1-8b:Q8_0", {"ram": "1TB"}, context=size),
+        lambda size: lm.sweep({"planner": "batches", "grid": {"capacity": {"from": 1024, "to": size, "times": 2}}}),
+    ],
+)
+def test_a_million_tokens_in_a_row_is_ambiguous_everywhere(call):
+    with pytest.raises(InputError, match="could mean 1000000 or 1048576"):
+        call("1M")

@@ -169,7 +169,7 @@ def test_a_model_that_fits_no_allowed_count_names_the_fewest():
         ({"deadline": 14}, "deadline must be a time above zero with its unit"),
         ({"budget": 100}, "H100-SXM has none"),
         ({"tokens": None}, "tokens must be a whole number"),
-        ({"global_batch": "1M"}, "decimal or binary"),
+        ({"global_batch": "1M"}, "1000000 or 1048576"),
         ({"global_batch": "96..90"}, "runs backwards"),
         ({"gpus": "H10O"}, "unknown GPU"),
         ({"gpus": "H100=free"}, "H100-SXM: price_per_gpu_hour"),

@@ -12,6 +12,7 @@ import reprlib
 from datetime import timedelta
 from fractions import Fraction
 
+from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 
 GIB = 2**30
@@ -58,15 +59,18 @@ def masked(name: str) -> str:
 
 
 def parse_count(value: object, what: str, *, least: int = 1, most: int) -> int:
-    """A whole number, from an integer, an integral float, or text such as `8_192`, `1e9` or `15T`."""
+    """A whole number, from an integer, an integral float, or text such as `8_192`, `1e9` or `15T`.
+
+    People write `8k` and `1M` for powers of two where a count is a size, as that of a row, a batch or a context is.
+    So `k` is always refused, and `M` unless `most` shows the count to be a total, such as the tokens of a run.
+    """
     if type(value) is int and least <= value <= most:
         return value
     amount, suffix = _split(value, what, "a whole number", whole=True)
-    if suffix.lower() == "k" and 0 < amount <= most:
-        raise InputError(
-            f"{what} is {shown(value)}, which could mean {round(amount * 1000)} or {round(amount * 1024)}: "
-            "write the number in full"
-        )
+    power = {"k": 1, "m": 2 * (most <= limits.SAMPLE_TOKENS)}.get(suffix.lower())
+    if power and 0 < amount <= most:
+        readings = " or ".join(str(round(amount * base**power)) for base in (1000, 1024))
+        raise InputError(f"{what} is {shown(value)}, which could mean {readings}: write the number in full")
     scale = _COUNT_SUFFIXES.get(suffix.lower())
     if scale is None or (amount * scale).denominator != 1:
         raise _must_be(what, "a whole number", value)

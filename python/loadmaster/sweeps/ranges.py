@@ -7,6 +7,7 @@ from typing import Any
 
 from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
+from loadmaster.records.limits import SAMPLE_TOKENS
 from loadmaster.records.units import parse_count, parse_number, shown
 from loadmaster.records.words import fold
 from loadmaster.sweeps import limits
@@ -14,6 +15,7 @@ from loadmaster.sweeps import limits
 _LARGEST = 2**62
 _MEANT = {"start": "from", "min": "from", "stop": "to", "end": "to", "max": "to", "by": "step", "factor": "times"}
 _ENDS = ("from", "to", "start", "stop", "min")
+_SIZES = ("seq_len", "global_batch", "capacity", "context")
 _KEYS = ("from", "to", "step", "times")
 
 
@@ -51,7 +53,8 @@ def read_range(written: Any, what: str) -> Sequence[int] | Sequence[float]:
 def _exact(value: object, what: str) -> Fraction:
     """As it was typed, so that three steps of 0.1 reach 0.3."""
     if isinstance(value, str) and value.strip()[-1:].isalpha():  # Such as 15T.
-        return Fraction(parse_count(value, what, least=0, most=_LARGEST))
+        is_size = any(key in what for key in _SIZES)
+        return Fraction(parse_count(value, what, least=0, most=SAMPLE_TOKENS if is_size else _LARGEST))
     number = parse_number(value, what, least=-_LARGEST, most=_LARGEST)
     return Fraction(value if isinstance(value, int) else repr(number))
 

@@ -22,7 +22,7 @@ from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.recipe import Recipe
 from loadmaster.records.record import Record
-from loadmaster.records.units import parse_count, parse_number, shown
+from loadmaster.records.units import parse_count, parse_number
 from loadmaster.training import gpu_types
 from loadmaster.training.calibration import Calibration, CalibrationLike, load_calibration
 from loadmaster.training.core_job import CoreJob
@@ -80,12 +80,12 @@ class Task(Record, frozen=True, kw_only=True):
         """Loads and checks a user's arguments, but for the settings."""
         model, known = Model.load(model), load_framework(framework)
         patches, tokens, goodput = options.get("image_patches"), options.get("tokens"), options.get("goodput")
-        row = parse_exact(seq_len, "seq_len", limits.SEQ_LEN)
+        row = parse_count(seq_len, "seq_len", most=limits.SEQ_LEN)
         task = Task(
             model=model,
             cluster=gpu_types.by_type(Cluster.load(cluster), options.get("price_per_gpu_hour")),
             seq_len=row,
-            global_batch=parse_exact(global_batch, "global_batch", limits.GLOBAL_BATCH),
+            global_batch=parse_count(global_batch, "global_batch", most=limits.GLOBAL_BATCH),
             image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
             framework=known,
             calibration=load_calibration(options.get("calibration")),
@@ -211,10 +211,3 @@ def job_of(task: Task, layout: Layout, options: Mapping[str, object]) -> tuple[J
     """The job on the types that a user's layout has, and the layout with those in the cluster's spelling."""
     stages = task.types_of(layout)
     return task.on(stages, options), replace(layout, stage_gpus=layout.stage_gpus and stages)
-
-
-def parse_exact(value: object, what: str, most: int) -> int:
-    """A size whose divisors matter, so that `1M` for 1,048,576 would change the plan."""
-    if isinstance(value, str) and value.strip().endswith(("m", "M")):
-        raise InputError(f"{what} is {shown(value)}, which could be decimal or binary: write the number in full")
-    return parse_count(value, what, most=most)

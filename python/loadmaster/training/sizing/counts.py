@@ -7,7 +7,7 @@ from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import as_list
 from loadmaster.records.spans import read_span
-from loadmaster.training.job import parse_exact
+from loadmaster.records.units import parse_count
 
 _MOST_BATCHES = 2**16
 _ALL_TRIED = 4
@@ -22,7 +22,7 @@ def read_batches(value: object) -> tuple[int, ...]:
     listed = list(value) if isinstance(value, range) else as_list(value)
     if listed == []:
         raise InputError("global_batch is empty: give at least one value")
-    return tuple(sorted({parse_exact(each, "global_batch", limits.GLOBAL_BATCH) for each in listed or [value]}))
+    return tuple(sorted({parse_count(each, "global_batch", most=limits.GLOBAL_BATCH) for each in listed or [value]}))
 
 
 def batches_for(count: int, node: int, batches: Sequence[int]) -> list[int]:
