@@ -1,6 +1,7 @@
 """Parameter counts and attention windows, against the models that transformers builds on the meta device."""
 
 import copy
+import json
 import random
 import re
 
@@ -10,7 +11,7 @@ from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.inputs.model.families import FAMILIES
 from loadmaster.inputs.model.vision import MULTIMODAL
-from loadmaster.records.errors import LoadmasterWarning
+from loadmaster.records.errors import InputError, LoadmasterWarning
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -18,6 +19,8 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 VARIATIONS = 24
+WITH_IMAGES = transformers.models.auto.modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+CAUSAL = transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # Kimi K2 ships a copy of DeepSeek-V3's code under its own name.
 BUILT_AS = {"kimi_k2": "deepseek_v3"}
@@ -73,7 +76,7 @@ def built(config):
     config = copy.deepcopy(config)
     family = config.pop("model_type")
     config = transformers.CONFIG_MAPPING[BUILT_AS.get(family, family)].from_dict(config)
-    auto = transformers.AutoModelForImageTextToText if family in MULTIMODAL else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForImageTextToText if family in WITH_IMAGES else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         return auto.from_config(config)
 
@@ -179,3 +182,33 @@ def test_unknown_family_is_within_a_thousandth(family):
     with pytest.warns(LoadmasterWarning, match="unknown"):
         model = Model.from_dict(config)
     assert model.parameters == pytest.approx(built(config).num_parameters(), rel=1e-3)
+
+
+def test_every_other_family_is_within_three_percent_or_refused_by_name():
+    errors, refusals = {}, {}
+    for family in sorted({*CAUSAL, *WITH_IMAGES} - {*FAMILIES, *MULTIMODAL}):
+        try:
+            config = default_config(family)
+            expected = built(config).num_parameters()
+        except Exception:  # Some families have no default that transformers can build.
+            continue
+        try:
+            errors[family] = Model.from_dict(config).parameters / expected - 1
+        except InputError as error:
+            refusals[family] = str(error)
+    assert [text for family, text in refusals.items() if family not in text and " must be " not in text] == []
+    assert len(errors) >= 60
+    assert {family: error for family, error in errors.items() if abs(error) > 0.03} == {}
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"granitemoehybrid"}))
+def test_a_config_of_sizes_alone_takes_every_default_of_transformers(family):
+    sizes = "|".join([*(names for names in SIZES if "position" not in names), "attn_config|ffn_config"])
+    bare = {name: value or 4 for name, value in default_config(family).items() if re.fullmatch(sizes, name)}
+    completed = transformers.CONFIG_MAPPING[BUILT_AS.get(family, family)].from_dict(copy.deepcopy(bare))
+    # transformers builds no layers for multi-token prediction, and a vision-language model ties by its own field.
+    same = {"model_type": family, "num_nextn_predict_layers": 0} | (
+        {"tie_word_embeddings": False} if family in ONLY_NESTED else {}
+    )
+    ours, theirs = bare | same, json.loads(completed.to_json_string(use_diff=False)) | same
+    assert Model.from_dict(ours) == Model.from_dict(theirs)

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import loadmaster as lm
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.builtin import builtin_config
 from loadmaster.inputs.model.families import FAMILIES
@@ -154,8 +155,7 @@ def test_a_renamed_family_is_counted_within_a_thousandth(name):
     ("family", "fields", "caveat"),
     [
         (None, {}, "model_type is missing"),
-        ("novel", {"attention_k_eq_v": True}, "ignoring attention_k_eq_v"),
-        ("novel", {"vision_config": TOWER}, "plain vision transformer"),
+        ("novel", {"vision_config": TOWER | {"model_type": "pixtral"}}, "plain vision transformer"),
         ("novel", {"vision_config": {}}, "tower is left out, because vision_config.patch_size is missing"),
         ("novel", {"audio_config": {}}, "audio encoder is left out"),
         ("gemma3", {}, "only the language model is counted"),
@@ -164,7 +164,42 @@ def test_a_renamed_family_is_counted_within_a_thousandth(name):
 )
 def test_what_is_guessed_or_left_out_is_said(family, fields, caveat):
     with pytest.warns(LoadmasterWarning, match=caveat):
-        read(family, **fields)
+        read(family, hidden_act="silu", **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"moe_hidden_size": 24}, "moe_hidden_size is a size of unknown meaning"),
+        ({"num_query_heads": 2}, "num_query_heads is a size"),
+        ({"per_layer_config": {"1": {"head_dim": 512}}}, "differ in shape"),
+        ({"hidden_act": None}, "hidden_act is missing"),
+        ({"intermediate_size": None, "ffn_dim": 512}, "ffn_dim may or may not include"),
+        ({"hidden_act": "gelu", "intermediate_size": 96, "hidden_size": 64}, "narrow enough to have a gate"),
+        ({"audio_config": {"d_model": 1280, "encoder_layers": 32}}, "audio_config describes a large part"),
+        ({"vision_config": TOWER | {"num_hidden_layers": 400}}, "vision_config describes a large part"),
+    ],
+)
+def test_a_guess_that_could_be_far_out_is_refused(fields, cause):
+    with pytest.raises(InputError, match=f"'novel' is unknown, and it cannot be counted within 3%: .*{cause}"):
+        read("novel", **{"hidden_act": "silu"} | fields)
+
+
+def test_saved_plans_and_their_pages_mark_a_guess(tmp_path):
+    with pytest.warns(LoadmasterWarning):
+        guessed = Model.from_dict(builtin_config("qwen3-0.6b") | {"model_type": "novel"})
+    for model in (Model.from_dict(guessed.to_dict()), Model.load("qwen3-0.6b")):
+        trained = lm.plan_training(model, "1xH100", seq_len=512, global_batch=8, framework="transformers")
+        for plan in (trained, lm.plan_placement(model, {"ram": "8GiB"}, quantization="Q8_0")):
+            loaded = lm.load_plan(plan.to_dict())
+            lm.report(loaded, tmp_path / "page.html")
+            texts = (str(loaded), (tmp_path / "page.html").read_text(encoding="utf-8"))
+            assert ["structure is a guess" in text for text in texts] == [model.family == "novel"] * 2
+
+
+def test_a_constant_that_is_left_out_is_the_family_s():
+    design = Model.load("gemma-3-27b").design
+    assert (design.max_positions, design.rotary.base, design.rotary.factor, design.norm_eps) == (131_072, 1e6, 8, 1e-6)
 
 
 @pytest.mark.parametrize(

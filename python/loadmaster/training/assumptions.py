@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from loadmaster.inputs.cluster import Cluster, GpuGroup
+from loadmaster.inputs.model import guess_in_words
 from loadmaster.records.units import format_count, format_rate
 from loadmaster.training.calibration import Calibration, runs_in_words
 from loadmaster.training.evidence import unmeasured
@@ -82,6 +83,7 @@ def _of_the_system(job: Job) -> Iterator[str]:
 
 def _of_the_model(job: Job) -> Iterator[str]:
     recipe, model = job.recipe, job.model
+    yield from guess_in_words(model)
     if job.has_experts:
         imbalance = f"{recipe.expert_imbalance:g} times the mean tokens on the busiest rank when ep is above 1"
         yield f"{recipe.dispatcher} dispatcher, grouped products, {imbalance}"

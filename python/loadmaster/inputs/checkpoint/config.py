@@ -14,8 +14,8 @@ from loadmaster.inputs.checkpoint.assembly import Architecture
 from loadmaster.inputs.checkpoint.hybrids import layer_mixers, state_bytes
 from loadmaster.inputs.checkpoint.layers import LayerCache, attention_cache
 from loadmaster.inputs.checkpoint.limits import MAX_CONTEXT
-from loadmaster.inputs.model.families import FAMILIES
-from loadmaster.inputs.model.fields import Fields
+from loadmaster.inputs.model.families import FAMILIES, with_family_defaults
+from loadmaster.inputs.model.fields import TEXT_SECTIONS, Fields
 from loadmaster.inputs.model.guess import guess_traits
 from loadmaster.inputs.model.layers import read_layers
 from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_LAYERS, wrong
@@ -24,7 +24,6 @@ from loadmaster.inputs.model.vision import MULTIMODAL
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import masked
 
-_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _MAX_LAYER_READS = 2**16
 """Bounds the time that a config takes whose layers all differ."""
 _UNCOUNTED = {
@@ -79,20 +78,19 @@ def stated_quantization(config: Mapping[str, Any]) -> str:
 def _language_model(whole: Fields) -> tuple[Fields, Traits]:
     """Its section, with its family's defaults, and that family's traits."""
     text, family = whole, whole.text("model_type")
-    for name in _TEXT_SECTIONS:
+    for name in ("thinker_config", *TEXT_SECTIONS):
         if text.has(name):
             text = text.section(name)
             family = text.text("model_type") or family
-    entry = FAMILIES.get(MULTIMODAL[family].text_family if family in MULTIMODAL else family)
+    family = MULTIMODAL[family].text_family if family in MULTIMODAL else family
+    entry = FAMILIES.get(family)
     traits = entry if isinstance(entry, Traits) else Traits()
     if not isinstance(entry, Traits):
         # These also read fields that bear only on the number of parameters, which may be missing or odd.
         with contextlib.suppress(InputError):
             traits = entry(text) if entry else guess_traits(text)[0]
             traits = traits if entry else replace(traits, defaults={})
-    if text is not whole:
-        text = text.with_defaults(traits.nested_defaults)
-    return text.with_defaults(traits.defaults).with_values(traits.derived), traits
+    return with_family_defaults(text, family, traits, nested=text is not whole), traits
 
 
 def _largest(text: Fields, name: str, *, most: int = 2**24) -> int:

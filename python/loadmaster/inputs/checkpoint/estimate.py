@@ -10,7 +10,7 @@ from loadmaster import _core
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, attention_cache
 from loadmaster.inputs.checkpoint.limits import MAX_CONTEXT
 from loadmaster.inputs.checkpoint.mixes import MIXES, Mix, find_mix
-from loadmaster.inputs.model import Model, ModelLike
+from loadmaster.inputs.model import Model, ModelLike, guess_in_words
 from loadmaster.inputs.model.layers import mlp_biases
 from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import Attention, Layer
@@ -74,6 +74,7 @@ def estimate(source: ModelLike, quantization: object) -> dict[str, Any]:
         "vocab": model.vocab,
         "max_context": min((model.design and model.design.max_positions) or model.learned_positions, MAX_CONTEXT),
         "expanded_kv_elements": attention.heads * expanded,
+        "warnings": tuple(guess_in_words(model)),
     }
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from loadmaster.inputs.model.design_fields import read_design
-from loadmaster.inputs.model.families import FAMILIES
-from loadmaster.inputs.model.fields import Fields
-from loadmaster.inputs.model.guess import guess_traits
+from loadmaster.inputs.model.families import FAMILIES, with_family_defaults
+from loadmaster.inputs.model.fields import TEXT_SECTIONS, Fields
+from loadmaster.inputs.model.guess import guess_traits, refuse_unread_sizes
 from loadmaster.inputs.model.layers import read_layers
 from loadmaster.inputs.model.limits import MAX_HIDDEN, MAX_MTP_LAYERS
 from loadmaster.inputs.model.refusals import refuse_unpriceable
@@ -17,7 +17,6 @@ from loadmaster.records.errors import InputError
 from loadmaster.records.shapes import VisionTower
 from loadmaster.records.units import shown
 
-_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 # Classification and summary heads have dropouts of their own, which language modelling never runs.
 _DROPOUT = re.compile(r"(?!classifier|summary).*(dropout|dropout_prob|dropout_rate|pdrop)")
 
@@ -27,6 +26,7 @@ def read_config(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     config, caveats = Fields(values), list[str]()
     family = config.text("model_type")
     text, traits = _language_model(config, family, caveats)
+    guessed = bool(caveats) or config.has("audio_config") or (config.has("vision_config") and family not in MULTIMODAL)
     hidden, vocab = text.size("hidden_size", most=MAX_HIDDEN), text.size("vocab_size")
     layer_kinds, layer_order = read_layers(text, traits)
     reserved = traits.reserved_positions
@@ -50,13 +50,14 @@ def read_config(values: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         "mtp_layers": text.count("num_nextn_predict_layers", most=MAX_MTP_LAYERS),
         "vision": _vision_tower(config, family, hidden, caveats),
         "design": design,
+        "guessed": guessed,
     }
     return shape, caveats
 
 
 def _language_model(config: Fields, family: str, caveats: list[str]) -> tuple[Fields, Traits]:
     """The section that describes the language model, with its family's defaults, and that family's traits."""
-    text = next((config.section(name) for name in _TEXT_SECTIONS if config.has(name)), config)
+    text = next((config.section(name) for name in TEXT_SECTIONS if config.has(name)), config)
     text_family = text.text("model_type") or family
     if text_family in MULTIMODAL:
         text_family = MULTIMODAL[text_family].text_family
@@ -66,15 +67,14 @@ def _language_model(config: Fields, family: str, caveats: list[str]) -> tuple[Fi
     refuse_unpriceable(family, text, known=entry is not None)
     if entry is None:
         traits, guesses = guess_traits(text)
+        refuse_unread_sizes(family, text, traits)
         unknown = f"the family {text_family!r} is unknown" if text_family else "model_type is missing"
         caveats.append(f"{unknown}, so the model is read by its fields, {guesses}")
     else:
         traits = entry if isinstance(entry, Traits) else entry(text)
         if family and family != text_family and family not in MULTIMODAL:
             caveats.append(f"the family {family!r} is unknown, but its language model is a {text_family!r}")
-    if text is not config:
-        text = text.with_defaults(traits.nested_defaults)
-    return text.with_defaults(traits.defaults).with_values(traits.derived), traits
+    return with_family_defaults(text, text_family, traits, nested=text is not config), traits
 
 
 def _is_tied(config: Fields, text: Fields, family: str) -> bool:

@@ -38,6 +38,8 @@ def _rotary(fields: Fields) -> Rotary:
     # From version 5, transformers keeps the base and the scaling together.
     sections = (fields.get(name) for name in ("rope_scaling", "rope_parameters"))
     rope = Fields(next((section for section in sections if isinstance(section, Mapping)), {}))
+    if isinstance(of_full_layers := rope.get("full_attention"), Mapping):
+        rope = Fields(of_full_layers)
     shares = ("partial_rotary_factor", "rotary_pct")
     scaling = _word(rope, "rope_type") or _word(rope, "type")
     return Rotary(

@@ -7,6 +7,14 @@ from typing import Any
 from loadmaster.inputs.model import patterns
 from loadmaster.inputs.model.fields import Fields
 from loadmaster.inputs.model.traits import Traits
+from loadmaster.inputs.reading import read_builtin
+
+
+def with_family_defaults(text: Fields, family: str, traits: Traits, *, nested: bool) -> Fields:
+    """The section as transformers completes it for this family."""
+    constants = read_builtin("family_constants.json")["families"].get(family, {})
+    defaults = {**constants, **traits.defaults, **(traits.nested_defaults if nested else {})}
+    return text.with_defaults(defaults).with_values(traits.derived)
 
 
 def _like(base: Traits, defaults: dict[str, Any] | None = None, **changes: Any) -> Traits:
@@ -25,7 +33,6 @@ _SIZES_7B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads"
 _RANKS = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _GLM_RANKS = {"qk_nope_head_dim": 192, "v_head_dim": 256}
 _SIGMOID = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-_UNNORMALIZED = {"norm_topk_prob": False}
 _FINE_EXPERTS: dict[str, Any] = {"experts": True, "own_expert_width": True}
 
 _ATTENTION_BIAS = Traits(qkv_bias="attention_bias", output_bias="attention_bias")
@@ -154,8 +161,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "dbrx": _dbrx,
     "deepseek_v2": _like(
         _DEEPSEEK,
-        {**_UNNORMALIZED, "scoring_func": "softmax", "topk_method": "greedy"}
-        | {"first_k_dense_replace": 0, "num_shared_experts": 2},
+        {"scoring_func": "softmax", "topk_method": "greedy"} | {"first_k_dense_replace": 0, "num_shared_experts": 2},
         mlp_bias="mlp_bias",
     ),
     "deepseek_v3": _DEEPSEEK,
@@ -188,7 +194,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "glm": _GLM,
     "glm4": _like(_GLM, norms=4),
     "glm4_moe": Traits(
-        {**_heads(8), **_SIGMOID, "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "num_shared_experts": 1},
+        {**_heads(8), **_SIGMOID, "first_k_dense_replace": 1, "num_shared_experts": 1},
         qkv_bias="attention_bias",
         qk_norm="use_qk_norm",
         **_FINE_EXPERTS,
@@ -201,7 +207,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "gpt_bigcode": _gpt_bigcode,
     "gpt_neo": _like(
         _GPT,
-        {**_TIED, "sliding_window": 256},
+        {**_TIED, "sliding_window": 256, "sliding_window_pattern": "GL"},
         mlp_ratio=4,
         qkv_bias=False,
         reserved_positions=0,
@@ -246,7 +252,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "mistral": _like(_MISTRAL, _WINDOW, nested_defaults={**_SIZES_7B, "intermediate_size": 14336}),
     "mixtral": _like(_MISTRAL, experts=True),
     "mpt": _mpt,
-    "nemotron": _like(_LLAMA, {"partial_rotary_factor": 0.5}, gated=False, norm_vectors=2),
+    "nemotron": _like(_LLAMA, gated=False, norm_vectors=2),
     "olmo": _like(_ATTENTION_BIAS, norm_vectors=0),
     "olmo2": _OLMO2,
     "olmo3": _like(_OLMO2, {**_WINDOW, "sliding_window_pattern": 4}, windows=patterns.periodic_windows),
@@ -267,7 +273,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_moe": _like(
         _QWEN2,
-        {**_heads(16), **_UNNORMALIZED, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
+        {**_heads(16), "qkv_bias": True, "shared_expert_intermediate_size": 5632},
         qkv_bias="qkv_bias",
         windows=patterns.early_alternate_windows,
         **_FINE_EXPERTS,
@@ -275,9 +281,7 @@ FAMILIES: dict[str, Traits | Callable[[Fields], Traits]] = {
     ),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen3": _like(_QWEN3, _OPTIONAL_WINDOW, windows=patterns.late_windows),
-    "qwen3_moe": _like(
-        _QWEN3, {**_heads(4), **_UNNORMALIZED, **_OPTIONAL_WINDOW}, windows=patterns.periodic_windows, **_FINE_EXPERTS
-    ),
+    "qwen3_moe": _like(_QWEN3, {**_heads(4), **_OPTIONAL_WINDOW}, windows=patterns.periodic_windows, **_FINE_EXPERTS),
     "qwen3_vl_moe_text": _like(_QWEN3, _heads(16), **_FINE_EXPERTS),
     "qwen3_vl_text": _QWEN3,
     "seed_oss": _like(

@@ -15,6 +15,7 @@ ALIASES = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers", "depth", "vt_num_hidden_layers"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads", "attention_heads", "vt_num_attention_heads"),
     "num_key_value_heads": ("num_kv_heads", "n_kv_heads", "n_head_kv", "multi_query_group_num", "num_attention_groups"),
+    "swa_num_attention_heads": ("num_sliding_attention_heads",),
     "head_dim": ("kv_channels", "attention_head_dim"),
     "intermediate_size": ("n_inner", "ffn_dim", "ffn_hidden_size", "d_ff", "dff", "vt_intermediate_size"),
     "dense_intermediate_size": ("intermediate_size_mlp", "first_dense_intermediate_size"),
@@ -35,12 +36,18 @@ ALIASES = {
     ),
     "moe_intermediate_size": ("expert_ffn_hidden_size", "moe_ffn_hidden_size"),
     "num_shared_experts": ("n_shared_experts", "moe_num_shared_experts", "num_shared_expert"),
-    "shared_expert_intermediate_size": ("shared_intermediate_size", "share_expert_dim"),
+    "shared_expert_intermediate_size": (
+        "shared_intermediate_size",
+        "share_expert_dim",
+        "shared_experts_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+    ),
     "first_k_dense_replace": ("num_dense_layers", "num_dense_blocks", "moe_layer_start_index"),
     "decoder_sparse_step": ("interleave_moe_layer_step", "moe_layer_interval"),
     "num_nextn_predict_layers": ("num_mtp_layers", "mtp_num_layers", "mtp_num_hidden_layers", "num_mtp_modules"),
     "num_channels": ("in_channels", "in_chans"),
 }
+TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _NUMERAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
 
 

@@ -39,6 +39,7 @@ def check_model(model: "Model") -> None:
     _flag("tied", model.tied)
     _whole("learned_positions", model.learned_positions, 0, MAX_WIDTH)
     _flag("dropout", model.dropout)
+    _flag("guessed", model.guessed)
     _whole("other_parameters", model.other_parameters, 0, MAX_LOOSE_PARAMETERS)
     _whole("mtp_layers", model.mtp_layers, 0, MAX_MTP_LAYERS)
     for field, items in (("layer_kinds", model.layer_kinds), ("layer_order", model.layer_order)):

@@ -10,6 +10,8 @@ from loadmaster import _core
 from loadmaster.inputs.model.builtin import builtin_names
 from loadmaster.inputs.model.config import read_config
 from loadmaster.inputs.model.design import Design
+from loadmaster.inputs.model.fields import Fields
+from loadmaster.inputs.model.guess import refuse_uncounted_parts
 from loadmaster.inputs.model.limits import check_model, wrong
 from loadmaster.inputs.model.saved import FORMAT, is_saved, read_saved
 from loadmaster.inputs.model.sources import find_config
@@ -45,6 +47,8 @@ class Model(Record, frozen=True):
     vision: VisionTower | None = None
     design: Design | None = None
     """What an export needs beyond the shapes. None for a model that was given by its shapes alone."""
+    guessed: bool = False
+    """Whether its structure, or a tower's, is unknown and was guessed from the fields of its config."""
 
     def __post_init__(self) -> None:
         check_model(self)
@@ -83,6 +87,8 @@ class Model(Record, frozen=True):
             shape, caveats = read_config(config)
             given = config.get("_name_or_path")
             model = cls(name=masked(name or (isinstance(given, str) and given) or shape["family"]), **shape)
+            if model.guessed:
+                refuse_uncounted_parts(Fields(config), model.parameters, model.vision_parameters)
         if caveats:
             warn(f"{origin}: {'; '.join(caveats)}")
         return model
@@ -90,9 +96,8 @@ class Model(Record, frozen=True):
     def to_dict(self) -> dict[str, Any]:
         """The resolved shapes as plain JSON values, which `from_dict` reads back."""
         values = json_values(self)
-        if self.design is None:
-            del values["design"]
-        return {"format": FORMAT, **values}
+        unset = [name for name in ("design", "guessed") if not values[name]]
+        return {"format": FORMAT, **{name: value for name, value in values.items() if name not in unset}}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes `to_dict` as JSON, which `load` reads back."""
@@ -128,10 +133,18 @@ class Model(Record, frozen=True):
             parts.append(f"{format_count(active)} active")
         if vision:
             parts.append(f"{format_count(vision)} in the vision tower")
-        return f"<Model {self.name!r}: {', '.join(parts)}>"
+        return f"<Model {self.name!r}: {', '.join(parts + ['guessed'] * self.guessed)}>"
 
     # msgspec's own would have rich and IPython list every layer.
     __rich_repr__ = None  # type: ignore[assignment]
+
+
+def guess_in_words(model: Model) -> list[str]:
+    """The line by which a plan marks a model whose structure is a guess."""
+    count = format_count(model.parameters)
+    return [
+        f"the model's structure is a guess from its config: compare its {count} parameters with the model card"
+    ] * model.guessed
 
 
 ModelLike: TypeAlias = Model | Mapping[str, Any] | str | os.PathLike[str]

@@ -153,6 +153,11 @@ def _qwen3(config: Fields, vision: Fields, text_hidden: int) -> VisionTower:
     return _plus(tower, embeddings + merger + 2 * hidden + len(vision.numbers("deepstack_visual_indexes")) * tap)
 
 
+def has_known_encoder(vision: Fields) -> bool:
+    """Whether `guess_tower` has only the projector to guess."""
+    return vision.text("model_type") in _ENCODERS
+
+
 def guess_tower(vision: Fields, text_hidden: int) -> VisionTower:
     """The tower of an unknown family, as a plain vision transformer and a two-layer projector."""
     if encoder := _ENCODERS.get(vision.text("model_type")):
