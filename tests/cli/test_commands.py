@@ -54,7 +54,7 @@ def test_flags_mirror_the_arguments(run):
         (f"{TRAIN} -o run.sh", 2, "write --export > run.sh"),
         (f"{TRAIN} -o plan.html", 2, "write --report plan.html"),
         ("predict runs.csv -o predicted.csv", 2, "end its name in .json"),
-        (f"{TRAIN} --seq_len 1M", 2, "decimal or binary"),
+        (f"{TRAIN} --seq_len 1M", 2, "1000000 or 1048576"),
         (f"{TRAIN} -o missing/plan.json", 2, "its folder does not exist"),
         (TRAIN.replace("llama-3.1-70b", "broken.json"), 2, "hidden_size"),
         ("train llama-3.1-70b --cluster 64xH100", 2, "required: --seq-len, --global-batch"),

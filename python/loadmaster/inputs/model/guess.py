@@ -87,7 +87,7 @@ def refuse_unread_sizes(family: str, text: Fields, traits: Traits) -> None:
             raise _uncountable(family, f"{text.prefix}{name} is a size of unknown meaning")
     if text.get("per_layer_config") or len(set(text.numbers("num_attention_heads_per_layer"))) > 1:
         raise _uncountable(family, "its layers differ in shape one by one")
-    if traits.gated and not text.has("hidden_act"):
+    if family and traits.gated and not text.has("hidden_act"):
         raise _uncountable(family, f"{text.prefix}hidden_act is missing, so its MLP may or may not have a gate: add it")
     if traits.gated and text.spelling("intermediate_size") == "ffn_dim":
         raise _uncountable(family, f"{text.prefix}ffn_dim may or may not include the MLP's gate")
