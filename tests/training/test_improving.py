@@ -184,7 +184,8 @@ def test_a_layout_is_printed_with_the_quotes_that_a_script_needs(example):
 
 def test_a_terminal_escape_in_the_file_is_not_printed_or_saved(saved):
     result = lm.improve_training(saved(f"{RUN} --spec '\x1b[2J'"), "8xH100", model="llama-3.2-1b", top=1)
-    assert "--spec ?[2J" in str(result)
+    assert "no term for --spec" in str(result)
+    assert "\x1b" not in str(result)
     assert lm.load_plan(result.to_dict()) == result
 
 

@@ -70,11 +70,11 @@ def parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
     return parser, commands.choices
 
 
-def _with_offsets_attached(arguments: Sequence[str]) -> list[str]:
-    """An offset such as `-1,1,1,-1` would be taken for a flag."""
+def _with_values_attached(arguments: Sequence[str]) -> list[str]:
+    """An offset such as `-1,1,1,-1` would be taken for a flag, and so would a script's arguments."""
     attached: list[str] = []
     for argument in arguments:
-        if attached[-1:] == ["--offset"] and re.match(r"-[0-9]", argument):
+        if attached[-1:] == ["--script-args"] or (attached[-1:] == ["--offset"] and re.match(r"-[0-9]", argument)):
             attached[-1] += f"={argument}"
         else:
             attached.append(argument)
@@ -83,8 +83,10 @@ def _with_offsets_attached(arguments: Sequence[str]) -> list[str]:
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     # People copy `--seq_len` from Python, where it has an underscore.
-    spelt = [re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument) for argument in arguments]
-    spelt = _with_offsets_attached(spelt)
+    spelt = [
+        re.sub(r"^--[a-z_-]+", lambda flag: flag[0].replace("_", "-"), argument)
+        for argument in _with_values_attached(arguments)
+    ]
     if spelt[:1] in ([], ["help"]):
         spelt = [*spelt[1:2], "--help"]
     parser, commands = parsers()

@@ -37,6 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="today's run, to price and improve on: a Megatron script or log, or a MindFormers YAML",
     )
+    parser.add_argument("--script-args", metavar="'A B'", help="the arguments that the script is started with")
+    parser.add_argument(
+        "--script-var", action="append", metavar="NAME=VALUE", help="a variable that the script takes from outside"
+    )
     parser.add_argument("--export", action="store_true", help="print what the framework needs to run the layout")
     parser.add_argument("--timeline", action="store_true", help="print what each stage does during a step")
     parser.add_argument("--candidate", metavar="N", help="the layout for those two, by its rank (default 1)")
@@ -60,6 +64,8 @@ def run(options: argparse.Namespace) -> Outcome:
     if options.source is None:
         result = plan = plan_training(model, options.cluster, **arguments)
     else:
+        variables = {name: value for name, _, value in (each.partition("=") for each in options.script_var or ())}
+        arguments |= {"script_args": options.script_args, "script_vars": variables}
         result = improve_training(options.source, options.cluster, model=model, **arguments)
         plan = result.plan
     if rank > len(plan.candidates):
@@ -86,6 +92,10 @@ def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
             else "see loadmaster train --help"
         )
         raise InputError(f"the following arguments are required: {', '.join(missing)} ({hint})")
+    if options.source is None and (options.script_args is not None or options.script_var):
+        raise InputError("--script-args and --script-var go with --from")
+    if not all("=" in each for each in options.script_var or ()):
+        raise InputError("--script-var must be NAME=VALUE, such as TP=8")
     if len(outputs := [f"--{name}" for name in ("json", "export", "timeline") if getattr(options, name)]) > 1:
         raise InputError(
             f"{' and '.join(outputs)} each take the place of the usual text: give one, and -o to save the plan"

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from loadmaster.frameworks.megatron.dump import Dump, find_dump
+from loadmaster.frameworks.megatron.script.sources import MAX_SCRIPT_BYTES
 from loadmaster.inputs.reading import file_label, is_saved_result
 from loadmaster.inputs.reading.text import clean_text, likely_encodings, opened
 from loadmaster.records.errors import InputError
 
-MAX_SCRIPT_BYTES = 2**19
 MAX_LOG_BYTES = 2**34
 
 

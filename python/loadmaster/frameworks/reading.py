@@ -1,10 +1,8 @@
 """Tells which framework a user's file is for, and hands it to that framework's reader."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from loadmaster.frameworks.files import read_run_file
 from loadmaster.frameworks.framework import Framework
@@ -20,19 +18,23 @@ from loadmaster.records.errors import InputError
 # The first that is found decides. A MindFormers file may hold flags, but no Megatron script holds these keys.
 _SIGNS = {
     "mindformers": r"""(^|[{,])[^\S\n]*["']?(parallel|runner|recompute|base)_config["']?[^\S\n]*:""",
-    "megatron": r"[-\u2013\u2014](micro.batch.size|\w+.model.parallel.size|num.layers)\b",
+    "megatron": r"[-\u2013\u2014](micro.batch.size|\w+.model.parallel.size|num.layers)\b|^[^\S\n]*(source|\.) ",
 }
-
-_LAYERS = ("--num-layers", "model.model_config.num_layers", "model.model_config.num_hidden_layers")
-_HIDDEN = ("--hidden-size", "model.model_config.hidden_size")
 
 
 def read_run(
-    path: Path, *, model: Model | None = None, framework: Framework | None = None, replaced: Collection[str] = ()
+    path: Path,
+    *,
+    model: Model | None = None,
+    framework: Framework | None = None,
+    replaced: Collection[str] = (),
+    arguments: Sequence[str] | None = None,
+    variables: Mapping[str, str] = {},
 ) -> StatedRun:
     """`model` and `framework`, which picks a version, take the place of what the file says.
 
     `replaced` names those of `seq_len` and `global_batch` that the caller has, and that the file need not resolve.
+    `arguments` and `variables` are what a script is started with.
     """
     content, label = read_run_file(path), file_label(path)
     name = _framework_of(content, label) if isinstance(content, str) else "megatron"
@@ -40,12 +42,14 @@ def read_run(
         raise InputError(
             f"{label} is for {name}, but framework is {framework}: leave it out, or give a version of {name}"
         )
+    if (arguments is not None or variables) and not (name == "megatron" and isinstance(content, str)):
+        raise InputError(f"{label} is no shell script, so it takes no arguments or variables: leave them out")
     if name == "mindformers" and isinstance(content, str):
-        run = mindformers.stated_run(content, path, model=model)
-    else:
-        version = framework.version if framework else None
-        run = megatron.stated_run(content, path, model=model, version=version, replaced=replaced)
-    return replace(run, caveats=(*_other_sizes(run, model), *run.caveats)) if model else run
+        return mindformers.stated_run(content, path, model=model)
+    version = framework.version if framework else None
+    return megatron.stated_run(
+        content, path, model=model, version=version, replaced=replaced, arguments=arguments, variables=variables
+    )
 
 
 def needed_edits(run: StatedRun, launch: Launch) -> Edits:
@@ -62,11 +66,3 @@ def _framework_of(text: str, label: str) -> str:
         f"{label} is no Megatron script or log, and no MindFormers YAML, which are the runs that can be read: it has "
         "no --micro-batch-size, no whole dump of Megatron's arguments and no parallel_config"
     )
-
-
-def _other_sizes(run: StatedRun, model: Model) -> Iterator[str]:
-    """Naming the wrong model is an easy slip, and changes every figure."""
-    for keys, size in ((_LAYERS, len(model.layer_order)), (_HIDDEN, model.hidden)):
-        for key in keys:
-            if (value := run.settings.get(key, "")).isdecimal() and value != str(size):
-                yield f"{key} is {value}, but it is priced with the {size} of {model.name}"

@@ -1,7 +1,9 @@
 """Prices the run that a user's own file states, and plans the best alternative."""
 
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict, replace
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 # A faster run must train the same way. DeepEP is kept too, since the user has it.
 _KEPT = ("precision", "grad_precision", "dispatcher")
+_MOST_WORDS, _MOST_TYPED = 1000, 100_000
 
 
 @taking(PlanOptions)
@@ -43,16 +46,19 @@ def improve_training(
     seq_len: int | None = None,
     global_batch: int | None = None,
     framework: str | None = None,
+    script_args: str | Sequence[str | int] | None = None,
+    script_vars: Mapping[str, str | int] | None = None,
     top: int = USUAL_TOP,
     **options: "Unpack[PlanOptions]",
 ) -> TrainingImprovement:
     """The run in `source` (a Megatron script, list of flags or log, or a MindFormers YAML) beside the best plan.
 
-    The file is parsed, never run. `cluster` may be only a GPU's name if the file gives their number. `model`,
-    `seq_len`, `global_batch` and the version in `framework` take the place of the file's, for both runs. The options
-    are those of `plan_training`. Pins and settings apply to the plan alone, which keeps the file's precision,
-    gradient format and dispatcher unless they say otherwise. The options of fine-tuning, which are not read from the
-    file, apply to both runs.
+    The file is parsed, never run. `script_args` are a script's arguments, as a list or as they are typed, and
+    `script_vars` the variables that it takes from its environment. `cluster` may be only a GPU's name if the file gives
+    their number. `model`, `seq_len`, `global_batch` and the version in `framework` take the place of the file's, for
+    both runs, but `model` adds no layer that the file leaves out. The options are those of `plan_training`. Pins and
+    settings apply to the plan alone, which keeps the file's precision, gradient format and dispatcher unless they say
+    otherwise. The options of fine-tuning, which are not read from the file, apply to both runs.
 
     Raises InputError if an input is wrong, and InfeasibleError if no layout fits.
     """
@@ -63,9 +69,10 @@ def improve_training(
     label, given = file_label(path), None if model is None else Model.load(model)
     chosen = None if framework is None else load_framework(framework)
     sizes = {name: size for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None}
-    run = read_run(path, model=given, framework=chosen, replaced=sizes)
+    arguments, variables = _script_args(script_args), _script_vars(script_vars)
+    run = read_run(path, model=given, framework=chosen, replaced=sizes, arguments=arguments, variables=variables)
     wanted: Any = _with_kept_settings(options, run)
-    task = _task(replace(run, model=given or run.model, **sizes), cluster, wanted, label)
+    task = _task(replace(run, **sizes), cluster, wanted, label)
     job, _ = job_of(task, run.layout, wanted)
     refuse_missing(job.framework.name, job.framework.version, job.recipe)
     caveats = list(run.caveats)
@@ -90,6 +97,36 @@ def improve_training(
         changes=tuple(Change(name, masked(old) or None, new or None) for name, (old, new) in edits.items()),
         caveats=tuple(map(masked, caveats)),
     )
+
+
+def _script_args(given: object) -> list[str] | None:
+    """Messages about these and the variables repeat no value, since one may be a token."""
+    try:
+        items = shlex.split(given) if isinstance(given, str) and len(given) <= _MOST_TYPED else given
+    except ValueError:
+        raise InputError("script_args has a quotation that is never closed") from None
+    if items is not None and not (isinstance(items, list | tuple) and len(items) <= _MOST_WORDS):
+        raise InputError(f"script_args must be a list of up to {_MOST_WORDS:,} words, or a line of them")
+    return None if items is None else [_word(item, f"script_args[{index}]") for index, item in enumerate(items)]
+
+
+def _script_vars(given: object) -> dict[str, str]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or len(given) > _MOST_WORDS:
+        raise InputError(f"script_vars must map up to {_MOST_WORDS:,} names to values, such as {{'TP': 8}}")
+    if not all(isinstance(name, str) and name.isidentifier() and len(name) <= 100 for name in given):
+        raise InputError("each name in script_vars must be a variable's, such as TP, without its $")
+    return {name: _word(value, f"script_vars[{name!r}]") for name, value in given.items()}
+
+
+def _word(value: object, what: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, str | os.PathLike | float) or (isinstance(value, Integral) and abs(int(value)) < 2**63):
+        text = " ".join(str(value).expandtabs(1).splitlines())
+        if len(text) <= _MOST_TYPED and text.isprintable():
+            return text
+    raise InputError(f"{what} must be a number, or printable text of up to {_MOST_TYPED:,} characters")
 
 
 def _with_kept_settings(options: Mapping[str, object], run: StatedRun) -> dict[str, object]:

@@ -1,14 +1,18 @@
 """The fewest edits that turn one run's flags into another's."""
 
+import re
+
 from loadmaster.frameworks.launch import Edits, Launch, StatedRun
 from loadmaster.frameworks.megatron.command import read_script
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, OFF, ON, RUN, UNSET, Flags, is_switch
+from loadmaster.frameworks.megatron.pipeline import IDLE
 from loadmaster.frameworks.megatron.run_reading import Outline, outline_of, run_of
 from loadmaster.frameworks.megatron.writing import write
 from loadmaster.records.errors import InputError
 
 _OF_THE_OPTIMIZER = ("--optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer")
 """A file's are not priced, so they change only where the plan was asked for them."""
+_PLACES = re.compile("pipeline|partition-method|layer-list|noop")
 
 
 def needed(run: StatedRun, launch: Launch) -> Edits:
@@ -27,7 +31,7 @@ def needed(run: StatedRun, launch: Launch) -> Edits:
                 edited = trial
                 differing.remove(flag)
     # The layers may already lie as wanted, by flags that the layout string excludes.
-    placing = [flag for flag in differing if "pipeline" in flag and flag != "--pipeline-model-parallel-size"]
+    placing = [flag for flag in differing if _PLACES.search(flag) and flag != "--pipeline-model-parallel-size"]
     trial = {flag: value for flag, value in edited.items() if flag not in placing}
     if wanted is not None and _meaning(trial | {f: old[f] for f in placing if f in old}, model, version) == wanted:
         differing = [flag for flag in differing if flag not in placing]
@@ -35,7 +39,8 @@ def needed(run: StatedRun, launch: Launch) -> Edits:
     if CONNECTIONS in differing and CONNECTIONS not in old and _is_split(old):
         differing.remove(CONNECTIONS)
     differing += [flag for flag in _OF_THE_OPTIMIZER if flag in new and _value(old, flag) != _value(new, flag)]
-    return {flag: (_value(old, flag), _value(new, flag)) for flag in differing}
+    edits = {flag: (_value(old, flag), _value(new, flag)) for flag in differing}
+    return edits | ({"--num-layers": (old.get("--num-layers", UNSET), new["--num-layers"])} if IDLE in edits else {})
 
 
 def _value(flags: dict[str, str], flag: str) -> str:

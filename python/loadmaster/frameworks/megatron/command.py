@@ -1,61 +1,81 @@
 """Finds Megatron's flags, and the number of GPUs, in a script or in a bare list of flags."""
 
 import re
-from collections.abc import Iterator
-from difflib import get_close_matches
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from loadmaster.frameworks.megatron.flags import CONNECTIONS, DEFAULTS, LISTS, ON, is_switch
+from loadmaster.frameworks.megatron.flags import (
+    CONNECTIONS,
+    DEEPSPEED_CONFIG,
+    DEFAULTS,
+    LISTS,
+    ON,
+    is_switch,
+    unresolved,
+)
 from loadmaster.frameworks.megatron.found import Found
 from loadmaster.frameworks.megatron.script import marks
+from loadmaster.frameworks.megatron.script.budget import Budget
+from loadmaster.frameworks.megatron.script.sources import Source, find_file, read_sourced
 from loadmaster.frameworks.megatron.script.tracing import Trace, trace
 from loadmaster.frameworks.megatron.versions import DIALECTS
 from loadmaster.frameworks.megatron.writing import MODEL_SCRIPT
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
 
 _OTHER_SPELLINGS = {"--disable-moe-grouped-gemm": "--no-moe-grouped-gemm", "--use-custom-fsdp": "--use-megatron-fsdp"}
 _EXPORTED_FOR = re.compile(r" on ([0-9]+ x .*) with megatron@([0-9.]+), planned by loadmaster\.")
 _HEADING_CHARACTERS = 2000
 _MOST_NAMED = 4
-_MOST_COMPARED = 1000
 _PASSED_ON = re.compile(r"\$\{?[@*]")
 _HOLDS_FLAGS = re.compile(r"ARG|OPT|FLAG", re.IGNORECASE)
 _NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
 _GPUS_A_NODE = ("--nproc-per-node", "--num-gpus", "--gpus-per-node", "--gres", "--ntasks-per-node")
-# The flags that move the estimate most when a slip leaves them out.
-_WEIGHTY = (
-    *(f"--{kind}-parallel-size" for kind in ("tensor-model", "pipeline-model", "expert-model", "context")),
-    *("--sequence-parallel", "--use-distributed-optimizer", "--recompute-granularity"),
-)
-# What a word processor or a web page makes of quotes and hyphens.
-_TYPOGRAPHY = str.maketrans(
-    {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "--", "\u2014": "--"}
-)
+_TAKES_TEXT = re.compile(r"path|dir|file|name|addr|port|rank|point|(save|load|model|id|iters|samples|seed|lr|nodes?)$")
+_FLAG = re.compile(r"--?[A-Za-z][A-Za-z0-9-]{2,80}")
+_ENTRY = re.compile(r"([\w.-]{1,60}\.py)$")
+_ZERO_STAGE = re.compile(r"""["']stage\\?["']\s*:\s*(?:([0-3])\b|\$\{?(\w+))""")
 
 
-def read_script(text: str) -> Found:
-    """The flags of the command that has most of them."""
-    traced, caveats = trace(text.translate(_TYPOGRAPHY)), list[str]()
+def read_script(
+    text: str, path: Path = Path("export"), arguments: Sequence[str] | None = None, variables: Mapping[str, str] = {}
+) -> Found:
+    """The flags of the command that has most of them. `path` finds the files that the script sources."""
+    script = Source(text, path.expanduser().absolute())
+    traced, caveats = trace(script, arguments, variables), list[str]()
     words = _command(traced, caveats)
     flags, loose = _flags(words)
+    unread = " and ".join(traced.unread_files[:_MOST_NAMED])
+    unread = unread and f"the file that is sourced on {unread} is missing or cannot be read"
     if not flags:
-        raise InputError("no command in it has Megatron's flags")
+        raise InputError("; ".join(filter(None, ("no command in it has Megatron's flags", unread))))
+    # By custom, a variable for extra flags is the caller's to set, and is most often empty.
+    if unread and (needed := [name for name in loose if marks.is_variable(name) and "extra" not in name.lower()]):
+        raise InputError(f"{unread}, and its flags depend on {unresolved(needed[:_MOST_NAMED])}")
+    if unread:
+        caveats.append(f"{unread}, and is taken to change no flag")
     if loose:
         caveats.append(f"{' and '.join(loose[:_MOST_NAMED])} cannot be resolved, and any flags there are left out")
-    caveats += islice(_slips(words), _MOST_NAMED)
+    if unused := [f"${name}" for name in traced.unread_variables if name != CONNECTIONS and "SLURM_" not in name]:
+        caveats.append(f"the value given for {', '.join(unused)} has no effect: the script sets or never reads it")
     if connections := marks.plain("".join(traced.variables.get(CONNECTIONS, []))):
         flags[CONNECTIONS] = connections
-    entry = next((word for word in map(marks.plain, words) if word.endswith(".py")), "gpt")
-    if "gpt" not in entry:
-        caveats.append(f"it runs {shown(entry)}, which is priced as pretrain_gpt.py")
-    found = Found(flags, _gpus(traced, words, text), caveats=caveats)
+    if (config := flags.pop(DEEPSPEED_CONFIG, "")) and (stage := _zero_stage(script, config, traced)):
+        flags.setdefault("--zero-stage", stage)
+    start = next(at for at, word in enumerate(words) if _spelt(word) in DEFAULTS or _ENTRY.search(marks.plain(word)))
+    entry = match[1] if (match := _ENTRY.search(marks.plain(words[start]))) else ""
+    if entry and "gpt" not in entry:
+        caveats.append(f"it runs {entry!r}, which is priced as pretrain_gpt.py")
+    others = dict.fromkeys(map(_spelt, words[start if entry else _after_launcher(words) :]))
+    found = Found(flags, _gpus(traced, words), caveats=caveats, is_text_only="gpt" in entry)
+    found.others = [flag for flag in others if flag not in DEFAULTS and _FLAG.fullmatch(flag)]
     heading = " ".join(text[:_HEADING_CHARACTERS].replace("#", " ").split())
     if export := _EXPORTED_FOR.search(heading):
         found.gpus = found.gpus or sum(map(int, re.findall(r"(?:^|\+ )([0-9]{1,7}) x ", export[1]))) or None
         found.version = export[2] if export[2] in DIALECTS else None
-        found.has_own_model = marks.unknown(f"${MODEL_SCRIPT}") in words
+        found.has_own_model = marks.unknown(f"${MODEL_SCRIPT}") in words or MODEL_SCRIPT in variables
+        # It adds this one only where a kernel is missing.
+        found.others = [flag for flag in found.others if flag != "--no-gradient-accumulation-fusion"]
     return found
 
 
@@ -65,14 +85,22 @@ def _spelt(word: str) -> str:
     return _OTHER_SPELLINGS.get(flag, flag)
 
 
-def _slips(words: list[str]) -> Iterator[str]:
-    """Most unknown flags are Megatron's and do not matter, so only one that is nearly a weighty flag is reported."""
-    unknown = (flag for flag in dict.fromkeys(map(_spelt, words)) if flag.startswith("-") and flag not in DEFAULTS)
-    for flag in islice(unknown, _MOST_COMPARED):
-        # Megatron has longer forms of several, as for an encoder.
-        if not any(known[1:] in flag[1:] for known in _WEIGHTY):
-            for meant in get_close_matches(flag[:100], _WEIGHTY, n=1, cutoff=0.86):
-                yield f"{shown(flag)} is left out: did you mean {meant}?"
+def _after_launcher(words: list[str]) -> int:
+    """Where the flags start: before them, a word that follows no flag or is unknown may be the program."""
+    first = next(at for at, word in enumerate(words) if _spelt(word) in DEFAULTS)
+    return next(
+        (at for at in range(first, 0, -1) if not any(each.startswith("-") for each in words[at - 1 : at + 1])), 0
+    )
+
+
+def _zero_stage(script: Source, config: str, traced: Trace) -> str:
+    """From DeepSpeed's config, which the script writes or names."""
+    stated = _ZERO_STAGE.search(script.text)
+    if not stated and (path := find_file(marks.as_path(config) or "", [script.path.parent])):
+        stated = _ZERO_STAGE.search(read_sourced(path, Budget()).text)
+    if not stated:
+        return ""
+    return stated[1] or "".join(traced.variables.get(stated[2], [marks.unknown(f"${stated[2]}")]))
 
 
 def _score(words: list[str]) -> int:
@@ -112,7 +140,7 @@ def _flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
             continue
         names = [] if bare else [name for name in marks.unknowns(word) if not _PASSED_ON.match(name)]
         is_passed_on = not bare and not names and bool(marks.unknowns(word))
-        hides_flags = any(map(_HOLDS_FLAGS.search, names))
+        hides_flags = any(_may_hold_flags(name, owner) for name in names)
         if owner in DEFAULTS and not is_switch(owner) and not is_passed_on:
             if not values or (owner in LISTS and not hides_flags):
                 flags[owner] += " " * bool(values) + word
@@ -125,16 +153,22 @@ def _flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
     return flags, list(dict.fromkeys(loose))
 
 
-def _gpus(traced: Trace, command: list[str], text: str) -> int | None:
+def _may_hold_flags(name: str, owner: str) -> bool:
+    """For an unknown word that follows the flag `owner`, and so may be only its value."""
+    return bool(_HOLDS_FLAGS.search(name) if marks.is_variable(name) else owner and not _TAKES_TEXT.search(owner))
+
+
+def _gpus(traced: Trace, command: list[str]) -> int | None:
     """By the launcher's options, or else by Slurm's."""
-    slurm = [word for line in re.findall(r"^#SBATCH([^#\n]*)", text, re.MULTILINE) for word in line.split()]
+    said = {"--nnodes": "NNODES", "--gpus-per-node": "GPUS_ON_NODE", "--ntasks-per-node": "NTASKS_PER_NODE"}
+    slurm = [f"{flag}={''.join(traced.variables.get(f'SLURM_{name}', []))}" for flag, name in said.items()]
     entry = next((at for at, word in enumerate(command) if _spelt(word) in DEFAULTS), len(command))
     sources = [command[:entry], *(words for words in traced.commands if words[0] == "srun"), slurm]
     nodes, each = (
         next(filter(None, (_option(words, names) for words in sources)), None) for names in (_NODES, _GPUS_A_NODE)
     )
     is_alone = not any(_spelt(word) in _NODES for word in command) and _option(command, _GPUS_A_NODE[:1])
-    gpus = (each or 0) * (nodes or bool(is_alone))
+    gpus = (each or 0) * (nodes or bool(is_alone)) or _option(command[:entry], ("--worker-num",)) or 0
     return gpus if 0 < gpus <= MAX_GPUS else None
 
 

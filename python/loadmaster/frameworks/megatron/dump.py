@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TypeAlias
 
-from loadmaster.frameworks.megatron.flags import DEFAULTS, LISTS, OFF, ON, is_switch
+from loadmaster.frameworks.megatron.flags import DEEPSPEED_CONFIG, DEFAULTS, LISTS, OFF, ON, is_switch
 from loadmaster.frameworks.megatron.found import Found
 from loadmaster.frameworks.megatron.versions import DIALECTS
 from loadmaster.inputs.gpu_fields import MAX_GPUS
@@ -91,6 +91,9 @@ def read_dump(dump: Dump) -> Found:
         flags.pop("--tensor-parallel-num-weight-shards", None)
     if flags.get("--bf16") == ON and flags.pop("--accumulate-allreduce-grads-in-fp32", ON) == OFF:
         flags["--grad-reduce-in-bf16"] = ON
+    if flags.get("--deepspeed") != ON:  # Its fork prints a stage either way.
+        flags.pop("--zero-stage", None)
+    flags.pop(DEEPSPEED_CONFIG, None)
     if entries.get("use_megatron_fsdp") == "True":
         flags["--use-megatron-fsdp"] = ON
     version = [version for version, dialect in DIALECTS.items() if dialect.dumps in (None, *entries)][-1]
@@ -104,4 +107,4 @@ def _value(flag: str, printed: str) -> str:
     if flag in LISTS:
         return " ".join(re.findall(r"[^\s\[\]',]+", printed))
     dtypes = {"torch.float32": "fp32", "torch.bfloat16": "bf16", "torch.float16": "fp16"}
-    return dtypes.get(printed, printed.removeprefix("AttnBackend."))
+    return dtypes.get(printed, re.sub(r"^(AttnBackend|PositionEmbeddingType)\.", "", printed))

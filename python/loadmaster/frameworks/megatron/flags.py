@@ -1,5 +1,6 @@
 """The flags that loadmaster reads or writes, with the newest version's defaults, and typed access to their values."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from loadmaster.frameworks.megatron.script import marks
@@ -78,6 +79,18 @@ SHAPE = {
     "--moe-router-group-topk": UNSET,
     "--moe-router-enable-expert-bias": OFF,
     "--mtp-num-layers": UNSET,
+    # Of older versions, and of the forks by DeepSpeed, BigScience, BigCode, Alibaba PAI and MindSpeed.
+    "--no-position-embedding": OFF,
+    "--geglu": OFF,
+    "--glu-activation": UNSET,
+    "--num-key-value-heads": UNSET,
+    "--attention-head-type": UNSET,
+    "--add-dense-bias": OFF,
+    "--first-k-dense-replace": UNSET,
+    "--n-shared-experts": UNSET,
+    "--expert-interval": "2",
+    "--topk": "1",
+    "--mlp-type": UNSET,
 }
 """What the model is."""
 
@@ -144,6 +157,20 @@ RUN = {
     "--no-overlap-p2p-communication": OFF,
     "--overlap-moe-expert-parallel-comm": OFF,
     CONNECTIONS: UNSET,
+    # Of older versions and forks.
+    "--checkpoint-activations": OFF,
+    "--fp8-hybrid": OFF,
+    "--fp8-e4m3": OFF,
+    "--use-flash-attn-v1": OFF,
+    "--deepspeed": OFF,
+    "--zero-stage": UNSET,
+    "--no-pipeline-parallel": OFF,
+    "--pp-partition-method": UNSET,
+    "--enable-expert-tensor-parallelism": OFF,
+    "--moe-tp-extend-ep": OFF,
+    "--context-parallel-algo": UNSET,
+    "--num-layer-list": UNSET,
+    "--noop-layers": UNSET,
 }
 """How it is run: what a better plan may change."""
 
@@ -166,6 +193,19 @@ NOT_PRICED = {
     "--decoder-seq-length": UNSET,
     "--reset-attention-mask": OFF,
     "--spec": UNSET,
+    "--main-grads-dtype": "fp32",
+    "--main-params-dtype": "fp32",
+    "--exp-avg-dtype": "fp32",
+    "--exp-avg-sq-dtype": "fp32",
+    "--deterministic-mode": OFF,
+    "--fp32-residual-connection": OFF,
+    "--delay-wgrad-compute": OFF,
+    "--first-last-layers-bf16": OFF,
+    "--cpu-optimizer": OFF,
+    "--swap-optimizer": OFF,
+    "--swap-attention": OFF,
+    "--reuse-fp32-param": OFF,
+    "--stage": "sft",
 }
 """Any other value changes the cost in a way that the estimate cannot follow."""
 
@@ -178,8 +218,48 @@ OTHER_MODELS = {
     "--decoder-num-layers": "an encoder and a decoder",
 }
 
-DEFAULTS = SHAPE | RUN | NOT_PRICED | dict.fromkeys(OTHER_MODELS, UNSET)
-LISTS = frozenset({"--recompute-modules", "--cp-comm-type", "--rampup-batch-size", "--spec"})
+OTHER_NAMES = {
+    "--padded-vocab-size": ("--pad-vocab-size-to",),
+    "--geglu": ("--gelu-tanh",),
+    "--norm-epsilon": ("--layernorm-epsilon",),
+    "--rotary-base": ("--rope-theta",),
+    "--use-rotary-position-embeddings": ("--use-llama2-rotary-position-embeddings",),
+    "--multi-latent-attention": ("--multi-head-latent-attention",),
+    "--qk-head-dim": ("--qk-nope-head-dim",),
+    "--qk-pos-emb-head-dim": ("--qk-rope-head-dim",),
+    "--moe-ffn-hidden-size": ("--moe-intermediate-size",),
+    "--moe-shared-expert-intermediate-size": ("--shared-moe-ffn-hidden-size",),
+    "--moe-shared-expert-gate": ("--shared-expert-gate",),
+    "--tensor-model-parallel-size": ("--model-parallel-size",),
+    "--context-parallel-size": ("--ds-sequence-parallel-size",),
+    "--expert-model-parallel-size": ("--moe-expert-parallel-size",),
+    "--recompute-granularity": ("--checkpoint-granularity",),
+    "--recompute-method": ("--activations-checkpoint-method", "--checkpoint-method"),
+    "--recompute-num-layers": ("--activations-checkpoint-num-layers", "--checkpoint-num-layers"),
+    "--distribute-saved-activations": ("--distribute-checkpointed-activations", "--partition-activations"),
+    "--use-flash-attn": ("--use-flash-attn-v2", "--use-flash-attn-triton", "--use-flash-attn-builder"),
+    "--moe-permute-fusion": ("--use-fused-moe-token-permute-and-unpermute",),
+}
+"""What older versions and forks call a flag. Such a name holds over the newest one."""
+
+SHAPE, RUN = (
+    flags | {other: OFF if flags[flag] == OFF else UNSET for flag in flags for other in OTHER_NAMES.get(flag, ())}
+    for flags in (SHAPE, RUN)
+)
+FORK_SIGNS = {
+    "--data-impl": UNSET,
+    "--tokenizer-name-or-path": UNSET,
+    "--use-fused-swiglu": OFF,
+    "--use-fused-rmsnorm": OFF,
+    "--use-fused-rotary-pos-emb": OFF,
+}
+"""Flags of the versions before Megatron Core, and of forks that have attention kernels of their own."""
+LORA = "--lora-target-modules"
+"""What shows in a log that adapters are trained."""
+DEEPSPEED_CONFIG = "--deepspeed-config"
+
+DEFAULTS = SHAPE | RUN | NOT_PRICED | FORK_SIGNS | dict.fromkeys((*OTHER_MODELS, LORA, DEEPSPEED_CONFIG), UNSET)
+LISTS = frozenset({"--recompute-modules", "--cp-comm-type", "--rampup-batch-size", "--spec", "--num-experts"})
 """The flags that take several words."""
 
 _LARGEST = 2**32
@@ -188,6 +268,18 @@ _LARGEST = 2**32
 def is_switch(flag: str) -> bool:
     """Whether a known flag takes no value."""
     return DEFAULTS[flag] in (ON, OFF)
+
+
+def unresolved(names: list[str]) -> str:
+    """The end of a message about what a script leaves open."""
+    is_argument = any(re.fullmatch(r"\$[0-9@*#]+", name) for name in names)
+    kind, way = (
+        ("arguments", "--script-args (script_args=") if is_argument else ("variables", "--script-var (script_vars=")
+    )
+    return (
+        f"{' and '.join(names)}, which the file does not resolve: "
+        f"give the script's {kind} with {way} in Python), or give the run's log"
+    )
 
 
 class Flags:
@@ -199,16 +291,18 @@ class Flags:
         self.assumed: set[str] = set()
         """The variables whose defaults went into the values that were asked for."""
 
+    def name(self, flag: str) -> str:
+        """What the file calls a flag."""
+        return next((other for other in OTHER_NAMES.get(flag, ()) if self._given.get(other, OFF) != OFF), flag)
+
     def text(self, flag: str) -> str:
         """The value, or its default."""
+        flag = self.name(flag)
         value = self._given.get(flag, self._defaults[flag])
         if value.isprintable() and (value or flag not in self._given):  # No marks, as for nearly every flag.
             return value
         if names := marks.unknowns(value):
-            raise InputError(
-                f"{flag} depends on {' and '.join(names)}, which the file does not resolve: "
-                "write the value into the file, or give the run's log"
-            )
+            raise InputError(f"{flag} depends on {unresolved(names)}")
         if flag in self._given and not marks.plain(value):
             raise InputError(f"{flag} has no value")
         self.assumed.update(marks.defaults(value))
@@ -226,7 +320,7 @@ class Flags:
         """A whole number that must be there."""
         if not self.on(flag):
             raise InputError(f"{flag} is missing")
-        return parse_count(self.text(flag), flag, least=least, most=most)
+        return parse_count(self.text(flag), self.name(flag), least=least, most=most)
 
     def optional(self, flag: str, *, least: int = 1, most: int = _LARGEST) -> int | None:
         """A whole number, if there is one."""
@@ -235,6 +329,11 @@ class Flags:
     def number(self, flag: str) -> float | None:
         """A real number, if there is one."""
         return parse_number(self.text(flag), flag, least=0, most=1e15) if self.on(flag) else None
+
+    def numbers(self, flag: str) -> list[int]:
+        """Whole numbers from 0, with commas between."""
+        items = self.text(flag).strip("'\"").split(",") if self.on(flag) else []
+        return [parse_count(item, flag, least=0, most=_LARGEST) for item in items]
 
     def choice(self, flag: str, choices: Collection[str]) -> str:
         """One of `choices`, or `UNSET`."""

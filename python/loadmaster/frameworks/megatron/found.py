@@ -15,6 +15,10 @@ class Found:
     version: str | None = None
     """Of Megatron, if the file gives it away."""
     caveats: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    """The flags that loadmaster does not know, without their values."""
+    is_text_only: bool = False
+    """Whether it starts Megatron's GPT, which has no vision tower."""
     has_own_model: bool = False
     """Whether the flags are known to give only a part of the model."""
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from loadmaster.frameworks.megatron.flags import Flags
 from loadmaster.frameworks.megatron.layer_lists import read_list
+from loadmaster.frameworks.megatron.pipeline import IDLE
 from loadmaster.inputs.model import Model
 from loadmaster.inputs.model.design import Design, Rotary, Router
 from loadmaster.inputs.model.fields import Fields
@@ -22,6 +23,7 @@ LLAMA3_POSITIONS = 8192
 
 _SIZES = ("--num-layers", "--hidden-size", "--num-attention-heads")
 _POSITIONS = ("learned_absolute", "rope", "yarn", "mrope", "relative", "none")
+_FORKS_POSITIONS = {"absolute": "learned_absolute", "alibi": "none", "rotary": "rope", "deepseek2": "rope"}
 _USUAL_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
 
 
@@ -36,11 +38,19 @@ def missing_shape(flags: Flags) -> str:
 
 def positions(flags: Flags) -> str:
     """The kind of position embedding."""
-    return (
-        "rope"
-        if flags.on("--use-rotary-position-embeddings")
-        else flags.choice("--position-embedding-type", _POSITIONS)
-    )
+    if flags.on("--use-rotary-position-embeddings"):
+        return "rope"
+    kind = flags.choice("--position-embedding-type", (*_POSITIONS, *_FORKS_POSITIONS))
+    kind = _FORKS_POSITIONS.get(kind, kind)
+    return "none" if kind == "learned_absolute" and flags.on("--no-position-embedding") else kind
+
+
+def layer_count(flags: Flags) -> int:
+    """The layers that compute."""
+    layers, idle = flags.count("--num-layers", most=MAX_LAYERS), len(set(flags.numbers(IDLE)))
+    if idle >= layers:
+        raise InputError(f"{IDLE} leaves none of the {layers} layers")
+    return layers - idle
 
 
 def read_model(flags: Flags, name: str, caveats: list[str]) -> Model:
@@ -51,7 +61,7 @@ def read_model(flags: Flags, name: str, caveats: list[str]) -> Model:
     # Under latent attention, --qk-layernorm is what norms the latents, which a config's layers always do.
     ranks = config["q_lora_rank"] + config["kv_lora_rank"] if is_latent else 0
     traits = Traits(
-        gated=design.activation in ("silu", "quick_gelu"),
+        gated=design.activation in ("silu", "quick_gelu") or flags.on("--geglu") or flags.on("--glu-activation"),
         mlp_bias=design.mlp_bias,
         latent=is_latent,
         qkv_bias=design.qkv_bias,
@@ -106,10 +116,11 @@ def _config(flags: Flags, hidden: int, design: Design) -> dict[str, Any]:
     def size(flag: str) -> int | None:
         return flags.optional(flag, most=MAX_WIDTH)
 
-    layers, heads = flags.count("--num-layers", most=MAX_LAYERS), flags.count("--num-attention-heads", most=hidden)
-    groups = flags.count("--num-query-groups") if flags.on("--group-query-attention") else heads
+    layers, heads = layer_count(flags), flags.count("--num-attention-heads", most=hidden)
+    source = "--num-query-groups" if flags.on("--group-query-attention") else "--num-key-value-heads"
+    groups = 1 if flags.text("--attention-head-type") == "multiquery" else flags.optional(source) or heads
     if heads % groups:
-        raise InputError(f"--num-query-groups is {groups}, which does not divide the {heads} attention heads")
+        raise InputError(f"{source} is {groups}, which does not divide the {heads} attention heads")
     width = size("--ffn-hidden-size") or (8 * hidden // 3 // 64 * 64 if flags.on("--swiglu") else 4 * hidden)
     config: dict[str, Any] = {
         "num_hidden_layers": layers,
@@ -133,14 +144,40 @@ def _config(flags: Flags, hidden: int, design: Design) -> dict[str, Any]:
         config["sliding_window"] = parse_count(behind, "--window-size", least=0, most=2**31) + 1
         config |= _pattern(flags, "--window-attn-skip-freq", layers, "sliding_window_pattern", "hybrid_layer_pattern")
     if design.router:
-        experts = flags.count("--num-experts", most=MAX_EXPERTS)
-        config |= _pattern(flags, "--moe-layer-freq", layers, "moe_layer_freq", "moe_layer_freq") | {
-            "num_experts": experts,
-            "num_experts_per_tok": flags.count("--moe-router-topk", most=experts),
-            "moe_intermediate_size": size("--moe-ffn-hidden-size") or width,
-            "shared_expert_intermediate_size": size("--moe-shared-expert-intermediate-size") or 0,
-        }
+        config |= _experts(flags, layers, size("--moe-ffn-hidden-size") or width)
     return config
+
+
+def _expert_count(flags: Flags) -> int:
+    """0 for a dense model, which DeepSpeed's fork writes as 1."""
+    counts = {
+        parse_count(each, "--num-experts", least=0, most=MAX_EXPERTS) for each in flags.text("--num-experts").split()
+    }
+    if len(counts) > 1:
+        raise InputError("--num-experts gives the layers different numbers of experts, which loadmaster cannot price")
+    count = max(counts, default=0)
+    return 0 if count == 1 and not flags.has("--moe-router-topk") else count
+
+
+def _experts(flags: Flags, layers: int, width: int) -> dict[str, Any]:
+    count, is_deepspeed = _expert_count(flags), flags.on("--deepspeed")
+    shared = flags.optional("--n-shared-experts", least=0, most=MAX_EXPERTS) or flags.text("--mlp-type") == "residual"
+    config = {
+        "num_experts": count,
+        "num_experts_per_tok": flags.count("--topk" if is_deepspeed else "--moe-router-topk", most=count),
+        "moe_intermediate_size": width,
+        "shared_expert_intermediate_size": flags.optional("--moe-shared-expert-intermediate-size", most=MAX_WIDTH)
+        or shared * width,
+    }
+    if is_deepspeed:
+        return config | {"decoder_sparse_step": flags.count("--expert-interval", most=MAX_LAYERS)}
+    # MindSpeed writes -1 for either where every layer has experts.
+    if flags.text("--first-k-dense-replace") not in ("", "-1"):
+        first = flags.count("--first-k-dense-replace", least=0, most=MAX_LAYERS)
+        config["first_k_dense_replace"] = first - sum(layer < first for layer in set(flags.numbers(IDLE)))
+    if flags.text("--moe-layer-freq") == "-1":
+        return config
+    return config | _pattern(flags, "--moe-layer-freq", layers, "moe_layer_freq", "moe_layer_freq")
 
 
 def _pattern(flags: Flags, flag: str, layers: int, as_period: str, as_list: str) -> dict[str, Any]:
@@ -151,20 +188,21 @@ def _pattern(flags: Flags, flag: str, layers: int, as_period: str, as_list: str)
 
 def _design(flags: Flags) -> Design:
     has_biases = not flags.on("--disable-bias-linear")
+    otherwise = "silu" if flags.text("--glu-activation") == "swiglu" else "gelu"
     return Design(
         norm="rms" if flags.choice("--normalization", ("LayerNorm", "RMSNorm")) == "RMSNorm" else "layer",
         norm_eps=flags.number("--norm-epsilon"),
-        activation=next((name for flag, name in ACTIVATIONS.items() if flags.on(flag)), "gelu"),
+        activation=next((name for flag, name in ACTIVATIONS.items() if flags.on(flag)), otherwise),
         activation_limit=flags.number("--activation-func-clamp-value"),
         qkv_bias=(has_biases or flags.on("--add-qkv-bias")) and not flags.on("--multi-latent-attention"),
-        output_bias=has_biases,
+        output_bias=has_biases or flags.on("--add-dense-bias"),
         mlp_bias=has_biases,
         sinks=flags.text("--softmax-type") == "learnable",
         attention_dropout=flags.number("--attention-dropout") or 0.0,
         hidden_dropout=flags.number("--hidden-dropout") or 0.0,
         max_positions=flags.optional("--max-position-embeddings"),
         rotary=_rotary(flags) if positions(flags) in ("rope", "yarn", "mrope") else None,
-        router=_router(flags) if flags.optional("--num-experts", least=0) else None,
+        router=_router(flags) if _expert_count(flags) else None,
     )
 
 

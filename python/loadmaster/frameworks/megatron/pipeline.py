@@ -1,7 +1,8 @@
 """Where the layers go: the layout string, and the older flags that place them."""
 
 import re
-from itertools import groupby
+from bisect import bisect_right
+from itertools import accumulate, groupby
 
 from loadmaster.frameworks.megatron.flags import Flags
 from loadmaster.records import limits
@@ -13,8 +14,11 @@ LAYOUT = "--pipeline-model-parallel-layout"
 _PER_CHUNK, _CHUNKS = "--num-layers-per-virtual-pipeline-stage", "--num-virtual-stages-per-pipeline-rank"
 _FIRST, _LAST = "--decoder-first-pipeline-num-layers", "--decoder-last-pipeline-num-layers"
 _EMBEDDING, _LOSS = "--account-for-embedding-in-pipeline-split", "--account-for-loss-in-pipeline-split"
+IDLE = "--noop-layers"
+"""MindSpeed's layers that only fill a place in the pipeline. `--num-layers` counts them."""
+_LIST, _METHOD = "--num-layer-list", "--pp-partition-method"
 _RIVALS = {
-    LAYOUT: (_PER_CHUNK, _CHUNKS, _FIRST, _LAST, _EMBEDDING, _LOSS),
+    LAYOUT: (_PER_CHUNK, _CHUNKS, _FIRST, _LAST, _EMBEDDING, _LOSS, IDLE, _LIST, _METHOD),
     _PER_CHUNK: (_CHUNKS, _FIRST, _LAST),
     _EMBEDDING: (_FIRST, _LAST),
     _LOSS: (_FIRST, _LAST),
@@ -47,7 +51,12 @@ def read_counts(flags: Flags, stages: int, layers: int, mtp_layers: int, caveats
             caveats.append("multi-token prediction is priced beside the loss, not in the slot that the layout gives it")
         counts = [slot.count("t") for slot in slots]
         return tuple(tuple(counts[start : start + stages]) for start in range(0, len(counts), stages))
-    on_stage = _on_each_stage(flags, stages, layers)
+    idle = set(flags.numbers(IDLE))
+    # BigScience's fork has one flag for both.
+    ends = [flags.on(flag) or (stages > 1 and "embedding" in flags.text(_METHOD)) for flag in (_EMBEDDING, _LOSS)]
+    on_stage = flags.numbers(_LIST) or _on_each_stage(flags, stages, layers + len(idle) + sum(ends))
+    if flags.on(_LIST) and (len(on_stage), sum(on_stage)) != (stages, layers + len(idle)):
+        raise InputError(f"{_LIST} must share the {layers + len(idle)} layers among the {stages} stages")
     if per_chunk := flags.optional(_PER_CHUNK):
         if on_stage[0] % per_chunk:
             raise InputError(f"{_PER_CHUNK} is {per_chunk}, which does not divide the {on_stage[0]} layers of a stage")
@@ -57,17 +66,24 @@ def read_counts(flags: Flags, stages: int, layers: int, mtp_layers: int, caveats
         if uneven := next((count for count in on_stage if count % chunks), None):
             raise InputError(f"{_CHUNKS} is {chunks}, which does not divide the {uneven} layers of a stage")
     rows = [[count // chunks for count in on_stage] for _ in range(chunks)]
-    rows[0][0] -= flags.on(_EMBEDDING)
-    rows[-1][-1] -= flags.on(_LOSS)
+    rows[0][0] -= ends[0]
+    rows[-1][-1] -= ends[1]
+    slot_ends = list(accumulate(count for row in rows for count in row))
+    for layer in idle:
+        if layer >= slot_ends[-1]:
+            raise InputError(f"{IDLE} has {layer}, but the layers end at {slot_ends[-1] - 1}")
+        chunk, stage = divmod(bisect_right(slot_ends, layer), stages)
+        rows[chunk][stage] -= 1
     return tuple(map(tuple, rows))
 
 
-def _on_each_stage(flags: Flags, stages: int, layers: int) -> list[int]:
-    """The embedding and the loss count as a layer each, where the flags say so."""
+def _on_each_stage(flags: Flags, stages: int, units: int) -> list[int]:
+    """`units` counts the embedding and the loss as a layer each, where the flags say so."""
     ends = {at: count for at, flag in ((0, _FIRST), (stages - 1, _LAST)) if (count := flags.optional(flag))}
-    rest, others = layers + flags.on(_EMBEDDING) + flags.on(_LOSS) - sum(ends.values()), stages - len(ends)
+    rest, others = units - sum(ends.values()), stages - len(ends)
     if rest < 0 or (rest % others if others else rest):
-        given = [flag for flag in (_FIRST, _LAST, _EMBEDDING, _LOSS) if flags.on(flag)]
+        given = [flag for flag in (_FIRST, _LAST, _EMBEDDING, _LOSS, _METHOD) if flags.on(flag)]
+        layers = units - flags.on(_EMBEDDING) - flags.on(_LOSS)
         after = f" after {' and '.join(given)}" if given else ""
         raise InputError(
             f"--pipeline-model-parallel-size is {stages}, but the {layers} layers do not divide among the stages{after}"

@@ -1,6 +1,6 @@
 """What a Megatron script, list of flags or log says about its run."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,12 +9,16 @@ from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.launch import StatedRun
 from loadmaster.frameworks.megatron.command import read_script
 from loadmaster.frameworks.megatron.dump import Dump, read_dump
-from loadmaster.frameworks.megatron.flags import OTHER_MODELS, Flags
+from loadmaster.frameworks.megatron.flags import LORA, OTHER_MODELS, Flags
 from loadmaster.frameworks.megatron.found import Found
-from loadmaster.frameworks.megatron.model_reading import missing_shape, read_model
-from loadmaster.frameworks.megatron.run_reading import not_priced, outline_of, run_of
+from loadmaster.frameworks.megatron.model_reading import layer_count, missing_shape, read_model
+from loadmaster.frameworks.megatron.other_flags import other_caveats, refuse_other_runs
+from loadmaster.frameworks.megatron.run_reading import is_fork, not_priced, outline_of, run_of
+from loadmaster.frameworks.megatron.script import marks
 from loadmaster.frameworks.megatron.versions import DIALECTS
+from loadmaster.frameworks.named_model import as_run
 from loadmaster.inputs.model import Model
+from loadmaster.inputs.model.limits import MAX_MTP_LAYERS
 from loadmaster.inputs.reading import file_label
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
@@ -25,11 +29,18 @@ _SIZES = {"seq_len": ("--seq-length", limits.SEQ_LEN), "global_batch": ("--globa
 
 
 def stated_run(
-    content: Dump | str, path: Path, *, model: Model | None, version: str | None, replaced: Collection[str]
+    content: Dump | str,
+    path: Path,
+    *,
+    model: Model | None,
+    version: str | None,
+    replaced: Collection[str],
+    arguments: Sequence[str] | None,
+    variables: Mapping[str, str],
 ) -> StatedRun:
     """A script is parsed, never run. Raises InputError, naming the flag, for one that matters and has no value."""
     with naming(file_label(path)):
-        found = read_script(content) if isinstance(content, str) else read_dump(content)
+        found = read_script(content, path, arguments, variables) if isinstance(content, str) else read_dump(content)
         try:
             return _run(found, masked(path.name), model, version or found.version or _NEWEST, replaced)
         except InputError as error:
@@ -37,13 +48,24 @@ def stated_run(
             raise InputError("; ".join([str(error), *found.caveats])) from None
 
 
+def _named(model: Model, found: Found, flags: Flags, caveats: list[str]) -> Model:
+    """Its sizes need not be resolved, since the model has them."""
+    resolved = {flag for flag, value in found.flags.items() if not marks.unknowns(value)}
+    layers = layer_count(flags) if "--num-layers" in resolved else None
+    hidden = flags.count("--hidden-size") if "--hidden-size" in resolved else None
+    further = flags.optional("--mtp-num-layers", least=0, most=MAX_MTP_LAYERS) or 0
+    model = replace(model, vision=None) if found.is_text_only else model
+    return as_run(model, ("--num-layers", layers), ("--hidden-size", hidden), further, caveats)
+
+
 def _run(found: Found, name: str, model: Model | None, version: str, replaced: Collection[str]) -> StatedRun:
     flags, caveats = Flags(found.flags, version), list(found.caveats)
     for flag, what in OTHER_MODELS.items():
         if flags.has(flag):
             raise InputError(f"{flag} gives the model {what}, which loadmaster cannot price")
+    refuse_other_runs([*found.others, *filter(flags.has, [LORA])])
     gap = "" if model else missing_shape(flags)
-    shape = model or (None if gap else read_model(flags, name, caveats))
+    shape = _named(model, found, flags, caveats) if model else None if gap else read_model(flags, name, caveats)
     if found.has_own_model and model is None:
         gap = "its flags give only a part of it"
     run = run_of(flags, outline_of(shape) if shape else None)
@@ -57,6 +79,9 @@ def _run(found: Found, name: str, model: Model | None, version: str, replaced: C
     caveats += run.caveats
     if unpriced := not_priced(flags):
         caveats.append(f"the estimate has no term for {', '.join(unpriced)}")
+    caveats += other_caveats(found.others)
+    if is_fork(flags):
+        caveats.append(f"it is for a fork or an old version, but the plan and its changes are for megatron@{version}")
     if flags.assumed:
         caveats.append(f"the script's defaults were taken for {', '.join(sorted(flags.assumed))}")
     return StatedRun(

@@ -1,9 +1,10 @@
 """The layout and the habits that a set of flags gives."""
 
+import re
 from typing import Any, NamedTuple
 
 from loadmaster.frameworks.features import has_experts, is_latent
-from loadmaster.frameworks.megatron.flags import NOT_PRICED, ON, Flags
+from loadmaster.frameworks.megatron.flags import FORK_SIGNS, NOT_PRICED, OFF, ON, UNSET, Flags
 from loadmaster.frameworks.megatron.pipeline import read_counts
 from loadmaster.frameworks.megatron.recompute import selective_modules
 from loadmaster.inputs.model import Model
@@ -44,14 +45,13 @@ def run_of(flags: Flags, model: Outline | None) -> Run:
     tp, cp = (flags.count(f"--{kind}-parallel-size", most=limits.RANKS) for kind in ("tensor-model", "context"))
     pp = flags.count("--pipeline-model-parallel-size", most=limits.LAYOUT["pp"])
     counts = model and read_counts(flags, pp, model.layers, model.mtp_layers, caveats)
-    vpp, zero, attention = counts and len(counts), _zero(flags), _attention(flags)
+    vpp, zero, attention = counts and len(counts), _zero(flags, caveats), _attention(flags)
     layout = Layout(
         tp=tp,
         cp=cp,
         pp=pp,
         vpp=vpp or None,
-        ep=flags.count("--expert-model-parallel-size", most=limits.RANKS),
-        expert_tp=flags.optional("--expert-tensor-parallel-size", most=limits.RANKS) or tp if is_sparse else 1,
+        **_expert_degrees(flags, tp, is_sparse=is_sparse),
         micro_batch=flags.count("--micro-batch-size", most=limits.GLOBAL_BATCH),
         zero=zero,
         sequence_parallel=tp > 1 and flags.on("--sequence-parallel"),
@@ -83,11 +83,40 @@ def not_priced(flags: Flags) -> list[str]:
         except InputError:
             value = ON
         if value != usual:
-            found.append(flag if value == ON else f"{flag} {value}")
+            # A flag without a usual value may take any text, which is not for a report to repeat.
+            found.append(
+                f"{flag} {value}" if usual not in (OFF, UNSET) and re.fullmatch(r"[a-z0-9_]{3,20}", value) else flag
+            )
     return found
 
 
-def _zero(flags: Flags) -> int:
+def is_fork(flags: Flags) -> bool:
+    """Whether the run is on a version from before Megatron Core, or on a fork that keeps its own layers."""
+    return any(map(flags.has, FORK_SIGNS)) or flags.on("--deepspeed")
+
+
+def _expert_degrees(flags: Flags, tp: int, *, is_sparse: bool) -> dict[str, Any]:
+    ep = flags.count("--expert-model-parallel-size", most=limits.RANKS)
+    if not is_sparse:
+        return {"ep": ep, "expert_tp": 1}
+    if flags.on("--moe-tp-extend-ep"):
+        return {"ep": ep * tp, "expert_tp": 1}
+    is_whole = flags.on("--deepspeed") and not flags.on("--enable-expert-tensor-parallelism")
+    return {
+        "ep": ep,
+        "expert_tp": flags.optional("--expert-tensor-parallel-size", most=limits.RANKS) or (1 if is_whole else tp),
+    }
+
+
+def _zero(flags: Flags, caveats: list[str]) -> int:
+    stage = flags.optional("--zero-stage", least=0, most=3)
+    if flags.on("--deepspeed"):
+        if stage is None:
+            caveats.append("DeepSpeed's config is not here, so its ZeRO stage is priced as 0: add --zero-stage")
+        # Its pipeline engine shards the state of a bf16 optimizer even without ZeRO (`runtime/engine.py`).
+        return stage or int(flags.on("--bf16") and not flags.on("--no-pipeline-parallel"))
+    if stage:
+        return stage
     if flags.on("--use-megatron-fsdp"):
         return _ZERO[flags.choice("--data-parallel-sharding-strategy", _ZERO)]
     if flags.on("--use-torch-fsdp2"):
@@ -99,12 +128,16 @@ def _recompute(flags: Flags, model: Outline, counts: SlotCounts, attention: str,
     kind = flags.choice("--recompute-granularity", ("full", "selective"))
     if flags.on("--recompute-activations") or flags.on("--moe-layer-recompute"):
         kind = "selective"
-    first = 0
+    # Before there was a granularity, one flag recomputed every layer.
+    is_old = flags.on("--checkpoint-activations") or flags.on("--activations-checkpoint-method")
+    kind, first = "full" if is_old else kind, 0
     if kind == "full":
-        method = flags.choice("--recompute-method", ("uniform", "block"))
+        method = flags.choice("--recompute-method", ("uniform", "block")) or "uniform" * is_old
         if not method:
             raise InputError("--recompute-granularity full needs --recompute-method uniform or block")
-        size = flags.count("--recompute-num-layers", least=0)
+        size = (
+            1 if is_old and not flags.on("--recompute-num-layers") else flags.count("--recompute-num-layers", least=0)
+        )
         first = size if method == "block" else model.layers
         if method == "uniform" and size > 1:
             caveats.append(f"layers are recomputed in groups of {size}, but their memory is priced one by one")
@@ -134,7 +167,7 @@ def _numbers(flags: Flags) -> dict[str, str]:
     if flags.on("--use-megatron-fsdp") and (own := flags.text("--megatron-fsdp-main-grads-dtype")) != "auto":
         in_fp32 = own == "fp32"
     return {
-        "precision": "fp8" if flags.on("--fp8-format") else working,
+        "precision": "fp8" if any(map(flags.on, ("--fp8-format", "--fp8-hybrid", "--fp8-e4m3"))) else working,
         "grad_precision": "fp32" if in_fp32 else working,
     }
 
@@ -142,9 +175,12 @@ def _numbers(flags: Flags) -> dict[str, str]:
 def _attention(flags: Flags) -> str:
     """`flash3` is the GPU's best kernel, and becomes `flash2` on one that is too old for it."""
     backend = flags.choice("--attention-backend", ("auto", "fused", "flash", "unfused", "local"))
-    if flags.on("--use-legacy-models") and flags.on("--use-flash-attn"):
+    has_own_layers = flags.on("--use-legacy-models") or is_fork(flags)
+    if flags.on("--use-flash-attn-v1"):
+        return "flash1"
+    if has_own_layers and flags.on("--use-flash-attn"):
         return "flash2"
-    is_local = flags.text("--transformer-impl") == "local"
+    is_local = flags.text("--transformer-impl") == "local" or (is_fork(flags) and not flags.has("--transformer-impl"))
     if is_local or backend in ("unfused", "local") or not (flags.on("--bf16") or flags.on("--fp16")):
         return "plain" if flags.on("--no-masked-softmax-fusion") else "fused-softmax"
     if backend == "flash" and flags.text("--flash-attention-version") in ("", "2"):
@@ -159,7 +195,7 @@ def _fuses(flags: Flags) -> bool:
 
 
 def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
-    kind = flags.choice("--moe-token-dispatcher-type", ("allgather", "alltoall", "flex"))
+    kind = flags.choice("--moe-token-dispatcher-type", ("allgather", "alltoall", "alltoall_seq", "flex"))
     if kind == "allgather" and (layout.ep, layout.expert_tp) != (1, 1):
         caveats.append("the allgather dispatcher is priced as alltoall")
     if kind == "flex" and (backend := flags.text("--moe-flex-dispatcher-backend")) != "deepep":
@@ -178,8 +214,10 @@ def _overlaps(flags: Flags, layout: Layout, model: Outline | None, caveats: list
     if dp and layout.zero == 1 and not flags.on("--overlap-param-gather"):
         caveats.append("the gathering of weights is priced with --overlap-param-gather, which it lacks")
     rings = set(flags.text("--cp-comm-type").split())
+    if flags.text("--context-parallel-algo") not in ("", "megatron_cp_algo") or flags.on("--ds-sequence-parallel-size"):
+        rings = {"a2a"}  # Ulysses, alone or in a hybrid.
     if layout.cp != 1 and rings - {"p2p", "all_gather"}:
-        caveats.append(f"--cp-comm-type {flags.text('--cp-comm-type')} is priced as a ring that is not overlapped")
+        caveats.append("context parallelism by all-to-all is priced as a ring that is not overlapped")
     tp = flags.on("--tp-comm-overlap") if layout.sequence_parallel else dp
     return {
         "overlap_dp": dp,

@@ -9,7 +9,9 @@ from loadmaster.frameworks.launch import StatedRun
 from loadmaster.frameworks.mindformers import DTYPES, VERSIONS, slots
 from loadmaster.frameworks.mindformers.model_reading import read_model
 from loadmaster.frameworks.mindformers.section import Section, flattened, load
+from loadmaster.frameworks.named_model import as_run
 from loadmaster.inputs.model import Model
+from loadmaster.inputs.model.limits import MAX_MTP_LAYERS
 from loadmaster.inputs.reading import file_label, read_json
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
@@ -50,7 +52,10 @@ def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
     config = root.section("model").section("model_config")
     legacy = root.flag("use_legacy", unset=config.get("type") is not None or config.get("model_type") is None)
     config, gap = (config, "") if legacy else _over_pretrained(root, config, file)
-    model = given or (None if gap else _model(root, config, file, caveats, legacy=legacy))
+    if given:
+        model: Model | None = _named(given, config, caveats, is_whole=not gap)
+    else:
+        model = None if gap else _model(root, config, file, caveats, legacy=legacy)
     fields, global_batch = _degrees(root, config, caveats)
     fields |= _placement(root, config, model, fields["pp"], fields["vpp"], caveats)
     layout, habits = Layout(**fields), _habits(config, legacy=legacy)
@@ -102,6 +107,18 @@ def _over_pretrained(root: Section, config: Section, file: Path) -> tuple[Sectio
 def _model(root: Section, config: Section, file: Path, caveats: list[str], *, legacy: bool) -> Model:
     name = masked(str(root.section("trainer").get("model_name") or file.stem))
     return read_model(config, root.section("moe_config"), name, caveats, legacy=legacy)
+
+
+def _named(model: Model, config: Section, caveats: list[str], *, is_whole: bool) -> Model:
+    """Where the file is silent, DeepSeek-V3 has multi-token prediction, and so may a config that is not here."""
+    has_default = not is_whole or "deepseek" in str(config.get("model_type")).casefold()
+    depths = ("num_nextn_predict_layers", "mtp_num_layers", "mtp_depth")
+    further = config.count(*depths, unset=model.mtp_layers * has_default, least=0, most=MAX_MTP_LAYERS)
+    layers, hidden = (
+        (config.name(*keys), config.count(*keys, unset=0) or None)
+        for keys in (("num_layers", "num_hidden_layers"), ("hidden_size",))
+    )
+    return as_run(model, layers, hidden, further, caveats)
 
 
 def _degrees(root: Section, config: Section, caveats: list[str]) -> tuple[dict[str, Any], int | None]:

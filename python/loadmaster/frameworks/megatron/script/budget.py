@@ -1,5 +1,8 @@
 """A bound on the work of following a script, since a few lines that double a variable would fill any memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from loadmaster.records.errors import InputError
 
 MAX_STEPS = 50_000
@@ -11,7 +14,20 @@ class Budget:
     """A step is a word or a command that is read, or a piece of a word that is expanded."""
 
     def __init__(self) -> None:
-        self._characters = MAX_STEPS * _CHARACTERS_IN_A_STEP
+        self._characters = self._for_sourced = MAX_STEPS * _CHARACTERS_IN_A_STEP
+        self._is_sourcing = False
+
+    @contextmanager
+    def sourcing(self) -> Iterator[None]:
+        """Sourced files share a budget of their own, so that a long set-up of the environment stops no script."""
+        if self._is_sourcing:
+            yield
+            return
+        own, self._characters, self._is_sourcing = self._characters, self._for_sourced, True
+        try:
+            yield
+        finally:
+            self._for_sourced, self._characters, self._is_sourcing = self._characters, own, False
 
     def spend(self, *, steps: int = 0, characters: int = 0) -> None:
         """Raises InputError when there is none left."""

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -31,18 +32,20 @@ def matches(text: str, patterns: list[str], budget: Budget) -> Outcome:
     return Outcome(any(_fits(marks.plain(text), marks.plain(pattern), budget) for pattern in patterns), found)
 
 
-def test(words: list[str], budget: Budget) -> Outcome:
-    """The outcome of `[ WORDS ]`."""
+def test(words: list[str], budget: Budget, line: str, is_file: Callable[[str], object]) -> Outcome:
+    """The outcome of `[ WORDS ]`. A file that is not here may well be where the script runs."""
     budget.spend(steps=len(words))
     for joints, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):
         at = next((index for index, word in enumerate(words) if word in joints), None)
         if at is not None and "(" not in words:
-            sides = test(words[:at], budget), test(words[at + 1 :], budget)
+            sides = test(words[:at], budget, line, is_file), test(words[at + 1 :], budget, line, is_file)
             outcomes = {side.holds for side in sides}
             holds = decisive if decisive in outcomes else None if None in outcomes else not decisive
             return Outcome(holds, marks.of(sides[0].marks + sides[1].marks))
     if words[:1] == ["!"]:
-        return negated(test(words[1:], budget))
+        return negated(test(words[1:], budget, line, is_file))
+    if len(words) == 2 and words[0] in ("-f", "-e", "-r") and is_file(words[1]):
+        return Outcome(True)
     if len(words) == 1 or (len(words) == 2 and words[0] in ("-n", "-z")):
         filled = _is_filled(words[-1])
         return negated(filled) if words[0] == "-z" else filled
@@ -53,7 +56,7 @@ def test(words: list[str], budget: Budget) -> Outcome:
             return Outcome(_fits(left, right, budget) == (relation != "!="), found)
         if relation in _ORDERS and all(re.fullmatch(r"-?[0-9]{1,18}", side) for side in (left, right)):
             return Outcome(_ORDERS[relation](int(left), int(right)), found)
-    return Outcome(None, found if marks.unknowns(found) else marks.unknown(f"[ {' '.join(words)} ]"))
+    return Outcome(None, found if marks.unknowns(found) else marks.unknown(f"the test on {line}"))
 
 
 def negated(outcome: Outcome) -> Outcome:

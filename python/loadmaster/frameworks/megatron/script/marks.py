@@ -7,17 +7,33 @@ syntax contains.
 
 import re
 
-_UNKNOWN, _DEFAULT, _END = "\x01", "\x02", "\x03"
-_MARK = re.compile(f"([{_UNKNOWN}{_DEFAULT}])([0-9a-f]*){_END}")
-_LONGEST_NAME = 40
+_UNKNOWN, _DEFAULT, _END, _PATH = "\x01", "\x02", "\x03", "\x04"
+_MARK = re.compile(f"([{_UNKNOWN}{_DEFAULT}{_PATH}])([0-9a-f]*){_END}")
+_LONGEST_NAME = 80
 _MOST_NAMES = 4
 
 
 def unknown(name: str) -> str:
-    """Stands for text that only running the script would give. `name` is as written, such as `$TP`."""
-    name = " ".join(readable(name).split())
-    name = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..."
-    return f"{_UNKNOWN}{name.encode().hex()}{_END}"
+    """Stands for text that only running the script would give.
+
+    `name` reaches results, so it is a variable's, such as `$TP`, or a line's number. It is never the script's text.
+    """
+    return f"{_UNKNOWN}{name[:_LONGEST_NAME].encode().hex()}{_END}"
+
+
+def local_path(path: str, name: str) -> str:
+    """A path that finds a file beside the script, and for any other purpose is as unknown as `name`."""
+    return f"{path}{_PATH}{unknown(name)[1:]}"
+
+
+def as_path(text: str) -> str | None:
+    """The path that `text` is on this machine, if nothing else in it is unknown."""
+    return None if _UNKNOWN in text else plain(text)
+
+
+def is_variable(name: str) -> bool:
+    """Whether an unknown is one of the environment's variables or of the script's arguments."""
+    return name.startswith("$")
 
 
 def default(name: str) -> str:
@@ -27,7 +43,7 @@ def default(name: str) -> str:
 
 def unknowns(text: str) -> list[str]:
     """The names of the first few unknowns in `text`."""
-    return _names(text, _UNKNOWN)[:_MOST_NAMES]
+    return _names(text, _UNKNOWN + _PATH)[:_MOST_NAMES]
 
 
 def defaults(text: str) -> list[str]:
@@ -46,9 +62,9 @@ def plain(text: str) -> str:
 
 
 def readable(text: str) -> str:
-    """With each unknown as it was written."""
-    return _MARK.sub(lambda mark: bytes.fromhex(mark[2]).decode() if mark[1] == _UNKNOWN else "", text)
+    """The text, or if any of it is unknown, only what it depends on."""
+    return " and ".join(unknowns(text)) or plain(text)
 
 
-def _names(text: str, kind: str) -> list[str]:
-    return list(dict.fromkeys(bytes.fromhex(name).decode() for mark, name in _MARK.findall(text) if mark == kind))
+def _names(text: str, kinds: str) -> list[str]:
+    return list(dict.fromkeys(bytes.fromhex(name).decode() for mark, name in _MARK.findall(text) if mark in kinds))

@@ -1,10 +1,12 @@
 """A script as a tree of commands."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from loadmaster.frameworks.megatron.script.budget import Budget
+from loadmaster.frameworks.megatron.script.sources import Place
 from loadmaster.frameworks.megatron.script.tokens import Token, tokens
 from loadmaster.records.errors import InputError
 
@@ -17,6 +19,7 @@ _CASE_ENDS = (";;", ";&", ";;&")
 class Command:
     """A simple command, or only assignments."""
 
+    place: Place
     words: list[str] = field(default_factory=list)
     arrays: list[tuple[str, list[str]]] = field(default_factory=list)
     """Each `NAME=` or `NAME+=`, with the words in its brackets."""
@@ -37,15 +40,20 @@ class Choice:
 class Case:
     """A `case`, with each branch's patterns."""
 
+    place: Place
     word: str
     branches: list[tuple[list[str], "Block"]]
 
 
 @dataclass
 class Loop:
-    """A `for`, whose head is `NAME in WORDS`, or a `while`, whose head is empty."""
+    """A `for`, whose head is `NAME in WORDS`, or a `while` or an `until`, which has a test."""
 
+    place: Place
+    """Of the whole loop."""
     head: list[str]
+    test: "Block"
+    goes_on_if: bool
     body: "Block"
 
 
@@ -60,15 +68,19 @@ class Function:
 Block: TypeAlias = list[Command | Choice | Case | Loop | Function]
 
 
-def parse(text: str, budget: Budget) -> Block:
+def parse(text: str, budget: Budget, locate: Callable[[int, int], Place]) -> Block:
     """Raises InputError, with the line, for a quotation or a block that is never closed."""
-    return _Parser(list(tokens(text, budget))).block()
+    return _Parser(list(tokens(text, budget)), locate).block()
 
 
 class _Parser:
-    def __init__(self, found: list[Token]) -> None:
-        self._tokens = [*found, Token("", False, 0)]
+    def __init__(self, found: list[Token], locate: Callable[[int, int], Place]) -> None:
+        self._tokens = [*found, Token("", False, 0, 0, 0)]
         self._at = 0
+        self._locate = locate
+
+    def _since(self, first: Token) -> Place:
+        return self._locate(first.start, self._tokens[self._at - 1].end)
 
     @property
     def _next(self) -> Token:
@@ -133,26 +145,27 @@ class _Parser:
         return [self._brackets() if first.text == "[[" else self._simple()]
 
     def _simple(self) -> Command:
-        command = Command()
+        first, words, arrays = self._next, [], list[tuple[str, list[str]]]()
         while self._next.is_word:
             word = self._take().text
             if not (word.endswith("=") and ASSIGNMENT.fullmatch(word) and self._next.text == "("):
-                command.words.append(word)
+                words.append(word)
                 continue
             opening, items = self._take(), list[str]()
             while self._next.is_word or self._next.text == "\n":
                 items += self._words()
                 self._skip("\n")
             self._close(opening, ")")
-            command.arrays.append((word, items))
-        return command
+            arrays.append((word, items))
+        return Command(self._since(first), words, arrays)
 
     def _brackets(self) -> Command:
         """Inside `[[ ]]`, operators are words of the test."""
         opening, words = self._next, []
         while self._next.text not in ("]]", ""):
             words.append(self._take().text)
-        return Command([word for word in words if word != "\n"] + [self._close(opening, "]]")])
+        words.append(self._close(opening, "]]"))
+        return Command(self._since(opening), [word for word in words if word != "\n"])
 
     def _if(self, opening: Token) -> Block:
         test = self.block("then")
@@ -167,7 +180,8 @@ class _Parser:
         return [Choice(test, then, otherwise)]
 
     def _case(self, opening: Token) -> Block:
-        case = Case(self._take().text, [])
+        word = self._take().text
+        case = Case(self._since(opening), word, [])
         self._skip("in", "\n")
         while self._next.text not in ("esac", ""):
             patterns = []
@@ -185,8 +199,9 @@ class _Parser:
         head = self._words() if opening.text == "for" else []
         if head[-1:] == ["do"]:  # `for ((...)) do` needs no separator.
             self._at -= 1
-        self.block("do")
+            head.pop()
+        test = self.block("do")
         self._close(opening, "do")
         body = self.block("done")
         self._close(opening, "done")
-        return [Loop(head, body)]
+        return [Loop(self._since(opening), head, test, opening.text == "while", body)]

@@ -25,6 +25,8 @@ class Token(NamedTuple):
     text: str
     is_word: bool
     line: int
+    start: int
+    end: int
 
 
 def tokens(text: str, budget: Budget) -> Iterator[Token]:
@@ -57,7 +59,7 @@ def tokens(text: str, budget: Budget) -> Iterator[Token]:
         else:
             redirection = ""
             depth = max(depth + (found == "(") - (found == ")"), 0)
-            yield Token(_CONTINUATION.sub("", found), not operator, line)
+            yield Token(_CONTINUATION.sub("", found), not operator, line, start, at)
         while starts_line and documents:
             budget.spend(steps=_STEPS_TO_COMPILE + len(documents[0]))
             end = re.compile(rf"^[ \t]*{re.escape(documents.pop(0))}[ \t]*$", re.MULTILINE).search(text, at)
