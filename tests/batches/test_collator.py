@@ -220,11 +220,11 @@ def one(**columns):
         (one(labels=[0.5, 1]), {}, "labels must be token ids"),
         (one(labels=[1, None]), {}, "batch[0]['labels'] must hold numbers"),
         (one() + one(completion_mask=[0, 1]), {}, "batch[0]['completion_mask'] is missing"),
-        (one(attention_mask=[1, 0]), {}, "padded already"),
+        (one(attention_mask=[1, 0, 0]), {}, "must have one entry for each of the 2 tokens, not 3"),
         (one(seq_lengths=[1, 2]), {}, "sums to 3, but there are 2 input_ids"),
         (one(seq_lengths=[2, 0]), {}, "batch[0]['seq_lengths'][1] must be from 1"),
         (one(token_type_ids=[0, 1]), {}, "pass keep=['token_type_ids'] to flatten it, or keep=[] to leave it out"),
-        (one(position_ids=[0, 0]), {}, "'position_ids' that the collator would lose: remove it, or pass keep=[]"),
+        (one(position_ids=[2, 3]), {}, "must count each sample's tokens from 0: remove it, or pass keep=[]"),
         (one(pixel_values=np.zeros((3, 4, 4))), {}, "'pixel_values' that the collator would lose"),
         (one(seq_lengths=[2], weights=[1.0, 2.0]), {}, "'weights' that the collator would lose"),
         (one(), {"keep": ["reward"]}, "batch[0]['reward'] is missing"),
@@ -237,3 +237,16 @@ def one(**columns):
 def test_bad_batches(features, options, message):
     with pytest.raises(InputError, match=re.escape(message)):
         collate(features, **options)
+
+
+@pytest.mark.parametrize("container", [list, np.array])
+def test_padding_is_taken_out_and_positions_are_boundaries(container):
+    collate = PackedCollator(keep=["weight"], return_tensors="np")
+    plain = collate([{"input_ids": [5, 6], "weight": [1, 2]}, {"input_ids": [7], "weight": [3]}])
+    padded = [
+        {"input_ids": [0, 5, 6], "weight": [9, 1, 2], "attention_mask": [0, 1, 1]},
+        {"input_ids": [7, 0, 0], "weight": [3, 9, 9], "attention_mask": [1, 0, 0]},
+    ]
+    stored = [{"input_ids": [5, 6, 7], "weight": [1, 2, 3], "position_ids": [0, 1, 0]}]
+    for samples in padded, stored:
+        np.testing.assert_equal(collate([{name: container(each[name]) for name in each} for each in samples]), plain)

@@ -46,6 +46,9 @@ def unpacked(table):
     for row in table.to_pylist():
         ends = list(itertools.accumulate(row.pop("seq_lengths")))
         assert len(row["input_ids"]) == ends[-1]
+        assert row.pop("position_ids") == [
+            at for start, end in itertools.pairwise([0, *ends]) for at in range(end - start)
+        ]
         rows.append(
             [
                 {name: values[place] if name in ("id", "text") else values[start:end] for name, values in row.items()}
@@ -72,6 +75,7 @@ def test_a_known_answer():
     assert pack_dataset(table, 4).to_pydict() == {
         "input_ids": [[1, 2, 3, 4], [5, 6, 7, 8]],
         "source": [["a", "b"], ["c", "d"]],
+        "position_ids": [[0, 0, 1, 2], [0, 1, 0, 1]],
         "seq_lengths": [[1, 3], [2, 2]],
     }
 
@@ -110,6 +114,7 @@ def test_every_column_moves_with_its_tokens(lengths, seq_len, multiple, oversize
 def test_types_are_kept(lengths):
     table = table_of(lengths)
     lists = {"id": pa.list_(pa.int16()), "text": pa.list_(pa.string()), "seq_lengths": pa.list_(pa.int32())}
+    lists["position_ids"] = pa.list_(pa.int16())
     packed = pack_dataset(table, 8)
     assert {field.name: field.type for field in packed.schema} == {
         each.name: each.type for each in table.schema
@@ -119,7 +124,54 @@ def test_types_are_kept(lengths):
 
 def test_lists_of_a_fixed_size_and_any_name():
     table = pa.table({"tokens": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.uint16(), 2))}).slice(1)
-    assert pack_dataset(table, 4).to_pydict() == {"tokens": [[3, 4, 5, 6]], "seq_lengths": [[2, 2]]}
+    assert pack_dataset(table, 4)["tokens"].to_pylist() == [[3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize("oversize", ["alone", "drop", "truncate", "split"])
+@pytest.mark.parametrize("shape", ["left", "right", "scattered", "nested"])
+@pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
+def test_padded_samples_give_the_rows_of_plain_ones(shape, oversize):
+    random = np.random.default_rng(0)
+    plain = table_of(random.integers(0, 20, 40).tolist()).drop_columns("spans")
+    rows = plain.to_pylist()
+    for row in rows:
+        mask = np.arange(24) < len(row["input_ids"])
+        mask = {"left": mask[::-1], "scattered": random.permutation(mask)}.get(shape, mask)
+        for name, values in row.items():
+            if isinstance(values, list):
+                row[name] = [values.pop(0) if is_real else None for is_real in mask]
+        row["attention_mask"] = mask.astype(int).tolist()
+    padded = pa.Table.from_pylist(rows, plain.schema.append(pa.field("attention_mask", pa.list_(pa.int8()))))
+    for name in ("input_ids", "attention_mask") if shape == "nested" else ():
+        nested = pa.ListArray.from_arrays(range(41), padded[name].chunk(0))
+        padded = padded.set_column(padded.column_names.index(name), name, nested)
+    padded = pa.Table.from_batches(padded.to_batches(7))
+    assert pack_dataset(padded, 8, oversize=oversize) == pack_dataset(plain, 8, oversize=oversize)
+
+
+@pytest.mark.parametrize(
+    ("columns", "labels"),
+    [
+        ({"completion_mask": [[0, 0, 1], [1, 1]]}, [-100, -100, 3, -100, 5]),
+        (
+            {"labels": [[7, 8, 9], [7, 8]], "assistant_masks": [[True, False, True], [True, True]]},
+            [-100, -100, 9, -100, 8],
+        ),
+        ({"labels": [[7, -100, 9], [7, 8]], "position_ids": [[2, 3, 4], [2, 3]]}, [-100, -100, 9, -100, 8]),
+        ({"labels": [1, 0], "completion_mask": [[0, 0, 1], [1, 1]]}, [1, 0]),
+    ],
+)
+@pytest.mark.parametrize("kind", [pa.uint16(), pa.int32()])
+def test_the_labels_hold_the_masks_and_the_boundaries(columns, labels, kind):
+    table = pa.table({"input_ids": pa.array([[1, 2, 3], [4, 5]], pa.list_(kind)), **columns})
+    before, (row,) = table.to_pydict(), pack_dataset(table, 8).to_pylist()
+    assert (table.to_pydict(), row["input_ids"]) == (before, [1, 2, 3, 4, 5])
+    assert (row["labels"], row["position_ids"]) == (labels, [0, 1, 2, 0, 1])
+
+
+def test_positions_beyond_16_bits():
+    packed = pack_dataset(pa.table({"input_ids": [[1] * 40_000, [2]]}), 2**16)
+    assert packed["position_ids"].to_pylist() == [[*range(40_000), 0]]
 
 
 def test_values_that_start_inside_their_buffer():
@@ -196,6 +248,8 @@ def test_no_thread_outlives_the_call_or_hides_an_error(monkeypatch):
         ({"text": ["a"]}, {}, "needs a column of lists, such as input_ids, but has ['text']"),
         ({"input_ids": ["a"], "tags": [["a"]]}, {}, "input_ids must be a column of lists, not of string"),
         ({"input_ids": [[1]], "seq_lengths": [[1]]}, {}, "packed already"),
+        ({"input_ids": [[1, 2]], "position_ids": [[0, 0]]}, {}, "packed already"),
+        ({"input_ids": [[[1], [2]]]}, {}, "input_ids must be one list of token ids for each sample"),
         ({"input_ids": [[1]]}, {"oversize": "cut"}, "oversize cannot be 'cut'"),
         ({"input_ids": [[1]]}, {"keep_in_memory": "maybe"}, "keep_in_memory must be true or false"),
         ({"input_ids": [[1]], "patches": [1]}, {"budgets": {"patch": 4}}, "names no column: did you mean 'patches'?"),

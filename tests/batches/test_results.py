@@ -1,8 +1,10 @@
 """What the results have in common, and how they read."""
 
+import pickle
 import re
 
 import pytest
+import report_examples
 
 import loadmaster as lm
 
@@ -68,6 +70,14 @@ def test_a_bin_out_of_range_is_named(index):
     assert (bins[-2], bins[-1]) == ([0], [1])
     with pytest.raises(IndexError, match=f"bin {index} is out of range for 2 bins"):
         bins[index]
+
+
+def test_results_are_either_equal_or_unequal(tmp_path):
+    results = report_examples.results(tmp_path)
+    results = [*results.values(), results["training"].timeline(), results["packing"].bins]
+    for result, other in zip(results, [*results[1:], results[0]], strict=True):
+        again = pickle.loads(pickle.dumps(result))
+        assert (result == again, result != again, result == other, result != other) == (True, False, False, True)
 
 
 def test_the_rounds_of_equal_plans_are_equal():

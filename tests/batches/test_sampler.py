@@ -23,6 +23,7 @@ def one_process(monkeypatch):
 
 def make(epoch=None, **options):
     sampler = lm.PackedBatchSampler(**{"lengths": LENGTHS, "seq_len": 64, "num_replicas": 2, "rank": 1} | options)
+    sampler.cut(range(sampler.packing.samples))
     if epoch is not None:
         sampler.set_epoch(epoch)
     return sampler
@@ -82,6 +83,17 @@ def test_steps_are_balanced_by_cost_and_the_plan_says_how_well():
 def test_a_given_cost_is_shared_among_the_pieces_of_its_sample():
     sampler = make(lengths=[25], seq_len=10, num_replicas=1, rank=0, oversize="split", costs=[50], shuffle=False)
     assert (list(sampler), sampler.plan.loads.tolist()) == ([[0], [1], [2]], [[20], [20], [10]])
+
+
+@pytest.mark.parametrize(("oversize", "tokens"), [("truncate", 13), ("split", 28)])
+@pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
+def test_long_samples_are_cut_or_no_batch_is_given(oversize, tokens):
+    sampler = lm.PackedBatchSampler([3, 25], 10, oversize=oversize)
+    with pytest.raises(lm.InputError, match=r"sampler\.cut\(dataset\)"):
+        iter(sampler)
+    padded = sampler.cut([{"input_ids": [1] * 30, "attention_mask": [0] * (30 - n) + [1] * n} for n in (3, 25)])
+    sizes = [sum(len(padded[index]["input_ids"]) for index in batch) for batch in sampler]
+    assert (max(sizes), sum(sizes)) == (10, tokens)
 
 
 def test_the_seed_and_the_epoch_choose_the_order():

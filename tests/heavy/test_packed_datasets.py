@@ -72,6 +72,8 @@ def test_the_samples_that_a_dataset_shows_are_packed(view, stored, on_disk, monk
     assert packed.features == {
         **dataset.features,
         "topic": datasets.List(dataset.features["topic"]),
+        "labels": dataset.features["input_ids"],
+        "position_ids": datasets.List(datasets.Value("int16")),
         "seq_lengths": datasets.List(datasets.Value("int32")),
     }
 
@@ -79,7 +81,7 @@ def test_the_samples_that_a_dataset_shows_are_packed(view, stored, on_disk, monk
 def test_samples_that_were_filtered_out_are_not_checked():
     dataset = datasets.Dataset.from_dict({"input_ids": [None, [1] * 9, [1, 2, 3]], "labels": [[1], [1], [4, 5, 6]]})
     packed = lm.pack_dataset(dataset.select([2, 2]), 2, oversize="split")
-    assert sorted(packed["labels"]) == [[4, 5], [4, 5], [6, 6]]
+    assert sorted(packed["labels"]) == [[-100, -100], [-100, 5], [-100, 5]]
 
 
 def test_a_cache_file_is_reused_only_for_the_same_packing(on_disk, monkeypatch):
@@ -99,7 +101,7 @@ def test_the_format_is_kept(stored, on_disk):
     assert lm.pack_dataset(dataset, 64).format["type"] is None
     row = lm.pack_dataset(dataset.with_format("torch", columns=["input_ids"]), 64)[0]
     assert {name: type(value) for name, value in row.items()} == dict.fromkeys(
-        ["input_ids", "seq_lengths"], torch.Tensor
+        ["input_ids", "labels", "position_ids", "seq_lengths"], torch.Tensor
     )
     assert dataset.format["type"] is None
 
@@ -132,6 +134,18 @@ def test_nothing_to_pack_gives_no_rows_and_every_column(on_disk):
     assert [(len(each), each.column_names[-1]) for each in packed] == [(0, "seq_lengths")] * 4
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_tokenizers_padded_tensors_give_the_rows_of_plain_samples(stored, on_disk):
+    def as_tokenized(sample):
+        padding = [0] * (30 - len(sample["input_ids"]))
+        lists = sample | {"attention_mask": [1] * len(sample["input_ids"])}
+        return {name: np.array([padding + lists[name]]) for name in lists.keys() - {"topic"}}
+
+    dataset = on_disk if stored else make_dataset()
+    padded = dataset.map(as_tokenized, remove_columns=["input_ids", "completion_mask"]).shuffle(seed=0)
+    assert lm.pack_dataset(padded, 64).to_dict() == lm.pack_dataset(dataset.shuffle(seed=0), 64).to_dict()
+
+
 def test_a_stream_is_refused():
     with pytest.raises(lm.InputError, match="IterableDataset"):
         lm.pack_dataset(make_dataset().to_iterable_dataset(), 64)
@@ -144,7 +158,7 @@ def test_the_rows_are_what_trl_makes_and_reads():
     dataset = make_dataset().remove_columns(["topic", "completion_mask"])
     dataset = dataset.map(lambda sample: {"labels": [token if token % 3 else -100 for token in sample["input_ids"]]})
     ours, theirs = lm.pack_dataset(dataset, 64), trl.pack_dataset(dataset, 64)
-    assert ours.features == theirs.features
+    assert ours.remove_columns("position_ids").features == theirs.features
     assert len(ours) <= len(theirs)
     rows = ours.__getitems__([0, 5, 9])
     batch = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)(rows)

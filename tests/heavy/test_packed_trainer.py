@@ -135,6 +135,11 @@ def prepared_epochs():
     """On each rank: what Accelerate makes of the all-ranks order, and of one rank's."""
     accelerator = accelerate.Accelerator(cpu=True)
 
+    def refusal(rank):
+        with pytest.raises(lm.InputError) as error:
+            list(prepared(rank))
+        return str(error.value)
+
     def prepared(rank):
         sampler = lm.PackedBatchSampler(LENGTHS, SEQ_LEN, rank=rank, seed=5, rows_per_batch=2, batches_per_step=2)
         return accelerator.prepare(torch.utils.data.DataLoader(range(72), batch_sampler=sampler, collate_fn=list))
@@ -145,7 +150,12 @@ def prepared_epochs():
         "length": len(loader),
         "epochs": [list(loader) for _ in range(3)],
         "resumed": list(accelerator.skip_first_batches(fresh, 3)),
-        "dealt twice": list(prepared(None)),
+        "refusals": [refusal(None), refusal(accelerator.process_index)],
+        "unprepared": list(
+            lm.PackedBatchSampler(
+                LENGTHS, SEQ_LEN, rank=accelerator.process_index, seed=5, rows_per_batch=2, batches_per_step=2
+            )
+        ),
     }
 
 
@@ -154,8 +164,9 @@ def test_accelerate_deals_the_all_ranks_order_back_to_the_ranks(two_ranks):
     for rank, found in enumerate(ranks):
         epochs = planned(2, rank)
         assert (found["length"], found["epochs"], found["resumed"]) == (len(epochs[0]), epochs, epochs[2][3:])
+        assert found["unprepared"] == epochs[0]
+        assert all(re.search('rank="all" .* rank=accelerator.process_index', each) for each in found["refusals"])
     assert sorted(index for found in ranks for batch in found["epochs"][0] for index in batch) == list(range(72))
-    assert len({index for found in ranks for batch in found["dealt twice"] for index in batch}) < 50
 
 
 @pytest.mark.parametrize("restore", [False, True])
@@ -196,6 +207,32 @@ def test_long_samples_are_split_and_masks_survive_column_removal(make, tmp_path)
         for place, token in enumerate(sample["input_ids"])
         if sample["completion_mask"][place] and place % SEQ_LEN
     )
+
+
+@pytest.mark.parametrize("make", [list, datasets.Dataset.from_list])
+def test_padded_samples_give_the_batches_of_plain_ones(make, tmp_path):
+    def padded(sample):
+        lists = sample | {"attention_mask": [1] * len(sample["input_ids"])}
+        return {name: [0] * (64 - len(lists[name])) + lists[name] for name in lists.keys() - {"offsets"}}
+
+    samples = make_samples([50, 5, 33, 32, 20, 7])
+    plain, stripped = (
+        list(
+            make_trainer(
+                tmp_path, train_dataset=make(each), sampler_options={"oversize": "split"}
+            ).get_train_dataloader()
+        )
+        for each in (samples, list(map(padded, samples)))
+    )
+    torch.testing.assert_close(stripped, plain)
+
+
+@pytest.mark.parametrize("collator", [lm.PackedCollator(), transformers.default_data_collator])
+def test_a_plain_trainer_keeps_the_boundaries_and_masks_of_stored_rows(collator, tmp_path):
+    samples = [sample | {"attention_mask": [1] * len(sample["input_ids"])} for sample in make_samples()[:8]]
+    rows = lm.pack_dataset(datasets.Dataset.from_list(samples).remove_columns("offsets"), 256)
+    trainer = transformers.Trainer(make_model(), make_arguments(tmp_path), collator, eval_dataset=rows)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(mean_loss(trainer.model, samples).item(), abs=1e-5)
 
 
 def test_evaluation_keeps_the_masks(tmp_path):

@@ -66,6 +66,77 @@ def load(folder, name, content, column=None):
     return load_lengths(save(folder / name, content), column=column)
 
 
+def as_table(rows, cell=str):
+    writer = csv.writer(buffer := io.StringIO())
+    writer.writerows([rows[0], *([cell(each) for each in row.values()] for row in rows)])
+    return buffer.getvalue()
+
+
+def as_columns(rows):
+    return {name: [row[name] for row in rows] for name in rows[0]}
+
+
+WRITERS = {
+    "a.jsonl": lambda rows: "\n".join(map(json.dumps, rows)),
+    "not-a-number.jsonl": lambda rows: "\n".join(json.dumps(row | {"loss": float("nan")}) for row in rows),
+    "records.json": lambda rows: json.dumps(rows, indent=1),
+    "columns.json": lambda rows: json.dumps(as_columns(rows)),
+    "a.csv": as_table,
+    "numpy.csv": lambda rows: as_table(rows, lambda value: str(np.array(value))),
+    "a.parquet": lambda rows: parquet(**as_columns(rows)),
+    "a.arrow": lambda rows: arrow(**as_columns(rows)),
+    "shards": lambda rows: {"0.parquet": parquet(**as_columns(rows[:1])), "1.parquet": parquet(**as_columns(rows[1:]))},
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("kind", [int, bool, float])
+@pytest.mark.parametrize("side", [1, -1])
+def test_padding_is_not_counted(name, kind, side, tmp_path):
+    real = [40, 5, 17, 40, 5]
+    rows = [{"input_ids": [7] * 40, "attention_mask": [kind(at < n) for at in range(40)][::side]} for n in real]
+    for number, (more, column) in enumerate(
+        [
+            (lambda _: {}, None),
+            (lambda _: {"length": 40}, None),
+            (lambda n: {"length": n}, None),
+            (lambda _: {"labels": [1] * 40}, "labels"),
+            (lambda n: {"labels": [1] * (n + 1), "attention_mask": [0] * 99}, "labels"),
+        ]
+    ):
+        (tmp_path / str(number)).mkdir()
+        content = WRITERS[name]([row | more(n) for row, n in zip(rows, real, strict=True)])
+        assert load(tmp_path / str(number), name, content, column).tolist() == [n + (number == 4) for n in real]
+
+
+def test_a_mask_that_only_some_samples_have_or_that_does_not_fit(tmp_path):
+    text = '{"input_ids": [1, 2]}\n{"input_ids": [1, 2, 0], "attention_mask": [1, 0, 0]}'
+    assert load(tmp_path, "a.jsonl", text).tolist() == [2, 1]
+    with pytest.raises(InputError, match="line 2: attention_mask has 2 entries and input_ids has 3"):
+        load(tmp_path, "b.jsonl", text.replace("1, 0, 0", "1, 0"))
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize(
+    ("other", "lengths", "expected"),
+    [
+        ("Num Samples", [8, 2, 5], [8, 8, 8, 2, 5, 5]),
+        ("n", [8, 2, 5], [8, 8, 8, 2, 5, 5]),
+        ("n", [8, 2, 8], [8, 2, 8]),
+        ("label", [8, 2, 5], [8, 2, 5]),
+        ("weight", [8, 2, 8], [8, 2, 8]),
+        ("weight", [8, 2, 5], None),
+    ],
+)
+def test_counts_under_another_name(name, other, lengths, expected, tmp_path):
+    rows = [{"length": length, "note": "a", other: count} for length, count in zip(lengths, [3, 1, 2], strict=True)]
+    path = save(tmp_path / name, WRITERS[name](rows))
+    if expected is None:
+        with pytest.raises(InputError, match="'weight' could say how many samples"):
+            load_lengths(path)
+    assert load_lengths(path, column=None if expected else "length").tolist() == (expected or lengths)
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     for module in (blocks, delimited):
@@ -291,17 +362,9 @@ def test_wrong_arguments(tmp_path, monkeypatch, path, column, message):
         load_lengths(path, column=column)
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "message", "expected"),
-    [
-        ("a.npy", npy(np.array([[5, 2], [9, 1]])), "read as a histogram", [5, 5, 9]),
-        ("a.csv", lines("{},2", range(1, 11), "length,n\n"), "if 'n' holds counts", list(range(1, 11))),
-    ],
-    ids=["pairs", "counts under another name"],
-)
-def test_a_guess_is_told(tmp_path, name, content, message, expected):
-    with pytest.warns(LoadmasterWarning, match=message):
-        assert load(tmp_path, name, content).tolist() == expected
+def test_a_guess_is_told(tmp_path):
+    with pytest.warns(LoadmasterWarning, match="read as a histogram"):
+        assert load(tmp_path, "a.npy", npy(np.array([[5, 2], [9, 1]]))).tolist() == [5, 5, 9]
 
 
 def test_parquet_needs_the_extra(tmp_path, monkeypatch):

@@ -51,6 +51,9 @@ class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
             return NotImplemented
         return all(map(_same, msgspec.structs.astuple(self), msgspec.structs.astuple(other)))
 
+    def __ne__(self, other: object) -> bool:  # msgspec's own compares identities.
+        return not self == other
+
     __hash__ = None  # type: ignore[assignment]
 
     def to_dict(self) -> dict[str, Any]:

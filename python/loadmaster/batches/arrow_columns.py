@@ -12,7 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from loadmaster.inputs.arrays import running_total
+from loadmaster.batches.features import positions_in
+from loadmaster.inputs.arrays import is_list_type, running_total
+from loadmaster.inputs.lengths.masks import zeros_in
+from loadmaster.inputs.lengths.names import MASK_NAME
 
 Integers = NDArray[np.int64]
 
@@ -38,6 +41,33 @@ class Rows(NamedTuple):
 def list_lengths(column: Any) -> Integers:
     """The length of each list, and -1 for a null."""
     return np.asarray(pc.list_value_length(column).fill_null(-1).to_numpy(), np.int64)
+
+
+def real_lengths(table: Any, tokens: str) -> Integers:
+    """The length of each list in the column `tokens`, less its padding."""
+    lengths = list_lengths(table[tokens])
+    kind = table[MASK_NAME].type if MASK_NAME in table.column_names else pa.null()
+    if is_list_type(kind) and not pa.types.is_nested(kind.value_type):
+        lengths = lengths - np.concatenate([np.zeros(0, np.int64), *map(zeros_in, table[MASK_NAME].chunks)])
+    return lengths
+
+
+def positions(lengths: Integers, kind: Any) -> Any:
+    """Each token's place in its sample. Every sample is a copy of the start of one count, so none is worked out."""
+    count = np.arange(lengths.max(initial=0), dtype=f"i{kind.byte_width}")
+    if not _CASTS_VIEWS or count.nbytes >= WINDOW_BYTES:
+        return pa.array(positions_in(lengths), kind)
+    views = np.zeros((len(lengths), 4), np.int32)
+    views[:, 0] = lengths * kind.byte_width
+    for size in range(1, min(_INLINE_BYTES // kind.byte_width, len(count)) + 1):
+        views.view(np.uint8)[lengths == size, 4 : 4 + size * kind.byte_width] = count[:size].view(np.uint8)
+    return _joined_views(views, [pa.py_buffer(count)], kind)
+
+
+def _joined_views(views: NDArray[np.int32], buffers: Sequence[Any], kind: Any) -> Any:
+    strings = pa.Array.from_buffers(pa.binary_view(), len(views), [None, pa.py_buffer(views), *buffers])
+    _, ends, data = strings.cast(pa.large_binary()).buffers()
+    return pa.Array.from_buffers(kind, np.frombuffer(ends, np.int64)[len(views)] // kind.byte_width, [None, data])
 
 
 def per_row(offsets: Integers, values: Any) -> Any:
@@ -71,9 +101,13 @@ class TokenColumn:
         kind, values = self._type.value_type, [chunk.values for chunk in chunks]
         self._pieces = (_NumberPieces if _NumberPieces.suits(kind, offsets, values) else _Pieces)(kind, offsets, values)
 
-    def packed(self, rows: Rows) -> Any:
+    def joined(self, rows: Rows) -> Any:
+        """The values of the rows' pieces, end to end."""
         wanted = rows.samples if self._first_piece is None else self._first_piece[rows.samples] + rows.parts
-        values = self._pieces.joined(wanted)
+        return self._pieces.joined(wanted)
+
+    def in_rows(self, rows: Rows, values: Any) -> Any:
+        """`values` as lists of this column's type."""
         offsets = running_total(rows.lengths)[rows.offsets]
         if pa.types.is_large_list(self._type):
             return pa.LargeListArray.from_arrays(offsets, values, self._type)
@@ -140,11 +174,7 @@ class _NumberPieces:
             views.view(np.uint8)[short, -_INLINE_BYTES:] = inline * (places < sizes[short, None])
 
     def joined(self, wanted: Integers) -> Any:
-        buffers = [None, pa.py_buffer(self._views.take(wanted, axis=0)), *self._windows]
-        strings = pa.Array.from_buffers(pa.binary_view(), len(wanted), buffers).cast(pa.large_binary())
-        _, ends, data = strings.buffers()
-        count = np.frombuffer(ends, np.int64)[len(wanted)] // self._kind.byte_width
-        return pa.Array.from_buffers(self._kind, count, [None, data])
+        return _joined_views(self._views.take(wanted, axis=0), self._windows, self._kind)
 
 
 class _Chunks:

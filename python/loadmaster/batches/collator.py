@@ -1,13 +1,13 @@
 """Flattens the samples of a batch into one sequence, with the boundaries that attention kernels need."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.batches.features import IGNORED_LABEL, RESERVED, Samples, check_tokens, read_samples
-from loadmaster.inputs.arrays import listed, running_total
+from loadmaster.batches.features import IGNORED_LABEL, RESERVED, Samples, check_tokens, positions_in, read_samples
+from loadmaster.inputs.arrays import is_instance, listed, running_total
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
 from loadmaster.records.units import parse_count, shown
@@ -31,9 +31,12 @@ class PackedCollator:
     """A `collate_fn` that joins samples into one sequence of shape [1, total] in which none attends to another.
 
     A sample is a mapping with `input_ids`, or a row of `pack_dataset`. Its `labels` are kept, and are masked where
-    `completion_mask` or `assistant_masks` is 0. Empty samples are skipped.
+    `completion_mask` or `assistant_masks` is 0. Padding, where `attention_mask` is 0, is taken out. Empty samples are
+    skipped.
 
     Args:
+        model: The model to be trained, on its device. It is run on a few tokens, and the batches then take a form in
+            which it keeps the samples apart. If there is none, it is refused.
         form: `"transformers"` gives what `model(**batch)` takes. `"megatron"` gives `tokens`, shifted `labels`,
             `loss_mask`, `position_ids`, `seq_idx`, and the fields of `PackedSeqParams` under `packed_seq_params`.
         multiple: Pads each sample to a multiple of this. Give the sampler the same value.
@@ -48,6 +51,7 @@ class PackedCollator:
     def __init__(
         self,
         *,
+        model: Any = None,
         form: Literal["transformers", "megatron"] = "transformers",
         multiple: int = 1,
         seq_len: int | None = None,
@@ -68,6 +72,15 @@ class PackedCollator:
             raise InputError(f"rows={self._rows:,} needs seq_len, the tokens in a row")
         if self._seq_len and self._seq_len % self._multiple:
             raise InputError(f"seq_len ({self._seq_len:,}) must be a multiple of multiple ({self._multiple:,})")
+        self._remedy: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+        if model is not None:
+            if not is_instance(model, "torch.nn", "Module"):
+                raise InputError(f"model must be a torch module, not {shown(model)}")
+            if (self._form, self._return_tensors) != ("transformers", "pt"):
+                raise InputError('model is tested with form="transformers" and return_tensors="pt": leave it out')
+            from loadmaster.batches.isolation import find_remedy
+
+            self._remedy = find_remedy(model, PackedCollator(), may_adapt=True)
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         samples = read_samples(features, self._keep)
@@ -77,13 +90,13 @@ class PackedCollator:
         check_tokens(int(segments.spans.sum()))
         batch = self._laid_out(samples, segments)
         batch = _for_megatron(batch, segments) if self._form == "megatron" else _for_transformers(batch, segments)
-        return _as_tensors(batch) if self._return_tensors == "pt" else batch
+        return dict(self._remedy(_as_tensors(batch))) if self._return_tensors == "pt" else batch
 
     def _laid_out(self, samples: Samples, segments: _Segments) -> dict[str, Any]:
         """The arrays that have one entry a token, padding included."""
         tokens, spans = segments
         # A sample's padding continues its positions. A fresh 0 would start a segment of the wrong size.
-        positions = np.arange(spans.sum(), dtype=np.int64) - np.repeat(running_total(spans)[:-1], spans)
+        positions = positions_in(spans)
         real = positions < np.repeat(tokens, spans)
 
         def padded(values: NDArray[Any], padding: int) -> NDArray[Any]:

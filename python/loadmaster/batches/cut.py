@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loadmaster.batches.features import array_size
+from loadmaster.batches.features import array_size, unpadded
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.summary import counted
 from loadmaster.inputs.arrays import size_of
@@ -17,7 +17,7 @@ class CutDataset:
     """A map-style view whose item `i` is the piece that index `i` stands for in `packing`.
 
     A sample is a sequence of tokens, or a mapping with `input_ids`. In a mapping every list, array or tensor as long
-    as `input_ids` is cut with it, and each piece gets the other columns whole.
+    as `input_ids` is cut with it, and each piece gets the other columns whole. Padding is taken out first.
     """
 
     def __init__(self, dataset: Any, packing: Packing) -> None:
@@ -62,6 +62,7 @@ def warn_of_lost_tokens(packing: Packing) -> None:
 
 
 def _cut(item: Any, sample: int, start: int, stop: int) -> Any:
+    item = unpadded(item, f"dataset[{sample}]") if isinstance(item, Mapping) else item
     tokens: Any = item.get("input_ids") if isinstance(item, Mapping) else item
     if array_size(tokens) is None:
         found = list(item) if isinstance(item, Mapping) else item

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.arrays import as_array, counts, size_of, whole_numbers
+from loadmaster.inputs.arrays import as_array, counts, running_total, size_of, whole_numbers
 from loadmaster.inputs.memory import require_memory
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -17,8 +17,8 @@ from loadmaster.records.units import shown
 IGNORED_LABEL = -100
 _BYTES_A_TOKEN = 32
 _DEEPEST_ARRAY = 8
-_LOSS_MASKS = ("completion_mask", "assistant_masks")
-COLUMNS = ("input_ids", "labels", *_LOSS_MASKS, "attention_mask", "seq_lengths")
+LOSS_MASKS = ("completion_mask", "assistant_masks")
+COLUMNS = ("input_ids", "labels", *LOSS_MASKS, "attention_mask", "seq_lengths", "position_ids")
 """The columns that the collator understands."""
 RESERVED = frozenset(
     ("input_ids", "labels", "attention_mask", "seq_lengths", "position_ids", "seq_idx", "loss_mask", "tokens")
@@ -50,7 +50,7 @@ def read_samples(features: Sequence[Mapping[str, Any]], keep: Sequence[str] | No
         raise InputError(f"a batch must be a list of samples, not {shown(features)}")
     mappings = itertools.takewhile(lambda columns: isinstance(columns, Mapping), features)
     check_tokens(sum(size_of(columns.get("input_ids")) or 0 for columns in mappings))
-    read = (_item(columns, f"batch[{index}]") for index, columns in enumerate(features))
+    read = (_item(columns, f"batch[{index}]", is_strict=keep is None) for index, columns in enumerate(features))
     items = [item for item in read if len(item.input_ids)]
     if not items:
         raise InputError("a batch needs at least one sample that has tokens")
@@ -63,11 +63,9 @@ def read_samples(features: Sequence[Mapping[str, Any]], keep: Sequence[str] | No
     if labels.dtype.kind not in "iu":
         raise InputError(f"labels must be token ids, not values of type {labels.dtype}")
     labels = labels.astype(np.int64)
-    for mask in _LOSS_MASKS:
+    for mask in LOSS_MASKS:
         if mask in present:
             labels[_joined(items, mask) == 0] = IGNORED_LABEL
-    if "attention_mask" in present and not _joined(items, "attention_mask").all():
-        raise InputError("attention_mask has zeros, so the samples are padded already: tokenize with padding=False")
     lengths = np.concatenate([item.lengths for item in items], dtype=np.int64)
     return Samples(lengths, input_ids, labels, {name: _kept(items, name) for name in keep or ()})
 
@@ -79,17 +77,58 @@ def check_tokens(tokens: int) -> None:
     require_memory(_BYTES_A_TOKEN * tokens, f"a batch of {tokens:,} tokens")
 
 
-def _item(columns: object, name: str) -> _Item:
+def unpadded(sample: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """The sample without the entries at which its `attention_mask` is 0, in each column that has one a token."""
+    mask, size = sample.get("attention_mask"), array_size(sample.get("input_ids"))
+    if mask is None or size is None or (isinstance(mask, list) and len(mask) == size == mask.count(1)):
+        return sample
+    is_real = as_array(mask, what := f"{name}['attention_mask']")
+    if is_real.dtype.kind not in "biuf":
+        raise InputError(f"{what} must hold numbers, not {shown(mask)}")
+    if len(is_real) != size:
+        raise InputError(f"{what} must have one entry for each of the {size:,} tokens, not {len(is_real):,}")
+    if (is_real := is_real != 0).all():
+        return sample
+
+    def stripped(value: Any) -> Any:
+        return list(itertools.compress(value, is_real.tolist())) if isinstance(value, list | tuple) else value[is_real]
+
+    return {column: stripped(value) if array_size(value) == size else value for column, value in sample.items()}
+
+
+def _item(columns: object, name: str, *, is_strict: bool) -> _Item:
     if not isinstance(columns, Mapping) or "input_ids" not in columns:
         found = list(columns) if isinstance(columns, Mapping) else columns
         raise InputError(f"{name} must be a mapping with input_ids, not {shown(found)}")
+    columns = unpadded(columns, name)
     input_ids = whole_numbers(columns["input_ids"], f"{name}['input_ids']")
     if columns.get("seq_lengths") is None:
-        return _Item(name, columns, input_ids, np.array([len(input_ids)]))
+        return _Item(name, columns, input_ids, _by_positions(columns, len(input_ids), name, is_strict=is_strict))
     lengths = counts(columns["seq_lengths"], f"{name}['seq_lengths']")
     if (total := lengths.sum(dtype=np.int64)) != len(input_ids):
         raise InputError(f"{name}['seq_lengths'] sums to {total:,}, but there are {len(input_ids):,} input_ids")
     return _Item(name, columns, input_ids, lengths)
+
+
+def _by_positions(columns: Mapping[str, Any], tokens: int, name: str, *, is_strict: bool) -> NDArray[Any]:
+    """The lengths of the samples in a stored row, of which `Trainer` keeps `position_ids` and drops `seq_lengths`."""
+    if tokens and columns.get("position_ids") is not None:
+        positions = whole_numbers(columns["position_ids"], f"{name}['position_ids']")
+        starts = np.flatnonzero(positions == 0)
+        lengths = np.diff(starts, append=tokens)
+        if len(positions) == tokens and np.array_equal(positions, positions_in(lengths)):
+            return lengths
+        if is_strict:
+            raise InputError(
+                f"{name}['position_ids'] must count each sample's tokens from 0: "
+                "remove it, or pass keep=[] to leave it out"
+            )
+    return np.array([tokens])
+
+
+def positions_in(lengths: NDArray[Any]) -> NDArray[np.int64]:
+    """Each token's place in its own sample, for samples that are joined end to end."""
+    return np.arange(lengths.sum(), dtype=np.int64) - np.repeat(running_total(lengths)[:-1], lengths)
 
 
 def _refuse_unread_arrays(present: Mapping[str, _Item]) -> None:

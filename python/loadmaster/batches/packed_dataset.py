@@ -33,7 +33,9 @@ def pack_dataset(
     """Packs a `datasets.Dataset`, each split of a `DatasetDict`, or a `pyarrow.Table` into rows of `seq_len` tokens.
 
     List columns have one entry a token and are joined end to end. Any other column becomes a list with one entry a
-    sample, as is the new column `seq_lengths`. Nothing is padded. Empty samples are left out, with a warning.
+    sample, as is the new column `seq_lengths`. The new `position_ids` has the same boundaries, and `labels` has the
+    masks of the loss, since trainers keep those two. Padding and `attention_mask` are taken out. Empty samples are left
+    out, with a warning.
 
     The options are those of `pack`, but a budget without a footprint reads the column of its name. A dataset on disk
     is packed into a cache file beside it, as by `Dataset.map`, unless `keep_in_memory` is set.
@@ -71,9 +73,9 @@ def pack_dataset(
 def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any:
     import datasets
 
-    features = _packed_features(dataset.features)
+    features = _packed_features(dataset.features, table.schema)
     # Left to itself, datasets would make a fingerprint by pickling and hashing every token.
-    fingerprint = digest(np.frombuffer(dataset._fingerprint.encode(), np.uint8), *table.rows)
+    fingerprint = digest(np.frombuffer(f"{dataset._fingerprint} {table.schema.names}".encode(), np.uint8), *table.rows)
     if dataset.cache_files and len(dataset) and not keep_in_memory:
         # `map` knows where cache files go and when to reuse them. It gets one row for each block, only to count by.
         counter = dataset.select([0] * table.blocks, keep_in_memory=True).with_format("arrow")
@@ -84,6 +86,7 @@ def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any
                 batched=True,
                 batch_size=1,
                 features=features,
+                remove_columns=dataset.column_names,
                 new_fingerprint=fingerprint,
                 desc="Packing blocks of rows",
             )
@@ -92,18 +95,21 @@ def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any
         info.features = features
         packed = datasets.Dataset(table.whole(), info=info, split=dataset.split, fingerprint=fingerprint)
     form = dataset.format
-    shows_all = set(form["columns"]) == set(dataset.column_names)
-    packed.set_format(**{**form, "columns": None if shows_all else [*form["columns"], "seq_lengths"]})
+    hidden = set(dataset.column_names) - {*form["columns"], "position_ids"}
+    packed.set_format(**{**form, "columns": [name for name in features if name not in hidden] if hidden else None})
     return packed
 
 
-def _packed_features(features: Any) -> Any:
+def _packed_features(features: Any, schema: Any) -> Any:
+    """Those of the schema, but a column whose values keep their type keeps what else is known, such as class names."""
     import datasets
 
-    def packed(feature: Any) -> Any:
-        if isinstance(feature, datasets.LargeList):
-            return feature
-        return datasets.List(feature.feature if isinstance(feature, datasets.List) else feature)
+    def packed(name: str, plain: Any) -> Any:
+        feature = features.get(name, plain)
+        if not isinstance(feature, datasets.List | datasets.LargeList):
+            feature = datasets.List(feature)
+        rich = type(plain)(feature.feature)
+        return rich if datasets.Features({name: rich}).type == datasets.Features({name: plain}).type else plain
 
-    columns = {name: packed(feature) for name, feature in features.items()}
-    return datasets.Features({**columns, "seq_lengths": datasets.List(datasets.Value("int32"))})
+    plain = datasets.Features.from_arrow_schema(schema)
+    return datasets.Features({name: packed(name, feature) for name, feature in plain.items()})

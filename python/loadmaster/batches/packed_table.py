@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from loadmaster.batches.arrow_columns import (
     Integers,
@@ -18,11 +19,16 @@ from loadmaster.batches.arrow_columns import (
     TokenColumn,
     list_lengths,
     per_row,
+    positions,
+    real_lengths,
 )
 from loadmaster.batches.cut import warn_of_lost_tokens
+from loadmaster.batches.features import IGNORED_LABEL, LOSS_MASKS
 from loadmaster.batches.packing import Effort, Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
 from loadmaster.inputs.arrays import counts, is_list_type, running_total
+from loadmaster.inputs.lengths.masks import zeros_in
+from loadmaster.inputs.lengths.names import MASK_NAME
 from loadmaster.records.errors import InputError, warn
 from loadmaster.records.units import shown
 from loadmaster.records.words import nearest
@@ -43,7 +49,9 @@ class PackedTable:
         if len(set(table.column_names)) < table.num_columns:
             raise InputError(f"the dataset's columns must have different names, not {shown(table.column_names)}")
         selected = np.arange(len(table)) if selected is None else selected
-        lengths, table_tokens = _lengths(table, selected)
+        table = _flattened(table)
+        lengths, table_tokens, is_padded = _lengths(table, selected)
+        _refuse_restarts(table, selected)
         # Checked while the empty samples are still there, so that a message has the dataset's own index.
         rules.refuse_oversize(counts(lengths, "lengths", least=0).astype(np.int32))
         budgets = checked_budgets(rules.budgets, _footprints(table, selected, rules, footprints), len(selected))
@@ -55,10 +63,20 @@ class PackedTable:
 
         cut_at = cut_length(packing)
         self.rows = _rows(packing, selected[filled], lengths[filled], cut_at)
+        self._cut_at = cut_at
+        self._mask = (TokenColumn(table[MASK_NAME], None), list_lengths(table[MASK_NAME])) if is_padded else None
+        # With a mask, even of ones, transformers lets the samples of a row attend to each other.
+        kept = {name: table[name] for name in table.column_names if name not in (MASK_NAME, "position_ids")}
         self._columns = {
-            name: TokenColumn(column, cut_at) if is_list_type(column.type) else SampleColumn(column)
-            for name, column in zip(table.column_names, table.columns, strict=True)
+            name: TokenColumn(column, None if is_padded else cut_at)
+            if is_list_type(column.type)
+            else SampleColumn(column)
+            for name, column in kept.items()
         }
+        # The narrowest type, since copying is all the work.
+        self._position_type = (
+            pa.int16() if max(rules.capacity, self.rows.lengths.max(initial=0)) <= 2**15 else pa.int32()
+        )
         block_tokens = _block_tokens(table, table_tokens)
         row_starts = running_total(self.rows.lengths)[self.rows.offsets]
         first_rows = np.flatnonzero(np.diff(row_starts[:-1] // block_tokens)) + 1
@@ -69,7 +87,28 @@ class PackedTable:
         """A table of consecutive packed rows."""
         offsets = self.rows.offsets[self._block_starts[number] : self._block_starts[number + 1] + 1]
         rows = Rows(offsets - offsets[0], *(each[offsets[0] : offsets[-1]] for each in self.rows[1:]))
-        columns = {name: column.packed(rows) for name, column in self._columns.items()}
+        return self._table_of(rows)
+
+    @property
+    def schema(self) -> Any:
+        """That of every block."""
+        return self._table_of(Rows(np.zeros(1, np.int64), *(each[:0] for each in self.rows[1:]))).schema
+
+    def _table_of(self, rows: Rows) -> Any:
+        lists = {name: column for name, column in self._columns.items() if isinstance(column, TokenColumn)}
+        values = {name: column.joined(rows) for name, column in lists.items()}
+        if self._mask:
+            is_real = pa.array(_real_tokens(rows, *self._mask, self._cut_at))
+            values = {name: each.filter(is_real) for name, each in values.items()}
+        token_offsets = running_total(rows.lengths)[rows.offsets]
+        columns = {
+            name: column.in_rows(rows, values[name]) if isinstance(column, TokenColumn) else column.packed(rows)
+            for name, column in self._columns.items()
+        }
+        if ("labels" in lists or "labels" not in columns) and (labels := _labels(values, rows.lengths)) is not None:
+            keeps_type = "labels" in lists and labels.type == values["labels"].type
+            columns["labels"] = lists["labels"].in_rows(rows, labels) if keeps_type else per_row(token_offsets, labels)
+        columns["position_ids"] = per_row(token_offsets, positions(rows.lengths, self._position_type))
         return pa.table({**columns, "seq_lengths": per_row(rows.offsets, pa.array(rows.lengths, pa.int32()))})
 
     @contextlib.contextmanager
@@ -91,24 +130,75 @@ class PackedTable:
             return pa.concat_tables(map(block, range(self.blocks)))
 
 
+def _real_tokens(rows: Rows, mask: TokenColumn, sizes: Integers, cut_at: int | None) -> Any:
+    """Padded samples are taken whole. This says which of their entries are the tokens of each piece."""
+    is_real = mask.joined(rows).to_numpy(zero_copy_only=False) != 0
+    if not cut_at:
+        return is_real
+    sizes, before = sizes[rows.samples], running_total(is_real)
+    within = before[:-1] - np.repeat(before[running_total(sizes)[:-1]] + rows.parts * cut_at, sizes)
+    return is_real & (within >= 0) & (within < cut_at)
+
+
+def _labels(values: Mapping[str, Any], lengths: Integers) -> Any:
+    """What is trained, in the one column that every collator reads. None where that is simply each sample's tokens."""
+    masks = [values[name] for name in LOSS_MASKS if name in values]
+    labels = values.get("labels", values.get("input_ids") if masks else None)
+    if labels is None or not pa.types.is_integer(labels.type):
+        return None
+    if "labels" not in values or labels.null_count or not pa.types.is_signed_integer(labels.type):
+        kind = labels.type if pa.types.is_signed_integer(labels.type) else pa.int64()
+        labels = pa.concat_arrays([labels.cast(kind).fill_null(IGNORED_LABEL)])
+    if len(labels):  # The buffer is this block's own copy.
+        numbers = np.frombuffer(labels.buffers()[1], f"i{labels.type.byte_width}")[labels.offset :][: len(labels)]
+        numbers[running_total(lengths)[:-1]] = IGNORED_LABEL  # Or the sample before would learn to predict this one.
+        for mask in masks:
+            np.putmask(numbers, mask.to_numpy(zero_copy_only=False) == 0, IGNORED_LABEL)
+    return labels
+
+
+def _flattened(table: Any) -> Any:
+    """A tokenizer that returns tensors gives each sample the shape [1, n]."""
+
+    def is_nested(name: str) -> bool:
+        return is_list_type(kind := table[name].type) and is_list_type(kind.value_type)
+
+    if "input_ids" not in table.column_names or not is_nested("input_ids"):
+        return table
+    for index, name in enumerate(table.column_names):
+        if is_nested(name) and (list_lengths(table[name]) == 1).all():
+            table = table.set_column(index, name, pc.list_flatten(table[name]))
+    if is_nested("input_ids"):
+        raise InputError("input_ids must be one list of token ids for each sample, not several: give each its own row")
+    return table
+
+
+def _refuse_restarts(table: Any, selected: Integers) -> None:
+    """The column is written anew, which would join the samples that it keeps apart."""
+    if "position_ids" in table.column_names and is_list_type(table["position_ids"].type) and len(selected):
+        starts = np.concatenate([zeros_in(chunk) for chunk in table["position_ids"].chunks])
+        padding = list_lengths(table["position_ids"]) - real_lengths(table, "position_ids")
+        if (starts - padding)[selected].max() > 1:
+            raise InputError("the dataset's position_ids start anew within a row, so it is packed already")
+
+
 def _block_tokens(table: Any, table_tokens: int) -> int:
     block_bytes = int(np.clip(_BYTES_A_VISIT * sum(column.num_chunks for column in table.columns), *BLOCK_BYTES))
     # Counting at least a byte a token keeps a block's offsets within 32 bits.
     return max(1, block_bytes * table_tokens // max(int(table.nbytes), table_tokens, 1))
 
 
-def _lengths(table: Any, selected: Integers) -> tuple[Integers, int]:
-    """The tokens in each selected sample, on which every list column must agree, and those in the whole table."""
+def _lengths(table: Any, selected: Integers) -> tuple[Integers, int, bool]:
+    """The tokens in each selected sample, those in the whole table, and whether there is padding beside them."""
     names = [name for name in table.column_names if is_list_type(table[name].type)]
     if not len(selected):  # An empty dataset may not know its columns' types.
-        return np.zeros(0, np.int64), 0
+        return np.zeros(0, np.int64), 0, False
     if "input_ids" in table.column_names and "input_ids" not in names:
         raise InputError(f"input_ids must be a column of lists, not of {table['input_ids'].type}")
     if not names:
         raise InputError(f"the dataset needs a column of lists, such as input_ids, but has {shown(table.column_names)}")
     tokens = "input_ids" if "input_ids" in names else names[0]
-    of_table = list_lengths(table[tokens])
-    lengths = of_table[selected]
+    lengths = list_lengths(table[tokens])[selected]
     for name in names:
         own = lengths if name == tokens else list_lengths(table[name])[selected]
         if own.min() < 0:
@@ -119,7 +209,8 @@ def _lengths(table: Any, selected: Integers) -> tuple[Integers, int]:
                 f"{name}[{index}] has {own[index]:,} entries and {tokens}[{index}] has {lengths[index]:,}: "
                 "remove list columns that do not have one entry a token"
             )
-    return lengths, int(of_table.sum(where=of_table > 0))
+    real = real_lengths(table, tokens)
+    return real[selected], int(real.sum(where=real > 0)), bool((real[selected] != lengths).any())
 
 
 def _footprints(table: Any, selected: Integers, rules: Rules, given: object) -> object:

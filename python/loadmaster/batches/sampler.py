@@ -24,6 +24,11 @@ from loadmaster.records.errors import InputError, warn
 from loadmaster.records.record import Record
 from loadmaster.records.units import parse_count, shown
 
+_WITH_ACCELERATE = (
+    'give rank="all" for a loader that goes through accelerator.prepare, '
+    "or rank=accelerator.process_index for one that does not"
+)
+
 
 class StepTotals(Record, frozen=True):
     """What one optimizer step holds, over all ranks and all of its batches."""
@@ -43,7 +48,7 @@ class PackedBatchSampler:
         seq_len: The tokens in a row.
         num_replicas: The data-parallel ranks. By default, the world size of `torch.distributed`, or 1.
         rank: This one, by default from `torch.distributed`. "all" yields every rank's batches in turn, for a
-            loader that shards them itself, as Accelerate's does.
+            loader that shards them itself, as Accelerate's does. Under Accelerate there is no default.
         shuffle: Whether rows are mixed and shuffled anew for each `set_epoch`.
         seed: The same on all ranks.
         drop_last: Whether to leave out the rows that do not make a whole step, rather than split rows until they do.
@@ -103,6 +108,7 @@ class PackedBatchSampler:
         self._loss_tokens = None if loss_tokens is None else _checked_loss_tokens(loss_tokens, lengths, packing)
         _warn_of_losses(self._epochs)
 
+        self._awaits_cut = cut_length(packing) is not None
         self._epoch = 0
         self._plan: EpochPlan | None = None
         self._step_totals: Int64s | None = None
@@ -161,6 +167,17 @@ class PackedBatchSampler:
         return self._epochs.settings.batches_per_step * (self._ranks if self._rank == "all" else 1)
 
     def __iter__(self) -> Iterator[list[int]]:
+        if self._awaits_cut:
+            raise InputError(
+                f"oversize={self._rules.oversize!r} shortens {counted(self.packing.oversized, 'sample')}, which "
+                "indices alone cannot do: load from sampler.cut(dataset) in place of the dataset"
+            )
+        # Accelerate wraps a sampler without telling it, so only the caller shows that the batches are dealt out again.
+        caller = sys._getframe(1).f_locals.get("self") if self._rank != "all" and self._ranks > 1 else None
+        if arrays.is_instance(caller, "accelerate.data_loader", "BatchSamplerShard"):
+            raise InputError(
+                f"accelerator.prepare would deal out the batches of rank {self._rank} again: {_WITH_ACCELERATE}"
+            )
         self._handed_out = self._resume_at
         return _Pass(self)
 
@@ -194,7 +211,8 @@ class PackedBatchSampler:
 
     def cut(self, dataset: Any) -> CutDataset:
         """The view of `dataset` to load from when long samples are truncated or split."""
-        return CutDataset(dataset, self.packing)
+        view, self._awaits_cut = CutDataset(dataset, self.packing), False
+        return view
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the batches handed out in it, as a few plain values that are the same on every rank."""
@@ -210,6 +228,7 @@ class PackedBatchSampler:
         # A loop that stopped at the last batch and now makes two passes calls the sampler in the very same way.
         self._resume_twice = position == len(self) and self._epoch_is_fresh and self._epoch == epoch
         self._epoch, self._resume_at, self._handed_out = epoch, position, position
+        self._awaits_cut = False  # A run that is under way goes on as it began.
 
     @cached_property
     def _identity(self) -> dict[str, Any]:
@@ -268,6 +287,9 @@ def _place(num_replicas: object, rank: object) -> tuple[int, int | Literal["all"
     distributed = sys.modules.get("torch.distributed")  # Nothing that was not imported can have been set up.
     if distributed and distributed.is_available() and distributed.is_initialized():
         num_replicas = distributed.get_world_size() if num_replicas is None else num_replicas
+        state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
+        if rank is None and state and state._shared_state.get("num_processes", 1) > 1:
+            raise InputError(f"rank is needed, since Accelerate runs several processes: {_WITH_ACCELERATE}")
         rank = distributed.get_rank() if rank is None else rank
     if num_replicas is None and os.environ.get("WORLD_SIZE", "1") != "1":
         raise InputError("WORLD_SIZE is set, but torch.distributed is not initialized: give num_replicas and rank")

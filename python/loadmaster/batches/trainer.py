@@ -1,12 +1,14 @@
 """Puts the sampler and the collator into `transformers.Trainer`."""
 
+import contextlib
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.collator import PackedCollator
-from loadmaster.batches.features import COLUMNS
+from loadmaster.batches.features import COLUMNS, unpadded
 from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.samples import checked_lengths
 from loadmaster.inputs.arrays import is_instance, is_list_type, one_each, selected_rows
@@ -31,6 +33,7 @@ class PackedTrainerMixin:
     """Trains on packed and balanced batches: `class MyTrainer(lm.PackedTrainerMixin, transformers.Trainer)`.
 
     `per_device_train_batch_size` then counts rows of `seq_len` tokens. `data_collator` defaults to a `PackedCollator`.
+    The model is first run on a few tokens, and is refused if packed samples would affect each other in it.
 
     Args:
         seq_len: The tokens in a row.
@@ -56,6 +59,19 @@ class PackedTrainerMixin:
             kwargs["data_collator"] = kwargs.get("data_collator") or collator
         super().__init__(*args, **kwargs)
         self.add_callback(_resume_check()())
+        self._packed_remedy = None
+        """What each batch still needs after the collator. None until the model has been tested."""
+        if _can_run_already(self):
+            remedy, self._packed_remedy = _tested(self, self.model), dict
+            if type(self.data_collator) is PackedCollator:
+                self.data_collator = copy.copy(self.data_collator)
+                self.data_collator._remedy = remedy
+
+    def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().training_step(model, _kept_apart(self, model, inputs), *args, **kwargs)  # type: ignore[misc]
+
+    def prediction_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().prediction_step(model, _kept_apart(self, model, inputs), *args, **kwargs)  # type: ignore[misc]
 
     def get_train_dataloader(self: Any) -> Any:
         from torch.utils.data import DataLoader
@@ -113,6 +129,31 @@ class PackedTrainerMixin:
         self._signature_columns = list(dict.fromkeys((*self._signature_columns, *COLUMNS, *(kept or ()))))
 
 
+def _can_run_already(trainer: Any) -> bool:
+    """A sharded model has its weights, and any model its device, only once Trainer has wrapped it."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or trainer.model_init or trainer.get_tp_size() > 1:
+        return False
+    return all(each.device.type == trainer.args.device.type for each in trainer.model.parameters())
+
+
+def _kept_apart(trainer: Any, model: Any, inputs: Any) -> Any:
+    if trainer._packed_remedy is None:
+        trainer._packed_remedy = _tested(trainer, model)
+    return trainer._packed_remedy(inputs)
+
+
+def _tested(trainer: Any, model: Any) -> Any:
+    from loadmaster.batches.isolation import find_remedy
+
+    collator, is_ours = PackedCollator(), type(trainer.data_collator) is PackedCollator
+    if not is_ours:
+        with contextlib.suppress(Exception):  # One that needs further columns cannot collate the test's samples.
+            trainer.data_collator([{"input_ids": [1, 2], "labels": [1, 2]}])
+            collator = trainer.data_collator
+    with trainer.accelerator.autocast():
+        return find_remedy(model, collator, may_adapt=is_ours)
+
+
 def _checked(options: object) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise InputError(f"sampler_options must be a mapping, not {shown(options)}")
@@ -153,17 +194,17 @@ def _lengths(dataset: Any, given: object) -> Int32s:
 def _counted(dataset: Any) -> Any:
     # A transform may change the tokens as they are read, so then the table does not tell.
     if is_instance(dataset, "datasets", "Dataset") and dataset.format["type"] != "custom":
-        from loadmaster.batches.arrow_columns import list_lengths
+        from loadmaster.batches.arrow_columns import real_lengths
 
-        if "input_ids" in dataset.column_names and is_list_type((column := dataset.data.column("input_ids")).type):
+        if "input_ids" in dataset.column_names and is_list_type(dataset.data.column("input_ids").type):
             selected = selected_rows(dataset)
-            return list_lengths(column)[slice(None) if selected is None else selected]
+            return real_lengths(dataset.data.table, "input_ids")[slice(None) if selected is None else selected]
     lengths = []
     for index in range(len(dataset)):
         sample = dataset[index]
         if not isinstance(sample, Mapping) or not hasattr(sample.get("input_ids"), "__len__"):
             raise InputError(f"train_dataset[{index}] has no list of input_ids: tokenize the dataset, or pass lengths")
-        lengths.append(len(sample["input_ids"]))
+        lengths.append(len(unpadded(sample, f"train_dataset[{index}]")["input_ids"]))
     return lengths
 
 

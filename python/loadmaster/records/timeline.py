@@ -31,6 +31,18 @@ class PipelineTimeline(Printable, frozen=True, kw_only=True, eq=False):
     def __post_init__(self) -> None:
         self.passes.flags.writeable = False
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, PipelineTimeline):
+            return NotImplemented
+        ours, theirs = ((each.step_s, each.closing_s, each.in_flight, each.passes.tobytes()) for each in (self, other))
+        return ours == theirs
+
+    def __ne__(self, other: object) -> bool:  # msgspec's own compares identities.
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.step_s, self.in_flight))
+
     @property
     def busy_s(self) -> NDArray[np.float64]:
         """For each stage, the time of its passes."""

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.inputs.arrays import is_list_type
+from loadmaster.inputs.lengths.masks import masks_in_arrow
 from loadmaster.inputs.lengths.names import Choice, choose, expected, may_be_number, may_be_tokens, printable
 from loadmaster.inputs.lengths.tally import Numbers, Tally, Where, check_rows
 from loadmaster.inputs.reading.text import file_label, opened
@@ -29,6 +30,7 @@ class _Table(NamedTuple):
     """From some of the schema's names to batches that have those columns."""
     stated_rows: int = 0
     """Only Parquet says beforehand, and only it can hold billions of rows in a few bytes."""
+    may_hold_zero: Callable[[str], bool] = lambda _: True
 
 
 def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArray[np.int32]:
@@ -41,12 +43,50 @@ def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArra
     for shard in shards:
         with _table(shard) as table:
             _check_types(table.schema, choice, file_label(shard))
-            rows = 0
-            for batch in table.batches(choice.names):
+            # Most masks are all ones, and Parquet's statistics then spare reading them.
+            mask = _checked_mask(table.schema, choice, column, file_label(shard))
+            masks = [mask] if mask and table.may_hold_zero(mask) else []
+            names, rows = choice._replace(mask=None).names, 0
+            whole = functools.cache(functools.partial(_whole_column, shard))
+            for batch in table.batches([*names, *masks]):
                 where = functools.partial(_row, shard, rows)
-                tally.add({name: _numbers(batch.column(name), name, where) for name in choice.names}, where)
+                columns = {name: _numbers(batch.column(name), name, where) for name in names}
+                columns |= {name: _masks(batch.column(name)) for name in masks}
+                tally.add(columns, where, functools.partial(_part, whole, slice(rows, rows + batch.num_rows)))
                 rows += batch.num_rows
     return tally.lengths()
+
+
+def _checked_mask(schema: Any, choice: Choice, column: str | None, label: str) -> str | None:
+    """The name of a shard's attention mask, if it has lists of numbers."""
+    import pyarrow as pa
+
+    if choice.mask is None and (late := choose(schema.names, column, label).mask):
+        raise InputError(f"{label} has {printable(late)}, and the file before it has none: give it to all or to none")
+    if schema.names.count(choice.mask) != 1 or not is_list_type(kind := schema.field(choice.mask).type):
+        return None
+    if pa.types.is_nested(kind.value_type):
+        raise InputError(f"{label}: each {printable(choice.mask or '')} must be a flat list, with one entry a token")
+    return choice.mask
+
+
+def _masks(array: Any) -> Numbers:
+    array.validate(full=True)
+    return masks_in_arrow(array)
+
+
+def _whole_column(path: Path, name: str) -> Numbers | None:
+    import pyarrow as pa
+
+    with _table(path) as table:
+        kind = table.schema.field(name).type if table.schema.names.count(name) == 1 else pa.null()
+        if not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+            return None
+        return np.concatenate([np.asarray(batch.column(name)) for batch in table.batches([name])])
+
+
+def _part(whole: Callable[[str], Numbers | None], rows: slice, name: str) -> Numbers | None:
+    return None if (values := whole(name)) is None else values[rows]
 
 
 def _stated_rows(path: Path) -> int:
@@ -74,7 +114,12 @@ def _table(path: Path) -> Iterator[_Table]:
                 with pa.OSFile(str(path.expanduser())) as source:
                     parquet = pq.ParquetFile(source, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
                     batches = functools.partial(_parquet_batches, parquet)
-                    yield _Table(parquet.schema_arrow, batches, parquet.metadata.num_rows)
+                    yield _Table(
+                        parquet.schema_arrow,
+                        batches,
+                        parquet.metadata.num_rows,
+                        functools.partial(_may_hold_zero, parquet),
+                    )
         except (pa.ArrowException, OSError, UnicodeError) as error:
             cause = "".join(filter(str.isprintable, " ".join(str(error).split())))[:200]
             raise InputError(f"{file_label(path)} cannot be read as Parquet or Arrow: {cause}") from None
@@ -86,10 +131,17 @@ def _parquet_batches(parquet: Any, names: Sequence[str]) -> Iterator[Any]:
     yield from parquet.iter_batches(rows, columns=list(names), use_threads=False)
 
 
+def _may_hold_zero(parquet: Any, name: str) -> bool:
+    leaves = [index for index, leaf in enumerate(parquet.schema) if leaf.path.startswith(f"{name}.")]
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    stated = (group.column(index).statistics for group in groups for index in leaves)
+    return not leaves or not all(each and each.has_min_max and each.min == 1 for each in stated)
+
+
 def _check_types(schema: Any, choice: Choice, label: str) -> None:
     import pyarrow as pa
 
-    for name in choice.names:
+    for name in choice._replace(mask=None).names:
         if schema.names.count(name) != 1:
             raise InputError(f"{label} must have one column {printable(name)}, like the file before it")
         kind = schema.field(name).type

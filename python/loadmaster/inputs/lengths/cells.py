@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.inputs.lengths.layout import NO_DELIMITER, PADDING
+from loadmaster.inputs.lengths.masks import mask_in_text
 from loadmaster.inputs.lengths.names import expected, may_be_number, may_be_tokens, printable
 from loadmaster.inputs.reading.grids import Grid, Offsets
 from loadmaster.inputs.reading.rows import Row, Sheet
@@ -97,6 +98,18 @@ class Column:
             return row.count(printable(self.name), least=-limits.SAMPLE_TOKENS, most=limits.SAMPLE_TOKENS)
         except InputError as error:
             raise InputError(str(error).removeprefix(f"{row.where}: ")) from None
+
+
+class MaskColumn(Column):
+    """Reads attention masks."""
+
+    def read(self, grid: Grid, wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+        starts, ends = grid.spans(self.index)
+        cells = map(grid.text.__getitem__, map(slice, starts.tolist(), ends.tolist()))
+        return np.fromiter(map(mask_in_text, cells), np.int64, len(starts))
+
+    def read_cell(self, cells: list[str]) -> int:
+        return mask_in_text("".join(cells[self.index : self.index + 1]).encode())
 
 
 def _digits(characters: NDArray[np.uint8], starts: Offsets, ends: Offsets) -> NDArray[np.int64]:

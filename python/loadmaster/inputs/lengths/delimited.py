@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.lengths.cells import UNREAD, Column
+from loadmaster.inputs.lengths.cells import UNREAD, Column, MaskColumn
 from loadmaster.inputs.lengths.layout import NO_DELIMITER, PADDING, find_layout
 from loadmaster.inputs.lengths.tally import Tally
 from loadmaster.inputs.reading.blocks import BLOCK_BYTES, Block
@@ -35,12 +35,26 @@ def read_delimited(blocks: Iterator[Block], column: str | None, label: str) -> N
         header, blocks, place = header._replace(names=["length"]), _items(body, label), f"{label}, item "
     elif header.delimiter == " ":
         blocks = map(_single_spaced, blocks)
-    columns = [Column(name, header.names.index(name), header.delimiter) for name in choice.names]
+    columns = [
+        (MaskColumn if name == choice.mask else Column)(name, header.names.index(name), header.delimiter)
+        for name in choice.names
+    ]
     tally = Tally(label, choice)
     for grid in read_grids(blocks, header.delimiter, label):
         values, rows = _read_grid(grid, header, columns, place)
-        tally.add(dict(zip(choice.names, values, strict=True)), functools.partial(_where, place, grid, rows))
+        where, other = functools.partial(_where, place, grid, rows), functools.partial(_other, grid, header, rows)
+        tally.add(dict(zip(choice.names, values, strict=True)), where, other)
     return tally.lengths()
+
+
+def _other(grid: Grid, header: Header, rows: NDArray[np.intp], name: str) -> NDArray[np.int64] | None:
+    """A cell that is no whole number comes out negative."""
+    column, wanted = Column("count", header.names.index(name), header.delimiter), np.zeros(len(grid.starts), np.bool_)
+    wanted[rows[:1]] = True
+    if column.read(grid, wanted)[rows[0]] == UNREAD:  # Spares reading a column of text.
+        return None
+    wanted[rows] = True
+    return column.read(grid, wanted)[rows]
 
 
 def _read_grid(

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.inputs.lengths.json_records import Batch, read_records
+from loadmaster.inputs.lengths.masks import mask_in_text
 from loadmaster.inputs.lengths.names import Choice, choose, may_be_number, printable, unnamed
 from loadmaster.inputs.lengths.tally import Numbers, Tally
 from loadmaster.inputs.reading import file_label, is_saved_result, read_json
@@ -78,12 +79,12 @@ def _read_document(path: Path, blocks: Iterable[Block], column: str | None) -> N
     except msgspec.DecodeError as error:
         raise InputError(f"{label}: not JSON: {error}") from None
     choice = choose(list(fields), column, label)
-    lists = {name: bytes(fields[name]) for name in choice.names}
+    lists = {name: bytes(fields[name]) for name in choice._replace(mask=None).names}
     if not all(_is_column(name, text) for name, text in lists.items()):
         return read_records([Batch([document], lambda _: label)], column, label)  # JSON Lines with one sample.
-    if len(lists) == 1:
+    if len(choice.names) == 1 and not choice.others:
         return _read_list(lists[choice.lengths[0]], None, f"{label}: {printable(choice.lengths[0])}")
-    return _read_columns(lists, choice, label)
+    return _read_columns(fields, choice, label)
 
 
 def _is_column(name: str, text: bytes) -> bool:
@@ -120,16 +121,26 @@ def _read_list(text: bytes, column: str | None, label: str) -> NDArray[np.int32]
     return read_records(batches, column, label)
 
 
-def _read_columns(lists: dict[str, bytes], choice: Choice, label: str) -> NDArray[np.int32]:
-    columns = {
-        name: _read_list(text, None, f"{label}: {printable(name)}") if (numbers := _numbers(text)) is None else numbers
-        for name, text in lists.items()
-    }
+def _read_columns(fields: dict[str, msgspec.Raw], choice: Choice, label: str) -> NDArray[np.int32]:
+    columns: dict[str, Numbers] = {}
+    for name in choice.names:
+        text = bytes(fields[name])
+        if name != choice.mask:
+            numbers = _numbers(text)
+            columns[name] = _read_list(text, None, f"{label}: {printable(name)}") if numbers is None else numbers
+        elif text.startswith(b"["):
+            masks = msgspec.json.decode(text, type=list[msgspec.Raw])
+            columns[name] = np.array([mask_in_text(bytes(mask)) for mask in masks], np.int64)
+
+    def other(name: str) -> Numbers | None:
+        numbers = _numbers(text) if (text := bytes(fields[name])).startswith(b"[") else None
+        return numbers if numbers is not None and len(numbers) == len(columns[choice.lengths[0]]) else None
+
     if len({len(values) for values in columns.values()}) > 1:
         sizes = " and ".join(f"{len(values):,} in {printable(name)}" for name, values in columns.items())
         raise InputError(f"{label} must have equally long lists, not {sizes}")
     tally = Tally(label, choice)
-    tally.add(columns, functools.partial(_index, label, 0))
+    tally.add(columns, functools.partial(_index, label, 0), other)
     return tally.lengths()
 
 

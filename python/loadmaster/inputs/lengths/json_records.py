@@ -1,5 +1,7 @@
 """Lengths from JSON values, one a sample: numbers, lists of token ids, or objects that hold either."""
 
+import contextlib
+import functools
 import itertools
 import json
 import operator
@@ -10,7 +12,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.lengths.names import Choice, choose, may_be_number, may_be_tokens, printable, unnamed
+from loadmaster.inputs.lengths.masks import mask_in_text
+from loadmaster.inputs.lengths.names import MASK_NAME, Choice, choose, may_be_number, may_be_tokens, printable, unnamed
 from loadmaster.inputs.lengths.tally import Numbers, Tally, Where
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError, naming
@@ -36,7 +39,7 @@ def read_records(batches: Iterable[Batch], column: str | None, label: str) -> ND
     form = _Form(example, column, label)
     tally = Tally(label, form.choice)
     for batch in itertools.chain([first], filled):
-        tally.add(form.decode(batch) or form.decode_one_by_one(batch), batch.where)
+        tally.add(form.decode(batch) or form.decode_one_by_one(batch), batch.where, functools.partial(_other, batch))
     lengths = tally.lengths()
     if form.is_bare_list and lengths.min() == lengths.max() <= 2:
         raise InputError(
@@ -44,6 +47,12 @@ def read_records(batches: Iterable[Batch], column: str | None, label: str) -> ND
             'write {"length": 512, "count": 3} for a histogram, or {"input_ids": [1, 2]} for tokens'
         )
     return lengths
+
+
+def _other(batch: Batch, name: str) -> Numbers | None:
+    with contextlib.suppress(InputError):
+        return np.array([_size(_parse(each).get(name), name, holds_tokens=False) for each in batch.records])
+    return None
 
 
 def _parse(record: bytes | msgspec.Raw) -> Any:
@@ -64,8 +73,12 @@ class _Form:
         self._is_object = isinstance(first, dict)
         self.is_bare_list = isinstance(first, list)
         if isinstance(first, dict):
+            # A sample that needed no padding may have been saved without a mask.
             self.choice: Choice = choose(list(first), column, label)
-            self._holds_tokens = {name: _means_tokens(name, first[name]) for name in self.choice.names}
+            if any(isinstance(first[name], list) for name in self.choice.lengths) and column in (None, "input_ids"):
+                self.choice = self.choice._replace(mask=self.choice.mask or MASK_NAME)
+            names = self.choice._replace(mask=None).names
+            self._holds_tokens = {name: _means_tokens(name, first[name]) for name in names}
         else:
             self.choice = unnamed(column, label)
             self._holds_tokens = {"length": self.is_bare_list}
@@ -78,11 +91,14 @@ class _Form:
             records = self._decoder.decode_lines(b"\n".join(batch.records)) if self._decoder else []
             if len(records) != len(batch.records):
                 return None
-            columns = {}
+            columns: dict[str, Numbers] = {}
             for index, (name, holds_tokens) in enumerate(self._holds_tokens.items()):
                 values = map(operator.attrgetter(f"field{index}"), records) if self._is_object else records
                 sizes = map(_count_tokens, values) if holds_tokens else values
                 columns[name] = np.fromiter(sizes, np.float64, len(records))
+            if self.choice.mask:
+                masks = map(mask_in_text, map(bytes, map(operator.attrgetter("mask"), records)))
+                columns[self.choice.mask] = np.fromiter(masks, np.int64, len(records))
         except (msgspec.DecodeError, OverflowError, RecursionError):
             return None
         return columns
@@ -95,7 +111,7 @@ class _Form:
                 rows.append(self._row(_parse(record)))
             except InputError as error:
                 raise InputError(f"{batch.where(index)}: {error}") from None
-        return dict(zip(self._holds_tokens, np.array(rows, np.int64).T, strict=True))
+        return dict(zip(self.choice.names, np.array(rows, np.int64).T, strict=True))
 
     def _row(self, record: object) -> list[int]:
         if not self._is_object:
@@ -107,9 +123,8 @@ class _Form:
             raise InputError(f"{printable(missing[0])} is missing from {shown(record)}")
         if self._forbids_count and record.get("count") is not None:
             raise InputError("this sample has a count and the first has none: give one to all or to none")
-        return [
-            _size(record[name], printable(name), holds_tokens=tokens) for name, tokens in self._holds_tokens.items()
-        ]
+        sizes = [_size(record[name], printable(name), holds_tokens=each) for name, each in self._holds_tokens.items()]
+        return [*sizes, mask_in_text(json.dumps(record.get(mask)).encode())] if (mask := self.choice.mask) else sizes
 
     def _make_decoder(self) -> msgspec.json.Decoder[Any] | None:
         kinds: list[Any] = [msgspec.Raw if tokens else float for tokens in self._holds_tokens.values()]
@@ -119,6 +134,9 @@ class _Form:
         fields: list[Any] = list(zip(keys, kinds, strict=True))
         if self._forbids_count:
             fields.append(("count", None, None))
+        if self.choice.mask:
+            keys["mask"] = self.choice.mask
+            fields.append(("mask", msgspec.Raw, msgspec.Raw(b"null")))
         try:
             return msgspec.json.Decoder(msgspec.defstruct("Sample", fields, rename=keys, gc=False))
         except ValueError:  # msgspec takes no key that needs an escape.

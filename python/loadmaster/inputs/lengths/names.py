@@ -16,7 +16,12 @@ LENGTH_NAMES = (
 )
 TOKEN_NAMES = ("input_ids", "token_ids")
 EITHER_NAMES = ("tokens",)
-COUNT_NAMES = ("count", "counts", "frequency", "freq", "occurrences")
+_COUNTED = ("sample", "example", "sequence", "seq", "document", "doc", "row", "record")
+COUNT_NAMES = (
+    *("count", "counts", "cnt", "frequency", "frequencies", "freq", "occurrences"),
+    *(name.format(each) for each in _COUNTED for name in ("num_{}s", "n_{}s", "number_of_{}s", "{}_count")),
+)
+MASK_NAME = "attention_mask"
 KNOWN_NAMES = (*LENGTH_NAMES, *TOKEN_NAMES, *EITHER_NAMES, *COUNT_NAMES)
 
 HOW_TO_CHOOSE = "choose one with --column (column= in Python)"
@@ -25,6 +30,9 @@ _LENGTHS, _TOKENS, _EITHER, _COUNTS = (
     frozenset(map(squeeze, names)) for names in (LENGTH_NAMES, TOKEN_NAMES, EITHER_NAMES, COUNT_NAMES)
 )
 _INDEX = re.compile(r"(unnamed\d+|indexlevel\d+|index|idx|id)?")
+_LIKELY_COUNTS = frozenset(("n", "num", "number", *(f"{each}s" for each in _COUNTED)))
+_SHARES = frozenset(("proportion", "fraction", "share", "percent", "percentage", "pct", "probability"))
+_DESCRIBES_A_SAMPLE = re.compile(r"label|class|split|source|score|year|len|token|char|word|byte|(id|idx|index)$")
 _MOST_LISTED = 12
 
 
@@ -33,12 +41,15 @@ class Choice(NamedTuple):
 
     lengths: tuple[str, ...]
     counts: str | None = None
+    mask: str | None = None
+    """The attention mask, whose zeros are padding."""
     others: tuple[str, ...] = ()
+    """The columns that would be counts if they held whole numbers and no length came twice."""
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The lengths, then the counts."""
-        return self.lengths if self.counts is None else (*self.lengths, self.counts)
+        """The lengths, then the counts and the mask."""
+        return (*self.lengths, *(name for name in (self.counts, self.mask) if name is not None))
 
 
 UNNAMED = Choice(("length",))
@@ -61,13 +72,49 @@ def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
         if not lengths:
             hint = nearest(column, [" ".join(name.split())[:60] for name in filled[:100]]) if filled else "it has none"
             raise InputError(f"{label} has no column {shown(column)}: {hint}")
+    if is_mask(lengths[0]):
+        raise InputError(f"{label}: {shown(lengths[0])} only tells padding from tokens: choose the token ids beside it")
     counts = [name for name in names if squeeze(name) in _COUNTS and name not in lengths]
     if len(counts) > 1:
         raise InputError(f"{label} has several columns of counts, {_listed(counts)}: keep one")
     if len(set(lengths)) < len(lengths):
         raise InputError(f"{label} has the column {shown(max(lengths, key=lengths.count))} twice")
-    others = tuple(name for name in filled if name not in lengths and name not in counts)
-    return Choice(tuple(lengths), counts[0] if counts else None, others)
+    others = [name for name in filled if name not in lengths and _may_be_counts(name, is_chosen=column is not None)]
+    has_tokens = not all(map(may_be_number, lengths))
+    return Choice(
+        tuple(lengths),
+        counts[0] if counts else None,
+        # Whoever chooses a column of lengths is spared the reading of lists.
+        None if column is not None and not may_be_tokens(column) else _mask_of(lengths[0], names),
+        () if counts or has_tokens else tuple(others[:_MOST_LISTED]),
+    )
+
+
+def _mask_of(tokens: str, names: Sequence[str]) -> str | None:
+    """That of `chosen_input_ids` is `chosen_attention_mask`."""
+    own = re.sub("(input|token)?ids$", "", squeeze(tokens)) + squeeze(MASK_NAME)
+    by_spelling = {squeeze(name): name for name in names}
+    return by_spelling.get(own, by_spelling.get(squeeze(MASK_NAME)))
+
+
+def is_mask(name: str) -> bool:
+    """Whether a column is the attention mask."""
+    return squeeze(name) == squeeze(MASK_NAME)
+
+
+def _may_be_counts(name: str, *, is_chosen: bool) -> bool:
+    """Choosing the column of lengths says that the others only describe a sample, unless a name says otherwise."""
+    return is_likely_counts(name) or not (is_chosen or is_mask(name) or _DESCRIBES_A_SAMPLE.search(squeeze(name)))
+
+
+def is_likely_counts(name: str) -> bool:
+    """Whether a name such as `n` or `samples` means counts, beside lengths that never repeat."""
+    return squeeze(name) in _LIKELY_COUNTS
+
+
+def is_share(name: str) -> bool:
+    """Whether a column of this name would hold a histogram's counts as parts of the whole."""
+    return squeeze(name) in _SHARES
 
 
 def unnamed(column: str | None, label: str) -> Choice:

@@ -23,7 +23,7 @@ def read_npy(path: Path, column: str | None) -> NDArray[np.int32]:
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.ndim == 1 and array.dtype.names:
-        choice = choose(array.dtype.names, column, label)
+        choice = choose(array.dtype.names, column, label)._replace(mask=None)
         columns = {name: _numbers(array[name], f"{label}: {printable(name)}") for name in choice.names}
         if wrong := [name for name, values in columns.items() if values.ndim > 1 or not may_be_number(name)]:
             raise InputError(f"{label}: {printable(wrong[0])} must hold one length a sample: save the lengths alone")
@@ -34,7 +34,9 @@ def read_npy(path: Path, column: str | None) -> NDArray[np.int32]:
     else:
         choice, columns = Choice(("length",), "count"), _histogram(_numbers(array, label), label)
     tally = Tally(label, choice)
-    tally.add(columns, lambda index: f"{label}, index {index}")
+    tally.add(
+        columns, lambda index: f"{label}, index {index}", lambda name: array[name] if array[name].ndim == 1 else None
+    )
     return tally.lengths()
 
 

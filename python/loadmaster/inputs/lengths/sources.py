@@ -26,7 +26,8 @@ def load_lengths(source: str | os.PathLike[str], /, *, column: str | None = None
     """The length of each sample in a file, in the file's order. A histogram gives each length `count` times.
 
     The file is .npy, text, CSV, TSV, JSON, JSON Lines, Parquet or Arrow, or a folder of Parquet or Arrow shards.
-    `column` names the column or field that holds lengths or lists of token ids, where its name is not a usual one.
+    Padding, where an `attention_mask` is 0, does not count. `column` names the column or field that holds lengths
+    or lists of token ids, where its name is not a usual one.
     """
     path = as_path(source, "the lengths' path")
     if not isinstance(column, str | None):

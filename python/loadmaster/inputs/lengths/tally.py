@@ -1,22 +1,26 @@
 """The one place where lengths from any format are checked, gathered and, for a histogram, expanded."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.lengths.names import HOW_TO_CHOOSE, Choice, printable
+from loadmaster.inputs.lengths.masks import sizes_and_zeros
+from loadmaster.inputs.lengths.names import HOW_TO_CHOOSE, Choice, is_likely_counts, is_share, may_be_number, printable
 from loadmaster.inputs.memory import require_memory
 from loadmaster.records import limits
-from loadmaster.records.errors import InputError, warn
+from loadmaster.records.errors import InputError
 from loadmaster.records.units import shown
 
 Numbers = NDArray[Any]
 Where = Callable[[int], str]
 """Names the file and the place of a row of one batch, such as `lengths.csv, line 7`. Called only for an error."""
 
-_ROWS_THAT_SHOW_AN_ORDER = 10
+Other = Callable[[str], Numbers | None]
+"""Gives a further column of the same rows, or None unless it holds numbers."""
+
+_ROWS_THAT_SOON_REPEAT = 4096
 
 
 class Tally:
@@ -27,9 +31,12 @@ class Tally:
         self._lengths: list[NDArray[np.int32]] = []
         self._counts: list[NDArray[np.int32]] = []
         self._samples = 0
+        self._others: dict[str, list[Numbers]] | None = {name: [] for name in choice.others} if choice.others else None
+        """The columns that may yet be counts. None once a length has come twice."""
 
-    def add(self, columns: Mapping[str, Numbers], where: Where) -> None:
+    def add(self, columns: Mapping[str, Numbers], where: Where, other: Other = lambda _: None) -> None:
         """Takes the next rows: an array of integers or floats for each of the chosen names."""
+        columns = self._without_padding(columns, where)
         first, *rivals = self._choice.lengths
         lengths = _whole(columns[first], first, limits.SAMPLE_TOKENS, where)
         for rival in rivals:
@@ -59,22 +66,70 @@ class Tally:
                 "filter empty samples out"
             )
         self._lengths.append(lengths)
+        if self._others is not None and (_repeats(lengths[:_ROWS_THAT_SOON_REPEAT]) or _repeats(lengths)):
+            self._others = None
+        if self._others and len(lengths):
+            read = {name: other(name) for name in self._others}
+            self._others = {name: [*self._others[name], part] for name, part in read.items() if _are_whole(part)}
+
+    def _without_padding(self, columns: Mapping[str, Numbers], where: Where) -> Mapping[str, Numbers]:
+        """A column of lengths may have been counted with the padding or without it."""
+        if (mask := self._choice.mask) is None or mask not in columns or not columns[mask].any():
+            return columns
+        (sizes, zeros), real = sizes_and_zeros(columns[mask]), dict(columns)
+        for name in self._choice.lengths:
+            is_padded = columns[name] == sizes
+            if not may_be_number(name) and (wrong := ~is_padded & (zeros > 0)).any():
+                row = int(wrong.argmax())
+                raise InputError(
+                    f"{where(row)}: {printable(mask)} has {sizes[row]:,} entries and {printable(name)} has "
+                    f"{_plain(columns[name][row])}: they must have one each for every token"
+                )
+            real[name] = columns[name] - zeros * is_padded
+        return real
 
     def lengths(self) -> NDArray[np.int32]:
         """One length a sample."""
         if not self._samples:
             raise InputError(f"{self._label} holds no samples")
         lengths = np.concatenate(self._lengths)
+        if self._others is not None and len(lengths) > 1 and not _repeats(lengths) and (name := self._counted_by()):
+            histogram = Tally(self._label, Choice(("length",), name))
+            histogram.add({"length": lengths, name: np.concatenate(self._others[name])}, lambda _: self._label)
+            return histogram.lengths()
         if self._counts:
             require_memory(4 * self._samples, f"the {self._samples:,} samples of {self._label}")
             return np.repeat(lengths, np.concatenate(self._counts))
-        others = self._choice.others
-        if len(others) == 1 and len(lengths) >= _ROWS_THAT_SHOW_AN_ORDER and is_rising(lengths):
-            warn(
-                f"{self._label} has each length once and in order, like a histogram, but was read as one sample a "
-                f"row: if {shown(others[0])} holds counts, name it count"
-            )
         return lengths
+
+    def _counted_by(self) -> str | None:
+        """The column of counts beside lengths that never repeat. Raises InputError if its name leaves a doubt."""
+        whole = {name: np.concatenate(parts) for name, parts in (self._others or {}).items()}
+        if len(likely := list(filter(is_likely_counts, whole))) == 1:
+            return likely[0]
+        # A column of ones changes nothing, and one that counts up from 0 or 1 numbers the rows.
+        doubtful = [
+            name
+            for name, values in whole.items()
+            if (values != 1).any() and not (values[0] <= 1 and (np.diff(values) == 1).all())
+        ]
+        if name := next(iter([*doubtful, *filter(is_share, self._choice.others)]), None):
+            raise InputError(
+                f"{self._label} has each length once, so {shown(name)} could say how many samples have it: for a "
+                f"histogram, give whole counts in a column named count; for one sample a row, choose "
+                f"{shown(self._choice.lengths[0])} with --column (column= in Python)"
+            )
+        return None
+
+
+def _repeats(lengths: Numbers) -> bool:
+    return not is_rising(np.sort(lengths))
+
+
+def _are_whole(values: Numbers | None) -> TypeGuard[Numbers]:
+    return (
+        values is not None and values.dtype.kind in "iuf" and bool(((values >= 0) & (values == np.floor(values))).all())
+    )
 
 
 def check_rows(rows: int, label: str, *, bytes_each: int = 8) -> None:

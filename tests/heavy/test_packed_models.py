@@ -1,0 +1,128 @@
+"""A model trains on packed samples only if it keeps them apart."""
+
+import copy
+
+import pytest
+
+import loadmaster as lm
+
+peft = pytest.importorskip("peft")
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+SAMPLES = [{"input_ids": [3 + (5 * row + place**2) % 50 for place in range(8 + row)]} for row in range(3)]
+SHAPE = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 0}
+TEXT = SHAPE | {"intermediate_size": 32, "num_key_value_heads": 2}
+ROTARY = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+TOWER = {"depth": 1, "hidden_size": 32, "embed_dim": 16, "num_heads": 2}
+APART = {
+    "llama": TEXT | {"attention_dropout": 0.5},
+    "gpt2": SHAPE,
+    "mixtral": TEXT,
+    "qwen2_vl": {"text_config": TEXT | {"rope_parameters": ROTARY}, "vision_config": TOWER},
+}
+MIXED_UP = {
+    "bloom": SHAPE,
+    "mpt": SHAPE,
+    "mamba": SHAPE,
+    "jamba": TEXT | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "roberta": SHAPE | {"is_decoder": True, "intermediate_size": 32},
+}
+
+
+class PackedTrainer(lm.PackedTrainerMixin, transformers.Trainer):
+    pass
+
+
+def make_model(family, dtype=torch.float32):
+    torch.manual_seed(0)
+    kind = transformers.AutoModelForImageTextToText if "vl" in family else transformers.AutoModelForCausalLM
+    return kind.from_config(transformers.AutoConfig.for_model(family, **(APART | MIXED_UP)[family])).to(dtype)
+
+
+def make_trainer(folder, model, **options):
+    arguments = transformers.TrainingArguments(
+        str(folder), per_device_train_batch_size=1, max_steps=1, use_cpu=True, save_strategy="no", disable_tqdm=True
+    )
+    return PackedTrainer(model, arguments, train_dataset=SAMPLES, eval_dataset=SAMPLES, seq_len=64, **options)
+
+
+def with_adapters(model):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "wte"], lora_dropout=0.5))
+
+
+def loss_alone(model):
+    losses = [model.eval()(input_ids=(ids := torch.tensor([each["input_ids"]])), labels=ids).loss for each in SAMPLES]
+    return sum(loss.item() * (7 + row) for row, loss in enumerate(losses)) / 24
+
+
+@pytest.mark.parametrize("wrap", [copy.copy, with_adapters])
+@pytest.mark.parametrize("family", APART)
+def test_packed_samples_give_the_logits_that_they_give_alone(family, wrap, tmp_path):
+    model = wrap(make_model(family)).eval()
+    alone = torch.cat([model(input_ids=torch.tensor([each["input_ids"]])).logits for each in SAMPLES], 1)
+    for collator in lm.PackedCollator(model=model), make_trainer(tmp_path, model).data_collator:
+        torch.testing.assert_close(model(**collator(SAMPLES)).logits, alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", MIXED_UP)
+def test_a_model_that_mixes_them_up_is_refused(family, dtype, tmp_path):
+    with pytest.raises(lm.InputError, match="ignores the boundaries"):
+        make_trainer(tmp_path, make_model(family, dtype))
+
+
+@pytest.mark.parametrize("family", APART)
+def test_rounding_is_not_taken_for_a_leak(family, tmp_path):
+    assert make_trainer(tmp_path, make_model(family, torch.bfloat16)).train().global_step == 1
+
+
+def test_the_test_leaves_no_trace():
+    model = make_model("mixtral", torch.bfloat16).train()
+    model.model.layers[0].eval()
+    before = torch.get_rng_state(), [module.training for module in model.modules()]
+    lm.PackedCollator(model=model)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert [module.training for module in model.modules()] == before[1]
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_a_collator_of_ones_own_is_tested_with_the_model(tmp_path):
+    def with_mask(samples):
+        batch = lm.PackedCollator()(samples)
+        return batch | {"attention_mask": torch.ones_like(batch["input_ids"])}
+
+    make_trainer(tmp_path, make_model("llama"), data_collator=transformers.DataCollatorWithFlattening())
+    with pytest.raises(lm.InputError, match="use PackedCollator"):
+        make_trainer(tmp_path, make_model("llama"), data_collator=with_mask)
+
+
+def test_a_model_that_is_made_later_is_tested_at_its_first_step(tmp_path):
+    trainer = make_trainer(tmp_path, None, model_init=lambda: make_model("qwen2_vl"))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(loss_alone(trainer.model), abs=1e-5)
+    with pytest.raises(lm.InputError, match="ignores the boundaries"):
+        make_trainer(tmp_path, None, model_init=lambda: make_model("bloom")).train()
+
+
+def test_a_model_without_weights_cannot_be_tested():
+    with pytest.raises(lm.InputError, match="meta device"):
+        lm.PackedCollator(model=make_model("llama").to("meta"))
+
+
+def sharded_losses():
+    """On each rank: the loss of a packed batch after the test, its samples' loss alone, and a refusal."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = make_model("qwen2_vl")
+    expected = loss_alone(model)
+    collator = lm.PackedCollator(model=fully_shard(model.train()))
+    loss = model(**collator(SAMPLES)).loss
+    loss.backward()
+    with pytest.raises(lm.InputError, match="ignores the boundaries"):
+        lm.PackedCollator(model=fully_shard(make_model("bloom")))
+    return loss.item(), expected
+
+
+def test_a_sharded_model_is_tested_on_all_ranks(two_ranks):
+    for loss, expected in two_ranks.call(sharded_losses):
+        assert loss == pytest.approx(expected, abs=1e-5)
