@@ -67,7 +67,7 @@ class Model:
             gpu: {"price_per_hour": eighths(5), "server_size": draw.choice(sizes), "idle_w": draw.randint(0, 60)}
             for gpu in "ab"
         }
-        playback = draw.choice([{}, {"playback_s": eighths(30)}])
+        playback = draw.choice([{}, {"playback_s": eighths(30)}, {"playback_s": eighths(150)}])
         return cls({"stages": chain, "gpus": gpus, "frames": 100, "overlap": draw.random() < 0.3, **playback}, rules)
 
     def allowed(self, stage):
@@ -115,23 +115,33 @@ class Model:
         """Each metric, given the servers of each type that the allocation takes."""
         run = whole_units if self.rules == "deployable" else shares
         spans, work = [(stage["time_s"], stage["first_s"]) for stage in self.fixed], []
+        playback_s = self.values["playback_s"] or 0
+        lags, first_units = [max(first, time - playback_s) for time, first in spans], []
         for stage in self.stages:
             counts = {(gpu, devices): count for name, gpu, devices, count in allocation if name == stage["name"]}
             groups = [(one, counts[key]) for one in stage["configs"] if (key := (one["gpu"], one["devices"])) in counts]
             loads = run(stage, groups)
             spans.append((max(load[1] for load in loads), min(load[0]["first_s"] for load in loads if load[1])))
             work += loads
+            if self.rules == "deployable" and playback_s:
+                made = [end for _, end in dealt(stage, groups)]
+                lags.append(earliest_start_s(made, spans[-1][1], playback_s))
+                first_units.append(made[0])
         first_s = sum(first for _, first in spans)
         if self.values["overlap"]:
             time_s = first_s + max(0, *(time - first for time, first in spans))
         else:
             time_s = sum(time for time, _ in spans)
+        start_s = first_s
+        if first_units:
+            waits = [lag - first for lag, (_, first) in zip(lags, spans, strict=True)]
+            start_s = max(first_s + (max if self.values["overlap"] else sum)(waits), *first_units)
         price = {name: gpu["price_per_hour"] for name, gpu in self.gpus.items()}
         per_hour = sum(count * self.gpus[gpu]["server_size"] * price[gpu] for gpu, count in servers.items())
         return {
             "time_s": time_s,
             "first_chunk_s": first_s,
-            "ttff_s": max(first_s, time_s - (self.values["playback_s"] or 0)),
+            "ttff_s": max(start_s, time_s - playback_s),
             "tbf_s": max(0, time_s - first_s) / (self.values["frames"] - self.values["first_chunk_frames"]),
             "energy_j": sum(
                 busy_j + idle * self.gpus[config["gpu"]]["idle_w"] * config["devices"] * (time_s - busy_s)
@@ -205,19 +215,35 @@ def busy_j(config, first_s, time_s):
     return config["first_power_w"] * first_s + config["power_w"] * max(0, time_s - first_s)
 
 
-def whole_units(stage, groups):
-    """The (config, busy time, busy energy, 1) of each replica, dealing one unit at a time."""
+def earliest_start_s(made, first_s, playback_s):
+    """Plays a stage's units one by one from its first output, and starts later by however long it has to wait."""
+    play_s = playback_s / len(made)
+    start_s = max(first_s, made[0] - play_s)  # The first unit streams, and must be whole once it has played.
+    for played, end_s in enumerate(made[1:], start=1):
+        start_s += max(0, end_s - (start_s + played * play_s))
+    return start_s
+
+
+def dealt(stage, groups):
+    """The replica that makes each unit in turn, and when it ends."""
     units = stage["units"]
     replicas = [config for config, count in groups for _ in range(count)]
     steps = [
         float(sum(count * Fraction(seconds) for count, seconds in zip(units, config["unit_s"], strict=True)) / units[0])
         for config in replicas
     ]
-    taken = [0] * len(replicas)
+    taken, made = [0] * len(replicas), []
     for _ in range(units[0]):
         ends = [one["setup_s"] + (count + 1) * step for one, count, step in zip(replicas, taken, steps, strict=True)]
-        taken[ends.index(min(ends))] += 1
-    times = [count and one["setup_s"] + count * step for one, count, step in zip(replicas, taken, steps, strict=True)]
+        made.append((ends.index(min(ends)), min(ends)))
+        taken[made[-1][0]] += 1
+    return made
+
+
+def whole_units(stage, groups):
+    """The (config, busy time, busy energy, 1) of each replica, dealing one unit at a time."""
+    replicas, ends = [config for config, count in groups for _ in range(count)], dict(dealt(stage, groups))
+    times = [ends.get(index, 0) for index in range(len(replicas))]
     return [
         (one, time, busy_j(one, min(one["first_s"], time), time), 1) for one, time in zip(replicas, times, strict=True)
     ]

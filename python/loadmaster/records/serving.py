@@ -80,7 +80,8 @@ class ServingMetrics(Printable, frozen=True, kw_only=True):
     first_chunk_s: float
     """Until the first chunk has passed through every stage."""
     ttff_s: float
-    """Time to first frame: the earliest start at which playback never stalls. With no playback, all of the time."""
+    """Time to first frame: the earliest start at which no unit is late, or under `rules="streamwise"` neither the first
+    frame nor the last. With no playback, all of the time."""
     tbf_s: float | None
     """Time between the frames after the first chunk. None if the workflow has no frames."""
     energy_j: float | None

@@ -5,6 +5,11 @@ from collections.abc import Iterable
 from loadmaster.records.serving import GroupMetrics
 from loadmaster.serving.job import Job
 
+_PLAYBACK = {
+    True: "Every unit is checked against playback. Once a stage has begun, it never waits for its input.",
+    False: "Only the first and last frames are checked against playback, so it may stall in between.",
+}
+
 
 def assumptions(job: Job, groups: Iterable[GroupMetrics]) -> tuple[str, ...]:
     """A sentence for each."""
@@ -13,7 +18,7 @@ def assumptions(job: Job, groups: Iterable[GroupMetrics]) -> tuple[str, ...]:
         if job.workflow.overlap
         else "Stages run one after another, and every server is billed until the last ends.",
         "The fastest replica takes a stage's first unit, and hands it on at once.",
-        *(["Only the last frame is checked against playback."] if job.workflow.playback_s else []),
+        *([_PLAYBACK[job.checks_units]] if job.workflow.playback_s else []),
         "No model loading, transfer time, memory check, spot eviction or queueing.",
     ]
     if job.rules == "streamwise":

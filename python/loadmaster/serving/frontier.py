@@ -11,7 +11,7 @@ from loadmaster.inputs.fleet import FleetLike, shorthand
 from loadmaster.inputs.workflow import Workflow, WorkflowLike
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
-from loadmaster.records.serving import GroupMetrics, ServingMetrics
+from loadmaster.records.serving import GpuUsage, GroupMetrics, ServingMetrics
 from loadmaster.records.text import headed, table
 from loadmaster.records.units import parse_count, shown
 from loadmaster.records.words import parse_choice
@@ -59,6 +59,10 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
             raise InputError(f"a frontier's axes and limits must be among {', '.join(METRICS)}")
         if not self.points or any(getattr(point.metrics, name) is None for point in self.points for name in self.axes):
             raise InputError(f"a frontier needs at least one point, each with its {' and '.join(self.axes)}")
+        super().__post_init__()
+
+    def _usage(self) -> Sequence[GpuUsage]:
+        return self.points[0].metrics.usage
 
     @property
     def fleet(self) -> dict[str, int]:
@@ -83,7 +87,7 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
                 f"{self.workflow.name}: {y} against {x}, on up to {shorthand(self.fleet)}{within}",
                 f"{table(rows, left=(len(names) + 1, len(names) + 2))}\n"
                 f"The gap is the most by which {y} could be lower at that {x}.",
-                *headed("Assumed", self.assumptions),
+                *headed("Assumed", self._assumed()),
             ]
         )
 

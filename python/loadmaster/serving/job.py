@@ -77,6 +77,11 @@ class Job:
         """A count for every type."""
         return [(self.fleet or {}).get(name, 0) for name in self.offers]
 
+    @property
+    def checks_units(self) -> bool:
+        """Whether the time to first frame leaves no unit late."""
+        return self.rules == "deployable" and bool(self.workflow.playback_s)
+
     def straddles(self, config: Config) -> bool:
         """Whether the rules forbid a replica for taking part of a second server."""
         size = self.offers[config.gpu].server_size

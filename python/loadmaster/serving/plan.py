@@ -1,13 +1,14 @@
 """The allocation of a fleet to a workflow."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from loadmaster.inputs.fleet import shorthand
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
 from loadmaster.records.serving import (
+    GpuUsage,
     GroupMetrics,
     ServingMetrics,
     allocation_table,
@@ -48,6 +49,8 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
     """The naive plan, which heeds neither the objective nor the limits."""
     variants: tuple[VariantValue, ...]
     """Best first. Empty unless they were searched."""
+    units_checked: bool = False
+    """Whether `ttff_s` follows from every unit. If not, only the first and last frames are known to be in time."""
 
     def __post_init__(self) -> None:
         if not dict(self.limits).keys() <= goals.METRICS.keys():
@@ -58,6 +61,10 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
                 raise InputError(f"a serving plan needs its stages and its {', '.join(needed)}")
         if not math.isclose(self.value, goals.value_of(self.metrics, self.objective)) or self.lower_bound > self.value:
             raise InputError(f"a serving plan's value must be its {self.objective}, and no less than its lower_bound")
+        super().__post_init__()
+
+    def _usage(self) -> Sequence[GpuUsage]:
+        return self.metrics.usage
 
     @property
     def allocation(self) -> tuple[GroupMetrics, ...]:
@@ -104,7 +111,7 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
                 f"{self._comparison()}\n{self._verdict()}",
                 *([self._variants_table()] if self.variants else []),
                 *([servers_table(self.metrics.servers)] if self.metrics.servers else []),
-                *headed("Assumed", self.assumptions),
+                *headed("Assumed", self._assumed()),
             ]
         )
 
@@ -112,7 +119,8 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         ours, naive = figures_in_words(self.metrics), figures_in_words(self.baseline)
         if not self.workflow.playback_s:
             del ours["time to first frame"]
-        rows = [["", "plan", "naive"], *([label, ours[label], naive.get(label, "")] for label in ours)]
+        labels = {"cost": f"cost at {self.pricing} prices"} if self.pricing else {}
+        rows = [["", "plan", "naive"], *([labels.get(name, name), ours[name], naive.get(name, "")] for name in ours)]
         if len(goals.factors(self.objective)) > 1:
             rows.append([self.objective, *map(_number, (self.value, goals.value_of(self.baseline, self.objective)))])
         return table([row[:2] for row in rows] if self.solver == "naive" else rows, left=(0,))

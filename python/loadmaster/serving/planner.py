@@ -71,6 +71,7 @@ def plan_serving(
         metrics=best.metrics,
         baseline=best.baseline,
         variants=tuple(VariantValue(choices=choices, value=values.get(choices)) for choices in ranked if choices),
+        units_checked=job.checks_units,
         workflow=job.workflow,
         rules=job.rules,
         assumptions=assumptions(job, best.metrics.groups),

@@ -1,10 +1,15 @@
 """What the serving planner's results share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from msgspec.structs import force_setattr
+
 from loadmaster.inputs.results import SavedResult
-from loadmaster.inputs.workflow import Workflow
+from loadmaster.inputs.workflow import Workflow, listed_prices
+from loadmaster.inputs.workflow.description import PRICING
+from loadmaster.records.serving import GpuUsage
+from loadmaster.records.units import format_money
 from loadmaster.serving.job import Rules
 
 
@@ -16,6 +21,34 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
     workflow: Any
     """A `Workflow`."""
     rules: Rules
+    pricing: str | None = None
+    """The workflow's price list, such as "spot", if that gives the price of any of these GPUs."""
     assumptions: tuple[str, ...]
     version: str
     """The loadmaster that made it."""
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "pricing", self.workflow.settings[PRICING] if self._listed() else None)
+
+    def _usage(self) -> Sequence[GpuUsage]:
+        """The types of GPU that it is for."""
+        raise NotImplementedError
+
+    def _prices(self) -> dict[str, float]:
+        held = {one.gpu for one in self._usage()}
+        return {gpu.name: gpu.price_per_hour for gpu in self.workflow.gpus if gpu.name in held and gpu.price_per_hour}
+
+    def _listed(self) -> set[str]:
+        """The GPUs whose price is the list's. A cluster's own price takes the place of that."""
+        return {name for name, _ in self._prices().items() & listed_prices(self.workflow).items()}
+
+    def _assumed(self) -> tuple[str, ...]:
+        """The prices, and then the `assumptions`."""
+        listed = self._listed()
+        prices = ", ".join(
+            f"{name} {format_money(price)}{f' ({self.pricing})' * (name in listed)}"
+            for name, price in self._prices().items()
+        )
+        others = [name for name in self.workflow.variants.get(PRICING, ()) if listed and name != self.pricing]
+        choice = f" The workflow also has {' and '.join(others)} prices." * bool(others)
+        return (f"A GPU hour costs: {prices}.{choice}", *self.assumptions) if prices else self.assumptions

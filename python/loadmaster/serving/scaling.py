@@ -1,6 +1,6 @@
 """The GPUs that keep up with a stream of requests."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import msgspec
@@ -62,6 +62,9 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
     cost_per_hour: float | None
     """Whole servers, or under `rules="streamwise"` the GPUs alone, and the stages with a price of their own."""
 
+    def _usage(self) -> Sequence[GpuUsage]:
+        return self.usage
+
     @property
     def rented(self) -> dict[str, int]:
         """The GPUs to rent, in whole servers."""
@@ -85,7 +88,7 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
             [
                 f"{heading}, at most {self.utilization:.0%} busy",
                 f"{table(rows, left=(0, 2))}\n{total}",
-                *headed("Assumed", self.assumptions),
+                *headed("Assumed", self._assumed()),
             ]
         )
 

@@ -6,7 +6,7 @@ worked out (`resolving`) into the resolved form, which is checked and made into 
 
 from loadmaster.inputs.workflow.stages import Config, FixedStage, GpuOffer, NaiveShare, Stage
 from loadmaster.inputs.workflow.starter import starter_files
-from loadmaster.inputs.workflow.workflow import Workflow, WorkflowLike, searchable_variants
+from loadmaster.inputs.workflow.workflow import Workflow, WorkflowLike, listed_prices, searchable_variants
 
 __all__ = [
     "Config",
@@ -16,6 +16,7 @@ __all__ = [
     "Stage",
     "Workflow",
     "WorkflowLike",
+    "listed_prices",
     "searchable_variants",
     "starter_files",
 ]

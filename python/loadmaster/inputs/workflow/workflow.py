@@ -119,6 +119,15 @@ class Workflow(Printable, frozen=True, kw_only=True):
 WorkflowLike: TypeAlias = Workflow | Mapping[str, object] | str | os.PathLike[str]
 
 
+def listed_prices(workflow: Workflow) -> dict[str, float]:
+    """The price of each GPU in the chosen price list. One with a single price is in no list."""
+    description = workflow._description
+    if description is None or description.pricing is None:
+        return {}
+    prices = {name: offer["price_per_hour"] for name, offer in description.gpus.items()}
+    return {name: price[description.pricing] for name, price in prices.items() if isinstance(price, dict)}
+
+
 def searchable_variants(workflow: Workflow) -> tuple[str, ...]:
     """Those that are marked as leaving the output the same, and whose choices differ."""
     return tuple(

@@ -1,7 +1,7 @@
 """The pages of a serving plan, a frontier and a fleet for a rate of requests."""
 
 from loadmaster.batches.summary import counted
-from loadmaster.records.serving import ServingMetrics, figures_in_words
+from loadmaster.records.serving import figures_in_words
 from loadmaster.records.units import format_count, format_energy, format_money, format_seconds
 from loadmaster.reports.drawing.bars import Stack, stacks
 from loadmaster.reports.drawing.markup import Content
@@ -12,6 +12,7 @@ from loadmaster.serving import goals, variants
 from loadmaster.serving.frontier import FrontierPoint, ServingFrontier
 from loadmaster.serving.goals import METRICS, Limits
 from loadmaster.serving.plan import ServingPlan
+from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.scaling import ServingCapacity, StageCapacity
 from loadmaster.serving.solving import broken
 
@@ -49,7 +50,7 @@ def serving_page(plan: ServingPlan) -> Page:
         kind="Serving plan",
         title=f"{plan.workflow.name} on {servers.in_words(plan.fleet)}",
         answer=answer,
-        figures=_figures(metrics, plays=bool(plan.workflow.playback_s)),
+        figures=_figures(plan),
         certainty=[gap, _FROM_PROFILES],
         evidence=[
             servers.stages(metrics),
@@ -57,7 +58,7 @@ def serving_page(plan: ServingPlan) -> Page:
             None if plan.solver == "naive" else _against_naive(plan),
             section("Variants", table(["Choices", capital(objective)], choices, chosen=0)) if choices else None,
         ],
-        assumptions=[*_limits(plan.limits), *plan.assumptions],
+        assumptions=[*_limits(plan.limits), *plan._assumed()],
         version=plan.version,
     )
 
@@ -121,7 +122,7 @@ def frontier_page(frontier: ServingFrontier) -> Page:
         assumptions=[
             f"Up to {servers.in_words(frontier.fleet)} can be had.",
             *_limits(frontier.limits),
-            *frontier.assumptions,
+            *frontier._assumed(),
         ],
         version=frontier.version,
     )
@@ -152,7 +153,9 @@ def capacity_page(capacity: ServingCapacity) -> Page:
         f"with no stage more than {capacity.utilization:.0%} busy.",
         figures={
             "GPUs in use": (f"{used:,}", f"in {counted(machines, 'server')}"),
-            "Cost an hour": None if hourly is None else (format_money(hourly), "in the prices' currency"),
+            "Cost an hour": None
+            if hourly is None
+            else (format_money(hourly), f"for all of them{_at_prices(capacity)}"),
             "Cost a request": (format_money(hourly / 60 / rate), "at this rate") if hourly and rate else None,
         },
         certainty=[
@@ -170,10 +173,14 @@ def capacity_page(capacity: ServingCapacity) -> Page:
         ],
         assumptions=[
             *(f"{share:.0%} of the output has {name}={choice}." for name, choice, share in capacity.mix),
-            *capacity.assumptions,
+            *capacity._assumed(),
         ],
         version=capacity.version,
     )
+
+
+def _at_prices(result: ServingResult) -> str:
+    return f", at {result.pricing} prices" if result.pricing else ""
 
 
 def _each_on(need: StageCapacity) -> str:
@@ -184,11 +191,15 @@ def _limits(limits: Limits) -> list[str]:
     return [f"The {_NAMES[name]} may be at most {METRICS[name](most)}." for name, most in limits]
 
 
-def _figures(metrics: ServingMetrics, *, plays: bool) -> Figures:
+def _figures(plan: ServingPlan) -> Figures:
+    metrics, plays = plan.metrics, bool(plan.workflow.playback_s)
+    after = "with no unit late after it" if plan.units_checked else "but playback may stall after it"
     return {
         "Total time": (format_seconds(metrics.time_s), "for one request"),
-        "Time to first frame": (format_seconds(metrics.ttff_s), "with no stall after it") if plays else None,
-        "Cost": None if metrics.cost is None else (format_money(metrics.cost), "billed by whole servers"),
+        "Time to first frame": (format_seconds(metrics.ttff_s), after) if plays else None,
+        "Cost": None
+        if metrics.cost is None
+        else (format_money(metrics.cost), f"billed by whole servers{_at_prices(plan)}"),
         "Energy": None if metrics.energy_j is None else (format_energy(metrics.energy_j), "for one request"),
         "GPUs": (f"{metrics.gpus:,}", f"in {counted(sum(held.servers for held in metrics.usage), 'server')}"),
     }

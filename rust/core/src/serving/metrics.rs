@@ -4,7 +4,7 @@ use std::ops::Index;
 
 use serde::{Deserialize, Serialize};
 
-use super::workflow::Workflow;
+use super::workflow::{FixedStage, Workflow};
 
 const HOUR_S: f64 = 3600.0;
 
@@ -16,6 +16,10 @@ pub struct Outcome {
     pub time_s: f64,
     /// Until its first output.
     pub first_s: f64,
+    /// How long playback waits for it: see `playback`. It is `first_s` where units are not checked.
+    pub lag_s: f64,
+    /// Until the first unit of every stage is whole. Zero where units are not checked.
+    pub first_unit_s: f64,
     /// The energy above what its GPUs would draw if they only waited.
     pub work_j: f64,
     /// What they draw while they wait.
@@ -30,6 +34,7 @@ impl Outcome {
             first_s: self.first_s.min(other.first_s),
             work_j: self.work_j + other.work_j,
             idle_w: self.idle_w + other.idle_w,
+            ..self
         }
     }
 
@@ -58,8 +63,11 @@ pub struct Metrics {
     pub time_s: f64,
     /// Until the first chunk has passed through every stage.
     pub first_chunk_s: f64,
-    /// The earliest start at which playback never stalls.
+    /// The earliest start at which no unit is late, or under the reference's rules, no first or last frame.
     pub ttff_s: f64,
+    /// The same, if the last frame had no deadline.
+    #[serde(skip)]
+    pub(super) lag_s: f64,
     /// Between the frames after the first chunk.
     pub tbf_s: f64,
     /// Of the GPUs in use, busy and idle.
@@ -113,28 +121,36 @@ impl Workflow {
     /// each of the others adds only its first output.
     pub(super) fn chain(&self, a: Outcome, b: Outcome) -> Outcome {
         let first_s = a.first_s + b.first_s;
-        let time_s = if self.overlap {
-            first_s.max(a.time_s + b.first_s).max(a.first_s + b.time_s)
-        } else {
-            a.time_s + b.time_s
+        let both_s = |a_s: f64, b_s: f64| {
+            if self.overlap { first_s.max(a_s + b.first_s).max(a.first_s + b_s) } else { a_s + b_s }
         };
-        Outcome { time_s, first_s, work_j: a.work_j + b.work_j, idle_w: a.idle_w + b.idle_w }
+        Outcome {
+            time_s: both_s(a.time_s, b.time_s),
+            first_s,
+            lag_s: both_s(a.lag_s, b.lag_s),
+            first_unit_s: a.first_unit_s.max(b.first_unit_s),
+            work_j: a.work_j + b.work_j,
+            idle_w: a.idle_w + b.idle_w,
+        }
     }
 
-    /// The stages that use no GPU, as one.
+    /// The stages that use no GPU, as one. Each makes its output at an even pace.
     pub(super) fn fixed_outcome(&self) -> Outcome {
-        self.fixed.iter().fold(Outcome::default(), |all, stage| {
-            self.chain(all, Outcome { time_s: stage.time_s, first_s: stage.first_s, ..Outcome::default() })
+        self.fixed.iter().fold(Outcome::default(), |all, &FixedStage { time_s, first_s, .. }| {
+            let lag_s = if self.checks_units() { first_s.max(time_s - self.playback_s) } else { first_s };
+            self.chain(all, Outcome { time_s, first_s, lag_s, ..Outcome::default() })
         })
     }
 
     /// The figures of a request whose stages come to `all`.
     pub(super) fn metrics(&self, all: Outcome, rent: Rent) -> Metrics {
         let fixed_price: f64 = self.fixed.iter().map(|stage| stage.price).sum();
+        let lag_s = all.lag_s.max(all.first_unit_s);
         Metrics {
             time_s: all.time_s,
             first_chunk_s: all.first_s,
-            ttff_s: all.first_s.max(all.time_s - self.playback_s),
+            ttff_s: lag_s.max(all.time_s - self.playback_s),
+            lag_s,
             tbf_s: self.between_frames_s(all.time_s, all.first_s),
             energy_j: all.energy_j(all.time_s),
             cost: cost(all.time_s, rent.billed_per_hour) + fixed_price,

@@ -39,6 +39,8 @@ pub struct Pace {
     pub least_s: f64,
     /// At most what all of the work adds to `idle_w`, and never negative.
     pub work_j: f64,
+    /// At most what its start adds to that, if it gets any work.
+    pub start_j: f64,
     /// At most what it draws at any time.
     pub idle_w: f64,
 }
@@ -54,6 +56,8 @@ impl Pace {
             None => config.power_w,
         };
         let idle_w = workflow.idle_w(stage, config).min(busy_w);
+        let least_s = start_s + step_s.unwrap_or_else(|| config.unit_s.iter().sum());
+        let surge_w = config.first_power_w.filter(|_| is_whole).map_or(0.0, |first_w| first_w - busy_w);
         let fits = !is_whole || workflow.gpus[config.gpu].holds(config.devices);
         let most = if stage.split { stage.max_replicas } else { 1 };
         Self {
@@ -64,8 +68,9 @@ impl Pace {
             start_s,
             whole_s: stage.whole_s(config),
             step_s,
-            least_s: start_s + step_s.unwrap_or_else(|| config.unit_s.iter().sum()),
+            least_s,
             work_j: (busy_w - idle_w) * stage.whole_s(config),
+            start_j: (busy_w - idle_w) * start_s + surge_w * config.first_s.min(least_s),
             idle_w,
         }
     }
@@ -76,6 +81,11 @@ impl Pace {
         // The margin keeps a time that is exactly on a step from falling below it.
         self.step_s.map_or(working_s, |step_s| (working_s / step_s + 1e-6) as u64 as f64 * step_s)
             / self.whole_s
+    }
+
+    /// The time of one unit.
+    pub fn round_s(&self) -> f64 {
+        self.step_s.unwrap_or(self.least_s)
     }
 
     /// The GPU time that all of the work takes.
@@ -127,6 +137,17 @@ impl<'a> Problem<'a> {
     /// The outcome of a stage with one replica.
     pub fn alone(&self, stage: usize, config: usize) -> Outcome {
         self.workflow.outcome(stage, &[Group { config, replicas: 1 }])
+    }
+
+    /// No plan on `fleet` has the first unit of every stage whole before this. Zero if units are not checked.
+    pub fn least_first_unit_s(&self, fleet: &[u64]) -> f64 {
+        let least_s = |stage: usize| {
+            let each = self.usable[stage].iter().map(|&config| &self.paces[stage][config]);
+            each.filter(|pace| pace.devices <= fleet[pace.gpu])
+                .map(|pace| pace.least_s)
+                .fold(f64::INFINITY, f64::min)
+        };
+        if self.workflow.checks_units() { self.stages().map(least_s).fold(0.0, f64::max) } else { 0.0 }
     }
 
     /// The usable configs of a stage on one type of GPU, narrowest first.

@@ -1,10 +1,11 @@
 //! Local search and the exact programme in turn, each of which helps the other.
 //!
 //! A short search gives a plan good enough to prune with, and most small fleets are then solved in a few
-//! milliseconds. The others get a long search and a second attempt at a proof.
+//! milliseconds. The others get a long search and a second attempt at a proof, and then branching raises their bound
+//! and gives better starts.
 
 use super::anneal::{Schedule, anneal, rounded};
-use super::bound::Bound;
+use super::bound::{Blend, Bound, branch};
 use super::exact::exhaust;
 use super::goal::{Goal, ROUNDING};
 use super::metrics::Metric;
@@ -19,6 +20,8 @@ const HEATS: [f64; 4] = [0.01, 0.03, 0.003, 0.09];
 const POLISH: (f64, f64) = (0.002, 0.000_02);
 /// How many relaxed plans are rounded to find each walk's start.
 const BLENDS: usize = 4;
+/// A plan that is this near to its bound is not worth branching for.
+const NEAR: f64 = 0.01;
 
 /// The work of one search and one attempt at a proof.
 #[derive(Clone, Copy)]
@@ -28,19 +31,24 @@ struct Round {
     /// Of each walk. A step takes about half a microsecond.
     steps: u64,
     proving: u64,
+    branching: u64,
 }
 
 impl Round {
-    const SHORT: Self = Self { bounding: 1_000_000, walks: 2, steps: 1_200, proving: 2_000_000 };
+    const SHORT: Self =
+        Self { bounding: 1_000_000, walks: 2, steps: 1_200, proving: 2_000_000, branching: 0 };
 
     /// Larger plans have more to choose, up to where a default search takes about a second.
-    fn long(gpus: f64, effort: u64) -> Self {
+    fn long(problem: &Problem, gpus: f64, effort: u64) -> Self {
         let size = (gpus as u64).clamp(64, 384);
+        // Plans that keep up with playback have twice the groups, so their steps take twice as long.
+        let keeps_up = problem.workflow.checks_units() && problem.goal.reads(&[Metric::TtffS]);
         Self {
             bounding: effort * size * 100_000,
             walks: 8 * effort.isqrt(),
-            steps: effort.isqrt() * size * 300,
+            steps: effort.isqrt() * size * if keeps_up { 150 } else { 300 },
             proving: effort * 30_000_000,
+            branching: effort * 200_000_000,
         }
     }
 }
@@ -67,7 +75,7 @@ impl Solved {
 
 /// A plan that was found in another way, with a bound.
 pub fn bounded(problem: &Problem, best: Found, effort: u64, cancel: &Cancel) -> Result<Solved, Cancelled> {
-    let work = &mut Work::new(Round::long(0.0, effort).bounding, cancel);
+    let work = &mut Work::new(Round::long(problem, 0.0, effort).bounding, cancel);
     Ok(Solved::new(best, Bound::new(problem, work)?.value))
 }
 
@@ -78,7 +86,7 @@ pub fn solve(problem: &Problem, start: &Found, effort: u64, cancel: &Cancel) -> 
     if first.is_settled() {
         return Ok(first);
     }
-    let round = Round::long(first.best.metrics.gpus, effort);
+    let round = Round::long(problem, first.best.metrics.gpus, effort);
     run(problem, start, first, round, cancel)
 }
 
@@ -88,9 +96,7 @@ pub fn economize(problem: &Problem, best: Found, cancel: &Cancel) -> Result<Foun
     let rests_on_all =
         !problem.workflow.overlap && best.metrics.gpus >= problem.fleet.iter().sum::<u64>() as f64;
     let metric = match problem.goal.factors[..] {
-        [Metric::TtffS] if !rests_on_all || best.metrics.ttff_s <= best.metrics.first_chunk_s => {
-            Metric::TtffS
-        }
+        [Metric::TtffS] if !rests_on_all || best.metrics.ttff_s <= best.metrics.lag_s => Metric::TtffS,
         [Metric::TimeS] if !rests_on_all => Metric::TimeS,
         _ => return Ok(best),
     };
@@ -102,9 +108,9 @@ pub fn economize(problem: &Problem, best: Found, cancel: &Cancel) -> Result<Foun
     let Some(start) = thrifty.found(&best.allocation).filter(|start| start.score.is_feasible()) else {
         return Ok(best);
     };
-    let long = Round::long(start.metrics.gpus, 1);
+    let long = Round::long(&thrifty, start.metrics.gpus, 1);
     let round = if start.metrics.gpus > 64.0 {
-        Round { walks: 2, proving: Round::SHORT.proving, ..long }
+        Round { walks: 2, proving: Round::SHORT.proving, branching: 0, ..long }
     } else {
         Round::SHORT
     };
@@ -120,23 +126,47 @@ fn run(
     cancel: &Cancel,
 ) -> Result<Solved, Cancelled> {
     let bound = Bound::new(problem, &mut Work::new(round.bounding, cancel))?;
-    let (mut best, enough) = (before.best, bound.value * (1.0 + ROUNDING));
+    let nearest: Vec<&Blend> = bound.blends.iter().rev().take(BLENDS).collect();
+    let best = walk(problem, start, before.best, &nearest, bound.value, round, cancel)?;
+    let searched = Solved::new(best, bound.value.max(before.lower_bound));
+    if searched.is_settled() {
+        return Ok(searched);
+    }
+    let Solved { best, lower_bound } =
+        prove(problem, &bound, searched, &mut Work::new(round.proving, cancel))?;
+    let enough = if best.score.is_feasible() { best.score.value * (1.0 - NEAR) } else { f64::INFINITY };
+    if lower_bound >= enough || round.branching == 0 {
+        return Ok(Solved::new(best, lower_bound));
+    }
+    let leaves = branch(bound, enough, &mut Work::new(round.branching, cancel))?;
+    let nearest: Vec<&Blend> = leaves.iter().filter_map(|leaf| leaf.blends.last()).take(BLENDS).collect();
+    let lower_bound = lower_bound.max(leaves[0].value);
+    let round = Round { walks: round.walks / 2, steps: round.steps / 2, ..round };
+    let best = walk(problem, start, best, &nearest, lower_bound / (1.0 - NEAR), round, cancel)?;
+    Ok(Solved::new(best, lower_bound))
+}
+
+/// The best of `best` and the plans on some walks, which start from `blends` and end early at `enough`.
+fn walk(
+    problem: &Problem,
+    start: &Found,
+    mut best: Found,
+    blends: &[&Blend],
+    enough: f64,
+    round: Round,
+    cancel: &Cancel,
+) -> Result<Found, Cancelled> {
+    let enough = enough * (1.0 + ROUNDING);
     for (walk, heat) in (0..round.walks).zip(HEATS.into_iter().cycle()) {
         let (mut from, seed) = (start.clone(), round.steps + walk);
-        for (blend, draw) in bound.blends.iter().rev().take(BLENDS).zip(BLENDS as u64 * seed..) {
+        for (blend, draw) in blends.iter().zip(BLENDS as u64 * seed..) {
             from.improve(rounded(problem, blend, draw));
         }
         let schedule = Schedule { steps: round.steps, heat: (heat, 0.003 * heat.sqrt()), seed };
         best.improve(Some(anneal(problem, &from, schedule, enough, cancel)?));
     }
     let schedule = Schedule { steps: round.steps * round.walks / 4, heat: POLISH, seed: 0 };
-    best = anneal(problem, &best, schedule, enough, cancel)?;
-    let searched = Solved::new(best, bound.value.max(before.lower_bound));
-    if searched.is_settled() {
-        Ok(searched)
-    } else {
-        prove(problem, &bound, searched, &mut Work::new(round.proving, cancel))
-    }
+    anneal(problem, &best, schedule, enough, cancel)
 }
 
 /// Tries every plan that could be better, if the work allows.

@@ -1,13 +1,14 @@
 //! What the groups of one stage do with its work.
 
 use super::metrics::Outcome;
+use super::playback;
 use super::workflow::{Config, Group, Rules, Stage, Workflow};
 use crate::partition::split::{Team, split_among_teams};
 
 /// Without this, rounding in a share could move a unit.
 const SHARE_NOISE: f64 = 1e-9;
 /// Stages with no more groups than this are priced without allocating.
-const FEW_GROUPS: usize = 4;
+const FEW_GROUPS: usize = 8;
 
 /// What one group does.
 #[derive(Clone, Copy, Debug)]
@@ -28,16 +29,28 @@ impl Workflow {
 
     /// The same, showing `see` each group's load in turn.
     pub(super) fn outcome_with(&self, stage: usize, groups: &[Group], mut see: impl FnMut(Load)) -> Outcome {
+        let stage = &self.stages[stage];
         let mut all = Outcome { first_s: f64::INFINITY, ..Outcome::default() };
         let add = |load: Load| {
             all = all.beside(load.outcome);
             see(load);
         };
-        match self.rules {
-            Rules::Deployable => self.deal_whole_units(&self.stages[stage], groups, add),
-            Rules::Streamwise => self.share_by_capacity(&self.stages[stage], groups, add),
+        if self.rules == Rules::Streamwise {
+            self.share_by_capacity(stage, groups, add);
+            return Outcome { lag_s: all.first_s, ..all };
         }
-        all
+        let (mut few, mut many) = ([Team::default(); FEW_GROUPS], Vec::new());
+        let teams = few.get_mut(..groups.len()).unwrap_or_else(|| {
+            many.resize(groups.len(), Team::default());
+            &mut many
+        });
+        self.deal_whole_units(stage, groups, teams, add);
+        let Some(play_s) = self.play_s(stage) else { return Outcome { lag_s: all.first_s, ..all } };
+        Outcome {
+            lag_s: playback::lag_s(teams, stage.units[0], play_s, all.first_s, all.time_s),
+            first_unit_s: teams.iter().map(|team| team.finish_s(1)).fold(f64::INFINITY, f64::min),
+            ..all
+        }
     }
 
     /// What a replica draws while it waits.
@@ -46,12 +59,13 @@ impl Workflow {
         if counts { self.gpus[config.gpu].idle_w * config.devices as f64 } else { 0.0 }
     }
 
-    fn deal_whole_units(&self, stage: &Stage, groups: &[Group], mut add: impl FnMut(Load)) {
-        let (mut few, mut many) = ([Team::default(); FEW_GROUPS], Vec::new());
-        let teams = few.get_mut(..groups.len()).unwrap_or_else(|| {
-            many.resize(groups.len(), Team::default());
-            &mut many
-        });
+    fn deal_whole_units(
+        &self,
+        stage: &Stage,
+        groups: &[Group],
+        teams: &mut [Team],
+        mut add: impl FnMut(Load),
+    ) {
         for (team, group) in teams.iter_mut().zip(groups) {
             let config = &stage.configs[group.config];
             (team.workers, team.start_s, team.unit_s) =
@@ -75,6 +89,7 @@ impl Workflow {
                 first_s: if units > 0 { config.first_s } else { f64::INFINITY },
                 work_j: busy_j - idle_w * busy_s,
                 idle_w: idle_w * team.workers as f64,
+                ..Outcome::default()
             };
             add(Load { units, busy_s, outcome });
         }
@@ -96,7 +111,7 @@ impl Workflow {
             let drawing = if stage.power_per_group { 1.0 } else { replicas };
             let idle_w = self.idle_w(stage, config) * replicas;
             let work_j = config.busy_j(config.first_s, time_s) * drawing - idle_w * time_s;
-            let outcome = Outcome { time_s, first_s: config.first_s, work_j, idle_w };
+            let outcome = Outcome { time_s, first_s: config.first_s, work_j, idle_w, ..Outcome::default() };
             add(Load { units: units as u64, busy_s: time_s * replicas, outcome });
         }
     }

@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::bound::Bound;
+use super::bound::{Bound, branch};
 use super::goal::Goal;
 use super::greedy::greedy;
 use super::metrics::{Metric, Metrics};
@@ -189,6 +189,9 @@ fn check(seed: u64) {
 
     let bound = Bound::new(&problem, &mut Work::new(1 << 22, cancel)).unwrap();
     assert!(is_least(bound.value), "{} is above {least}", bound.value);
+    // With no plan to stop at, so that every kind of branch is taken.
+    let leaves = branch(bound.clone(), f64::INFINITY, &mut Work::new(1 << 23, cancel)).unwrap();
+    assert!(is_least(leaves[0].value), "{} is above {least}", leaves[0].value);
     // From the worst of starts, so that local search hides no fault in the exact one.
     let from_start = Solved { best: start.clone(), lower_bound: 0.0 };
     let exact = prove(&problem, &bound, from_start, &mut Work::new(1 << 32, cancel)).unwrap();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Rules {
-    /// Replicas take whole units, lie inside servers, and all draw power.
+    /// Replicas take whole units, lie inside servers, and all draw power. No unit is late for playback.
     Deployable,
     /// The reference model, with its faults.
     Streamwise,
@@ -131,6 +131,18 @@ pub struct Group {
 
 /// The groups of each stage, in the order of their configs.
 pub type Allocation = Vec<Vec<Group>>;
+
+impl Workflow {
+    /// How long each of a stage's units plays for. None where units are not checked against playback.
+    pub(super) fn play_s(&self, stage: &Stage) -> Option<f64> {
+        self.checks_units().then(|| self.playback_s / stage.units[0] as f64)
+    }
+
+    /// Whether every unit is checked against playback, and not only the first and last frames.
+    pub(super) fn checks_units(&self) -> bool {
+        self.rules == Rules::Deployable && self.playback_s > 0.0
+    }
+}
 
 impl Gpu {
     /// Whether a replica this wide lies inside one server or takes whole ones.

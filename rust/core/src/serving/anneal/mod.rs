@@ -80,7 +80,7 @@ struct Leniency {
 
 impl Leniency {
     fn height(&self, problem: &Problem, mut metrics: Metrics) -> f64 {
-        metrics.ttff_s = metrics.first_chunk_s + self.stalls * (metrics.ttff_s - metrics.first_chunk_s);
+        metrics.ttff_s = metrics.lag_s + self.stalls * (metrics.ttff_s - metrics.lag_s);
         let score = problem.goal.score(&metrics);
         (score.value + f64::MIN_POSITIVE) * (1.0 + self.limits * score.excess)
     }
@@ -88,7 +88,7 @@ impl Leniency {
     fn steer(&mut self, problem: &Problem, current: Metrics) {
         let factor = |is_past: bool| if is_past { 1.3 } else { 0.85 };
         self.limits = (self.limits * factor(!problem.goal.score(&current).is_feasible())).clamp(0.01, 1e9);
-        self.stalls = (self.stalls * factor(current.ttff_s > current.first_chunk_s)).clamp(1e-3, 1.0);
+        self.stalls = (self.stalls * factor(current.ttff_s > current.lag_s)).clamp(1e-3, 1.0);
     }
 }
 
@@ -104,9 +104,10 @@ pub fn rounded(problem: &Problem, blend: &Blend, seed: u64) -> Option<Found> {
     let mut draft = Draft::new(problem, &vec![Vec::new(); problem.stages().len()]);
     for stage in problem.stages() {
         let mixes = || blend.iter().filter(move |(of, ..)| *of == stage);
-        let total: f64 = mixes().map(|(.., weight)| weight).sum();
+        let whole = || mixes().filter(|(_, mix, _)| !mix.is_spare());
+        let total: f64 = whole().map(|(.., weight)| weight).sum();
         let mut lot = total * (random.below(1024) as f64 + 0.5) / 1024.0;
-        let (_, drawn, _) = mixes().find(|(.., weight)| {
+        let (_, drawn, _) = whole().find(|(.., weight)| {
             lot -= weight;
             lot <= 0.0
         })?;

@@ -9,7 +9,7 @@ use crate::serving::plan::Draft;
 use crate::serving::workflow::Group;
 
 /// More groups in a stage would slow every step, and are hardly ever of use.
-const MOST_GROUPS: usize = 6;
+const MOST_GROUPS: usize = 8;
 /// How many groups are asked to give up GPUs before a move is abandoned.
 const MOST_DONORS: usize = 4;
 
@@ -153,7 +153,7 @@ impl<'a> Mover<'a> {
     fn retime(&mut self, stage: usize, group: Group) -> usize {
         let setter = self.any_group(stage);
         let pace = self.draft.pace(stage, setter.config);
-        let step_s = pace.step_s.unwrap_or(pace.least_s);
+        let step_s = pace.round_s();
         let rounds = ((self.draft.time_before_s(stage) - pace.start_s) / step_s + 0.5) as u64;
         let rounds = if self.chance(2) { rounds } else { self.up_or_down(rounds) };
         self.refit(stage, group.config, pace.start_s + rounds as f64 * step_s);

@@ -5,14 +5,18 @@
 //! is small, a linear programme either cuts it off or shows that the relaxation reaches it. Whenever this
 //! stops, the best box gives a true bound.
 
+mod branching;
 pub mod prices;
+mod quotas;
 mod region;
 mod separation;
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
-use self::prices::{Cut, Point, Pricer, Prices, TIME, dot};
+pub use self::branching::branch;
+use self::prices::{Cut, LAG, Point, Pricer, Prices, TIME, dot};
+use self::quotas::{Quota, add_missed};
 use self::region::{Region, Space};
 pub use self::separation::Blend;
 use self::separation::separate;
@@ -29,8 +33,11 @@ const FINEST: (f64, f64) = (1e-5, 1e-3);
 const MOST_BOXES: usize = 200_000;
 const BOXES_FOR_SLACK: usize = 150;
 
+#[derive(Clone)]
 pub struct Bound<'a> {
+    pricer: Pricer<'a>,
     space: Space<'a>,
+    quotas: Vec<Quota>,
     /// No plan within the limits has a lower value. Infinite if there is no such plan.
     pub value: f64,
     /// Relaxed plans, the one nearest to the bound last.
@@ -58,24 +65,38 @@ impl<'a> Bound<'a> {
                 on,
                 fleet: vec![0.0; problem.fleet.len()],
                 paths: vec![on[TIME] / paths as f64; paths],
+                lag_paths: vec![on[LAG] / paths as f64; paths],
+                quotas: Vec::new(),
             };
             space.cuts.push(pricer.cut(one_axis).0);
         }
         let finest = if space.active.len() == 1 { FINEST.0 } else { FINEST.1 };
-        let (mut tolerance, mut blends) = (COARSEST, vec![Blend::new()]);
-        let mut queue = BinaryHeap::new();
+        Self { pricer, space, quotas: Vec::new(), value: 0.0, blends: Vec::new() }.raised(
+            finest,
+            f64::INFINITY,
+            work,
+        )
+    }
+
+    /// With the cuts that bring it within `finest` of the relaxation's optimum, or up to `enough`.
+    fn raised(self, finest: f64, enough: f64, work: &mut Work) -> Result<Self, Cancelled> {
+        let Self { pricer, mut space, mut quotas, value: before, mut blends } = self;
+        let problem = pricer.problem;
+        let mut blends = vec![blends.pop().unwrap_or_default()];
+        blends[0].retain(|(stage, mix, _)| mix.is_spare() || pricer.ranges[*stage].holds(mix));
+        let (mut tolerance, mut queue) = (COARSEST, BinaryHeap::new());
         let ranked = |space: &Space, region| {
             let region = space.narrow(region, f64::INFINITY)?;
-            Some(Ranked { rank: -space.best_score(&region).value, region, cuts: space.cuts.len() })
+            Some(Ranked { rank: -space.least_value(&region), region, cuts: space.cuts.len() })
         };
         queue.extend(ranked(&space, space.whole));
         let value = loop {
             let Some(Ranked { rank, region, cuts }) = queue.pop() else { break f64::INFINITY };
-            if !work.remains()? || queue.len() > MOST_BOXES {
+            if !work.remains()? || queue.len() > MOST_BOXES || -rank >= enough {
                 break -rank;
             }
             work.spend(
-                space.active.len() * (100 + 8 * space.cuts.len() + 300 * problem.goal.limits.len().min(1)),
+                space.active.len() * (100 + 16 * space.cuts.len() + 300 * problem.goal.limits.len().min(1)),
             );
             if cuts < space.cuts.len() {
                 queue.extend(ranked(&space, region));
@@ -90,13 +111,16 @@ impl<'a> Bound<'a> {
                 &pricer,
                 &region.high,
                 &space.active,
+                &quotas,
                 tolerance / 4.0,
                 &blends[blends.len() - 1],
                 work,
             )?;
+            let is_late = space.active.contains(&LAG) && add_missed(problem, &found.blend, &mut quotas);
             blends.push(found.blend);
             match found.cut {
                 Some(cut) if found.depth > finest / 8.0 => space.cuts.push(cut),
+                _ if is_late => (),
                 cut if tolerance <= finest => {
                     space.cuts.extend(cut);
                     break -rank;
@@ -105,8 +129,9 @@ impl<'a> Bound<'a> {
             }
             queue.push(Ranked { rank, region, cuts });
         };
+        blends.remove(0);
         blends.retain(|blend| !blend.is_empty());
-        Ok(Self { space, value, blends })
+        Ok(Self { pricer, space, quotas, value: value.max(before), blends })
     }
 
     /// The cut that says most about plans under `ceiling` and near `plan`, and the most by which the stages of
@@ -135,7 +160,8 @@ impl<'a> Bound<'a> {
 /// A plan's totals, near enough to choose a cut by. Idle GPUs are taken to draw half of its energy.
 fn roughly(plan: &Metrics) -> Point {
     let rent = plan.cost_gpus / cost(plan.time_s, 1.0);
-    [plan.time_s, plan.first_chunk_s, rent, plan.energy_j / 2.0, plan.energy_j / 2.0 / plan.time_s, plan.gpus]
+    let work_j = plan.energy_j / 2.0;
+    [plan.time_s, plan.lag_s, plan.first_chunk_s, rent, work_j, work_j / plan.time_s, plan.gpus]
 }
 
 impl Ord for Ranked {

@@ -4,56 +4,90 @@
 //! A stage is relaxed to one lead replica, which gives its first output, and a fractional number of the replica
 //! that is cheapest for the rest of the work. That covers any number of groups.
 
+use super::quotas::{Quota, cheapest_lags};
 use crate::serving::metrics::Outcome;
 use crate::serving::problem::{Pace, Problem};
 
 /// The totals of a plan, from which every metric follows.
 pub type Point = [f64; AXES];
-pub const AXES: usize = 6;
+pub const AXES: usize = 7;
 pub const TIME: usize = 0;
-pub const FIRST: usize = 1;
+pub const LAG: usize = 1;
+pub const FIRST: usize = 2;
 /// The hourly price of the GPUs in use.
-pub const RENT: usize = 2;
+pub const RENT: usize = 3;
 /// With `IDLE`, as [`Pace`] divides energy.
-pub const WORK: usize = 3;
-pub const IDLE: usize = 4;
-pub const GPUS: usize = 5;
+pub const WORK: usize = 4;
+pub const IDLE: usize = 5;
+pub const GPUS: usize = 6;
 
-/// Prices, none of them negative.
+/// Prices, at which nothing pays less than nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Prices {
     pub on: Point,
-    /// For a GPU of each type.
+    /// For a GPU of each type. One that is billed even if unused takes back up to its rent, and is then negative.
     pub fleet: Vec<f64>,
     /// Where stages overlap, how `on[TIME]` is divided among the paths on which each is the slowest. The stages
     /// without GPUs come last, as one.
     pub paths: Vec<f64>,
+    /// The same for `on[LAG]`.
+    pub lag_paths: Vec<f64>,
+    /// For each of some quotas.
+    pub quotas: Vec<(Quota, f64)>,
 }
 
 /// Every plan has `prices.on · point >= least`.
 #[derive(Clone, Debug)]
 pub struct Cut {
     pub prices: Prices,
-    /// The least that each stage pays, and last the stages without GPUs.
+    /// The least that each stage pays, and last the stages without GPUs and what is billed anyway.
     pub floors: Vec<f64>,
     pub least: f64,
 }
 
 /// A relaxed way to run a stage.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Mix {
     pub time_s: f64,
     pub first_s: f64,
+    pub lag_s: f64,
     pub work_j: f64,
-    /// The lead's config. None for the stages without GPUs.
+    /// The lead's config. None for the stages without GPUs, and for a spare replica.
     pub lead: Option<usize>,
     /// The config of the rest, and how many replicas.
     pub bulk: Option<(usize, f64)>,
 }
 
 impl Mix {
+    /// A replica that only helps to meet quotas. It is added to the stage's other mixes.
+    pub fn spare(config: usize) -> Self {
+        Self { bulk: Some((config, 1.0)), ..Self::default() }
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.lead.is_none() && self.bulk.is_some()
+    }
+
+    /// What is due under a quota, less what it has made.
+    pub fn lacking(&self, paces: &[Pace], quota: &Quota) -> f64 {
+        let made: f64 = self.replicas().map(|(config, count)| count * quota.made(&paces[config])).sum();
+        if self.is_spare() { -made } else { quota.due(self.lag_s) - made }
+    }
+
     pub fn replicas(&self) -> impl Iterator<Item = (usize, f64)> {
         self.lead.map(|config| (config, 1.0)).into_iter().chain(self.bulk)
+    }
+}
+
+/// The least and the most that a stage's time and its lag may be.
+#[derive(Clone, Copy, Debug)]
+pub struct Ranges(pub [(f64, f64); 2]);
+
+impl Ranges {
+    pub const ANY: Self = Self([(0.0, f64::INFINITY); 2]);
+
+    pub fn holds(&self, mix: &Mix) -> bool {
+        self.0.iter().zip([mix.time_s, mix.lag_s]).all(|(range, own_s)| (range.0..=range.1).contains(&own_s))
     }
 }
 
@@ -63,15 +97,61 @@ impl Prices {
         self.paths.get(stage).copied().unwrap_or(self.on[TIME])
     }
 
-    /// What a stage pays for a second before its first output, which lies on every path but its own.
-    pub fn first(&self, stage: usize) -> f64 {
-        self.on[FIRST] + (self.on[TIME] - self.time(stage)).max(0.0)
+    /// What a stage pays for a second of its lag.
+    pub fn lag(&self, stage: usize) -> f64 {
+        self.lag_paths.get(stage).copied().unwrap_or(self.on[LAG])
     }
 
-    /// What holding a replica costs.
-    pub fn replica(&self, problem: &Problem, pace: &Pace) -> f64 {
+    /// What a stage pays for a second before its first output, which lies on every path but its own.
+    pub fn first(&self, stage: usize) -> f64 {
+        self.on[FIRST]
+            + (self.on[TIME] - self.time(stage)).max(0.0)
+            + (self.on[LAG] - self.lag(stage)).max(0.0)
+    }
+
+    /// For a lead with each of these first outputs: the least that its stage pays for that, for its lag and for
+    /// what is due under its quotas, and that lag.
+    pub fn leads(&self, stage: usize, firsts_s: &[f64], lag_s: (f64, f64)) -> Vec<(f64, f64)> {
+        let priced: Vec<_> = self.quotas.iter().filter(|(quota, _)| quota.stage == stage).copied().collect();
+        let least_s: Vec<f64> = firsts_s.iter().map(|first_s| first_s.max(lag_s.0)).collect();
+        let mut leads = cheapest_lags(&priced, self.lag(stage), &least_s, lag_s.1);
+        leads.iter_mut().zip(firsts_s).for_each(|(lead, first_s)| lead.0 += self.first(stage) * first_s);
+        leads
+    }
+
+    /// What a replica costs, less its rebate.
+    pub fn replica(&self, problem: &Problem, stage: usize, pace: &Pace) -> f64 {
+        (self.rent(problem, pace) - self.rebate(stage, pace)).max(0.0)
+    }
+
+    /// What a replica earns under the quotas.
+    fn rebate(&self, stage: usize, pace: &Pace) -> f64 {
+        self.quotas
+            .iter()
+            .filter(|(quota, _)| quota.stage == stage)
+            .map(|(quota, price)| price * quota.made(pace))
+            .sum()
+    }
+
+    /// Lowers the prices of a stage's quotas until no replica earns more than it costs, or there would be no
+    /// least that the stage pays.
+    fn cap_rebates(&mut self, problem: &Problem, stage: usize) {
+        let paces = problem.usable[stage].iter().map(|&config| &problem.paces[stage][config]);
+        let factor = paces
+            .map(|pace| self.rent(problem, pace) / self.rebate(stage, pace).max(0.0))
+            .fold(1.0, f64::min);
+        self.quotas
+            .iter_mut()
+            .filter(|(quota, _)| quota.stage == stage)
+            .for_each(|(_, price)| *price *= factor);
+    }
+
+    /// What a replica costs, if it gets any work. A plan with one that gets none is no better for it.
+    pub fn rent(&self, problem: &Problem, pace: &Pace) -> f64 {
         let rent = self.on[RENT] * problem.workflow.gpus[pace.gpu].price_per_hour;
-        pace.devices as f64 * (self.fleet[pace.gpu] + rent + self.on[GPUS]) + self.on[IDLE] * pace.idle_w
+        pace.devices as f64 * (self.fleet[pace.gpu] + rent + self.on[GPUS])
+            + self.on[IDLE] * pace.idle_w
+            + self.on[WORK] * pace.start_j
     }
 }
 
@@ -80,8 +160,15 @@ pub fn dot(a: &Point, b: &Point) -> f64 {
 }
 
 /// Prices the stages of a problem.
+#[derive(Clone)]
 pub struct Pricer<'a> {
     pub problem: &'a Problem<'a>,
+    /// The plans that are priced keep these ranges in each stage.
+    pub ranges: Vec<Ranges>,
+    /// They use at most this many GPUs of each type.
+    pub fleet: Vec<u64>,
+    /// And they are billed for at least this many.
+    pub billed: Vec<u64>,
     /// For each stage, one replica of each usable config.
     pub lone: Vec<Vec<Mix>>,
 }
@@ -89,66 +176,82 @@ pub struct Pricer<'a> {
 impl<'a> Pricer<'a> {
     pub fn new(problem: &'a Problem) -> Self {
         let lone = |stage: usize, config: usize| {
-            let Outcome { time_s, first_s, work_j, idle_w } = problem.alone(stage, config);
-            let work_j = (work_j + (idle_w - problem.paces[stage][config].idle_w) * time_s).max(0.0);
-            Mix { time_s, first_s, work_j, lead: Some(config), bulk: None }
+            let Outcome { time_s, first_s, lag_s, work_j, idle_w, .. } = problem.alone(stage, config);
+            let pace = &problem.paces[stage][config];
+            let work_j = (work_j + (idle_w - pace.idle_w) * time_s - pace.start_j).max(0.0);
+            Mix { time_s, first_s, lag_s, work_j, lead: Some(config), bulk: None }
         };
         let all = |stage: usize| problem.usable[stage].iter().map(|&config| lone(stage, config)).collect();
         let mut lone: Vec<Vec<Mix>> = problem.stages().map(all).collect();
-        let Outcome { time_s, first_s, .. } = problem.fixed;
-        lone.push(vec![Mix { time_s, first_s, work_j: 0.0, lead: None, bulk: None }]);
-        Self { problem, lone }
+        let Outcome { time_s, first_s, lag_s, .. } = problem.fixed;
+        lone.push(vec![Mix { time_s, first_s, lag_s, ..Mix::default() }]);
+        let (fleet, billed) = (problem.fleet.to_vec(), vec![0; problem.fleet.len()]);
+        Self { problem, ranges: vec![Ranges::ANY; lone.len()], fleet, billed, lone }
     }
 
     /// The cut at these prices, and the mix with which each stage pays least.
-    pub fn cut(&self, prices: Prices) -> (Cut, Vec<Mix>) {
-        let (floors, mixes): (Vec<f64>, _) =
+    pub fn cut(&self, mut prices: Prices) -> (Cut, Vec<Mix>) {
+        if !prices.quotas.is_empty() {
+            self.problem.stages().for_each(|stage| prices.cap_rebates(self.problem, stage));
+        }
+        let (mut floors, mixes): (Vec<f64>, _) =
             (0..self.lone.len()).map(|stage| self.cheapest(stage, &prices)).unzip();
-        let fleet: f64 =
-            prices.fleet.iter().zip(self.problem.fleet).map(|(price, &n)| price * n as f64).sum();
+        let worth = |counts: &[u64], sign: f64| -> f64 {
+            prices.fleet.iter().zip(counts).map(|(price, &n)| (sign * price).max(0.0) * n as f64).sum()
+        };
+        floors[self.lone.len() - 1] += worth(&self.billed, -1.0);
+        let fleet = worth(&self.fleet, 1.0);
         // Shrunk by more than it can have been rounded.
         let least = floors.iter().sum::<f64>() * (1.0 - 1e-13) - fleet;
         (Cut { prices, floors, least }, mixes)
     }
 
     fn cheapest(&self, stage: usize, prices: &Prices) -> (f64, Mix) {
-        let (per_s, per_first_s, per_j) = (prices.time(stage), prices.first(stage), prices.on[WORK]);
-        let held = |config: usize| prices.replica(self.problem, &self.problem.paces[stage][config]);
-        let paid = |mix: &Mix| {
-            let replicas: f64 = mix.replicas().map(|(config, replicas)| held(config) * replicas).sum();
-            per_s * mix.time_s + per_first_s * mix.first_s + per_j * mix.work_j + replicas
-        };
+        let (per_s, per_j, ranges) = (prices.time(stage), prices.on[WORK], self.ranges[stage]);
         let mut best = (f64::INFINITY, self.lone[stage][0]);
-        let offer = |best: &mut (f64, Mix), mix: Mix| {
-            if paid(&mix) < best.0 {
-                *best = (paid(&mix), mix);
+        let offer = |best: &mut (f64, Mix), mix: Mix, rest: f64| {
+            let paid = per_s * mix.time_s + per_j * mix.work_j + rest;
+            if paid < best.0 {
+                *best = (paid, mix);
             }
         };
         if stage == self.problem.stages().end || !self.problem.is_split(stage) {
-            self.lone[stage].iter().for_each(|&mix| offer(&mut best, mix));
+            for &mix in self.lone[stage].iter().filter(|mix| ranges.holds(mix)) {
+                let rent = |config: usize| prices.rent(self.problem, &self.problem.paces[stage][config]);
+                let waits = prices.first(stage) * mix.first_s + prices.lag(stage) * mix.lag_s;
+                offer(&mut best, mix, waits + mix.lead.map_or(0.0, rent));
+            }
             return best;
         }
 
+        let usable = &self.problem.usable[stage];
+        let paces: Vec<&Pace> = usable.iter().map(|&config| &self.problem.paces[stage][config]).collect();
+        let held: Vec<f64> = paces.iter().map(|pace| prices.replica(self.problem, stage, pace)).collect();
+        let leads =
+            prices.leads(stage, &paces.iter().map(|pace| pace.first_s).collect::<Vec<_>>(), ranges.0[LAG]);
         // A stage pays at least what its cheapest replica would, doing all of the work in fractions.
-        let (paces, usable) = (&self.problem.paces[stage], &self.problem.usable[stage]);
-        let unled = |&config: &usize| {
-            let pace = &paces[config];
-            let owed = held(config) * pace.whole_s;
+        let unled = |(bulk, pace): (usize, &&Pace)| {
+            let owed = held[bulk] * pace.whole_s;
             let working_s = balance(per_s, owed, pace.least_s - pace.start_s, pace.whole_s);
-            (per_s * (pace.start_s + working_s) + owed / working_s + per_j * pace.work_j, config)
+            (per_s * (pace.start_s + working_s) + owed / working_s + per_j * pace.work_j, bulk)
         };
-        let mut bulks: Vec<(f64, usize)> = usable.iter().map(unled).collect();
+        let mut bulks: Vec<(f64, usize)> = paces.iter().enumerate().map(unled).collect();
         bulks.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let soonest_s = usable.iter().map(|&config| paces[config].first_s).fold(f64::INFINITY, f64::min);
+        let least_waits = leads.iter().map(|lead| lead.0).fold(f64::INFINITY, f64::min);
         for (floor, bulk) in bulks {
-            if floor + per_first_s * soonest_s >= best.0 {
+            if floor + least_waits >= best.0 {
                 break;
             }
-            let per_replica = held(bulk);
-            for lead in std::iter::once(bulk).chain(usable.iter().copied().filter(|&lead| lead != bulk)) {
-                if floor + per_first_s * paces[lead].first_s < best.0 {
-                    let both = Pair { lead: &paces[lead], bulk: &paces[bulk], configs: (lead, bulk) };
-                    both.times_s(per_s, per_j, per_replica, |time_s| offer(&mut best, both.mix(time_s)));
+            for lead in std::iter::once(bulk).chain((0..usable.len()).filter(|&lead| lead != bulk)) {
+                let (waits, lag_s) = leads[lead];
+                if floor + waits < best.0 {
+                    let configs = (usable[lead], usable[bulk]);
+                    let both = Pair { lead: paces[lead], bulk: paces[bulk], configs, lag_s };
+                    both.times_s(per_s, per_j, held[bulk], ranges.0[TIME], |time_s| {
+                        let mix = both.mix(time_s);
+                        let bulks = mix.bulk.map_or(0.0, |(_, replicas)| replicas);
+                        offer(&mut best, mix, waits + held[lead] + held[bulk] * bulks);
+                    });
                 }
             }
         }
@@ -165,12 +268,19 @@ struct Pair<'a> {
     lead: &'a Pace,
     bulk: &'a Pace,
     configs: (usize, usize),
+    lag_s: f64,
 }
 
 impl Pair<'_> {
     /// A lead that is wasteful of energy need not take all the work that it could, so it is priced as the bulk.
+    /// Whole units are dealt to it, though, until less than one more would fit.
     fn lead_work_j(&self) -> f64 {
-        self.lead.work_j.min(self.bulk.work_j)
+        if self.lead.step_s.is_some() { self.lead.work_j } else { self.lead.work_j.min(self.bulk.work_j) }
+    }
+
+    /// What is saved if it leaves that last unit to the bulk.
+    fn spared_j(&self) -> f64 {
+        (self.lead_work_j() - self.bulk.work_j).max(0.0) * self.lead.round_s() / self.lead.whole_s
     }
 
     fn mix(&self, time_s: f64) -> Mix {
@@ -178,7 +288,8 @@ impl Pair<'_> {
         Mix {
             time_s,
             first_s: self.lead.first_s,
-            work_j: (1.0 - rest) * self.lead_work_j() + rest * self.bulk.work_j,
+            lag_s: self.lag_s,
+            work_j: (1.0 - rest) * self.lead_work_j() + rest * self.bulk.work_j - self.spared_j(),
             lead: Some(self.configs.0),
             bulk: Some((self.configs.1, rest / self.bulk.share(time_s))),
         }
@@ -186,10 +297,20 @@ impl Pair<'_> {
 
     /// The times among which the cheapest lies. The price is convex in time; with whole units it is convex
     /// over the bulk's steps, and linear between them.
-    fn times_s(&self, per_s: f64, per_j: f64, per_replica: f64, mut offer: impl FnMut(f64)) {
+    fn times_s(
+        &self,
+        per_s: f64,
+        per_j: f64,
+        per_replica: f64,
+        range_s: (f64, f64),
+        mut offer: impl FnMut(f64),
+    ) {
         let Self { lead, bulk, .. } = self;
-        let least_s = lead.least_s.max(bulk.least_s);
-        let most_s = (lead.start_s + lead.whole_s).max(least_s);
+        let least_s = lead.least_s.max(bulk.least_s).max(range_s.0);
+        if least_s > range_s.1 {
+            return;
+        }
+        let most_s = (lead.start_s + lead.whole_s).clamp(least_s, range_s.1);
         let slope = per_s + per_j * (self.lead_work_j() - bulk.work_j) / lead.whole_s;
         let owed = (1.0 - (bulk.start_s - lead.start_s) / lead.whole_s).max(0.0) * per_replica * bulk.whole_s;
         let working_s = balance(slope, owed, least_s - bulk.start_s, most_s - bulk.start_s);

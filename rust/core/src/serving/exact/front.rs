@@ -7,23 +7,28 @@ use crate::serving::metrics::{Metric, Outcome};
 use crate::serving::problem::Problem;
 
 /// The totals that the goal reads, with zero for the others. Less is never worse in any.
-pub type Merits = [f64; 5];
+pub type Merits = [f64; 7];
 
 /// Picks an outcome's merits.
 #[derive(Clone, Copy)]
 pub struct Judge {
     first: bool,
+    playback: bool,
     energy: bool,
     between_frames: bool,
+    /// A first unit that is whole before this never decides the time to first frame.
+    least_first_unit_s: f64,
 }
 
 impl Judge {
     pub fn new(problem: &Problem) -> Self {
         let reads = |metrics: &[Metric]| problem.goal.reads(metrics);
         Self {
-            first: problem.workflow.overlap || reads(&[Metric::TtffS, Metric::FirstChunkS]),
+            first: problem.workflow.overlap || reads(&[Metric::FirstChunkS]),
+            playback: reads(&[Metric::TtffS]),
             energy: reads(&[Metric::EnergyJ]),
             between_frames: reads(&[Metric::TbfS]),
+            least_first_unit_s: problem.least_first_unit_s(problem.fleet),
         }
     }
 
@@ -32,6 +37,8 @@ impl Judge {
         [
             outcome.time_s,
             only(self.first, outcome.first_s),
+            only(self.playback, outcome.lag_s),
+            only(self.playback, outcome.first_unit_s.max(self.least_first_unit_s)),
             only(self.energy, outcome.work_j),
             only(self.energy, outcome.idle_w),
             only(self.between_frames, outcome.time_s - outcome.first_s),

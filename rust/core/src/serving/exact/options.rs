@@ -18,7 +18,7 @@ pub struct Options {
 #[derive(Clone, Copy, Default)]
 struct Chosen {
     gpus: u128,
-    /// For the replicas and the first output.
+    /// For the replicas, the first output and the lag.
     paid: f64,
     least_s: f64,
     /// By time t they do at most `rate * t - late` of the work.
@@ -32,6 +32,8 @@ struct Walk<'a> {
     /// Soonest first output first, so that the first group chosen is the lead. With each: its replica's price,
     /// and the least that it or any later one charges for all of the work in one second.
     configs: Vec<(usize, &'a Pace, f64, f64)>,
+    /// For each of `configs`, the least that the stage pays for its first output and its lag if that one leads.
+    leads: Vec<(f64, f64)>,
     /// What any set of groups pays for energy, less the stage's floor.
     base: f64,
     stack: Vec<Group>,
@@ -45,7 +47,7 @@ pub fn options(fence: &Fence, stage: usize, work: &mut Work) -> Result<Option<Op
     let (problem, prices) = (fence.problem, &fence.cut.prices);
     let with_price = |&config: &usize| {
         let pace = &problem.paces[stage][config];
-        (config, pace, prices.replica(problem, pace), 0.0)
+        (config, pace, prices.replica(problem, stage, pace), 0.0)
     };
     let mut configs: Vec<_> = problem.usable[stage].iter().map(with_price).collect();
     configs.sort_by(|a, b| a.1.first_s.total_cmp(&b.1.first_s));
@@ -56,9 +58,14 @@ pub fn options(fence: &Fence, stage: usize, work: &mut Work) -> Result<Option<Op
     }
     let least_j = configs.iter().map(|config| config.1.work_j).fold(f64::INFINITY, f64::min);
     let base = prices.on[WORK] * least_j - fence.cut.floors[stage];
+    let leads = prices.leads(
+        stage,
+        &configs.iter().map(|config| config.1.first_s).collect::<Vec<_>>(),
+        (0.0, f64::INFINITY),
+    );
     let (stack, sorted, groups) = Default::default();
     let mut walk =
-        Walk { fence, stage, configs, base, stack, sorted, front: Front::new(fence.judge), groups };
+        Walk { fence, stage, configs, leads, base, stack, sorted, front: Front::new(fence.judge), groups };
     if !walk.extend(Chosen::default(), 0, work)? {
         return Ok(None);
     }
@@ -90,7 +97,7 @@ impl Walk<'_> {
             let (config, pace, price, cheapest) = self.configs[index];
             let mut chosen = Chosen { least_s: before.least_s.max(pace.least_s), ..before };
             if next == 0 {
-                chosen.paid = cut.prices.first(self.stage) * pace.first_s;
+                chosen.paid = self.leads[index].0;
             }
             let later =
                 self.configs.get(index + 1).filter(|_| problem.is_split(self.stage)).map(|later| later.3);
@@ -134,8 +141,15 @@ impl Walk<'_> {
     fn offer(&mut self, chosen: &Chosen, work: &mut Work) {
         self.sorted.clone_from(&self.stack);
         self.sorted.sort_unstable();
-        let outcome = self.fence.problem.workflow.outcome(self.stage, &self.sorted);
-        let waste = self.base + chosen.paid + self.fence.cut.prices.time(self.stage) * outcome.time_s;
+        let Fence { problem, cut, .. } = self.fence;
+        let (outcome, prices) = (problem.workflow.outcome(self.stage, &self.sorted), &cut.prices);
+        let held = |group: &Group| {
+            group.replicas as f64 * prices.rent(problem, &problem.paces[self.stage][group.config])
+        };
+        let in_full = self.sorted.iter().map(held).sum::<f64>()
+            + prices.first(self.stage) * outcome.first_s
+            + prices.lag(self.stage) * outcome.lag_s;
+        let waste = self.base + chosen.paid.max(in_full) + prices.time(self.stage) * outcome.time_s;
         work.spend(30 * (1 + self.sorted.len()));
         if waste <= self.fence.slack {
             let source = (self.groups.len() as u32, 0);
