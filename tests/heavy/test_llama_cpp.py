@@ -54,8 +54,8 @@ def environment(llama, gpus):
 
 
 def priced(llama, plan, **changes):
-    """MiB on each device. The cache of prompts is the server's alone."""
-    flags = {one.name: one.value for one in plan.settings if one.name != "-cram"}
+    """MiB on each device. The caches of prompts and checkpoints are the server's alone."""
+    flags = {one.name: one.value for one in plan.settings if one.name not in ("-cram", "-ctxcp")}
     flags |= {f"-{name}": str(value) for name, value in changes.items()}
     words = [word for flag in flags.items() for word in flag if word is not None]
     command = [llama / "bin/llama-fit-params", *words, "-fitp", "on"]
@@ -127,9 +127,10 @@ def test_a_split_file_and_cold_experts(llama, sparse, tmp_path):
 
 
 @pytest.mark.parametrize("vram_gb", [(), (6,), (5, 4)], ids=str)
-def test_the_server_takes_every_flag_of_the_export(llama, files, vram_gb):
+@pytest.mark.parametrize("model", ["grouped-query experts", "sliding and tied"])
+def test_the_server_takes_every_flag_of_the_export(llama, files, model, vram_gb):
     """`--version` ends it once the flags before it have been parsed."""
-    plan = planned(files["grouped-query experts"], vram_gb, ram="8GB")
+    plan = planned(files[model], vram_gb, ram="8GB")
     variables = environment(llama, len(vram_gb)) | {"PATH": f"{llama / 'bin'}:{os.environ['PATH']}"}
 
     def status(ending):

@@ -187,3 +187,51 @@ def test_a_shell_gets_from_the_export_what_environment_gives(moe, machine, tmp_p
         shell_s_own = ("PWD", "OLDPWD", "SHLVL", "_", "LOGNAME", "HOME")
         assert {name: value for name, value in found.items() if name not in shell_s_own} == plan.environment(user)
     assert not list(tmp_path.iterdir())
+
+
+def test_each_binary_gets_its_own_context_and_limits(machine):
+    plan = lm.plan_placement("qwen3-30b-a3b:bf16", machine(128), context=8192)
+    assert (settings(plan)["Q36_MAXT"], "CTX" in settings(plan)) == ("8192", False)
+    for options, cause in ({"kv_type": "fp8"}, "keeps its cache in f32"), ({"context": 2**18 + 1}, "at most 262,144"):
+        with pytest.raises(lm.InputError, match=cause):
+            lm.plan_placement("qwen3-30b-a3b:bf16", machine(128), **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "elements"),
+    [
+        # The draft layer has latents, and only the layers with their own indexer have its keys.
+        (
+            {"model_type": "glm_moe_dsa", "kv_lora_rank": 512, "indexer_types": ["full", "shared"]},
+            4096 * (3 * 576 + 128),
+        ),
+        (
+            {
+                "model_type": "flint",
+                "num_attention_heads": 2,
+                "head_dim": 8,
+                "sliding_window": 16,
+                "index_head_dim": None,
+            },
+            4096 * 3 * 32,
+        ),
+    ],
+)
+def test_the_cache_is_the_binary_s(sparse, tmp_path, machine, config, elements):
+    folder = sparse.write_safetensors(
+        tmp_path, {"embed_tokens.weight": 8}, {"num_hidden_layers": 2, "index_head_dim": 128} | config
+    )
+    assert lm.plan_placement(folder, machine(64)).tiers.ram.kv_bytes == 4 * elements
+
+
+def test_tables_of_n_grams_stay_on_the_disk(sparse, tmp_path, machine):
+    tensors = {"embed.weight": GB, "layers.0.engram.embed.weight": 200 * GB, "layers.0.attn.wo.weight": GB}
+    folder = sparse.write_safetensors(tmp_path, tensors, {"model_type": "deepseek_v41", "num_hidden_layers": 1})
+    tiers = lm.plan_placement(folder, machine(16)).tiers
+    assert (tiers.ram.weight_bytes, tiers.disk.weight_bytes) == (2 * GB, 200 * GB)
+
+
+def test_each_gpu_must_hold_an_equal_share_of_the_dense_weights(moe, machine):
+    even, uneven = (lm.plan_placement(moe, machine(64, 24, small)) for small in (4, 2.1))
+    assert [gpu.dense_bytes for gpu in even.devices] == [GB // 4, GB // 4]
+    assert (settings(uneven)["COLI_GPU"], uneven.devices[0].dense_bytes) == ("0", GB // 2)

@@ -64,6 +64,63 @@ def test_one_maker_s_gpus_are_used(gguf):
     assert flags(plan)["-mg"] == "0"  # A build for AMD's GPUs does not count NVIDIA's.
 
 
+def test_the_faster_maker_is_chosen_though_it_has_less_memory():
+    plan = lm.plan_placement("phi-4:Q4_K_M", {"ram": "32GB", "gpus": "RX 9060 XT 16GB + RTX 3080 Ti"})
+    assert [gpu.name for gpu in plan.devices] == ["RTX 3080 Ti"]
+
+
+def test_a_fast_card_is_filled_before_a_slow_one_that_could_hold_it_all():
+    plan = lm.plan_placement("phi-4:Q6_K", {"ram": "64GiB", "gpus": "RTX 4060 Ti 16GB + RTX 3080 Ti"}, context=8192)
+    slow, fast = plan.devices
+    assert 0 < slow.layer_count < fast.layer_count / 2
+
+
+@pytest.mark.parametrize("ram_gib", [6, 16, 64])
+def test_context_checkpoints_and_cached_prompts_fit_the_ram(ram_gib):
+    plan = lm.plan_placement("gemma-3-27b:Q4_K_M", {"ram": f"{ram_gib}GiB", "gpus": "RTX 4090"}, context=32768)
+    ram, given = plan.tiers.ram, flags(plan)
+    kept_bytes = int(given["-ctxcp"]) * 416 * MIB + int(given.get("-cram", 8192)) * MIB
+    left_bytes = ram.budget_bytes - ram.weight_bytes - ram.kv_bytes - ram.runtime_bytes - kept_bytes
+    assert 0 <= left_bytes < MIB or (left_bytes > 0 and given["-ctxcp"] == "32" and "-cram" not in given)
+    assert 0 < int(given["-ctxcp"]) <= 32
+    assert plan.largest_context <= 131_072
+
+
+@pytest.mark.parametrize(
+    ("shapes", "gpus", "kv_type", "cause"),
+    [
+        ({"head_dim": 80}, [], "q8_0", "do not divide the model's head size of 80"),
+        ({"head_dim": 160}, "RTX 4090", "q8_0", "CUDA has no flash attention for heads of 160"),
+        ({}, "RTX 4090", "iq4_nl", "CUDA has no attention kernel"),
+        ({}, "RX 7900 XTX", "iq4_nl", "HIP has no attention kernel"),
+        ({}, "M4 Max", "f8_e4m3", "Metal has no attention kernel"),
+        ({"architecture": "deepseek2"}, [], "f8_e4m3", "no such cache for latent"),
+    ],
+)
+def test_a_cache_that_the_engine_cannot_run_is_refused(sparse, tmp_path, shapes, gpus, kv_type, cause):
+    path, machine = sparse.write_gguf(tmp_path / "model.gguf", layers=4, **shapes), {"ram": "32GB", "gpus": gpus}
+    with pytest.raises(lm.InputError, match=f"kv_type is {kv_type}, but .*{cause}"):
+        lm.plan_placement(path, machine, kv_type=kv_type)
+    assert flags(lm.plan_placement(path, machine))["-fa"] == ("off" if "flash" in cause else "on")
+
+
+def test_an_fp8_cache_takes_a_byte_an_element(gguf, machine):
+    assert lm.plan_placement(gguf, machine(64), kv_type="f8_e4m3").tiers.ram.kv_bytes == 48 * 4096 * 1024
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "is_lazy"), [("gemma4", 2**17, True), ("gemma4", 2**16, False), ("gemma3n", 2**17, False)]
+)
+def test_a_table_of_over_4_gib_stays_in_the_file_in_some_families(sparse, tmp_path, machine, family, rows, is_lazy):
+    tensors = {"per_layer_token_embd.weight": ("F16", 2**15, rows), "blk.0.attn_norm.weight": ("F32", 8)}
+    tiers = lm.plan_placement(
+        sparse.write_raw_gguf(tmp_path / "a.gguf", family, {"{}.block_count": 1}, tensors), machine(64)
+    ).tiers
+    assert (tiers.disk.weight_bytes, tiers.ram.weight_bytes) == (
+        (rows * 2**16, 32) if is_lazy else (0, rows * 2**16 + 32)
+    )
+
+
 def test_cold_experts_stay_in_the_file_and_leave_no_room_for_prompts(gguf, machine):
     assert flags(lm.plan_placement(gguf, machine(8))).items() >= {"--no-repack": None, "-cram": "0"}.items()
     tight = lm.plan_placement(gguf, machine(24))
@@ -88,9 +145,13 @@ def test_layers_that_are_not_loaded_are_still_numbered(gguf, machine):
 
 
 def test_a_checkpoint_on_the_hub_is_named_by_its_repository(gguf, machine):
-    there = {"location": "hub", "source": "org/name@v2", "hub_file": "Q4/model.gguf"}
-    plan = lm.plan_placement(msgspec.structs.replace(lm.Checkpoint.load(gguf), **there), machine(64, disk_free="1GB"))
-    assert plan.command[1:5] == ("-hf", "org/name", "-hff", "Q4/model.gguf")
+    there = {"location": "hub", "source": "org/name", "hub_file": "Q4/model.gguf"}
+    checkpoint = msgspec.structs.replace(lm.Checkpoint.load(gguf), **there)
+    plan = lm.plan_placement(checkpoint, machine(64, disk_free="1GB"))
+    assert plan.command[1:6] == ("-hf", "org/name", "-hff", "Q4/model.gguf", "--no-mmproj")
+    assert (
+        "-hf" not in lm.plan_placement(msgspec.structs.replace(checkpoint, source="org/name@v2"), machine(64)).command
+    )
     assert "the download takes 15.8 GiB" in plan.warnings[0]
 
 
@@ -101,11 +162,12 @@ def test_it_says_what_the_engine_cannot_run(gguf, moe, machine):
     assert not lm.plan_placement(gguf, machine(64)).warnings
 
 
-def test_a_twin_that_would_undo_the_plan_is_warned_of(gguf, machine):
+@pytest.mark.parametrize("name", ["N_CPU_MOE", "N_CPU_FFN", "MOE_CACHE_MIB", "LOAD_MODE", "LAZY_MODE"])
+def test_a_twin_that_would_undo_the_plan_is_warned_of(gguf, machine, name):
     plan = lm.plan_placement(gguf, machine(64, 8))
     assert plan.environment({"LLAMA_ARG_CTX_SIZE": "1"}) == {"LLAMA_ARG_CTX_SIZE": "1"}
-    with pytest.warns(lm.LoadmasterWarning, match="LLAMA_ARG_N_CPU_MOE"):
-        plan.environment({"LLAMA_ARG_N_CPU_MOE": "36"})
+    with pytest.warns(lm.LoadmasterWarning, match=f"LLAMA_ARG_{name}"):
+        plan.environment({f"LLAMA_ARG_{name}": "36"})
 
 
 @posix_only

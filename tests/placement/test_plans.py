@@ -71,7 +71,7 @@ def test_the_largest_contexts(machine, engine):
     assert planned(plan.largest_context_as_placed).tiers.vram.weight_bytes == plan.tiers.vram.weight_bytes
     assert planned(plan.largest_context).context == plan.largest_context
     with pytest.raises(lm.InfeasibleError, match="Try a context of") as refusal:
-        planned(10**6)
+        planned(2**18)
     assert min(refusal.value.nearest.context, plan.checkpoint.max_context) == plan.largest_context
 
 
@@ -185,7 +185,7 @@ def test_the_largest_checkpoint_and_machine_do_not_overflow(toy):
         "cache": cache,
     }
     widest = dict.fromkeys(("hidden", "vocab", "expanded_kv_elements"), 2**24 - 1)
-    huge = saved | widest | {"layers": [layer] * 4096, "max_context": 2**31}
+    huge = saved | widest | {"family": "", "heads": 2**24 - 1, "layers": [layer] * 4096, "max_context": 2**31}
     vast = {"ram_bytes": 2**60 - 1, "gpus": [{"total_bytes": 2**60 - 1, "count": 64}]}
     for engine in ("colibri", "llama.cpp"):
         plan = lm.plan_placement(huge, vast, engine=engine, context=1)
@@ -224,7 +224,7 @@ def test_a_gpu_that_shares_the_ram_is_not_used_where_only_the_cpu_has_room(check
     plan = lm.plan_placement(checkpoint, {"ram": ram, "gpus": "M4 Pro"}, **options)
     alone = lm.plan_placement(checkpoint, {"ram": ram, "gpus": "M4 Pro"}, gpus="none", **options)
     assert (plan.settings, plan.speed, plan.tiers.ram) == (alone.settings, alone.speed, alone.tiers.ram)
-    assert "The GPU is not used" in plan.tiers.vram.reason
+    assert "No GPU is used" in plan.tiers.vram.reason
 
 
 @pytest.mark.parametrize("gpus", [[], "M3 Max", "GB10"])
@@ -270,7 +270,7 @@ def test_the_reason_of_the_ram_lists_what_it_holds(gguf, machine, vram_gb, holds
 @pytest.mark.parametrize(
     ("checkpoint", "gpus", "options"),
     [
-        ("llama-3.1-70b:Q8_0", "T4 + H100", {"context": 32768}),
+        ("llama-3.1-70b:Q8_0", "A2 + H100", {"context": 32768}),
         ("qwen3-30b-a3b:Q4_K_M", "RTX 3090 + RTX 5090", {"context": 32768, "vram_cap": "20GB"}),
         ("gpt-oss-20b:bf16", "T4 + H100", {}),
     ],
@@ -280,3 +280,72 @@ def test_a_gpu_that_would_slow_the_others_is_left_idle(checkpoint, gpus, options
     both, alone = (lm.plan_placement(checkpoint, machine, gpus=chosen, **options) for chosen in (None, 1))
     assert (both.speed, both.settings) == (alone.speed, alone.settings)
     assert both.tiers.vram.reason.endswith(f"It is faster without GPU 0:{gpus.partition(' +')[0]}.")
+
+
+CARDS = [
+    "T4",
+    "P40",
+    "RTX 3060 8GB",
+    "RTX 3080 Ti",
+    "RTX 4060 Ti 16GB",
+    "RTX 3090",
+    "RTX 5090",
+    "L40S",
+    "H100",
+    "RX 7900 XTX",
+]
+
+
+def upgraded(machine, draw):
+    """The machine with one more GPU, in any place, or with more memory or cores."""
+    gpus, which = list(machine["gpus"]), draw.choice(["gpu", "gpu", "vram", "vram", "ram", "cores"])
+    if which == "vram" and gpus:
+        place = draw.randrange(len(gpus))
+        (gpu,) = lm.Machine.from_dict({"ram": "1TB", "gpus": gpus[place]}).gpus
+        gpus[place] = {
+            "name": gpus[place],
+            "total_bytes": 2 * gpu.total_bytes,
+            "memory_bytes_per_s": gpu.memory_bytes_per_s,
+        }
+    elif which in ("gpu", "vram"):
+        gpus.insert(draw.randint(0, len(gpus)), draw.choice(CARDS))
+    else:
+        return machine | (
+            {"cores": 2 * machine["cores"]} if which == "cores" else {"ram_bytes": 2 * machine["ram_bytes"]}
+        )
+    return machine | {"gpus": gpus}
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "colibri"])
+@pytest.mark.parametrize("seed", range(4))
+def test_more_hardware_never_costs_over_three_percent(engine, seed):
+    draw, compared = random.Random(seed), 0
+    for _ in range(50):
+        model = draw.choice([*MODELS, "phi-4", "llama-3.1-70b", "glm-4.5-air"])
+        checkpoint = lm.Checkpoint.load(model, quantization=draw.choice(["Q8_0", "Q4_K_M"]))
+        gpus = draw.choices(CARDS, k=draw.randint(0, 6))
+        machine = {"ram_bytes": draw.choice([16, 64, 512]) * GB, "cores": draw.choice([8, 16, 64]), "gpus": gpus}
+        options = {
+            "engine": engine,
+            "context": draw.choice([1024, 32768]),
+            "vram_cap": draw.choice([None, None, "30GB"]),
+        }
+        with contextlib.suppress(lm.InfeasibleError):
+            less = lm.plan_placement(checkpoint, machine, **options).speed.tokens_per_s
+            compared += 1
+            more = upgraded(machine, draw)
+            assert speed_or_zero(checkpoint, more, options) >= 0.97 * less, (checkpoint, machine, more, options)
+    assert compared >= 25
+
+
+def speed_or_zero(checkpoint, machine, options):
+    try:
+        return lm.plan_placement(checkpoint, machine, **options).speed.tokens_per_s
+    except lm.InfeasibleError:
+        return 0
+
+
+def test_the_table_of_a_model_with_experts_has_mxfp4_in_its_place(machine):
+    rows = lm.compare_quantizations("gpt-oss-120b", machine(128)).rows
+    assert "MXFP4_MOE" in [row.quantization for row in rows]
+    assert [row.model_bytes for row in rows] == sorted((row.model_bytes for row in rows), reverse=True)

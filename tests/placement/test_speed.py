@@ -49,3 +49,13 @@ def test_the_range_covers_four_in_five_published_runs(shared):
     ratios = [tool["speed_ratio"](run, tool["placed"](run, {})) for run in runs]
     assert len(runs) == 44
     assert mean(3**-0.5 <= ratio <= 3**0.5 for ratio in ratios) >= 0.8
+
+
+def test_a_layer_costs_more_under_metal_than_under_cuda():
+    apple, nvidia = (
+        lm.plan_placement("llama-3.2-1b:Q4_K_M", {"ram": "64GiB", "gpus": gpu}).speed
+        for gpu in ("M2 Ultra", "RTX 3090")
+    )
+    constants = shipped_calibration().values
+    expected = (16 * constants["llama_cpp.metal_layer_s"], 16 * constants["llama_cpp.layer_s"])
+    assert (apple.compute_s, nvidia.compute_s) == pytest.approx(expected)

@@ -40,7 +40,8 @@ class Calibration(Record, frozen=True, kw_only=True):
 
 def of_engine(values: dict[str, float], core_name: str) -> dict[str, float]:
     """The constants as the core takes them."""
-    return {name.removeprefix(f"{core_name}."): value for name, value in values.items()}
+    own = {name.removeprefix(f"{core_name}."): value for name, value in values.items()}
+    return {"metal_layer_s": own["layer_s"]} | own
 
 
 def usual_ram_bytes_per_s(machine: Machine) -> float:

@@ -82,15 +82,21 @@ def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tupl
     warnings += [
         f"{engine.name} has no plan for GPU {gpu}, so it is left out." for gpu in chosen if not engine.can_use(gpu)
     ]
-    chosen = list(filter(engine.can_use, chosen))
-    # An engine is built for one maker's GPUs.
+    return tuple(filter(engine.can_use, chosen)), warnings
+
+
+def by_maker(job: Job) -> list[Job]:
+    """The job with each maker's GPUs in turn, since an engine is built for one. The most free memory comes first."""
     free: Counter[str] = Counter()
-    for gpu in chosen:
+    for gpu in job.gpus:
         free[gpu.vendor] += gpu.free_bytes
-    makers = [vendor for vendor, _ in free.most_common() if vendor != "other"][:1]
-    others = [gpu for gpu in chosen if gpu.vendor not in (*makers, "other")]
-    warnings += [f"GPU {gpu} is left out, since an engine uses one maker's GPUs at a time." for gpu in others]
-    return tuple(gpu for gpu in chosen if gpu not in others), warnings
+    jobs = []
+    for maker in (vendor for vendor, _ in free.most_common() if vendor != "other"):
+        others = [gpu for gpu in job.gpus if gpu.vendor not in (maker, "other")]
+        warnings = (f"GPU {gpu} is left out, since an engine uses one maker's GPUs at a time." for gpu in others)
+        own = tuple(gpu for gpu in job.gpus if gpu not in others)
+        jobs.append(job._replace(gpus=own, left_out=(*job.left_out, *warnings)))
+    return jobs or [job]
 
 
 def _indices(wanted: Any) -> list[int] | None:

@@ -12,10 +12,11 @@ from loadmaster.inputs.machine import MachineLike
 from loadmaster.inputs.usage import UsageLike, load_usage
 from loadmaster.placement import reasons
 from loadmaster.placement.calibration import shipped_calibration
-from loadmaster.placement.choices import USUAL_CONTEXT, checked_job, parse_policy
+from loadmaster.placement.choices import USUAL_CONTEXT, by_maker, checked_job, parse_policy
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.solving import Shortfall, solve
 from loadmaster.records.errors import InfeasibleError
+from loadmaster.records.placement import Placement
 from loadmaster.records.units import GIB, format_bytes, masked
 
 
@@ -51,7 +52,11 @@ def plan_placement(
 
 def plan_job(job: Job, engine: Engine) -> PlacementPlan:
     """The plan for inputs that have been checked."""
-    placed = solve(job, engine, shipped_calibration().values)
+    jobs = by_maker(job)
+    for each in jobs:
+        engine.check(each)
+    solved = [(each, solve(each, engine, shipped_calibration().values)) for each in jobs]
+    job, placed = max(solved, key=lambda pair: _merit(pair[1]))
     if isinstance(placed, Shortfall):
         shorter = placed.largest_context
         nearest = plan_job(job._replace(context=shorter), engine) if shorter else None
@@ -68,6 +73,10 @@ def plan_job(job: Job, engine: Engine) -> PlacementPlan:
         assumptions=tuple(reasons.assumptions(job, engine, placed)),
         version=__version__,
     )
+
+
+def _merit(placed: Placement | Shortfall) -> float:
+    return -placed.short_bytes if isinstance(placed, Shortfall) else placed.speed.tokens_per_s
 
 
 def _too_small(job: Job, engine: Engine, short: Shortfall) -> str:

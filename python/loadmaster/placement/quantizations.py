@@ -9,7 +9,7 @@ from loadmaster.inputs.checkpoint import Checkpoint, quantizations
 from loadmaster.inputs.machine import Machine, MachineLike, machine_in_words
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.inputs.results import SavedResult
-from loadmaster.placement.choices import USUAL_CONTEXT, checked_job
+from loadmaster.placement.choices import USUAL_CONTEXT, by_maker, checked_job
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_job
 from loadmaster.placement.summary import gib
@@ -95,7 +95,10 @@ def compare_quantizations(
 ) -> QuantizationTable:
     """`plan_placement` for each usual quantization of a model, with sizes estimated from its shape."""
     loaded, runner = Model.load(model), load_engine(engine, "gguf")
-    checkpoints = [Checkpoint.load(loaded, quantization=name) for name in quantizations()]
+    names = (*quantizations(), *["MXFP4_MOE"] * any(kind.experts for kind in loaded.layer_kinds))
+    checkpoints = sorted(
+        (Checkpoint.load(loaded, quantization=name) for name in names), key=lambda one: -one.model_bytes
+    )
     checkpoints = [one for one in checkpoints if one.file_format == "gguf" or not runner.places_layers]
     job = checked_job(
         checkpoints[0], machine, runner, context=context, kv_type=kv_type, gpus=gpus, ram_cap=ram_cap, vram_cap=vram_cap
@@ -111,7 +114,7 @@ def compare_quantizations(
                 QuantizationFit(quantization=name, model_bytes=size, slowest_tier=None, overshoot_bytes=overshoot_bytes)
             )
     # With no plan to take them from, it still matters that a GPU was left out, or that the machine was guessed at.
-    warnings = plans[0].warnings if plans else (*job.left_out, *job.machine.warnings)
+    warnings = plans[0].warnings if plans else (*by_maker(job)[0].left_out, *job.machine.warnings)
     return QuantizationTable(
         engine=runner.name,
         **{name: getattr(job, name) for name in ("machine", "context", "kv_type", "ram_cap_bytes", "vram_cap_bytes")},

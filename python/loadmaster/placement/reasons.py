@@ -26,7 +26,9 @@ def of_tier(name: str, tier: Tier, job: Job, engine: Engine, devices: Sequence[D
         if tier.expert_count
         else []
     )
-    if tier.dense_bytes:
+    if job.checkpoint.lazy_bytes:
+        held.append("The largest input tables are read row by row.")
+    if job.checkpoint.unused_bytes:
         held.append("Weights that decoding text does not use, such as towers and drafting layers, are not loaded.")
     return " ".join(held) or "Nothing is read once the model has loaded."
 
@@ -70,7 +72,8 @@ def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], wa
     if not devices:
         return "No GPU is used." if job.machine.gpus else "The machine has no GPU."
     if way == "host_only":
-        return "The GPU is not used: it shares the RAM, and using it would leave too little room for weights."
+        shared = ", or the GPU's reserve would leave too little of the RAM for weights" * job.gpus[0].unified
+        return f"No GPU is used: the CPU alone is faster{shared}."
     if job.gpus[0].unified and not engine.places_layers:
         return "The GPU shares the RAM, and computes on the weights where they lie."
     if not tier.weight_bytes:
@@ -91,13 +94,13 @@ def _by_experts(tier: Tier, job: Job, way: Way) -> str:
 def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str:
     layers, offloaded = len(job.checkpoint.layers), sum(device.layer_count for device in devices) - 1
     if not offloaded:
-        return "It has room for the head alone."
+        return "It holds the head alone."
     if offloaded < layers:
         last = f"the head and the last {offloaded} of {layers} layers"
-        if way == "plain":
+        if way == "plain" and job.checkpoint.expert_count:
             return f"It holds {last}, whole, which here is faster than every layer's dense weights."
         lack = " but not their experts" * bool(job.checkpoint.expert_count)
-        return f"It has room for {last}, with their KV cache{lack}."
+        return f"It holds {last}, with their KV cache{lack}."
     if tier.expert_count < job.checkpoint.expert_count:
         then = f", and then {_experts(tier, job)}, by whole layers" * bool(tier.expert_count)
         return f"Each layer's dense weights and KV cache come first, since every token reads them{then}."

@@ -51,9 +51,10 @@ def solve(job: Job, engine: Engine, constants: dict[str, float]) -> Placement | 
 
 
 def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str, Any]:
-    checkpoint, machine = job.checkpoint, job.machine
+    checkpoint, machine = engine.as_loaded(job.checkpoint), job.machine
     sizes = ("embedding_bytes", "head_bytes", "tied_bytes", "other_bytes")
     model = {name: getattr(checkpoint, name) for name in (*sizes, "top_k", "hidden", "vocab", "expanded_kv_elements")}
+    model["embedding_bytes"] -= checkpoint.lazy_bytes
     model["typical_expert_bytes"] = typical_expert_bytes(checkpoint.layers)
     model["max_context"] = checkpoint.max_context or _LONGEST_CONTEXT
     model["layers"] = [
@@ -64,6 +65,8 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
             "typical_expert_bytes": layer.typical_expert_bytes,
             "cache_elements": layer.cache.key_elements + layer.cache.value_elements,
             "window": layer.cache.window,
+            "extra_elements": layer.cache.extra_elements,
+            "stride": layer.cache.stride,
             "state_bytes": layer.cache.state_bytes,
         }
         for layer in checkpoint.layers
@@ -75,6 +78,7 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
             or (gpu.unified and machine.ram_bytes_per_s)
             or calibration.USUAL_VRAM_BYTES_PER_S,
             "unified": gpu.unified,
+            "is_metal": gpu.vendor == "apple",
         }
         for gpu in job.gpus
     ]
@@ -93,6 +97,7 @@ def _request(job: Job, engine: Engine, constants: dict[str, float]) -> dict[str,
         "engine": engine.core_name,
         "context": job.context,
         "kv_block_bytes": engine.kv_block_bytes[job.kv_type],
+        "score_bytes": engine.score_bytes(job),
         "usage": job.usage,
         "constants": calibration.of_engine(constants, engine.core_name),
     }
@@ -124,7 +129,8 @@ def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Devi
     host = dict(placed["frame"]["host"])
     host["runtime_bytes"] = host.pop("reserve_bytes")
     on_gpus = {name: sum(getattr(device, name) for device in devices) for name in host}
-    on_disk = {"budget_bytes": None, "dense_bytes": job.checkpoint.unused_bytes, "expert_bytes": placed["cold_bytes"]}
+    unloaded_bytes = job.checkpoint.unused_bytes + job.checkpoint.lazy_bytes
+    on_disk = {"budget_bytes": None, "dense_bytes": unloaded_bytes, "expert_bytes": placed["cold_bytes"]}
     free = (sum(gpu.free_bytes for gpu in job.gpus), job.machine.available_bytes, job.machine.disk_free_bytes)
 
     def tier(name: str, held: dict[str, Any], available_bytes: int | None, expert_count: int) -> Tier:
@@ -135,9 +141,9 @@ def _tiers(job: Job, engine: Engine, placed: dict[str, Any], devices: tuple[Devi
             expert_count=expert_count,
             reason="",
         )
-        reason = reasons.of_tier(name, bare, job, engine, devices, placed["way"])
-        if name == "vram" and placed["idle_gpus"]:
-            reason += f" {reasons.of_idling([devices[position] for position in sorted(placed['idle_gpus'])])}"
+        reason = reasons.of_tier(name, bare, job, engine, devices, placed["frame"]["way"])
+        if name == "vram" and (idle := placed["frame"]["idle_gpus"]):
+            reason += f" {reasons.of_idling([devices[position] for position in sorted(idle)])}"
         return msgspec.structs.replace(bare, reason=reason)
 
     parts = zip(Tiers.__struct_fields__, (on_gpus, host, on_disk), free, counts, strict=True)

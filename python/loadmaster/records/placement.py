@@ -19,7 +19,7 @@ class Tier(Record, frozen=True, kw_only=True):
     """The most that the plan may use. None for the disk."""
     weight_bytes: int
     dense_bytes: int
-    """The weights that are no routed expert. On the disk, those that decoding does not use."""
+    """The weights that are no routed expert. On the disk, those that decoding does not use or only looks up."""
     expert_bytes: int
     expert_count: int
     copy_bytes: int = 0

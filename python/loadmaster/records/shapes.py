@@ -53,6 +53,8 @@ class Layer(Record, frozen=True):
     """Norms over the hidden width."""
     vector_parameters: int = 0
     """Parameters outside the matrices and the routed experts: norm scales, biases and the like."""
+    indexer_width: int = 0
+    """The key that its own sparse-attention indexer caches for each token."""
 
 
 class VisionTower(Record, frozen=True):

@@ -10,6 +10,10 @@ FULL, SLIDING, NONE = LayerCache("gqa", 16, 16), LayerCache("gqa", 16, 16, 128),
 ALTERNATE = {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 2}
 MAMBA = {"mamba_d_state": 16, "mamba_d_conv": 4, "mamba_expand": 2}
 DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 12, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+POOLED = {"head_dim": 16, "index_head_dim": 8, "sliding_window": 128}
+POOLING_TYPES = ["compressed_sparse_attention", "heavily_compressed_attention"]
+COMPRESSED = [LayerCache("mla", 16, 0, 128)] * 2
+COMPRESSED += [LayerCache("mla", 16, 0, 128, 8 * 8 * 48, 24, 4), LayerCache("mla", 16, 0, 128, 8 * 128 * 16, 16, 128)]
 
 
 def state(elements):
@@ -33,6 +37,17 @@ def load(sparse, tmp_path):
         (ALTERNATE, [SLIDING, FULL] * 2),
         (ALTERNATE | {"global_head_dim": 16}, [SLIDING, LayerCache("gqa", 32, 32)] * 2),
         ({"per_layer_config": {"03": {"head_dim": 16}}}, [FULL] * 3 + [LayerCache("gqa", 32, 32)]),
+        (
+            {"index_head_dim": 8, "indexer_types": ["full", "shared"] * 2},
+            [LayerCache("gqa", 16, 16, extra_elements=8), FULL] * 2,
+        ),
+        (POOLED | {"compress_ratios": [0, 0, 4, 128, 0]}, COMPRESSED),
+        (POOLED | {"compress_rates": {}, "layer_types": ["sliding_attention"] * 2 + POOLING_TYPES}, COMPRESSED),
+        ({"cross_attention_layers": [1, 3]}, [FULL, NONE] * 2),
+        (
+            {"block_configs": [{"attention": {"n_heads_in_group": 8}}, {"attention": {"no_op": True}}] * 2},
+            [LayerCache("gqa", 8, 8), NONE] * 2,
+        ),
         ({"num_kv_shared_layers": 1}, [FULL] * 3 + [LayerCache("gqa")]),
         (DELTA | {"linear_conv_kernel_dim": 4, "full_attention_interval": 4}, [state(3 * 80 + 384)] * 3 + [FULL]),
         (MAMBA | {"attn_layer_period": 2, "attn_layer_offset": 1}, [state(128 * 19), FULL] * 2),
@@ -40,6 +55,10 @@ def load(sparse, tmp_path):
         (MAMBA | {"hybrid_override_pattern": "M*-E"}, [state(128 * 19), FULL, NONE, NONE]),
         (MAMBA | {"mamba_d_ssm": 10}, [LayerCache("gqa", 16, 16, None, 4 * 10 * 19)] * 4),
         ({"conv_L_cache": 3, "full_attn_idxs": [1, 3]}, [state(128), FULL] * 2),
+        (
+            {"linear_num_heads": 2, "linear_head_dim": 8, "linear_conv_kernel_dim": 4, "full_attention_interval": 4},
+            [state(3 * 48 + 128)] * 3 + [FULL],
+        ),
         ({"attn_type_list": [0, 0, 0, 1]}, [state(512)] * 3 + [FULL]),
         (
             {
@@ -70,7 +89,6 @@ def test_a_config_gives_the_figures_of_its_model(load, name):
 @pytest.mark.parametrize(
     ("changes", "warning"),
     [
-        ({"index_head_dim": 128}, "indexer"),
         ({"block_types": ["recurrent", "attention"]}, "state of its recurrent layers is not known"),
         ({"is_encoder_decoder": True}, "has an encoder"),
         ({"num_key_value_heads": [2, 2, 4, 4]}, "the cache is left out, because num_key_value_heads is [2, 2, 4, 4]"),

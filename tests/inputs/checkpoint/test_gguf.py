@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import struct
 
 import gguf
 import pytest
@@ -9,10 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from processes import posix_only
 
-from loadmaster import _core
+from loadmaster import _core, plan_placement
 from loadmaster.inputs.checkpoint import Checkpoint, LayerCache
 from loadmaster.inputs.checkpoint.mixes import name_of_file_type
-from loadmaster.records.errors import InputError
+from loadmaster.inputs.model.builtin import builtin_config
+from loadmaster.records.errors import InputError, LoadmasterWarning
 
 MIB = 2**20
 BASE = {"block_count": 4, "embedding_length": 64, "attention.head_count": 8, "attention.head_count_kv": 2}
@@ -228,3 +230,65 @@ def test_altered_metadata_is_refused_or_gives_a_checkpoint_that_can_be_saved(hyb
     with contextlib.suppress(InputError):
         checkpoint = Checkpoint.load(path)
     assert checkpoint is None or Checkpoint.from_dict(checkpoint.to_dict()) == checkpoint
+
+
+LATENT = {"attention.head_count_kv": 1, "attention.key_length": 576, "attention.key_length_mla": 192}
+POOLED = {"attention.key_length": 64, "attention.sliding_window": 128}
+
+
+@pytest.mark.parametrize(
+    ("family", "metadata", "mib"),
+    [
+        ("deepseek32", LATENT | {"block_count": 2}, 352),
+        ("hy_v4", LATENT | {"block_count": 2, "attention.indexer.types": [1, 0]}, 320),
+        (
+            "mistral-large4",
+            LATENT | {"attention.indexer.types": [1, 0, 1, 1], "attention.kv_source_map": [0, 1, 2, 2]},
+            528,
+        ),
+        ("deepseek4", POOLED | {"attention.compress_ratios": [0, 0, 4, 128]}, 12),
+        (
+            "deepseek41",
+            POOLED
+            | {"block_count": 6, "attention.compress_ratios": [0, 0, 2, 2, 1, 1], "attention.kv_source_layers": [2, 4]},
+            72,
+        ),
+        (
+            "minimax-m3",
+            {
+                "block_count": 2,
+                "attention.key_length": 128,
+                "attention.value_length": 128,
+                "leading_dense_block_count": 1,
+            },
+            320,
+        ),
+        ("nanbeige", {"block_count": 2, "embedding_length": 1024, "num_loops": 2}, 512),
+        ("exaone4", {"block_count": 2, "embedding_length": 1024} | WINDOW, 256),
+    ],
+)
+def test_caches_that_build_12651_printed_for_131_072_tokens(load, family, metadata, mib):
+    checkpoint = load(family, metadata | {"attention.indexer.key_length": 128})
+    assert plan_placement(checkpoint, {"ram": "1TB"}, context=2**17).tiers.ram.kv_bytes // MIB == mib
+
+
+@pytest.mark.parametrize(("context", "owning"), [(202_752, [0, 1, 2, 3, 4, 5, 6]), (2**20, [0, 1, 2, 6])])
+def test_glm_s_indexers_are_implied_by_its_context(load, context, owning):
+    stated = {"block_count": 7, "context_length": context, "attention.indexer.key_length": 128}
+    layers = load("glm-dsa", LATENT | stated).layers
+    assert [number for number, layer in enumerate(layers) if layer.cache.extra_elements == 128] == owning
+
+
+def test_an_estimate_has_the_indexer_s_keys():
+    config = builtin_config("deepseek-v3") | {"model_type": "deepseek_v32"}
+    with pytest.warns(LoadmasterWarning, match="sparse attention"):
+        layers = Checkpoint.load(config, quantization="Q8_0").layers
+    assert {layer.cache for layer in layers} == {LayerCache("mla", 576, extra_elements=128)}
+
+
+def test_fp8_is_a_byte_an_element(load, tmp_path):
+    load("llama", {}, {"output.weight": ("I8", 64, 3)})
+    path, shape = tmp_path / "model.gguf", struct.pack("<QQ", 64, 3)
+    path.write_bytes(path.read_bytes().replace(shape + struct.pack("<I", 24), shape + struct.pack("<I", 43)))
+    checkpoint = Checkpoint.load(path)
+    assert (checkpoint.quantization, checkpoint.head_bytes) == ("F8_E4M3", 192)

@@ -4,19 +4,40 @@ The names and their rules are those of its planner (`c/resource_plan.py`) and of
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+
+from msgspec.structs import replace
 
 from loadmaster.frameworks.engines.engine import Engine, Job, default_line
 from loadmaster.frameworks.shell import quote
 from loadmaster.inputs.checkpoint import Checkpoint
 from loadmaster.inputs.machine import MachineGpu
+from loadmaster.records.errors import InputError
 from loadmaster.records.placement import Placement, Setting
 
-_MAIN_FAMILIES = ("glm_moe_dsa", "glm5_moe", "glm", "mistral_large4")
-_OTHER_FAMILIES = (
-    *("deepseek_v4", "deepseek_v41", "flint", "glm5_next", "inkling", "inkling_mm_model", "kimi_k3", "kimi_linear"),
-    *("lfm3", "lfm3_vl", "mimo_v2", "muse_spark", "olmoe", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen4_exp"),
-)
+
+class _Binary(NamedTuple):
+    """One of colibri's programs, each of which runs a few families."""
+
+    context_variable: str = "CTX"
+    max_context: int = 2**20
+    has_windows: bool = True
+    """Whether a sliding layer keeps only its window."""
+    is_main: bool = False
+
+
+# From its c/family_registry.py.
+_QWEN = ("flint", "lfm3", "lfm3_vl", "muse_spark", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe")
+_BINARIES = {
+    **dict.fromkeys(("glm_moe_dsa", "glm5_moe", "glm", "mistral_large4"), _Binary(is_main=True)),
+    **dict.fromkeys(("deepseek_v4", "deepseek_v41", "mimo_v2"), _Binary()),
+    **dict.fromkeys(("inkling", "inkling_mm_model"), _Binary("CTX_MAX")),
+    **dict.fromkeys(("kimi_k3", "kimi_linear"), _Binary("K3_MAXT")),
+    **dict.fromkeys(_QWEN, _Binary("Q36_MAXT", 2**18, has_windows=False)),
+    "glm5_next": _Binary("GLM53_MAXT"),
+    "olmoe": _Binary(max_context=4096),
+    "qwen4_exp": _Binary("Q38_MAXT", 2**18),
+}
 _DEVICE_LISTS = ("COLI_GPU", "COLI_GPUS")
 _GPU_BLOCK = ("COLI_CUDA", *_DEVICE_LISTS, "CUDA_DENSE", "CUDA_EXPERT_GB", "CUDA_RELEASE_HOST", "COLI_CUDA_PIPE")
 _DRAFTS_PAY_FROM = 0.9
@@ -29,7 +50,8 @@ class Colibri(Engine):
     name = core_name = "colibri"
     places_layers, spans_sockets = False, True
     setting_names = (
-        *("COLI_POLICY", "OMP_NUM_THREADS", "RAM_GB", "CTX", "KV8", "REPIN", *_GPU_BLOCK),
+        *("COLI_POLICY", "OMP_NUM_THREADS", "RAM_GB", "KV8", "REPIN", *_GPU_BLOCK),
+        *dict.fromkeys(binary.context_variable for binary in _BINARIES.values()),
         *("DRAFT", "PIPE", "COLI_NUMA", "PIN_GB", "COLI_METAL", "COLI_NO_OMP_TUNE"),
     )
     kv_block_bytes: ClassVar[Mapping[str, int]] = {"f32": 128, "fp8": 33}
@@ -38,13 +60,32 @@ class Colibri(Engine):
     def can_use(self, gpu: MachineGpu) -> bool:
         return not gpu.unified or gpu.vendor == "apple"
 
+    def check(self, job: Job) -> None:
+        if (binary := _binary(job.checkpoint)) is None:
+            return
+        subject = f"the binary that runs {job.checkpoint.family}"
+        if job.kv_type == "fp8" and not binary.is_main:
+            raise InputError(f"kv_type is fp8, but {subject} keeps its cache in f32: use that")
+        if job.context > binary.max_context:
+            raise InputError(f"context is {job.context:,}, but {subject} takes at most {binary.max_context:,}")
+
+    def as_loaded(self, checkpoint: Checkpoint) -> Checkpoint:
+        if (binary := _binary(checkpoint)) is None:
+            return checkpoint
+        layers = checkpoint.layers
+        if not binary.has_windows and any(layer.cache.window for layer in layers):
+            layers = tuple(replace(layer, cache=replace(layer.cache, window=None)) for layer in layers)
+        return replace(
+            checkpoint, layers=layers, max_context=min(checkpoint.max_context or binary.max_context, binary.max_context)
+        )
+
     def doubts(self, checkpoint: Checkpoint) -> list[str]:
-        family = checkpoint.family.removesuffix("_text")
+        family, binary = checkpoint.family.removesuffix("_text"), _binary(checkpoint)
         if checkpoint.file_format == "gguf":
             return ["colibri's settings are known for safetensors only, so it may not run this GGUF: try llama.cpp."]
-        if family in _MAIN_FAMILIES:
+        if binary and binary.is_main:
             return []
-        if family in _OTHER_FAMILIES:
+        if binary:
             return [f"colibri runs {family} with a binary of its own, which ignores most of these variables."]
         return [
             f"colibri cannot run {family or 'a model of unknown family'}. The tiers hold for any engine that streams "
@@ -90,6 +131,10 @@ class Colibri(Engine):
         return [*lines, 'if test "${COLI_CUDA-}" != 0; then', *(f"  {line}" for line in block), "fi;"]
 
 
+def _binary(checkpoint: Checkpoint) -> _Binary | None:
+    return _BINARIES.get(checkpoint.family.removesuffix("_text"))
+
+
 def _gigabytes(size: int) -> str:
     """Rounded down, so that it is never more than there is."""
     return f"{size // _MB / 1000:.3f}"
@@ -100,7 +145,8 @@ def _basics(job: Job, placed: Placement) -> Iterator[Setting]:
     yield Setting("COLI_POLICY", job.policy, promise)
     yield Setting("OMP_NUM_THREADS", str(job.machine.cores), "one thread for each physical core")
     yield Setting("RAM_GB", _gigabytes(placed.tiers.ram.budget_bytes or 0), "the RAM budget")
-    yield Setting("CTX", str(job.context), "the context that the KV cache was sized for")
+    context_variable = (_binary(job.checkpoint) or _Binary()).context_variable
+    yield Setting(context_variable, str(job.context), "the context that the KV cache was sized for")
     if job.kv_type == "fp8":
         yield Setting("KV8", "1", "keeps the KV cache in fp8")
     if job.policy == "balanced":

@@ -58,6 +58,18 @@ class Engine(ABC):
         return True
 
     @abstractmethod
+    def check(self, job: Job) -> None:
+        """Raises InputError for a cache or a context with which it would not start, or would leave the plan."""
+
+    def as_loaded(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The checkpoint with the caches and the longest context that this engine gives it."""
+        return checkpoint
+
+    def score_bytes(self, job: Job) -> int:
+        """What its compute buffer takes for each pair of a token and a cell of the cache."""
+        return 0
+
+    @abstractmethod
     def doubts(self, checkpoint: Checkpoint) -> list[str]:
         """Why it may not run the checkpoint."""
 

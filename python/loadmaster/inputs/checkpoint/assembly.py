@@ -1,5 +1,6 @@
 """Joins the sizes of the tensors with what the config or the metadata says of the model."""
 
+import math
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,10 +10,15 @@ from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
 from loadmaster.inputs.checkpoint.limits import MAX_SIZE
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
-from loadmaster.records.units import format_bytes
+from loadmaster.records.units import GIB, format_bytes
 
 _MOST_UNRECOGNISED_BYTES = 2**28
 """Above the projections and tables of rotations that real models have outside their layers."""
+_LAZY_ABOVE_BYTES = {
+    **dict.fromkeys(("gemma4", "qwen4exp", "deepseek41"), 4 * GIB),  # llama.cpp's src/llama-model-loader.cpp
+    **dict.fromkeys(("qwen4_exp", "deepseek_v41"), 0),  # colibri's c/family_registry.py
+}
+"""The families whose large tables are read row by row from the file."""
 
 
 class Architecture(Record, frozen=True, kw_only=True):
@@ -43,9 +49,11 @@ def assemble(sizes: Sizes, architecture: Architecture) -> dict[str, Any]:
     # Some files hold a tied head a second time. One of another size was quantized apart, and is used.
     copy_bytes = sizes.head_bytes if architecture.tied and sizes.head_bytes == sizes.token_bytes else 0
     is_tied = sizes.head_bytes == copy_bytes and architecture.tied is not False
+    lazy_above = _LAZY_ABOVE_BYTES.get(architecture.fields["family"].removesuffix("_text"), math.inf)
     return architecture.fields | {
         "layers": layers,
-        "embedding_bytes": sizes.token_bytes + sizes.input_bytes,
+        "embedding_bytes": sizes.token_bytes + sizes.input_bytes + sizes.lookup_bytes,
+        "lazy_bytes": sizes.lookup_bytes if sizes.lookup_bytes > lazy_above else 0,
         "head_bytes": sizes.head_bytes - copy_bytes + sizes.beside_head_bytes,
         "tied_bytes": sizes.token_bytes if is_tied else 0,
         "other_bytes": sizes.other_bytes,

@@ -26,7 +26,7 @@ FileFormat: TypeAlias = Literal["safetensors", "gguf"]
 
 _LIMITS = {
     **dict.fromkeys(("embedding_bytes", "head_bytes", "other_bytes", "unused_bytes"), BYTES),
-    **dict.fromkeys(("hidden", "vocab", "expanded_kv_elements"), limits.MAX_SIZE),
+    **dict.fromkeys(("hidden", "vocab", "expanded_kv_elements", "heads"), limits.MAX_SIZE),
     "file_count": limits.MAX_FILES,
     "unused_layer_count": MAX_LAYERS,
     "top_k": MAX_EXPERTS,
@@ -51,13 +51,15 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     layers: tuple[CheckpointLayer, ...]
     """Those that run when decoding."""
     unused_layer_count: int = 0
-    """Multi-token-prediction layers that a GGUF's `block_count` includes. Their bytes are in `unused_bytes`."""
+    """Layers that llama.cpp numbers after those: for multi-token prediction, or further passes of a looped model."""
     embedding_bytes: int = 0
     """The input tables, of which a token reads one row."""
     head_bytes: int = 0
     """The last norm, and the output head's own matrix."""
     tied_bytes: int = 0
     """The part of `embedding_bytes` that a tied head reuses."""
+    lazy_bytes: int = 0
+    """The part of `embedding_bytes` that the engine leaves in the file, and reads row by row."""
     other_bytes: int = 0
     unused_bytes: int = 0
     """What decoding text does not read: towers for images and sound, multi-token prediction, a tied head's copy."""
@@ -68,6 +70,10 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     max_context: int = 0
     expanded_kv_elements: int = 0
     """For each token, the keys and values that one layer of latent attention expands its cache to."""
+    heads: int = 0
+    """The most query heads that a layer has."""
+    head_sizes: tuple[tuple[int, int], ...] = ()
+    """Each distinct size of a key and a value in a GGUF's cache. They decide which types of cache it can have."""
     warnings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -77,6 +83,8 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
         limits.check_choice("file_format", self.file_format, get_args(FileFormat))
         limits.check_wholes(self, _LIMITS)
         limits.check_whole("tied_bytes", self.tied_bytes, self.embedding_bytes)
+        limits.check_whole("lazy_bytes", self.lazy_bytes, self.embedding_bytes - self.tied_bytes)
+        limits.check_pairs("head_sizes", self.head_sizes, limits.MAX_SIZE)
         if not isinstance(self.layers, tuple) or not all(isinstance(layer, CheckpointLayer) for layer in self.layers):
             raise wrong("layers", self.layers, "a tuple of CheckpointLayer")
         limits.check_whole("the number of layers", len(self.layers), MAX_LAYERS, least=1)

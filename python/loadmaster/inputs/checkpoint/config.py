@@ -4,21 +4,22 @@ A `Model` needs every shape and refuses hybrids. Here the weights are already kn
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from loadmaster.inputs.checkpoint.assembly import Architecture
-from loadmaster.inputs.checkpoint.hybrids import layer_mixers, state_bytes
-from loadmaster.inputs.checkpoint.layers import LayerCache, attention_cache
+from loadmaster.inputs.checkpoint.hybrids import layer_mixers, searched_attention, state_bytes
+from loadmaster.inputs.checkpoint.layers import LayerCache, attention_cache, compressed_caches
 from loadmaster.inputs.checkpoint.limits import MAX_CONTEXT
 from loadmaster.inputs.model.families import FAMILIES, with_family_defaults
 from loadmaster.inputs.model.fields import TEXT_SECTIONS, Fields
 from loadmaster.inputs.model.guess import guess_traits
 from loadmaster.inputs.model.layers import read_layers
 from loadmaster.inputs.model.limits import MAX_EXPERTS, MAX_LAYERS, wrong
+from loadmaster.inputs.model.patterns import indexer_layers
 from loadmaster.inputs.model.traits import Traits
 from loadmaster.inputs.model.vision import MULTIMODAL
 from loadmaster.records.errors import InputError
@@ -27,13 +28,9 @@ from loadmaster.records.units import masked
 _MAX_LAYER_READS = 2**16
 """Bounds the time that a config takes whose layers all differ."""
 _UNCOUNTED = {
-    "index_head_dim": "the keys of its sparse-attention indexer are left out of the cache",
-    "compress_ratios": "its compressed attention is counted as ordinary attention, so the cache is a guess",
-    "compress_rates": "its compressed attention is counted as ordinary attention, so the cache is a guess",
-    "block_configs": "its layers differ one by one, and each is given the cache of a full layer",
     "is_encoder_decoder": "it has an encoder, which counts with the decoder's layers, and whose cache is left out",
-    "cross_attention_layers": "its cross-attention layers are cached as self-attention",
 }
+_RATIOS = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 128}
 
 
 def read_config(config: object, layers_found: int) -> Architecture:
@@ -101,7 +98,11 @@ def _largest(text: Fields, name: str, *, most: int = 2**24) -> int:
 
 
 def _caches(text: Fields, traits: Traits, count: int, warnings: list[str]) -> tuple[LayerCache, ...]:
-    mixers = layer_mixers(text, count)
+    if text.has("sliding_window") and (ratios := _compression_ratios(text, count)):
+        sources = text.numbers("kv_source_layer_ids") or text.numbers("kv_source_layers")
+        widths = text.size("head_dim"), text.count("index_head_dim")
+        return tuple(compressed_caches(ratios, sources, *widths, text.count("sliding_window")))
+    mixers, indexers = layer_mixers(text, count), _indexer_elements(text, count)
     state = state_bytes(text) if {"state", "both"}.intersection(mixers) else 0
     if not state and {"state", "both"}.intersection(mixers):
         warnings.append("the state of its recurrent layers is not known, and is left out")
@@ -120,9 +121,25 @@ def _caches(text: Fields, traits: Traits, count: int, warnings: list[str]) -> tu
             return LayerCache()
         if layer >= with_own_keys:
             return msgspec.structs.replace(attention[layer], key_elements=0, value_elements=0)
-        return msgspec.structs.replace(attention[layer], state_bytes=state if mixers[layer] == "both" else 0)
+        beside = state if mixers[layer] == "both" else 0
+        return msgspec.structs.replace(attention[layer], state_bytes=beside, extra_elements=indexers[layer])
 
     return tuple(map(cache, range(count)))
+
+
+def _compression_ratios(text: Fields, count: int) -> Sequence[int]:
+    """The tokens that each layer pools into one key. Empty for a model without compressed attention."""
+    if text.has("compress_rates"):
+        rates = text.section("compress_rates").with_defaults(_RATIOS)
+        return [rates.count(kind) for kind in text.words("layer_types", layers=count)[:count]]
+    return text.numbers("compress_ratios", layers=count)[:count]
+
+
+def _indexer_elements(text: Fields, count: int) -> list[int]:
+    # An engine takes no default for this width. An indexer that pools its keys keeps a gate beside each.
+    text = Fields(text.values, text.prefix)
+    width = (text.count("index_head_dim") or text.count("indexer_head_dim")) * (1 + text.has("index_kpool"))
+    return [width * owns for owns in indexer_layers(text, count)] if width else [0] * count
 
 
 def _attention_caches(text: Fields, traits: Traits, count: int) -> list[LayerCache]:
@@ -152,7 +169,10 @@ def _attention_caches(text: Fields, traits: Traits, count: int) -> list[LayerCac
 
 
 def _overrides(text: Fields) -> dict[int, Mapping[str, Any]]:
-    """The fields in which some layers differ from the rest, as transformers 5 saves them."""
+    """The fields in which some layers differ from the rest, as transformers 5 or an architecture search saves them."""
+    if groups := [block.count("n_heads_in_group") for block in searched_attention(text)]:
+        heads = text.size("num_attention_heads")
+        return {layer: {"num_key_value_heads": heads // group} for layer, group in enumerate(groups) if group}
     section = text.section("per_layer_config")
     if not all(key.isdecimal() and len(key) < 10 for key, _ in section.items()):
         raise text.wrong("per_layer_config", "a mapping from the number of a layer to its own fields")

@@ -74,15 +74,26 @@ def estimate(source: ModelLike, quantization: object) -> dict[str, Any]:
         "vocab": model.vocab,
         "max_context": min((model.design and model.design.max_positions) or model.learned_positions, MAX_CONTEXT),
         "expanded_kv_elements": attention.heads * expanded,
+        "heads": max(kind.attention.heads for kind in model.layer_kinds),
+        "head_sizes": tuple(dict.fromkeys(_head_sizes(kind.attention) for kind in model.layer_kinds)),
         "warnings": tuple(guess_in_words(model)),
     }
+
+
+def _head_sizes(attention: Attention) -> tuple[int, int]:
+    if latent := attention.latent:
+        return latent.kv_rank + latent.rope_dim, latent.kv_rank
+    return attention.head_dim, attention.value_dim
 
 
 def _layer(mix: Mix, hidden: int, place: _Place) -> CheckpointLayer:
     def stored(matrices: Iterator[tuple[str, int, int]], type_name: str = "") -> int:
         return sum(_matrix_bytes(type_name or _type(mix, kind, place), *shape) for kind, *shape in matrices)
 
-    layer, cache = place.layer, attention_cache(place.layer.attention)
+    layer, cache = (
+        place.layer,
+        replace(attention_cache(place.layer.attention), extra_elements=place.layer.indexer_width),
+    )
     dense_bytes = stored(_attention(layer.attention, hidden)) + stored(_mlp(hidden, layer.mlp_width, layer.gated))
     dense_bytes += layer.vector_parameters * _loose_bytes(mix)
     if not (experts := layer.experts):

@@ -40,6 +40,7 @@ class Sizes(Record, frozen=True):
     total_bytes: int
     token_bytes: int
     input_bytes: int
+    lookup_bytes: int
     head_bytes: int
     beside_head_bytes: int
     unused_bytes: int

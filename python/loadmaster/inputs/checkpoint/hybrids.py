@@ -22,8 +22,23 @@ def layer_mixers(text: Fields, count: int) -> list[Mixer]:
         return [_NAMED.get(names[layer % len(names)], "attention") for layer in range(count)]
     if "mamba_d_ssm" in text.values:
         return ["both"] * count
+    # Decoding text passes over the layers that attend to an image.
+    skipped = set(text.numbers("cross_attention_layers"))
+    skipped.update(
+        layer
+        for layer, block in enumerate(searched_attention(text))
+        if block.flag("no_op") or block.flag("replace_with_linear")
+    )
     attending = _attending_layers(text, count)
-    return ["attention" if layer in attending else "state" for layer in range(count)]
+    return ["none" if layer in skipped else "attention" if layer in attending else "state" for layer in range(count)]
+
+
+def searched_attention(text: Fields) -> list[Fields]:
+    """Each layer's attention, in a model whose layers an architecture search shaped one by one."""
+    blocks = text.get("block_configs") or []
+    if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
+        raise text.wrong("block_configs", "a list with the fields of each layer")
+    return [Fields(block, "block_configs.").section("attention") for block in blocks]
 
 
 def _attending_layers(text: Fields, count: int) -> set[int]:
@@ -56,6 +71,8 @@ def state_bytes(text: Fields) -> int:
     if text.has("linear_attn_config"):
         linear = text.section("linear_attn_config")
         return states.linear_attention_bytes(*map(linear.count, ("num_heads", "head_dim", "short_conv_kernel_size")))
+    if head_dim := text.count("linear_head_dim"):
+        return states.linear_attention_bytes(first("linear_num_heads"), head_dim, first("linear_conv_kernel_dim"))
     if length := text.count("conv_L_cache"):
         return states.convolution_bytes(length, hidden)
     if state := first("mamba_d_state", "ssm_state_size", "state_size"):

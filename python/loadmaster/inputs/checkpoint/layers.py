@@ -1,6 +1,6 @@
 """One layer of a checkpoint: its weights, and what it keeps of a sequence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypeAlias, get_args
 
 from loadmaster.inputs.checkpoint.limits import (
@@ -11,12 +11,14 @@ from loadmaster.inputs.checkpoint.limits import (
     check_whole,
     check_wholes,
 )
+from loadmaster.inputs.checkpoint.states import ELEMENT_BYTES
 from loadmaster.inputs.model.limits import MAX_EXPERTS, wrong
 from loadmaster.records.limits import BYTES
 from loadmaster.records.record import Record
 from loadmaster.records.shapes import Attention
 
 CacheKind: TypeAlias = Literal["gqa", "mla", "state", "none"]
+_INDEXED_RATIO = 4
 
 
 class LayerCache(Record, frozen=True):
@@ -30,10 +32,16 @@ class LayerCache(Record, frozen=True):
     """The most tokens that it keeps, if limited."""
     state_bytes: int = 0
     """The fixed state of one sequence. A layer that runs attention beside a recurrence has elements too."""
+    extra_elements: int = 0
+    """Of a further row that it keeps whatever the window: a sparse-attention indexer's key, or compressed keys."""
+    stride: int = 1
+    """The tokens for each such row."""
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, get_args(CacheKind))
         check_wholes(self, {"key_elements": MAX_SIZE, "value_elements": MAX_SIZE, "state_bytes": MAX_STATE_BYTES})
+        check_whole("extra_elements", self.extra_elements, MAX_SIZE)
+        check_whole("stride", self.stride, MAX_SIZE, least=1)
         if self.window is not None:
             check_whole("window", self.window, MAX_CONTEXT, least=1)
 
@@ -68,6 +76,25 @@ def attention_cache(attention: Attention) -> LayerCache:
     if latent := attention.latent:
         return LayerCache("mla", latent.kv_rank + latent.rope_dim, 0, window)
     return LayerCache("gqa", attention.kv_heads * attention.head_dim, attention.kv_heads * attention.value_dim, window)
+
+
+def compressed_caches(
+    ratios: Sequence[int], sources: Sequence[int], width: int, index_width: int, window: int
+) -> list[LayerCache]:
+    """DeepSeek-V4's: a window of keys, which are the values too, and a pooled key for every `ratio` tokens.
+
+    In V4 the layers of ratio 4 keep an indexer's keys too. In V4.1 only the `sources` keep rows, and all of them do.
+    """
+
+    def cache(layer: int, ratio: int) -> LayerCache:
+        if not ratio or (sources and layer not in sources):
+            return LayerCache("mla", width, 0, window or None)
+        row = width + index_width * (bool(sources) or ratio == _INDEXED_RATIO)
+        # The tokens that wait to be pooled, each with its scores. Those of an indexed layer overlap.
+        waiting = 2 * ratio * (4 * row if ratio == _INDEXED_RATIO else width)
+        return LayerCache("mla", width, 0, window or None, ELEMENT_BYTES * waiting, row, ratio)
+
+    return [cache(layer, ratio) for layer, ratio in enumerate(ratios)]
 
 
 def typical_expert_bytes(layers: Iterable[CheckpointLayer]) -> int:

@@ -25,6 +25,15 @@ def check_whole(field: str, value: object, most: int, *, least: int = 0) -> None
         raise wrong(field, value, f"a whole number from {least} to {most:,}")
 
 
+def check_pairs(field: str, pairs: object, most: int) -> None:
+    """Raises InputError unless `pairs` is a tuple of pairs of whole numbers from 0 to `most`."""
+    if not isinstance(pairs, tuple) or not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise wrong(field, pairs, "a list of pairs of whole numbers")
+    for pair in pairs:
+        for value in pair:
+            check_whole(field, value, most)
+
+
 def check_choice(field: str, value: object, choices: tuple[str, ...]) -> None:
     """Raises InputError unless `value` is one of `choices`."""
     if not isinstance(value, str) or value not in choices:

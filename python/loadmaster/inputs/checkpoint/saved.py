@@ -8,6 +8,7 @@ import msgspec
 
 from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache
 from loadmaster.inputs.checkpoint.limits import check_whole
+from loadmaster.inputs.model.fields import as_number
 from loadmaster.inputs.model.limits import MAX_LAYERS, wrong
 from loadmaster.inputs.reading import check_format, known_fields
 from loadmaster.records.errors import InputError, naming
@@ -38,12 +39,13 @@ def read_saved(saved: object) -> dict[str, Any]:
         raise InputError(f"it has no format, such as {FORMAT!r}; for a model's config, give a quantization too")
     check_format(saved["format"], "checkpoint", _VERSION)
     fields = _fields({key: value for key, value in saved.items() if key != "format"}, Checkpoint, "the checkpoint")
-    for name in ("layers", "warnings"):
+    for name in ("layers", "head_sizes", "warnings"):
         if not isinstance(fields.setdefault(name, ()), list | tuple):
             raise wrong(name, fields[name], "a list")
     check_whole("the number of layers", len(fields["layers"]), MAX_LAYERS, least=1)
     layers = tuple(_layer(layer, f"layers[{index}]") for index, layer in enumerate(fields["layers"]))
-    return fields | {"layers": layers, "warnings": tuple(fields["warnings"])}
+    sizes = tuple(tuple(map(as_number, pair)) if isinstance(pair, list) else pair for pair in fields["head_sizes"])
+    return fields | {"layers": layers, "head_sizes": sizes, "warnings": tuple(fields["warnings"])}
 
 
 def _layer(saved: object, what: str) -> CheckpointLayer:

@@ -27,6 +27,8 @@ def summary(checkpoint: "Checkpoint") -> str:
         rows += [("Dense", checkpoint.dense_bytes, ""), ("Experts", checkpoint.expert_bytes, experts)]
     if checkpoint.unused_bytes:
         rows.append(("Unused", checkpoint.unused_bytes, "of the dense weights, not read to decode text"))
+    if checkpoint.lazy_bytes:
+        rows.append(("Tables", checkpoint.lazy_bytes, "of the dense weights, read row by row from the file"))
     caches = Counter(_kept(layer.cache) for layer in checkpoint.layers)
     return "\n".join(
         [
@@ -43,6 +45,9 @@ def _kept(cache: LayerCache) -> str:
     if elements := cache.key_elements + cache.value_elements:
         window = f", for the last {cache.window:,} tokens" if cache.window else ""
         parts.append(f"{_ATTENTION_NAMES.get(cache.kind, 'keys')} of {elements:,} elements a token{window}")
+    if cache.extra_elements:
+        each = f"for every {cache.stride:,} tokens" if cache.stride > 1 else "a token"
+        parts.append(f"{cache.extra_elements:,} more {each}")
     if cache.state_bytes:
         parts.append(f"a state of {format_bytes(cache.state_bytes)}")
     return ", and ".join(parts)

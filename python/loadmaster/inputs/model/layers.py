@@ -46,7 +46,9 @@ def _layer(fields: Fields, traits: Traits, window: int | None, sparse: bool, ind
         vectors += traits.router_bias * experts.count + traits.shared_expert_gate * hidden
     if indexed:
         vectors += _indexer_parameters(fields, hidden)
-    return Layer(attention, width, traits.gated, experts, traits.norms, vectors)
+    return Layer(
+        attention, width, traits.gated, experts, traits.norms, vectors, fields.size("index_head_dim") if indexed else 0
+    )
 
 
 def _grouped_attention(fields: Fields, traits: Traits, hidden: int, window: int | None) -> Attention:

@@ -72,6 +72,7 @@ def _check_layer(at: str, layer: Layer) -> None:
     _flag(f"{at}.gated", layer.gated)
     _whole(f"{at}.norms", layer.norms, 0, MAX_NORMS)
     _whole(f"{at}.vector_parameters", layer.vector_parameters, 0, MAX_LOOSE_PARAMETERS)
+    _whole(f"{at}.indexer_width", layer.indexer_width, 0, MAX_HIDDEN)
     if (experts := layer.experts) is not None:
         _kind(f"{at}.experts", experts, Experts)
         _whole(f"{at}.experts.count", experts.count, 1, MAX_EXPERTS)

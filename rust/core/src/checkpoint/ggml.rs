@@ -18,7 +18,7 @@ const fn block(id: u64, name: &'static str, block_elements: u64, block_bytes: u6
 }
 
 /// Every type that llama.cpp reads. The gaps are types that it has dropped.
-pub const TYPES: [Type; 35] = [
+pub const TYPES: [Type; 36] = [
     block(0, "F32", 1, 4),
     block(1, "F16", 1, 2),
     block(2, "Q4_0", 32, 18),
@@ -54,4 +54,5 @@ pub const TYPES: [Type; 35] = [
     block(40, "NVFP4", 64, 36),
     block(41, "Q1_0", 128, 18),
     block(42, "Q2_0", 64, 18),
+    block(43, "F8_E4M3", 1, 1),
 ];

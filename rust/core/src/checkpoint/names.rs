@@ -5,8 +5,10 @@
 pub enum Role {
     /// The token embedding, which a tied head shares.
     Tokens,
-    /// Any other table that is only looked up: positions, token types, per-layer embeddings.
+    /// Any other table that is only looked up: positions, token types.
     Input,
+    /// Such a table that can be most of a model, so that engines may leave it in the file: n-grams, or rows for each layer.
+    Lookup,
     /// The output head's own matrix.
     Head,
     /// The last norm, the head's bias, or a transform just before it.
@@ -92,12 +94,10 @@ fn outside_layers(word: &[u8]) -> Role {
     match word {
         b"token_embd" | b"embed_tokens" | b"tok_embeddings" | b"word_embeddings" | b"wte" | b"embed_in"
         | b"embed" | b"embedding" | b"input_embedding" | b"embeddings" => Role::Tokens,
-        b"position_embd"
-        | b"token_types"
-        | b"per_layer_token_embd"
-        | b"wpe"
-        | b"embed_positions"
-        | b"embed_tokens_per_layer" => Role::Input,
+        b"per_layer_token_embd" => Role::Lookup,
+        b"position_embd" | b"token_types" | b"wpe" | b"embed_positions" | b"embed_tokens_per_layer" => {
+            Role::Input
+        }
         b"output" | b"lm_head" | b"head" | b"embed_out" | b"output_layer" | b"unembedding" => Role::Head,
         b"output_norm" | b"norm" | b"ln_f" | b"norm_f" | b"final_norm" | b"final_layernorm"
         | b"final_layer_norm" | b"embedding_norm" => Role::BesideHead,
@@ -113,7 +113,7 @@ fn in_layer<'a>(layer: u64, words: impl Iterator<Item = &'a [u8]>) -> Role {
             return Role::Layer(layer, Part::Expert(expert));
         }
         match (previous, word) {
-            (_, b"ngram_embedding") => return Role::Input,
+            (_, b"ngram_embedding" | b"engram_embd") | (b"engram", b"embed") => return Role::Lookup,
             // Buffers that old files hold and no engine loads.
             (b"attn" | b"attention", b"bias" | b"masked_bias") | (b"rotary_emb", b"inv_freq") => {
                 return Role::Unused;

@@ -41,6 +41,8 @@ pub struct Sizes {
     pub token_bytes: u64,
     /// Other input tables.
     pub input_bytes: u64,
+    /// Tables of n-grams, or of rows for each layer.
+    pub lookup_bytes: u64,
     /// The output head's matrix.
     pub head_bytes: u64,
     /// The last norm and the head's bias.
@@ -92,6 +94,7 @@ impl Tally {
         match role(&tensor.name) {
             Role::Tokens => sizes.token_bytes += bytes,
             Role::Input => sizes.input_bytes += bytes,
+            Role::Lookup => sizes.lookup_bytes += bytes,
             Role::Head => sizes.head_bytes += bytes,
             Role::BesideHead => sizes.beside_head_bytes += bytes,
             Role::Unused => sizes.unused_bytes += bytes,

@@ -77,7 +77,10 @@ fn file() -> impl Strategy<Value = File> {
 fn sum_of_parts(sizes: &Sizes) -> u64 {
     let layers =
         sizes.layers.iter().map(|layer| layer.dense_bytes + layer.separate_bytes + layer.stacked_bytes);
-    let (input, head) = (sizes.token_bytes + sizes.input_bytes, sizes.head_bytes + sizes.beside_head_bytes);
+    let (input, head) = (
+        sizes.token_bytes + sizes.input_bytes + sizes.lookup_bytes,
+        sizes.head_bytes + sizes.beside_head_bytes,
+    );
     input + head + sizes.unused_bytes + sizes.other_bytes + layers.sum::<u64>()
 }
 
@@ -182,8 +185,9 @@ fn names_outside_the_experts_have_their_roles() {
         ("model.language_model.embed_tokens.weight", Role::Tokens),
         ("backbone.embeddings.weight", Role::Tokens),
         ("transformer.wpe.weight", Role::Input),
-        ("model.layers.1.ple.ngram_embedding.weight", Role::Input),
-        ("per_layer_token_embd.weight", Role::Input),
+        ("model.layers.1.ple.ngram_embedding.weight", Role::Lookup),
+        ("layers.1.engram.embed.scale", Role::Lookup),
+        ("per_layer_token_embd.weight", Role::Lookup),
         ("language_model.lm_head.scales", Role::Head),
         ("lm_head.bias", Role::BesideHead),
         ("lm_head.dense.weight", Role::BesideHead),

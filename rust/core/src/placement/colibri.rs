@@ -2,8 +2,8 @@
 //!
 //! The figures are those of its own planner (`c/resource_plan.py`, July 2026).
 
-use super::frame::{Frame, Holding, Way};
-use super::request::{Request, in_proportion};
+use super::frame::{Frame, Holding, Way, share_cap};
+use super::request::{Layer, Request, in_proportion};
 
 const GPU_RESERVE_BYTES: u64 = 2_000_000_000;
 const RUNTIME_BYTES: u64 = 3_700_000_000;
@@ -11,15 +11,18 @@ const RUNTIME_BYTES: u64 = 3_700_000_000;
 const EXPERTS_IN_FLIGHT: u64 = 64;
 const SCRATCH_ELEMENT_BYTES: u64 = 4;
 
-pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
+pub fn frame(request: &Request, context: u64, way: Way, idle_gpus: &[usize]) -> Frame {
     let Request { model, machine, .. } = request;
-    // The engine keeps a cache for one more layer, with which it drafts tokens.
-    let cached = model.layers.iter().chain(model.layers.last());
+    // The engine keeps a cache for one more layer, with which it drafts tokens. That one has no indexer.
+    let drafting = model.layers.last().map(|&last| Layer { extra_elements: 0, ..last });
+    let cached = model.layers.iter().chain(&drafting);
     let kv_bytes = cached.map(|layer| request.kv_bytes(layer, layer.cells(context))).sum();
     let scratch_bytes = context.saturating_mul(model.expanded_kv_elements * SCRATCH_ELEMENT_BYTES);
     let buffers = [model.typical_expert_bytes.saturating_mul(EXPERTS_IN_FLIGHT), scratch_bytes];
     let matrices = model.layers.iter().map(|layer| layer.dense_bytes).sum::<u64>() + model.head_bytes;
     let mut frame = Frame {
+        way,
+        idle_gpus: idle_gpus.to_vec(),
         host: Holding {
             budget_bytes: machine.ram_budget_bytes(),
             reserve_bytes: RUNTIME_BYTES + buffers.iter().map(|&bytes| bytes.min(1 << 60)).sum::<u64>(),
@@ -41,29 +44,36 @@ pub fn frame(request: &Request, context: u64, way: Way) -> Frame {
         return frame;
     }
 
-    let budgets = machine.gpu_budgets(GPU_RESERVE_BYTES, &[]);
-    let room = budgets.iter().fold(0, |all: u64, &budget| all.saturating_add(budget));
-    // Every token reads every dense weight, so they come first. The engine takes all of them or none.
-    let moves = way == Way::DenseFirst && room > 0 && matrices + model.tied_bytes <= room;
-    let dense = in_proportion(if moves { matrices } else { 0 }, &budgets);
-    let rooms: Vec<u64> = budgets.iter().zip(&dense).map(|(budget, dense)| budget - dense).collect();
-    let copies = in_proportion(if moves { model.tied_bytes } else { 0 }, &rooms);
-    frame.gpus = (budgets.iter().zip(dense).zip(copies))
-        .map(|((&budget_bytes, dense_bytes), copy_bytes)| Holding {
-            budget_bytes,
+    let is_used = |gpu| way != Way::HostOnly && !idle_gpus.contains(&gpu);
+    let free =
+        machine.gpus.iter().enumerate().map(|(index, gpu)| if is_used(index) { gpu.free_bytes } else { 0 });
+    let usable: Vec<u64> = free.map(|bytes| bytes.saturating_sub(GPU_RESERVE_BYTES)).collect();
+    let cap = machine.vram_cap_bytes.unwrap_or(u64::MAX);
+    let room = usable.iter().fold(0, |all: u64, &bytes| all.saturating_add(bytes)).min(cap);
+    // Every token reads every dense weight, so they come first. The engine takes all of them or none, and deals
+    // them to its GPUs in turn, so that each must hold an equal share.
+    let shares =
+        |bytes: u64| in_proportion(bytes, &usable.iter().map(|&own| bytes * own.min(1)).collect::<Vec<_>>());
+    let (dense, copies) = (shares(matrices), shares(model.tied_bytes));
+    let has_room = (0..usable.len()).all(|gpu| dense[gpu] + copies[gpu] <= usable[gpu]);
+    let moves = way == Way::DenseFirst && room > 0 && matrices + model.tied_bytes <= room && has_room;
+    frame.gpus = (0..usable.len())
+        .map(|gpu| Holding {
+            budget_bytes: usable[gpu],
             reserve_bytes: GPU_RESERVE_BYTES,
-            dense_bytes,
-            copy_bytes,
+            dense_bytes: if moves { dense[gpu] } else { 0 },
+            copy_bytes: if moves { copies[gpu] } else { 0 },
             ..Holding::default()
         })
         .collect();
+    share_cap(cap, &mut frame.gpus);
     frame.hot_room_bytes = room;
     if moves {
         frame.hot_room_bytes -= matrices + model.tied_bytes;
         frame.host.dense_bytes -= matrices;
         // The engine releases the host's copy of an expert on a GPU, but not that of a dense weight.
         frame.host.copy_bytes = matrices;
-        frame.runs_on.fill((0..budgets.len()).rev().max_by_key(|&gpu| budgets[gpu]));
+        frame.runs_on.fill(usable.iter().position(|&bytes| bytes > 0));
     }
     frame
 }

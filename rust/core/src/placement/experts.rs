@@ -28,6 +28,9 @@ pub struct Experts {
     /// The share of all choices that go to the disk.
     #[serde(skip)]
     pub miss_rate: f64,
+    /// Whether they were placed by a usage profile.
+    #[serde(skip)]
+    pub by_profile: bool,
 }
 
 /// One expert of the queue for memory.
@@ -51,7 +54,11 @@ pub fn queue(request: &Request) -> Vec<Expert> {
 pub fn place(request: &Request, frame: &Frame, queue: &[Expert]) -> Experts {
     let layers = &request.model.layers;
     let whole = |(index, layer): (usize, &Layer)| [frame.holder(index).map_or(0, |_| layer.experts), 0, 0];
-    let mut placed = Experts { counts: layers.iter().enumerate().map(whole).collect(), ..Experts::default() };
+    let mut placed = Experts {
+        counts: layers.iter().enumerate().map(whole).collect(),
+        by_profile: request.usage.is_some(),
+        ..Experts::default()
+    };
     let mut rooms = [frame.hot_room_bytes, frame.warm_room_bytes(), u64::MAX];
     let routed_layers = layers.iter().filter(|layer| layer.experts > 0).count();
     for expert in queue.iter().filter(|expert| frame.holder(expert.layer).is_none()) {
@@ -64,6 +71,25 @@ pub fn place(request: &Request, frame: &Frame, queue: &[Expert]) -> Experts {
         placed.miss_rate += if tier == DISK { expert.share / routed_layers as f64 } else { 0.0 };
     }
     placed
+}
+
+/// What `place` gives with no profile, to within an expert, in a time that does not grow with their number.
+pub fn roughly(request: &Request, frame: &Frame) -> Experts {
+    let layers = &request.model.layers;
+    let (mut all_bytes, mut read_bytes) = (0, 0.0);
+    for (_, layer) in layers.iter().enumerate().filter(|&(index, _)| frame.holder(index).is_none()) {
+        all_bytes += layer.expert_bytes;
+        read_bytes += chosen(request, layer) * layer.expert_bytes as f64 / layer.experts.max(1) as f64;
+    }
+    let hot = all_bytes.min(frame.hot_room_bytes);
+    let warm = (all_bytes - hot).min(frame.warm_room_bytes());
+    let bytes = [hot, warm, all_bytes - hot - warm];
+    Experts {
+        counts: layers.iter().map(|layer| [if hot == all_bytes { layer.experts } else { 0 }, 0, 0]).collect(),
+        bytes,
+        read_bytes: bytes.map(|tier| read_bytes * tier as f64 / all_bytes.max(1) as f64),
+        ..Experts::default()
+    }
 }
 
 /// How many of a layer's experts a token visits. At least one, where the checkpoint does not say.

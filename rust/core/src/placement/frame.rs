@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::request::in_proportion;
+
 /// What one GPU, or the host, holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Holding {
@@ -30,20 +32,24 @@ impl Holding {
 }
 
 /// How the GPUs are used.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Way {
     /// Dense weights first, and experts in the room that is left.
+    #[default]
     DenseFirst,
     /// The engine's plain way, as a baseline: experts alone for colibri, and whole layers for llama.cpp.
     Plain,
-    /// Not at all. A GPU that shares the RAM takes its reserve from it, and may reach only a part of it.
+    /// Not at all. The CPU may be faster, and a GPU that shares the RAM takes its reserve from it.
     HostOnly,
 }
 
 /// A placement but for the experts that are placed one by one.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Frame {
+    pub way: Way,
+    /// The GPUs that have room and are not used.
+    pub idle_gpus: Vec<usize>,
     /// In the order of the machine's.
     pub gpus: Vec<Holding>,
     /// With unified memory, its budget is what the GPU leaves of the pool.
@@ -66,11 +72,6 @@ impl Frame {
         self.host_needs_bytes() <= self.host.budget_bytes
     }
 
-    /// Whether the settings that give `other` also give this.
-    pub(super) fn is_placed_as(&self, other: &Frame) -> bool {
-        self.runs_on == other.runs_on && self.first_whole_layer == other.first_whole_layer
-    }
-
     /// The room for experts in RAM.
     pub(super) fn warm_room_bytes(&self) -> u64 {
         self.host.budget_bytes.saturating_sub(self.host_needs_bytes())
@@ -79,5 +80,15 @@ impl Frame {
     /// The GPU that holds all of a layer's experts.
     pub(super) fn holder(&self, layer: usize) -> Option<usize> {
         self.runs_on[layer].filter(|_| layer >= self.first_whole_layer)
+    }
+}
+
+/// Cuts the budgets to the user's cap: first to what each GPU holds, and then to a share of the rest.
+pub(super) fn share_cap(cap: u64, gpus: &mut [Holding]) {
+    let held: Vec<u64> = gpus.iter().map(|gpu| gpu.held_bytes().min(gpu.budget_bytes)).collect();
+    let rooms: Vec<u64> = gpus.iter().map(Holding::room_bytes).collect();
+    let spare = in_proportion(cap.saturating_sub(held.iter().sum()), &rooms);
+    for ((gpu, held), spare) in gpus.iter_mut().zip(in_proportion(cap, &held)).zip(spare) {
+        gpu.budget_bytes = held + spare;
     }
 }

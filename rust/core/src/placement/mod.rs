@@ -1,8 +1,8 @@
 //! Which weights of a checkpoint live in VRAM, in RAM and on disk, and how fast that decodes.
 //!
 //! An engine's rules give a frame: where the dense weights and the KV cache go. They must be in memory, or there
-//! is no plan. Experts then fill the room that is left. Of the few ways to use the GPUs, the fastest is taken.
-//! Both engines spread the work over every GPU that they are given, so leaving some out is tried too.
+//! is no plan. Experts then fill the room that is left. The frame that puts most on the GPUs is taken, unless
+//! one that puts less there is predicted to be faster.
 
 mod colibri;
 mod experts;
@@ -17,18 +17,19 @@ use serde::Serialize;
 
 use self::experts::{DISK, Expert, Experts, RAM, VRAM};
 use self::frame::{Frame, Holding, Way};
+use self::llama_cpp::Fitting;
 use self::request::{Engine, Request, in_proportion};
 use self::speed::{Bottleneck, TokenTime, token_time};
 
-/// How much faster a plan must be to leave a GPU idle, which would also have helped to read prompts.
+/// How much faster a plan must be to use the GPUs less, which would also have helped to read prompts.
 const GAIN_FROM_IDLING: f64 = 1.02;
+/// Up to this many experts, a usage profile is applied to every frame, and not only to the likely fastest.
+const MOST_EXPERTS_RANKED: usize = 50_000;
+const COLIBRI_WAYS: [Way; 2] = [Way::DenseFirst, Way::Plain];
 
 /// A checkpoint on a machine.
 #[derive(Clone, Debug, Serialize)]
 pub struct Placement {
-    way: Way,
-    /// The GPUs without which it is faster.
-    idle_gpus: Vec<usize>,
     frame: Frame,
     experts: Experts,
     /// The room for experts in RAM, and how many of each layer's that is.
@@ -61,7 +62,6 @@ pub struct Shortfall {
 
 /// One way of using the GPUs that fits.
 struct Trial {
-    way: Way,
     frame: Frame,
     experts: Experts,
     cache_bytes: u64,
@@ -76,24 +76,27 @@ impl Request {
     /// If the machine is too small.
     pub fn place(&self) -> Result<Placement, Shortfall> {
         let queue = experts::queue(self);
-        let trials: Vec<Trial> = self.ways().filter_map(|way| self.trial(way, &queue)).collect();
-        let plain_time = trials.iter().find(|trial| trial.way == Way::Plain).map(|trial| trial.time);
-        let with_all = fastest(trials).ok_or_else(|| self.shortfall())?;
-        let mut time_to_beat_s = with_all.time.total_s() / GAIN_FROM_IDLING;
-        let (mut best, mut idle_gpus) = (with_all, Vec::new());
-        for idle in self.machine.choices_of_idle_gpus() {
-            let fewer = self.without(&idle);
-            let trial = fastest(fewer.ways().filter_map(|way| fewer.trial(way, &queue)));
-            if let Some(trial) = trial.filter(|trial| trial.time.total_s() < time_to_beat_s) {
-                (time_to_beat_s, best, idle_gpus) = (trial.time.total_s(), trial, idle);
-            }
-        }
-        let Trial { way, frame, experts, cache_bytes, time, likely_hit_rate } = best;
-        let in_use = self.without(&idle_gpus);
+        let tried = |frame| self.trial(frame, |frame| experts::place(self, frame, &queue));
+        let fullest: Vec<Trial> = self.fullest(self.context).into_iter().filter_map(tried).collect();
+        let plain_time = fullest.iter().find(|trial| trial.frame.way == Way::Plain).map(|trial| trial.time);
+        let choices = [
+            fastest(fullest),
+            self.best_smaller(&queue).and_then(tried),
+            tried(self.host_only(self.context)),
+        ];
+        let least_s =
+            choices.iter().flatten().map(|trial| trial.time.total_s()).fold(f64::INFINITY, f64::min);
+        let best =
+            choices.into_iter().flatten().find(|trial| trial.time.total_s() <= least_s * GAIN_FROM_IDLING);
+        let Trial { frame, experts, cache_bytes, time, likely_hit_rate } =
+            best.ok_or_else(|| self.shortfall())?;
         let longest = self.model.max_context.max(self.context);
         let largest_context_as_placed = largest(self.context, longest, |context| {
-            let other = in_use.frame(context, way);
-            other.fits() && other.is_placed_as(&frame) && other.warm_room_bytes() >= experts.bytes[RAM]
+            let other = match self.engine {
+                Engine::Colibri => Some(colibri::frame(self, context, frame.way, &frame.idle_gpus)),
+                Engine::LlamaCpp => Fitting::new(self, context).refilled(&frame),
+            };
+            other.is_some_and(|other| other.fits() && other.warm_room_bytes() >= experts.bytes[RAM])
         });
 
         let layers = &self.model.layers;
@@ -102,8 +105,6 @@ impl Request {
         let most_slots = layers.iter().map(|layer| layer.experts).max().unwrap_or(0);
         let hit_rate = if self.usage.is_some() { (1.0 - experts.miss_rate).max(0.0) } else { resident_share };
         Ok(Placement {
-            way,
-            idle_gpus,
             expert_cache_bytes: cache_bytes,
             cache_slots_per_layer: cache_bytes
                 .checked_div(self.slot_bytes(&frame))
@@ -123,46 +124,67 @@ impl Request {
         })
     }
 
-    fn frame(&self, context: u64, way: Way) -> Frame {
+    /// The frames that use the GPUs as far as they go. The first wins a tie.
+    fn fullest(&self, context: u64) -> Vec<Frame> {
         match self.engine {
-            Engine::Colibri => colibri::frame(self, context, way),
-            Engine::LlamaCpp => llama_cpp::frame(self, context, way),
+            Engine::Colibri => COLIBRI_WAYS.map(|way| colibri::frame(self, context, way, &[])).into(),
+            Engine::LlamaCpp => Fitting::new(self, context).fullest(),
         }
     }
 
-    /// The ways that are worth trying. The first wins a tie.
-    fn ways(&self) -> impl Iterator<Item = Way> {
-        [Way::DenseFirst, Way::Plain].into_iter().chain(self.machine.is_unified().then_some(Way::HostOnly))
+    /// The likely fastest of the many frames that use less of them.
+    fn best_smaller(&self, queue: &[Expert]) -> Option<Frame> {
+        let by_profile = self.usage.is_some() && queue.len() <= MOST_EXPERTS_RANKED;
+        let place = |frame: &Frame| {
+            if by_profile { experts::place(self, frame, queue) } else { experts::roughly(self, frame) }
+        };
+        let rough = |frame: Frame| {
+            let trial = self.trial(frame.clone(), place)?;
+            Some((frame, trial.time.total_s()))
+        };
+        let quicker = |a: &(Frame, f64), b: &(Frame, f64)| a.1.total_cmp(&b.1);
+        let best = match self.engine {
+            Engine::Colibri => (self.machine.choices_of_idle_gpus().iter())
+                .flat_map(|idle| COLIBRI_WAYS.map(|way| colibri::frame(self, self.context, way, idle)))
+                .filter_map(rough)
+                .min_by(quicker),
+            Engine::LlamaCpp => Fitting::new(self, self.context).smaller().filter_map(rough).min_by(quicker),
+        };
+        best.map(|(frame, _)| frame)
+    }
+
+    fn host_only(&self, context: u64) -> Frame {
+        match self.engine {
+            Engine::Colibri => colibri::frame(self, context, Way::HostOnly, &[]),
+            Engine::LlamaCpp => Fitting::new(self, context).host_only(),
+        }
+    }
+
+    /// The frame that lacks the least RAM, and how much that is.
+    fn leanest(&self, context: u64) -> (Holding, u64) {
+        let short =
+            |frame: Frame| (frame.host, frame.host_needs_bytes().saturating_sub(frame.host.budget_bytes));
+        let leaner = |a: (Holding, u64), b: (Holding, u64)| if b.1 < a.1 { b } else { a };
+        self.fullest(context).into_iter().map(short).fold(short(self.host_only(context)), leaner)
     }
 
     fn fits(&self, context: u64) -> bool {
-        self.ways().any(|way| self.frame(context, way).fits())
+        self.host_only(context).fits() || self.leanest(context).1 == 0
     }
 
-    /// The same request, with no room on these GPUs.
-    fn without(&self, idle_gpus: &[usize]) -> Request {
-        let mut request = self.clone();
-        for &gpu in idle_gpus {
-            request.machine.gpus[gpu].free_bytes = 0;
-        }
-        request
-    }
-
-    fn trial(&self, way: Way, queue: &[Expert]) -> Option<Trial> {
-        let mut frame = Some(self.frame(self.context, way)).filter(Frame::fits)?;
-        let (experts, cache_bytes) = (experts::place(self, &frame, queue), frame.warm_room_bytes());
+    fn trial(&self, frame: Frame, place: impl Fn(&Frame) -> Experts) -> Option<Trial> {
+        let mut frame = Some(frame).filter(Frame::fits)?;
+        let (experts, cache_bytes) = (place(&frame), frame.warm_room_bytes());
         hold(&mut frame, &experts);
         let (time, likely_hit_rate) = token_time(self, &frame, &experts);
-        Some(Trial { way, frame, experts, cache_bytes, time, likely_hit_rate })
+        Some(Trial { frame, experts, cache_bytes, time, likely_hit_rate })
     }
 
-    /// That of the way which asks least of the RAM.
     fn shortfall(&self) -> Shortfall {
-        let way = if self.machine.is_unified() { Way::HostOnly } else { Way::DenseFirst };
-        let frame = self.frame(self.context, way);
+        let (host, short_bytes) = self.leanest(self.context);
         Shortfall {
-            host: frame.host,
-            short_bytes: frame.host_needs_bytes() - frame.host.budget_bytes,
+            host,
+            short_bytes,
             largest_context: largest(0, self.context, |context| self.fits(context)),
         }
     }
@@ -181,6 +203,9 @@ fn fastest(trials: impl IntoIterator<Item = Trial>) -> Option<Trial> {
 
 /// The largest number up to `most` that passes, as `least` is taken to.
 fn largest(mut least: u64, mut most: u64, passes: impl Fn(u64) -> bool) -> u64 {
+    if passes(most) {
+        return most;
+    }
     while least < most {
         let middle = most - (most - least) / 2;
         if passes(middle) { least = middle } else { most = middle - 1 }

@@ -17,6 +17,8 @@ pub struct Request {
     pub context: u64,
     /// The bytes of 32 elements of the KV cache, which is a block of every quantized type.
     pub kv_block_bytes: u64,
+    /// What llama.cpp's compute buffer takes for each pair of a token and a cell of the cache.
+    pub score_bytes: u64,
     /// For each layer, how often each expert is chosen, on any scale. Empty where that is not known.
     pub usage: Option<Vec<Vec<f64>>>,
     /// The engine's efficiencies.
@@ -75,6 +77,10 @@ pub struct Layer {
     pub cache_elements: u64,
     /// How many tokens it looks back, if limited.
     pub window: Option<u64>,
+    /// A further row that it keeps for every `stride` tokens of the whole context.
+    pub extra_elements: u64,
+    /// At least 1.
+    pub stride: u64,
     /// What it keeps whatever the context.
     pub state_bytes: u64,
 }
@@ -107,25 +113,33 @@ pub struct Gpu {
     pub memory_bytes_per_s: f64,
     /// Whether its memory is the machine's RAM.
     pub unified: bool,
+    /// Whether Metal drives it.
+    pub is_metal: bool,
 }
 
 /// The share of available memory that is planned with, in percent, as in colibri.
 const USUAL_RAM_PERCENT: u128 = 88;
 /// Up to this many, every set of GPUs is tried.
-const FEW_GPUS: usize = 4;
+const FEW_GPUS: usize = 8;
 
 impl Request {
-    /// The KV cache of a layer with this many cells. It saturates, since so large a cache fits nowhere.
-    pub(super) fn kv_bytes(&self, layer: &Layer, cells: u64) -> u64 {
-        let bytes = u128::from(cells) * u128::from(layer.cache_elements) * u128::from(self.kv_block_bytes);
-        bytes.div_ceil(32).min(1 << 48) as u64 + layer.state_bytes
+    /// The KV cache of a layer with so many cells and extra rows. It saturates, since so large a cache fits nowhere.
+    pub(super) fn kv_bytes(&self, layer: &Layer, [cells, rows]: [u64; 2]) -> u64 {
+        let elements = cells * layer.cache_elements + rows * layer.extra_elements;
+        (u128::from(elements) * u128::from(self.kv_block_bytes)).div_ceil(32).min(1 << 48) as u64
+            + layer.state_bytes
+    }
+
+    /// What a token reads of a layer's cache. On average, half of the context is filled.
+    pub(super) fn kv_read_bytes(&self, layer: &Layer) -> u64 {
+        self.kv_bytes(layer, layer.cells(self.context / 2))
     }
 }
 
 impl Layer {
-    /// The tokens that it attends to.
-    pub(super) fn cells(&self, context: u64) -> u64 {
-        self.window.map_or(context, |window| window.min(context))
+    /// The tokens that it attends to, and its extra rows.
+    pub(super) fn cells(&self, context: u64) -> [u64; 2] {
+        [self.window.map_or(context, |window| window.min(context)), context.div_ceil(self.stride)]
     }
 }
 
@@ -136,37 +150,11 @@ impl Machine {
         self.ram_cap_bytes.map_or(usual, |cap| cap.min(self.available_bytes))
     }
 
-    /// What each GPU may hold: what is free less the reserve, cut in proportion to keep within the user's cap.
-    /// The GPUs that are `first` have their share of the cap before the others.
-    pub(super) fn gpu_budgets(&self, reserve_bytes: u64, first: &[usize]) -> Vec<u64> {
-        let usable = |is_first: bool| -> Vec<u64> {
-            let of = |(index, gpu): (usize, &Gpu)| {
-                if first.contains(&index) == is_first {
-                    gpu.free_bytes.saturating_sub(reserve_bytes)
-                } else {
-                    0
-                }
-            };
-            self.gpus.iter().enumerate().map(of).collect()
-        };
-        let (mut firsts, mut others) = (usable(true), usable(false));
-        if let Some(cap) = self.vram_cap_bytes {
-            firsts = in_proportion(cap, &firsts);
-            others = in_proportion(cap - firsts.iter().sum::<u64>(), &others);
-        }
-        firsts.iter().zip(others).map(|(first, other)| first + other).collect()
-    }
-
-    /// The GPUs' places, the fastest first.
-    pub(super) fn fastest_first(&self) -> Vec<usize> {
-        let mut order: Vec<usize> = (0..self.gpus.len()).collect();
-        order.sort_by(|&a, &b| self.gpus[b].memory_bytes_per_s.total_cmp(&self.gpus[a].memory_bytes_per_s));
-        order
-    }
-
     /// The sets of GPUs to try leaving idle, the smallest first: any but all of a few, and of many the slowest.
     pub(super) fn choices_of_idle_gpus(&self) -> Vec<Vec<usize>> {
-        let (order, count) = (self.fastest_first(), self.gpus.len());
+        let count = self.gpus.len();
+        let mut order: Vec<usize> = (0..count).collect();
+        order.sort_by(|&a, &b| self.gpus[b].memory_bytes_per_s.total_cmp(&self.gpus[a].memory_bytes_per_s));
         if count > FEW_GPUS {
             return (1..count).rev().map(|used| order[used..].to_vec()).collect();
         }

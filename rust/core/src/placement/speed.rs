@@ -19,7 +19,9 @@ pub struct Constants {
     pub core_bytes_per_s: f64,
     /// For each layer, however small.
     pub layer_s: f64,
-    /// For each layer whose work goes from a GPU to the CPU and back.
+    /// The same for a layer that Metal runs, which encodes and starts each kernel anew where CUDA replays a graph.
+    pub metal_layer_s: f64,
+    /// For each layer whose work goes from a GPU to the CPU and back, or on to another GPU.
     pub handover_s: f64,
     /// A cache with a share `s` of the experts serves `s^(skew + skew_slope * top_k / experts)` of the choices.
     pub skew: f64,
@@ -87,12 +89,16 @@ pub(super) fn token_time(request: &Request, frame: &Frame, experts: &Experts) ->
     };
     // A GPU with no tier of its own computes on the weights in RAM.
     let in_place = frame.runs_on[0].filter(|_| frame.gpus.iter().all(|gpu| gpu.budget_bytes == 0));
-    let (mut whole_bytes, mut handovers) = (0.0, 0.0);
+    let (mut whole_bytes, mut handovers, mut layers_s) = (0.0, 0.0, 0.0);
     for (index, layer) in model.layers.iter().enumerate() {
         let gpu = frame.runs_on[index];
-        // On average, half of the context is filled.
-        let kv_bytes = request.kv_bytes(layer, layer.cells(request.context / 2));
-        read(gpu, layer.dense_bytes as f64);
+        let kv_bytes = request.kv_read_bytes(layer);
+        if gpu == in_place {
+            read(gpu, layer.dense_bytes as f64);
+        }
+        let is_metal = gpu.is_some_and(|gpu| machine.gpus[gpu].is_metal);
+        layers_s += if is_metal { constants.metal_layer_s } else { constants.layer_s };
+        handovers += f64::from(gpu.is_some() && gpu != frame.runs_on[index + 1]);
         read(gpu.filter(|&gpu| frame.gpus[gpu].kv_bytes > 0).or(in_place), kv_bytes as f64);
         if layer.experts > 0 && frame.holder(index).is_some() {
             let bytes = chosen(request, layer) * layer.expert_bytes as f64 / layer.experts as f64;
@@ -102,16 +108,21 @@ pub(super) fn token_time(request: &Request, frame: &Frame, experts: &Experts) ->
             handovers += 1.0;
         }
     }
-    read(frame.runs_on[model.layers.len()], (model.head_bytes + model.tied_bytes) as f64);
+    if frame.runs_on[model.layers.len()] == in_place {
+        read(in_place, (model.head_bytes + model.tied_bytes) as f64);
+    }
+    for (gpu, holding) in frame.gpus.iter().enumerate() {
+        read(Some(gpu), (holding.dense_bytes + holding.copy_bytes) as f64);
+    }
 
-    let routed = if request.usage.is_some() { experts.read_bytes } else { likely_reads(request, experts) };
+    let routed = if experts.by_profile { experts.read_bytes } else { likely_reads(request, experts) };
     let hot_bytes = experts.bytes[VRAM].max(1) as f64;
     for (gpu, holding) in frame.gpus.iter().enumerate().filter(|_| experts.bytes[VRAM] > 0) {
         read(Some(gpu), routed[VRAM] * holding.expert_bytes as f64 / hot_bytes);
     }
     read(in_place, routed[RAM] + routed[DISK]);
     time.disk_s = routed[DISK] / (machine.disk_bytes_per_s * constants.disk_efficiency);
-    time.compute_s += model.layers.len().max(1) as f64 * constants.layer_s + handovers * constants.handover_s;
+    time.compute_s += layers_s + handovers * constants.handover_s;
     let all_bytes = whole_bytes + routed.iter().sum::<f64>();
     (time, if all_bytes > 0.0 { 1.0 - routed[DISK] / all_bytes } else { 1.0 })
 }

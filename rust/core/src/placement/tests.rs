@@ -17,6 +17,8 @@ fn layer() -> impl Strategy<Value = Layer> {
             typical_expert_bytes: each * experts.min(1),
             cache_elements: 2048,
             window,
+            extra_elements: 0,
+            stride: 1,
             state_bytes: 0,
         },
     )
@@ -26,13 +28,13 @@ prop_compose! {
     fn request()(
         layers in prop::collection::vec(layer(), 1..7),
         ram_mb in 1000..16_000_u64,
-        vram_mb in prop::collection::vec(500..6000_u64, 0..4),
+        vram_mb in prop::collection::vec((500..6000_u64, 1..2000_u64), 0..7),
         cap_mb in prop::option::of(1..6000_u64),
         (tied, unified, is_colibri) in (any::<bool>(), 0..4, any::<bool>()),
         context in 1..40_000_u64,
     ) -> Request {
         let unified = unified == 0 && vram_mb.len() == 1;
-        let gpu = |&mb: &u64| Gpu { free_bytes: mb * MB * if unified { 3 } else { 1 }, memory_bytes_per_s: mb as f64 * 1e8, unified };
+        let gpu = |&(mb, gb_s): &(u64, u64)| Gpu { free_bytes: mb * MB * if unified { 3 } else { 1 }, memory_bytes_per_s: gb_s as f64 * 1e9, unified, is_metal: unified };
         Request {
             model: Model {
                 layers,
@@ -59,20 +61,44 @@ prop_compose! {
             engine: if is_colibri { Engine::Colibri } else { Engine::LlamaCpp },
             context,
             kv_block_bytes: 64,
+            score_bytes: 6,
             usage: None,
             constants: Constants {
                 disk_efficiency: 0.5, ram_efficiency: 0.5, vram_efficiency: 0.5, core_bytes_per_s: 1e9, layer_s: 1e-4,
-                handover_s: 1e-4, skew: 0.1, skew_slope: 3.0, most_gain: 5.0,
+                metal_layer_s: 2e-4, handover_s: 1e-4, skew: 0.1, skew_slope: 3.0, most_gain: 5.0,
             },
         }
     }
 }
 
-/// Whether any runs of these sizes, in order, fit the budgets.
-fn any_split_fits(sizes: &[u64], budgets: &[u64]) -> bool {
-    let Some((budget, others)) = budgets.split_first() else { return sizes.is_empty() };
-    (0..=sizes.len())
-        .any(|n| sizes[..n].iter().sum::<u64>() <= *budget && any_split_fits(&sizes[n..], others))
+/// The least time to read runs of these slots (what each takes, and what is read of it) over every split that fits.
+fn fastest_split_s(slots: &[(u64, f64)], gpus: &[(u64, f64)]) -> f64 {
+    let Some((&(budget, rate), others)) = gpus.split_first() else {
+        return if slots.is_empty() { 0.0 } else { f64::INFINITY };
+    };
+    let fitting = (0..=slots.len()).filter(|&n| slots[..n].iter().map(|slot| slot.0).sum::<u64>() <= budget);
+    let time_s = |n: usize| {
+        let own_s = slots[..n].iter().map(|slot| slot.1 / rate).sum::<f64>() + if n > 0 { 1e-4 } else { 0.0 };
+        own_s + fastest_split_s(&slots[n..], others)
+    };
+    fitting.map(time_s).fold(f64::INFINITY, f64::min)
+}
+
+/// The layers and the head, with the experts of the layers from `first_whole_layer` on.
+fn slots(request: &Request, first_whole_layer: usize) -> Vec<(u64, f64)> {
+    let all_cells = request.context.next_multiple_of(256);
+    let layers = request.model.layers.iter().enumerate().map(|(index, layer)| {
+        let cells =
+            layer.window.map_or(all_cells, |window| all_cells.min((window + 512).next_multiple_of(256)));
+        let (whole, filled) = (
+            u64::from(index >= first_whole_layer),
+            layer.window.unwrap_or(u64::MAX).min(request.context / 2),
+        );
+        let read_bytes = layer.dense_bytes + 4096 * filled + 2 * layer.typical_expert_bytes * whole;
+        (layer.dense_bytes + 4096 * cells + layer.expert_bytes * whole, read_bytes as f64)
+    });
+    let head_bytes = request.model.head_bytes + request.model.tied_bytes;
+    layers.chain([(head_bytes, head_bytes as f64)]).collect()
 }
 
 proptest! {
@@ -107,39 +133,37 @@ proptest! {
     }
 
     #[test]
-    fn a_gpu_that_shares_the_ram_does_no_harm(request in request()) {
-        let machine = Machine { gpus: Vec::new(), ..request.machine.clone() };
-        let without = Request { machine, ..request.clone() }.place();
-        if let (true, Ok(without)) = (request.machine.is_unified(), without) {
-            prop_assert!(request.place().is_ok_and(|with| with.time.total_s() <= without.time.total_s()));
+    fn more_hardware_costs_no_more_than_three_percent(request in request(), which in 0..6_usize, cut in 0..4) {
+        let mut less = request.clone();
+        let gpus = &mut less.machine.gpus;
+        let which = which % gpus.len().max(1);
+        match (cut, gpus.get_mut(which)) {
+            (0, Some(_)) => drop(gpus.remove(which)),
+            (1, Some(gpu)) => gpu.free_bytes /= 2,
+            (2, Some(gpu)) => gpu.memory_bytes_per_s /= 2.0,
+            _ => less.machine.available_bytes = less.machine.available_bytes / 4 * 3,
+        }
+        if let Ok(less) = less.place() {
+            prop_assert!(request.place().is_ok_and(|more| more.time.total_s() <= 1.03 * less.time.total_s()));
         }
     }
 
     #[test]
-    fn a_further_gpu_costs_no_more_than_the_margin(request in request(), which in 0..3_usize) {
-        let mut fewer = request.clone();
-        if fewer.machine.gpus.len() > which.max(1) {
-            fewer.machine.gpus.remove(which);
-            if let (Ok(with), Ok(without)) = (request.place(), fewer.place()) {
-                prop_assert!(with.time.total_s() / super::GAIN_FROM_IDLING <= without.time.total_s());
-            }
-        }
-    }
-
-    #[test]
-    fn no_split_holds_one_more_layer_of_experts(request in request()) {
-        let request = Request { engine: Engine::LlamaCpp, ..request };
-        let frame = request.frame(request.context, super::Way::DenseFirst);
-        if request.machine.is_unified() || frame.runs_on[0].is_none() || frame.first_whole_layer == 0 {
+    fn no_split_is_faster_and_none_holds_one_more_layer_of_experts(request in request()) {
+        let machine = Machine { vram_cap_bytes: None, ..request.machine.clone() };
+        let request = Request { engine: Engine::LlamaCpp, machine, ..request };
+        let frame = &request.fullest(request.context)[0];
+        if request.machine.is_unified() || frame.runs_on[0].is_none() {
             return Ok(());
         }
-        let cells = request.context.next_multiple_of(256);
-        let sizes = request.model.layers.iter().enumerate().map(|(index, layer)| {
-            let cells = layer.window.map_or(cells, |window| cells.min((window + 512).next_multiple_of(256)));
-            layer.dense_bytes + 4096 * cells + layer.expert_bytes * u64::from(index + 1 >= frame.first_whole_layer)
-        });
-        let sizes: Vec<u64> = sizes.chain([request.model.head_bytes + request.model.tied_bytes]).collect();
-        let budgets: Vec<u64> = frame.gpus.iter().map(|gpu| gpu.budget_bytes).collect();
-        prop_assert!(!any_split_fits(&sizes, &budgets));
+        let gpus = frame.gpus.iter().zip(&request.machine.gpus);
+        let gpus: Vec<_> = gpus.map(|(held, gpu)| (held.budget_bytes, gpu.memory_bytes_per_s * 0.5)).collect();
+        let placed = slots(&request, frame.first_whole_layer);
+        let read_s: f64 = placed.iter().zip(frame.runs_on.iter().flatten()).map(|(slot, &gpu)| slot.1 / gpus[gpu].1).sum();
+        let ours_s = read_s + 1e-4 * frame.runs_on.chunk_by(PartialEq::eq).count() as f64;
+        prop_assert!((ours_s / fastest_split_s(&placed, &gpus) - 1.0).abs() < 1e-6);
+        if frame.first_whole_layer > 0 {
+            prop_assert!(fastest_split_s(&slots(&request, frame.first_whole_layer - 1), &gpus).is_infinite());
+        }
     }
 }
