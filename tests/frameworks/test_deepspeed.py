@@ -36,6 +36,7 @@ def test_the_json_has_the_batch_the_formats_and_buffers_of_a_layers_size():
             "stage3_prefetch_bucket_size": layer,
             "stage3_max_live_parameters": 2 * layer,
             "stage3_max_reuse_distance": 2 * layer,
+            "stage3_gather_16bit_weights_on_model_save": True,
         },
     }
 
@@ -52,8 +53,10 @@ def test_overlap_can_be_turned_off():
 
 
 def test_without_zero_nothing_overlaps():
-    with pytest.warns(lm.LoadmasterWarning, match="does not overlap"):
-        assert config(export(zero=0))["zero_optimization"] == {"stage": 0}
+    assert config(export(zero=0))["zero_optimization"] == {"stage": 0}
+    job = {"layout": lm.Layout(zero=0), "seq_len": 2048, "global_batch": 64, "framework": "deepspeed"}
+    usual, exposed = (lm.estimate_training("llama-3.2-1b", "8xH100", **job, overlap=on) for on in (True, False))
+    assert usual.time.dp_s == exposed.time.dp_s > 0
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,6 @@ def test_without_zero_nothing_overlaps():
         ({"zero": 1, "loss": "fused"}, "no fused loss"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_it_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         export(**options)

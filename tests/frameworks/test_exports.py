@@ -19,13 +19,11 @@ JOB = {"seq_len": 2048, "global_batch": 32}
         ("nanotron", "qwen3-0.6b", {}, "its query and key norms"),
     ],
 )
-def test_a_plan_says_at_once_that_it_has_no_export(framework, model, options, why):
-    with pytest.warns(lm.LoadmasterWarning, match=why) as warned:
-        plan = lm.plan_training(model, "8xH100", **JOB, framework=framework, **options)
-    with pytest.raises(lm.InputError) as refused:
-        plan.export()
-    assert [str(each.message) for each in warned] == [f"this plan cannot be exported: {refused.value}"]
-    assert str(warned[0].message) in plan.assumptions
+def test_what_has_no_export_is_estimated_but_not_ranked(framework, model, options, why):
+    for cluster in ("8xH100", "1xL4"):  # That nothing fits is the lesser trouble.
+        with pytest.raises(lm.InputError, match=why):
+            lm.plan_training(model, cluster, **JOB, framework=framework, **options)
+    assert lm.estimate_training(model, "8xH100", lm.Layout(), **JOB, framework=framework, **options).step_s > 0
 
 
 def test_what_only_runs_otherwise_warns_only_at_export():
@@ -34,7 +32,7 @@ def test_what_only_runs_otherwise_warns_only_at_export():
         plan.export()
 
 
-def test_sizing_says_so_once_for_all_its_searches(capsys):
+def test_nor_is_it_sized(capsys):
     job = "size qwen3-0.6b --gpus H100 --seq-len 2048 --global-batch 32 --tokens 1B --deadline 1h --framework nanotron"
-    assert main(job.split()) == 0
-    assert "".join(capsys.readouterr()).count("cannot be exported") == 1
+    assert main(job.split()) == 2
+    assert "its query and key norms" in capsys.readouterr().err

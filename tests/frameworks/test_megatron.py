@@ -14,7 +14,6 @@ from loadmaster.frameworks.megatron.layer_lists import list_text
 from loadmaster.frameworks.megatron.pipeline import layout_text
 from loadmaster.frameworks.reading import read_run
 from loadmaster.inputs.model.builtin import builtin_config
-from loadmaster.training.recipes import with_settings
 
 GOLDEN = Path(__file__).with_name("golden")
 OWN_SCRIPT = {"gemma-3-4b", "gemma-3-27b", "qwen3-vl-8b"}
@@ -38,8 +37,8 @@ def read_back(planned, candidate, folder):
     assert (run.layout, run.caveats) == (planned.candidates[candidate].layout, ())
     assert (run.gpus, run.seq_len, run.global_batch) == (planned.cluster.gpus, planned.seq_len, planned.global_batch)
     assert str(run.framework) == planned.framework
-    recipe = with_settings(replace(run.framework.recipe, **run.habits), planned.cluster.groups[0].gpu, {})
-    assert recipe == planned._launch(candidate).recipe
+    today = lm.improve_training(folder / "run.sh", planned.cluster, model=planned.model).current
+    assert (today.step_s, today.memory) == (planned.candidates[candidate].step_s, planned.candidates[candidate].memory)
     return run
 
 
@@ -135,7 +134,6 @@ def test_layer_lists():
     ],
     ids=range(5),
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         plan(**options).export()

@@ -131,7 +131,6 @@ def test_settings_read_back(settings, tmp_path):
         (SMALL | {"model_type": "llama"}, {"pp": 2, "vpp": 3, "layer_counts": [[0, 1], [1, 1], [1, 0]]}, "vpp"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_cannot_be_stated_is_refused(model, pins, message):
     with pytest.raises(lm.InputError, match=message):
         pinned(model, "32xH200", pins).export()

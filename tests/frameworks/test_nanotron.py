@@ -18,7 +18,7 @@ WINDOWED = {
     "num_attention_heads": 8,
     "num_key_value_heads": 8,
 }
-PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "zero": 1, "recompute": "none"}
+PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "zero": 0, "recompute": "none"}
 
 
 def export(model, **pins):
@@ -42,7 +42,9 @@ def test_what_was_priced_replaces_the_usual_engine_and_mode():
 
 
 def test_biases_take_its_qwen2_and_ties_are_kept():
-    qwen2, tied = (config(name)["model"]["model_config"] for name in ("qwen2.5-7b", "smollm2-135m"))
+    qwen2, tied = (
+        config(name, tp=tp)["model"]["model_config"] for name, tp in (("qwen2.5-7b", 2), ("smollm2-135m", 1))
+    )
     assert (qwen2["is_qwen2_config"], qwen2["attention_bias"], qwen2["tie_word_embeddings"]) == (True, True, False)
     assert (tied["is_llama_config"], tied["tie_word_embeddings"]) == (True, True)
 
@@ -59,7 +61,6 @@ def test_biases_take_its_qwen2_and_ties_are_kept():
         ("mistral-7b", {"attention": "plain", "recompute": "full"}, "only flash attention"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_cannot_be_stated_is_refused(model, pins, message):
     with pytest.raises(lm.InputError, match=message):
         export(model, **pins)
@@ -68,9 +69,9 @@ def test_what_cannot_be_stated_is_refused(model, pins, message):
 @pytest.mark.parametrize(
     ("model", "pins", "message"),
     [
-        ("llama-3.1-8b", {}, "llama3 scaling"),
-        ("mistral-7b", {"attention": "flash3"}, "in place of flash3"),
-        ("mistral-7b", {"grad_precision": "bf16"}, "without an fp32 copy"),
+        ("llama-3.1-8b", {"tp": 2}, "llama3 scaling"),
+        ("mistral-7b", {"attention": "flash3", "tp": 2}, "in place of flash3"),
+        ("mistral-7b", {"grad_precision": "bf16", "zero": 1}, "without an fp32 copy"),
     ],
 )
 def test_a_departure_warns_and_is_written_down(model, pins, message):

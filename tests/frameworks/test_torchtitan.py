@@ -66,13 +66,13 @@ def test_another_shape_is_built_with_its_own_constants():
         ({"model": SMALL, "cluster": "8xV100"}, "no precision fp16: plan with precision fp32"),
         ({"grad_precision": "bf16"}, "no grad_precision bf16"),
         ({"loss": "fused"}, "no fused loss"),
+        ({"model": SMALL, "zero": 0, "dp_shard": 1, "cp": 8}, "rule context-shards"),
         ({"seq_len": 2040, "cp": 2, "dp_shard": 4}, "rule loss-pieces"),
         ({"seq_len": 2044}, "seq_len is 2044, .* a multiple of 8"),
         ({"seq_len": 2064, "cp": 4, "dp_shard": 2}, "rule loss-pieces"),
         ({"cluster": "8xMI300X", "attention": "flash3", "cp": 2, "dp_shard": 4}, "no context parallelism"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_it_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         export(**options)
@@ -85,10 +85,8 @@ def test_what_it_cannot_run_is_refused(options, message):
         ({"model": SMALL | {"rope_scaling": {"type": "linear", "factor": 2}}}, "torchtitan's llama3 has no linear"),
         ({"model": SMALL | {"hidden_act": "gelu"}}, "torchtitan's llama3 has SiLU in place of gelu"),
         ({"model": SMALL | {"attention_dropout": 0.1}}, "torchtitan's models have no dropout"),
-        ({"model": SMALL | {"num_nextn_predict_layers": 1}}, "multi-token prediction is left out"),
         ({"attention": "plain"}, "torchtitan has no plain attention"),
         ({"overlap": False}, "torchtitan always overlaps"),
-        ({"model": SMALL, "zero": 0, "dp_shard": 1, "cp": 8}, "torchtitan shards the model over the cp ranks"),
     ],
 )
 def test_what_will_run_otherwise_is_said_twice(options, message):

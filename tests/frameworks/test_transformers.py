@@ -32,6 +32,9 @@ def export(model="llama-3.2-1b", cluster="8xH100", **options):
         (WITH_TP, ["tp_size=2", "fsdp_size=4", '"sync_each_batch": True'], "fsdp_config"),
         ({"tokens": "1B", "precision": "fp16"}, ["max_steps=15259", "fp16=True", "=torch.float16"], "bfloat16"),
         ({"attention": "plain"}, ['"eager"'], "sdpa"),
+        ({"precision": "fp32"}, ['"sdpa"'], "Differs"),
+        ({"cluster": "8xV100"}, ['"sdpa"'], "Differs"),
+        ({"lengths": [100, 2000] * 64}, ["PackedTrainerMixin, Trainer", '"flash_attention_2"'], "collate"),
         ({"attention": "flash3"}, ['"flash_attention_3"'], "sdpa"),
         ({"attention": "flash3", "cluster": "8xB200"}, ['"flash_attention_4"'], "sdpa"),
         ({"model": "gpt-oss-20b"}, ['"flex_attention"', 'experts_implementation="grouped_mm"'], "sdpa"),
@@ -48,6 +51,8 @@ def test_it_states_the_layout_and_the_settings(options, stated, absent):
     ("options", "message"),
     [
         ({"precision": "fp8"}, "no precision fp8"),
+        ({"zero": 0, "dp_shard": 1, "cp": 8}, "rule context-shards"),
+        ({"lengths": [100, 2000] * 64, **WITH_CP}, "no context parallelism"),
         ({"grad_precision": "bf16"}, "no grad_precision bf16"),
         ({"loss": "fused"}, "no fused loss"),
         ({"model": "phi-4", **WITH_TP}, "no tensor parallelism for this model"),
@@ -60,7 +65,6 @@ def test_it_states_the_layout_and_the_settings(options, stated, absent):
         ({"model": "gemma-3-4b", "attention": "flash3"}, "no flash3 attention for gemma-3-4b: .* attention flash2"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_what_it_cannot_run_is_refused(options, message):
     with pytest.raises(lm.InputError, match=message):
         export(**options)
@@ -70,9 +74,8 @@ def test_what_it_cannot_run_is_refused(options, message):
     ("options", "message"),
     [
         ({"loss": "chunked"}, "the chunked loss is Liger Kernel's"),
-        ({"precision": "fp32"}, "transformers has no fused-softmax attention, and runs sdpa"),
+        ({"attention": "fused-softmax"}, "transformers has no fused-softmax attention, and runs sdpa"),
         ({"overlap": False}, "PyTorch always overlaps"),
-        ({"zero": 0, "dp_shard": 1, "cp": 8}, "Accelerate shards the model over the cp ranks"),
     ],
 )
 def test_what_will_run_otherwise_is_said_twice(options, message):

@@ -128,7 +128,28 @@ def test_a_gpu_from_scratch(group):
         scale_up_bytes_per_s=64e9,
         full_mesh=False,
         nic_bytes_per_s=12.5e9,
+        host_memory_bytes=2**40,
     )
+
+
+@pytest.mark.parametrize(
+    ("group", "gib"),
+    [
+        ({"gpu": "V100"}, 512),  # The DGX-1, the two DGX A100 and the DGX H200.
+        ({"gpu": "A100-40GB"}, 1024),
+        ({"gpu": "A100"}, 2048),
+        ({"gpu": "H200"}, 2048),
+        ({"gpu": "H100", "gpus_per_node": 4}, 1024),
+        ({"gpu": "H100", "gpus_per_node": 64}, 4096),
+        ({"gpu": "GB10"}, 0),
+        ({"gpu": "RTX 4090", "ram": "64 GB"}, 64),
+        ({"gpu": {"base": "H100", "ram": "3TiB"}, "gpus_per_node": 4}, 3072),
+    ],
+)
+def test_the_ram_of_a_node(group, gib):
+    cluster = Cluster.load(group | {"count": 8})
+    assert cluster.groups[0].gpu.host_memory_bytes == gib * 2**30
+    assert Cluster.load(cluster.to_dict()) == cluster
 
 
 @pytest.mark.parametrize("gpu", ["H100", load_gpu("H100"), {"base": "H100"}, msgspec.to_builtins(load_gpu("H100"))])

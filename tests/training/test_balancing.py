@@ -32,7 +32,7 @@ def test_a_pinned_layout_equals_brute_force(framework, pp, vpp, gib):
             if framework == "mindformers" or redone == tuple(min(count, max(redone)) for count in counts):
                 estimate = lm.estimate_training(model, cluster, layout, **job)
                 times += [estimate.step_s] * estimate.fits
-    plan = lm.plan_training(model, cluster, **job, **pins, recompute=["none", "some"])
+    plan = lm.plan_training(model, cluster, **job, **pins, recompute=["none", "some"], headroom=0)
     assert plan.best.step_s == pytest.approx(min(times), rel=1e-11)
     assert plan.balance.lower_bound_s == plan.best.step_s
 
@@ -76,7 +76,7 @@ def test_every_candidate_can_be_stated_and_none_is_slower_than_an_even_one(frame
 
 def test_it_says_what_a_count_for_each_slot_would_gain():
     job = JOB | PINS | {"pp": 4, "vpp": 1, "seq_len": 16384, "zero": 0}
-    plan = lm.plan_training("llama-3.1-8b", "4xH100", **job, framework="torchtitan")
+    plan = lm.plan_training("llama-3.1-8b", "4xH100", **job, framework="torchtitan", headroom=0)
     wished = plan.balance.per_slot_recompute
     assert wished.fits
     assert wished.step_s < 0.97 * plan.best.step_s

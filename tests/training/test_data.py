@@ -77,7 +77,7 @@ def test_the_ranking_misses_no_layout():
         except lm.InputError:
             continue
         speeds[values[:4]] = max(speeds.get(values[:4], 0), estimate.tokens_per_s * estimate.fits)
-    plan = lm.plan_training("llama-3.2-3b", "8xH100", **job, **pins, placement="even", top=6)
+    plan = lm.plan_training("llama-3.2-3b", "8xH100", **job, **pins, placement="even", top=6, headroom=0)
     assert [each.tokens_per_s for each in plan.candidates] == sorted(speeds.values(), reverse=True)[:6]
 
 

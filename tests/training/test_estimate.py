@@ -204,7 +204,7 @@ def test_defaults_follow_the_framework_and_the_gpu():
 
     assert defaults("8xH100", "megatron") == ("bf16", "flash3", "fused", "fp32", 1)
     assert defaults("8xA100", "torchtitan") == ("bf16", "flash2", "chunked", "fp32", 3)
-    assert defaults("8xV100", "deepspeed") == ("fp16", "fused-softmax", "plain", "fp16", 1)
+    assert defaults("8xV100", "deepspeed") == ("fp16", "flash1", "plain", "fp16", 1)
 
 
 def test_a_budget_gives_days_cost_and_energy():

@@ -28,7 +28,6 @@ def estimate(layout, job):
         ({"micro_batch": 3}, {}, "dp=64, micro_batch=3, global_batch=128; 192 would do; rule batch"),
         ({"pp": 32, "vpp": 4}, {}, "80 layers; rule slots"),
         ({"pp": 8, "vpp": 2, "micro_batch": 4}, {}, "4 micro-batches, pp=8; rule rounds"),
-        ({"pp": 2, "vpp": 2}, {"overlap": False}, "rule interleaving-overlap"),
         ({"vpp": 2}, {}, "rule schedule-needs-pp"),
         ({"pp": 2, "schedule": "interleaved"}, {}, "rule schedule-chunks"),
         ({"pp": 2, "schedule": "gpipe"}, {}, "rule no-schedule"),

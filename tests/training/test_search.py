@@ -52,18 +52,17 @@ def test_candidates_are_legal_fit_and_price_the_same_alone(name, gpus):
 @pytest.mark.parametrize(
     "framework", ["megatron", "torchtitan", "deepspeed", "transformers", "mindformers", "nanotron"]
 )
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_a_limited_search_equals_the_best_single_estimate(framework):
-    model, cluster, job = lm.Model.load("qwen3-8b"), lm.Cluster.load("24xH100"), JOB | {"framework": framework}
-    grid = {"tp": [1, 4], "pp": [1, 3], "vpp": [1, 5], "cp": [1, 2], "micro_batch": [1, 2], "zero": [1, 3]}
-    grid |= {"recompute": ["none", "full"], "dp_shard": [2, 6, 8, 24], "sequence_parallel": [False, True]}
+    model, cluster, job = lm.Model.load("llama-3.1-8b"), lm.Cluster.load("24xH100"), JOB | {"framework": framework}
+    grid = {"tp": [1, 4], "pp": [1, 3], "vpp": [1, 5], "cp": [1, 2], "micro_batch": [1, 2], "zero": [0, 1, 3]}
+    grid |= {"recompute": ["none", "full"], "dp_shard": [1, 2, 6, 8, 24], "sequence_parallel": [False, True]}
     legal = []
     for values in itertools.product(*grid.values()):
         try:
             legal.append(lm.estimate_training(model, cluster, lm.Layout(**dict(zip(grid, values, strict=True))), **job))
         except lm.InputError:
             continue
-    plan = lm.plan_training(model, cluster, **job, **grid, placement="even")
+    plan = lm.plan_training(model, cluster, **job, **grid, placement="even", headroom=0)
     assert plan.legal_layouts == len(legal)
     assert plan.best.step_s == min(each.step_s for each in legal if each.fits)
 
@@ -139,16 +138,35 @@ def test_a_misspelt_option_is_a_wrong_call():
         lm.plan_training("gpt2", "8xH100", **JOB, microbatch=2)
 
 
-@pytest.mark.filterwarnings("ignore:this plan cannot be exported")
 def test_the_plan_says_where_the_evidence_is_thin():
     def notes(*arguments, **options):
         return [line for line in lm.plan_training(*arguments, **(JOB | options)).assumptions if "measured" in line]
 
     assert notes("llama-3.1-8b", "8xH100") == []
-    assert notes("mistral-7b", "8xH100-PCIe", loss="chunked")[0].startswith("no measured run covers H100-PCIe or ")
+    assert notes("mistral-7b", "8xH100-PCIe", framework="torchtitan")[0].startswith(
+        "no measured run covers H100-PCIe or "
+    )
     assert notes("qwen3-30b-a3b", "64xH100", seq_len=131072) == [
         "few measured runs cover mixtures of experts or rows this long"
     ]
     assert notes("llama-3.1-8b", "8xMI300X", framework="mindformers") == [
         "no measured run covers MI300X or mindformers"
     ]
+
+
+@pytest.mark.parametrize(
+    ("model", "cluster"),
+    [
+        ("llama-3.1-70b", "64xH100"),
+        ("qwen3-30b-a3b", "48xA100"),
+        ("gemma-3-27b", "24xH100"),
+        ("phi-4", "8xH100+8xA100"),
+    ],
+)
+def test_top_only_sets_how_many_are_listed(model, cluster):
+    longest = lm.plan_training(model, cluster, **JOB, top=45)
+    speeds = [each.tokens_per_s for each in longest.candidates]
+    assert speeds == sorted(speeds, reverse=True)
+    for top in (1, 3, 10, 11, 41):
+        plan = lm.plan_training(model, cluster, **JOB, top=top)
+        assert (plan.candidates, plan.balance) == (longest.candidates[:top], longest.balance)

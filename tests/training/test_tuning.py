@@ -318,4 +318,4 @@ def test_a_run_of_today_is_priced_with_the_options_that_its_file_cannot_give(tmp
 def test_adapters_are_advised_only_where_they_could_free_enough(model, seq_len, is_advised):
     with pytest.raises(lm.InfeasibleError) as raised:
         lm.plan_training(model, "1xH100", seq_len=seq_len, global_batch=1)
-    assert ("try lora_rank" in str(raised.value)) == is_advised
+    assert ("framework=transformers and lora_rank=16" in str(raised.value)) == is_advised

@@ -66,7 +66,7 @@ _GROUPS: Mapping[str, Flags] = {
     "stages": {
         "placement": ("NAME", "how the layers are split: balanced (the default) or even"),
         "recompute_layers": ("N", "recompute so many first layers of every slot"),
-        "headroom": ("SIZE", "memory that every GPU must have to spare, such as 4GiB"),
+        "headroom": ("SIZE", "memory that every GPU must have to spare, such as 4GiB; by default 8%%"),
         "effort": ("NAME", "default, or thorough to balance for seconds"),
     },
     "fine-tuning": {

@@ -8,22 +8,19 @@ from loadmaster.records.errors import InputError, warn
 
 def export(launch: Launch) -> str:
     """Raises InputError for what the framework lacks, and warns of each way in which the run will differ."""
-    text, departures = _written(launch)
+    if launch.oversize and launch.framework.packing == "none":
+        raise InputError(
+            f"the plan is for samples of the given lengths, and an export for {launch.framework} would attend over "
+            "whole rows: plan for megatron@0.21, torchtitan, transformers or deepspeed, or give plan.sampler to "
+            "a loader of your own"
+        )
+    text, departures = written(launch)
     for departure in departures:
         warn(f"the export for {launch.framework} differs from the plan: {departure}")
     return text
 
 
-def why_no_export(launch: Launch) -> str | None:
-    """What `export` would raise. The writer itself is asked, so there is no second list of what it refuses."""
-    try:
-        _written(launch)
-    except InputError as error:
-        return str(error)
-    return None
-
-
-def _written(launch: Launch) -> Export:
-    """Only the writer that is needed is imported."""
-    written: Export = import_module(f"loadmaster.frameworks.{launch.framework.name}.writing").write(launch)
-    return written
+def written(launch: Launch) -> Export:
+    """Raises InputError for a model or a setting that the framework lacks. Only its own writer is imported."""
+    result: Export = import_module(f"loadmaster.frameworks.{launch.framework.name}.writing").write(launch)
+    return result

@@ -19,6 +19,11 @@ def is_latent(model: Model) -> bool:
     return any(layer.attention.latent for layer in model.layer_kinds)
 
 
+def has_sinks(model: Model) -> bool:
+    """Whether its softmax has a learned term that attends to nothing, as gpt-oss's does."""
+    return bool(model.design and model.design.sinks)
+
+
 def filled_window(layer: Layer, seq_len: int) -> int | None:
     """The layer's sliding window, unless a row is too short for it to hide anything."""
     window = layer.attention.window

@@ -46,6 +46,8 @@ class Rules(Record, frozen=True, kw_only=True):
     vocab_multiple: int = 1
     offloads_only_shards: bool = False
     context_needs_zero: bool = False
+    zero_needs_one_replica: bool = False
+    trains_mtp: Literal["always", "without-pp-and-cp", "never"] = "always"
 
 
 class Framework(Record, frozen=True, kw_only=True):
@@ -56,17 +58,20 @@ class Framework(Record, frozen=True, kw_only=True):
     rules: Rules
     recipe: Recipe
     fsdp_with_tensor_needs_blackwell: bool = False
+    packing: Literal["none", "own-loader", "sampler"] = "none"
+    """Where an export's packed rows come from, if it can keep their samples apart."""
     narrowed: Callable[[Rules, Gpu, Model, Recipe, int], Rules] | None = None
     """For a framework whose parallelism depends on the GPU, the model, the kernels or the length of a row."""
-    exported: Callable[[Recipe, Model], Recipe] | None = None
-    """For one whose export does not run every model with all of `recipe`."""
+    exported: Callable[[Recipe, Gpu, Model], Recipe] | None = None
+    """For one whose export does not run every model, on every GPU, with all of `recipe`."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name
 
-    def recipe_for(self, model: Model) -> Recipe:
+    def recipe_for(self, gpu: Gpu, model: Model, *, packs_samples: bool) -> Recipe:
         """How its export runs this model."""
-        return self.exported(self.recipe, model) if self.exported else self.recipe
+        recipe = replace(self.recipe, packs_samples=packs_samples)
+        return self.exported(recipe, gpu, model) if self.exported else recipe
 
     def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
         """The rules that hold for one job. Raises InputError if its export cannot fine-tune as the recipe says."""

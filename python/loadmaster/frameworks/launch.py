@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from loadmaster.frameworks.framework import Framework
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
+from loadmaster.records.data import Cutting
 from loadmaster.records.layout import Layout
 from loadmaster.records.mixed import RankRun
 from loadmaster.records.recipe import Recipe
@@ -20,6 +21,7 @@ class Launch(Record, frozen=True, kw_only=True):
 
     framework: Framework
     model: Model
+    """Without the multi-token prediction that this layout does not train."""
     gpu: Gpu
     gpus: int
     seq_len: int
@@ -27,6 +29,9 @@ class Launch(Record, frozen=True, kw_only=True):
     layout: Layout
     """With every field filled in."""
     recipe: Recipe
+    """As it comes to in this layout."""
+    oversize: Cutting | None = None
+    """With packed samples, what becomes of one that is longer than a row."""
     tokens: int | None
     """The budget of the whole run, if there is one."""
     mixed: tuple[RankRun, ...] = ()

@@ -11,6 +11,7 @@ from loadmaster.inputs.gpu_fields import BEFORE_AMPERE, KEYS, check_field, read_
 from loadmaster.inputs.reading import known_fields
 from loadmaster.records.errors import InputError
 from loadmaster.records.record import Record
+from loadmaster.records.units import GIB
 
 _DEFAULTS: dict[str, Any] = {
     "architecture": "other",
@@ -52,6 +53,8 @@ class Gpu(Record, frozen=True):
     full_mesh: bool
     """Whether the domain has no switch, so that a pair of GPUs gets one of `scale_up_domain - 1` links."""
     nic_bytes_per_s: float
+    host_memory_bytes: int
+    """The RAM of one node, which offloading uses. 0 where it is the GPUs' own memory."""
 
     def __post_init__(self) -> None:
         for field in self.__struct_fields__:
@@ -87,7 +90,14 @@ def load_gpu(source: object) -> Gpu:
     if missing := [key for field, key in _REQUIRED.items() if field not in fields]:
         raise InputError(f"gpu needs {', '.join(missing)}, or a base to take them from, such as 'base: H100'")
     implied = {"scale_up_domain": fields["gpus_per_node"], "has_bf16": fields.get("architecture") not in BEFORE_AMPERE}
+    implied["host_memory_bytes"] = _usual_ram_bytes(fields["memory_bytes"], fields["gpus_per_node"])
     return Gpu(**(_DEFAULTS | implied | fields))
+
+
+def _usual_ram_bytes(memory_bytes: int, gpus_per_node: int) -> int:
+    """What NVIDIA's DGX servers have: 512 GiB beside eight GPUs of 32 GB, 1 TiB with 40 GB, and 2 TiB from 80 GB on."""
+    for_each_gpu = min(1 << (2 * memory_bytes - 1).bit_length(), 256 * GIB)
+    return min(gpus_per_node * for_each_gpu, 4096 * GIB)
 
 
 def changed_gpu(gpu: Gpu, changes: Mapping[str, object]) -> Gpu:
@@ -103,6 +113,8 @@ def _with_fields(gpu: Gpu, changes: dict[str, Any]) -> Gpu:
                 fields[speed] *= changes["peak_flops"] / gpu.peak_flops
     node = changes.get("gpus_per_node", gpu.gpus_per_node)
     if node != gpu.gpus_per_node:
+        if gpu.host_memory_bytes == _usual_ram_bytes(gpu.memory_bytes, gpu.gpus_per_node):
+            fields["host_memory_bytes"] = _usual_ram_bytes(gpu.memory_bytes, node)
         is_rack = gpu.scale_up_domain > gpu.gpus_per_node
         fields["scale_up_domain"] = max(gpu.scale_up_domain // node, 1) * node if is_rack else node
     domain = changes.get("scale_up_domain", fields["scale_up_domain"])

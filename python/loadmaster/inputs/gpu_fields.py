@@ -50,6 +50,7 @@ _SHORT_KEYS: dict[str, tuple[str, Callable[[object, str], float]]] = {
     "power": ("power_w", parse_power),
     "scale_up": ("scale_up_bytes_per_s", parse_rate),
     "nic": ("nic_bytes_per_s", parse_rate),
+    "ram": ("host_memory_bytes", _exact_bytes),
 }
 
 _FLOPS = Range(1e10, 1e19, "10 GFLOP/s to 10,000 PFLOP/s")
@@ -63,13 +64,23 @@ _RANGES = {
     "power_w": Range(1, 1e5, "1 W to 100 kW"),
     "scale_up_bytes_per_s": _LINK,
     "nic_bytes_per_s": _LINK,
+    "host_memory_bytes": Range(0, 2**50, "0 to 1 PiB"),
 }
 _OPTIONAL = ("fp8_flops", "matmul_flops", "power_w")
 _COUNTS = ("gpus_per_node", "scale_up_domain")
 _FLAGS = ("has_bf16", "full_mesh")
 
 KEYS = ("name", "architecture", *_SHORT_KEYS, *_COUNTS, *_FLAGS, *_RANGES)
-SYSTEM_KEYS = (*_COUNTS, "scale_up", "full_mesh", "nic", "scale_up_bytes_per_s", "nic_bytes_per_s")
+SYSTEM_KEYS = (
+    *_COUNTS,
+    "scale_up",
+    "full_mesh",
+    "nic",
+    "ram",
+    "scale_up_bytes_per_s",
+    "nic_bytes_per_s",
+    "host_memory_bytes",
+)
 
 
 def field_of(key: str) -> str:
@@ -100,7 +111,7 @@ def check_field(field: str, value: object) -> object:
         return parse_count(value, field, most=MAX_GPUS)
     if value is None and field in _OPTIONAL:
         return None
-    number = parse_count(value, field, most=2**63) if field == "memory_bytes" else parse_number(value, field)
+    number = parse_count(value, field, least=0, most=2**63) if field.endswith("_bytes") else parse_number(value, field)
     return _RANGES[field].check(number, field, value)
 
 

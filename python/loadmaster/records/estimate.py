@@ -12,6 +12,9 @@ from loadmaster.records.record import Record, json_values
 from loadmaster.records.text import Printable
 from loadmaster.records.units import format_bytes, format_count, format_duration
 
+SAFE_MARGIN = 0.05
+"""A layout that leaves a smaller share of a GPU's memory free only just fits."""
+
 _TIME_LABELS = {
     "launch_s": "kernel launches",
     "tp_s": "TP traffic",
@@ -70,7 +73,10 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     peak_bytes: int
     """What the GPU with least to spare needs, reserve included."""
     capacity_bytes: int
+    host_capacity_bytes: int | None = None
+    """With `offload`, the RAM that one GPU may use: an equal share of nine tenths of its node's."""
     fits: bool
+    """Within the GPU's memory, and with `offload` within that RAM."""
     days: float | None
     """For the token budget, at the goodput. This and the rest are None without a budget."""
     gpu_hours: float | None
@@ -89,9 +95,14 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
         }
         if not is_filled or len(stages) > 1:
             raise InputError("an estimate needs every field of its layout, and the memory of each stage")
-        for name in ("step_s", "tokens_per_s", "fill"):
+        for name in ("step_s", "tokens_per_s", "fill", "capacity_bytes"):
             if not getattr(self, name) > 0:
                 raise InputError(f"{name} must be above zero, not {getattr(self, name)}")
+
+    @property
+    def spare(self) -> float:
+        """The share of the fullest GPU's memory that is left free."""
+        return 1 - self.peak_bytes / self.capacity_bytes
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, as a saved plan has them for each candidate."""
@@ -139,7 +150,12 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
 
     def _verdict(self) -> str:
         sizes = f"{format_bytes(self.peak_bytes)} of {format_bytes(self.capacity_bytes)}"
-        return sizes if self.fits else f"{sizes}, which does not fit"
+        if self.host_capacity_bytes is not None:
+            host_bytes = max(stage.host_bytes for stage in self.memory)
+            sizes += f", and {format_bytes(host_bytes)} of {format_bytes(self.host_capacity_bytes)} of RAM a GPU"
+        if not self.fits:
+            return f"{sizes}, which does not fit"
+        return f"{sizes}, which only just fits" if self.spare < SAFE_MARGIN else sizes
 
     def _time_shares(self) -> str:
         shares = sorted(((seconds / self.step_s, name) for name, seconds in asdict(self.time).items()), reverse=True)

@@ -10,6 +10,8 @@ Precision = Literal["bf16", "fp16", "fp8", "fp32"]
 AttentionKernel = Literal["plain", "fused-softmax", "flash1", "flash2", "flash3"]
 Loss = Literal["plain", "fused", "chunked"]
 Dispatcher = Literal["alltoall", "deepep"]
+CpCommType = Literal["p2p", "a2a", "all_gather", "a2a_or_all_gather"]
+"""By Transformer Engine's names. The last is `a2a` in a layout whose heads allow it."""
 GradPrecision = Literal["fp32", "bf16", "fp16"]
 Quantization = Literal["none", "int8", "nf4"]
 FrozenPart = Literal["embeddings", "head", "vision"]
@@ -75,6 +77,16 @@ class Recipe(Tuning, frozen=True, kw_only=True):
     loss: Loss = "plain"
     grad_precision: GradPrecision = "fp32"
     dispatcher: Dispatcher = "alltoall"
+    grouped_experts: bool = True
+    """Whether a GPU's experts run as one grouped product, or one after another."""
+    grouped_experts_need_bf16: bool = False
+    cp_comm_type: CpCommType = "p2p"
+    cp_comm_type_without_overlap: CpCommType = "p2p"
+    """What takes the place of `p2p` under `overlap=False`."""
+    attention_without_flash: AttentionKernel = "fused-softmax"
+    """The kernel in fp32, and on a GPU from before Ampere."""
+    packs_samples: bool = False
+    """Whether a row holds several samples, which must not attend to each other."""
     selective: Literal["modules", "operators"] = "modules"
     """What `recompute="selective"` means: Megatron's cheap modules, or PyTorch's every second product."""
     fused_norm: bool = True
@@ -99,6 +111,7 @@ class Recipe(Tuning, frozen=True, kw_only=True):
     scatters_messages: bool = False
     """Whether tensor-parallel ranks that hold the same activation each send the next stage only a piece."""
     overlap_dp: bool = True
+    overlap_dp_needs_zero: bool = False
     overlap_tp: bool = False
     overlap_cp: bool = True
     overlap_ep: bool = False

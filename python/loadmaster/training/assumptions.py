@@ -6,10 +6,11 @@ from msgspec.structs import replace
 
 from loadmaster.inputs.cluster import Cluster, GpuGroup
 from loadmaster.inputs.model import guess_in_words
-from loadmaster.records.units import format_count, format_rate
+from loadmaster.records.estimate import SAFE_MARGIN, TrainingEstimate
+from loadmaster.records.units import format_bytes, format_count, format_rate
 from loadmaster.training.calibration import Calibration, runs_in_words
 from loadmaster.training.evidence import unmeasured
-from loadmaster.training.job import Job
+from loadmaster.training.job import MARGINS, Job
 from loadmaster.training.recipes import attention_on
 from loadmaster.training.tuning import OPTIMIZERS, tuning_in_words
 
@@ -17,9 +18,27 @@ from loadmaster.training.tuning import OPTIMIZERS, tuning_in_words
 _WELL_MEASURED_SEQ_LEN = 32_768
 
 
-def assumptions(job: Job) -> tuple[str, ...]:
+def assumptions(job: Job, best: TrainingEstimate, *, has_headroom: bool) -> tuple[str, ...]:
     """One line for each thing that moves the answer, then one for each gap in the evidence."""
-    return (*_of_each_type(job), *_of_the_samples(job))
+    margin = () if has_headroom else (_of_the_margin(job.margins[0], best),)
+    return (*margin, *_of_the_prediction_layers(job, best), *_of_each_type(job), *_of_the_samples(job))
+
+
+def _of_the_margin(margin: float, best: TrainingEstimate) -> str:
+    why = f"the estimate of memory can be {MARGINS[0]:.0%} out"
+    if margin == MARGINS[0]:
+        return f"{margin:.0%} of each GPU's memory is kept free, since {why} (see headroom)"
+    verdict = "fits with little to spare" if margin >= SAFE_MARGIN else "only just fits, and may run out of memory"
+    return f"the job {verdict}: the best layout leaves {best.spare:.1%} of a GPU free, and {why}"
+
+
+def _of_the_prediction_layers(job: Job, best: TrainingEstimate) -> Iterator[str]:
+    if depth := job.model.mtp_layers:
+        if job.launch(best.layout).model.mtp_layers:
+            yield f"multi-token prediction of depth {depth} is trained, on the last stage"
+            yield "no measured run covers multi-token prediction"
+        else:
+            yield f"multi-token prediction is left out, since {job.framework} does not train it in this layout"
 
 
 def _of_each_type(job: Job) -> Iterator[str]:
@@ -47,6 +66,8 @@ def _of_the_samples(job: Job) -> Iterator[str]:
         yield "rows come from plan.sampler, and the attention kernel is told where each sample ends"
     else:
         yield f"rows come from plan.sampler, and {job.recipe.attention} attention still forms a row's whole square"
+    if job.framework.packing == "none":
+        yield f"the loader is your own: {job.framework} has no export that keeps samples apart"
     yield "ranks wait for each other after every micro-batch, and a pipeline's micro-batches all take the mean time"
     yield "no measured run covers packed samples"
 
@@ -73,12 +94,14 @@ def _of_the_system(job: Job) -> Iterator[str]:
     overlapped: dict[str, object] = {
         "DP": recipe.overlap_dp,
         "TP": recipe.overlap_tp,
-        "CP": recipe.overlap_cp and rules.context,
+        "CP": recipe.overlap_cp and rules.context and recipe.cp_comm_type == "p2p",
         "PP": recipe.overlap_pp and "interleaved" in rules.schedules,
     }
     yield f"overlapped traffic: {', '.join(_that_apply(overlapped)) or 'none'}"
     links = f"{gpu.scale_up_domain} linked at {format_rate(gpu.scale_up_bytes_per_s)}"
     yield f"{gpu.gpus_per_node} GPUs a node, {links}, {gpu.nic_bytes_per_s * 8 / 1e9:g} Gb/s of network each"
+    if recipe.offload != "none":
+        yield f"a node has {format_bytes(gpu.host_memory_bytes)} of RAM, which `ram` in a cluster file changes"
 
 
 def _of_the_model(job: Job) -> Iterator[str]:
@@ -86,9 +109,8 @@ def _of_the_model(job: Job) -> Iterator[str]:
     yield from guess_in_words(model)
     if job.has_experts:
         imbalance = f"{recipe.expert_imbalance:g} times the mean tokens on the busiest rank when ep is above 1"
-        yield f"{recipe.dispatcher} dispatcher, grouped products, {imbalance}"
-    if model.mtp_layers:
-        yield f"multi-token prediction of depth {model.mtp_layers} is trained, on the last stage"
+        products = "grouped products" if recipe.grouped_experts else "a product for each expert"
+        yield f"{recipe.dispatcher} dispatcher, {products}, {imbalance}"
     if model.vision:
         images = f"{job.image_patches:,} image patches a row" if job.image_patches else "no images (see image_patches)"
         state = "frozen" if recipe.lora_rank or "vision" in recipe.freeze else "trained"
@@ -121,7 +143,6 @@ def _of_the_evidence(job: Job) -> Iterator[str]:
     features: dict[str, object] = {
         "vision towers": job.image_patches,
         "sliding windows": any(layer.attention.window for layer in job.model.layer_kinds),
-        "multi-token prediction": job.model.mtp_layers,
         "a chunked loss": job.recipe.loss == "chunked",
     }
     if none := unmeasured(job.calibration, job.gpu, job.framework) + _that_apply(features):

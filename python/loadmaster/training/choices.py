@@ -47,7 +47,7 @@ class LayoutOptions(TypedDict, total=False):
     recompute_layers: int | None
     placement: Placement | None
     effort: Effort | None
-    headroom: str | None
+    headroom: str | Literal[0] | None
 
 
 def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, Any]]:
@@ -88,12 +88,18 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     effort = parse_choice(given.get("effort", "default"), "effort", get_args(Effort))
     headroom = 0
     if "headroom" in given:
-        headroom = parse_bytes(given["headroom"], "headroom")
+        headroom = parse_headroom(given["headroom"])
         smallest = min((group.gpu for group in job.cluster.groups), key=lambda gpu: gpu.memory_bytes)
         if headroom >= smallest.memory_bytes:
             raise InputError(f"headroom is {format_bytes(headroom)}, which is all of the {smallest}'s memory")
         pins["headroom"] = (headroom,)
-    return pins, choices | {"placing": placing, "effort": effort, "headroom_bytes": headroom}
+    choices |= {"headroom_bytes": headroom, "headroom_share": job.margins[0]}
+    return pins, choices | {"placing": placing, "effort": effort}
+
+
+def parse_headroom(value: object) -> int:
+    """A size with its unit, which zero does not need."""
+    return 0 if type(value) in (int, str) and value in (0, "0") else parse_bytes(value, "headroom")
 
 
 def read_pins(saved: object) -> tuple[tuple[str, tuple[Any, ...]], ...]:

@@ -16,9 +16,9 @@ def beside_full_rows(
     task: Task, samples: Samples, options: Mapping[str, Any], ranking: Ranking, top: int
 ) -> tuple[Ranking, DataUse]:
     """The ranking, which the best layout for full rows does not beat, and the comparison with that."""
-    blind, padded_tokens_per_s = None, None
+    task, blind, padded_tokens_per_s = replace(task, margins=ranking.job.margins), None, None
     try:
-        full = rank(replace(task, samples=None), options, 1).candidates[0]
+        full = rank(replace(task, samples=None, needs_export=False), options, 1).candidates[0]
     except InfeasibleError:  # It fits so narrowly that only one of the two searches found a placement.
         pass
     else:

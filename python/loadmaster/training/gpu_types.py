@@ -1,7 +1,7 @@
 """The types of GPU in a training cluster: their names, what they share, and the ranks that each takes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -73,6 +73,9 @@ def shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
     shared = min(
         recipes, key=lambda one: (one.precision != "fp16", one.attention.startswith("flash"), one.attention != "flash3")
     )
+    shared = replace(
+        shared, **{name: all(getattr(one, name) for one in recipes) for name in ("overlap_tp", "grouped_experts")}
+    )
     return replace(shared, host_link_bytes_per_s=min(one.host_link_bytes_per_s or 0 for one in recipes) or None)
 
 
@@ -85,12 +88,14 @@ def shared_rules(rules: Sequence[Rules]) -> Rules:
             fields[name] = tuple(item for item in first if all(item in value for value in values))
         else:
             fields[name] = first if len(set(values)) == 1 else min(values)
+    if fields["trains_mtp"] == "without-pp-and-cp":  # Several types make a pipeline.
+        fields["trains_mtp"] = "never"
     return Rules(**fields)
 
 
-def rank_order(layout: Layout, cluster: Cluster) -> tuple[RankRun, ...]:
+def rank_order(layout: Layout, groups: Mapping[str, GpuGroup]) -> tuple[RankRun, ...]:
     """The ranks of each type under a layout with every field filled in. Stages are the outermost part of a rank."""
-    groups, pp = named(cluster), layout.pp or 1
+    pp = layout.pp or 1
     stage_ranks = (layout.tp or 1) * (layout.cp or 1) * (layout.dp or 1)
     runs, stage, node = [], 0, 0
     for name, run in groupby(layout.stage_gpus or [next(iter(groups))] * pp):

@@ -117,6 +117,8 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
         if round(self.gain, 2) == 1:
             return "That is as fast as today's run."
         reason = "which may be kept" if self.current.fits else "which does not fit by this estimate"
+        if self.current.fits and self.current.spare < self.plan.margin:
+            reason = f"which leaves only {self.current.spare:.1%} of the memory free. If it runs, it may be kept"
         return f"That takes {1 / self.gain:.2f} times as long as today's run, {reason}."
 
 

@@ -24,8 +24,9 @@ from loadmaster.records.units import masked, parse_count
 from loadmaster.records.words import fold
 from loadmaster.training.improvement import Change, TrainingImprovement
 from loadmaster.training.job import Job, JobOptions, Task, job_of
-from loadmaster.training.planner import USUAL_TOP, PlanOptions, plan_of
+from loadmaster.training.planner import USUAL_TOP, PlanOptions, plan_of, reusable
 from loadmaster.training.recipes import with_checked_settings
+from loadmaster.training.remedies import remedies
 from loadmaster.training.signatures import taking
 from loadmaster.training.tuning import TuningOptions
 
@@ -71,7 +72,7 @@ def improve_training(
     sizes = {name: size for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None}
     arguments, variables = _script_args(script_args), _script_vars(script_vars)
     run = read_run(path, model=given, framework=chosen, replaced=sizes, arguments=arguments, variables=variables)
-    wanted: Any = _with_kept_settings(options, run)
+    wanted: Any = _with_kept_settings(reusable(options), run)
     task = _task(replace(run, **sizes), cluster, wanted, label)
     job, _ = job_of(task, run.layout, wanted)
     refuse_missing(job.framework.name, job.framework.version, job.recipe)
@@ -83,7 +84,8 @@ def improve_training(
         tuned = _estimate(job, layout)
     except InputError:  # Settings that the user chose may not suit today's layout.
         tuned = current
-    plan = plan_of(task, wanted, top)
+    with remedies(task := replace(task, needs_export=False), wanted):
+        plan = plan_of(task, wanted, top)
     try:
         edits = needed_edits(run, plan._launch(0))
     except InputError as error:

@@ -12,13 +12,14 @@ from loadmaster.batches.samples import Numbers
 from loadmaster.frameworks import load_framework
 from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.framework import Framework
+from loadmaster.frameworks.launch import Launch
 from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
 from loadmaster.records.data import Cutting
 from loadmaster.records.errors import InputError, warn
-from loadmaster.records.estimate import TrainingEstimate
+from loadmaster.records.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.recipe import Recipe
 from loadmaster.records.record import Record
@@ -32,6 +33,9 @@ from loadmaster.training.samples import Samples, read_samples
 from loadmaster.training.tuning import with_frozen_kinds
 
 USUAL_GOODPUT = 0.9
+MARGINS = (0.08, SAFE_MARGIN, 0.02, 0.0)
+"""The shares of a GPU's memory to keep free, of which a plan takes the first that any layout allows. The estimate of
+memory is 8% from the measured one on average."""
 _MOST_USUAL_STEP_TOKENS = 10**9
 
 
@@ -66,6 +70,9 @@ class Task(Record, frozen=True, kw_only=True):
     tokens: int | None
     goodput: float
     samples: Samples | None = None
+    margins: tuple[float, ...] = MARGINS
+    needs_export: bool = True
+    """Whether to refuse what the framework's export cannot state. A user's own file can state more."""
 
     @classmethod
     def read(
@@ -92,6 +99,7 @@ class Task(Record, frozen=True, kw_only=True):
             tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
             goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
             samples=read_samples(options.get("lengths"), options.get("oversize"), row),
+            margins=MARGINS if options.get("headroom") is None else (0.0,),
         )
         if task.image_patches and model.vision is None:
             raise InputError(f"image_patches is {task.image_patches}, but {model.name} has no vision tower")
@@ -109,13 +117,11 @@ class Task(Record, frozen=True, kw_only=True):
     def on(self, names: Iterable[str], options: Mapping[str, object]) -> "Job":
         """The job on the named types, with the settings among a user's `options`."""
         groups, settings = self._groups(names), {name: options.get(name) for name in SettingOptions.__annotations__}
-        usual = self.framework.recipe_for(self.model)
-        recipes = [with_checked_settings(usual, group.gpu, self.model, settings) for group in groups.values()]
-        return self.with_recipe(groups, gpu_types.shared_recipe(recipes))
-
-    def with_recipe(self, names: Iterable[str], recipe: Recipe) -> "Job":
-        """The job on the named types."""
-        groups = self._groups(names)
+        recipes = []
+        for gpu in (group.gpu for group in groups.values()):
+            usual = self.framework.recipe_for(gpu, self.model, packs_samples=self.samples is not None)
+            recipes.append(with_checked_settings(usual, gpu, self.model, settings))
+        recipe = gpu_types.shared_recipe(recipes)
         fields = {name: getattr(self, name) for name in Task.__struct_fields__}
         fields["cluster"] = Cluster(tuple(groups.values()))
         return Job(**fields, names=tuple(groups) if self.is_mixed else (), recipe=recipe)
@@ -195,14 +201,38 @@ class Job(Task, frozen=True, kw_only=True):
 
     def estimate(self, layout: Layout) -> TrainingEstimate:
         """The estimate of one layout."""
-        return self.estimate_from(msgspec.json.decode(_core.estimate_training(*self.for_core(), self.request(layout))))
+        return self.estimate_from(self._figures(layout))
+
+    def launch(self, layout: Layout) -> Launch:
+        """A layout that has every field filled in, with all that its estimate assumes."""
+        figures = self._figures(layout)
+        return Launch(
+            framework=self.framework,
+            model=replace(self.model, mtp_layers=figures["mtp_layers"]),
+            gpu=self.gpu,
+            gpus=figures["gpus"],
+            seq_len=self.seq_len,
+            global_batch=self.global_batch,
+            layout=layout,
+            recipe=replace(
+                self.recipe, **{name: figures[name] for name in ("overlap_tp", "overlap_pp", "cp_comm_type")}
+            ),
+            oversize=self.samples.oversize if self.samples else None,
+            tokens=self.tokens,
+            mixed=gpu_types.rank_order(layout, dict(zip(self.names, self.cluster.groups, strict=True)))
+            if self.is_mixed
+            else (),
+        )
+
+    def _figures(self, layout: Layout) -> dict[str, Any]:
+        return msgspec.json.decode(_core.estimate_training(*self.for_core(), self.request(layout)), type=dict[str, Any])
 
     def estimate_from(self, figures: dict[str, Any]) -> TrainingEstimate:
         """The record for an estimate that the core returned."""
         layout = dict(figures["layout"])
         runs = layout.pop("team") or [(0, layout["pp"])]
         stages = [self.names[kind] for kind, count in runs for _ in range(count)] if self.names else None
-        own = {name: value for name, value in figures.items() if name != "epoch"}
+        own = {name: value for name, value in figures.items() if name in TrainingEstimate.__struct_fields__}
         ours = {"layout": layout | {"stage_gpus": stages}, "settings": self.recipe.settings}
         return msgspec.convert(own | ours, TrainingEstimate)
 

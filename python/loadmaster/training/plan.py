@@ -69,6 +69,8 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
     goodput: float
     pins: tuple[tuple[str, tuple[Any, ...]], ...]
     """Each field of the layout that was pinned or limited, with its allowed values."""
+    margin: float = 0.0
+    """The share of each GPU's memory that every candidate leaves free, unless `headroom` was given."""
     calibration: Calibration | None = None
     """The user's own, if it was planned with one."""
     version: str
@@ -104,7 +106,7 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
 
     def rank_order(self, candidate: int = 0) -> tuple[RankRun, ...]:
         """The stages, ranks and nodes that each type of GPU takes under a candidate."""
-        return gpu_types.rank_order(self._candidate(candidate).layout, self.cluster)
+        return gpu_types.rank_order(self._candidate(candidate).layout, gpu_types.named(self.cluster))
 
     def sampler(self, rank: int, *, candidate: int = 0, lengths: Numbers = None, **options: Any) -> PackedBatchSampler:
         """The sampler that a candidate was priced with, for the process with this global rank.
@@ -131,6 +133,9 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
         replica = parse_count(rank, "rank", least=0, most=tp * cp * dp * pp - 1) // (tp * cp) % dp
         return PackedBatchSampler(given, rank=replica, **usual | options | planned)
 
+    def _headroom_bytes(self) -> int:
+        return int(dict(self.pins).get("headroom", [self.margin * self.best.capacity_bytes])[0])
+
     def _candidate(self, candidate: object) -> TrainingEstimate:
         return self.candidates[parse_count(candidate, "candidate", least=0, most=len(self.candidates) - 1)]
 
@@ -142,25 +147,12 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
             calibration=load_calibration(self.calibration),
             samples=Samples(self._held, data.oversize, data.lengths, data.counts) if data else None,
         )
-        usual = task.with_recipe(task.types_of(estimate.layout), task.framework.recipe_for(self.model))
+        usual = task.on(task.types_of(estimate.layout), {})
         settings = msgspec.structs.asdict(estimate.settings)
         return msgspec.structs.replace(usual, recipe=with_settings(usual.recipe, usual.gpu, settings))
 
     def _launch(self, candidate: object) -> Launch:
-        job, layout = self._job(candidate), self._candidate(candidate).layout
-        order = gpu_types.rank_order(layout, self.cluster)
-        return Launch(
-            framework=job.framework,
-            model=self.model,
-            gpu=job.gpu,
-            gpus=sum(run.ranks for run in order),
-            seq_len=self.seq_len,
-            global_batch=self.global_batch,
-            layout=layout,
-            recipe=job.recipe,
-            tokens=self.tokens,
-            mixed=order if job.is_mixed else (),
-        )
+        return self._job(candidate).launch(self._candidate(candidate).layout)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
@@ -182,7 +174,7 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
                 *summary.of_the_types(self.best, self.mixed, self.rank_order()),
                 *([summary.of_the_data(self.best, self.data)] if self.data else []),
                 f"Best: {self.best}",
-                *summary.balanced(self.best, self.balance, self.framework, *dict(self.pins).get("headroom", [0])),
+                *summary.balanced(self.best, self.balance, self.framework, self._headroom_bytes()),
                 summary.searched(self.legal_layouts, self.rejected, self.pins),
                 *headed("Assumed", self.assumptions),
             ]

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from loadmaster import _core
-from loadmaster.frameworks.exports import why_no_export
 from loadmaster.inputs.cluster import ClusterLike
 from loadmaster.inputs.model import ModelLike
 from loadmaster.records import limits
-from loadmaster.records.errors import InputError, warn
+from loadmaster.records.errors import InputError
 from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.layout import Layout, as_list
 from loadmaster.records.timeline import PipelineTimeline
@@ -21,6 +20,7 @@ from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.job import JobOptions, Task, job_of
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.ranking import rank
+from loadmaster.training.remedies import remedies
 from loadmaster.training.samples import HeldLengths
 from loadmaster.training.signatures import taking
 from loadmaster.training.simulation import timeline_of
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 USUAL_FRAMEWORK, USUAL_TOP = "megatron", 10
-_NO_EXPORT = "this plan cannot be exported"
 
 
 class PlanOptions(JobOptions, LayoutOptions, total=False):
@@ -55,27 +54,31 @@ def plan_training(
     one limited (`tp=[4, 8]`). Layers, and how many of them are recomputed, are balanced over the stages. `placement`
     can instead be "even", or a `PipelinePlacement` to adapt to each candidate. `recompute="full"` recomputes every
     layer, "some" as many as is best, and `recompute_layers` so many in every slot. `effort="thorough"` balances for
-    seconds, not milliseconds. `headroom`, such as "4GiB", is memory that every GPU must have to spare.
+    seconds, not milliseconds. `headroom`, such as "4GiB", is memory that every GPU must have to spare. By default
+    that is 8%, or less if no layout leaves so much.
     On a mixed cluster, stages take types of GPU, and `stage_gpus` pins those.
     The other options are those of `estimate_training`.
 
-    Raises InputError if an input is wrong or no layout is legal, and InfeasibleError if none fits.
+    Raises InputError if an input is wrong, if the framework lacks the model or a setting, or if no layout is legal,
+    and InfeasibleError if none fits.
     """
-    plan = plan_of(Task.read(model, cluster, seq_len, global_batch, framework, options), options, top)
-    if plan.assumptions[-1].startswith(_NO_EXPORT):
-        warn(plan.assumptions[-1])
-    return plan
+    task = Task.read(model, cluster, seq_len, global_batch, framework, options)
+    with remedies(task, given := reusable(options)):
+        return plan_of(task, given, top)
+
+
+def reusable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that can be read again, since a plan may take several searches."""
+    return {name: as_list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
 
 
 def plan_of(task: Task, options: Mapping[str, Any], top: object) -> TrainingPlan:
-    """`plan_training`, for a task that is already read. If the plan has no export, its last assumption says why."""
+    """`plan_training`, for a task that is already read."""
     top = parse_count(top, "top", most=limits.CANDIDATES)
-    # With samples or several types there are several searches, and each reads the options.
-    given = {name: as_list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-    ranking, data = rank(task, given, top), None
+    ranking, data = rank(task, options, top), None
     if task.samples:
-        ranking, data = beside_full_rows(task, task.samples, given, ranking, top)
-    plan = TrainingPlan(
+        ranking, data = beside_full_rows(task, task.samples, options, ranking, top)
+    return TrainingPlan(
         candidates=ranking.candidates,
         baseline=ranking.baseline,
         balance=ranking.balance,
@@ -83,7 +86,7 @@ def plan_of(task: Task, options: Mapping[str, Any], top: object) -> TrainingPlan
         rejected=ranking.rejected,
         mixed=ranking.mixed,
         data=data,
-        assumptions=assumptions(ranking.job),
+        assumptions=assumptions(ranking.job, ranking.candidates[0], has_headroom="headroom" in ranking.pins),
         model=task.model,
         cluster=task.cluster,
         seq_len=task.seq_len,
@@ -93,13 +96,11 @@ def plan_of(task: Task, options: Mapping[str, Any], top: object) -> TrainingPlan
         tokens=task.tokens,
         goodput=task.goodput,
         pins=tuple(ranking.pins.items()),
+        margin=ranking.job.margins[0],
         calibration=None if options.get("calibration") is None else task.calibration,
         version=_core.__version__,
         _held=task.samples.held if task.samples else HeldLengths(),
     )
-    if why := why_no_export(plan._launch(0)):
-        return msgspec.structs.replace(plan, assumptions=(*plan.assumptions, f"{_NO_EXPORT}: {why}"))
-    return plan
 
 
 @taking(JobOptions)

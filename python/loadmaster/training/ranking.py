@@ -1,7 +1,8 @@
 """One search of the core, and the ranking over all the ways to use a cluster's types of GPU."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from loadmaster import _core
-from loadmaster.records.errors import InputError, LoadmasterError
+from loadmaster.frameworks.exports import written
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
 from loadmaster.records.layout import MATRICES, Layout
 from loadmaster.records.mixed import MixedUse, TypeAlone
@@ -24,7 +26,7 @@ class Ranking(NamedTuple):
     """The fastest layouts, and what is known of the first."""
 
     job: Job
-    """That of the first."""
+    """That of the first, with the one margin that all leave."""
     pins: Pins
     candidates: tuple[TrainingEstimate, ...]
     baseline: TrainingEstimate | None
@@ -38,7 +40,24 @@ class Ranking(NamedTuple):
 
 
 def rank(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
-    """The `top` fastest layouts on any of the cluster's types. Raises if there is none."""
+    """The `top` fastest layouts that leave the widest of the task's margins that any does. Raises if there is none."""
+    *wider, narrowest = task.margins
+
+    def leaving(margins: Iterable[float]) -> Ranking | None:
+        for margin in margins:
+            with suppress(InfeasibleError):
+                return _rank_types(replace(task, margins=(margin,)), {**options, "needs_no_remedy": True}, top)
+        return None
+
+    if ranking := leaving(wider[:1]):
+        return ranking
+    # A job that misses the widest margin seldom fits at all, so that is settled before the others are tried.
+    ranking = _rank_types(replace(task, margins=(narrowest,)), options, top)
+    return leaving(wider[1:]) or ranking
+
+
+def _rank_types(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
+    """On any of the cluster's types."""
     names = tuple(gpu_types.named(task.cluster))
     pinned = options.get("stage_gpus")
     if pinned is not None:
@@ -121,6 +140,9 @@ def _search(task: Task, stages: tuple[str, ...], options: Mapping[str, Any], top
     needs_no_remedy = task.is_mixed or options.get("needs_no_remedy", False)
     choices |= {"needs_no_remedy": needs_no_remedy, "is_baseline": options.get("is_baseline", False)}
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), top))
+    if task.needs_export and (example := found.get("nearest") or next(iter(found["candidates"]), None)):
+        # The rules keep out the layouts that a writer refuses, so one layout answers for all.
+        written(job.launch(job.estimate_from(example).layout))
     if found.get("outcome") == "infeasible":
         raise shortfall.nothing_fits(job, found, choices, pinned=bool(pins))
     if not found["candidates"]:

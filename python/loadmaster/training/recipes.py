@@ -40,15 +40,19 @@ def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     """`recipe` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
     changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
     if gpu.architecture in BEFORE_AMPERE or settings.get("precision") == "fp32":
-        changes["attention"] = "fused-softmax"
+        changes["attention"] = recipe.attention_without_flash
     else:
         changes["attention"] = attention_on(gpu, recipe.attention)
     changes |= settings
     if not changes.pop("overlap", True):
         changes |= dict.fromkeys(OVERLAPS, False)
+        if recipe.cp_comm_type == "p2p":
+            changes["cp_comm_type"] = recipe.cp_comm_type_without_overlap
     # Gradients are in fp32 or in the working format, whichever 16-bit name they were given.
     if changes.get("grad_precision", recipe.grad_precision) != "fp32":
         changes["grad_precision"] = "bf16" if changes["precision"] == "fp8" else changes["precision"]
+    if recipe.grouped_experts_need_bf16 and changes["precision"] not in ("bf16", "fp8"):
+        changes["grouped_experts"] = False
     recipe = replace(recipe, **changes)
     # An 8-bit product holds its input where only a reentrant checkpoint frees it, but such a checkpoint needs a
     # backward pass through frozen layers.
@@ -64,7 +68,9 @@ def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[st
     result = with_settings(recipe, gpu, settings | checked_tuning(tuning, gpu, model))
     if result.precision == "fp32" and settings.get("grad_precision", "fp32") != "fp32":
         raise InputError(f"grad_precision is {settings['grad_precision']}, but with precision fp32 it can only be fp32")
-    if result.precision == "fp32" and result.attention.startswith("flash"):
+    instead = recipe.attention_without_flash
+    needs_flash = result.attention.startswith("flash") and result.attention != instead
+    if result.precision == "fp32" and needs_flash:
         raise InputError(f"attention is {result.attention}, which has no fp32 form: use plain, or a 16-bit precision")
     if result.precision == "fp8" and gpu.fp8_flops is None:
         raise InputError(f"precision is fp8, which the {gpu} does not have: use {'bf16' if gpu.has_bf16 else 'fp16'}")
@@ -72,8 +78,8 @@ def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[st
         raise InputError(f"precision is bf16, which the {gpu} does not have: use fp16")
     if result.attention == "flash3" and not _has_flash3(gpu):
         raise InputError(f"attention is flash3, which needs Hopper, Blackwell or CDNA, not the {gpu}: use flash2")
-    if result.attention.startswith("flash") and gpu.architecture in BEFORE_AMPERE:
-        raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use fused-softmax")
+    if needs_flash and gpu.architecture in BEFORE_AMPERE:
+        raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use {instead}")
     return result
 
 

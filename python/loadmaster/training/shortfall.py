@@ -1,27 +1,33 @@
 """Why a search has no plan, and what to change."""
 
 from collections.abc import Mapping, Sequence
+from math import ceil
 from typing import Any
 
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
-from loadmaster.records.estimate import TrainingEstimate
 from loadmaster.records.units import format_bytes
 from loadmaster.training.job import Job, Task
-
-# What four bits save of a weight's sixteen.
-_QUANTIZED_SAVING = 0.75
 
 
 def nothing_fits(job: Job, found: Mapping[str, Any], choices: Mapping[str, Any], *, pinned: bool) -> InfeasibleError:
     """For the core's account of a search on one type of GPU."""
     nearest = job.estimate_from(found["nearest"])
-    overshoot = nearest.peak_bytes + choices["headroom_bytes"] - nearest.capacity_bytes
+    headroom = max(choices["headroom_bytes"], ceil(choices["headroom_share"] * nearest.capacity_bytes))
+    overshoot = max(nearest.peak_bytes + headroom - nearest.capacity_bytes, 0)
+    need = f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much"
+    if headroom:
+        need += f" to leave {format_bytes(headroom)} free"
+    host_bytes = max(stage.host_bytes for stage in nearest.memory)
+    if host_bytes > (nearest.host_capacity_bytes or 0):
+        node_bytes = host_bytes * min(job.cluster.gpus, job.gpu.gpus_per_node)
+        need = f"{need}, and " if overshoot else ""
+        need += (
+            f"{format_bytes(node_bytes)} of RAM in a node, which is taken to have "
+            f"{format_bytes(job.gpu.host_memory_bytes)} and to keep a tenth (give `ram` in a cluster file)"
+        )
     remedy = "" if choices["needs_no_remedy"] else f"; {_more_gpus(job, found, pinned=pinned)}"
-    if remedy and _adapters_may_fit(job, nearest, overshoot):
-        remedy += ". To fine-tune it here, try lora_rank with the transformers framework"
     return InfeasibleError(
-        f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs "
-        f"{format_bytes(nearest.peak_bytes)} a GPU, {format_bytes(overshoot)} too much{remedy}",
+        f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs {need}{remedy}",
         nearest=nearest,
         overshoot_bytes=overshoot,
         fewest_gpus=found["fewest_gpus"],
@@ -40,14 +46,6 @@ def _more_gpus(job: Job, found: Mapping[str, Any], *, pinned: bool) -> str:
         return f"{fewest:,} GPUs would do, and perhaps a few less"
     rounded = f" ({in_nodes:,} in whole nodes)" if in_nodes and in_nodes != fewest else ""
     return f"the fewest GPUs that would do are {fewest:,}{rounded}"
-
-
-def _adapters_may_fit(job: Job, nearest: TrainingEstimate, overshoot: int) -> bool:
-    """On one node, where they and a quantized base would free as much as is lacking."""
-    fullest = max(nearest.memory, key=lambda stage: stage.total_bytes)
-    saving = 0 if job.has_experts else _QUANTIZED_SAVING  # Routed experts stay in 16 bits.
-    freed = fullest.gradients_bytes + fullest.optimizer_bytes + saving * fullest.weights_bytes
-    return job.cluster.gpus <= job.gpu.gpus_per_node and not job.recipe.lora_rank and overshoot <= freed
 
 
 def no_team(job: Job, *, is_legal: bool) -> LoadmasterError:

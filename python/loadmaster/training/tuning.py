@@ -177,6 +177,6 @@ def tuning_in_words(recipe: Recipe, model: Model, measured: Container[str]) -> I
     if recipe.host_link_bytes_per_s:
         held = "the optimizer" if recipe.offload == "optimizer" else "the weights and the optimizer"
         link = format_rate(recipe.host_link_bytes_per_s)
-        yield f"the host holds {held}, over {link} a GPU, and has the RAM in the host column for each of its GPUs"
+        yield f"the host holds {held}, over {link} a GPU"
     if names := [name for name in techniques(recipe) if name not in measured]:
         yield f"not checked against measured runs, so the likely range may be too narrow: {', '.join(names)}"

@@ -48,4 +48,6 @@ pub struct Gpu {
     pub full_mesh: bool,
     /// Network bandwidth for each GPU.
     pub nic_bytes_per_s: f64,
+    /// The RAM of one server.
+    pub host_memory_bytes: u64,
 }

@@ -9,6 +9,10 @@ set -eu
 # One connection starts each collective before the product that hides it.
 export CUDA_DEVICE_MAX_CONNECTIONS=1
 
+# The output layer raises without this extension of Apex's, unless the fusion is off.
+python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"))' ||
+    set -- --no-gradient-accumulation-fusion "$@"
+
 torchrun --nnodes 2 --nproc-per-node 8 \
     --node-rank "${NODE_RANK:?set it to the number of this node, from 0}" \
     --master-addr "${MASTER_ADDR:?set it to the address of node 0}" --master-port "${MASTER_PORT:-29500}" pretrain_gpt.py \
@@ -20,6 +24,7 @@ torchrun --nnodes 2 --nproc-per-node 8 \
     --max-position-embeddings 131072 --position-embedding-type rope --rotary-base 500000 --use-rope-scaling \
     --rope-scaling-factor 8.0 \
     --seq-length 1024 --global-batch-size 128 --micro-batch-size 1 --train-iters 7630 \
+    --no-create-attention-mask-in-dataloader \
     --tensor-model-parallel-size 2 --sequence-parallel --context-parallel-size 1 --pipeline-model-parallel-size 4 \
     --pipeline-model-parallel-layout 'E|(t*5|)*3t*6|t*6|t*5|L' \
     --recompute-granularity full --recompute-method block --recompute-num-layers 2 \

@@ -61,7 +61,9 @@ class Exports:
         """The driver's report for each case, by name. A refusal is `{"error": message}`."""
         path = [str(Path(os.environ["LOADMASTER_VALIDATORS"]).expanduser() / validator)] if validator else []
         assert all(map(os.path.isdir, path)), "`make test-all` installs the validators"
-        environment = os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(path)}
+        environment = (
+            os.environ | ENVIRONMENT | {"PYTHONPATH": os.pathsep.join([*path, str(Path(lm.__file__).parents[1])])}
+        )
         listed = self._folders.mktemp("cases") / "cases.json"
         listed.write_text(json.dumps(list(cases.values())))
         command = [sys.executable, HERE / "drivers" / f"{driver}.py", listed]
@@ -98,10 +100,14 @@ class Tiny:
         # A row's first token is its number.
         self._rows = torch.cat([torch.arange(8)[:, None], torch.randint(256, (8, self.SEQ_LEN - 1))], dim=1)
         datasets.Dataset.from_dict({"input_ids": self._rows.tolist()}).save_to_disk(folder / "rows")
-        self.first_step = {}
+        # The same tokens as samples of half a row.
+        samples = self._rows.reshape(16, -1)
+        datasets.Dataset.from_dict({"input_ids": samples.tolist()}).save_to_disk(folder / "samples")
+        self.first_step, self.first_loss_of_samples = {}, {}
         for kind, config in self.configs.items():
             model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
             model.save_pretrained(folder / kind)
+            self.first_loss_of_samples[kind] = model(samples, labels=samples).loss.item()
             loss = model(self._rows, labels=self._rows).loss
             loss.backward()
             norm = torch.nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
@@ -112,8 +118,15 @@ class Tiny:
         job = {"seq_len": self.SEQ_LEN, "global_batch": 8, "framework": framework, "tokens": 2 * 8 * self.SEQ_LEN}
         return lm.plan_training(self.configs[kind], f"{gpus}xH100", **job, **options)
 
-    def variables(self, kind):
-        return {"MODEL": str(self._folder / kind), "DATASET": str(self._folder / "rows")}
+    def variables(self, kind, dataset="rows"):
+        return {"MODEL": str(self._folder / kind), "DATASET": str(self._folder / dataset)}
+
+    def saved_loss(self, report):
+        """That of the model which a run saved, loaded as a user would load it."""
+        import transformers
+
+        model = transformers.AutoModelForCausalLM.from_pretrained(report["output_dir"], dtype="float32")
+        return model(self._rows, labels=self._rows).loss.item()
 
 
 @pytest.fixture(scope="session")

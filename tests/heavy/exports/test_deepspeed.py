@@ -46,6 +46,8 @@ def trained(exports, tiny):
     for name, (kind, pins) in TRAINED.items():
         planned, arguments = tiny.plan(kind, "deepspeed", micro_batch=2, **pins), ["--max_grad_norm", "0.5"]
         cases[name] = exports.case(planned, arguments=arguments, **tiny.variables(kind)) | {"real": True}
+    planned = tiny.plan("dense", "deepspeed", micro_batch=2, zero=3, lengths=[16] * 16, attention="plain")
+    cases["packed"] = exports.case(planned, **tiny.variables("dense", "samples")) | {"real": True}
     return exports.run("trainer", cases, "deepspeed")
 
 
@@ -83,3 +85,11 @@ def test_two_ranks_take_the_step_that_one_process_takes(trained, tiny, name):
     first, _ = report["steps"]
     assert {key: float(first[key]) for key in ("loss", "grad_norm")} == pytest.approx(tiny.first_step[kind], rel=0.02)
     assert report["rows"] == {str(row): 2 for row in range(8)}
+    assert 0.9 < tiny.saved_loss(report) / float(report["steps"][-1]["loss"]) < 1
+
+
+def test_a_plan_for_samples_trains_on_them_packed(trained, tiny):
+    report = trained["packed"]
+    assert "error" not in report, report["error"]
+    assert set(map(tuple, report["positions"])) == {tuple(range(16)) * 4}
+    assert float(report["steps"][0]["loss"]) == pytest.approx(tiny.first_loss_of_samples["dense"], rel=0.02)

@@ -5,7 +5,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import loadmaster as lm
-from loadmaster.frameworks.transformers import SPLIT_BY_TENSOR, kernels
+from loadmaster.frameworks.transformers import SPLIT_BY_TENSOR, WITHOUT_FLASH, WITHOUT_GROUPED_EXPERTS, WITHOUT_SDPA
 from loadmaster.inputs.model.families import FAMILIES
 from loadmaster.inputs.model.vision import MULTIMODAL
 
@@ -38,6 +38,7 @@ TRAINED = {
     "tp": ("dense", ALONE | {"gpus": 4, "tp": 2, "zero": 2, "recompute": "full"}),
     "tied tp": ("tied", ALONE | {"tp": 2, "zero": 3}),
 }
+PACKED = {name: TRAINED[name] for name in ("zero 3", "replicated", "tp")}
 SPOILT = {
     "does not match num_processes": ("hybrid with cp", ("dp_shard_size=8", "dp_shard_size=4")),
     "`auto_wrap_policy` must be one of": ("hybrid with cp", ("TRANSFORMER_BASED_WRAP", "LAYERS")),
@@ -60,6 +61,9 @@ def reports(exports, tiny, plans):
     cases |= {name: case(name) | {"real": True} for name in TRAINED}
     cases |= {why: case(name, edit=edit) for why, (name, edit) in SPOILT.items()}
     cases["default accumulation"] = case("zero 2", edit=('each_batch": True', 'each_batch": False')) | {"real": True}
+    for name, (kind, pins) in PACKED.items():
+        planned = tiny.plan(kind, "transformers", **pins, lengths=[16] * 16, attention="plain")
+        cases[f"packed {name}"] = exports.case(planned, **tiny.variables(kind, "samples")) | {"real": True}
     return exports.run("trainer", cases)
 
 
@@ -100,6 +104,19 @@ def test_the_ranks_take_the_step_that_one_process_takes(reports, tiny, name):
     assert report["rows"] == {str(row): 2 * pins["tp"] for row in range(8)}
 
 
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_trained_model_is_saved_whole(reports, tiny, name):
+    report = accepted(reports, name)
+    assert 0.9 < tiny.saved_loss(report) / float(report["steps"][-1]["loss"]) < 1
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_plan_for_samples_trains_on_full_rows_of_samples_that_stay_apart(reports, tiny, name):
+    report = accepted(reports, f"packed {name}")
+    assert set(map(tuple, report["positions"])) == {tuple(range(16)) * 4}
+    assert float(report["steps"][0]["loss"]) == pytest.approx(tiny.first_loss_of_samples["dense"], abs=0.002)
+
+
 def test_gradients_stay_sharded_between_micro_batches(reports):
     assert not accepted(reports, "zero 2")["whole_gradients"]
     assert accepted(reports, "default accumulation")["whole_gradients"]
@@ -121,9 +138,9 @@ def test_our_lists_of_families_are_those_of_transformers():
         mapping = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING" if family in MULTIMODAL else "MODEL_FOR_CAUSAL_LM_MAPPING"
         if model := getattr(modeling_auto, mapping).get(transformers.CONFIG_MAPPING[family], None):
             classes[family] = model
-    assert {family for family, model in classes.items() if not model._supports_sdpa} == set(kernels.WITHOUT_SDPA)
-    assert {family for family, model in classes.items() if not model._supports_flash_attn} == set(kernels.WITHOUT_FLASH)
-    assert not any(classes[family]._can_set_experts_implementation() for family in kernels.WITHOUT_GROUPED_EXPERTS)
+    assert {family for family, model in classes.items() if not model._supports_sdpa} == set(WITHOUT_SDPA)
+    assert {family for family, model in classes.items() if not model._supports_flash_attn} == set(WITHOUT_FLASH)
+    assert not any(classes[family]._can_set_experts_implementation() for family in WITHOUT_GROUPED_EXPERTS)
     for family in SPLIT_BY_TENSOR:
         styles = list(transformers.CONFIG_MAPPING[family].base_model_tp_plan.values())
         assert styles.count("rowwise") == 2

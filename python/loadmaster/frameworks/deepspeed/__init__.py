@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from loadmaster.frameworks.framework import Framework, Rules
+from loadmaster.frameworks.transformers import with_its_kernels
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
@@ -21,9 +22,17 @@ VERSIONS = (
         name="deepspeed",
         version="0.20",
         rules=Rules(
-            tensor=False, sequence=False, context=False, expert=False, schedules=(), recompute=("none", "full")
+            tensor=False,
+            sequence=False,
+            context=False,
+            expert=False,
+            schedules=(),
+            recompute=("none", "full"),
+            trains_mtp="never",
         ),
-        recipe=Recipe(grad_precision="bf16", fused_norm=False),
+        recipe=Recipe(grad_precision="bf16", fused_norm=False, overlap_dp_needs_zero=True),
+        packing="sampler",
         narrowed=_narrowed,
+        exported=with_its_kernels,
     ),
 )

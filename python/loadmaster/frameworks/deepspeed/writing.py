@@ -29,8 +29,6 @@ def write(launch: Launch) -> Export:
         # DeepSpeed refuses the Trainer's optimizer, and builds its own for the host from the same arguments.
         adam = {"type": "AdamW", "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto")}
         sharding.arguments["deepspeed"] = Code(f"{config} | {json.dumps({'optimizer': adam})}")
-    if launch.layout.zero == 0 and recipe.overlap_dp and launch.gpus > 1:
-        sharding.departures.append("DeepSpeed does not overlap its traffic with computation at zero=0")
     return script(launch, sharding)
 
 
@@ -72,5 +70,6 @@ def _buffers(launch: Launch) -> dict[str, object]:
             "stage3_prefetch_bucket_size": layer if launch.recipe.overlap_dp else 0,
             "stage3_max_live_parameters": 2 * layer,
             "stage3_max_reuse_distance": 2 * layer,
+            "stage3_gather_16bit_weights_on_model_save": True,
         }
     return buffers

@@ -67,6 +67,7 @@ def run_of(flags: Flags, model: Outline | None) -> Run:
         "loss": "fused" if flags.on("--cross-entropy-loss-fusion") else "plain",
         "upcasts_logits": flags.text("--cross-entropy-fusion-impl") != "te",
         "dispatcher": _dispatcher(flags, layout, caveats) if is_sparse else "alltoall",
+        "grouped_experts": not is_sparse or (flags.on("--moe-grouped-gemm") and not flags.on("--no-moe-grouped-gemm")),
         "fused_pointwise": _fuses(flags),
         "cast_on_gather": flags.on("--use-torch-fsdp2"),
         **_overlaps(flags, layout, model, caveats),
@@ -200,29 +201,30 @@ def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
         caveats.append("the allgather dispatcher is priced as alltoall")
     if kind == "flex" and (backend := flags.text("--moe-flex-dispatcher-backend")) != "deepep":
         caveats.append(f"the {backend} dispatcher is priced as deepep")
-    if flags.on("--no-moe-grouped-gemm") or not flags.on("--moe-grouped-gemm"):
-        caveats.append("the experts are priced with --moe-grouped-gemm, which it lacks")
     if not flags.on("--moe-permute-fusion"):
         caveats.append("the experts are priced with --moe-permute-fusion, which it lacks")
     return "deepep" if kind == "flex" else "alltoall"
 
 
-def _overlaps(flags: Flags, layout: Layout, model: Outline | None, caveats: list[str]) -> dict[str, bool]:
+def _overlaps(flags: Flags, layout: Layout, model: Outline | None, caveats: list[str]) -> dict[str, Any]:
     """Where the layout has no such traffic, the habit is that of the data-parallel traffic."""
     fsdp = (layout.zero or 0) >= 2
     dp = fsdp or flags.on("--overlap-grad-reduce")
     if dp and layout.zero == 1 and not flags.on("--overlap-param-gather"):
         caveats.append("the gathering of weights is priced with --overlap-param-gather, which it lacks")
-    rings = set(flags.text("--cp-comm-type").split())
-    if flags.text("--context-parallel-algo") not in ("", "megatron_cp_algo") or flags.on("--ds-sequence-parallel-size"):
-        rings = {"a2a"}  # Ulysses, alone or in a hybrid.
-    if layout.cp != 1 and rings - {"p2p", "all_gather"}:
-        caveats.append("context parallelism by all-to-all is priced as a ring that is not overlapped")
+    kinds = set(flags.text("--cp-comm-type").split()) if layout.cp != 1 else {"p2p"}
+    cp_comm_type = next((kind for kind in ("all_gather", "a2a") if kind in kinds), "p2p")
+    if kinds != {cp_comm_type}:
+        caveats.append(f"--cp-comm-type {' and '.join(sorted(kinds))} is priced as {cp_comm_type} in every layer")
+    is_ulysses = flags.text("--context-parallel-algo") not in ("", "megatron_cp_algo")
+    if layout.cp != 1 and (is_ulysses or flags.on("--ds-sequence-parallel-size")):
+        cp_comm_type = "a2a_or_all_gather"  # A fork's may go beyond the key heads, with copies or a ring.
     tp = flags.on("--tp-comm-overlap") if layout.sequence_parallel else dp
     return {
         "overlap_dp": dp,
         "overlap_tp": tp and not (model and model.is_latent),  # Megatron turns it off.
-        "overlap_cp": rings == {"p2p"} if layout.cp != 1 else dp,
+        "cp_comm_type": cp_comm_type,
+        "overlap_cp": cp_comm_type == "p2p" if layout.cp != 1 else dp,
         "overlap_ep": flags.on("--overlap-moe-expert-parallel-comm"),
         "overlap_pp": not flags.on("--no-overlap-p2p-communication") if layout.vpp != 1 else dp,
     }

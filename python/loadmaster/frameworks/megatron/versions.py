@@ -19,8 +19,10 @@ class Dialect:
 
 _SINCE_0_21 = frozenset(
     {
+        "--dataloader-inter-document-masking",
         "--flash-attention-version",
         "--megatron-fsdp-main-grads-dtype",
+        "--no-moe-grouped-gemm",
         "--no-yarn-correction-range-round-to-int",
         "--original-max-position-embeddings",
         "--position-embedding-type yarn",

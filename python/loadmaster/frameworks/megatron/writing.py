@@ -2,8 +2,9 @@
 
 from loadmaster.frameworks import shell
 from loadmaster.frameworks.degrees import degrees
-from loadmaster.frameworks.features import has_biased_experts, has_experts, is_latent
+from loadmaster.frameworks.features import has_biased_experts, has_experts, has_sinks, is_latent
 from loadmaster.frameworks.launch import Export, Launch
+from loadmaster.frameworks.megatron import has_multicast
 from loadmaster.frameworks.megatron.flags import CONNECTIONS, LISTS, ON
 from loadmaster.frameworks.megatron.model_writing import Wanted, as_text, model_flags
 from loadmaster.frameworks.megatron.pipeline import LAYOUT, layout_text
@@ -16,6 +17,13 @@ MODEL_SCRIPT = "MODEL_SCRIPT"
 
 _WIDTH = 110
 _STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+_EVAL_INTERVAL = 1000
+"""The default of 0.15. Version 0.16 has none, and divides by it."""
+_WITHOUT_APEX = """\
+# The output layer raises without this extension of Apex's, unless the fusion is off.
+python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("fused_weight_gradient_mlp_cuda"))' ||
+    set -- --no-gradient-accumulation-fusion "$@"\
+"""
 
 
 def write(launch: Launch) -> Export:
@@ -31,12 +39,13 @@ def write(launch: Launch) -> Export:
         )
     wanted = [
         _batch(launch),
+        _data(launch),
         _parallelism(launch),
         _recompute(launch),
         _sharding(launch),
         _optimizer(launch),
-        _numbers(launch, departures),
-        _kernels(launch, departures),
+        _numbers(launch),
+        _kernels(launch),
         _dispatch(launch),
         _overlap(launch, departures),
     ]
@@ -46,7 +55,7 @@ def write(launch: Launch) -> Export:
     ]
     *launcher, last = shell.torchrun(launch)
     lines = [*launcher, f"{last} {entry}", *(line for group in groups for line in _lines(group)), '"$@"']
-    return shell.script(launch, _usage(launch), departures, _environment(launch), shell.command(lines))
+    return shell.script(launch, _usage(launch), departures, _environment(launch), _WITHOUT_APEX, shell.command(lines))
 
 
 def _usage(launch: Launch) -> str:
@@ -78,6 +87,11 @@ def _environment(launch: Launch) -> str:
         lines = ["# FSDP needs several connections, and refuses to start with one.", f"unset {CONNECTIONS}"]
     elif (layout.tp, layout.cp) != (1, 1) and not launch.gpu.architecture.startswith("blackwell"):
         lines = ["# One connection starts each collective before the product that hides it.", f"export {CONNECTIONS}=1"]
+    if launch.recipe.overlap_tp and not has_multicast(launch.gpu):
+        lines += [
+            "# Without CUDA multicast, the overlap of tensor-parallel traffic needs CUDA IPC.",
+            "export UB_SKIPMC=1",
+        ]
     if launch.recipe.attention == "plain":
         lines.append("export NVTE_MASKED_SOFTMAX_FUSION=0")
     return "\n".join(lines)
@@ -93,6 +107,15 @@ def _batch(launch: Launch) -> Wanted:
         "--global-batch-size": launch.global_batch,
         "--micro-batch-size": launch.layout.micro_batch,
         "--train-iters": degrees(launch).steps,
+    }
+
+
+def _data(launch: Launch) -> Wanted:
+    return {
+        # No kernel reads it, and every worker would build seq_len squared floats for each row.
+        "--no-create-attention-mask-in-dataloader": True,
+        "--dataloader-inter-document-masking": launch.recipe.packs_samples,
+        "--eval-interval": launch.framework.version == "0.16" and _EVAL_INTERVAL,
     }
 
 
@@ -145,10 +168,8 @@ def _optimizer(launch: Launch) -> Wanted:
     }
 
 
-def _numbers(launch: Launch, departures: list[str]) -> Wanted:
+def _numbers(launch: Launch) -> Wanted:
     recipe, is_fp8 = launch.recipe, launch.recipe.precision == "fp8"
-    if is_fp8 and launch.layout.zero == 0:
-        departures.append("with zero=0, fp8 weights are held beside their 16-bit copies, at 2 more bytes each")
     return {
         "--bf16": recipe.precision in ("bf16", "fp8"),
         "--fp16": recipe.precision == "fp16",
@@ -162,18 +183,18 @@ def _numbers(launch: Launch, departures: list[str]) -> Wanted:
     }
 
 
-def _kernels(launch: Launch, departures: list[str]) -> Wanted:
+def _kernels(launch: Launch) -> Wanted:
     """Norms, rotary positions and the activation are fused unless a flag says otherwise."""
     recipe, gpu = launch.recipe, launch.gpu
     if recipe.attention == "flash1":
         raise InputError("attention is flash1, which Transformer Engine does not have: use flash2 or flash3")
     if recipe.loss == "chunked":
         raise InputError("loss is chunked, which Megatron does not have: use fused or plain")
-    if not gpu.has_bf16:
-        departures.append(f"Transformer Engine is not supported on the {gpu}; without it, add --transformer-impl local")
     # Left to itself, Transformer Engine takes the best kernel that the GPU and the model's attention allow.
-    is_best = recipe.attention == "flash3" or gpu.architecture.startswith(("ampere", "ada"))
+    is_best = recipe.attention == "flash3" or gpu.architecture.startswith(("ampere", "ada", "rtx"))
     backend = "unfused" if not recipe.attention.startswith("flash") else "auto" if is_best else "flash"
+    if backend == "flash" and has_sinks(launch.model):
+        raise InputError(f"attention is flash2, which cannot have the sinks of {launch.model.name}: use flash3")
     return {
         "--transformer-impl": "transformer_engine",
         "--attention-backend": backend,
@@ -194,7 +215,8 @@ def _dispatch(launch: Launch) -> Wanted:
     return {
         "--moe-token-dispatcher-type": "flex" if deepep else "alltoall",
         **(DIALECTS[launch.framework.version].deepep if deepep else {}),
-        "--moe-grouped-gemm": launch.gpu.has_bf16,
+        "--moe-grouped-gemm": launch.recipe.grouped_experts,
+        "--no-moe-grouped-gemm": not launch.recipe.grouped_experts,
         "--moe-permute-fusion": True,
         "--moe-router-dtype": "fp32",
     }
@@ -202,13 +224,12 @@ def _dispatch(launch: Launch) -> Wanted:
 
 def _overlap(launch: Launch, departures: list[str]) -> Wanted:
     layout, recipe = launch.layout, launch.recipe
-    overlaps_tp = recipe.overlap_tp and bool(layout.sequence_parallel)
     if _uses_fsdp(launch) and not recipe.overlap_dp:
         departures.append("Megatron-FSDP always overlaps its traffic")
     return {
         "--overlap-grad-reduce": recipe.overlap_dp,
         "--overlap-param-gather": recipe.overlap_dp and layout.zero != 0,
-        "--tp-comm-overlap": overlaps_tp,
-        "--cp-comm-type": layout.cp != 1 and ("p2p" if recipe.overlap_cp else "all_gather"),
+        "--tp-comm-overlap": recipe.overlap_tp,
+        "--cp-comm-type": layout.cp != 1 and recipe.cp_comm_type,
         "--no-overlap-p2p-communication": layout.vpp != 1 and not recipe.overlap_pp,
     }

@@ -1,5 +1,7 @@
 """MindFormers, as of its source of July 2026."""
 
+from msgspec.structs import replace
+
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.records.recipe import Recipe
 
@@ -23,5 +25,6 @@ VERSIONS = (
         ),
         # Its legacy models cannot fuse the rotary embedding, and the configs that it ships for the others do not.
         recipe=Recipe(),
+        exported=lambda recipe, gpu, model: replace(recipe, attention_without_flash="plain"),
     ),
 )

@@ -76,12 +76,12 @@ def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
-    recipe, sizes = launch.recipe, degrees(launch)
+    recipe = launch.recipe
     if recipe.precision == "fp8":
         yield "does not train in precision fp8: plan with bf16"
     if recipe.loss != "plain":
         yield f"has no {recipe.loss} loss in graph mode: plan with loss=plain"
-    if recipe.dispatcher != "alltoall" and sizes.ep > 1:
+    if recipe.dispatcher != "alltoall" and has_experts(launch.model):
         yield f"has no dispatcher {recipe.dispatcher}: plan with alltoall"
     if not recipe.attention.startswith("flash") and "window_size" in shape:
         yield f"needs flash attention for sliding windows, not {recipe.attention}: plan with flash2"

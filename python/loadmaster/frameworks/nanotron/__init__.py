@@ -26,7 +26,10 @@ def needs_qwen2(model: Model, seq_len: int) -> bool:
 
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
-    """Its Qwen2 does not run in a pipeline."""
+    """Its Qwen2 does not run in a pipeline. The hook that reduces fp32 gradients raises NotImplementedError under ZeRO
+    (`optim/gradient_accumulator.py`), and `trainer.py` uses it whenever there are several replicas."""
+    if recipe.grad_precision == "fp32":
+        rules = replace(rules, zero=(0, 1), zero_needs_one_replica=True)
     return replace(rules, schedules=()) if needs_qwen2(model, seq_len) else rules
 
 
@@ -43,6 +46,7 @@ VERSIONS = (
             recompute=("none", "full"),
             least_micro_batches="stages-less-one",
             stage_split="by-size",
+            trains_mtp="never",
         ),
         recipe=Recipe(all_reduces_gradients=True),
         narrowed=_narrowed,

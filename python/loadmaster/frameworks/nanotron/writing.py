@@ -88,7 +88,6 @@ def _lacks(launch: Launch) -> Iterator[str]:
         "its vision tower": model.vision,
         "its experts, which nanotron neither splits nor spreads": has_experts(model),
         "its latent attention": attention.latent,
-        "its multi-token prediction": model.mtp_layers,
         "its learned positions": model.learned_positions,
         "its MLP without a gate": not layer.gated,
         "its query and key norms": attention.qk_norm,

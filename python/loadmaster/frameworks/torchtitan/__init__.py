@@ -9,6 +9,8 @@ from loadmaster.records.recipe import Recipe
 
 LOSS_CHUNKS = 8
 """As in `rust/core/src/training/cost/part.rs`."""
+DEEPSEEK_FAMILIES = ("deepseek_v2", "deepseek_v3", "kimi_k2")
+"""Those that its `deepseek_v3` package builds, which alone has multi-token prediction."""
 
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
@@ -17,6 +19,8 @@ def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int
     if recipe.offload != "none":
         # A pipeline keeps its weights gathered, and so on the GPU.
         rules = replace(rules, zero=(3,), schedules=())
+    if model.family not in DEEPSEEK_FAMILIES or recipe.loss == "chunked":
+        rules = replace(rules, trains_mtp="never")
     return replace(rules, context=not whole_rows, loss_pieces=LOSS_CHUNKS if recipe.loss == "chunked" else 1)
 
 
@@ -35,6 +39,8 @@ _CURRENT = Framework(
         rounds="equal",
         # Each slot has an optimizer of its own, which refuses a slot without parameters.
         stage_split="empty-ends",
+        context_needs_zero=True,
+        trains_mtp="without-pp-and-cp",
     ),
     recipe=Recipe(
         loss="chunked",
@@ -44,6 +50,7 @@ _CURRENT = Framework(
         holds_gathered_inputs=True,
         always_sums_replicas=True,
     ),
+    packing="own-loader",
     narrowed=_narrowed,
 )
 

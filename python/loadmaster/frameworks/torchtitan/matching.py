@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loadmaster.frameworks.torchtitan import flavours
+from loadmaster.frameworks.torchtitan import DEEPSEEK_FAMILIES, flavours
 from loadmaster.frameworks.torchtitan.flavours import Builder, Flavour, Sizes
 from loadmaster.inputs.model import Model
 from loadmaster.records.errors import InputError
@@ -131,6 +131,6 @@ def _gpt_oss(model: Model) -> _Built:
 _BY_FAMILY: dict[str, Callable[[Model], _Built]] = {
     **dict.fromkeys(("llama", "mistral"), _llama),
     **dict.fromkeys(("qwen3", "qwen3_moe"), _qwen),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), _deepseek),
+    **dict.fromkeys(DEEPSEEK_FAMILIES, _deepseek),
     "gpt_oss": _gpt_oss,
 }

@@ -17,13 +17,6 @@ def state(kind, **fields):
 """
 
 
-def trains_mtp(launch: Launch, match: Match) -> bool:
-    """Whether torchtitan can train the model's multi-token prediction in this layout."""
-    sizes = degrees(launch)
-    possible = match.builder.package == "deepseek_v3" and sizes.pp == sizes.cp == 1 and launch.recipe.loss != "chunked"
-    return possible and launch.model.mtp_layers > 0
-
-
 def uses_deepep(launch: Launch) -> bool:
     """torchtitan refuses that dispatcher where no tokens travel."""
     return launch.recipe.dispatcher == "deepep" and degrees(launch).ep > 1
@@ -34,7 +27,7 @@ def model_spec(launch: Launch, match: Match) -> str:
     kernels = {"attn_backend": _attention(launch)}
     if has_experts(launch.model):
         kernels["moe_comm_backend"] = "deepep" if uses_deepep(launch) else "standard"
-    depths = {"num_mtp_layers": launch.model.mtp_layers} if trains_mtp(launch, match) else {}
+    depths = {"num_mtp_layers": launch.model.mtp_layers} if launch.model.mtp_layers else {}
     registry = call(f"{match.builder.package}.model_registry", flavor=match.flavour.name, **kernels, **depths)
     lines = [f"spec = {registry}"]
     if not match.exact:
@@ -66,7 +59,7 @@ def _resized(launch: Launch, match: Match, kernels: dict[str, str]) -> Iterator[
     rope = Code(f"replace(last.attention.rope, dim={rotary_width})")
     layers = call(f"{builder.package}.{builder.function}", **match.sizes, **kernels, **builder.inherited, rope=rope)
     yield f"model.layers = {layers}"
-    if trains_mtp(launch, match):
+    if model.mtp_layers:
         arguments = f"model.layers[-1], dim=model.dim, num_mtp_layers={model.mtp_layers}"
         yield f"model.mtp_layers = deepseek_v3._build_mtp_layers({arguments})"
 

@@ -10,7 +10,7 @@ from loadmaster.frameworks.launch import Export, Launch
 from loadmaster.frameworks.python_code import Code, call, indented
 from loadmaster.frameworks.torchtitan import LOSS_CHUNKS, design
 from loadmaster.frameworks.torchtitan.matching import Match, match
-from loadmaster.frameworks.torchtitan.model_spec import model_spec, trains_mtp, uses_deepep
+from loadmaster.frameworks.torchtitan.model_spec import model_spec, uses_deepep
 from loadmaster.records.errors import InputError
 from loadmaster.records.layout import SlotCounts
 
@@ -42,7 +42,7 @@ def write(launch: Launch) -> Export:
     """Raises InputError for a model or a setting that torchtitan does not have."""
     found = match(launch.model)
     _check(launch)
-    config = "def plan():\n" + indented(f"return {_config(launch, found)}")
+    config = "def plan():\n" + indented(f"return {_config(launch)}")
     functions = f"{model_spec(launch, found)}\n\n\n{config}"
     run = f'-m torchtitan.train --module {_MODULE} --config plan "$@"'
     return shell.script(
@@ -83,19 +83,15 @@ def _check(launch: Launch) -> None:
 def _departures(launch: Launch, found: Match) -> Iterator[str]:
     model, recipe, sizes = launch.model, launch.recipe, degrees(launch)
     yield from design.departures(model, found)
-    if model.mtp_layers and not trains_mtp(launch, found):
-        yield "multi-token prediction is left out: torchtitan has it only for DeepSeek at pp=1, cp=1 and loss plain"
     if recipe.attention not in ("flash2", "flash3"):
         yield f"torchtitan has no {recipe.attention} attention, and runs FlexAttention"
     if not recipe.overlap_dp:
         yield "torchtitan always overlaps its traffic with computation"
-    if sizes.zero == 0 and sizes.cp > 1:
-        yield "torchtitan shards the model over the cp ranks even at zero=0"
     if uses_deepep(launch) and sizes.pp > 1:
         yield f"torchtitan sizes DeepEP's buffer for all {sizes.micro_batches} micro-batches of a pipeline"
 
 
-def _config(launch: Launch, found: Match) -> Code:
+def _config(launch: Launch) -> Code:
     sizes = degrees(launch)
     # A pipeline splits the local batch. Without one, the trainer accumulates local batches up to the global one.
     local_batch = sizes.micro_batch * (sizes.micro_batches if sizes.pp > 1 else 1)
@@ -121,7 +117,7 @@ def _config(launch: Launch, found: Match) -> Code:
         parallelism=_parallelism(launch),
         activation_checkpoint=Code(_CHECKPOINTS[launch.layout.recompute or "none"]),
         compile=call("CompileConfig", enable=True, components=["model", "loss"], enable_async_tensor_parallel=False),
-        loss=_loss(launch, found),
+        loss=_loss(launch),
     )
 
 
@@ -150,8 +146,8 @@ def _parallelism(launch: Launch) -> Code:
     )
 
 
-def _loss(launch: Launch, found: Match) -> Code:
-    kind = "deepseek_v3.MTPLoss" if trains_mtp(launch, found) else "CrossEntropyLoss"
+def _loss(launch: Launch) -> Code:
+    kind = "deepseek_v3.MTPLoss" if launch.model.mtp_layers else "CrossEntropyLoss"
     plain = call(f"{kind}.Config", global_vocab_size=launch.model.vocab)
     if launch.recipe.loss == "chunked":
         return call("ChunkedLossWrapper.Config", num_chunks=LOSS_CHUNKS, loss_fn=plain)

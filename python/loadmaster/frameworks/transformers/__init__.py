@@ -6,6 +6,7 @@ from loadmaster.frameworks.features import filled_window
 from loadmaster.frameworks.framework import Framework, Rules
 from loadmaster.inputs.gpu import Gpu
 from loadmaster.inputs.model import Model
+from loadmaster.records import limits
 from loadmaster.records.recipe import Recipe
 
 SPLIT_BY_TENSOR = (
@@ -14,24 +15,40 @@ SPLIT_BY_TENSOR = (
     *("smollm3", "starcoder2"),
 )
 """The families whose plan in transformers 5.27 splits every product and gathers nothing within a layer."""
+# `tests/heavy/exports/test_transformers.py` checks these lists.
+WITHOUT_GROUPED_EXPERTS = ("dbrx", "llama4", "llama4_text")
 WITHOUT_SDPA = ("bloom", "gemma2", "gpt_neo", "gpt_oss", "mpt", "xglm")
+WITHOUT_FLASH = ("bloom", "deepseek_v32", "gemma3", "glm_moe_dsa", "llama4", "llama4_text", "mpt", "xglm")
+NEED_FLEX = ("gemma3", "gpt_oss", "llama4", "llama4_text")
+"""Their windows are skipped by no other kernel that installs with PyTorch, and flash-attn 2 cannot run them."""
 
 
-def suits_sdpa(model: Model, seq_len: int) -> bool:
-    """PyTorch's own attention takes a window as a mask, with which it skips no blocks."""
+def suits_sdpa(model: Model, recipe: Recipe, seq_len: int) -> bool:
+    """PyTorch's own attention takes a window, or the ends of samples, as a mask, with which it skips no blocks."""
     windowed = any(filled_window(layer, seq_len) for layer in model.layer_kinds)
-    return model.family not in WITHOUT_SDPA and not windowed
+    return model.family not in WITHOUT_SDPA and not windowed and not recipe.packs_samples
+
+
+def with_its_kernels(recipe: Recipe, gpu: Gpu, model: Model) -> Recipe:
+    """Without flash attention, `sdpa` runs its memory-efficient kernel, which is priced as the first flash kernel."""
+    has_sdpa = suits_sdpa(model, recipe, limits.SEQ_LEN)
+    has_flash = has_sdpa or model.family in NEED_FLEX or model.family not in WITHOUT_FLASH
+    return replace(
+        recipe,
+        attention=recipe.attention if has_flash else "plain",
+        grouped_experts=model.family not in WITHOUT_GROUPED_EXPERTS,
+        attention_without_flash="flash1" if has_sdpa else "plain",
+    )
 
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """Its context parallelism is a ring around that one kernel. Its tensor parallelism has no loss scaling."""
-    context = suits_sdpa(model, seq_len) and recipe.attention != "flash3"
+    context = suits_sdpa(model, recipe, seq_len) and recipe.attention != "flash3"
     tensor = model.family in SPLIT_BY_TENSOR and recipe.loss != "chunked" and recipe.precision != "fp16"
     rules = replace(rules, tensor=tensor, context=context)
     if recipe.has_frozen_weights or recipe.offload != "none":
         # A model that splits itself is sharded as it loads, before anything can be frozen or added.
-        # Its cp ranks always shard the model. With little to train, zero=0 would win by gathers that were left out.
-        rules = replace(rules, tensor=False, context_needs_zero=True)
+        rules = replace(rules, tensor=False)
     if recipe.offload != "none":
         return replace(rules, zero=(3,), offloads_only_shards=True)
     if _needs_whole_tensors(recipe):
@@ -58,8 +75,12 @@ VERSIONS = (
             hybrid_from_zero=2,
             replicates_with_tensor=False,
             recompute=("none", "full"),
+            context_needs_zero=True,
+            trains_mtp="never",
         ),
         recipe=Recipe(fused_norm=False, cast_on_gather=True, stops_recompute_early=True, gathers_logits=True),
+        packing="sampler",
         narrowed=_narrowed,
+        exported=with_its_kernels,
     ),
 )

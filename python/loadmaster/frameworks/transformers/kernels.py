@@ -4,33 +4,23 @@ from collections.abc import Iterator
 
 from loadmaster.frameworks.features import has_experts
 from loadmaster.frameworks.launch import Launch
-from loadmaster.frameworks.transformers import WITHOUT_SDPA, suits_sdpa
+from loadmaster.frameworks.transformers import NEED_FLEX, WITHOUT_FLASH, WITHOUT_SDPA, suits_sdpa
 from loadmaster.records.errors import InputError
-
-# What transformers 5.27 has for each family. `tests/heavy/exports/test_transformers.py` checks these.
-WITHOUT_FLASH = ("bloom", "deepseek_v32", "gemma3", "glm_moe_dsa", "llama4", "llama4_text", "mpt", "xglm")
-WITHOUT_GROUPED_EXPERTS = ("dbrx", "llama4", "llama4_text")
-_NEED_FLEX = ("gemma3", "gpt_oss", "llama4", "llama4_text")
-"""Their windows are skipped by no other kernel that installs with PyTorch, and flash-attn 2 cannot run them."""
 
 
 def kernel_arguments(launch: Launch) -> dict[str, object]:
     """Raises InputError if transformers does not have the attention kernel for this model and layout."""
     arguments: dict[str, object] = {"attn_implementation": _attention(launch)}
-    if has_experts(launch.model) and launch.model.family not in WITHOUT_GROUPED_EXPERTS:
+    if has_experts(launch.model) and launch.recipe.grouped_experts:
         arguments["experts_implementation"] = "grouped_mm"
     return arguments
 
 
 def kernel_departures(launch: Launch) -> Iterator[str]:
     """Where the model will not run as it was priced."""
-    model, kernel = launch.model, launch.recipe.attention
-    if kernel in ("fused-softmax", "flash1"):
+    kernel = launch.recipe.attention
+    if kernel in ("fused-softmax", "flash1") and kernel != launch.recipe.attention_without_flash:
         yield f"transformers has no {kernel} attention, and runs {_attention(launch)}"
-    if has_experts(model) and model.family in WITHOUT_GROUPED_EXPERTS:
-        yield f"transformers has no grouped products for the experts of {model.family}"
-    if model.mtp_layers:
-        yield "transformers does not train multi-token prediction"
 
 
 def _attention(launch: Launch) -> str:
@@ -39,12 +29,12 @@ def _attention(launch: Launch) -> str:
         return "eager"
     if kernel == "fused-softmax":
         return "eager" if family in WITHOUT_SDPA else "sdpa"
-    if kernel != "flash3" and suits_sdpa(launch.model, launch.seq_len):
+    if kernel != "flash3" and suits_sdpa(launch.model, launch.recipe, launch.seq_len):
         return "sdpa"
-    if kernel != "flash3" and family in _NEED_FLEX:
+    if kernel != "flash3" and family in NEED_FLEX:
         return "flex_attention"
     if family in WITHOUT_FLASH:
-        instead = "flash2" if kernel == "flash3" and (family not in WITHOUT_SDPA or family in _NEED_FLEX) else "plain"
+        instead = "flash2" if kernel == "flash3" and (family not in WITHOUT_SDPA or family in NEED_FLEX) else "plain"
         raise InputError(f"transformers has no {kernel} attention for {name}: plan with attention {instead}")
     generation = {"hopper": 3, "blackwell": 4} if kernel == "flash3" else {}
     versions = (version for start, version in generation.items() if launch.gpu.architecture.startswith(start))

@@ -27,15 +27,7 @@ def load_model(name):
 {load}
 
 
-class PlannedTrainer(Trainer):
-{trainer}
-
-
-def collate(rows):
-    batch = default_data_collator(rows)
-    if batch["input_ids"].shape[1] != SEQ_LEN:
-        raise ValueError(f"rows have {{batch['input_ids'].shape[1]}} tokens, and the plan is for {{SEQ_LEN}}")
-    return {{"labels": batch["input_ids"].clone(), **batch}}
+{definitions}
 
 
 if __name__ == "__main__":
@@ -43,9 +35,14 @@ if __name__ == "__main__":
     parser.set_defaults(**ARGUMENTS)
     (arguments,) = parser.parse_args_into_dataclasses()
     model, rows = load_model(os.environ["MODEL"]), load_from_disk(os.environ["DATASET"])
-    trainer = PlannedTrainer(model, arguments, data_collator=collate, train_dataset=rows)
-    trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+{run}
 """
+_COLLATE = """\
+def collate(rows):
+    batch = default_data_collator(rows)
+    if batch["input_ids"].shape[1] != SEQ_LEN:
+        raise ValueError(f"rows have {batch['input_ids'].shape[1]} tokens, and the plan is for {SEQ_LEN}")
+    return {"labels": batch["input_ids"].clone(), **batch}"""
 # The two rules of Liger Kernel that replace the loss. Its other kernels were not priced.
 _LIGER = {"fused_linear_cross_entropy": True, "cross_entropy": False}
 _LIGER |= dict.fromkeys(("rope", "rms_norm", "layer_norm", "swiglu", "geglu"), False)
@@ -68,6 +65,8 @@ class Sharding:
     """Statements of the trainer, for what `TrainingArguments` cannot say."""
     before_pass: list[str] = field(default_factory=list)
     """Statements that it runs before each micro-batch."""
+    before_saving: list[str] = field(default_factory=list)
+    """Statements between training and the saving of the whole model."""
     prelude: str = ""
     """Shell lines before the program."""
     departures: list[str] = field(default_factory=list)
@@ -76,9 +75,10 @@ class Sharding:
 def script(launch: Launch, sharding: Sharding) -> Export:
     """Raises InputError for a setting that the `Trainer` does not have."""
     program = _program(launch, sharding)
+    rows = "the input_ids of one sample" if launch.oversize else f"{launch.seq_len} input_ids"
     needs = {
         "MODEL": "the Hub id or the folder of the model",
-        "DATASET": f"a folder from Dataset.save_to_disk with {launch.seq_len} input_ids in each row",
+        "DATASET": f"a folder from Dataset.save_to_disk with {rows} in each row",
     }
     return shell.script(
         launch,
@@ -119,9 +119,21 @@ def _arguments(launch: Launch) -> dict[str, object]:
 
 def _program(launch: Launch, sharding: Sharding) -> str:
     auto = "AutoModelForImageTextToText" if launch.model.vision else "AutoModelForCausalLM"
-    names = f"{auto}, HfArgumentParser, Trainer, TrainingArguments, default_data_collator"
+    names = f"{auto}, HfArgumentParser, Trainer, TrainingArguments"
+    if launch.oversize:
+        packing = call("dict", oversize=launch.oversize, cost_model=Code("model.config.to_dict()"))
+        definitions = f"class PlannedTrainer(PackedTrainerMixin, Trainer):\n{indented(_methods(sharding))}"
+        batching: dict[str, object] = {"seq_len": Code("SEQ_LEN"), "sampler_options": packing}
+    else:
+        definitions = f"class PlannedTrainer(Trainer):\n{indented(_methods(sharding))}\n\n\n{_COLLATE}"
+        names, batching = f"{names}, default_data_collator", {"data_collator": Code("collate")}
+    trainer = call(
+        "PlannedTrainer", model=Code("model"), args=Code("arguments"), train_dataset=Code("rows"), **batching
+    )
+    run = [f"trainer = {trainer}", "trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)"]
     imports = [*sharding.imports, "from datasets import load_from_disk", f"from transformers import {names}"]
     imports += tuning.imports(launch.recipe)
+    imports += ["from loadmaster import PackedTrainerMixin"] if launch.oversize else []
     quantized = tuning.quantization(launch.recipe, dtype(launch.recipe.precision))
     options = call("dict", **kernel_arguments(launch), **sharding.loading, **quantized)
     loaded = f"{auto}.from_pretrained(name, **options)"
@@ -132,7 +144,8 @@ def _program(launch: Launch, sharding: Sharding) -> str:
         seq_len=launch.seq_len,
         arguments=call("dict", **_arguments(launch), **sharding.arguments),
         load=indented("\n".join([f"options = {options}", *load])),
-        trainer=indented(_methods(sharding)),
+        definitions=definitions,
+        run=indented("\n".join([*run, *sharding.before_saving, "trainer.save_model()"])),
     )
 
 

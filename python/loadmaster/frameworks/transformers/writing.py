@@ -87,7 +87,10 @@ def _sharded(launch: Launch) -> Sharding:
         before_pass=_SUM_ONCE if sizes.replicas > 1 else [],
         # With it, only the first rank reads the weights into its host's memory.
         prelude=shell.exports({"ACCELERATE_USE_FSDP": "true"}),
-        departures=["Accelerate shards the model over the cp ranks even at zero=0"] if sizes.zero == 0 else [],
+        before_saving=[
+            "# Checkpoints are in shards, and the Trainer saves no model from those.",
+            'trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")',
+        ],
     )
 
 

@@ -85,8 +85,7 @@ def improvement_page(improvement: TrainingImprovement) -> Page:
 
 def certainty(plan: TrainingPlan) -> list[str]:
     """The error of the prediction, and the gap of the search."""
-    headroom = dict(plan.pins).get("headroom", [0])[0]
-    placement = summary.balanced(plan.best, plan.balance, plan.framework, headroom)
+    placement = summary.balanced(plan.best, plan.balance, plan.framework, plan._headroom_bytes())
     lines = [
         f"Times are predictions. A step is likely to take {estimates.likely(plan.best)}: "
         "four in five measured runs that were left out of the fit lie within such a range.",

@@ -11,17 +11,18 @@ from loadmaster.inputs.model import Model
 from loadmaster.records import limits
 from loadmaster.records.data import Cutting
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.records.estimate import SAFE_MARGIN
 from loadmaster.records.layout import as_list, parse_field
 from loadmaster.records.recipe import CHOICES
 from loadmaster.records.spans import read_span
-from loadmaster.records.units import parse_bytes, parse_count, parse_number, parse_rate
+from loadmaster.records.units import parse_count, parse_number, parse_rate
 from loadmaster.records.words import parse_choice
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.batches import LENGTHS
 from loadmaster.sweeps.planners.planner import Arguments, Planner, loading, taken
 from loadmaster.sweeps.ranges import is_range, read_range
 from loadmaster.training.calibration import load_calibration
-from loadmaster.training.choices import Effort
+from loadmaster.training.choices import Effort, parse_headroom
 from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.job import Task
 from loadmaster.training.planner import USUAL_FRAMEWORK, USUAL_TOP, PlanOptions
@@ -71,7 +72,9 @@ def _fastest(arguments: Arguments) -> Ranking:
             errors.append(error)
     if not rankings:
         raise min(errors, key=lambda error: isinstance(error, InputError))
-    return max(rankings, key=lambda ranking: ranking.candidates[0].tokens_per_s)
+    return max(
+        rankings, key=lambda ranking: (min(ranking.job.margins[0], SAFE_MARGIN), ranking.candidates[0].tokens_per_s)
+    )
 
 
 def _figures(arguments: Arguments) -> Cells:
@@ -112,7 +115,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "global_batch": lambda value: read_batches(_allowed_batches(value)),
     "framework": load_framework,
     "goodput": partial(parse_number, what="goodput", least=0.01, most=1),
-    "headroom": partial(parse_bytes, what="headroom"),
+    "headroom": parse_headroom,
     "nic": partial(parse_rate, what="network"),
     "price_per_gpu_hour": lambda price: GpuGroup(load_gpu("H100"), 1, price),
 }

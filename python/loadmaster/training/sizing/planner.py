@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
+
 from loadmaster.batches.samples import checked_lengths
 from loadmaster.inputs.cluster import Cluster
 from loadmaster.inputs.model import Model, ModelLike
 from loadmaster.records import limits
 from loadmaster.records.errors import InfeasibleError, InputError
-from loadmaster.records.estimate import TrainingEstimate
+from loadmaster.records.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.records.layout import Layout
 from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal, SizingObjective
 from loadmaster.records.units import format_count, parse_count
@@ -81,7 +83,10 @@ def size_cluster(
     job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len, "tokens": tokens, "framework": framework}
     job |= {name: _reusable(name, value) for name, value in options.items() if value is not None}
 
-    outcomes = _search_each(offers, goal, batches, job, top, searches)
+    # A size that only just fits is the answer only if no other meets the goal.
+    outcomes = _search_each(offers, goal, batches, job, top, searches, SAFE_MARGIN)
+    if "headroom" not in job and not any(sizing.size for sizing, _ in outcomes):
+        outcomes = _search_each(offers, goal, batches, job, top, searches, 0.0)
     priced = all(offer.price for offer in offers)
     outcomes.sort(key=lambda outcome: _rank(outcome[0], goal, priced=priced))
     searched = [search for _, search in outcomes if search]
@@ -94,7 +99,13 @@ def size_cluster(
 
 
 def _search_each(
-    offers: Sequence[Offer], goal: SizingGoal, batches: Sequence[int], job: dict[str, Any], top: int, searches: int
+    offers: Sequence[Offer],
+    goal: SizingGoal,
+    batches: Sequence[int],
+    job: dict[str, Any],
+    top: int,
+    searches: int,
+    least_margin: float,
 ) -> list[tuple[GpuSizing, CountSearch | None]]:
     """The types side by side, since planning releases the GIL."""
     from concurrent.futures import CancelledError, ThreadPoolExecutor  # Slow to import.
@@ -106,7 +117,9 @@ def _search_each(
         if abandoned:
             raise CancelledError
         options: Any = job
-        return plan_of(Task.read(job["model"], cluster, job["seq_len"], batch, job["framework"], options), job, top)
+        task = Task.read(job["model"], cluster, job["seq_len"], batch, job["framework"], options)
+        margins = tuple(margin for margin in task.margins if margin >= least_margin)
+        return plan_of(replace(task, margins=margins or task.margins), job, top)
 
     def search(offer: Offer) -> tuple[GpuSizing, CountSearch] | InputError:
         try:

@@ -8,6 +8,7 @@ use super::job::Job;
 use super::layout::{Degrees, Layout};
 use super::memory::{Memory, StageMemory};
 use super::placement::{GivenCounts, Placement};
+use super::recipe::CpCommType;
 use super::refusal::Illegal;
 use super::request::Request;
 use super::schedule::timeline::Timeline;
@@ -38,10 +39,16 @@ pub struct Estimate {
     pub step_s: f64,
     /// Memory needed on the fullest GPU.
     pub peak_bytes: u64,
-    /// Whether that is within the GPU's memory.
+    /// Whether that is within the GPU's memory, and what is offloaded within the host's.
     pub fits: bool,
     step_range_s: (f64, f64),
     capacity_bytes: u64,
+    host_capacity_bytes: Option<u64>,
+    /// What the recipe and the model come to in this layout, which its export must state.
+    overlap_tp: bool,
+    overlap_pp: bool,
+    cp_comm_type: CpCommType,
+    mtp_layers: u64,
     tokens_per_s: f64,
     mfu: f64,
     fill: f64,
@@ -134,21 +141,31 @@ impl Estimate {
         };
         let peak_flops = summed(&|kind| types[kind].fp8_peak_flops().or(Some(types[kind].gpu.peak_flops)));
         let gpus = degrees.stage_gpus() * degrees.pp;
-        // The stage with the least to spare.
-        let capacities =
-            degrees.team.kinds().chain(std::iter::repeat(0)).map(|kind| types[kind].gpu.memory_bytes);
-        let needs = memory.iter().map(Memory::total).zip(capacities);
-        let (peak_bytes, capacity_bytes) =
-            needs.max_by_key(|&(need, capacity)| i128::from(need) - i128::from(capacity)).unwrap_or_default();
+        let stages =
+            memory.iter().zip(degrees.team.kinds().chain(std::iter::repeat(0)).map(|kind| &types[kind]));
+        let fullest = |sizes: fn(&Memory, &Job) -> (u64, u64)| {
+            let share = |&(need, capacity): &(u64, u64)| need as f64 / capacity as f64;
+            let each = stages.clone().map(|(stage, job)| sizes(stage, job));
+            each.max_by(|a, b| share(a).total_cmp(&share(b))).unwrap_or_default()
+        };
+        let (peak_bytes, capacity_bytes) = fullest(|stage, job| (stage.total(), job.gpu.memory_bytes));
+        let (host_bytes, host_capacity_bytes) =
+            fullest(|stage, job| (stage.host as u64, job.host_capacity_bytes() as u64));
         Self {
             layout: placement.layout(degrees),
             step_s,
             peak_bytes,
-            fits: peak_bytes <= capacity_bytes,
+            fits: peak_bytes <= capacity_bytes && host_bytes <= host_capacity_bytes,
             step_range_s: (step_s * outlook.likely_range.0, step_s * outlook.likely_range.1),
             capacity_bytes,
+            host_capacity_bytes: (host_bytes > 0).then_some(host_capacity_bytes),
+            overlap_tp: stages.clone().all(|(_, job)| job.overlaps_tp(&degrees)),
+            overlap_pp: job.overlaps_pp(&degrees),
+            cp_comm_type: job.cp_comm_type(&degrees),
+            mtp_layers: job.mtp_layers(&degrees),
             tokens_per_s,
-            mfu: peak_flops.map_or(0.0, |peak_flops| tokens_per_s * model_flops_per_token(job) / peak_flops),
+            mfu: peak_flops
+                .map_or(0.0, |peak_flops| tokens_per_s * model_flops_per_token(job, &degrees) / peak_flops),
             fill,
             imbalance,
             epoch: job

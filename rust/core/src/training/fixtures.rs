@@ -35,11 +35,11 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
     let gpu = json!({
         "architecture": "hopper", "memory_bytes": 80_u64 << 30, "peak_flops": 989e12, "fp8_flops": 1979e12,
         "memory_bytes_per_s": 3.35e12, "gpus_per_node": 8, "scale_up_domain": 8, "scale_up_bytes_per_s": 450e9,
-        "full_mesh": false, "nic_bytes_per_s": 50e9,
+        "full_mesh": false, "nic_bytes_per_s": 50e9, "host_memory_bytes": 2_u64 << 40,
     });
     let recipe = json!({
         "precision": "bf16", "attention": "flash3", "loss": "fused", "grad_precision": "fp32",
-        "dispatcher": "alltoall", "selective": "modules", "fused_norm": true, "fused_pointwise": true,
+        "dispatcher": "alltoall", "grouped_experts": true, "selective": "modules", "fused_norm": true, "fused_pointwise": true,
         "cast_on_gather": false, "stops_recompute_early": false, "holds_gathered_inputs": false,
         "gathers_logits": false, "all_reduces_gradients": false, "scatters_messages": false, "upcasts_logits": false, "spares_further_predictions": true, "always_sums_replicas": false,
         "overlap_dp": true, "overlap_tp": true, "overlap_cp": true, "overlap_ep": false, "overlap_pp": true,

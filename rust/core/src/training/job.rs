@@ -3,11 +3,16 @@
 use serde::Deserialize;
 
 use super::constants::Constants;
+use super::cost::network::Group;
 use super::data::Data;
-use super::recipe::{Precision, Recipe};
-use super::rules::Rules;
+use super::layout::Degrees;
+use super::recipe::{CpCommType, Precision, Recipe};
+use super::rules::{Rules, TrainsMtp};
 use crate::hardware::Gpu;
 use crate::model::{Experts, Layer, Model, keys_seen};
+
+/// The share of a node's RAM that offloading may take. The rest is for the system, the processes and their data.
+const USABLE_HOST_SHARE: f64 = 0.9;
 
 /// A model, a cluster, a batch and the software. Every size is positive and bounded by the caller.
 #[derive(Clone, Debug, Deserialize)]
@@ -63,9 +68,45 @@ impl Job {
         if self.types.is_empty() { std::slice::from_ref(self) } else { &self.types }
     }
 
-    /// The memory of the largest type, before any headroom.
-    pub(super) fn most_memory_bytes(&self) -> u64 {
-        self.on_each_type().iter().map(|own| own.gpu.memory_bytes).max().unwrap_or(0)
+    /// The RAM that one GPU may offload to: its share of the node's.
+    pub(super) fn host_capacity_bytes(&self) -> f64 {
+        USABLE_HOST_SHARE * self.gpu.host_memory_bytes as f64 / self.gpus.min(self.gpu.gpus_per_node) as f64
+    }
+
+    /// The depths of multi-token prediction that this layout trains.
+    pub fn mtp_layers(&self, degrees: &Degrees) -> u64 {
+        match self.rules.trains_mtp {
+            TrainsMtp::Always => self.model.mtp_layers,
+            TrainsMtp::WithoutPpAndCp if degrees.pp * degrees.cp == 1 => self.model.mtp_layers,
+            _ => 0,
+        }
+    }
+
+    /// Whether this layout's tensor-parallel traffic runs beside the products. Transformer Engine's buffers for that
+    /// are mapped between GPUs, so the group must lie within one scale-up domain.
+    pub fn overlaps_tp(&self, degrees: &Degrees) -> bool {
+        self.recipe.overlap_tp && degrees.sequence_parallel && Group::is_local(self, degrees.tp)
+    }
+
+    /// Whether this layout's stages send while they compute. Only an interleaved pipeline can.
+    pub fn overlaps_pp(&self, degrees: &Degrees) -> bool {
+        degrees.vpp > 1 && (self.recipe.overlap_pp || degrees.pp == 2 && self.rules.two_stages_need_overlap)
+    }
+
+    /// Whether an all-to-all can share out each rank's key heads. cuDNN's kernel also wants an even number of them.
+    pub(super) fn cp_divides_heads(&self, &Degrees { tp, cp, .. }: &Degrees) -> bool {
+        let mut kv_heads = self.model.layer_kinds.iter().map(|layer| layer.attention.kv_heads);
+        kv_heads.all(|heads| heads.is_multiple_of(tp * cp) && heads.is_multiple_of(tp * 2))
+    }
+
+    /// The traffic of this layout's context parallelism, with any choice made.
+    pub fn cp_comm_type(&self, degrees: &Degrees) -> CpCommType {
+        match self.recipe.cp_comm_type {
+            _ if degrees.cp == 1 => CpCommType::P2p,
+            CpCommType::A2aOrAllGather if self.cp_divides_heads(degrees) => CpCommType::A2a,
+            CpCommType::A2aOrAllGather => CpCommType::AllGather,
+            stated => stated,
+        }
     }
 
     /// The number of layers, without multi-token prediction.

@@ -45,6 +45,16 @@ impl Memory {
         self.terms().iter().fold(0, |sum, &term| sum.saturating_add(term))
     }
 
+    /// What a search compares with the GPU's memory: the total, or more than the GPU has if the host's RAM is too
+    /// small. Like the total, it never falls as a layer is added.
+    #[inline]
+    pub fn need(&self, job: &Job) -> u64 {
+        if self.host == 0.0 || self.host <= job.host_capacity_bytes() {
+            return self.total();
+        }
+        self.total().saturating_add(job.gpu.memory_bytes).saturating_add(self.host as u64)
+    }
+
     /// Every term in whole bytes, in the order of the fields.
     pub fn terms(&self) -> [u64; 7] {
         let Self {

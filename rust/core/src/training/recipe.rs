@@ -1,6 +1,6 @@
 //! How a framework runs a step: the settings that change the cost of a layout but not its legality.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::tuning::Tuning;
 
@@ -78,6 +78,21 @@ pub enum Dispatcher {
     Deepep,
 }
 
+/// How context-parallel ranks reach each other's keys and values, by Transformer Engine's names.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize, PartialEq, Eq)]
+#[serde(rename_all = "snake_case")]
+pub enum CpCommType {
+    /// They go round a ring, beside attention.
+    #[default]
+    P2p,
+    /// Ulysses: an all-to-all gives each rank the whole sequence for some of the heads.
+    A2a,
+    /// Every rank gathers all of them before attention.
+    AllGather,
+    /// The all-to-all in a layout whose heads allow it, and else the gather.
+    A2aOrAllGather,
+}
+
 /// The settings of one run.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Recipe {
@@ -91,6 +106,11 @@ pub struct Recipe {
     pub grad_precision: GradPrecision,
     /// The experts' dispatcher.
     pub dispatcher: Dispatcher,
+    /// Whether a GPU's experts run as one grouped product, or one after another.
+    pub grouped_experts: bool,
+    /// The traffic of context parallelism.
+    #[serde(default)]
+    pub cp_comm_type: CpCommType,
     /// The meaning of selective recomputation.
     pub selective: Selective,
     /// Whether a norm is one kernel.
@@ -117,7 +137,10 @@ pub struct Recipe {
     pub scatters_messages: bool,
     /// Whether data-parallel traffic runs beside computation.
     pub overlap_dp: bool,
-    /// Whether tensor-parallel traffic runs beside the matrix products. Needs sequence parallelism.
+    /// Whether that takes ZeRO.
+    #[serde(default)]
+    pub overlap_dp_needs_zero: bool,
+    /// Whether tensor-parallel traffic runs beside the matrix products. See [`Job::overlaps_tp`](super::job::Job).
     pub overlap_tp: bool,
     /// Whether context-parallel traffic runs beside attention.
     pub overlap_cp: bool,

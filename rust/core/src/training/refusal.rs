@@ -36,6 +36,7 @@ rules! {
     ContextLength "context-length" "2 x `cp` must divide the sequence length",
     LossPieces "loss-pieces" "`cp` times the pieces of the chunked loss must divide the sequence length",
     ContextKernel "context-kernel" "context parallelism needs a flash attention kernel",
+    ContextHeads "context-heads" "attention sinks need all-to-all context parallelism, so `tp` x `cp` must divide the key heads",
     TiedPipeline "tied-pipeline" "the framework cannot split tied embeddings over a pipeline",
     Slots "slots" "`pp` x `vpp` must not exceed the number of layers (plus 2 with `vpp` above 1, where the framework allows)",
     Batch "batch" "`dp` x `micro_batch` must divide the global batch",
@@ -53,6 +54,8 @@ rules! {
     ZeroStage "zero-stage" "the framework does not have this ZeRO stage with these settings",
     ZeroPipeline "zero-pipeline" "the framework cannot use this ZeRO stage with a pipeline",
     ZeroTensor "zero-tensor" "in this framework, on this GPU, this ZeRO stage does not go with `tp` or `cp`",
+    ContextShards "context-shards" "this framework shards the model over the `cp` ranks, so `zero` must be 2 or 3",
+    ZeroReplicas "zero-replicas" "this framework cannot reduce fp32 gradients under ZeRO, so with `dp` above 1 `zero` must be 0",
     ShardGroup "shard-group" "`dp_shard` must be 1 without ZeRO and `dp` with it, or divide `dp` where the framework has hybrid sharding",
     OffloadShards "offload-shards" "this framework offloads only a model that is sharded over several GPUs, but deepspeed can on one",
     ExpertShards "expert-shards" "`ep` x `expert_tp` must divide `dp_shard` x `cp` x `tp`",
@@ -60,7 +63,6 @@ rules! {
     ScheduleChunks "schedule-chunks" "`vpp` above 1 goes with the interleaved schedule, and only with it",
     ScheduleNeedsPipeline "schedule-needs-pp" "`vpp` and schedules need `pp` above 1",
     NoSchedule "no-schedule" "the framework does not have this schedule",
-    InterleavingOverlap "interleaving-overlap" "interleaving on two stages needs overlapped communication",
     Rounds "rounds" "interleaving needs the micro-batches of a step to form whole rounds of the stages",
     NoRecompute "no-recompute" "the framework does not have this kind of recomputation",
 }
@@ -102,9 +104,12 @@ impl Rule {
             }
             Self::NoContext | Self::ContextKernel => format!("cp={cp}"),
             Self::TensorContext => format!("tp={tp}, cp={cp}"),
-            Self::NoPipeline | Self::TiedPipeline | Self::InterleavingOverlap => format!("pp={pp}"),
+            Self::NoPipeline | Self::TiedPipeline => format!("pp={pp}"),
             Self::Heads => format!("tp={tp}, {} heads", of_layers(|layer| layer.attention.heads)),
             Self::KvHeads => format!("tp={tp}, {} key heads", of_layers(|layer| layer.attention.kv_heads)),
+            Self::ContextHeads => {
+                format!("tp={tp}, cp={cp}, {} key heads", of_layers(|layer| layer.attention.kv_heads))
+            }
             Self::Vocab => format!("tp={tp}, vocabulary {}", job.model.vocab),
             Self::LossPieces => format!("cp={cp}, {} pieces, seq_len={seq_len}", job.rules.loss_pieces),
             Self::MlpWidth => format!("tp={tp}, width {}", of_layers(|layer| layer.mlp_width)),
@@ -132,8 +137,10 @@ impl Rule {
             }
             Self::ZeroStage => format!("zero={zero}, it has {:?}", job.rules.zero),
             Self::ZeroPipeline => format!("zero={zero}, pp={pp}"),
-            Self::ZeroTensor => format!("zero={zero}, tp={tp}, cp={cp}"),
-            Self::ShardGroup | Self::OffloadShards => format!("zero={zero}, dp_shard={dp_shard}, dp={dp}"),
+            Self::ZeroTensor | Self::ContextShards => format!("zero={zero}, tp={tp}, cp={cp}"),
+            Self::ShardGroup | Self::OffloadShards | Self::ZeroReplicas => {
+                format!("zero={zero}, dp_shard={dp_shard}, dp={dp}")
+            }
             Self::ExpertShards => {
                 format!("ep={ep}, expert_tp={expert_tp}, dp_shard={dp_shard}, cp={cp}, tp={tp}")
             }

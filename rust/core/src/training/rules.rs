@@ -7,6 +7,7 @@ use serde::Deserialize;
 
 use super::job::Job;
 use super::layout::{Degrees, Recompute, Schedule};
+use super::recipe::CpCommType;
 use super::refusal::Rule;
 
 /// The most stages, and the most chunks, that a layout may have.
@@ -62,6 +63,19 @@ pub enum StageSplit {
     BySize,
 }
 
+/// Where a model's multi-token-prediction layers are trained. Elsewhere they are left out.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "kebab-case")]
+pub enum TrainsMtp {
+    /// In every layout.
+    #[default]
+    Always,
+    /// Without pipeline or context parallelism.
+    WithoutPpAndCp,
+    /// In none.
+    Never,
+}
+
 /// One framework's limits, at one version.
 #[derive(Clone, Debug, Deserialize)]
 pub struct Rules {
@@ -105,7 +119,7 @@ pub struct Rules {
     pub experts_need_sequence: bool,
     /// Whether tied embeddings can be split over a pipeline.
     pub tied_with_pipeline: bool,
-    /// Whether interleaving on two stages needs overlapped messages.
+    /// Whether interleaving on two stages needs overlapped messages, and so has them whatever the recipe says.
     pub two_stages_need_overlap: bool,
     /// The fewest micro-batches in a pipeline.
     pub least_micro_batches: LeastMicroBatches,
@@ -127,6 +141,12 @@ pub struct Rules {
     /// Whether context parallelism is refused without ZeRO, even where there is only one replica.
     #[serde(default)]
     pub context_needs_zero: bool,
+    /// Whether several replicas are refused with ZeRO.
+    #[serde(default)]
+    pub zero_needs_one_replica: bool,
+    /// Where it trains multi-token prediction.
+    #[serde(default)]
+    pub trains_mtp: TrainsMtp,
 }
 
 /// Passes, or names the first rule that is broken.
@@ -164,6 +184,10 @@ pub fn mesh(job: &Job, degrees: &Degrees) -> Verdict {
     require(cp == 1 || job.seq_len.is_multiple_of(2 * cp), Rule::ContextLength)?;
     require(cp == 1 || job.seq_len.is_multiple_of(rules.loss_pieces * cp), Rule::LossPieces)?;
     require(cp == 1 || !job.recipe.attention.stores_scores(), Rule::ContextKernel)?;
+    require(
+        cp == 1 || job.recipe.cp_comm_type != CpCommType::A2a || job.cp_divides_heads(degrees),
+        Rule::ContextHeads,
+    )?;
     require(pp == 1 || !job.model.tied || rules.tied_with_pipeline, Rule::TiedPipeline)?;
     require(job.global_batch.is_multiple_of(dp), Rule::Batch)
 }
@@ -209,7 +233,8 @@ pub fn sharding(job: &Job, degrees: &Degrees) -> Verdict {
     let replicates = dp > 1 && dp_shard == 1;
     let suits_tensor = zero <= rules.zero_with_tensor && (rules.replicates_with_tensor || !replicates);
     require(tp * cp == 1 || suits_tensor, Rule::ZeroTensor)?;
-    require(cp == 1 || zero > 0 || !rules.context_needs_zero, Rule::ZeroTensor)?;
+    require(cp == 1 || zero > 0 || !rules.context_needs_zero, Rule::ContextShards)?;
+    require(dp == 1 || zero == 0 || !rules.zero_needs_one_replica, Rule::ZeroReplicas)?;
     let hybrid = rules.hybrid_from_zero.is_some_and(|least| zero >= least) && dp.is_multiple_of(dp_shard);
     require(hybrid || dp_shard == usual_dp_shard(degrees), Rule::ShardGroup)?;
     require(!rules.offloads_only_shards || dp_shard * cp > 1, Rule::OffloadShards)?;
@@ -239,10 +264,6 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
     if vpp == 1 {
         return Ok(());
     }
-    require(
-        pp > 2 || job.recipe.overlap_pp || !job.rules.two_stages_need_overlap,
-        Rule::InterleavingOverlap,
-    )?;
     let micro_batches = degrees.micro_batches(job.global_batch);
     let divisor = if job.rules.rounds == Rounds::OfStages { pp } else { (micro_batches / pp).max(1) };
     require(micro_batches >= pp && micro_batches.is_multiple_of(divisor), Rule::Rounds)
@@ -252,7 +273,7 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
 /// one, and only on a stage that has other slots.
 pub fn slots(job: &Job, degrees: &Degrees, placed: bool) -> Verdict {
     let most = match (job.rules.slots_for_the_ends, placed) {
-        (false, _) => job.layers() + job.model.mtp_layers * u64::from(placed),
+        (false, _) => job.layers() + job.mtp_layers(degrees) * u64::from(placed),
         (true, false) => job.layers() + if degrees.vpp > 1 { END_SLOTS } else { 0 },
         (true, true) => u64::MAX,
     };

@@ -135,7 +135,7 @@ impl Run {
         Prediction {
             layout: priced.placement.layout(degrees),
             step_s: priced.step_s,
-            least_step_s: job.step_tokens() * model_flops_per_token(job) / peak_flops,
+            least_step_s: job.step_tokens() * model_flops_per_token(job, &degrees) / peak_flops,
             peak_bytes: ranks.iter().map(|memory| self.reading(memory)).fold(0.0, f64::max),
             needed_bytes,
             fits: needed_bytes <= self.job.gpu.memory_bytes,

@@ -104,7 +104,7 @@ impl<'a> Stages<'a> {
         stages[count - 1] += *back;
 
         // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
-        let (tied, predicts_further) = (job.model.tied, job.model.mtp_layers > 0);
+        let (tied, predicts_further) = (job.model.tied, job.mtp_layers(degrees) > 0);
         let copies = if count == 1 { -f64::from(tied) } else { f64::from(predicts_further && !tied) };
         if copies != 0.0 {
             stages[count - 1] += parts.embedding.times(copies);
@@ -112,8 +112,7 @@ impl<'a> Stages<'a> {
 
         let neighbours = Group::of_stages(job, degrees);
         let message_s = neighbours.shift_s(parts.boundary_bytes);
-        let hidden =
-            if job.recipe.overlap_pp && degrees.vpp > 1 { job.constants.overlap.min(1.0) } else { 0.0 };
+        let hidden = if job.overlaps_pp(degrees) { job.constants.overlap.min(1.0) } else { 0.0 };
         let send_s = message_s * (1.0 - hidden);
         let shared_bytes = parts.embedding.held.dense * job.recipe.gradient_bytes();
         let micro_batches = degrees.micro_batches(job.global_batch);
@@ -220,7 +219,7 @@ impl<'a> Stages<'a> {
 
     /// The memory of the fullest stage, or `None` as soon as one needs more than `most_bytes`.
     pub fn peak_within(&self, sharding: &Sharding, most_bytes: u64) -> Option<u64> {
-        let mut totals = self.memory(sharding).map(|memory| memory.total());
+        let mut totals = self.memory(sharding).map(|memory| memory.need(self.job));
         totals.try_fold(0, |peak, total| (total <= most_bytes).then_some(peak.max(total)))
     }
 

@@ -28,7 +28,7 @@ impl Team {
     }
 
     /// The type of each stage.
-    pub fn kinds(self) -> impl Iterator<Item = usize> {
+    pub fn kinds(self) -> impl Iterator<Item = usize> + Clone {
         self.runs().flat_map(|(kind, stages)| std::iter::repeat_n(kind, stages as usize))
     }
 
@@ -86,7 +86,7 @@ impl<'a> Hosts<'a> {
         let host = |kind: usize| Host {
             parts: &parts[kind],
             replicas: Replicas::new(&jobs[kind], degrees),
-            lacking_bytes: job.most_memory_bytes() - jobs[kind].gpu.memory_bytes,
+            lacking_bytes: job.gpu.memory_bytes - jobs[kind].gpu.memory_bytes,
         };
         for (kind, stages) in degrees.team.runs() {
             each.extend(std::iter::repeat_n(host(kind), stages as usize));
@@ -120,7 +120,8 @@ impl<'a> Hosts<'a> {
     /// A stage's memory, as if its GPU were the largest and had the difference taken up.
     pub fn bytes(&self, stages: &Stages, stage: usize) -> u64 {
         let host = self.of(stage);
-        stages.memory_of(&host.replicas.sharding(), stage).total().saturating_add(host.lacking_bytes)
+        let memory = stages.memory_of(&host.replicas.sharding(), stage);
+        memory.need(host.replicas.job()).saturating_add(host.lacking_bytes)
     }
 
     /// The most [`Self::bytes`] of any of `count` stages, or `None` as soon as one needs more than `most_bytes`.

@@ -24,7 +24,7 @@ if find_spec("deepspeed"):
     import deepspeed
 
     # Its Adam for the host is compiled on first use, with the ninja that was installed beside it.
-    os.environ["PATH"] += f"{os.pathsep}{os.environ['PYTHONPATH']}/bin"
+    os.environ["PATH"] += f"{os.pathsep}{os.environ['PYTHONPATH'].split(os.pathsep)[0]}/bin"
     # That would compile an extension for collectives in shared memory, where gloo will do.
     sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 
@@ -53,7 +53,7 @@ class Ready(Exception):
 class Watcher(TrainerCallback):
     def __init__(self, real):
         self.real, self.rows, self.whole_gradients, self.sums = real, [], False, []
-        self.first_has_backward = False
+        self.first_has_backward, self.positions = False, []
 
     def after_first_layer(self, layer, inputs, output):
         self.first_has_backward |= output.requires_grad
@@ -83,6 +83,7 @@ def check(case):
 
     def watched_step(self, model, inputs, *rest):
         watcher.rows += inputs["input_ids"][:, 0].tolist()
+        watcher.positions += inputs["position_ids"].tolist() if "position_ids" in inputs else []
         watcher.sums.append(all(group.all_reduce_grads for group in groups(model)))
         return step(self, model, inputs, *rest)
 
@@ -98,6 +99,7 @@ def check(case):
     dist.all_gather_object(rows, watcher.rows)
     steps = [entry for entry in trainers[0].state.log_history if "loss" in entry]
     ran = {"steps": steps, "rows": Counter(chain(*rows)), "whole_gradients": watcher.whole_gradients}
+    ran |= {"output_dir": os.path.abspath(trainers[0].args.output_dir), "positions": watcher.positions}  # noqa: PTH100
     return describe(trainers[0]) | ran | {"sums": watcher.sums, "first_has_backward": watcher.first_has_backward}
 
 

@@ -7,7 +7,7 @@ use super::adapters::{Further, KeptInputs};
 use super::slice::{Slice, separate_norms};
 use crate::model::{Experts, Layer};
 use crate::training::layout::Recompute;
-use crate::training::recipe::{AttentionKernel, Precision, Selective};
+use crate::training::recipe::{AttentionKernel, CpCommType, Precision, Selective};
 use crate::training::tuning::Role;
 
 /// A layer's activations in bytes, before the choice of recomputation.
@@ -77,7 +77,10 @@ impl LayerMemory {
             }
         };
         let widest = (3.0 * dense_width).max(3.0 * routed_width + routed_stream) * element;
-        let backward = widest.max(qkv + 2.0 * scores) + further.working_bytes;
+        // The whole sequence's keys and values, and their gradients.
+        let gathers = f64::from(slice.cp_comm_type == CpCommType::AllGather);
+        let gathered = gathers * 2.0 * (keys + values) * slice.cp * element;
+        let backward = widest.max(qkv + 2.0 * scores + gathered) + further.working_bytes;
         if slice.role == Role::ForwardOnly {
             // Its forward pass has tensors as wide.
             return Self { input: 0.0, everything: 0.0, selective: 0.0, backward };

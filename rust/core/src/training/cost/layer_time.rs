@@ -9,7 +9,7 @@ use super::part::Busy;
 use super::slice::{Slice, separate_norms};
 use crate::model::{Experts, Layer, Matrix, Module, Split, mlp_matrices};
 use crate::training::layout::Recompute;
-use crate::training::recipe::{AttentionKernel, Dispatcher, Precision, Selective};
+use crate::training::recipe::{AttentionKernel, CpCommType, Dispatcher, Precision, Selective};
 use crate::training::tuning::Role;
 
 const FUSED_NORM: Passes = Passes::new(2.0, 3.0);
@@ -146,11 +146,17 @@ fn other_pointwise(slice: &Slice, layer: &Layer) -> Passes {
         (false, false) => UNFUSED_ROTARY,
     };
     let qk_norm = if layer.attention.qk_norm { norm(slice, layer) } else { Passes::default() };
+    let context = match slice.cp_comm_type {
+        // Ring attention merges one partial output for each further rank.
+        CpCommType::P2p => RESIDUAL * (output * (slice.cp - 1.0)),
+        // What arrives is put back into the order of the sequence.
+        CpCommType::A2a => COPY * (queries + keys + values + output),
+        _ => COPY * ((keys + values) * slice.cp),
+    };
     residual * (2.0 * slice.stream())
         + (rotary + qk_norm) * (queries + keys)
         + COPY * (queries + keys + values)
-        // Ring attention merges one partial output for each further rank.
-        + RESIDUAL * (output * (slice.cp - 1.0))
+        + context
         + activation(slice, layer) * (slice.tokens * layer.mlp_width as f64 / slice.tp)
 }
 
@@ -161,7 +167,7 @@ fn attention(slice: &Slice, layer: &Layer) -> Passes {
         AttentionKernel::Plain => PLAIN_SOFTMAX,
         AttentionKernel::FusedSoftmax => FUSED_SOFTMAX,
         kernel => {
-            let keys = slice.keys_seen(attention) + FLASH_OVERHEAD_KEYS * slice.cp;
+            let keys = slice.keys_seen(attention) + FLASH_OVERHEAD_KEYS * slice.attention_steps();
             let pairs = slice.tokens * slice.heads(attention) * keys;
             let least_flops = if kernel == AttentionKernel::Flash3 { SOFTMAX_BOUND_FLOPS } else { 0.0 };
             return Passes::new(1.0, FLASH_BACKWARD)
@@ -179,18 +185,27 @@ fn tensor_traffic(slice: &Slice, layer: &Layer, linears: Passes) -> Passes {
     let job = slice.job;
     let blocks = if layer.mlp_width > 0 { 2.0 } else { 1.0 };
     let traffic_s = 2.0 * blocks * slice.stream_gather_s();
-    let hidden =
-        if job.recipe.overlap_tp && slice.sequence_parallel { job.constants.overlap_tp } else { 0.0 };
+    let hidden = if slice.overlaps_tp { job.constants.overlap_tp } else { 0.0 };
     Passes::new(traffic_s, traffic_s).exposed(linears, hidden)
 }
 
-/// Keys and values go round the ring; on the way back their gradients go with them.
+/// In the backward pass, keys and values travel again with their gradients. An all-to-all moves only the gradients.
 fn context_traffic(slice: &Slice, layer: &Layer, attention: Passes) -> Passes {
     let job = slice.job;
-    let [_, keys, values, _] = slice.attention_tensors(&layer.attention);
-    let ring_s = (slice.cp - 1.0) * slice.cp_group.shift_s((keys + values) * job.recipe.element_bytes());
-    let hidden = if job.recipe.overlap_cp { job.constants.overlap } else { 0.0 };
-    Passes::new(ring_s, 2.0 * ring_s).exposed(attention, hidden)
+    let tensors = slice.attention_tensors(&layer.attention).map(|size| size * job.recipe.element_bytes());
+    let [_, keys, values, _] = tensors;
+    match slice.cp_comm_type {
+        CpCommType::P2p => {
+            let ring_s = (slice.cp - 1.0) * slice.cp_group.shift_s(keys + values);
+            let hidden = if job.recipe.overlap_cp { job.constants.overlap } else { 0.0 };
+            Passes::new(ring_s, 2.0 * ring_s).exposed(attention, hidden)
+        }
+        CpCommType::A2a => {
+            Passes::new(1.0, 1.0)
+                * tensors.iter().map(|&bytes| slice.cp_group.all_to_all_s(bytes)).sum::<f64>()
+        }
+        _ => Passes::new(1.0, 2.0) * slice.cp_group.gathers_s((keys + values) * slice.cp, 2.0),
+    }
 }
 
 /// The operations that the host issues in one pass.
@@ -203,8 +218,10 @@ fn launches(slice: &Slice, layer: &Layer) -> f64 {
         + norms * if slice.fuses_norms(layer) { 1.0 } else { 4.0 }
         + if recipe.fused_pointwise { 6.0 } else { 12.0 }
         + count(slice.tp > 1.0, 8.0)
-        + 4.0 * (slice.cp - 1.0)
+        + if slice.cp_comm_type == CpCommType::P2p { 4.0 * (slice.cp - 1.0) } else { 12.0 }
         + count(layer.experts.is_some(), 40.0)
+        // Each expert's slice of the tokens, two products, the activation and the weighing.
+        + count(!recipe.grouped_experts, 5.0 * layer.experts.map_or(0.0, |experts| experts.count as f64 / slice.ep))
 }
 
 /// The arithmetic of a layer's routed experts, which no way of spreading them can reduce.

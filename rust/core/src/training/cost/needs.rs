@@ -2,6 +2,7 @@
 
 use crate::model::{Layer, keys_seen};
 use crate::training::job::Job;
+use crate::training::layout::Degrees;
 use crate::training::tuning::{Adapter, Role};
 
 /// The parameters that the optimizer updates.
@@ -30,7 +31,7 @@ fn adapter_weights(job: &Job, layer: &Layer, role: Role, experts: u64) -> u64 {
 
 /// The arithmetic that the model needs, forward and backward: no recomputation, padding or masked attention, and no
 /// gradient that nothing reads.
-pub fn model_flops_per_token(job: &Job) -> f64 {
+pub fn model_flops_per_token(job: &Job, degrees: &Degrees) -> f64 {
     let (model, seq_len) = (&job.model, job.seq_len as f64);
     let products = |weights: u64, role: Role| weights as f64 * (1.0 + role.backward_products());
     let multiplies = |layer: &Layer, hidden: u64, keys: f64, role: Role| {
@@ -53,5 +54,5 @@ pub fn model_flops_per_token(job: &Job) -> f64 {
         tower.depth as f64 * multiplies(&tower.layer, tower.hidden, keys, job.vision_role()) * patches
             / seq_len
     });
-    2.0 * (layers.sum::<f64>() + head + model.mtp_layers as f64 * further + vision)
+    2.0 * (layers.sum::<f64>() + head + job.mtp_layers(degrees) as f64 * further + vision)
 }

@@ -58,6 +58,11 @@ impl Group {
         Self { nic_bytes_per_s, ring_bytes_per_s, pair_bytes_per_s: near.nic_bytes_per_s, ..near }
     }
 
+    /// Whether every group of `size` neighbouring ranks lies within one scale-up domain.
+    pub fn is_local(job: &Job, size: u64) -> bool {
+        ranks_sharing_a_domain(job, size, 1) >= size
+    }
+
     /// The stages of a pipeline. Those on different types of GPU meet over the network.
     pub fn of_stages(job: &Job, degrees: &Degrees) -> Self {
         let group = Self::new(job, degrees.pp, degrees.stage_gpus());

@@ -195,14 +195,15 @@ impl Parts {
             };
         let boundary_tokens =
             if job.recipe.scatters_messages { slice.tokens / slice.tp } else { slice.stream_tokens };
-        let predictions = 1.0 + model.mtp_layers as f64;
+        let (depths, last_layer) =
+            (job.mtp_layers(degrees) as f64, &layers[model.layer_order[model.layer_order.len() - 1]]);
         Self {
             front: front(&slice, &embedding),
-            back: back(&slice, head, &head_matrix, &layers[model.layer_order[model.layer_order.len() - 1]]),
+            back: back(&slice, head, &head_matrix, last_layer, depths),
             layers,
             head: head_matrix,
             embedding,
-            logits_kept_bytes: logits * kept * predictions,
+            logits_kept_bytes: logits * kept * (1.0 + depths),
             loss_working_bytes: logits * (peak - kept),
             boundary_bytes: boundary_tokens * model.hidden as f64 * job.recipe.element_bytes(),
         }
@@ -258,7 +259,7 @@ fn front(slice: &Slice, matrix: &Part) -> ByRecompute {
     })
 }
 
-fn back(slice: &Slice, head: Matrix, matrix: &Part, last_layer: &ByRecompute) -> ByRecompute {
+fn back(slice: &Slice, head: Matrix, matrix: &Part, last_layer: &ByRecompute, depths: f64) -> ByRecompute {
     let (job, model, recipe) = (slice.job, &slice.job.model, &slice.job.recipe);
     let trained = !recipe.tuning.adapts();
     let slice = &Slice { rates: slice.rates.without_fp8(), role: Role::trained_if(trained), ..*slice };
@@ -287,7 +288,7 @@ fn back(slice: &Slice, head: Matrix, matrix: &Part, last_layer: &ByRecompute) ->
     ByRecompute::new(|recompute| {
         let mut part = last_layer[recompute];
         part += further;
-        part = part.times(model.mtp_layers as f64);
+        part = part.times(depths);
         part += prediction;
         part
     })

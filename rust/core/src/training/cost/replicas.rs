@@ -59,6 +59,7 @@ pub struct Replicas<'a> {
     experts: Groups,
     chunks: f64,
     stages: f64,
+    overlaps: bool,
 }
 
 impl<'a> Replicas<'a> {
@@ -72,12 +73,17 @@ impl<'a> Replicas<'a> {
             experts: Groups::new(job, sharding.experts),
             chunks: degrees.vpp as f64,
             stages: degrees.pp as f64,
+            overlaps: job.recipe.overlap_dp && (degrees.zero > 0 || !job.recipe.overlap_dp_needs_zero),
         }
     }
 
     /// The same with another number of chunks.
     pub fn chunked(&self, vpp: u64) -> Self {
         Self { chunks: vpp as f64, ..*self }
+    }
+
+    pub fn job(&self) -> &'a Job {
+        self.job
     }
 
     pub fn sharding(&self) -> Sharding {
@@ -115,7 +121,7 @@ impl<'a> Replicas<'a> {
         } else {
             (each, once)
         };
-        let hidden = if recipe.overlap_dp { self.job.constants.overlap } else { 0.0 };
+        let hidden = if self.overlaps { self.job.constants.overlap } else { 0.0 };
         // Once-a-step traffic has one micro-batch to hide behind for the first chunk, and a round of them
         // for each other chunk. Traffic of every micro-batch has already used part of that time.
         let (chunk, free) = (once * (1.0 / self.chunks), work.beyond(each) * (1.0 / self.chunks));

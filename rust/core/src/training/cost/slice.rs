@@ -5,6 +5,7 @@ use super::network::Group;
 use crate::model::{Attention, Experts, Layer, Matrix, Module, Split, keys_seen};
 use crate::training::job::Job;
 use crate::training::layout::Degrees;
+use crate::training::recipe::CpCommType;
 use crate::training::tuning::{Adapter, Role};
 
 /// What tensor, context and expert parallelism leave to one GPU. It does not depend on the pipeline or on
@@ -32,6 +33,8 @@ pub struct Slice<'a> {
     pub ep: f64,
     pub expert_tp: f64,
     pub sequence_parallel: bool,
+    pub overlaps_tp: bool,
+    pub cp_comm_type: CpCommType,
     pub tp_group: Group,
     pub cp_group: Group,
     pub ep_group: Group,
@@ -58,6 +61,8 @@ impl<'a> Slice<'a> {
             ep: ep as f64,
             expert_tp: expert_tp as f64,
             sequence_parallel,
+            overlaps_tp: job.overlaps_tp(degrees),
+            cp_comm_type: job.cp_comm_type(degrees),
             tp_group: Group::new(job, tp, 1),
             cp_group: Group::new(job, cp, tp),
             ep_group: Group::new(job, ep, expert_tp),
@@ -77,6 +82,7 @@ impl<'a> Slice<'a> {
             tokens,
             stream_tokens: tokens * self.stream_tokens / self.tokens,
             cp: 1.0,
+            cp_comm_type: CpCommType::P2p,
             cp_group: Group::new(self.job, 1, 1),
             ..*self
         }
@@ -105,6 +111,16 @@ impl<'a> Slice<'a> {
     /// Whether a layer's norms are one kernel each. Ungated designs use LayerNorm, which PyTorch always fuses.
     pub fn fuses_norms(&self, layer: &Layer) -> bool {
         self.job.recipe.fused_norm || !layer.gated
+    }
+
+    /// The attention kernels that one layer runs in turn: one for each step of a ring, and after a gather one for each
+    /// of the rank's two pieces of the sequence.
+    pub fn attention_steps(&self) -> f64 {
+        match self.cp_comm_type {
+            CpCommType::P2p => self.cp,
+            CpCommType::A2a => 1.0,
+            _ => 2.0,
+        }
     }
 
     /// Query heads on this GPU.

@@ -126,6 +126,9 @@ impl Sharding {
         } else if recipe.cast_on_gather && recipe.tuning.adapts() {
             // PEFT's adapters are in fp32, so the optimizer needs no copy of its own.
             (whole * element + owned * master, 0.0, 0.0)
+        } else if recipe.precision == Precision::Fp8 && self.zero == 0 && !recipe.cast_on_gather {
+            // Only a distributed optimizer writes fp8 weights itself. Without one, the 16-bit weights stay beside them.
+            (2.0 * whole * element, owned * master, 0.0)
         } else {
             (whole * element, owned * master, 0.0)
         };

@@ -15,7 +15,7 @@ use crate::training::rules::{self, MOST_STAGES};
 pub fn rule_of_thumb(job: &Job) -> Option<Degrees> {
     let tried = [Recompute::None, Recompute::Full]
         .into_iter()
-        .flat_map(|recompute| [1, 2, 3].map(|zero| (recompute, zero)));
+        .flat_map(|recompute| [job.rules.zero[0].min(1), 2, 3].map(|zero| (recompute, zero)));
     fastest(tried.filter_map(|(recompute, zero)| first_that_fits(job, recompute, zero)))
         .map(|(_, degrees)| degrees)
 }
@@ -49,6 +49,7 @@ fn with_best_micro_batch(job: &Job, degrees: Degrees) -> Option<(f64, Degrees)> 
     });
     fastest(doubled.take_while(|degrees| rules::batch(job, degrees).is_ok()).map_while(|degrees| {
         let priced = Priced::new(job, &degrees, &GivenCounts::default());
-        (priced.peak_bytes() <= job.gpu.memory_bytes).then_some((priced.step_s, degrees))
+        let fits = priced.memory.iter().all(|stage| stage.need(job) <= job.gpu.memory_bytes);
+        fits.then_some((priced.step_s, degrees))
     }))
 }

@@ -41,7 +41,14 @@ pub struct Fastest<'a> {
     pub ranked: Vec<Found>,
     /// For each, its time for a step's worth of real tokens.
     stretched_s: Vec<f64>,
+    /// How many of the first are final.
+    settled: usize,
 }
+
+/// Balancing is a heuristic, and what it tries depends on how many layouts are wanted. So the search always ranks this
+/// many, and fills a longer list behind them, [`GROWTH`] times as many each time. A list is then the start of any longer one.
+pub const FIRST_RANKS: usize = 10;
+const GROWTH: usize = 4;
 
 fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64, u64) {
     (degrees.tp, degrees.cp, degrees.pp, degrees.dp, degrees.ep, degrees.micro_batch)
@@ -49,7 +56,17 @@ fn split(degrees: &Degrees) -> (u64, u64, u64, u64, u64, u64) {
 
 impl<'a> Fastest<'a> {
     pub fn new(job: &'a Job, wanted: usize) -> Self {
-        Self { job, wanted, ranked: Vec::new(), stretched_s: Vec::new() }
+        Self { job, wanted, ranked: Vec::new(), stretched_s: Vec::new(), settled: 0 }
+    }
+
+    /// Whether a list of `top` could be longer than this.
+    pub fn is_short_of(&self, top: usize) -> bool {
+        self.ranked.len() == self.wanted && self.wanted < top
+    }
+
+    /// The goal of a search for the next ranks.
+    pub fn extended(self) -> Self {
+        Self { settled: self.ranked.len(), wanted: GROWTH * self.wanted, ..self }
     }
 
     fn variant_of(&self, degrees: &Degrees) -> Option<usize> {
@@ -74,7 +91,8 @@ impl Goal for Fastest<'_> {
     }
 
     fn most_s_for(&self, degrees: &Degrees) -> f64 {
-        let stretched_s = self.variant_of(degrees).map_or(self.most_s(), |index| self.stretched_s[index]);
+        let to_beat_s = |index| if index < self.settled { 0.0 } else { self.stretched_s[index] };
+        let stretched_s = self.variant_of(degrees).map_or(self.most_s(), to_beat_s);
         stretched_s / self.job.least_stretch(degrees)
     }
 
@@ -88,6 +106,7 @@ impl Goal for Fastest<'_> {
             |index: usize| (self.stretched_s[index], self.ranked[index].key()) <= (stretched_s, found.key());
         let place = (0..self.ranked.len()).take_while(|&index| goes_first(index)).count();
         match self.variant_of(&found.degrees) {
+            _ if place < self.settled => return,
             Some(index) if index < place => return,
             Some(index) => drop((self.ranked.remove(index), self.stretched_s.remove(index))),
             None => {}

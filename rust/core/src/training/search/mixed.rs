@@ -73,12 +73,12 @@ pub struct Mixed<'a> {
 }
 
 impl<'a> Mixed<'a> {
-    /// Ranks the `top` fastest.
+    /// Fills the ranking of `goal`.
     pub fn run(
         job: &'a Job,
         layers: &'a Layers,
         choices: &'a Choices,
-        top: usize,
+        goal: Fastest<'a>,
         cancel: &'a Cancel,
     ) -> Result<Self, Cancelled> {
         let mut search = Self {
@@ -92,7 +92,7 @@ impl<'a> Mixed<'a> {
             pass: Pass::Fullest,
             proof: Work::new(choices.effort.proof_work(), cancel),
             stage_work: 0,
-            goal: Fastest::new(job, top),
+            goal,
             balancing: Balancing::new(job, &choices.placing, choices.effort, cancel),
             census: Census::default(),
             is_proved: true,
@@ -311,9 +311,8 @@ impl<'a> Mixed<'a> {
         if least_s > self.most_s(degrees) {
             return Ok(());
         }
-        let lacking = |(kind, stages): (usize, u64)| {
-            (job.most_memory_bytes() - job.types[kind].gpu.memory_bytes) * stages
-        };
+        let lacking =
+            |(kind, stages): (usize, u64)| (job.gpu.memory_bytes - job.types[kind].gpu.memory_bytes) * stages;
         let mean_bytes =
             job.gpu.memory_bytes.saturating_sub(team.runs().map(lacking).sum::<u64>() / degrees.pp);
 

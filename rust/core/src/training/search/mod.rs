@@ -20,7 +20,7 @@ mod walk;
 use serde::Serialize;
 
 pub use self::balancing::Effort;
-use self::goals::{Fastest, Goal, Smallest};
+use self::goals::{FIRST_RANKS, Fastest, Goal, Smallest};
 use self::mixed::Mixed;
 pub use self::placing::Placing;
 pub use self::shortfall::Remedy;
@@ -115,9 +115,13 @@ pub fn search(
     let estimate = |found: Found| priced(found.degrees, found.placement);
     let (whole, job) = (job, &with_headroom(job, choices));
     let promising = &promising(choices);
-    let mut walk = Walk::run(job, promising, Fastest::new(job, top.max(1)), cancel)?.over(choices)?;
-    walk.settle(usize::MAX)?;
-    let mut least_s = walk.balancing.finish(&mut walk.goal)?;
+    let rank = |goal| -> Result<_, Cancelled> {
+        let mut walk = Walk::run(job, promising, goal, cancel)?.over(choices)?;
+        walk.settle(usize::MAX)?;
+        let least_s = walk.balancing.finish(&mut walk.goal)?;
+        Ok((walk, least_s))
+    };
+    let (mut walk, mut least_s) = rank(Fastest::new(job, FIRST_RANKS))?;
     if walk.goal.ranked.is_empty() {
         let Some(nearest) = Walk::run(job, choices, Smallest::default(), cancel)?.goal.0 else {
             return Err(nothing_legal(job, choices, &walk.census).into());
@@ -144,6 +148,10 @@ pub fn search(
         ..Balance::new(whole, outlook, choices, best, least_s)
     };
     let baseline = baseline::rule_of_thumb(job).map(|degrees| priced(degrees, usual(degrees)));
+    while walk.goal.is_short_of(top) {
+        walk = rank(walk.goal.extended())?.0;
+    }
+    walk.goal.ranked.truncate(top);
     Ok(Outcome::Ranked {
         rejected: rejections(&walk),
         legal: walk.census.legal,
@@ -180,8 +188,17 @@ pub fn search_mixed(
     let choices = &settled(job, choices)?;
     let smaller = with_headroom(job, choices);
     let layers = pace::Layers::new(job, choices.placing.is_even(job));
-    let mut search = Mixed::run(&smaller, &layers, choices, top.max(1), cancel)?;
-    let least_s = search.balancing.finish(&mut search.goal)?;
+    let rank = |goal| -> Result<_, Cancelled> {
+        let mut search = Mixed::run(&smaller, &layers, choices, goal, cancel)?;
+        let least_s = search.balancing.finish(&mut search.goal)?;
+        Ok((search, least_s))
+    };
+    let (mut search, least_s) =
+        rank(Fastest::new(&smaller, if choices.is_baseline { 1 } else { FIRST_RANKS }))?;
+    while search.goal.is_short_of(top) {
+        search.goal = rank(search.goal.extended())?.0.goal;
+    }
+    search.goal.ranked.truncate(top);
     let estimate = |found: Found| Estimate::new(job, outlook, found.degrees, found.placement);
     Ok(MixedOutcome {
         balance: search.goal.ranked.first().map(|best| Balance::new(job, outlook, choices, best, least_s)),
@@ -203,8 +220,11 @@ impl Balance {
 }
 
 fn with_headroom(job: &Job, choices: &Choices) -> Job {
-    let mut smaller = job.clone();
-    smaller.gpu.memory_bytes = job.gpu.memory_bytes.saturating_sub(choices.headroom_bytes).max(1);
+    let mut smaller =
+        Job { types: job.types.iter().map(|own| with_headroom(own, choices)).collect(), ..job.clone() };
+    let bytes = job.gpu.memory_bytes;
+    let headroom_bytes = choices.headroom_bytes.max((bytes as f64 * choices.headroom_share).ceil() as u64);
+    smaller.gpu.memory_bytes = bytes.saturating_sub(headroom_bytes).max(1);
     smaller
 }
 
@@ -289,7 +309,7 @@ fn rejections(walk: &Walk<Fastest>) -> Vec<Rejection> {
         walk.census.refusals.iter().map(|(rule, &count)| (rule.name(), count, rule.plain_statement()));
     let mut rejections: Vec<_> = by_rule
         .chain([
-            ("memory", too_large, "does not fit in the GPU's memory".to_owned()),
+            ("memory", too_large, "does not fit in memory, with the headroom".to_owned()),
             (
                 "slower",
                 unranked - too_large,

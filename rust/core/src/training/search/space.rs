@@ -38,6 +38,9 @@ pub struct Choices {
     pub effort: Effort,
     /// What a ranked layout must leave free of each GPU's memory.
     pub headroom_bytes: u64,
+    /// The same as a share of it.
+    #[serde(default)]
+    pub headroom_share: f64,
     /// Whether to spare the hunt for a number of GPUs that would do, if nothing fits.
     #[serde(default)]
     pub needs_no_remedy: bool,
@@ -115,7 +118,8 @@ impl<'a> Space<'a> {
         self.gpu_divisors.iter().copied().filter(move |&divisor| gpus.is_multiple_of(divisor))
     }
 
-    /// Every mesh that the user allows, in columns of equal `tp` and `cp`, narrowest first.
+    /// Every mesh that the user allows, in columns that share their parts, narrowest first. Those have equal `tp` and
+    /// `cp`, and train the same layers.
     pub fn columns(&self) -> Vec<Vec<Degrees>> {
         let (choices, gpus) = (self.choices, self.job.gpus);
         let mut columns = Vec::new();
@@ -132,7 +136,9 @@ impl<'a> Space<'a> {
                     let allowed = |mesh: &Degrees| {
                         allows(choices.pp.as_ref(), mesh.pp) && allows(choices.dp.as_ref(), mesh.dp)
                     };
-                    columns.push(meshes.filter(allowed).collect());
+                    let meshes: Vec<_> = meshes.filter(allowed).collect();
+                    let alike = |a: &Degrees, b: &Degrees| self.job.mtp_layers(a) == self.job.mtp_layers(b);
+                    columns.extend(meshes.chunk_by(alike).map(<[_]>::to_vec));
                 }
             }
         }

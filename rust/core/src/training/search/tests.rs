@@ -10,9 +10,9 @@ use crate::random::tests::seeded;
 use crate::training::estimate::Priced;
 use crate::training::fixtures::{job, tuned, tunings};
 use crate::training::layout::Layout;
-use crate::training::recipe::{Dispatcher, Loss, Precision, Selective};
+use crate::training::recipe::{CpCommType, Dispatcher, Loss, Precision, Selective};
 use crate::training::request::Request;
-use crate::training::rules::{LeastMicroBatches, RecomputeCounts, Rounds};
+use crate::training::rules::{LeastMicroBatches, RecomputeCounts, Rounds, TrainsMtp};
 
 fn outlook() -> Outlook {
     Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] }
@@ -31,8 +31,8 @@ fn vary<T: Copy>(requests: &mut Vec<Request>, values: impl Fn(&Request) -> Vec<T
     *requests = requests.iter().flat_map(varied).collect();
 }
 
-/// The time, memory and layout of everything that a single estimate accepts.
-fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<(f64, u64, Degrees)> {
+/// The time, memory and layout of everything that a single estimate accepts, or `None` where the host's RAM is too small.
+fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<Option<(f64, u64, Degrees)>> {
     let dividing = |n: u64| (1..=n).filter(|&d| n.is_multiple_of(d)).collect::<Vec<_>>();
     let dp = |r: &Request| r.filled(job).dp;
     let spread = |r: &Request| if job.has_experts() { job.gpus / r.pp.unwrap() } else { 1 };
@@ -54,18 +54,26 @@ fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<(f64, u64, Degrees)> {
     vary(&mut all, |_| Recompute::ALL.to_vec(), |r, kind| r.recompute = Some(kind));
     let priced = |degrees: Degrees| {
         let priced = Priced::new(job, &degrees, counts);
-        (priced.step_s, priced.peak_bytes(), degrees)
+        let has_ram = priced.memory.iter().all(|stage| stage.host <= job.host_capacity_bytes());
+        has_ram.then_some((priced.step_s, priced.peak_bytes(), degrees))
     };
     all.iter().filter_map(|request| request.legal(job).ok()).map(priced).collect()
 }
 
 fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usize) {
-    let mut all = every_layout(&job, counts);
-    let choices =
-        Choices { placing: Placing { counts: counts.clone(), ..Placing::default() }, ..Choices::default() };
+    let every = every_layout(&job, counts);
+    let choices = Choices {
+        placing: Placing { counts: counts.clone(), ..Placing::default() },
+        needs_no_remedy: true,
+        ..Choices::default()
+    };
     let run = |job: &Job| search(job, &outlook(), &choices, top, &Cancel::default());
-    if all.is_empty() {
+    if every.is_empty() {
         return assert!(matches!(run(&job), Err(SearchError::Illegal(_))));
+    }
+    let mut all: Vec<_> = every.iter().copied().flatten().collect();
+    if all.is_empty() {
+        return assert!(matches!(run(&job), Ok(Outcome::Infeasible { nearest, .. }) if !nearest.fits));
     }
     all.sort_by_key(|&(_, bytes, degrees)| (bytes, degrees));
     let smallest = all[0];
@@ -81,7 +89,7 @@ fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usi
         candidates.iter().map(|e| (e.step_s, e.peak_bytes, e.layout.degrees)).collect::<Vec<_>>(),
         fitting
     );
-    assert_eq!(legal, all.len() as u128);
+    assert_eq!(legal, every.len() as u128);
 
     job.gpu.memory_bytes = smallest.1 - 1;
     let walk = Walk::run(&job, &settled(&job, &choices).unwrap(), Smallest::default(), &Cancel::default())
@@ -95,7 +103,10 @@ prop_compose! {
         global_batch in prop::sample::select(vec![4_u64, 6, 24, 31, 64]),
         seq_len in prop::sample::select(vec![384_u64, 6144, 24576]),
         node in prop::sample::select(vec![2_u64, 4, 8]),
-        switch in prop::array::uniform25(any::<bool>()),
+        switch in prop::array::uniform29(any::<bool>()),
+        cp_comm_type in prop::sample::select(vec![CpCommType::P2p, CpCommType::A2a, CpCommType::A2aOrAllGather]),
+        trains_mtp in prop::sample::select(vec![TrainsMtp::Always, TrainsMtp::WithoutPpAndCp]),
+        host_gib in prop::sample::select(vec![3_u64, 6, 2048]),
         tuning in tunings(),
     ) -> Job {
         let mut switches = switch.into_iter();
@@ -106,11 +117,14 @@ prop_compose! {
         let tower = VisionTower { depth: 3, hidden: 768, layer: job.model.layer_kinds[0], other_parameters: 4096 };
         job.model.vision = on().then_some(tower);
         job.image_patches = if on() && job.model.vision.is_some() { 4096 } else { 0 };
+        job.gpu.host_memory_bytes = host_gib << 30;
         let (recipe, rules) = (&mut job.recipe, &mut job.rules);
+        (recipe.cp_comm_type, rules.trains_mtp) = (cp_comm_type, trains_mtp);
         for habit in [
             &mut recipe.fused_pointwise, &mut recipe.cast_on_gather, &mut recipe.stops_recompute_early,
             &mut recipe.gathers_logits, &mut recipe.always_sums_replicas, &mut recipe.overlap_dp, &mut recipe.overlap_tp, &mut recipe.overlap_ep,
             &mut recipe.overlap_pp, &mut rules.copies_kv_heads, &mut rules.free_expert_tp, &mut rules.experts_within_shards,
+            &mut recipe.grouped_experts, &mut recipe.overlap_dp_needs_zero, &mut rules.context_needs_zero, &mut rules.zero_needs_one_replica,
         ] {
             *habit = on();
         }
@@ -129,7 +143,7 @@ proptest! {
     #![proptest_config(seeded(60))]
 
     #[test]
-    fn pruning_loses_nothing(job in jobs(), fitting_share in 0.0..1.0_f64, top in 1..12_usize) {
+    fn pruning_loses_nothing(job in jobs(), fitting_share in 0.0..1.0_f64, top in 1..50_usize) {
         assert_exact(job, &GivenCounts::default(), fitting_share.powi(2), top);
     }
 
@@ -138,7 +152,7 @@ proptest! {
         mut job in jobs(), fitting_share in 0.0..1.0_f64,
         finely in prop::sample::select(vec![RecomputeCounts::AllOrNone, RecomputeCounts::OneCount, RecomputeCounts::PerSlot]),
     ) {
-        job.rules.recompute_counts = finely;
+        (job.rules.recompute_counts, job.gpu.host_memory_bytes) = (finely, 2 << 40);
         let smallest = Walk::run(&job, &Choices::default(), Smallest::default(), &Cancel::default()).unwrap().goal.0;
         prop_assume!(smallest.is_some());
         job.gpu.memory_bytes = (smallest.unwrap().peak_bytes as f64 * (1.0 + fitting_share)) as u64;
@@ -180,7 +194,10 @@ fn the_fewest_gpus_are_the_first_count_on_which_anything_fits() {
         };
         let fits = |&gpus: &u64| {
             let job = sized(gpus);
-            every_layout(&job, &GivenCounts::default()).iter().any(|layout| layout.1 <= job.gpu.memory_bytes)
+            every_layout(&job, &GivenCounts::default())
+                .iter()
+                .flatten()
+                .any(|layout| layout.1 <= job.gpu.memory_bytes)
         };
         let Ok(Outcome::Infeasible { remedy, .. }) =
             search(&sized(1), &outlook(), &Choices::default(), 1, &Cancel::default())

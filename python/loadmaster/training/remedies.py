@@ -1,0 +1,95 @@
+"""The changes of setting under which a job that does not fit would. Each is searched, not guessed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from loadmaster.frameworks import load_framework
+from loadmaster.records.errors import InfeasibleError, LoadmasterError
+from loadmaster.records.estimate import SAFE_MARGIN
+from loadmaster.records.units import format_bytes
+from loadmaster.training.job import Task
+from loadmaster.training.ranking import rank
+
+_LORA: dict[str, Any] = {"lora_rank": 16}
+# Those that change least of what is trained come first.
+_CHANGES: tuple[dict[str, Any], ...] = (
+    {"loss": "chunked"},
+    {"loss": "fused"},
+    {"optimizer": "adamw"},
+    {"offload": "optimizer"},
+    {"offload": "parameters"},
+    {"optimizer": "adamw-8bit"},
+    {"quantization": "nf4"},
+    _LORA,
+    _LORA | {"loss": "chunked"},
+    _LORA | {"quantization": "nf4"},
+    _LORA | {"quantization": "nf4", "loss": "chunked"},
+)
+_SHORTEST = 256
+_UNSHARDED = {"optimizer": ("adamw-8bit", "adafactor"), "quantization": ("int8",)}
+
+
+@contextmanager
+def remedies(task: Task, options: Mapping[str, Any]) -> Iterator[None]:
+    """Adds to an `InfeasibleError` the changes that would fit, each with the memory of its fastest layout."""
+    try:
+        yield
+    except InfeasibleError as error:
+        # A mixed cluster's search can take seconds, and its remedy is more GPUs.
+        if error.nearest and not task.is_mixed:
+            error.args = (". ".join([str(error), *_why_unsharded(task, error), *_that_fit(task, options)]),)
+        raise
+
+
+def _why_unsharded(task: Task, error: InfeasibleError) -> Iterator[str]:
+    job = task.on(task.types_of(error.nearest.layout), {})
+    for name, values in _UNSHARDED.items():
+        if (value := getattr(error.nearest.settings, name)) in values and task.cluster.gpus > 1:
+            rules = task.framework.rules_for(job.gpu, task.model, replace(job.recipe, **{name: value}), task.seq_len)
+            if rules.zero == (0,):
+                yield f"With {name}={value}, {task.framework.name} cannot shard the model"
+
+
+def _that_fit(task: Task, options: Mapping[str, Any]) -> Iterator[str]:
+    # Memory is that of full rows. What would only just fit is no remedy.
+    margins = tuple(margin for margin in task.margins if margin >= SAFE_MARGIN) or task.margins
+    task = replace(task, samples=None, margins=margins, needs_export=True)
+    found = _fitting(task, options, _CHANGES)
+    is_one_node = task.cluster.gpus <= task.cluster.groups[0].gpu.gpus_per_node
+    if is_one_node and task.framework.name not in ("transformers", "deepspeed"):
+        adapted = tuple({"framework": "transformers"} | change for change in _CHANGES if "lora_rank" in change)
+        found += _fitting(replace(task, framework=load_framework("transformers")), options, adapted)
+    for seq_len in (task.seq_len // 2, task.seq_len // 4, task.seq_len // 8):
+        if seq_len >= _SHORTEST and (need := _need(replace(task, seq_len=seq_len), options)):
+            found.append(f"seq_len={seq_len} ({need})")
+            break
+    if found:
+        yield f"It fits here with {'; or with '.join(found)}"
+
+
+def _fitting(task: Task, options: Mapping[str, Any], changes: tuple[dict[str, Any], ...]) -> list[str]:
+    found: dict[str, dict[str, Any]] = {}
+    for whole in changes:
+        # The user's own rank stays.
+        change = {
+            name: value
+            for name, value in whole.items()
+            if options.get(name) != value and not (name == "lora_rank" and options.get(name))
+        }
+        if not change or any(change.items() >= lesser.items() for lesser in found.values()):
+            continue
+        if need := _need(task, {**options, **change}):
+            settings = " and ".join(f"{name}={value}" for name, value in change.items())
+            found[f"{settings} ({need})"] = change
+    return list(found)
+
+
+def _need(task: Task, options: Mapping[str, Any]) -> str | None:
+    try:
+        best = rank(task, {**options, "effort": None, "needs_no_remedy": True}, 1).candidates[0]
+    except LoadmasterError:
+        return None
+    return format_bytes(best.peak_bytes)
