@@ -231,7 +231,9 @@ def test_multi_token_prediction_is_priced_exactly_where_it_is_exported(framework
 def test_a_plan_for_samples_is_exported_with_attention_inside_each_or_not_at_all(framework, sign):
     job = {"lengths": [300, 4000, 8000] * 64}
     if sign:
-        assert {sign in text for _, text in exports("mistral-7b", "H100", framework, **job)} == {True}
+        assert {sign in text.replace("\n# ", " ") for _, text in exports("mistral-7b", "H100", framework, **job)} == {
+            True
+        }
     else:
         with pytest.raises(lm.InputError, match="would attend over whole rows"):
             exports("mistral-7b", "H100", framework, **job)

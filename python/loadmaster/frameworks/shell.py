@@ -9,8 +9,8 @@ from loadmaster.frameworks.launch import Export, Launch
 
 _WIDTH = 110
 _OWN_LOADER = (
-    "the framework's own loader keeps samples apart but does not balance the ranks, so without plan.sampler expect "
-    "the plan's speed for rows that are only packed"
+    " The framework's loader keeps samples apart, and runs at the plan's speed for rows that are only packed. "
+    "plan.sampler balances the ranks too."
 )
 
 
@@ -45,7 +45,7 @@ def _rank_order(launch: Launch) -> list[str]:
 def script(launch: Launch, usage: str, departures: Sequence[str], *sections: str) -> Export:
     """A whole script, which says what it is for and stops at the first error. Empty sections are left out."""
     if launch.oversize and launch.framework.packing == "own-loader":
-        departures = [*departures, _OWN_LOADER]
+        usage += _OWN_LOADER
     head = "\n".join(["#!/bin/sh", heading(launch), comment(usage), "set -eu"])
     return Export("\n\n".join(filter(None, [head, differences(departures), *sections])) + "\n", departures)
 

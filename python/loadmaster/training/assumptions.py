@@ -68,6 +68,8 @@ def _of_the_samples(job: Job) -> Iterator[str]:
         yield f"rows come from plan.sampler, and {job.recipe.attention} attention still forms a row's whole square"
     if job.framework.packing == "none":
         yield f"the loader is your own: {job.framework} has no export that keeps samples apart"
+    elif job.framework.packing == "own-loader":
+        yield f"with {job.framework.name}'s own loader, which the export uses, rows are packed but not balanced"
     yield "ranks wait for each other after every micro-batch, and a pipeline's micro-batches all take the mean time"
     yield "no measured run covers packed samples"
 
