@@ -192,7 +192,7 @@ def test_a_failure_is_one_line_that_names_the_flag(run, flags, message):
         ("lengths.csv -o lengths.csv", "it is an input"),
         ("lengths.csv -o shards/../lengths.csv", "it is an input"),
         ("lengths.csv -o link.csv", "it is an input"),
-        ("lengths.csv --cost-model . -o config.json", "it is an input"),
+        ("lengths.csv --cost-model . -o config.json", "is not a packing plan"),
         ("shards -o shards/0.parquet", "in the folder of shards"),
         ("shards -o shards/rows.parquet", "in the folder of shards"),
     ],

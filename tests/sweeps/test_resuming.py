@@ -1,7 +1,9 @@
 """A stopped sweep goes on to the same table, and no other sweep's rows get into it."""
 
+import contextlib
 import json
 import signal
+import sqlite3
 import subprocess
 import sys
 import warnings
@@ -109,9 +111,44 @@ def test_rows_of_anything_else_are_not_used(change, planned, monkeypatch):
         Path("lengths.txt").write_text("\n".join(map(str, range(2, 101))))
     else:
         monkeypatch.setattr(_core, "__version__", "99.0")
-    with pytest.warns(lm.LoadmasterWarning, match="3,000 rows from another spec"):
+    with pytest.warns(
+        lm.LoadmasterWarning, match=f"3,000 rows from another {'version' if change == 'version' else 'spec'}"
+    ):
         lm.sweep("spec.json", output="out.csv")
     assert len(planned) == 2 * POINTS
+    assert Path("out.csv.partial").exists() == (change != "version")
+
+
+@pytest.mark.parametrize("version", [_core.__version__, "99.0"])
+def test_rows_outlast_another_spec_and_their_own_goes_on_from_them(version, planned, monkeypatch):
+    leave_all_rows(monkeypatch)
+    with monkeypatch.context() as patch, pytest.warns(lm.LoadmasterWarning, match="stay there"):  # noqa: PT031
+        patch.setattr(_core, "__version__", version)
+        assert len(lm.sweep(SPEC | {"grid": {"capacity": [101, 102]}}, output="out.csv")) == 2
+    assert len(lm.sweep("spec.json", output="out.csv")) == len(planned) - 2 == POINTS
+    assert not Path("out.csv.partial").exists()
+
+
+def test_a_file_that_appears_meanwhile_is_kept_and_so_are_the_rows(planned, monkeypatch):
+    counting = PLANNERS["batches"]
+    with monkeypatch.context() as patch:
+        writing = counting._replace(
+            figures=lambda given: Path("out.csv").write_text("mine") and counting.figures(given)
+        )
+        patch.setitem(PLANNERS, "batches", writing)
+        with pytest.raises(lm.InputError, match="it exists"):
+            lm.sweep("spec.json", output="out.csv")
+    assert Path("out.csv").rename("mine.csv").read_text() == "mine"
+    assert len(lm.sweep("spec.json", output="out.csv")) == len(planned) == POINTS
+
+
+def test_another_database_of_that_name_is_left_alone():
+    with contextlib.closing(sqlite3.connect("out.csv.partial")) as database:
+        database.execute("CREATE TABLE runs (step_s REAL)")
+    before = Path("out.csv.partial").read_bytes()
+    with pytest.raises(lm.InputError, match="is not a sweep's"):
+        lm.sweep("spec.json", output="out.csv")
+    assert Path("out.csv.partial").read_bytes() == before
 
 
 def test_a_change_that_is_undone_loses_nothing(planned, monkeypatch):
@@ -125,7 +162,7 @@ def test_a_change_that_is_undone_loses_nothing(planned, monkeypatch):
 
 
 def test_a_second_run_on_one_output_is_refused():
-    with open_store(Path("out.csv"), b"first") as store:
+    with open_store(Path("out.csv"), b"first", lambda *_: False) as store:
         store.add([])
         done = stopped()
     assert done.returncode == 2

@@ -212,7 +212,7 @@ def test_the_output_never_replaces_an_input(name, tmp_path, monkeypatch, capsys)
     for path, text in texts.items():
         Path(path).write_text(text)
     assert main(["train", "model", "--from", "run.sh", "--cluster", "cluster.json", "-o", f"./{name}"]) == 2
-    assert "it is an input" in capsys.readouterr().err
+    assert f"cannot write {name}" in capsys.readouterr().err
     assert Path(name).read_text() == texts[name]
 
 

@@ -10,12 +10,13 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from pathlib import Path
 from typing import NoReturn
 
 from loadmaster import __version__, reports
 from loadmaster.cli import calibrate, detect, pack, place, predict, report, serve, size, sweep, train
-from loadmaster.cli.options import Outcome
+from loadmaster.cli.options import Outcome, check_json_name
+from loadmaster.inputs.outputs import check_output
+from loadmaster.inputs.reading import as_path
 from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.records.words import nearest
 
@@ -66,7 +67,7 @@ def parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
             command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
         if name in _WITH_REPORTS:
             command.add_argument("--report", metavar="PAGE.html", help="also write the result as a web page")
-        command.set_defaults(run=module.run)
+        command.set_defaults(command=module)
     return parser, commands.choices
 
 
@@ -101,17 +102,24 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _run(options: argparse.Namespace) -> str:
-    """The command's text, once any report is written."""
-    others = dict(vars(options))
-    if (page := others.pop("report", None)) is not None:
-        reports.check_report_path(Path(page), *others.values())  # Before the planner is waited for.
-    outcome: Outcome | str = options.run(options)
-    if isinstance(outcome, str):
-        return outcome
+def _run(options: argparse.Namespace) -> None:
+    """Runs the command, writes any report and prints the text. Outputs are checked before any work."""
+
+    def others(name: str) -> list[object]:
+        return [value for other, value in vars(options).items() if other != name]
+
+    if (page := getattr(options, "report", None)) is not None:
+        reports.check_report_path(as_path(page, "--report"), *others("report"))
+    if hasattr(options.command, "SAVES") and options.output is not None:
+        check_output(path := as_path(options.output, "-o"), options.command.SAVES, others("output"))
+        check_json_name(path, exports=hasattr(options, "export"))
+    outcome: Outcome | str = options.command.run(options)
+    text, result, failure = Outcome(outcome, None) if isinstance(outcome, str) else outcome
     if page is not None:
-        reports.report(outcome.result, page)
-    return outcome.text
+        reports.report(result, page)
+    print(text, flush=True)
+    if failure:
+        raise failure
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -124,7 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             say_once = functools.cache(_say)
             warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
             options = _parse(sys.argv[1:] if arguments is None else arguments)
-            print(_run(options), flush=True)
+            _run(options)
     except LoadmasterError as error:
         _say(str(error))
         return 1 if isinstance(error, InfeasibleError) else 2

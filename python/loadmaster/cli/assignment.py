@@ -1,10 +1,14 @@
 """A packing or an epoch as a table, with a line for each sample or piece."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.packing import Packing, cut_length
+from loadmaster.inputs.columns import column_names
 
 
 def assignment(plan: Packing | EpochPlan, lengths: Int32s) -> dict[str, Int32s]:
@@ -30,6 +34,11 @@ def assignment(plan: Packing | EpochPlan, lengths: Int32s) -> dict[str, Int32s]:
         order = np.lexsort([columns[name] for name in ("start", "sample") if name in columns])
         return {name: values[order] for name, values in columns.items()}
     return columns
+
+
+def is_assignment(path: Path) -> bool:
+    """Whether a file has the columns of such a table, and no others."""
+    return bool(re.fullmatch("sample (start )?length row( step rank)?", " ".join(column_names(path))))
 
 
 def _pieces(packing: Packing, lengths: Int32s) -> dict[str, Int32s]:

@@ -2,11 +2,13 @@
 
 import argparse
 
-from loadmaster.cli.options import Outcome, check_output
+from loadmaster.cli.options import Outcome
+from loadmaster.inputs.outputs import saved_json
 from loadmaster.inputs.writing import json_text
 from loadmaster.training.calibrating import calibrate
 
 HELP = "Fit the training estimate to your own logged runs."
+SAVES = saved_json("a calibration", "calibration")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_output(options, None, options.runs)
     calibration = calibrate(options.runs, source=options.source)
     if options.output is not None:
         calibration.save(options.output)

@@ -3,9 +3,10 @@
 import argparse
 
 from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.machine.machine import yaml_text
+from loadmaster.inputs.machine.machine import is_as_saved, yaml_text
+from loadmaster.inputs.outputs import Kind, check_output
 from loadmaster.inputs.reading import as_path
-from loadmaster.inputs.writing import check_writable, json_text
+from loadmaster.inputs.writing import json_text
 from loadmaster.records.errors import warn
 
 HELP = "Describe this machine, as a file that can be planned against elsewhere."
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> str:
     if options.output is not None:
-        check_writable(as_path(options.output, "-o"))  # Before the probe is waited for.
+        check_output(as_path(options.output, "-o"), Kind("a machine file", is_as_saved))
     machine = Machine.detect(path=options.path, probe=options.probe)
     for message in machine.warnings:
         warn(message)

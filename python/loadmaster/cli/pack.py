@@ -13,10 +13,11 @@ from loadmaster.batches.cost_model import CostModel
 from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
 from loadmaster.batches.samples import NO_BUDGETS
-from loadmaster.cli.assignment import assignment
-from loadmaster.cli.options import Outcome, is_same, refuse_input
+from loadmaster.cli.assignment import assignment, is_assignment
+from loadmaster.cli.options import Outcome
 from loadmaster.inputs.columns import SUFFIXES, check_columns_path, write_columns
 from loadmaster.inputs.lengths import load_lengths
+from loadmaster.inputs.outputs import Kind, check_output, is_same, saved_json
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import check_writable
 from loadmaster.records.errors import InputError, naming, warn
@@ -31,6 +32,8 @@ MEANT = {
 }
 """Flags that people bring from the Python interface or from other tools, and that no likeness of spelling explains."""
 
+_PLAN = saved_json("a packing plan", "packing", "epoch")
+_TABLE = Kind("a table of packed rows", is_assignment)
 _USUAL_RANKS = 8
 _ARGUMENT = re.compile(r"^(capacity|effort|oversize|multiple|max_samples|ranks|seed)\b")
 
@@ -90,7 +93,7 @@ def run(options: argparse.Namespace) -> Outcome:
         )
         effort = parse_choice(options.effort, "effort", get_args(Effort))
         stepping = EpochSettings(ranks=_USUAL_RANKS if options.ranks is None else options.ranks, seed=options.seed)
-    output = None if options.output is None else _checked_output(Path(options.output), options.file, options.cost_model)
+    output = None if options.output is None else _checked_output(Path(options.output), options.file)
     with naming("--cost-model"):
         cost_model = None if options.cost_model is None else CostModel.for_model(options.cost_model)
 
@@ -122,24 +125,19 @@ def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json"
 
 
-def _checked_output(path: Path, source: str, model: str | None) -> Path:
-    label = file_label(path)
+def _checked_output(path: Path, source: str) -> Path:
     check_writable(path)
+    label = file_label(path)
     if not _is_json(path):
         if path.suffix.lower() not in SUFFIXES:
             raise InputError(
                 f"cannot write {label}: its name must end in .json for the plan, or {', '.join(SUFFIXES)} for a table"
             )
         check_columns_path(path)
-    refuse_input(path, model, source)
-    folder = Path(os.path.realpath(path.expanduser())).parent
-    if not folder.is_dir():
-        raise InputError(f"cannot write {label}: its folder does not exist")
-    # A file there could replace a shard, or be read as one the next time. Shards in the Hub's cache are links.
-    if is_same(folder, source) or is_same(path.parent, source):
+    check_output(path, _PLAN if _is_json(path) else _TABLE, [source])
+    # A file there would be read as a shard the next time. Shards in the Hub's cache are links.
+    if is_same(Path(os.path.realpath(path.expanduser())).parent, source) or is_same(path.parent, source):
         raise InputError(f"cannot write {label}: it is in the folder of shards that is read, so give -o another folder")
-    if not path.expanduser().exists() and not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {label}: its folder is read-only")
     return path
 
 

@@ -3,8 +3,9 @@
 import argparse
 import os
 
-from loadmaster.cli.options import Outcome, check_output, given
+from loadmaster.cli.options import Outcome, given
 from loadmaster.inputs.model.builtin import find_builtin
+from loadmaster.inputs.outputs import saved_json
 from loadmaster.inputs.writing import json_text
 from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
@@ -13,6 +14,7 @@ from loadmaster.placement.quantizations import QuantizationTable, compare_quanti
 from loadmaster.records.errors import InputError, warn
 
 HELP = "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."
+SAVES = saved_json("a placement", "placement", "quantizations")
 MEANT = {
     "--quant": "--quantization",
     "--ctx": "--context",
@@ -51,7 +53,6 @@ def run(options: argparse.Namespace) -> Outcome:
         raise InputError("--export and --json each print one thing alone, so leave out one")
     if options.gpus is not None:
         options.gpus = ",".join(options.gpus)
-    check_output(options, options.checkpoint, options.machine, options.usage)
     result = _table(options) if _wants_table(options) else _plan(options)
     if options.output is not None:
         result.save(options.output)

@@ -2,11 +2,13 @@
 
 import argparse
 
-from loadmaster.cli.options import Outcome, check_output
+from loadmaster.cli.options import Outcome
+from loadmaster.inputs.outputs import saved_json
 from loadmaster.inputs.writing import json_text
 from loadmaster.training.predictions import predict_runs
 
 HELP = "Price a table of training runs, and compare with what was measured."
+SAVES = saved_json("a set of predictions", "predictions")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_output(options, None, options.runs, options.calibration)
     predictions = predict_runs(options.runs, calibration=options.calibration)
     if options.output is not None:
         predictions.save(options.output)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from loadmaster.cli.options import Outcome, check_output, given
+from loadmaster.cli.options import Outcome, given
+from loadmaster.inputs.outputs import saved_json
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.workflow import Workflow, starter_files
 from loadmaster.inputs.writing import check_writable, json_text, write_whole
@@ -21,6 +22,7 @@ from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.scaling import USUAL_UTILIZATION
 
 HELP = "Share a mixed GPU fleet among the stages of a multi-model workflow."
+SAVES = saved_json("a serving plan", "serving", "serving_frontier", "serving_capacity")
 MEANT = {"--cluster": "--fleet", "--settings": "--set", **dict.fromkeys(("--rate", "--qpm"), "--requests-per-minute")}
 
 _SHARED = ("rules", "pricing", "search_variants", "effort")
@@ -71,7 +73,6 @@ def run(options: argparse.Namespace) -> Outcome | str:
     if options.pricing is not None and "pricing" in map(fold, settings):
         raise InputError("--pricing and --set both give the price list, so leave out one")
     workflow = Workflow.load(options.workflow, **settings)
-    check_output(options, None, options.workflow, options.fleet)
     shared = given(options, _SHARED)
     shared["limits"] = _pairs(options.limits, "--limits")
     results: list[ServingResult]
@@ -130,7 +131,7 @@ def _mix(argument: str | None) -> dict[str, Any] | None:
 
 
 def _init(options: argparse.Namespace) -> str:
-    stated = [name for name, value in vars(options).items() if value and name not in ("init", "workflow", "run")]
+    stated = [name for name, value in vars(options).items() if value and name not in ("init", "workflow", "command")]
     if stated:
         raise InputError(f"--init only writes a starter workflow, so leave out {_first_flag(stated)}")
     path = Path("workflow.yaml" if options.workflow is None else options.workflow)

@@ -4,13 +4,15 @@ import argparse
 import re
 
 from loadmaster.cli import training_flags
-from loadmaster.cli.options import Outcome, check_output, given
+from loadmaster.cli.options import Outcome, given
 from loadmaster.cli.training_flags import Flags, add_flags
+from loadmaster.inputs.outputs import saved_json
 from loadmaster.inputs.writing import json_text
 from loadmaster.records.spans import SPAN
 from loadmaster.training.sizing.planner import USUAL_SEARCHES, size_cluster
 
 HELP = "Find how many GPUs of each type meet a deadline or a budget."
+SAVES = saved_json("a sizing", "cluster_sizing")
 MEANT = training_flags.MEANT | {"--cluster": "--gpus", "--gpu": "--gpus", "--days": "--deadline"}
 
 _REQUIRED: Flags = {
@@ -40,7 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    check_output(options, options.model, options.gpus, options.calibration, options.lengths)
     arguments = given(options, [*_REQUIRED, *_GOAL]) | training_flags.planning_arguments(options)
     arguments["global_batch"] = _batches(options.global_batch)
     sizing = size_cluster(options.model, cautious=options.cautious, **arguments)

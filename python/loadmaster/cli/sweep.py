@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from loadmaster.cli.options import Outcome, given, refuse_input
-from loadmaster.inputs.reading import file_label
+from loadmaster.cli.options import Outcome, given
+from loadmaster.inputs.reading import as_path, file_label
 from loadmaster.inputs.writing import json_text
-from loadmaster.records.errors import InputError
+from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.sweeps.result import Sweep, goals
-from loadmaster.sweeps.saved import SUFFIXES, check_table_path
+from loadmaster.sweeps.saved import SUFFIXES, check_table_output
 from loadmaster.sweeps.sweeping import sweep
 
 HELP = "Plan every point of a grid, on all cores or on a Ray cluster."
@@ -46,21 +46,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
-    table = _table(options)
+    table, failure = _table(options)
     if options.json:
-        return Outcome(json_text(table.to_dict()), table)
+        return Outcome(json_text(table.to_dict()), table, failure)
     is_filtered = options.minimize or options.maximize
-    return Outcome(f"On the Pareto frontier, {table}" if is_filtered else str(table), table)
+    return Outcome(f"On the Pareto frontier, {table}" if is_filtered else str(table), table, failure)
 
 
-def _table(options: argparse.Namespace) -> Sweep:
-    """The table that the command prints, after any filter."""
+def _table(options: argparse.Namespace) -> tuple[Sweep, LoadmasterError | None]:
+    """The table that the command prints, after any filter, and its failure if it planned no point."""
     wanted: dict[str, Any] = {
         name: [column.strip() for listed in getattr(options, name) for column in listed.split(",")]
         for name in ("minimize", "maximize")
     }
     if Path(options.spec).suffix.lower() in SUFFIXES:
-        return _saved(options, wanted)
+        return _saved(options, wanted), None
     from loadmaster.sweeps.spec import read_spec  # The other commands need not load it.
 
     spec: Any = read_spec(options.spec)
@@ -72,7 +72,15 @@ def _table(options: argparse.Namespace) -> Sweep:
         kept = "the same command goes on from here" if options.output else "with -o, a sweep can go on afterwards"
         print(f"loadmaster: stopped; {kept}", file=sys.stderr)
         raise
-    return table.pareto(**wanted) if any(wanted.values()) else table
+    return table.pareto(**wanted) if any(wanted.values()) else table, _failure(table)
+
+
+def _failure(table: Sweep) -> LoadmasterError | None:
+    counts = table.counts
+    if counts["ok"]:
+        return None
+    status, error = ("infeasible", InfeasibleError) if counts["infeasible"] else ("error", InputError)
+    return error(f"no point has a plan: {next(row['reason'] for row in table if row['status'] == status)}")
 
 
 def _saved(options: argparse.Namespace, wanted: dict[str, Any]) -> Sweep:
@@ -81,8 +89,7 @@ def _saved(options: argparse.Namespace, wanted: dict[str, Any]) -> Sweep:
             f"--{next(iter(unused))} is for running a spec, and {file_label(Path(options.spec))} is a table"
         )
     if options.output is not None:
-        check_table_path(Path(options.output))
-        refuse_input(Path(options.output), None, options.spec)
+        check_table_output(as_path(options.output, "-o"), [options.spec])
     table = Sweep.load(options.spec)
     if any(wanted.values()):
         table = table.pareto(**wanted)

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.cli import training_flags
-from loadmaster.cli.options import SCRIPT_SUFFIXES, Outcome, check_output, given
+from loadmaster.cli.options import SCRIPT_SUFFIXES, Outcome, given
 from loadmaster.inputs.model import Model
+from loadmaster.inputs.outputs import saved_json
 from loadmaster.inputs.writing import json_text
 from loadmaster.records import limits
 from loadmaster.records.errors import InputError
@@ -19,6 +20,7 @@ from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import USUAL_TOP, plan_training
 
 HELP = "Rank the parallel layouts that train a model on a cluster."
+SAVES = saved_json("a training plan", "training", "improvement")
 MEANT = training_flags.MEANT | {"--gpu": "--cluster", "--gpus": "--cluster", "--model": "MODEL, with no flag"}
 
 
@@ -52,7 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> Outcome:
     _refuse_gaps_and_clashes(options)
-    check_output(options, options.model, options.source, options.cluster, options.calibration, options.lengths)
     arguments = given(options, ("seq_len", "global_batch", "top")) | training_flags.planning_arguments(options)
     model = options.model
     if options.offset is not None:

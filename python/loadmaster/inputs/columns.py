@@ -10,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster.inputs.outputs import head
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.writing import check_writable, whole_file
 from loadmaster.records.errors import InputError
@@ -52,6 +53,22 @@ def write_columns(path: Path, columns: Columns) -> None:
                 _write_parquet(file, columns)
             case _:
                 _write_npy(file, columns)
+
+
+def column_names(path: Path) -> list[str]:
+    """Those of a file as `write_columns` leaves it. Any other file may raise ValueError or OSError."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        import pyarrow.parquet as pq
+
+        with path.open("rb") as file:
+            return list(pq.read_schema(file).names)
+    if suffix == ".npy":
+        return list(np.lib.format.open_memmap(path, "r").dtype.names or ())
+    line = head(path).partition(b"\n")[0].decode()
+    if suffix == ".jsonl":
+        return list(row) if isinstance(row := json.loads(line), dict) else []
+    return line.rstrip("\r").split("\t" if suffix == ".tsv" else ",")
 
 
 def _write_table(file: BinaryIO, columns: Columns, delimiter: str) -> None:

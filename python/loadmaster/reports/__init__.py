@@ -1,11 +1,15 @@
 """A result as one HTML page."""
 
 import os
+import re
 from pathlib import Path
 
+from loadmaster.inputs.outputs import Kind, check_output, head
 from loadmaster.inputs.reading import as_path, file_label
-from loadmaster.inputs.writing import check_writable, write_whole
+from loadmaster.inputs.writing import write_whole
 from loadmaster.records.errors import InputError
+
+_FOOTER = re.compile(rb"<footer>Made with loadmaster [^<]*</footer></main></body>\s*</html>\s*\Z")
 
 
 def report(result: object, path: str | os.PathLike[str] | None = None) -> str:
@@ -13,7 +17,7 @@ def report(result: object, path: str | os.PathLike[str] | None = None) -> str:
 
     Args:
         result: Any result that can be saved, its `to_dict()`, or the path of its file.
-        path: If given, the page is also written there, whole or not at all.
+        path: If given, the page is also written there, whole or not at all. It replaces only an earlier report.
     """
     # Here, so that only a program that makes reports pays for loading the pages.
     from loadmaster.reports.loading import loaded
@@ -28,17 +32,11 @@ def report(result: object, path: str | os.PathLike[str] | None = None) -> str:
 
 
 def check_report_path(path: Path, *in_use: object) -> None:
-    """Refuses a file that cannot be written, or that one of `in_use` names."""
-    # This also keeps a report off the inputs that only another input names, such as shards and profiles.
+    """Refuses a file that cannot be written, that one of `in_use` names, or that is no earlier report."""
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"cannot write {file_label(path)}: a report is a web page, so end its name in .html")
-    check_writable(path)
-    if any(isinstance(other, str | os.PathLike) and _target(other) == _target(path) for other in in_use):
-        raise InputError(f"cannot write {file_label(path)}: it is an input or another output, so give another name")
+    check_output(path, Kind("a report", _is_report), in_use)
 
 
-def _target(path: str | os.PathLike[str]) -> str | None:
-    try:
-        return os.path.normcase(os.path.realpath(Path(path).expanduser()))
-    except (OSError, ValueError, RuntimeError, TypeError):  # It is no file's name.
-        return None
+def _is_report(path: Path) -> bool:
+    return head(path).startswith(b"<!doctype html>") and bool(_FOOTER.search(path.read_bytes()))

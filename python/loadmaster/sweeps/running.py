@@ -5,14 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from loadmaster.inputs.reading import file_label
-from loadmaster.records.errors import InputError, warn
+from loadmaster.records.errors import warn
 from loadmaster.sweeps.notes import DIVERSION, summarize
 from loadmaster.sweeps.pools import Pool, Threads
 from loadmaster.sweeps.progress import Progress
 from loadmaster.sweeps.ray_pool import RayPool, import_ray
 from loadmaster.sweeps.resolving import Resolver
 from loadmaster.sweeps.result import Sweep, cells_of, table_of
+from loadmaster.sweeps.saved import check_table_output
 from loadmaster.sweeps.spec import Spec
 from loadmaster.sweeps.store import Store, open_store
 from loadmaster.sweeps.work import CHUNK_S, Chunk, Work
@@ -32,31 +32,21 @@ def run(
         work = Work.of(spec, resolver)
         fingerprint = work.fingerprint()
     if output:
-        _refuse_inputs(output, resolver.paths)
+        check_table_output(output, resolver.paths)
     for note in work.notes:
         warn(note)
 
     def start_pool() -> Pool:
         return RayPool(work, fingerprint, workers, address) if on_ray else Threads(work, workers)
 
-    with open_store(output, fingerprint) as store:
+    with open_store(output, fingerprint, work.could_give) as store:
         _fill(store, work.points, start_pool, progress)
         table = table_of(work.shape, store.rows())
         if output:
+            check_table_output(output, resolver.paths)  # Hours may have passed.
             table.save(output)
     summarize((cells[-1] for cells in cells_of(table)), set(work.notes))
     return table
-
-
-def _refuse_inputs(output: Path, sources: list[str]) -> None:
-    target = output.expanduser().resolve()
-    for source in {Path(source) for source in sources}:
-        try:
-            found = source.expanduser().resolve()
-        except (OSError, ValueError, RuntimeError):  # It was a name, and no path.
-            continue
-        if found == target:
-            raise InputError(f"cannot write {file_label(output)}: it is an input, so give the output another name")
 
 
 def _fill(store: Store, points: int, start_pool: Callable[[], Pool], shown: bool | None) -> None:

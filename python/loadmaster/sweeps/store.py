@@ -1,8 +1,10 @@
 """The finished chunks of a sweep, in an SQLite file, whose commits are atomic and whose lock dies with its process."""
 
 import contextlib
+import glob
+import itertools
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -10,7 +12,7 @@ import msgspec
 from loadmaster.inputs.reading import file_label
 from loadmaster.records.errors import InputError, warn
 from loadmaster.sweeps.columns import Cells
-from loadmaster.sweeps.work import Chunk
+from loadmaster.sweeps.work import Chunk, build
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS chunks (work BLOB, start INT, stop INT, packed BLOB, PRIMARY KEY (work, start))"
 
@@ -20,6 +22,7 @@ class Store:
 
     def __init__(self, database: sqlite3.Connection, fingerprint: bytes) -> None:
         self._database, self._work = database, fingerprint
+        self.is_spent = False
 
     def missing(self, points: int) -> list[range]:
         """The points that have no row yet."""
@@ -30,10 +33,22 @@ class Store:
             reached = stop
         return gaps + [range(reached, points)] * (reached < points)
 
-    def rows_of_others(self) -> int:
-        """How many rows are of other work."""
-        query = "SELECT TOTAL(stop - start) FROM chunks WHERE work != ?"
-        return int(self._database.execute(query, (self._work,)).fetchone()[0])
+    def counts(self) -> dict[bytes, int]:
+        """How many rows each work has here."""
+        return dict(self._database.execute("SELECT work, SUM(stop - start) FROM chunks GROUP BY work"))
+
+    def is_outdated(self, work: bytes, could_give: Callable[[int, Cells], bool]) -> bool:
+        """Whether a work is this spec under another build. Its digest cannot say, but its rows can."""
+        chunks = self._database.execute("SELECT start, packed FROM chunks WHERE work = ?", (work,))
+        rows = (entry for start, packed in chunks for entry in enumerate(msgspec.msgpack.decode(packed), start))
+        with contextlib.closing(chunks):
+            return not work.startswith(build()) and all(itertools.starmap(could_give, rows))
+
+    def remove(self, works: Collection[bytes]) -> None:
+        """Leaves the file alone if that would empty it, since it is then deleted and the disk may be full."""
+        self.is_spent = self.counts().keys() <= set(works)
+        with self._database:
+            self._database.executemany("DELETE FROM chunks WHERE work = ?", zip(() if self.is_spent else works))
 
     def add(self, chunks: Iterable[Chunk]) -> None:
         """Keeps all of them or none."""
@@ -48,40 +63,74 @@ class Store:
             yield from msgspec.msgpack.decode(packed)
 
 
-def partial_path(output: Path) -> Path:
-    """Where the chunks for an output are kept until it is whole."""
-    return output.expanduser().with_name(f"{output.name}.partial")
+@contextlib.contextmanager
+def open_store(output: Path | None, fingerprint: bytes, could_give: Callable[[int, Cells], bool]) -> Iterator[Store]:
+    """A store beside `output`, or else a temporary one. If the block succeeds, the rows of its spec are removed.
+
+    It is `OUTPUT.partial`, unless that has another spec's rows. Its name then has a part of the fingerprint too.
+    """
+    with contextlib.ExitStack() as stack:
+        if output is None:
+            yield stack.enter_context(_locked(None, fingerprint))
+            return
+        folder, name = output.expanduser().parent, output.name
+        usual, spare = folder / f"{name}.partial", folder / f"{name}.{fingerprint[-4:].hex()}.partial"
+        paths = [usual, *sorted(folder.glob(f"{glob.escape(name)}.{'[0-9a-f]' * 8}.partial"))]
+        stores, outdated, resumed, taken = {}, [], [], []
+        for path in paths:
+            stores[path] = stack.enter_context(_locked(path, fingerprint))
+            for work, rows in stores[path].counts().items():
+                if work == fingerprint:
+                    resumed.append(path)
+                elif stores[path].is_outdated(work, could_give):
+                    outdated.append(work)
+                    warn(f"{file_label(path)} has {rows:,} rows from another version, so the sweep starts afresh")
+                else:
+                    taken.append(path)
+                    warn(f"{file_label(path)} has {rows:,} rows from another spec or other inputs, which stay there")
+        own = resumed[0] if resumed else spare if usual in taken else usual
+        if own not in stores:
+            stores[own] = stack.enter_context(_locked(own, fingerprint))
+        with _reported(own):
+            yield stores[own]
+        for store in stores.values():
+            store.remove([fingerprint, *outdated])
 
 
 @contextlib.contextmanager
-def open_store(output: Path | None, fingerprint: bytes) -> Iterator[Store]:
-    """The store beside `output`, or else a temporary one. It is kept only if it has rows and the block fails."""
-    path = output and partial_path(output)
-    label = file_label(path) if path else "a temporary file"
+def _locked(path: Path | None, fingerprint: bytes) -> Iterator[Store]:
+    """The file is deleted afterwards if it is spent or has no rows."""
     is_spent = False
     try:
-        with contextlib.closing(sqlite3.connect(path.absolute() if path else "", timeout=0)) as database:
+        with (
+            _reported(path),
+            contextlib.closing(sqlite3.connect(path.absolute() if path else "", timeout=0)) as database,
+        ):
             database.execute("PRAGMA locking_mode = EXCLUSIVE")  # The lock is then held between commits too.
             database.execute("BEGIN EXCLUSIVE")
+            if {name for (name,) in database.execute("SELECT tbl_name FROM sqlite_master")} - {"chunks"}:
+                raise sqlite3.DatabaseError
             database.execute(_SCHEMA)
             database.commit()
             store = Store(database, fingerprint)
-            if others := store.rows_of_others():
-                warn(
-                    f"{label} has {others:,} rows from another spec, other input files or another version: none is used"
-                )
             try:
                 yield store
-            except BaseException:
-                is_spent = database.execute("SELECT 1 FROM chunks LIMIT 1").fetchone() is None
-                raise
-            is_spent = True
-    except (sqlite3.Error, msgspec.DecodeError) as error:
-        raise InputError(_failure(label, error, is_kept=bool(path))) from None
+            finally:
+                is_spent = store.is_spent or database.execute("SELECT 1 FROM chunks LIMIT 1").fetchone() is None
     finally:
         if path and is_spent:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+@contextlib.contextmanager
+def _reported(path: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, msgspec.DecodeError) as error:
+        raise InputError(
+            _failure(file_label(path) if path else "a temporary file", error, is_kept=bool(path))
+        ) from None
 
 
 def _failure(label: str, error: Exception, *, is_kept: bool) -> str:

@@ -30,7 +30,8 @@ def sweep(
 
     Args:
         spec: A mapping, or a YAML or JSON file, with `planner`, `fixed`, and `grid` or `points`.
-        output: A .csv or .parquet file to write. With one, a sweep that was stopped goes on from where it was.
+        output: A .csv or .parquet file to write, which replaces only an earlier table. With one, a sweep
+            that was stopped goes on from where it was.
         executor: "ray" plans on a Ray cluster that is running.
         address: That cluster's. By default, the one that this process or this machine has joined.
         workers: The most cores to keep busy. By default, all of this machine's or of the cluster's.

@@ -72,10 +72,13 @@ class Work(NamedTuple):
         return list(dict.fromkeys(note for each in self.inputs for one in each.loaded.values() for note in one.notes))
 
     def fingerprint(self) -> bytes:
-        """Changes with anything that could change a row: the spec, what its files held, and this loadmaster."""
+        """Changes with anything that could change a row: the spec, what its files held, and this loadmaster.
+
+        It starts with `build()`.
+        """
         # The inputs go one at a time, since together they may be large.
-        rest = (_core.__version__, self._replace(inputs=()), [each.firsts for each in self.inputs])
-        digest = hashlib.sha256(_build())
+        rest = (self._replace(inputs=()), [each.firsts for each in self.inputs])
+        digest = hashlib.sha256()
         try:
             for part in (rest, *(one for each in self.inputs for one in each.loaded.values())):
                 digest.update(msgspec.msgpack.encode(part, enc_hook=_plain))
@@ -85,7 +88,7 @@ class Work(NamedTuple):
             raise InputError("the spec has a whole number of over 64 bits, which no planner takes") from None
         except UnicodeError as error:
             raise InputError(f"the spec has text that is not valid Unicode: {shown(error.args[1])}") from None
-        return digest.digest()
+        return build() + digest.digest()
 
     def chunk(self, points: range, is_stopped: Callable[[], bool] = bool) -> Chunk:
         """Plans the first of `points`, and as many more as there is time for."""
@@ -98,11 +101,20 @@ class Work(NamedTuple):
                     break
         return Chunk(points.start, points.start + len(rows), msgspec.msgpack.encode(rows), time.monotonic() - began)
 
-    def _row(self, point: int, notes: list[str]) -> Cells:
+    def could_give(self, point: int, row: Cells) -> bool:
+        """Whether a row has this point's values and these fixed arguments, whatever its figures."""
+        labels = self._at(point)[1]
+        return point < self.points and [*row[: len(labels)], row[-3]] == [*labels, self.fixed_text]
+
+    def _at(self, point: int) -> tuple[list[int], Cells]:
+        """A point's step on each axis, and its labels."""
         steps = list(self.sizes)
         for at in range(len(steps) - 1, -1, -1):
             point, steps[at] = divmod(point, steps[at])
-        labels = [column.labels[step] for axis, step in zip(self.axes, steps, strict=True) for column in axis]
+        return steps, [column.labels[step] for axis, step in zip(self.axes, steps, strict=True) for column in axis]
+
+    def _row(self, point: int, notes: list[str]) -> Cells:
+        steps, labels = self._at(point)
         status, reason = "error", None
         try:
             status, figures = "ok", self._figures(self._arguments(steps, notes))
@@ -144,8 +156,13 @@ class Work(NamedTuple):
             raise
 
 
+def build() -> bytes:
+    """A digest of this loadmaster."""
+    return hashlib.sha256(_core.__version__.encode() + _formulas()).digest()
+
+
 @functools.cache
-def _build() -> bytes:
+def _formulas() -> bytes:
     """Between releases the version stands still, while the formulas and their constants move."""
     paths = (Path(_core.__file__), *sorted((Path(__file__).parents[1] / "data").glob("*.json")))
     return b"".join(hashlib.sha256(path.read_bytes()).digest() for path in paths)

@@ -12,7 +12,8 @@ from msgspec.structs import force_setattr
 from loadmaster.inputs.machine.fields import MAX_GPUS, OperatingSystem, check_field, read_fields
 from loadmaster.inputs.machine.gpu import MachineGpu, check_within, read_gpus
 from loadmaster.inputs.reading import as_path, check_format, file_label, read_document
-from loadmaster.inputs.writing import write_json, write_whole
+from loadmaster.inputs.reading.text import read_text
+from loadmaster.inputs.writing import json_text, write_json, write_whole
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.record import json_values
 from loadmaster.records.text import Printable, table
@@ -135,14 +136,22 @@ def machine_in_words(machine: Machine) -> str:
     return f"{_cores(machine)} and {format_bytes(machine.ram_bytes)} of RAM"
 
 
-def yaml_text(machine: Machine) -> str:
-    """A machine file, under a summary in comments, since exact sizes are hard to read."""
+def yaml_text(machine: Machine, values: object = None) -> str:
+    """A machine file, under a summary in comments, since exact sizes are hard to read. It has `values`, or all."""
     from ruamel.yaml import YAML  # It is slow to import.
 
     writer, text = YAML(pure=True), io.StringIO()
     writer.width = 4096
-    writer.dump(machine.to_dict(), text)
+    writer.dump(values or machine.to_dict(), text)
     return "".join(f"# {line}\n" for line in str(machine).splitlines()) + text.getvalue()
+
+
+def is_as_saved(path: Path) -> bool:
+    """Whether a machine file is as `save` left it. People also type and edit them, and those are inputs."""
+    values: Any = read_document(path)
+    if not isinstance(values, Mapping) or not {"format", "available_bytes", "warnings"} <= values.keys():
+        return False
+    return read_text(path) in (f"{json_text(values)}\n", yaml_text(Machine.from_dict(values), values))
 
 
 def _path_of_file(source: object) -> Path:

@@ -1,14 +1,15 @@
 """A sweep's table as CSV, Parquet or plain values, which other programs may have saved again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from loadmaster.inputs.columns import check_columns_path
+from loadmaster.inputs.columns import check_columns_path, column_names
+from loadmaster.inputs.outputs import Kind, check_output, is_same
 from loadmaster.inputs.reading import file_label
 from loadmaster.inputs.reading.array_documents import read_array_document
 from loadmaster.inputs.writing import whole_file
 from loadmaster.records.errors import InputError
-from loadmaster.sweeps.columns import Cells, Shape
+from loadmaster.sweeps.columns import FIGURES, Cells, Shape
 from loadmaster.sweeps.saved import delimited, parquet, values
 
 SUFFIXES = (".csv", ".parquet")
@@ -19,6 +20,22 @@ def check_table_path(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"cannot write {file_label(path)}: its name must end in {' or '.join(SUFFIXES)}")
     check_columns_path(path)
+
+
+def check_table_output(path: Path, sources: Sequence[str]) -> None:
+    """Refuses any path but a new one or an earlier table, and those that a sweep of `sources` reads."""
+    check_table_path(path)
+    check_output(path, Kind("a sweep's table", _is_table), sources)
+    if path.suffix.lower() == ".parquet" and any(is_same(path.parent, source) for source in sources):
+        raise InputError(f"cannot write {file_label(path)}: it would be read as a shard, so give another folder")
+
+
+def _is_table(path: Path) -> bool:
+    """A column that was added among the figures or after them is the user's work."""
+    names = column_names(path)
+    figures = set(names[names.index("status") + 1 : -3])
+    is_planners = any(len(own) / 2 < len(figures) and figures <= own.keys() for own in FIGURES.values())
+    return is_planners and names[-3:] == ["fixed", "reason", "warnings"]
 
 
 def write_table(path: Path, shape: Shape, rows: Iterable[Cells]) -> None:
