@@ -134,10 +134,11 @@ def _checked_output(path: Path, source: str) -> Path:
                 f"cannot write {label}: its name must end in .json for the plan, or {', '.join(SUFFIXES)} for a table"
             )
         check_columns_path(path)
-    check_output(path, _PLAN if _is_json(path) else _TABLE, [source])
     # A file there would be read as a shard the next time. Shards in the Hub's cache are links.
-    if is_same(Path(os.path.realpath(path.expanduser())).parent, source) or is_same(path.parent, source):
+    folders = (Path(os.path.realpath(path.expanduser())).parent, path.expanduser().parent)
+    if any(folder.is_dir() and is_same(folder, source) for folder in folders):
         raise InputError(f"cannot write {label}: it is in the folder of shards that is read, so give -o another folder")
+    check_output(path, _PLAN if _is_json(path) else _TABLE, [source])
     return path
 
 

@@ -1,6 +1,5 @@
 """The GPUs that a serving plan may use, under the names that its workflow gives them."""
 
-import contextlib
 import os
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, TypeAlias
@@ -12,9 +11,10 @@ from loadmaster.inputs.gpu import load_gpu
 from loadmaster.inputs.gpu_fields import MAX_GPUS
 from loadmaster.inputs.workflow import GpuOffer, Workflow
 from loadmaster.inputs.workflow.fields import MAX_DEVICES
+from loadmaster.inputs.workflow.gpu_names import catalogued, same_gpus
 from loadmaster.records.errors import InputError, naming
 from loadmaster.records.units import parse_count, shown
-from loadmaster.records.words import nearest, squeeze
+from loadmaster.records.words import nearest
 
 FleetLike: TypeAlias = Mapping[str, int] | Cluster | str | os.PathLike[str]
 
@@ -54,19 +54,9 @@ def load_fleet(source: FleetLike, workflow: Workflow) -> Fleet:
 def gpu_name(written: object, names: Collection[str]) -> str:
     """The workflow's name for a GPU: as written, in another spelling, or as the catalogue knows them both."""
     text = shown(written) if type(written) is int else written  # YAML reads 4090 as a number.
-    if isinstance(text, str):
-        if text in names:
-            return text
-        for key in (squeeze, _catalogued):
-            if key(text) and len(same := [name for name in names if key(name) == key(text)]) == 1:
-                return same[0]
+    if isinstance(text, str) and len(same := same_gpus(text, names)) == 1:
+        return same[0]
     raise InputError(f"the workflow has no profile for the GPU {shown(written)}: {nearest(text, names)}")
-
-
-def _catalogued(name: str) -> str | None:
-    with contextlib.suppress(InputError):
-        return load_gpu(name).name
-    return None
 
 
 def _entries(source: object, names: Collection[str]) -> list[tuple[object, object, GpuGroup | None]]:
@@ -82,7 +72,7 @@ def _entries(source: object, names: Collection[str]) -> list[tuple[object, objec
 
 def _as_rented(offer: GpuOffer, group: GpuGroup) -> GpuOffer:
     """What a cluster states takes the place of the workflow's figure. What it took from the catalogue does not."""
-    listed = _catalogued(group.gpu.name)
+    listed = catalogued(group.gpu.name)
     if listed is None or load_gpu(listed).gpus_per_node != group.gpu.gpus_per_node:
         size = parse_count(group.gpu.gpus_per_node, f"gpus_per_node of {offer.name}", most=MAX_DEVICES)
         offer = replace(offer, server_size=size)

@@ -32,7 +32,7 @@ def check_output(path: Path, kind: Kind, in_use: Iterable[object] = ()) -> None:
     if any(isinstance(other, str | os.PathLike) and is_same(path, other) for other in in_use):
         raise InputError(f"cannot write {label}: it is an input or another output, so give another name")
     if not path.expanduser().exists():
-        if not os.access(target.parent, os.W_OK):
+        if not (target.parent.is_dir() and os.access(target.parent, os.W_OK)):
             cause = "is read-only" if target.parent.is_dir() else "does not exist"
             raise InputError(f"cannot write {label}: its folder {cause}")
     # A pipe, a terminal or an empty file has nothing to lose.

@@ -18,6 +18,7 @@ from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Cell, as_cell, as_text, kind_of
 from loadmaster.sweeps.keys import Keys, is_label
 from loadmaster.sweeps.ranges import is_range, read_range
+from loadmaster.sweeps.units import check_unit, is_implied, with_unit
 
 _NAMES = ("gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
 _FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "limits", "settings", "budgets")
@@ -98,7 +99,12 @@ def points_axis(path: Path, keys: Keys, fixed: Mapping[str, Any]) -> Axis:
     _refuse_units(rows, [written for written, (_, key) in named.items() if key not in _NAMES and not is_label(key)])
     columns = []
     for written, (name, key) in named.items():
-        cells = [_cell(row, written, key) for row in rows]
+        headed = keys.headed(written, named)
+        unit = headed.unit if headed and not is_implied(headed.unit, key) else None
+        if unit and any(readings(row.text(written) or "") for row in rows):
+            with naming(label):
+                check_unit(written, key, unit)
+        cells = [_cell(row, written, key, unit) for row in rows]
         values = [fixed.get(key) if cell is None else cell for cell in cells]
         # What could not be read is in the row's reason. As a label, it would turn a column of numbers into text.
         texts = ["" if isinstance(value, Unreadable) else _label(value, name, 1) for value in values]
@@ -119,12 +125,14 @@ def _refuse_units(rows: Sequence[Row], columns: Sequence[str]) -> None:
             )
 
 
-def _cell(row: Row, column: str, key: str) -> object:
+def _cell(row: Row, column: str, key: str, unit: str | None) -> object:
     """A number as this file writes numbers, and anything else as text for the planner to read."""
     text = row.text(column)
     if text is None or key in _NAMES or is_label(key):
         return text
     try:
+        if unit and readings(text):
+            return with_unit(row, column, key, unit)
         if key == "price_per_gpu_hour" and not readings(text):
             return parse_money(text, f"{row.where}: {column}")
         if key.partition(".")[0] in _FRACTIONS and readings(text.removesuffix("%").strip()):

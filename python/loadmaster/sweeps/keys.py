@@ -11,6 +11,7 @@ from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Shape
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
+from loadmaster.sweeps.units import Headed, is_implied, is_measure, split_unit
 
 _USUAL_LABELS = ("name", "note")
 _LONGEST_KEY = 200
@@ -34,11 +35,24 @@ class Keys:
             raise InputError(f"{what} may have at most {limits.KEYS} keys, not {len(names):,}")
         found: dict[str, tuple[str, str]] = {}
         for written in names:
-            column, key = self._match(written, what, is_table=is_table)
+            headed = self.headed(written, names) if is_table else None
+            column, key = self._match(headed.name if headed else written, what, is_table=is_table)
             if same := [other for other in found if found[other][1] == key]:
                 raise InputError(f"{what} has both {shown(same[0])} and {shown(written)}, which are one key: keep one")
             found[written] = column, key
         return found
+
+    def headed(self, written: str, names: Collection[str]) -> Headed | None:
+        """A column of the points that is an argument with a unit, unless another of `names` is that argument."""
+        if len(written) > _LONGEST_KEY or fold(written) in self.in_tables or not (headed := split_unit(written)):
+            return None
+        outer, _, inner = headed.name.partition(".")
+        if inner:  # Brackets may be part of the name of a GPU or a setting.
+            takes_units = fold(outer) in ("limits", "machine") and is_measure(headed.unit)
+            return headed if takes_units or is_implied(headed.unit, headed.name) else None
+        key = self.in_tables.get(fold(outer))
+        is_argument = key and not is_label(key) and key not in (self.in_tables.get(fold(name)) for name in names)
+        return headed if is_argument else None
 
     def _match(self, written: object, what: str, *, is_table: bool) -> tuple[str, str]:
         if not isinstance(written, str) or len(written) > _LONGEST_KEY or not written.isprintable():

@@ -19,7 +19,9 @@ from loadmaster.inputs.workflow.description import (
 )
 from loadmaster.inputs.workflow.fields import parse_name, parse_named, spelling, stated
 from loadmaster.inputs.workflow.formulas import Formula, check_names, parse_formula
+from loadmaster.inputs.workflow.gpu_names import GpuNames
 from loadmaster.inputs.workflow.naive import read_naive
+from loadmaster.inputs.workflow.profiles import overlaid
 from loadmaster.inputs.workflow.resolved import OFFER_KEYS, UNNAMED, read_offer
 from loadmaster.inputs.workflow.stages import NaiveShare
 from loadmaster.inputs.workflow.variants import pick, read_variants
@@ -31,13 +33,15 @@ from loadmaster.records.words import fold, parse_flag
 _RESERVED = (PRICING, *ROW_NAMES["weight_s"])
 
 
-def describe(entries: Mapping[str, Any], rows: Sequence[Measurement]) -> Description:
+def describe(
+    entries: Mapping[str, Any], rows: Sequence[Measurement], base_rows: Sequence[Measurement] = ()
+) -> Description:
     """From the keys of a file, with its base merged in. Rows that are for none of its GPU stages are left out."""
     fields.require(entries, "stages")
     parameters = read_parameters(entries.get("parameters", {}))
     steps = _read_steps(entries["stages"])
     listed = parse_named(entries.get("gpus", {}), "gpus", most=fields.MAX_GPU_TYPES)
-    profiles = _rows_of(steps, list(listed), rows)
+    profiles = _rows_of(steps, list(listed), base_rows, rows)
     gpus = _read_gpus(listed | {row.gpu: None for row in profiles if row.gpu not in listed})
     output = {key: parse_formula(entries[key], key) if key in entries else None for key in OUTPUT_KEYS}
     description = Description(
@@ -106,21 +110,29 @@ def _read_naive(mapping: object) -> dict[str, Any]:
     return others | {key: parse_formula(value, f"naive {key}") for key, value in counts.items()}
 
 
-def _rows_of(steps: Sequence[Step], gpus: Sequence[str], rows: Sequence[Measurement]) -> tuple[Measurement, ...]:
+def _rows_of(
+    steps: Sequence[Step], gpus: Sequence[str], base_rows: Sequence[Measurement], rows: Sequence[Measurement]
+) -> tuple[Measurement, ...]:
     """The rows of the GPU stages, with one spelling for each name."""
     stage_of = {fold(step.name): step.name for step in steps if step.uses_gpus}
-    gpu_of = {fold(name): name for name in gpus}
-    kept = tuple(
-        replace(row, stage=stage_of[fold(row.stage)], gpu=gpu_of.setdefault(fold(row.gpu), row.gpu))
-        for row in rows
-        if fold(row.stage) in stage_of
-    )
-    if len(gpu_of) > fields.MAX_GPU_TYPES:
-        raise InputError(f"a workflow may name at most {fields.MAX_GPU_TYPES} types of GPU, not {len(gpu_of):,}")
+    names = GpuNames(gpus)
+
+    def renamed(some: Sequence[Measurement]) -> list[Measurement]:
+        replicas: dict[tuple[str, str, int], Measurement] = {}
+        for row in (row for row in some if fold(row.stage) in stage_of):
+            key = stage_of[fold(row.stage)], names.of(row.gpu), row.devices
+            if (other := replicas.setdefault(key, row)) is not row:
+                raise InputError(
+                    f"stage {row.stage!r} has rows for {row.devices}x{other.gpu} and {row.devices}x{row.gpu}, which "
+                    "are one GPU: keep one, or list both under gpus to tell them apart"
+                )
+        return [replace(row, stage=stage, gpu=gpu) for (stage, gpu, _), row in replicas.items()]
+
+    kept = tuple(overlaid(renamed(base_rows), renamed(rows)))
     measured = {row.stage for row in kept}
     for name in stage_of.values():
         if name not in measured:
-            spare = dict.fromkeys(row.stage for row in rows if fold(row.stage) not in stage_of)
+            spare = dict.fromkeys(row.stage for row in (*base_rows, *rows) if fold(row.stage) not in stage_of)
             advice = fields.hint(name, spare) or ": add one, or give the stage a time_s if it uses no GPU"
             raise InputError(f"stage {name!r} has no row in profiles{advice}")
     return kept

@@ -9,6 +9,7 @@ from loadmaster.inputs.reading import known_fields
 from loadmaster.inputs.workflow.describing import listed_stages, read_parameters
 from loadmaster.inputs.workflow.description import Choice, Description, Step, Variant
 from loadmaster.inputs.workflow.fields import MAX_NAMES, check_distinct, parse_name, parse_named, spelling, stage_label
+from loadmaster.inputs.workflow.gpu_names import same_gpus
 from loadmaster.inputs.workflow.resolved import OFFER_KEYS
 from loadmaster.inputs.workflow.settings import leaving_alone
 from loadmaster.inputs.workflow.variants import pick
@@ -18,8 +19,13 @@ from loadmaster.records.record import json_values
 _Entries = dict[str, Any]
 
 
-def extended(base: Description, entries: Mapping[str, Any], dropped: Collection[str]) -> _Entries:
-    """The keys of one file that says what both do, but for the profiles. A key left empty takes back the base's."""
+def extended(
+    base: Description, entries: Mapping[str, Any], dropped: Collection[str], measured: Collection[str]
+) -> _Entries:
+    """The keys of one file that says what both do, but for the profiles. A key left empty takes back the base's.
+
+    `measured` are the GPUs of the file's own rows.
+    """
     parameters = {} if entries.get("parameters") is None else read_parameters(entries["parameters"])
     old = json_values(_without(base, dropped, parameters))
     stages = old["stages"] if entries.get("stages") is None else _merged_stages(old["stages"], entries["stages"])
@@ -27,10 +33,21 @@ def extended(base: Description, entries: Mapping[str, Any], dropped: Collection[
         **old,
         **entries,
         "parameters": old["parameters"] | parameters,
-        "gpus": _merged(old["gpus"], entries.get("gpus"), "gpus", _merged_offer),
+        "gpus": _merged(old["gpus"], _as_in_base(entries.get("gpus"), base, measured), "gpus", _merged_offer),
         "stages": stages,
         "variants": _merged(old["variants"], entries.get("variants"), "variants", _merged_variant),
     }
+
+
+def _as_in_base(gpus: object, base: Description, measured: Collection[str]) -> _Entries:
+    """Another name for a GPU of the base changes that one, unless it has rows of its own and so is a further type."""
+    renamed: _Entries = {}
+    for name, offer in ({} if gpus is None else parse_named(gpus, "gpus", most=MAX_NAMES)).items():
+        same = [] if spelling(name, measured) else same_gpus(name, base.gpus)
+        if (key := same[0] if len(same) == 1 else name) in renamed:
+            raise InputError(f"gpus has the base's {key!r} under two names: keep one")
+        renamed[key] = offer
+    return renamed
 
 
 def _without(base: Description, dropped: Collection[str], parameters: Collection[str]) -> Description:

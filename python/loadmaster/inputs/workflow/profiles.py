@@ -1,5 +1,6 @@
 """Measured latency and power for each stage, GPU and number of devices, from a table or from a list of rows."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,19 @@ from loadmaster.records.words import fold, nearest
 _COLUMNS = Measurement.__struct_fields__
 _REQUIRED = ("stage", "gpu", "devices", "latency_s")
 _MOST_WARNINGS = 20
+# Left unread, such a figure would change the plan without leaving a gap in it.
+_OTHER_UNIT = re.compile(r"(first_latency|first_power)(_(ms|us|secs?|seconds|min|[km]w|watts?))?")
 _LEAST = {"latency_s": fields.SHORTEST_S, "first_latency_s": fields.SHORTEST_S, "power_w": 0, "first_power_w": 0}
 
 
 def read_profiles(path: Path) -> list[Measurement]:
     """The rows of a CSV file."""
     table = read_table(path, columns=_COLUMNS, required=_REQUIRED, most_rows=fields.MAX_ROWS)
+    for column in table.other_columns:
+        figure = _OTHER_UNIT.fullmatch(fold(column))
+        own = figure and f"{figure[1]}_{'w' if 'power' in figure[1] else 's'}"
+        if own and all(row.text(own) is None for row in table.rows):
+            raise InputError(f"{file_label(path)}: the column {shown(column)} must be {own}: convert it, and rename it")
     for column in table.other_columns[:_MOST_WARNINGS]:
         warn(f"{file_label(path)}: the column {shown(column)} is not read: {nearest(column, _COLUMNS)}")
     cells = {

@@ -6,6 +6,7 @@ from typing import Any
 from loadmaster.inputs.gpu import load_gpu
 from loadmaster.inputs.workflow import fields
 from loadmaster.inputs.workflow.fields import SHORTEST_S, parse_amount, parse_list, parse_name, require, stated
+from loadmaster.inputs.workflow.gpu_names import GpuNames
 from loadmaster.inputs.workflow.naive import UNSET, read_naive, with_naive_shares, work_s
 from loadmaster.inputs.workflow.stages import Config, FixedStage, GpuOffer, Stage
 from loadmaster.records.errors import InputError, naming
@@ -26,7 +27,8 @@ def is_resolved(mapping: Mapping[str, object]) -> bool:
 
 def read_resolved(entries: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Workflow` that the planner reads, from entries under `KEYS`."""
-    stages, naive = _read_stages(entries["stages"])
+    names = GpuNames(fields.parse_named(entries.get("gpus", {}), "gpus", most=fields.MAX_GPU_TYPES))
+    stages, naive = _read_stages(entries["stages"], names)
     on_gpus = [stage for stage in stages if isinstance(stage, Stage)]
     if not on_gpus:
         raise InputError("no stage runs on GPUs, so there is nothing to plan")
@@ -88,9 +90,6 @@ def _read_frames(entries: Mapping[str, object]) -> tuple[int | None, int | None]
 def _read_offers(listed: object, stages: list[Stage]) -> tuple[GpuOffer, ...]:
     offers = fields.parse_named(listed, "gpus", most=fields.MAX_GPU_TYPES)
     offers |= {config.gpu: None for stage in stages for config in stage.configs if config.gpu not in offers}
-    if len(offers) > fields.MAX_GPU_TYPES:
-        raise InputError(f"a workflow may name at most {fields.MAX_GPU_TYPES} types of GPU, not {len(offers):,}")
-    fields.check_distinct(offers, "gpus")
     read = []
     for name, offer in offers.items():
         entries = {} if offer is None else stated(offer, OFFER_KEYS, f"GPU {name!r}")
@@ -99,7 +98,7 @@ def _read_offers(listed: object, stages: list[Stage]) -> tuple[GpuOffer, ...]:
     return tuple(read)
 
 
-def _read_stages(listed: object) -> tuple[list[Stage | FixedStage], dict[str, dict[str, Any]]]:
+def _read_stages(listed: object, names: GpuNames) -> tuple[list[Stage | FixedStage], dict[str, dict[str, Any]]]:
     """The stages, and what each states of its naive share."""
     stages: list[Stage | FixedStage] = []
     naive = {}
@@ -108,7 +107,7 @@ def _read_stages(listed: object) -> tuple[list[Stage | FixedStage], dict[str, di
         entries = stated(item, (FixedStage if is_fixed else Stage).__struct_fields__, fields.stage_label(item, number))
         name = parse_name(entries.get("name"), f"the name of stage {number}")
         with naming(f"stage {name!r}"):
-            stages.append(_read_fixed_stage(name, entries) if is_fixed else _read_stage(name, entries))
+            stages.append(_read_fixed_stage(name, entries) if is_fixed else _read_stage(name, entries, names))
             naive[name] = read_naive(entries.get("naive", {}))
         if sum(len(stage.configs) for stage in stages if isinstance(stage, Stage)) > fields.MAX_ROWS:
             raise InputError(f"the stages may have at most {fields.MAX_ROWS:,} configs between them")
@@ -125,7 +124,7 @@ def _read_fixed_stage(name: str, entries: Mapping[str, object]) -> FixedStage:
     return FixedStage(name=name, time_s=time_s, first_s=first_s, price=price)
 
 
-def _read_stage(name: str, entries: Mapping[str, object]) -> Stage:
+def _read_stage(name: str, entries: Mapping[str, object], names: GpuNames) -> Stage:
     require(entries, "units", "configs")
     listed = parse_list(entries["units"], "units", most=fields.MAX_PARTS)
     units = tuple(parse_count(count, "units", most=fields.MAX_UNITS) for count in listed)
@@ -137,20 +136,20 @@ def _read_stage(name: str, entries: Mapping[str, object]) -> Stage:
         split=max_replicas > 1 if split is None else split,
         max_replicas=max_replicas,
         units=units,
-        configs=_read_configs(entries["configs"], units),
+        configs=_read_configs(entries["configs"], units, names),
         naive=UNSET,
         idle_counts=parse_flag(entries.get("idle_counts", True), "idle_counts"),
         power_per_group=parse_flag(entries.get("power_per_group", False), "power_per_group"),
     )
 
 
-def _read_configs(listed: object, units: tuple[int, ...]) -> tuple[Config, ...]:
+def _read_configs(listed: object, units: tuple[int, ...], names: GpuNames) -> tuple[Config, ...]:
     configs: dict[tuple[str, int], Config] = {}
     for number, item in enumerate(parse_list(listed, "configs", most=fields.MAX_CONFIGS), start=1):
         entries = stated(item, Config.__struct_fields__, f"config {number}")
         with naming(f"config {number}"):
             require(entries, "gpu", "devices", "unit_s")
-            gpu = parse_name(entries["gpu"], "gpu")
+            gpu = names.of(parse_name(entries["gpu"], "gpu"))
             devices = parse_count(entries["devices"], "devices", most=fields.MAX_DEVICES)
         if (gpu, devices) in configs:
             raise InputError(f"it has two configs for {devices}x{gpu}: keep one")

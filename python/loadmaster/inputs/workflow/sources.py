@@ -14,7 +14,8 @@ from loadmaster.inputs.workflow.describing import describe, read_parameters
 from loadmaster.inputs.workflow.description import Description, Measurement
 from loadmaster.inputs.workflow.extending import extended
 from loadmaster.inputs.workflow.fields import hint, spelling, stated
-from loadmaster.inputs.workflow.profiles import overlaid, parse_profiles, read_profiles
+from loadmaster.inputs.workflow.gpu_names import same_gpus
+from loadmaster.inputs.workflow.profiles import parse_profiles, read_profiles
 from loadmaster.inputs.workflow.settings import parameter_values, parameters_in_use
 from loadmaster.records.errors import InputError, naming, warn
 from loadmaster.records.units import masked, shown
@@ -74,8 +75,8 @@ def read_description(document: object, path: Path | None, depth: int = 0) -> Des
     if base is None:
         fields.require(given, "stages", "profiles")
     rows = [] if entries.get("profiles") is None else _read_rows(entries["profiles"], folder)
-    merged = extended(base, entries, dropped) if base else entries
-    description = describe(stated(merged, _KEYS, "the workflow"), overlaid(base.profiles if base else (), rows))
+    merged = extended(base, entries, dropped, {row.gpu for row in rows}) if base else entries
+    description = describe(stated(merged, _KEYS, "the workflow"), rows, base.profiles if base else ())
     _check_dropped(dropped, description, base, rows)
 
     own, used = read_parameters(given.get("parameters", {})), parameters_in_use(description)
@@ -160,7 +161,7 @@ def _doubtful_gpus(description: Description, listed: Collection[str], rows: Sequ
     doubts = [
         f"gpus lists {name!r}, which has no row in profiles{hint(name, measured)}"
         for name in listed
-        if spelling(name, measured) is None
+        if not same_gpus(name, measured)
     ]
     priced = [name for name, offer in description.gpus.items() if offer["price_per_hour"] is not None]
     for name in dict.fromkeys(row.gpu for row in rows):

@@ -1,0 +1,67 @@
+"""A unit in the header of a column of points, as in `Network (Gbps)`."""
+
+import re
+from typing import NamedTuple
+
+from loadmaster.inputs.reading import Row
+from loadmaster.records.errors import InputError
+from loadmaster.records.units import shown
+
+_MEASURE = r"[kmgtp]i?(b|bits?|bytes?)( ?(ps|/s|/sec))?|bytes|ms|s|min|h|[km]?j|k?wh"
+_CURRENCY = r"[$€£¥]|us\$|usd|eur|gbp|dollars?|euros?"
+_HOURLY = rf"({_CURRENCY})?([ _]*(/|per)[ _]*(gpu[ _]*(/|-|per)?[ _]*)?(h|hr|hour)([ _]*(/|per)[ _]*gpu)?)?"
+_SCALES = {"m": "M", "millions": "M", "b": "B", "billions": "B", "t": "T", "trillions": "T"}
+# The units that the planners take a bare number to have.
+_IMPLIED = {
+    "price_per_gpu_hour|limits.cost_per_hour": _HOURLY,
+    "limits.cost(_gpus)?": _CURRENCY,
+    "seq_len|capacity|context|tokens|multiple": "tokens",
+    "count|gpus_per_node|limits.gpus|fleet.*": "gpus",
+    "global_batch|micro_batch|max_samples": "rows|samples|sequences",
+}
+_BRACKETED = re.compile(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]")
+_TRAILING = re.compile(
+    rf"(.+?)(?:[ _,]+(?:in[ _])?|(?=[/%$]))({_MEASURE}|%|(?=.){_HOURLY}|{'|'.join(_SCALES)}|tokens)", re.IGNORECASE
+)
+
+
+class Headed(NamedTuple):
+    """A header in two parts."""
+
+    name: str
+    unit: str
+
+
+def split_unit(header: str) -> Headed | None:
+    """None if it ends in neither brackets nor a unit."""
+    parts = _BRACKETED.fullmatch(header) or _TRAILING.fullmatch(header)
+    return Headed(parts[1], parts[2].strip()) if parts else None
+
+
+def is_implied(unit: str, key: str) -> bool:
+    """Whether a bare number means the same."""
+    return any(re.fullmatch(keys, key.lower()) and re.fullmatch(own, unit.lower()) for keys, own in _IMPLIED.items())
+
+
+def is_measure(unit: str) -> bool:
+    """Whether it is a size, a rate, a time or an energy."""
+    return bool(re.fullmatch(_MEASURE, unit.lower()))
+
+
+def with_unit(row: Row, column: str, key: str, unit: str) -> object:
+    """A bare number under such a header, as the planner takes it. Its reader refuses a unit of the wrong kind."""
+    number = row.number(column, may_be_zero=True) or 0.0
+    if unit == "%":
+        return number / 100
+    return f"{number:.15g}{_SCALES[unit.lower()] if key == 'tokens' else unit}"
+
+
+def check_unit(column: str, key: str, unit: str) -> None:
+    """Refuses a unit that `with_unit` cannot put into the numbers of this argument."""
+    takes_measures = re.fullmatch(r"nic|scale_up|headroom|\w*ram\w*|(limits|machine)\..*", key)
+    is_known = unit.lower() in _SCALES if key == "tokens" else unit == "%" if key == "goodput" else is_measure(unit)
+    if not (is_known and (takes_measures or key in ("tokens", "goodput"))):
+        raise InputError(
+            f"the column {shown(column)} is an argument in a unit that loadmaster cannot read it in: "
+            "convert its numbers and drop the unit, or rename it to keep it as a column of your own"
+        )
