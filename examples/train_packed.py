@@ -44,7 +44,8 @@ def train(checkpoint, workers):
     # Every rank works out the same plan from the lengths, and keeps its own share. Nothing is communicated.
     lengths = [len(sample["input_ids"]) for sample in dataset]
     sampler = lm.PackedBatchSampler(lengths, SEQ_LEN, batches_per_step=BATCHES_PER_STEP)
-    loader = StatefulDataLoader(dataset, batch_sampler=sampler, collate_fn=lm.PackedCollator(), num_workers=workers)
+    collator = lm.PackedCollator(model=model.module)  # It refuses a model that would mix the samples up.
+    loader = StatefulDataLoader(dataset, batch_sampler=sampler, collate_fn=collator, num_workers=workers)
 
     # The loader's state, unlike the sampler's, leaves out the batches that workers have fetched ahead.
     parts = {"model": model, "optimizer": optimizer, "loader": loader}

@@ -208,6 +208,7 @@ UNFUSED = "--attention-backend unfused"
             "--activations-checkpoint-method block --activations-checkpoint-num-layers 3",
             f"{FULL} block --recompute-num-layers 3",
         ),
+        (f"{FULL} uniform", f"{FULL} uniform --recompute-num-layers 1"),
         ("--zero-stage 1", "--use-distributed-optimizer"),
         ("--zero-stage 3", "--use-megatron-fsdp"),
         ("--deepspeed --zero-stage 0", f"--use-distributed-optimizer {UNFUSED}"),

@@ -137,6 +137,16 @@ def test_counts_under_another_name(name, other, lengths, expected, tmp_path):
     assert load_lengths(path, column=None if expected else "length").tolist() == (expected or lengths)
 
 
+def test_what_looks_like_counts_and_is_not_quite(tmp_path):
+    assert len(load(tmp_path, "a.csv", "length;n\n8;9.000\n2;1.700\n5;60\n")) == 10_760
+    assert load(tmp_path, "b.csv", "number,length\n1,8\n2,2\n3,5\n").tolist() == [8, 2, 5]
+    assert load(tmp_path, "c.csv", "length,n\n8,3\n2,1\n", "length").tolist() == [8, 2]
+    assert load(tmp_path, "d.csv", "bucket,n\n8,3\n2,1\n", "bucket").tolist() == [8, 8, 8, 2]
+    for text in "length,n\n8,3\n2,n/a\n", "length,proportion\n8,0.75\n2,0.25\n":
+        with pytest.raises(InputError, match="could say how many samples"):
+            load(tmp_path, "e.csv", text)
+
+
 @pytest.fixture
 def small_blocks(monkeypatch):
     for module in (blocks, delimited):

@@ -74,6 +74,7 @@ def _legal_meaning(flags: Flags, model: Outline, version: str) -> object:
         flags.on("--distribute-saved-activations") and layout.recompute != "full",
         flags.on("--moe-enable-deepep") and not is_flex,
         layout.recompute != "full" and (flags.on("--recompute-method") or flags.on("--recompute-num-layers")),
+        flags.text("--recompute-granularity") == "full" and not flags.on("--recompute-num-layers"),
         not layout.zero and flags.text("--num-distributed-optimizer-instances") != "1",
         flags.on("--use-megatron-fsdp") != (flags.text("--ckpt-format") == "fsdp_dtensor"),
         flags.on("--use-torch-fsdp2") and (flags.on("--use-megatron-fsdp") or flags.on("--use-distributed-optimizer")),

@@ -136,9 +136,8 @@ def _recompute(flags: Flags, model: Outline, counts: SlotCounts, attention: str,
         method = flags.choice("--recompute-method", ("uniform", "block")) or "uniform" * is_old
         if not method:
             raise InputError("--recompute-granularity full needs --recompute-method uniform or block")
-        size = (
-            1 if is_old and not flags.on("--recompute-num-layers") else flags.count("--recompute-num-layers", least=0)
-        )
+        # Older versions have a default of one layer.
+        size = flags.count("--recompute-num-layers", least=0) if flags.on("--recompute-num-layers") else 1
         first = size if method == "block" else model.layers
         if method == "uniform" and size > 1:
             caveats.append(f"layers are recomputed in groups of {size}, but their memory is priced one by one")

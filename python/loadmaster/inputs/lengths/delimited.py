@@ -49,12 +49,11 @@ def read_delimited(blocks: Iterator[Block], column: str | None, label: str) -> N
 
 def _other(grid: Grid, header: Header, rows: NDArray[np.intp], name: str) -> NDArray[np.int64] | None:
     """A cell that is no whole number comes out negative."""
-    column, wanted = Column("count", header.names.index(name), header.delimiter), np.zeros(len(grid.starts), np.bool_)
-    wanted[rows[:1]] = True
-    if column.read(grid, wanted)[rows[0]] == UNREAD:  # Spares reading a column of text.
+    index, wanted = header.names.index(name), np.zeros(len(grid.starts), np.bool_)
+    if not "".join(_cells(grid, header, rows[0])[index : index + 1])[:1].isdigit():  # Spares reading a column of text.
         return None
     wanted[rows] = True
-    return column.read(grid, wanted)[rows]
+    return Column("count", index, header.delimiter).read(grid, wanted)[rows]
 
 
 def _read_grid(

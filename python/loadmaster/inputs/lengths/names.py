@@ -80,13 +80,14 @@ def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
     if len(set(lengths)) < len(lengths):
         raise InputError(f"{label} has the column {shown(max(lengths, key=lengths.count))} twice")
     others = [name for name in filled if name not in lengths and _may_be_counts(name, is_chosen=column is not None)]
-    has_tokens = not all(map(may_be_number, lengths))
+    # Tokens are a sample's, and to choose a column that would have been found anyway says the same of its lengths.
+    is_settled = not all(map(may_be_number, lengths)) or (column is not None and squeeze(column) in _LENGTHS)
     return Choice(
         tuple(lengths),
         counts[0] if counts else None,
         # Whoever chooses a column of lengths is spared the reading of lists.
         None if column is not None and not may_be_tokens(column) else _mask_of(lengths[0], names),
-        () if counts or has_tokens else tuple(others[:_MOST_LISTED]),
+        () if counts or is_settled else tuple(others[:_MOST_LISTED]),
     )
 
 
@@ -103,7 +104,7 @@ def is_mask(name: str) -> bool:
 
 
 def _may_be_counts(name: str, *, is_chosen: bool) -> bool:
-    """Choosing the column of lengths says that the others only describe a sample, unless a name says otherwise."""
+    """Beside a column of lengths that had to be chosen, only a name that suggests counts raises a doubt."""
     return is_likely_counts(name) or not (is_chosen or is_mask(name) or _DESCRIBES_A_SAMPLE.search(squeeze(name)))
 
 

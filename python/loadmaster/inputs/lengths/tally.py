@@ -1,7 +1,7 @@
 """The one place where lengths from any format are checked, gathered and, for a histogram, expanded."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,7 +70,11 @@ class Tally:
             self._others = None
         if self._others and len(lengths):
             read = {name: other(name) for name in self._others}
-            self._others = {name: [*self._others[name], part] for name, part in read.items() if _are_whole(part)}
+            self._others = {
+                name: [*self._others[name], part]
+                for name, part in read.items()
+                if part is not None and part.dtype.kind in "iuf"
+            }
 
     def _without_padding(self, columns: Mapping[str, Numbers], where: Where) -> Mapping[str, Numbers]:
         """A column of lengths may have been counted with the padding or without it."""
@@ -104,15 +108,18 @@ class Tally:
 
     def _counted_by(self) -> str | None:
         """The column of counts beside lengths that never repeat. Raises InputError if its name leaves a doubt."""
-        whole = {name: np.concatenate(parts) for name, parts in (self._others or {}).items()}
-        if len(likely := list(filter(is_likely_counts, whole))) == 1:
-            return likely[0]
+        columns = {name: np.concatenate(parts) for name, parts in (self._others or {}).items()}
+        whole = {name for name, values in columns.items() if ((values >= 0) & (values == np.floor(values))).all()}
         # A column of ones changes nothing, and one that counts up from 0 or 1 numbers the rows.
         doubtful = [
             name
-            for name, values in whole.items()
-            if (values != 1).any() and not (values[0] <= 1 and (np.diff(values) == 1).all())
+            for name, values in columns.items()
+            if (name in whole or is_likely_counts(name))
+            and (values != 1).any()
+            and not (values[0] <= 1 and (np.diff(values) == 1).all())
         ]
+        if len(likely := list(filter(is_likely_counts, doubtful))) == 1 and likely[0] in whole:
+            return likely[0]
         if name := next(iter([*doubtful, *filter(is_share, self._choice.others)]), None):
             raise InputError(
                 f"{self._label} has each length once, so {shown(name)} could say how many samples have it: for a "
@@ -124,12 +131,6 @@ class Tally:
 
 def _repeats(lengths: Numbers) -> bool:
     return not is_rising(np.sort(lengths))
-
-
-def _are_whole(values: Numbers | None) -> TypeGuard[Numbers]:
-    return (
-        values is not None and values.dtype.kind in "iuf" and bool(((values >= 0) & (values == np.floor(values))).all())
-    )
 
 
 def check_rows(rows: int, label: str, *, bytes_each: int = 8) -> None:
