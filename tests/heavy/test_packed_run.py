@@ -48,6 +48,8 @@ def train_until_killed(folder, steps):
     seen = []
 
     def watch(module, args, kwargs):
+        if not module.training:  # The collator is testing the model.
+            return
         if len(seen) > steps * example.BATCHES_PER_STEP:
             Path(folder, f"seen-{dist.get_rank()}.json").write_text(json.dumps(seen[:-1]))
             dist.barrier()
