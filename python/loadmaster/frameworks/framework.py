@@ -14,7 +14,7 @@ from loadmaster.records.record import Record
 
 
 class Rules(Record, frozen=True, kw_only=True):
-    """The layouts that it accepts. `rust/core/src/training/rules.rs` explains each field and applies it."""
+    """The layouts that it accepts. `rust/core/src/training/spec/constraints.rs` explains each field."""
 
     tensor: bool = True
     sequence: bool = True

@@ -1,4 +1,4 @@
-"""How a framework runs a step. Mirrors `rust/core/src/training/recipe.rs`."""
+"""How a framework runs a step. Mirrors `rust/core/src/training/spec/runtime.rs`."""
 
 from typing import Literal, get_args
 

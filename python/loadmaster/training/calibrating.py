@@ -126,7 +126,7 @@ def calibrate_from(runs: Sequence[LoggedRun], start: dict[str, float]) -> Calibr
         suspects=(*_suspects(times, "step_s", 1), *_suspects(peaks, "peak_gib", GIB)),
         gpus=tuple(sorted({run.gpu.name for run in timed})),
         frameworks=tuple(sorted({_planned_as(run) for run in timed})),
-        techniques=tuple(sorted({name for run in timed for name in techniques(core_run(run, start)["job"].recipe)})),
+        techniques=tuple(sorted({name for run in timed for name in techniques(core_run(run, start)["job"].runtime)})),
         gpu_counts=(min(counts), max(counts)) if counts else None,
         dense_range=_likely_range([each for each in times if each.run.line not in sparse], "dense"),
         experts_range=_likely_range([each for each in times if each.run.line in sparse], "experts"),

@@ -56,19 +56,19 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     pins = {name: _allowed(name, given[name]) for name in _PINNED if name in given}
     if (spreads := len(pins.get("ep", ())) * len(pins.get("expert_tp", ()))) > limits.EXPERT_SPREADS:
         raise InputError(f"ep and expert_tp make {spreads:,} pairs: allow at most {limits.EXPERT_SPREADS:,}")
-    placing: dict[str, Any] = {name: pins[name][0] for name in MATRICES if name in pins}
+    split_options: dict[str, Any] = {name: pins[name][0] for name in MATRICES if name in pins}
     choices: dict[str, Any] = {name: values for name, values in pins.items() if name not in MATRICES}
     kinds = pins.get("recompute")
 
     if "recompute_layers" in given:
-        count = placing["recompute_layers"] = _recompute_layers(job, given["recompute_layers"], pins)
+        count = split_options["recompute_layers"] = _recompute_layers(job, given["recompute_layers"], pins)
         pins["recompute_layers"], kinds = (count,), ("full",) if count else ("none",)
     placement = given.get("placement", "balanced")
     if isinstance(placement, PipelinePlacement):
         _check_kept(job, placement, pins)
         by_slot = kinds is None and not isinstance(placement.recompute, bool)
         recomputes = any(map(any, placement.recompute_counts))
-        placing["kept"] = {
+        split_options["kept"] = {
             "layer_counts": placement.layer_counts,
             "recompute_counts": placement.recompute_counts if by_slot and recomputes else None,
         }
@@ -78,11 +78,11 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     elif parse_choice(placement, "placement", ("balanced", "even")) == "even":
         pins["placement"] = ("even",)
     else:
-        placing["balanced"] = True
+        split_options["balanced"] = True
 
     if kinds and "some" in kinds and "full" not in kinds and job.framework.rules.recompute_counts == "all-or-none":
         raise InputError(f"recompute is 'some', but {job.framework} recomputes all layers or none: use full")
-    placing["recompute_some"] = kinds is None or "some" in kinds
+    split_options["recompute_some"] = kinds is None or "some" in kinds
     if kinds is not None:
         choices["recompute"] = sorted({"full" if kind == "some" else kind for kind in kinds})
     effort = parse_choice(given.get("effort", "default"), "effort", get_args(Effort))
@@ -94,7 +94,7 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
             raise InputError(f"headroom is {format_bytes(headroom)}, which is all of the {smallest}'s memory")
         pins["headroom"] = (headroom,)
     choices |= {"headroom_bytes": headroom, "headroom_share": job.margins[0]}
-    return pins, choices | {"placing": placing, "effort": effort}
+    return pins, choices | {"split_options": split_options, "effort": effort}
 
 
 def parse_headroom(value: object) -> int:

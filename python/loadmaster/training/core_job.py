@@ -8,7 +8,7 @@ from loadmaster.records.record import Record
 
 
 class CoreJob(Record, frozen=True, kw_only=True):
-    """Mirrors `Job` in `rust/core/src/training/job.rs`."""
+    """Mirrors `Job` in `rust/core/src/training/spec/job.rs`."""
 
     model: Model
     gpu: Gpu
@@ -16,7 +16,7 @@ class CoreJob(Record, frozen=True, kw_only=True):
     seq_len: int
     global_batch: int
     image_patches: int = 0
-    recipe: Recipe
-    rules: Rules
+    runtime: Recipe
+    constraints: Rules
     constants: dict[str, float]
-    data: list[tuple[int, int]] | None = None
+    samples: list[tuple[int, int]] | None = None

@@ -158,7 +158,7 @@ class Job(Task, frozen=True, kw_only=True):
         return has_experts(self.model)
 
     def for_core(self) -> tuple[bytes, bytes]:
-        """The core's `Job` with its types of GPU, and its `Outlook`."""
+        """The core's `Job` with its types of GPU, and its `RunBudget`."""
         groups, samples = self.cluster.groups, self.samples
         rules = [self.framework.rules_for(group.gpu, self.model, self.recipe, self.seq_len) for group in groups]
         job = CoreJob(
@@ -168,23 +168,23 @@ class Job(Task, frozen=True, kw_only=True):
             seq_len=self.seq_len,
             global_batch=self.global_batch,
             image_patches=self.image_patches,
-            recipe=self.recipe,
-            rules=gpu_types.shared_rules(rules) if self.is_mixed else rules[0],
+            runtime=self.recipe,
+            constraints=gpu_types.shared_rules(rules) if self.is_mixed else rules[0],
             constants=constants_of(self.calibration),
-            data=samples and list(zip(samples.lengths, samples.counts, strict=True)),
+            samples=samples and list(zip(samples.lengths, samples.counts, strict=True)),
         )
         unfamiliar = self.is_mixed or bool(unmeasured(self.calibration, self.gpu, self.framework))
-        outlook = {
+        budget = {
             "likely_range": likely_range(self.calibration, experts=self.has_experts, unfamiliar=unfamiliar),
             "tokens": self.tokens,
             "goodput": self.goodput,
             "prices_per_gpu_hour": [group.price_per_gpu_hour for group in groups],
         }
         types = [(group.gpu, group.count) for group in groups] if self.is_mixed else []
-        return msgspec.json.encode((job, types)), msgspec.json.encode(outlook)
+        return msgspec.json.encode((job, types)), msgspec.json.encode(budget)
 
-    def team(self, stages: Iterable[str]) -> list[tuple[int, int]]:
-        """The core's `Team`, for stages of this job's types."""
+    def devices(self, stages: Iterable[str]) -> list[tuple[int, int]]:
+        """The core's `StageDevices`, for stages of this job's types."""
         return [(self.names.index(name), len(list(run))) for name, run in groupby(stages)] if self.is_mixed else []
 
     def request(self, layout: Layout) -> bytes:
@@ -194,10 +194,10 @@ class Job(Task, frozen=True, kw_only=True):
         if stages and (fields["pp"] or len(stages)) != len(stages):
             raise InputError(f"stage_gpus names {len(stages)} stages, but pp is {layout.pp}")
         stage_gpus = (layout.tp or 1) * (layout.cp or 1) * (layout.dp or 1)
-        for kind, count in self.team(stages):
+        for kind, count in self.devices(stages):
             if count * stage_gpus > (group := self.cluster.groups[kind]).count:
                 raise InputError(f"{count} stages of {stage_gpus} GPUs need more than the cluster's {group}")
-        return msgspec.json.encode(fields | {"pp": len(stages) or layout.pp, "team": self.team(stages)})
+        return msgspec.json.encode(fields | {"pp": len(stages) or layout.pp, "devices": self.devices(stages)})
 
     def estimate(self, layout: Layout) -> TrainingEstimate:
         """The estimate of one layout."""
@@ -230,7 +230,7 @@ class Job(Task, frozen=True, kw_only=True):
     def estimate_from(self, figures: dict[str, Any]) -> TrainingEstimate:
         """The record for an estimate that the core returned."""
         layout = dict(figures["layout"])
-        runs = layout.pop("team") or [(0, layout["pp"])]
+        runs = layout.pop("devices") or [(0, layout["pp"])]
         stages = [self.names[kind] for kind, count in runs for _ in range(count)] if self.names else None
         own = {name: value for name, value in figures.items() if name in TrainingEstimate.__struct_fields__}
         ours = {"layout": layout | {"stage_gpus": stages}, "settings": self.recipe.settings}

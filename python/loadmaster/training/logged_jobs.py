@@ -46,8 +46,8 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
         gpus=run.gpus,
         seq_len=run.seq_len,
         global_batch=run.global_batch,
-        recipe=recipe,
-        rules=framework.rules,
+        runtime=recipe,
+        constraints=framework.rules,
         constants=constants,
     )
     return {"job": job, "layout": run.layout, "peak_kind": run.peak_kind}

@@ -136,7 +136,7 @@ def _search(task: Task, stages: tuple[str, ...], options: Mapping[str, Any], top
     if options.get("stage_gpus") is not None:
         if len(stages) not in choices.get("pp", [len(stages)]):
             raise InputError(f"stage_gpus names {len(stages)} stages, which pp excludes")
-        pins["stage_gpus"], choices["pp"], choices["team"] = (stages,), [len(stages)], job.team(stages) or None
+        pins["stage_gpus"], choices["pp"], choices["devices"] = (stages,), [len(stages)], job.devices(stages) or None
     needs_no_remedy = task.is_mixed or options.get("needs_no_remedy", False)
     choices |= {"needs_no_remedy": needs_no_remedy, "is_baseline": options.get("is_baseline", False)}
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), top))

@@ -1,7 +1,7 @@
 //! Placements of layers on a pipeline. Each call takes microseconds, so none releases the GIL.
 
-use loadmaster_core::training::layout::SlotCounts;
-use loadmaster_core::training::offsets::{Tuned, even, repaired};
+use loadmaster_core::training::pipeline::offsets::{Tuned, even, repaired};
+use loadmaster_core::training::spec::layout::SlotCounts;
 use pyo3::prelude::*;
 
 /// A checked placement's layer counts and recompute counts on another shape.

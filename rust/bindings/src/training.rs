@@ -4,10 +4,10 @@ use loadmaster_core::cancel::Cancelled;
 use loadmaster_core::hardware::Gpu;
 use loadmaster_core::training::estimate::{estimate, timeline};
 use loadmaster_core::training::fit::{Observation, fit};
-use loadmaster_core::training::job::Job;
+use loadmaster_core::training::pipeline::schedule::timeline::{Timed, Timeline};
 use loadmaster_core::training::runs::Run;
-use loadmaster_core::training::schedule::timeline::{Timed, Timeline};
 use loadmaster_core::training::search::{search, search_mixed};
+use loadmaster_core::training::spec::job::Job;
 use numpy::PyArray1;
 use pyo3::prelude::*;
 

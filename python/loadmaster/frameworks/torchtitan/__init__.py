@@ -8,7 +8,7 @@ from loadmaster.inputs.model import Model
 from loadmaster.records.recipe import Recipe
 
 LOSS_CHUNKS = 8
-"""As in `rust/core/src/training/cost/part.rs`."""
+"""As in `rust/core/src/training/cost/block.rs`."""
 DEEPSEEK_FAMILIES = ("deepseek_v2", "deepseek_v3", "kimi_k2")
 """Those that its `deepseek_v3` package builds, which alone has multi-token prediction."""
 

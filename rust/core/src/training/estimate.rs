@@ -2,24 +2,24 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cost::needs::{model_flops_per_token, trainable_parameters};
-use super::cost::states::Sharding;
-use super::job::Job;
-use super::layout::{Degrees, Layout};
-use super::memory::{Memory, StageMemory};
-use super::placement::{GivenCounts, Placement};
-use super::recipe::CpCommType;
-use super::refusal::Illegal;
-use super::request::Request;
-use super::schedule::timeline::Timeline;
-use super::stages::Time;
-use super::team::Hosts;
+use crate::training::cost::memory::{Memory, StageMemory};
+use crate::training::cost::states::Sharding;
+use crate::training::cost::totals::{model_flops_per_token, trainable_parameters};
+use crate::training::pipeline::hardware::StageHardware;
+use crate::training::pipeline::layer_split::{GivenCounts, LayerSplit};
+use crate::training::pipeline::schedule::timeline::Timeline;
+use crate::training::pipeline::stages::StepTime;
+use crate::training::request::Request;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Layout};
+use crate::training::spec::runtime::CpCommType;
+use crate::training::violation::Illegal;
 
 const HOUR_S: f64 = 3600.0;
 
 /// What turns the time of a step into the figures of a whole run.
 #[derive(Clone, Debug, Deserialize)]
-pub struct Outlook {
+pub struct RunBudget {
     /// The factors of a predicted time between which most measured times lie.
     pub likely_range: (f64, f64),
     /// Tokens to train on, if known.
@@ -44,7 +44,7 @@ pub struct Estimate {
     step_range_s: (f64, f64),
     capacity_bytes: u64,
     host_capacity_bytes: Option<u64>,
-    /// What the recipe and the model come to in this layout, which its export must state.
+    /// What the runtime config and the model come to in this layout, which its export must state.
     overlap_tp: bool,
     overlap_pp: bool,
     cp_comm_type: CpCommType,
@@ -58,7 +58,7 @@ pub struct Estimate {
     gpus: u64,
     micro_batches: u64,
     trainable_parameters: u64,
-    time: Time,
+    time: StepTime,
     memory: Vec<StageMemory>,
     days: Option<f64>,
     gpu_hours: Option<f64>,
@@ -68,28 +68,28 @@ pub struct Estimate {
 
 /// The cost of one layout, before it is dressed as an [`Estimate`].
 pub(super) struct Priced {
-    pub placement: Placement,
+    pub layer_split: LayerSplit,
     pub step_s: f64,
-    pub time: Time,
+    pub time: StepTime,
     pub memory: Vec<Memory>,
 }
 
 impl Priced {
     pub fn new(job: &Job, degrees: &Degrees, counts: &GivenCounts) -> Self {
-        Self::placed(job, degrees, Placement::new(job, degrees.pp, degrees.vpp, counts))
+        Self::placed(job, degrees, LayerSplit::new(job, degrees.pp, degrees.vpp, counts))
     }
 
-    pub fn placed(job: &Job, degrees: &Degrees, placement: Placement) -> Self {
-        let parts = Hosts::parts(job, degrees);
-        let hosts = Hosts::new(job, &parts, degrees);
-        let stages = hosts.stages(&placement, degrees);
-        let timing = hosts.timing(&stages);
+    pub fn placed(job: &Job, degrees: &Degrees, layer_split: LayerSplit) -> Self {
+        let parts = StageHardware::parts(job, degrees);
+        let hardware = StageHardware::new(job, &parts, degrees);
+        let stages = hardware.stages(&layer_split, degrees);
+        let timing = hardware.timing(&stages);
         let step_s = timing.step_s();
         Self {
             step_s,
             time: timing.breakdown(step_s),
             memory: stages.memory(&Sharding::new(degrees)).collect(),
-            placement,
+            layer_split,
         }
     }
 
@@ -102,9 +102,9 @@ impl Priced {
 ///
 /// # Errors
 /// If the framework would not accept it.
-pub fn estimate(job: &Job, outlook: &Outlook, request: &Request) -> Result<Estimate, Illegal> {
+pub fn estimate(job: &Job, budget: &RunBudget, request: &Request) -> Result<Estimate, Illegal> {
     let degrees = request.legal(job)?;
-    Ok(Estimate::new(job, outlook, degrees, Placement::new(job, degrees.pp, degrees.vpp, &request.counts)))
+    Ok(Estimate::new(job, budget, degrees, LayerSplit::new(job, degrees.pp, degrees.vpp, &request.counts)))
 }
 
 /// Every pass of a step of that layout, and the time of the traffic, the optimizer's step and any wait for other ranks.
@@ -113,27 +113,27 @@ pub fn estimate(job: &Job, outlook: &Outlook, request: &Request) -> Result<Estim
 /// If the framework would not accept it, or the passes are too many to list.
 pub fn timeline(job: &Job, request: &Request) -> Result<(Timeline, f64), Illegal> {
     let degrees = &request.legal(job)?;
-    let (parts, placement) =
-        (Hosts::parts(job, degrees), Placement::new(job, degrees.pp, degrees.vpp, &request.counts));
-    let hosts = Hosts::new(job, &parts, degrees);
-    let stages = hosts.stages(&placement, degrees);
-    let timing = hosts.timing(&stages);
+    let (parts, layer_split) =
+        (StageHardware::parts(job, degrees), LayerSplit::new(job, degrees.pp, degrees.vpp, &request.counts));
+    let hardware = StageHardware::new(job, &parts, degrees);
+    let stages = hardware.stages(&layer_split, degrees);
+    let timing = hardware.timing(&stages);
     let rest_s = timing.closing_s() + timing.step_s() * job.imbalance(degrees);
     Ok((stages.pipeline().timeline(timing.slots(), stages.delay_s())?, rest_s))
 }
 
 impl Estimate {
-    pub(super) fn new(job: &Job, outlook: &Outlook, degrees: Degrees, placement: Placement) -> Self {
-        let Priced { placement, step_s, mut time, memory } = Priced::placed(job, &degrees, placement);
+    pub(super) fn new(job: &Job, budget: &RunBudget, degrees: Degrees, layer_split: LayerSplit) -> Self {
+        let Priced { layer_split, step_s, mut time, memory } = Priced::placed(job, &degrees, layer_split);
         let (fill, imbalance) = (job.fill(&degrees), job.imbalance(&degrees));
         time.imbalance_s = step_s * imbalance;
         let step_s = step_s + time.imbalance_s;
         let tokens_per_s = job.step_tokens() * fill / step_s;
-        let run_s = outlook.tokens.map(|tokens| tokens / tokens_per_s / outlook.goodput);
+        let run_s = budget.tokens.map(|tokens| tokens / tokens_per_s / budget.goodput);
 
         let types = job.on_each_type();
         let used: Vec<_> =
-            if job.types.is_empty() { vec![(0, degrees.pp)] } else { degrees.team.runs().collect() };
+            if job.types.is_empty() { vec![(0, degrees.pp)] } else { degrees.devices.runs().collect() };
         let summed = |each: &dyn Fn(usize) -> Option<f64>| -> Option<f64> {
             used.iter()
                 .map(|&(kind, stages)| Some((stages * degrees.stage_gpus()) as f64 * each(kind)?))
@@ -142,7 +142,7 @@ impl Estimate {
         let peak_flops = summed(&|kind| types[kind].fp8_peak_flops().or(Some(types[kind].gpu.peak_flops)));
         let gpus = degrees.stage_gpus() * degrees.pp;
         let stages =
-            memory.iter().zip(degrees.team.kinds().chain(std::iter::repeat(0)).map(|kind| &types[kind]));
+            memory.iter().zip(degrees.devices.kinds().chain(std::iter::repeat(0)).map(|kind| &types[kind]));
         let fullest = |sizes: fn(&Memory, &Job) -> (u64, u64)| {
             let share = |&(need, capacity): &(u64, u64)| need as f64 / capacity as f64;
             let each = stages.clone().map(|(stage, job)| sizes(stage, job));
@@ -152,11 +152,11 @@ impl Estimate {
         let (host_bytes, host_capacity_bytes) =
             fullest(|stage, job| (stage.host as u64, job.host_capacity_bytes() as u64));
         Self {
-            layout: placement.layout(degrees),
+            layout: layer_split.layout(degrees),
             step_s,
             peak_bytes,
             fits: peak_bytes <= capacity_bytes && host_bytes <= host_capacity_bytes,
-            step_range_s: (step_s * outlook.likely_range.0, step_s * outlook.likely_range.1),
+            step_range_s: (step_s * budget.likely_range.0, step_s * budget.likely_range.1),
             capacity_bytes,
             host_capacity_bytes: (host_bytes > 0).then_some(host_capacity_bytes),
             overlap_tp: stages.clone().all(|(_, job)| job.overlaps_tp(&degrees)),
@@ -169,9 +169,9 @@ impl Estimate {
             fill,
             imbalance,
             epoch: job
-                .data
-                .as_ref()
-                .map(|data| (data.filling(job, &degrees).steps, data.waits(job, &degrees).as_they_come)),
+                .filling(&degrees)
+                .zip(job.waits(&degrees))
+                .map(|(filling, waits)| (filling.steps, waits.as_they_come)),
             gpus,
             micro_batches: degrees.micro_batches(job.global_batch),
             trainable_parameters: trainable_parameters(job),
@@ -180,7 +180,7 @@ impl Estimate {
             days: run_s.map(|run_s| run_s / (24.0 * HOUR_S)),
             gpu_hours: run_s.map(|run_s| gpus as f64 * run_s / HOUR_S),
             cost: run_s
-                .zip(summed(&|kind| outlook.prices_per_gpu_hour[kind]))
+                .zip(summed(&|kind| budget.prices_per_gpu_hour[kind]))
                 .map(|(run_s, price)| price * run_s / HOUR_S),
             energy_j: run_s
                 .zip(summed(&|kind| types[kind].gpu.power_w))

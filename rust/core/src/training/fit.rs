@@ -5,10 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::constants::Constants;
-use super::layout::Degrees;
-use super::runs::Run;
 use crate::cancel::{Cancel, Cancelled};
+use crate::training::runs::Run;
+use crate::training::spec::constants::Constants;
+use crate::training::spec::layout::Degrees;
 
 /// A run that is known only to fit, or not to, should clear the GPU's memory by this share.
 const FIT_MARGIN: f64 = 0.02;

@@ -4,11 +4,11 @@ use proptest::prelude::*;
 use proptest::sample::{select, subsequence};
 use serde_json::{Value, json};
 
-use super::job::Job;
-use super::tuning::{Base, Frozen, Offload, Optimizer, Tuning};
 use crate::model::Module::{
     self, Down, ExpertsDown, ExpertsUp, Gate, Output, Query, Router, Up, Value as Values,
 };
+use crate::training::spec::job::Job;
+use crate::training::spec::tuning::{Frozen, Offload, Optimizer, Quantization, Tuning};
 
 const MODULES: [Module; 9] = [Query, Values, Output, Gate, Up, Down, Router, ExpertsUp, ExpertsDown];
 
@@ -37,7 +37,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "memory_bytes_per_s": 3.35e12, "gpus_per_node": 8, "scale_up_domain": 8, "scale_up_bytes_per_s": 450e9,
         "full_mesh": false, "nic_bytes_per_s": 50e9, "host_memory_bytes": 2_u64 << 40,
     });
-    let recipe = json!({
+    let runtime = json!({
         "precision": "bf16", "attention": "flash3", "loss": "fused", "grad_precision": "fp32",
         "dispatcher": "alltoall", "grouped_experts": true, "selective": "modules", "fused_norm": true, "fused_pointwise": true,
         "cast_on_gather": false, "stops_recompute_early": false, "holds_gathered_inputs": false,
@@ -45,7 +45,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
         "overlap_dp": true, "overlap_tp": true, "overlap_cp": true, "overlap_ep": false, "overlap_pp": true,
         "expert_imbalance": 1.2,
     });
-    let rules = json!({
+    let constraints = json!({
         "tensor": true, "sequence": true, "context": true, "expert": true,
         "schedules": ["1f1b", "interleaved", "gpipe"], "zero": [1, 0, 2, 3], "zero_with_pipeline": 3,
         "zero_with_tensor": 3, "hybrid_from_zero": 2, "replicates_with_tensor": true,
@@ -57,7 +57,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
     });
     serde_json::from_value(json!({
         "model": model, "gpu": gpu, "gpus": gpus, "seq_len": 6144, "global_batch": 24, "image_patches": 0,
-        "recipe": recipe, "rules": rules, "constants": constants,
+        "runtime": runtime, "constraints": constraints, "constants": constants,
     }))
     .unwrap()
 }
@@ -68,7 +68,7 @@ prop_compose! {
         is_plain in any::<bool>(),
         lora_rank in select(vec![0_u64, 0, 8, 256]),
         modules in subsequence(MODULES.to_vec(), 1..=MODULES.len()),
-        quantization in select(vec![Base::Working, Base::Int8, Base::Nf4]),
+        quantization in select(vec![Quantization::Working, Quantization::Int8, Quantization::Nf4]),
         [embeddings, head, vision] in any::<[bool; 3]>(),
         freeze_layers in select(vec![0_usize, 0, 1, 7, 11]),
         optimizer in select(vec![Optimizer::Adamw, Optimizer::Adamw8bit, Optimizer::Sgd, Optimizer::Adafactor, Optimizer::Muon]),
@@ -77,7 +77,7 @@ prop_compose! {
         let tuning = Tuning {
             lora_rank,
             lora_modules: modules.into(),
-            quantization: if lora_rank > 0 { quantization } else { Base::Working },
+            quantization: if lora_rank > 0 { quantization } else { Quantization::Working },
             freeze: Frozen { embeddings, head, vision },
             freeze_layers,
             optimizer,
@@ -96,6 +96,6 @@ pub fn tuned(mut job: Job, tuning: Tuning) -> Job {
         model.layer_kinds.extend_from_within(..);
         model.layer_order[..tuning.freeze_layers].iter_mut().for_each(|kind| *kind += kinds);
     }
-    job.recipe.tuning = tuning;
+    job.runtime.tuning = tuning;
     job
 }

@@ -2,12 +2,12 @@
 
 use serde::Deserialize;
 
-use super::job::Job;
-use super::layout::{Degrees, Recompute, Schedule};
-use super::placement::GivenCounts;
-use super::refusal::Illegal;
-use super::rules;
-use super::team::Team;
+use crate::training::legality;
+use crate::training::pipeline::layer_split::GivenCounts;
+use crate::training::spec::devices::StageDevices;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Recompute, Schedule};
+use crate::training::violation::Illegal;
 
 /// A layout as a user states it. The fields are those of [`Degrees`].
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -27,7 +27,7 @@ pub struct Request {
     pub sequence_parallel: Option<bool>,
     pub recompute: Option<Recompute>,
     #[serde(default)]
-    pub team: Team,
+    pub devices: StageDevices,
     #[serde(flatten)]
     pub counts: GivenCounts,
 }
@@ -37,9 +37,9 @@ impl Request {
     pub fn filled(&self, job: &Job) -> Degrees {
         let (stages, chunks) = self.counts.shape().unwrap_or((1, 1));
         let (tp, cp) = (self.tp.unwrap_or(1), self.cp.unwrap_or(1));
-        let stages = if self.team == Team::ALIKE { stages } else { self.team.stages() };
+        let stages = if self.devices == StageDevices::ALIKE { stages } else { self.devices.stages() };
         let (pp, vpp) = (self.pp.unwrap_or(stages), self.vpp.unwrap_or(chunks));
-        let widest = self.team.runs().map(|(kind, stages)| job.types[kind].gpus / stages).min();
+        let widest = self.devices.runs().map(|(kind, stages)| job.types[kind].gpus / stages).min();
         let recomputes = self.counts.recomputes().unwrap_or(false);
         let mut degrees = Degrees {
             tp,
@@ -47,18 +47,19 @@ impl Request {
             pp,
             vpp,
             dp: self.dp.unwrap_or((widest.unwrap_or(job.gpus / pp) / tp / cp).max(1)),
-            team: self.team,
+            devices: self.devices,
             ep: self.ep.unwrap_or(1),
             micro_batch: self.micro_batch.unwrap_or(1),
             schedule: self.schedule.unwrap_or(Schedule::usual(vpp)),
-            zero: self.zero.unwrap_or(job.rules.zero[0]),
+            zero: self.zero.unwrap_or(job.constraints.zero[0]),
             sequence_parallel: true,
             recompute: self.recompute.unwrap_or(if recomputes { Recompute::Full } else { Recompute::None }),
             ..Degrees::SINGLE
         };
-        degrees.sequence_parallel = self.sequence_parallel.unwrap_or(rules::sequence(job, &degrees).is_ok());
-        degrees.expert_tp = self.expert_tp.unwrap_or(rules::usual_expert_tp(job, &degrees));
-        degrees.dp_shard = self.dp_shard.unwrap_or(rules::usual_dp_shard(&degrees));
+        degrees.sequence_parallel =
+            self.sequence_parallel.unwrap_or(legality::sequence(job, &degrees).is_ok());
+        degrees.expert_tp = self.expert_tp.unwrap_or(legality::usual_expert_tp(job, &degrees));
+        degrees.dp_shard = self.dp_shard.unwrap_or(legality::usual_dp_shard(&degrees));
         degrees
     }
 
@@ -68,12 +69,15 @@ impl Request {
     /// Names the first rule that the layout breaks.
     pub fn legal(&self, job: &Job) -> Result<Degrees, Illegal> {
         let degrees = self.filled(job);
-        // A team need not use all the GPUs, and the caller has checked that it has enough.
-        let used = (self.team != Team::ALIKE)
+        // An arrangement need not use all the GPUs, and the caller has checked that it has enough.
+        let used = (self.devices != StageDevices::ALIKE)
             .then(|| Job { gpus: degrees.stage_gpus().saturating_mul(degrees.pp), ..job.clone() });
         let job = used.as_ref().unwrap_or(job);
-        let verdict =
-            rules::check(job, &degrees).and(rules::slots(job, &degrees, self.counts.layer_counts.is_some()));
+        let verdict = legality::check(job, &degrees).and(legality::slots(
+            job,
+            &degrees,
+            self.counts.layer_counts.is_some(),
+        ));
         verdict.map_err(|rule| rule.broken_by(job, &degrees))?;
         self.counts.check(job, &degrees)?;
         Ok(degrees)

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::cost::needs::model_flops_per_token;
-use super::estimate::Priced;
-use super::job::Job;
-use super::layout::{Degrees, Layout, Recompute, Schedule};
-use super::memory::Memory;
-use super::request::Request;
-use super::rules;
+use crate::training::cost::memory::Memory;
+use crate::training::cost::totals::model_flops_per_token;
+use crate::training::estimate::Priced;
+use crate::training::legality;
+use crate::training::request::Request;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Layout, Recompute, Schedule};
 
 /// What people try when they tune a run.
 const LARGER_MICRO_BATCHES: [u64; 3] = [2, 4, 8];
@@ -47,7 +47,7 @@ pub struct Run {
 /// What a run should have measured.
 #[derive(Clone, Debug, Serialize)]
 pub struct Prediction {
-    /// The layout that was priced.
+    /// The layout that was estimated.
     pub layout: Layout,
     /// Seconds for one step.
     pub step_s: f64,
@@ -104,12 +104,12 @@ impl Run {
         let mut options = vec![stated];
         if self.layout.micro_batch.is_none() {
             let larger = LARGER_MICRO_BATCHES.map(|micro_batch| Degrees { micro_batch, ..stated });
-            options.extend(larger.into_iter().filter(|degrees| rules::batch(job, degrees).is_ok()));
+            options.extend(larger.into_iter().filter(|degrees| legality::batch(job, degrees).is_ok()));
         }
         if self.layout.vpp.is_none() {
             let chunked =
                 |&degrees| MORE_CHUNKS.map(|vpp| Degrees { vpp, schedule: Schedule::Interleaved, ..degrees });
-            let legal = |d: &Degrees| rules::slots(job, d, false).and(rules::chunks(job, d)).is_ok();
+            let legal = |d: &Degrees| legality::slots(job, d, false).and(legality::chunks(job, d)).is_ok();
             let interleaved: Vec<_> = options.iter().flat_map(chunked).filter(legal).collect();
             options.extend(interleaved);
         }
@@ -133,7 +133,7 @@ impl Run {
         let job = &self.job;
         let peak_flops = job.gpus as f64 * job.fp8_peak_flops().unwrap_or(job.gpu.peak_flops);
         Prediction {
-            layout: priced.placement.layout(degrees),
+            layout: priced.layer_split.layout(degrees),
             step_s: priced.step_s,
             least_step_s: job.step_tokens() * model_flops_per_token(job, &degrees) / peak_flops,
             peak_bytes: ranks.iter().map(|memory| self.reading(memory)).fold(0.0, f64::max),

@@ -1,6 +1,6 @@
 //! The best exchange between a bin of a late slot and one of an early slot.
 
-use super::layout::{Bin, Offer};
+use super::assignment::{Bin, Offer};
 use super::problem::{Item, Problem};
 use crate::work::Work;
 

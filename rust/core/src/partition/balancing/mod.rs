@@ -3,19 +3,19 @@
 //! LPT gives a start, exchanges between late and early slots refine it, and a few items are searched exactly. The
 //! result is never worse than LPT, and comes with a true lower bound.
 
+mod assignment;
 mod bound;
 mod exact;
 mod exchange;
-mod layout;
 mod lpt;
 mod problem;
-mod redeal;
 mod refine;
+mod repartition;
 mod sorting;
 #[cfg(test)]
 mod tests;
 
-pub use self::layout::Layout;
+pub use self::assignment::Layout;
 use self::problem::Item;
 pub use self::problem::{Problem, Timing};
 use crate::cancel::{Cancel, Cancelled};

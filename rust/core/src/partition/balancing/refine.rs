@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::assignment::{Layout, Offer};
 use super::exchange::{Pair, Side};
-use super::layout::{Layout, Offer};
 use crate::cancel::Cancelled;
 use crate::work::Work;
 
@@ -130,7 +130,7 @@ impl Layout<'_> {
             }
             Method::Redeal if problem.tokens.is_empty() => return false,
             Method::Redeal => {
-                let Some(dealt) = pair.redeal(work) else { return false };
+                let Some(dealt) = pair.repartition(work) else { return false };
                 bins.into_iter().zip(dealt).for_each(|(at, bin)| self.replace(at, bin));
             }
         }

@@ -94,7 +94,7 @@ proptest! {
         let problem = Problem::new(&costs, 2);
         let solver = Solver::new(&problem);
         let mut layout = solver.layout(&(0..costs.len() as u32).map(|item| item % 2).collect::<Vec<_>>());
-        layout.swap(layout::Offer::Bundle, [0, 1], [layout::EVERYTHING, 0b11]);
+        layout.swap(assignment::Offer::Bundle, [0, 1], [assignment::EVERYTHING, 0b11]);
         let ids = |layout: &Layout, bin: usize| layout.bins[bin].items().iter().map(|item| item.id).collect::<Vec<_>>();
         let fresh = solver.layout(&layout.bin_of());
         prop_assert_eq!([ids(&layout, 0).len(), ids(&layout, 1).len()], [2, costs.len() - 2]);

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 
-use super::deal::{DROPPED, Dealer};
+use super::assign_samples::{DROPPED, Dealer};
 use super::histogram::Histogram;
 use super::instance::Instance;
 use super::{Length, Piece, Rules};

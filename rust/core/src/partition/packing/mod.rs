@@ -4,10 +4,10 @@
 //! each sample its bin. The result never has more bins than best-fit decreasing, and comes with a true lower
 //! bound.
 
+mod assign_samples;
 mod best_fit;
 mod bound;
 mod classes;
-mod deal;
 mod histogram;
 mod instance;
 mod knapsack;
@@ -20,10 +20,10 @@ mod thorough;
 
 use serde::Deserialize;
 
+pub use self::assign_samples::DROPPED;
+use self::assign_samples::Dealer;
 use self::best_fit::best_fit_decreasing;
 use self::classes::Classes;
-pub use self::deal::DROPPED;
-use self::deal::Dealer;
 use self::histogram::Histogram;
 use self::instance::{Instance, Solution};
 use self::scarcest::scarcest_first;

@@ -4,19 +4,19 @@
 //! so its achieved rate falls as parallelism shrinks the matrices.
 
 use crate::hardware::Architecture;
-use crate::training::job::Job;
-use crate::training::recipe::{AttentionKernel, Precision};
+use crate::training::spec::job::Job;
+use crate::training::spec::runtime::{AttentionKernel, Precision};
 
 /// Seconds in the forward and in the backward pass.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Passes {
+pub struct FwdBwd {
     /// The forward pass.
     pub forward: f64,
     /// The backward pass.
     pub backward: f64,
 }
 
-impl Passes {
+impl FwdBwd {
     /// A forward and a backward figure.
     pub const fn new(forward: f64, backward: f64) -> Self {
         Self { forward, backward }
@@ -40,21 +40,21 @@ impl Passes {
     }
 }
 
-impl std::ops::Add for Passes {
+impl std::ops::Add for FwdBwd {
     type Output = Self;
     fn add(self, other: Self) -> Self {
         Self::new(self.forward + other.forward, self.backward + other.backward)
     }
 }
 
-impl std::ops::Mul<f64> for Passes {
+impl std::ops::Mul<f64> for FwdBwd {
     type Output = Self;
     fn mul(self, factor: f64) -> Self {
         Self::new(self.forward * factor, self.backward * factor)
     }
 }
 
-impl std::iter::Sum for Passes {
+impl std::iter::Sum for FwdBwd {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         all.fold(Self::default(), std::ops::Add::add)
     }
@@ -88,10 +88,10 @@ pub struct Rates {
 }
 
 impl Rates {
-    /// The rates of a job's GPU under its recipe.
+    /// The rates of a job's GPU under its runtime config.
     pub fn new(job: &Job) -> Self {
         use Architecture::{Ada, Ampere, Blackwell, BlackwellUltra, Cdna, Hopper, Other, Volta};
-        let (gpu, recipe, constants) = (&job.gpu, &job.recipe, &job.constants);
+        let (gpu, runtime, constants) = (&job.gpu, &job.runtime, &job.constants);
         // A GPU with no measured product takes the share of its peak that the A100, H100 or B200 reaches.
         let (usual_share, sustained, usual_power_w) = match gpu.architecture {
             Volta | Ampere | Ada => (0.87, constants.matmul_ampere, None),
@@ -105,7 +105,7 @@ impl Rates {
             .zip(usual_power_w)
             .map_or(1.0, |(watts, usual)| libm::pow(watts / usual, constants.power_exponent));
         let best_flops = gpu.matmul_flops.unwrap_or(gpu.peak_flops * usual_share) * powered;
-        let format_share = match (recipe.precision, gpu.architecture) {
+        let format_share = match (runtime.precision, gpu.architecture) {
             // Volta has no TF32, so fp32 runs outside the tensor cores.
             (Precision::Fp32, Volta) => 0.125,
             (Precision::Fp32, _) => 0.5,
@@ -115,7 +115,7 @@ impl Rates {
         // The first two flash kernels were written for Ampere, and leave later GPUs' fastest units idle.
         let ported =
             if matches!(gpu.architecture, Volta | Ampere | Ada) { 1.0 } else { constants.attention_ported };
-        let attention_share = match (recipe.attention, gpu.architecture) {
+        let attention_share = match (runtime.attention, gpu.architecture) {
             (AttentionKernel::Plain | AttentionKernel::FusedSoftmax, _) => 1.0,
             (AttentionKernel::Flash3, Hopper | Blackwell | BlackwellUltra | Cdna) => {
                 constants.attention_flash3
@@ -131,8 +131,8 @@ impl Rates {
             attention_flops: matmul_flops * attention_share,
             memory_bytes_per_s: gpu.memory_bytes_per_s * constants.memory_efficiency,
             matmul_traffic: constants.matmul_traffic,
-            element_bytes: recipe.element_bytes(),
-            gradient_bytes: recipe.gradient_bytes(),
+            element_bytes: runtime.element_bytes(),
+            gradient_bytes: runtime.gradient_bytes(),
         }
     }
 
@@ -147,7 +147,7 @@ impl Rates {
     }
 
     /// Kernels that only move the given numbers of activations.
-    pub fn pointwise(&self, elements: Passes) -> Passes {
+    pub fn pointwise(&self, elements: FwdBwd) -> FwdBwd {
         elements * self.stream_s(self.element_bytes)
     }
 
@@ -163,17 +163,17 @@ impl Rates {
 
     /// A linear layer: one product forward, two backward, and the accumulation of the weight's gradient.
     /// A frozen one has only one product backward.
-    pub fn linear(&self, Linear { tokens, inputs, outputs, copies, trained }: Linear) -> Passes {
+    pub fn linear(&self, Linear { tokens, inputs, outputs, copies, trained }: Linear) -> FwdBwd {
         let weights = copies * inputs * outputs;
         let traffic_s = |bytes| self.matmul_traffic * self.stream_s(bytes);
         let product_s = self.arithmetic_s(tokens, inputs * outputs)
             + traffic_s(self.element_bytes * (tokens * (inputs + outputs) + weights));
         let accumulate_s = traffic_s(weights * (2.0 * self.gradient_bytes - self.element_bytes));
-        let passes = Passes::new(product_s, if trained { 2.0 * product_s + accumulate_s } else { product_s });
+        let passes = FwdBwd::new(product_s, if trained { 2.0 * product_s + accumulate_s } else { product_s });
         if self.fp8_flops.is_none() {
             return passes;
         }
         // A cast is mostly fused with the kernel before it, and writes its tensor plain and transposed.
-        passes + Passes::new(inputs, outputs) * self.stream_s(3.0 * tokens)
+        passes + FwdBwd::new(inputs, outputs) * self.stream_s(3.0 * tokens)
     }
 }

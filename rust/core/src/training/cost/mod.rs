@@ -1,13 +1,14 @@
 //! What the parts of a model cost one GPU: from kernels and links up to layers and the model's two ends.
 
 mod adapters;
-pub mod held;
+pub mod block;
 pub mod kernels;
 mod layer_memory;
 pub mod layer_time;
-pub mod needs;
+pub mod local_shape;
+pub mod memory;
 pub mod network;
-pub mod part;
 pub mod replicas;
-pub mod slice;
 pub mod states;
+pub mod totals;
+pub mod weights;

@@ -4,9 +4,8 @@
 //! the group has on a node, but measured runs gain less than q times from q cards, and lose more the
 //! more nodes a collective spans.
 
-use crate::arithmetic::gcd;
-use crate::training::job::Job;
-use crate::training::layout::Degrees;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::Degrees;
 
 /// Nodes that a collective can span before it competes for the links between switches.
 const UNCONGESTED_NODES: f64 = 8.0;
@@ -32,7 +31,7 @@ impl Group {
     /// The group of `size` ranks that lie `stride` apart.
     pub fn new(job: &Job, size: u64, stride: u64) -> Self {
         let (gpu, constants) = (&job.gpu, &job.constants);
-        let (size, local) = (size as f64, ranks_sharing_a_domain(job, size, stride) as f64);
+        let (size, local) = (size as f64, job.ranks_sharing_a_domain(size, stride) as f64);
         let all_links = gpu.scale_up_bytes_per_s * constants.scale_up_efficiency.min(1.0);
         // Without a switch a rank has one link for each partner.
         let one_link = if gpu.full_mesh { all_links / (gpu.scale_up_domain - 1) as f64 } else { all_links };
@@ -56,11 +55,6 @@ impl Group {
         let ring_bytes_per_s =
             if local > 1.0 { scale_up_bytes_per_s.min(rings * nic_bytes_per_s) } else { nic_bytes_per_s };
         Self { nic_bytes_per_s, ring_bytes_per_s, pair_bytes_per_s: near.nic_bytes_per_s, ..near }
-    }
-
-    /// Whether every group of `size` neighbouring ranks lies within one scale-up domain.
-    pub fn is_local(job: &Job, size: u64) -> bool {
-        ranks_sharing_a_domain(job, size, 1) >= size
     }
 
     /// The stages of a pipeline. Those on different types of GPU meet over the network.
@@ -105,19 +99,6 @@ impl Group {
     }
 }
 
-fn ranks_sharing_a_domain(job: &Job, size: u64, stride: u64) -> u64 {
-    let (domain, span) = (job.gpu.scale_up_domain, size * stride);
-    if job.gpus <= domain {
-        size
-    } else if domain > job.gpu.gpus_per_node {
-        // In a rack, schedulers place whole blocks and leave the odd nodes spare: 64 of 72 GPUs, say.
-        (1..=size.min(domain / stride)).rfind(|&ranks| size.is_multiple_of(ranks)).unwrap_or(1)
-    } else {
-        // Nodes fill in rank order, so some group is cut wherever its span and the node do not line up.
-        (gcd(span, domain) / stride).max(1)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -132,7 +113,7 @@ mod tests {
                 let firsts = (0..gpus).filter(|rank| rank / stride % size == 0);
                 let spans = firsts.into_iter().any(|first| first / 8 != (first + (size - 1) * stride) / 8);
                 assert_eq!(
-                    ranks_sharing_a_domain(&job, size, stride) < size,
+                    job.ranks_sharing_a_domain(size, stride) < size,
                     spans,
                     "{size} x {stride} on {gpus}"
                 );
@@ -145,7 +126,7 @@ mod tests {
         let mut job = job(256, false);
         (job.gpu.gpus_per_node, job.gpu.scale_up_domain) = (4, 72);
         let sharing = [(64, 1), (128, 1), (32, 4), (2, 128)]
-            .map(|(size, stride)| ranks_sharing_a_domain(&job, size, stride));
+            .map(|(size, stride)| job.ranks_sharing_a_domain(size, stride));
         assert_eq!(sharing, [64, 64, 16, 1]);
     }
 

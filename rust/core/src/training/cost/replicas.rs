@@ -1,13 +1,13 @@
 //! The time that data parallelism costs a stage: its traffic, and the optimizer's step, wherever that runs.
 
-use super::held::moment_bytes;
-use super::kernels::{Passes, Rates};
+use super::block::BlockCost;
+use super::kernels::{FwdBwd, Rates};
 use super::network::Group;
-use super::part::Part;
 use super::states::{Holders, Sharding};
-use crate::training::job::Job;
-use crate::training::layout::Degrees;
-use crate::training::tuning::{Offload, Optimizer};
+use super::weights::moment_bytes;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::Degrees;
+use crate::training::spec::tuning::{Offload, Optimizer};
 
 /// For each parameter a step clips and clears the gradient, and reads and writes the weights. The moments, which it
 /// also reads and writes, come on top.
@@ -41,7 +41,7 @@ impl Groups {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Synchronization {
     /// Paid with every micro-batch.
-    pub each_micro_batch: Passes,
+    pub each_micro_batch: FwdBwd,
     /// The part of that which is copying to and from the host.
     pub each_offload_s: f64,
     /// Paid once a step.
@@ -73,7 +73,7 @@ impl<'a> Replicas<'a> {
             experts: Groups::new(job, sharding.experts),
             chunks: degrees.vpp as f64,
             stages: degrees.pp as f64,
-            overlaps: job.recipe.overlap_dp && (degrees.zero > 0 || !job.recipe.overlap_dp_needs_zero),
+            overlaps: job.runtime.overlap_dp && (degrees.zero > 0 || !job.runtime.overlap_dp_needs_zero),
         }
     }
 
@@ -90,15 +90,15 @@ impl<'a> Replicas<'a> {
         self.sharding
     }
 
-    pub fn synchronization(&self, stage: &Part) -> Synchronization {
-        let (recipe, work) = (&self.job.recipe, stage.busy.passes());
+    pub fn synchronization(&self, stage: &BlockCost) -> Synchronization {
+        let (runtime, work) = (&self.job.runtime, stage.time.passes());
         let classes = [(&self.dense, stage.held.dense), (&self.experts, stage.held.experts)];
         let within_s = |bytes: f64| -> f64 {
             classes.iter().map(|(groups, count)| groups.within.gathers_s(count * bytes, stage.units)).sum()
         };
-        let gradient = if recipe.all_reduces_gradients { 4.0 } else { recipe.gradient_bytes() };
-        let gather_s = within_s(recipe.element_bytes()) + self.frozen_gather_s(stage);
-        let scatter_s = within_s(gradient) * if recipe.all_reduces_gradients { 2.0 } else { 1.0 };
+        let gradient = if runtime.all_reduces_gradients { 4.0 } else { runtime.gradient_bytes() };
+        let gather_s = within_s(runtime.element_bytes()) + self.frozen_gather_s(stage);
+        let scatter_s = within_s(gradient) * if runtime.all_reduces_gradients { 2.0 } else { 1.0 };
         let across_s: f64 = classes
             .iter()
             .map(|(groups, count)| {
@@ -107,17 +107,17 @@ impl<'a> Replicas<'a> {
             .sum();
 
         let (each, once) = if self.sharding.gathers_weights {
-            (Passes::new(gather_s, gather_s + scatter_s), Passes::new(0.0, across_s))
-        } else if self.sharding.scatters_gradients && recipe.cast_on_gather {
+            (FwdBwd::new(gather_s, gather_s + scatter_s), FwdBwd::new(0.0, across_s))
+        } else if self.sharding.scatters_gradients && runtime.cast_on_gather {
             // FSDP frees the gathered weights after every backward pass.
-            (Passes::new(gather_s, scatter_s), Passes::new(0.0, across_s))
+            (FwdBwd::new(gather_s, scatter_s), FwdBwd::new(0.0, across_s))
         } else if self.sharding.scatters_gradients {
-            (Passes::new(0.0, scatter_s), Passes::new(gather_s, across_s))
+            (FwdBwd::new(0.0, scatter_s), FwdBwd::new(gather_s, across_s))
         } else {
-            (Passes::default(), Passes::new(gather_s, scatter_s + across_s))
+            (FwdBwd::default(), FwdBwd::new(gather_s, scatter_s + across_s))
         };
-        let (each, once) = if recipe.always_sums_replicas && self.stages < 2.0 {
-            (each + Passes::new(0.0, across_s), once.beyond(Passes::new(0.0, across_s)))
+        let (each, once) = if runtime.always_sums_replicas && self.stages < 2.0 {
+            (each + FwdBwd::new(0.0, across_s), once.beyond(FwdBwd::new(0.0, across_s)))
         } else {
             (each, once)
         };
@@ -127,8 +127,8 @@ impl<'a> Replicas<'a> {
         let (chunk, free) = (once * (1.0 / self.chunks), work.beyond(each) * (1.0 / self.chunks));
         let once =
             chunk.exposed(free, hidden) + chunk.exposed(free * self.stages, hidden) * (self.chunks - 1.0);
-        let (copies, optimizer_s) = match recipe.tuning.offload {
-            Offload::None => (Passes::default(), self.optimizer_s(stage)),
+        let (copies, optimizer_s) = match runtime.tuning.offload {
+            Offload::None => (FwdBwd::default(), self.optimizer_s(stage)),
             _ => self.offloaded(stage, hidden),
         };
         Synchronization {
@@ -140,16 +140,16 @@ impl<'a> Replicas<'a> {
     }
 
     /// Frozen weights travel in the calls that gather the trained ones.
-    fn frozen_gather_s(&self, stage: &Part) -> f64 {
-        if stage.held.frozen_bytes() == 0.0 || !self.sharding.shards_frozen(&self.job.recipe) {
+    fn frozen_gather_s(&self, stage: &BlockCost) -> f64 {
+        if stage.held.frozen_bytes() == 0.0 || !self.sharding.shards_frozen(&self.job.runtime) {
             return 0.0;
         }
         self.dense.within.gathers_s(stage.held.frozen_dense_bytes, 0.0)
             + self.experts.within.gathers_s(stage.held.frozen_expert_bytes, 0.0)
     }
 
-    fn optimizer_s(&self, stage: &Part) -> f64 {
-        let (optimizer, owned) = (self.job.recipe.tuning.optimizer, self.sharding.owned(stage));
+    fn optimizer_s(&self, stage: &BlockCost) -> f64 {
+        let (optimizer, owned) = (self.job.runtime.tuning.optimizer, self.sharding.owned(stage));
         let traffic_s =
             self.rates.stream_s(owned * (OPTIMIZER_TRAFFIC_BYTES + 2.0 * moment_bytes(optimizer)));
         if optimizer != Optimizer::Muon {
@@ -164,18 +164,19 @@ impl<'a> Replicas<'a> {
     }
 
     /// The copies that every micro-batch waits for, and the step on the host with its own copies.
-    fn offloaded(&self, stage: &Part, hidden: f64) -> (Passes, f64) {
-        let (job, recipe, owned) = (self.job, &self.job.recipe, self.sharding.owned(stage));
-        let link_bytes_per_s = recipe.tuning.host_link_bytes_per_s.unwrap_or(f64::INFINITY) * HOST_LINK_SHARE;
+    fn offloaded(&self, stage: &BlockCost, hidden: f64) -> (FwdBwd, f64) {
+        let (job, runtime, owned) = (self.job, &self.job.runtime, self.sharding.owned(stage));
+        let link_bytes_per_s =
+            runtime.tuning.host_link_bytes_per_s.unwrap_or(f64::INFINITY) * HOST_LINK_SHARE;
         let copy_s = |bytes: f64| bytes / link_bytes_per_s;
         let (weights_s, gradients_s) =
-            (copy_s(owned * recipe.element_bytes()), copy_s(owned * recipe.gradient_bytes()));
-        let (mut each, mut once_s) = (Passes::default(), 0.0);
-        if self.sharding.gathers_weights && recipe.tuning.offload == Offload::Parameters {
+            (copy_s(owned * runtime.element_bytes()), copy_s(owned * runtime.gradient_bytes()));
+        let (mut each, mut once_s) = (FwdBwd::default(), 0.0);
+        if self.sharding.gathers_weights && runtime.tuning.offload == Offload::Parameters {
             // FSDP casts its fp32 shard only once that is on the GPU.
-            let trained_s = if recipe.cast_on_gather { copy_s(4.0 * owned) } else { weights_s };
+            let trained_s = if runtime.cast_on_gather { copy_s(4.0 * owned) } else { weights_s };
             let fetch_s = trained_s + copy_s(self.sharding.owned_frozen_bytes(stage));
-            each = Passes::new(fetch_s, fetch_s).exposed(stage.busy.passes(), hidden);
+            each = FwdBwd::new(fetch_s, fetch_s).exposed(stage.time.passes(), hidden);
         } else {
             once_s += weights_s;
         }

@@ -5,11 +5,11 @@
 
 use std::mem::take;
 
-use super::held::{NF4_SCALE_SHARE, moment_bytes};
-use super::part::Part;
-use crate::training::layout::Degrees;
-use crate::training::recipe::{Precision, Recipe};
-use crate::training::tuning::{Base, Offload, Optimizer};
+use super::block::BlockCost;
+use super::weights::{NF4_SCALE_SHARE, moment_bytes};
+use crate::training::spec::layout::Degrees;
+use crate::training::spec::runtime::{Precision, RuntimeConfig};
+use crate::training::spec::tuning::{Offload, Optimizer, Quantization};
 
 const MASTER_BYTES: f64 = 4.0;
 
@@ -65,29 +65,29 @@ impl Sharding {
     }
 
     /// The parameters whose optimizer state one GPU owns.
-    pub fn owned(&self, stage: &Part) -> f64 {
+    pub fn owned(&self, stage: &BlockCost) -> f64 {
         stage.held.dense / self.dense.shards as f64 + stage.held.experts / self.experts.shards as f64
     }
 
     /// Whether frozen weights are sharded, and so gathered. Only FSDP does that below ZeRO-3.
-    pub fn shards_frozen(&self, recipe: &Recipe) -> bool {
-        self.gathers_weights || recipe.cast_on_gather && self.zero >= 2
+    pub fn shards_frozen(&self, runtime: &RuntimeConfig) -> bool {
+        self.gathers_weights || runtime.cast_on_gather && self.zero >= 2
     }
 
     /// One GPU's shard of the frozen weights.
-    pub fn owned_frozen_bytes(&self, stage: &Part) -> f64 {
+    pub fn owned_frozen_bytes(&self, stage: &BlockCost) -> f64 {
         stage.held.frozen_dense_bytes / self.dense.shards as f64
             + stage.held.frozen_expert_bytes / self.experts.shards as f64
     }
 
-    fn frozen_bytes(&self, recipe: &Recipe, stage: &Part) -> f64 {
+    fn frozen_bytes(&self, runtime: &RuntimeConfig, stage: &BlockCost) -> f64 {
         let whole = stage.held.frozen_bytes();
-        if whole == 0.0 || !self.shards_frozen(recipe) {
+        if whole == 0.0 || !self.shards_frozen(runtime) {
             return whole;
         }
         let owned = self.owned_frozen_bytes(stage);
-        match (self.gathers_weights, recipe.tuning.quantization) {
-            (true, Base::Nf4) => {
+        match (self.gathers_weights, runtime.tuning.quantization) {
+            (true, Quantization::Nf4) => {
                 owned
                     + NF4_SCALE_SHARE * stage.held.frozen_dense_bytes * (1.0 - 1.0 / self.dense.shards as f64)
             }
@@ -99,43 +99,43 @@ impl Sharding {
 
     /// The states of a stage that trains `head_parameters` of the head's matrix.
     #[inline]
-    pub fn states(&self, recipe: &Recipe, stage: &Part, head_parameters: f64) -> States {
+    pub fn states(&self, runtime: &RuntimeConfig, stage: &BlockCost, head_parameters: f64) -> States {
         // With nothing to shard over, the export runs without FSDP, and autocast copies the weights.
-        if recipe.cast_on_gather
+        if runtime.cast_on_gather
             && self.dense.shards * self.dense.stride == 1
-            && recipe.tuning.offload == Offload::None
+            && runtime.tuning.offload == Offload::None
         {
             let unsharded = Self { zero: 0, scatters_gradients: false, gathers_weights: false, ..*self };
-            return unsharded.states_as_laid_out(recipe, stage, head_parameters);
+            return unsharded.states_as_laid_out(runtime, stage, head_parameters);
         }
-        self.states_as_laid_out(recipe, stage, head_parameters)
+        self.states_as_laid_out(runtime, stage, head_parameters)
     }
 
-    fn states_as_laid_out(&self, recipe: &Recipe, stage: &Part, head_parameters: f64) -> States {
+    fn states_as_laid_out(&self, runtime: &RuntimeConfig, stage: &BlockCost, head_parameters: f64) -> States {
         // An fp8 weight is held plain and transposed, which takes what one 16-bit copy does.
-        let (element, gradient) = (recipe.element_bytes(), recipe.gradient_bytes());
+        let (element, gradient) = (runtime.element_bytes(), runtime.gradient_bytes());
         let (whole, owned) = (stage.held.trained(), self.owned(stage));
-        let master = if recipe.precision == Precision::Fp32 { 0.0 } else { MASTER_BYTES };
+        let master = if runtime.precision == Precision::Fp32 { 0.0 } else { MASTER_BYTES };
 
         let (trained, masters, in_use) = if self.gathers_weights {
             // The layer in use, the one fetched ahead, and the two ends, which stay gathered.
             let in_use = 2.0 * stage.largest_bytes + stage.vocab_parameters * element;
             let (weight, master) =
-                if recipe.cast_on_gather { (MASTER_BYTES, 0.0) } else { (element, master) };
+                if runtime.cast_on_gather { (MASTER_BYTES, 0.0) } else { (element, master) };
             (owned * weight, owned * master, in_use)
-        } else if recipe.cast_on_gather && recipe.tuning.adapts() {
+        } else if runtime.cast_on_gather && runtime.tuning.adapts() {
             // PEFT's adapters are in fp32, so the optimizer needs no copy of its own.
             (whole * element + owned * master, 0.0, 0.0)
-        } else if recipe.precision == Precision::Fp8 && self.zero == 0 && !recipe.cast_on_gather {
+        } else if runtime.precision == Precision::Fp8 && self.zero == 0 && !runtime.cast_on_gather {
             // Only a distributed optimizer writes fp8 weights itself. Without one, the 16-bit weights stay beside them.
             (2.0 * whole * element, owned * master, 0.0)
         } else {
             (whole * element, owned * master, 0.0)
         };
-        let weights = trained + self.frozen_bytes(recipe, stage);
-        let mut optimizer = masters + owned * moment_bytes(recipe.tuning.optimizer);
-        if recipe.tuning.optimizer != Optimizer::Adamw {
-            optimizer += stage.held.further_moment_bytes / self.dense.shards as f64;
+        let weights = trained + self.frozen_bytes(runtime, stage);
+        let mut optimizer = masters + owned * moment_bytes(runtime.tuning.optimizer);
+        if runtime.tuning.optimizer != Optimizer::Adamw {
+            optimizer += stage.held.extra_moment_bytes / self.dense.shards as f64;
         }
         let (gradients, on_their_way) = if self.scatters_gradients {
             (owned * gradient, stage.largest_layer.max(head_parameters) * gradient)
@@ -147,20 +147,20 @@ impl Sharding {
         };
         let mut states =
             States { weights, gradients, optimizer, workspace: in_use + on_their_way, host: 0.0 };
-        if recipe.tuning.offload != Offload::None {
-            self.offload(recipe, owned, &mut states);
+        if runtime.tuning.offload != Offload::None {
+            self.offload(runtime, owned, &mut states);
         }
         states
     }
 
-    fn offload(&self, recipe: &Recipe, owned: f64, states: &mut States) {
+    fn offload(&self, runtime: &RuntimeConfig, owned: f64, states: &mut States) {
         // The host's optimizer reads gradients in fp32. FSDP has no other copy of them.
-        let is_fsdp = recipe.cast_on_gather && self.scatters_gradients;
+        let is_fsdp = runtime.cast_on_gather && self.scatters_gradients;
         states.host = take(&mut states.optimizer) + if is_fsdp { 0.0 } else { owned * MASTER_BYTES };
         if self.scatters_gradients {
             states.host += take(&mut states.gradients);
         }
-        if self.gathers_weights && recipe.tuning.offload == Offload::Parameters {
+        if self.gathers_weights && runtime.tuning.offload == Offload::Parameters {
             states.host += take(&mut states.weights);
         }
     }

@@ -1,7 +1,7 @@
 //! Balancing the layouts that a walk has hopes of, most promising first.
 //!
-//! Every layout whose forecast could rank is given a placement and priced. The work that is left goes to placing
-//! near misses, then to improving those that came near, and then to proving the best placements optimal. So a narrow
+//! Every layout whose forecast could rank is given a layer split and estimated. The work that is left goes to placing
+//! near misses, then to improving those that came near, and then to proving the best layer splits optimal. So a narrow
 //! search of short pipelines is usually settled exactly, and a wide one spends its time at the top.
 
 use std::collections::BTreeMap;
@@ -9,12 +9,12 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::goals::{Fastest, Goal};
-use super::placing::Placing;
+use super::split_options::SplitOptions;
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::balance::{Balancer, Found, Freedom, Shares};
-use crate::training::job::Job;
-use crate::training::layout::Degrees;
-use crate::training::team::Hosts;
+use crate::training::pipeline::balance::{Balancer, Found, Freedom, Shares};
+use crate::training::pipeline::hardware::StageHardware;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::Degrees;
 use crate::work::Work;
 
 /// How many layouts a search may have for all of them to be balanced, whatever their forecast.
@@ -45,7 +45,7 @@ impl Effort {
     }
 
     /// For one walk of forecasts on several types of GPU. Only a batch far too small for its GPUs uses it up, since the
-    /// bound ignores the bubble and then rules out few teams.
+    /// bound ignores the bubble and then rules out few arrangements.
     pub(super) fn forecast_work(self) -> u64 {
         if self == Self::Default { 4_000_000_000 } else { 40_000_000_000 }
     }
@@ -55,7 +55,7 @@ impl Effort {
         if self == Self::Default { 200_000_000 } else { 5_000_000_000 }
     }
 
-    /// For improving placements, and again for proving them.
+    /// For improving layer splits, and again for proving them.
     fn work(self) -> u64 {
         if self == Self::Default { 3_000_000 } else { 1_000_000_000 }
     }
@@ -77,7 +77,7 @@ impl Hope {
 
 pub struct Balancing<'a> {
     job: &'a Job,
-    placing: &'a Placing,
+    split_options: &'a SplitOptions,
     effort: Effort,
     cancel: &'a Cancel,
     /// How many layouts have been hoped for.
@@ -86,17 +86,17 @@ pub struct Balancing<'a> {
     newest: Vec<Hope>,
     /// Those that were passed over so far.
     waiting: Vec<Hope>,
-    /// Those that were placed, each with the best placement found for it that fits.
+    /// Those that were placed, each with the best layer split found for it that fits.
     placed: BTreeMap<Degrees, (Freedom, Option<Found>)>,
     /// The best hopes if every slot had its own recompute count.
     wishes: Vec<Hope>,
 }
 
 impl<'a> Balancing<'a> {
-    pub fn new(job: &'a Job, placing: &'a Placing, effort: Effort, cancel: &'a Cancel) -> Self {
+    pub fn new(job: &'a Job, split_options: &'a SplitOptions, effort: Effort, cancel: &'a Cancel) -> Self {
         Self {
             job,
-            placing,
+            split_options,
             effort,
             cancel,
             newest: Vec::new(),
@@ -138,12 +138,20 @@ impl<'a> Balancing<'a> {
     }
 
     fn with_balancer<T>(&self, degrees: Degrees, freedom: Freedom, act: impl FnOnce(&Balancer) -> T) -> T {
-        let (parts, usual) =
-            (Hosts::parts(self.job, &degrees), self.placing.usual(self.job, degrees.pp, degrees.vpp));
-        act(&Balancer::new(self.job, Hosts::new(self.job, &parts, &degrees), degrees, freedom, &usual))
+        let (parts, usual) = (
+            StageHardware::parts(self.job, &degrees),
+            self.split_options.usual(self.job, degrees.pp, degrees.vpp),
+        );
+        act(&Balancer::new(
+            self.job,
+            StageHardware::new(self.job, &parts, &degrees),
+            degrees,
+            freedom,
+            &usual,
+        ))
     }
 
-    /// Returns whether a new placement was found that fits.
+    /// Returns whether a new layer split was found that fits.
     fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut Work) -> bool {
         if self.placed.contains_key(&hope.degrees) {
             return false;
@@ -198,7 +206,7 @@ impl<'a> Balancing<'a> {
         Ok(())
     }
 
-    /// Spends the work, and returns a time that no placement of the best layout beats, if it has a choice of them.
+    /// Spends the work, and returns a time that no layer split of the best layout beats, if it has a choice of them.
     pub fn finish(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
         let mut hopes = std::mem::take(&mut self.waiting);
         hopes.append(&mut self.newest);
@@ -206,7 +214,7 @@ impl<'a> Balancing<'a> {
         // A layout may be ranked as it usually lies, and be better so than as it was placed.
         for ranked in goal.ranked.clone() {
             if let Some(freedom) =
-                self.placing.freedom(self.job, &ranked.degrees, self.job.rules.recompute_counts)
+                self.split_options.freedom(self.job, &ranked.degrees, self.job.constraints.recompute_counts)
             {
                 self.placed.insert(ranked.degrees, (freedom, Some(ranked)));
             }
@@ -255,7 +263,7 @@ impl<'a> Balancing<'a> {
         }
         let allowance = self.work() / layouts.len().max(2) as u64;
         for (degrees, freedom, found) in layouts {
-            // Many chunks have too many placements for the default effort to get through, so it only takes the bound.
+            // Many chunks have too many layer splits for the default effort to get through, so it only takes the bound.
             let hopeless =
                 self.effort == Effort::Default && degrees.vpp > 1 && degrees.pp * degrees.vpp > FEW_SLOTS;
             let allowance = if hopeless { 0 } else { allowance };

@@ -6,16 +6,16 @@
 
 use crate::arithmetic::divisors;
 use crate::training::estimate::Priced;
-use crate::training::job::Job;
-use crate::training::layout::{Degrees, Recompute};
-use crate::training::placement::GivenCounts;
+use crate::training::legality::{self, MOST_STAGES};
+use crate::training::pipeline::layer_split::GivenCounts;
 use crate::training::request::Request;
-use crate::training::rules::{self, MOST_STAGES};
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Recompute};
 
 pub fn rule_of_thumb(job: &Job) -> Option<Degrees> {
     let tried = [Recompute::None, Recompute::Full]
         .into_iter()
-        .flat_map(|recompute| [job.rules.zero[0].min(1), 2, 3].map(|zero| (recompute, zero)));
+        .flat_map(|recompute| [job.constraints.zero[0].min(1), 2, 3].map(|zero| (recompute, zero)));
     fastest(tried.filter_map(|(recompute, zero)| first_that_fits(job, recompute, zero)))
         .map(|(_, degrees)| degrees)
 }
@@ -47,7 +47,7 @@ fn with_best_micro_batch(job: &Job, degrees: Degrees) -> Option<(f64, Degrees)> 
     let doubled = std::iter::successors(Some(degrees), |last| {
         Some(Degrees { micro_batch: 2 * last.micro_batch, ..*last })
     });
-    fastest(doubled.take_while(|degrees| rules::batch(job, degrees).is_ok()).map_while(|degrees| {
+    fastest(doubled.take_while(|degrees| legality::batch(job, degrees).is_ok()).map_while(|degrees| {
         let priced = Priced::new(job, &degrees, &GivenCounts::default());
         let fits = priced.memory.iter().all(|stage| stage.need(job) <= job.gpu.memory_bytes);
         fits.then_some((priced.step_s, degrees))

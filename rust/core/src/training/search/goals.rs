@@ -1,8 +1,8 @@
 //! What a walk over the grid is looking for.
 
-use crate::training::balance::Found;
-use crate::training::job::Job;
-use crate::training::layout::Degrees;
+use crate::training::pipeline::balance::Found;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::Degrees;
 
 /// Keeps the best layouts that it is offered, and says what could still interest it. Ties go to the
 /// layout that sorts first, so the result does not depend on the order of the walk.

@@ -1,9 +1,9 @@
 //! The search over pipelines whose stages have different types of GPU.
 //!
 //! Every stage has the same `tp * cp * dp` GPUs, of one type. Each type of the job takes one run of stages, as many as
-//! it has GPUs for or fewer, and the runs come in any order. The bound on a team's time is that of its stages sharing
+//! it has GPUs for or fewer, and the runs come in any order. The bound on an arrangement's time is that of its stages sharing
 //! the work exactly by their speeds. Layouts that pass it are forecast and balanced as on one type. A last walk then
-//! tries every placement of every layout that the bound leaves, for as long as its work lasts.
+//! tries every layer split of every layout that the bound leaves, for as long as its work lasts.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -11,18 +11,19 @@ use std::rc::Rc;
 use super::ROUNDING;
 use super::balancing::{Balancing, Hope};
 use super::goals::{Fastest, Goal};
-use super::pace::{Layers, Pace, Speeds};
 use super::space::{Census, Choices, Mesh, Space, allows};
+use super::throughput_bound::{Layers, Speeds, ThroughputBound};
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::balance::{Balancer, Found, glance_s, hoped_s};
-use crate::training::cost::part::{Part, Parts};
-use crate::training::job::Job;
-use crate::training::layout::{Degrees, Recompute};
-use crate::training::memory::least_bytes;
-use crate::training::placement::Placement;
-use crate::training::rules::MOST_STAGES;
-use crate::training::team::{Hosts, Team};
+use crate::training::cost::block::{BlockCost, BlockCosts};
+use crate::training::cost::memory::least_bytes;
+use crate::training::legality::MOST_STAGES;
+use crate::training::pipeline::balance::{Balancer, Found, balanced_step_s, mean_fit_s};
+use crate::training::pipeline::hardware::StageHardware;
+use crate::training::pipeline::layer_split::LayerSplit;
+use crate::training::spec::devices::StageDevices;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Recompute};
 use crate::work::Work;
 
 /// With less work than this for each legal layout, a proof is not begun.
@@ -30,14 +31,14 @@ const LEAST_PROOF_WORK: u64 = 1000;
 /// A layout whose forecast is this far behind is not tried with its types in another order.
 const ORDER_GAIN: f64 = 1.02;
 /// One size of stage may take this part of the forecasts' work that is left, or else this much, so that every
-/// size has its fullest teams tried.
+/// size has its fullest arrangements tried.
 const STAGE_SHARE: u64 = 4;
 const LEAST_STAGE_WORK: u64 = 1_000_000;
 const HOPES_AT_ONCE: usize = 64;
 /// Keeps the parts that are remembered to a few tens of megabytes.
 const MOST_REMEMBERED: usize = 4096;
 
-type Paced<'a> = (Degrees, Rc<Pace<'a>>);
+type Bounded<'a> = (Degrees, Rc<ThroughputBound<'a>>);
 
 /// What a walk does with a layout that the bound leaves.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,7 +47,7 @@ enum Pass {
     Fullest,
     /// Forecasts it.
     All,
-    /// Tries every placement.
+    /// Tries every layer split.
     Proof,
 }
 
@@ -56,19 +57,19 @@ pub struct Mixed<'a> {
     layers: &'a Layers,
     choices: &'a Choices,
     cancel: &'a Cancel,
-    /// The job on the GPUs of the team in hand, for the rules.
+    /// The job on the GPUs of the arrangement in hand, for the rules.
     sized: Job,
-    paces: BTreeMap<Degrees, Rc<Pace<'a>>>,
-    placements: BTreeMap<(u64, u64), Rc<Placement>>,
+    bounds: BTreeMap<Degrees, Rc<ThroughputBound<'a>>>,
+    layer_splits: BTreeMap<(u64, u64), Rc<LayerSplit>>,
     pass: Pass,
     proof: Work<'a>,
     /// What the size of stage in hand may still spend on forecasts.
     stage_work: u64,
     pub goal: Fastest<'a>,
     pub balancing: Balancing<'a>,
-    /// Of the teams that were not ruled out whole.
+    /// Of the arrangements that were not ruled out whole.
     pub census: Census,
-    /// Whether no layout is faster than the first, with any placement.
+    /// Whether no layout is faster than the first, with any layer split.
     pub is_proved: bool,
 }
 
@@ -87,13 +88,13 @@ impl<'a> Mixed<'a> {
             choices,
             cancel,
             sized: job.clone(),
-            paces: BTreeMap::new(),
-            placements: BTreeMap::new(),
+            bounds: BTreeMap::new(),
+            layer_splits: BTreeMap::new(),
             pass: Pass::Fullest,
             proof: Work::new(choices.effort.proof_work(), cancel),
             stage_work: 0,
             goal,
-            balancing: Balancing::new(job, &choices.placing, choices.effort, cancel),
+            balancing: Balancing::new(job, &choices.split_options, choices.effort, cancel),
             census: Census::default(),
             is_proved: true,
         };
@@ -164,12 +165,12 @@ impl<'a> Mixed<'a> {
         if self.pass == Pass::Proof { self.proof.remains() } else { Ok(self.stage_work > 0) }
     }
 
-    fn usual(&mut self, pp: u64, vpp: u64) -> Rc<Placement> {
-        if self.placements.len() > MOST_REMEMBERED / 16 {
-            self.placements.clear();
+    fn usual(&mut self, pp: u64, vpp: u64) -> Rc<LayerSplit> {
+        if self.layer_splits.len() > MOST_REMEMBERED / 16 {
+            self.layer_splits.clear();
         }
-        let place = || Rc::new(self.choices.placing.usual(self.job, pp, vpp));
-        Rc::clone(self.placements.entry((pp, vpp)).or_insert_with(place))
+        let place = || Rc::new(self.choices.split_options.usual(self.job, pp, vpp));
+        Rc::clone(self.layer_splits.entry((pp, vpp)).or_insert_with(place))
     }
 
     /// The slowest step that is of interest.
@@ -184,14 +185,14 @@ impl<'a> Mixed<'a> {
         micro_batches * speeds.shared_s(counts) <= most_s && micro_batches * speeds.stage_s(counts) <= most_s
     }
 
-    /// Every team of stages of this size.
+    /// Every arrangement of stages of this size.
     fn with_stage(&mut self, stage: Degrees) -> Result<(), Cancelled> {
         let most: Vec<u64> =
             self.job.types.iter().map(|own| (own.gpus / stage.stage_gpus()).min(MOST_STAGES)).collect();
         // One stage has every way to split its work that a pipeline has.
         let single = Choices { vpp: None, schedule: None, ..self.choices.clone() };
         let Some(mesh) = self.mesh(stage, &single) else { return Ok(()) };
-        let mut paces = Vec::new();
+        let mut bounds = Vec::new();
         for &(micro_batch, _) in &mesh.batches.legal {
             self.cancel.check()?;
             for &sequence_parallel in &mesh.sequence.legal {
@@ -202,26 +203,26 @@ impl<'a> Mixed<'a> {
                 }
                 for &((ep, expert_tp), _) in &mesh.experts.legal {
                     let degrees = Degrees { ep, expert_tp, ..batch };
-                    let pace = self.pace(&degrees);
-                    if self.may_rank(pace.speeds(Recompute::None), &most, &degrees) {
-                        paces.push((degrees, pace));
+                    let bound = self.bound(&degrees);
+                    if self.may_rank(bound.speeds(Recompute::None), &most, &degrees) {
+                        bounds.push((degrees, bound));
                     }
                 }
             }
         }
-        self.with_counts(&mut most.clone(), 0, &paces.iter().collect::<Vec<_>>())
+        self.with_counts(&mut most.clone(), 0, &bounds.iter().collect::<Vec<_>>())
     }
 
-    fn pace(&mut self, degrees: &Degrees) -> Rc<Pace<'a>> {
-        if self.paces.len() > MOST_REMEMBERED {
-            self.paces.clear();
+    fn bound(&mut self, degrees: &Degrees) -> Rc<ThroughputBound<'a>> {
+        if self.bounds.len() > MOST_REMEMBERED {
+            self.bounds.clear();
         }
         let (job, layers) = (self.job, self.layers);
         self.spend_on_proof(2000);
         Rc::clone(
-            self.paces
+            self.bounds
                 .entry(Degrees { dp: 1, ..*degrees })
-                .or_insert_with(|| Rc::new(Pace::new(job, layers, degrees))),
+                .or_insert_with(|| Rc::new(ThroughputBound::new(job, layers, degrees))),
         )
     }
 
@@ -230,18 +231,18 @@ impl<'a> Mixed<'a> {
         &mut self,
         counts: &mut [u64],
         kind: usize,
-        paces: &[&Paced<'a>],
+        bounds: &[&Bounded<'a>],
     ) -> Result<(), Cancelled> {
-        let Some(&most) = counts.get(kind) else { return self.with_team(counts, paces) };
+        let Some(&most) = counts.get(kind) else { return self.with_team(counts, bounds) };
         // The later types need a stage each.
         let others = counts[..kind].iter().sum::<u64>() + (counts.len() - kind - 1) as u64;
         let room = (self.job.layers() + self.job.model.mtp_layers).min(MOST_STAGES).saturating_sub(others);
         let fewest = if self.pass == Pass::Fullest { most.saturating_sub(1).max(1) } else { 1 };
         for count in (fewest..=most.min(room)).rev() {
             counts[kind] = count;
-            let mut left = paces.to_vec();
+            let mut left = bounds.to_vec();
             if count < most {
-                left.retain(|(degrees, pace)| self.may_rank(pace.speeds(Recompute::None), counts, degrees));
+                left.retain(|(degrees, bound)| self.may_rank(bound.speeds(Recompute::None), counts, degrees));
             }
             if left.is_empty() || !self.has_work()? {
                 break;
@@ -252,24 +253,24 @@ impl<'a> Mixed<'a> {
         Ok(())
     }
 
-    fn with_team(&mut self, counts: &[u64], paces: &[&Paced<'a>]) -> Result<(), Cancelled> {
+    fn with_team(&mut self, counts: &[u64], bounds: &[&Bounded<'a>]) -> Result<(), Cancelled> {
         let (choices, pp) = (self.choices, counts.iter().sum());
-        let wanted = |team: &Team| choices.team.is_none_or(|pinned| pinned == *team);
-        let teams: Vec<Team> = orders(counts).into_iter().filter(wanted).collect();
+        let wanted = |devices: &StageDevices| choices.devices.is_none_or(|pinned| pinned == *devices);
+        let teams: Vec<StageDevices> = orders(counts).into_iter().filter(wanted).collect();
         if teams.is_empty() || !allows(choices.pp.as_ref(), pp) {
             return Ok(());
         }
-        self.spend_on_forecasts(10_000 + 2000 * paces.len() as u64);
-        let Degrees { tp, cp, dp, .. } = paces[0].0;
+        self.spend_on_forecasts(10_000 + 2000 * bounds.len() as u64);
+        let Degrees { tp, cp, dp, .. } = bounds[0].0;
         let Some(mesh) = self.mesh(Degrees { tp, cp, pp, dp, ..Degrees::SINGLE }, choices) else {
             return Ok(());
         };
-        for (degrees, pace) in paces {
+        for (degrees, bound) in bounds {
             self.cancel.check()?;
-            let plain = pace.on(teams[0], Recompute::None);
+            let plain = bound.on(teams[0], Recompute::None);
             for &recompute in &mesh.recompute.legal {
-                let degrees = Degrees { pp, recompute, team: teams[0], ..*degrees };
-                self.with_pace(&degrees, pace, plain, &mesh, &teams)?;
+                let degrees = Degrees { pp, recompute, devices: teams[0], ..*degrees };
+                self.with_pace(&degrees, bound, plain, &mesh, &teams)?;
             }
             if self.balancing.newest() >= HOPES_AT_ONCE {
                 self.balancing.place_the_best(&mut self.goal)?;
@@ -278,63 +279,65 @@ impl<'a> Mixed<'a> {
         self.balancing.place_the_best(&mut self.goal)
     }
 
-    /// `plain` is the model on this team with nothing recomputed.
+    /// `plain` is the model on this arrangement with nothing recomputed.
     fn with_pace(
         &mut self,
         degrees: &Degrees,
-        pace: &Pace,
-        plain: Part,
+        bound: &ThroughputBound,
+        plain: BlockCost,
         mesh: &Mesh,
-        teams: &[Team],
+        teams: &[StageDevices],
     ) -> Result<(), Cancelled> {
-        let (job, team) = (self.job, degrees.team);
+        let (job, devices) = (self.job, degrees.devices);
         let shardings =
             mesh.experts.legal.iter().find(|(spread, _)| *spread == (degrees.ep, degrees.expert_tp));
         let chunkings = mesh.batches.legal.iter().find(|(size, _)| *size == degrees.micro_batch);
         let (Some((_, shardings)), Some((_, chunkings))) = (shardings, chunkings) else { return Ok(()) };
         let recomputed =
-            if degrees.recompute == Recompute::None { plain } else { pace.on(team, degrees.recompute) };
-        let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
+            if degrees.recompute == Recompute::None { plain } else { bound.on(devices, degrees.recompute) };
+        let may_spare = degrees.recompute == Recompute::Full && self.choices.split_options.spares_layers();
         let is_in_vain =
             degrees.recompute == Recompute::Selective && recomputed.kept_bytes >= plain.kept_bytes;
         if is_in_vain && mesh.recompute.legal.contains(&Recompute::None) {
             return Ok(());
         }
         let spared = if may_spare { plain } else { recomputed };
-        let least = Part {
-            busy: spared.busy,
+        let least = BlockCost {
+            time: spared.time,
             working_bytes: spared.working_bytes.min(recomputed.working_bytes),
             ..recomputed
         };
         let least_s =
-            degrees.micro_batches(job.global_batch) as f64 * least.busy.total_s() / degrees.pp as f64;
+            degrees.micro_batches(job.global_batch) as f64 * least.time.total_s() / degrees.pp as f64;
         if least_s > self.most_s(degrees) {
             return Ok(());
         }
         let lacking =
             |(kind, stages): (usize, u64)| (job.gpu.memory_bytes - job.types[kind].gpu.memory_bytes) * stages;
         let mean_bytes =
-            job.gpu.memory_bytes.saturating_sub(team.runs().map(lacking).sum::<u64>() / degrees.pp);
+            job.gpu.memory_bytes.saturating_sub(devices.runs().map(lacking).sum::<u64>() / degrees.pp);
 
         for &(zero, dp_shard) in shardings {
             let degrees = Degrees { zero, dp_shard, ..*degrees };
             // Sharding the optimizer costs no more traffic than not to, and leaves more room.
             let is_outdone = zero == 0 && shardings.iter().any(|&(zero, _)| zero == 1);
             let whole_s =
-                if is_outdone { None } else { glance_s(job, &degrees, mean_bytes, &spared, &recomputed) };
+                if is_outdone { None } else { mean_fit_s(job, &degrees, mean_bytes, &spared, &recomputed) };
             if whole_s.is_none() && self.pass != Pass::Proof
-                || least_bytes(job, &pace.parts[0], &least, &degrees) * ROUNDING > job.gpu.memory_bytes as f64
+                || least_bytes(job, &bound.parts[0], &least, &degrees) * ROUNDING
+                    > job.gpu.memory_bytes as f64
             {
                 continue;
             }
             for &(vpp, schedule) in chunkings {
                 let degrees = Degrees { vpp, schedule, ..degrees };
                 let most_s = self.most_s(&degrees);
-                let has_hope =
-                    |whole_s| hoped_s(job, &degrees, whole_s) <= most_s * self.choices.effort.margin();
+                let has_hope = |whole_s| {
+                    balanced_step_s(job, &degrees, whole_s) <= most_s * self.choices.effort.margin()
+                };
                 if least_s <= most_s && (self.pass == Pass::Proof || whole_s.is_some_and(has_hope)) {
-                    for &team in teams {
-                        if !self.with_layout(Degrees { team, ..degrees }, &pace.parts)? {
+                    for &devices in teams {
+                        if !self.with_layout(Degrees { devices, ..degrees }, &bound.parts)? {
                             break;
                         }
                     }
@@ -344,41 +347,44 @@ impl<'a> Mixed<'a> {
         Ok(())
     }
 
-    /// Returns whether the other orders of its team are worth trying.
-    fn with_layout(&mut self, degrees: Degrees, parts: &[Parts]) -> Result<bool, Cancelled> {
+    /// Returns whether the other orders of its arrangement are worth trying.
+    fn with_layout(&mut self, degrees: Degrees, parts: &[BlockCosts]) -> Result<bool, Cancelled> {
         if !self.has_work()? {
             return Ok(false);
         }
         self.spend_on_forecasts(2000 + degrees.pp * (400 + 40 * degrees.vpp));
         let (job, most_s) = (self.job, self.most_s(&degrees));
-        let (usual, hosts) = (self.usual(degrees.pp, degrees.vpp), Hosts::new(job, parts, &degrees));
-        let stages = hosts.stages(&usual, &degrees);
-        let found = |step_s, peak_bytes| Found { step_s, peak_bytes, degrees, placement: (*usual).clone() };
-        let Some(freedom) = self.choices.placing.freedom(job, &degrees, job.rules.recompute_counts) else {
+        let (usual, hardware) =
+            (self.usual(degrees.pp, degrees.vpp), StageHardware::new(job, parts, &degrees));
+        let stages = hardware.stages(&usual, &degrees);
+        let found = |step_s, peak_bytes| Found { step_s, peak_bytes, degrees, layer_split: (*usual).clone() };
+        let Some(freedom) =
+            self.choices.split_options.freedom(job, &degrees, job.constraints.recompute_counts)
+        else {
             self.spend_on_proof(5000);
-            let timing = hosts.timing(&stages);
+            let timing = hardware.timing(&stages);
             if timing.least_s() <= most_s
                 && let Some(peak_bytes) =
-                    hosts.peak_within(&stages, degrees.pp as usize, job.gpu.memory_bytes)
+                    hardware.peak_within(&stages, degrees.pp as usize, job.gpu.memory_bytes)
             {
                 self.goal.offer(found(timing.step_s(), peak_bytes));
             }
             return Ok(true);
         };
-        let balancer = Balancer::new(job, hosts, degrees, freedom, &usual);
+        let balancer = Balancer::new(job, hardware, degrees, freedom, &usual);
         if self.pass == Pass::Proof {
             return self.prove(&balancer, found(most_s.min(1e30), 0)).map(|()| true);
         }
         let hoped_most_s = most_s * self.choices.effort.margin();
         let Some(forecast) = balancer.forecast(&stages, hoped_most_s * ORDER_GAIN) else { return Ok(false) };
-        let shares = forecast.fastest(freedom.redo, forecast.hopeful(job.gpu.memory_bytes));
+        let shares = forecast.fastest(freedom.policy, forecast.hopeful(job.gpu.memory_bytes));
         if shares.as_ref().is_some_and(|shares| shares.step_s <= hoped_most_s) {
             self.balancing.hope(Hope { degrees, freedom, shares });
         }
         Ok(true)
     }
 
-    /// Offers the best placement that beats `bar`, if there is one.
+    /// Offers the best layer split that beats `bar`, if there is one.
     fn prove(&mut self, balancer: &Balancer, bar: Found) -> Result<(), Cancelled> {
         let bar_s = bar.step_s;
         let (found, least_s) = balancer.settled(Some(bar), &mut self.proof)?;
@@ -390,13 +396,13 @@ impl<'a> Mixed<'a> {
     }
 }
 
-/// The teams with so many stages of each type, in every order.
-fn orders(counts: &[u64]) -> Vec<Team> {
+/// The arrangements with so many stages of each type, in every order.
+fn orders(counts: &[u64]) -> Vec<StageDevices> {
     let mut orders = vec![Vec::new()];
     for run in (0..).zip(counts.iter().map(|&count| count as u16)) {
         let inserted = |order: &Vec<(u16, u16)>, at: usize| [&order[..at], &[run], &order[at..]].concat();
         orders =
             orders.iter().flat_map(|order| (0..=order.len()).map(move |at| inserted(order, at))).collect();
     }
-    orders.into_iter().map(Team::from).collect()
+    orders.into_iter().map(StageDevices::from).collect()
 }

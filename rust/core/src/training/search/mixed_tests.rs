@@ -1,4 +1,4 @@
-//! The search on two types of GPU against every layout with every placement.
+//! The search on two types of GPU against every layout with every layer split.
 
 use std::cell::Cell;
 
@@ -8,30 +8,32 @@ use super::*;
 use crate::arithmetic::divisors;
 use crate::hardware::{Architecture, Gpu};
 use crate::random::tests::seeded;
+use crate::training::cost::memory::Memory;
 use crate::training::fixtures::job;
-use crate::training::memory::Memory;
 use crate::training::request::Request;
-use crate::training::rules::RecomputeCounts;
-use crate::training::team::Team;
+use crate::training::spec::constraints::RecomputeCounts;
+use crate::training::spec::devices::StageDevices;
 
 const LAYERS: u64 = 5;
 const CASES: u32 = 40;
 
 /// Every way to put the layers into so many slots, of which only the first and the last may be empty.
-fn placements(layers: u64, slots: usize, is_first: bool) -> Vec<Vec<u64>> {
+fn layer_splits(layers: u64, slots: usize, is_first: bool) -> Vec<Vec<u64>> {
     if slots == 1 {
         return vec![vec![layers]];
     }
     let with = |count: u64| {
-        placements(layers - count, slots - 1, false).into_iter().map(move |rest| [vec![count], rest].concat())
+        layer_splits(layers - count, slots - 1, false)
+            .into_iter()
+            .map(move |rest| [vec![count], rest].concat())
     };
     (u64::from(!is_first)..=layers).flat_map(with).collect()
 }
 
-fn teams(counts: [u64; 2], stage_gpus: u64) -> Vec<Team> {
+fn teams(counts: [u64; 2], stage_gpus: u64) -> Vec<StageDevices> {
     let [first, second] = counts.map(|count| 1..=(count / stage_gpus) as u16);
     let pairs = first.flat_map(|a| second.clone().map(move |b| (a, b)));
-    pairs.flat_map(|(a, b)| [vec![(0, a), (1, b)], vec![(1, b), (0, a)]].map(Team::from)).collect()
+    pairs.flat_map(|(a, b)| [vec![(0, a), (1, b)], vec![(1, b), (0, a)]].map(StageDevices::from)).collect()
 }
 
 fn layouts(job: &Job, counts: [u64; 2]) -> Vec<Degrees> {
@@ -39,7 +41,7 @@ fn layouts(job: &Job, counts: [u64; 2]) -> Vec<Degrees> {
     for (tp, cp, dp) in (1..=3).flat_map(|tp| (1..=3).flat_map(move |cp| (1..=3).map(move |dp| (tp, cp, dp))))
     {
         let spreads = if job.has_experts() { divisors(tp * cp * dp) } else { vec![1] };
-        for team in teams(counts, tp * cp * dp) {
+        for devices in teams(counts, tp * cp * dp) {
             for code in 0..4 * 3 * 2 * 3 * 3 {
                 let mut left = code;
                 let mut digit = |base: u64| {
@@ -51,7 +53,7 @@ fn layouts(job: &Job, counts: [u64; 2]) -> Vec<Degrees> {
                     tp: Some(tp),
                     cp: Some(cp),
                     dp: Some(dp),
-                    team,
+                    devices,
                     zero: Some(digit(4)),
                     recompute: Some(Recompute::ALL[digit(3) as usize]),
                     sequence_parallel: Some(digit(2) == 1),
@@ -74,21 +76,22 @@ fn layouts(job: &Job, counts: [u64; 2]) -> Vec<Degrees> {
     all
 }
 
-/// The least time for a step's worth of real tokens: of the placements that fit, and of all.
+/// The least time for a step's worth of real tokens: of the layer splits that fit, and of all.
 fn least_s(job: &Job, counts: [u64; 2]) -> (Option<f64>, f64) {
     let (mut fitting, mut any) = (None, f64::INFINITY);
     for degrees in layouts(job, counts) {
-        let is_some =
-            degrees.recompute == Recompute::Full && job.rules.recompute_counts == RecomputeCounts::OneCount;
-        for layers in placements(LAYERS, (degrees.pp * degrees.vpp) as usize, true) {
+        let is_some = degrees.recompute == Recompute::Full
+            && job.constraints.recompute_counts == RecomputeCounts::OneCount;
+        for layers in layer_splits(LAYERS, (degrees.pp * degrees.vpp) as usize, true) {
             for most in if is_some { 1 } else { LAYERS }..=LAYERS {
-                let placement = Placement::recomputing_first(job, degrees.pp as usize, layers.clone(), most);
-                let priced = Priced::placed(job, &degrees, placement);
+                let layer_split =
+                    LayerSplit::recomputing_first(job, degrees.pp as usize, layers.clone(), most);
+                let priced = Priced::placed(job, &degrees, layer_split);
                 let fits =
                     |(memory, kind): (&Memory, usize)| memory.total() <= job.types[kind].gpu.memory_bytes;
                 let time_s = priced.step_s * job.stretch(&degrees);
                 any = any.min(time_s);
-                if priced.memory.iter().zip(degrees.team.kinds()).all(fits) {
+                if priced.memory.iter().zip(degrees.devices.kinds()).all(fits) {
                     fitting = Some(fitting.map_or(time_s, |least: f64| least.min(time_s)));
                 }
             }
@@ -104,13 +107,13 @@ fn the_best_is_that_of_brute_force() {
         counts in [1..4_u64, 1..4_u64],
         memories_mib in [3000..12_000_u64, 3000..12_000_u64],
         (slowdown, nic_bytes_per_s) in (1.0..5.0, 1e9..5e10),
-        (sparse, one_count, has_data) in (any::<bool>(), any::<bool>(), any::<bool>()),
+        (sparse, one_count, has_samples) in (any::<bool>(), any::<bool>(), any::<bool>()),
     )| {
         let mut base = job(1, sparse);
         base.model.layer_order.truncate(LAYERS as usize);
         base.global_batch = 6;
-        base.rules.recompute_counts = if one_count { RecomputeCounts::OneCount } else { RecomputeCounts::AllOrNone };
-        base.data = has_data.then(|| vec![(100, 90), (1001, 40), (5000, 9)].into());
+        base.constraints.recompute_counts = if one_count { RecomputeCounts::OneCount } else { RecomputeCounts::AllOrNone };
+        base.samples = has_samples.then(|| vec![(100, 90), (1001, 40), (5000, 9)].into());
         let fast = Gpu { memory_bytes: memories_mib[0] << 20, ..base.gpu };
         let slow = Gpu {
             architecture: Architecture::Ampere,
@@ -121,10 +124,10 @@ fn the_best_is_that_of_brute_force() {
             ..fast
         };
         let job = &base.on_types(&[(fast, counts[0]), (slow, counts[1])]);
-        let placing = Placing { balanced: true, recompute_some: true, ..Placing::default() };
-        let choices = Choices { micro_batch: Some(vec![1, 2, 3]), placing, ..Choices::default() };
-        let outlook = Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] };
-        let found = search_mixed(job, &outlook, &choices, 3, &Cancel::default()).unwrap();
+        let split_options = SplitOptions { balanced: true, recompute_some: true, ..SplitOptions::default() };
+        let choices = Choices { micro_batch: Some(vec![1, 2, 3]), split_options, ..Choices::default() };
+        let budget = RunBudget { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] };
+        let found = search_mixed(job, &budget, &choices, 3, &Cancel::default()).unwrap();
         let found_s = found.candidates.first().map(|best| best.step_s / job.fill(&best.layout.degrees));
         prop_assert!(found.is_proved && found.candidates.iter().all(|candidate| candidate.fits));
         let (least_s, unlimited_s) = least_s(job, counts);

@@ -1,7 +1,7 @@
 //! The search for the fastest layouts that fit.
 //!
-//! With the layers where they usually lie it is exact: the result is what pricing every layout of the grid would give.
-//! Balancing only adds faster placements to those.
+//! With the layers where they usually lie it is exact: the result is what estimating every layout of the grid would give.
+//! Balancing only adds faster layer splits to those.
 
 mod balancing;
 mod baseline;
@@ -9,12 +9,12 @@ mod goals;
 mod mixed;
 #[cfg(test)]
 mod mixed_tests;
-mod pace;
-mod placing;
 mod shortfall;
 mod space;
+mod split_options;
 #[cfg(test)]
 mod tests;
+mod throughput_bound;
 mod walk;
 
 use serde::Serialize;
@@ -22,19 +22,19 @@ use serde::Serialize;
 pub use self::balancing::Effort;
 use self::goals::{FIRST_RANKS, Fastest, Goal, Smallest};
 use self::mixed::Mixed;
-pub use self::placing::Placing;
 pub use self::shortfall::Remedy;
 pub use self::space::Choices;
 use self::space::{Census, allows};
+pub use self::split_options::SplitOptions;
 use self::walk::Walk;
-use super::balance::Found;
-use super::estimate::{Estimate, Outlook, Priced};
-use super::job::Job;
-use super::layout::{Degrees, Recompute};
-use super::offsets::Tuned;
-use super::placement::{GivenCounts, Placement};
-use super::refusal::Illegal;
 use crate::cancel::{Cancel, Cancelled};
+use crate::training::estimate::{Estimate, Priced, RunBudget};
+use crate::training::pipeline::balance::Found;
+use crate::training::pipeline::layer_split::{GivenCounts, LayerSplit};
+use crate::training::pipeline::offsets::Tuned;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Recompute};
+use crate::training::violation::Illegal;
 
 /// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
 const ROUNDING: f64 = 1.0 - 1e-9;
@@ -55,7 +55,7 @@ pub struct Rejection {
 pub struct Balance {
     /// The same layout with its layers split evenly, if the search was free to move them.
     pub even: Option<Estimate>,
-    /// No placement that the search was free to choose makes that layout faster.
+    /// No layer split that the search was free to choose makes that layout faster.
     pub lower_bound_s: f64,
     /// A faster layout that needs a recompute count for each slot, where the framework cannot state that.
     pub per_slot_recompute: Option<Estimate>,
@@ -105,14 +105,14 @@ pub enum SearchError {
 /// If no layout is legal, naming the rule that stopped those that came closest; or if cancelled.
 pub fn search(
     job: &Job,
-    outlook: &Outlook,
+    budget: &RunBudget,
     choices: &Choices,
     top: usize,
     cancel: &Cancel,
 ) -> Result<Outcome, SearchError> {
     let choices = &settled(job, choices)?;
-    let priced = |degrees, placement| Estimate::new(job, outlook, degrees, placement);
-    let estimate = |found: Found| priced(found.degrees, found.placement);
+    let priced = |degrees, layer_split| Estimate::new(job, budget, degrees, layer_split);
+    let estimate = |found: Found| priced(found.degrees, found.layer_split);
     let (whole, job) = (job, &with_headroom(job, choices));
     let promising = &promising(choices);
     let rank = |goal| -> Result<_, Cancelled> {
@@ -134,18 +134,18 @@ pub fn search(
             };
             return Ok(Outcome::Infeasible { nearest: estimate(nearest).into(), remedy });
         }
-        // It fits so narrowly that only the placement with least memory was found to.
+        // It fits so narrowly that only the layer split with least memory was found to.
         walk.goal.offer(Found {
-            step_s: Priced::placed(job, &nearest.degrees, nearest.placement.clone()).step_s,
+            step_s: Priced::placed(job, &nearest.degrees, nearest.layer_split.clone()).step_s,
             ..nearest
         });
         least_s = walk.balancing.finish(&mut walk.goal)?;
     }
     let best = &walk.goal.ranked[0];
-    let usual = |degrees: Degrees| Placement::new(job, degrees.pp, degrees.vpp, &GivenCounts::default());
+    let usual = |degrees: Degrees| LayerSplit::new(job, degrees.pp, degrees.vpp, &GivenCounts::default());
     let balance = Balance {
         per_slot_recompute: walk.balancing.wished(best)?.map(estimate),
-        ..Balance::new(whole, outlook, choices, best, least_s)
+        ..Balance::new(whole, budget, choices, best, least_s)
     };
     let baseline = baseline::rule_of_thumb(job).map(|degrees| priced(degrees, usual(degrees)));
     while walk.goal.is_short_of(top) {
@@ -168,9 +168,9 @@ pub struct MixedOutcome {
     pub candidates: Vec<Estimate>,
     /// More about the first.
     pub balance: Option<Balance>,
-    /// Whether no other is faster than the first, with any placement.
+    /// Whether no other is faster than the first, with any layer split.
     pub is_proved: bool,
-    /// How many legal layouts the teams have that were not ruled out whole.
+    /// How many legal layouts the arrangements have that were not ruled out whole.
     pub legal: u128,
 }
 
@@ -180,14 +180,14 @@ pub struct MixedOutcome {
 /// If the given counts of layers are not legal, or if cancelled.
 pub fn search_mixed(
     job: &Job,
-    outlook: &Outlook,
+    budget: &RunBudget,
     choices: &Choices,
     top: usize,
     cancel: &Cancel,
 ) -> Result<MixedOutcome, SearchError> {
     let choices = &settled(job, choices)?;
     let smaller = with_headroom(job, choices);
-    let layers = pace::Layers::new(job, choices.placing.is_even(job));
+    let layers = throughput_bound::Layers::new(job, choices.split_options.is_even(job));
     let rank = |goal| -> Result<_, Cancelled> {
         let mut search = Mixed::run(&smaller, &layers, choices, goal, cancel)?;
         let least_s = search.balancing.finish(&mut search.goal)?;
@@ -199,9 +199,9 @@ pub fn search_mixed(
         search.goal = rank(search.goal.extended())?.0.goal;
     }
     search.goal.ranked.truncate(top);
-    let estimate = |found: Found| Estimate::new(job, outlook, found.degrees, found.placement);
+    let estimate = |found: Found| Estimate::new(job, budget, found.degrees, found.layer_split);
     Ok(MixedOutcome {
-        balance: search.goal.ranked.first().map(|best| Balance::new(job, outlook, choices, best, least_s)),
+        balance: search.goal.ranked.first().map(|best| Balance::new(job, budget, choices, best, least_s)),
         candidates: search.goal.ranked.into_iter().map(estimate).collect(),
         is_proved: search.is_proved,
         legal: search.census.legal,
@@ -209,10 +209,10 @@ pub fn search_mixed(
 }
 
 impl Balance {
-    fn new(job: &Job, outlook: &Outlook, choices: &Choices, best: &Found, least_s: Option<f64>) -> Self {
+    fn new(job: &Job, budget: &RunBudget, choices: &Choices, best: &Found, least_s: Option<f64>) -> Self {
         Self {
-            even: even(job, &choices.placing, best)
-                .map(|even| Estimate::new(job, outlook, best.degrees, even)),
+            even: even(job, &choices.split_options, best)
+                .map(|even| Estimate::new(job, budget, best.degrees, even)),
             lower_bound_s: least_s.unwrap_or(best.step_s) * (1.0 + job.imbalance(&best.degrees)),
             per_slot_recompute: None,
         }
@@ -229,13 +229,15 @@ fn with_headroom(job: &Job, choices: &Choices) -> Job {
 }
 
 /// The even split of a layout whose layers were balanced, with as many recomputed in each slot as in its most.
-fn even(job: &Job, placing: &Placing, best: &Found) -> Option<Placement> {
+fn even(job: &Job, split_options: &SplitOptions, best: &Found) -> Option<LayerSplit> {
     let Degrees { pp, vpp, .. } = best.degrees;
-    placing.freedom(job, &best.degrees, job.rules.recompute_counts).filter(|freedom| freedom.moves_layers)?;
-    let counts = Placement::new(job, pp, vpp, &GivenCounts::default()).counts().to_vec();
-    let (held, redone) = (best.placement.counts(), best.placement.recomputable());
-    let most = if held == redone { u64::MAX } else { best.placement.most_recomputable() };
-    Some(Placement::recomputing_first(job, pp as usize, counts, most))
+    split_options
+        .freedom(job, &best.degrees, job.constraints.recompute_counts)
+        .filter(|freedom| freedom.moves_layers)?;
+    let counts = LayerSplit::new(job, pp, vpp, &GivenCounts::default()).counts().to_vec();
+    let (held, redone) = (best.layer_split.counts(), best.layer_split.recomputable());
+    let most = if held == redone { u64::MAX } else { best.layer_split.most_recomputable() };
+    Some(LayerSplit::recomputing_first(job, pp as usize, counts, most))
 }
 
 /// A small part of the grid that is usually near the best. Walking it first gives the whole walk good bounds.
@@ -255,7 +257,7 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
         values.sort_unstable();
         values.dedup();
     }
-    if let Some(Tuned { layer_counts, .. }) = &choices.placing.kept {
+    if let Some(Tuned { layer_counts, .. }) = &choices.split_options.kept {
         let counts = GivenCounts { layer_counts: Some(layer_counts.clone()), recompute_counts: None };
         let (pp, vpp) = counts.shape().unwrap_or((1, 1));
         if allows(choices.pp.as_ref(), pp) && allows(choices.vpp.as_ref(), vpp) {
@@ -263,7 +265,7 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
             verdict.map_err(|Illegal(text)| Illegal(text.replace("layer_counts", "the kept placement")))?;
         }
     }
-    let Some((pp, vpp)) = choices.placing.counts.shape() else { return Ok(choices) };
+    let Some((pp, vpp)) = choices.split_options.counts.shape() else { return Ok(choices) };
     if !allows(choices.pp.as_ref(), pp) || !allows(choices.vpp.as_ref(), vpp) {
         return Err(Illegal(format!(
             "the given counts are [chunk][stage] for pp={pp} and vpp={vpp}, which pp and vpp exclude"
@@ -272,12 +274,13 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
     (choices.pp, choices.vpp) = (Some(vec![pp]), Some(vec![vpp]));
     let kinds = choices.recompute.take().unwrap_or(Recompute::ALL.to_vec());
     let verdict = |&recompute: &Recompute| {
-        choices.placing.counts.check(job, &Degrees { pp, vpp, recompute, ..Degrees::SINGLE })
+        choices.split_options.counts.check(job, &Degrees { pp, vpp, recompute, ..Degrees::SINGLE })
     };
     let legal: Vec<_> = kinds.iter().copied().filter(|kind| verdict(kind).is_ok()).collect();
     if legal.is_empty() {
-        let likeliest =
-            kinds.iter().find(|&&kind| Some(kind == Recompute::Full) == choices.placing.counts.recomputes());
+        let likeliest = kinds
+            .iter()
+            .find(|&&kind| Some(kind == Recompute::Full) == choices.split_options.counts.recomputes());
         likeliest.or(kinds.first()).map_or(Ok(()), verdict)?;
     }
     Ok(Choices { recompute: Some(legal), ..choices })

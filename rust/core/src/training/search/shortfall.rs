@@ -7,10 +7,11 @@ use super::space::{Choices, allows};
 use super::walk::Walk;
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::cost::needs::trainable_parameters;
-use crate::training::job::Job;
-use crate::training::rules::{MOST_STAGES, Rounds};
-use crate::training::tuning::{Offload, Optimizer};
+use crate::training::cost::totals::trainable_parameters;
+use crate::training::legality::MOST_STAGES;
+use crate::training::spec::constraints::Rounds;
+use crate::training::spec::job::Job;
+use crate::training::spec::tuning::{Offload, Optimizer};
 
 const MOST_GPUS: u64 = 1_000_000;
 /// After this much work, a second or two, only round counts are tried.
@@ -32,10 +33,10 @@ pub struct Remedy {
 }
 
 pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, Cancelled> {
-    let tuning = &job.recipe.tuning;
+    let tuning = &job.runtime.tuning;
     let is_plain = tuning.optimizer == Optimizer::Adamw && tuning.offload == Offload::None;
     let state_bytes = trainable_parameters(job) as f64
-        * (LEAST_STATE_BYTES + job.recipe.gradient_bytes())
+        * (LEAST_STATE_BYTES + job.runtime.gradient_bytes())
         * f64::from(is_plain);
     let least = (state_bytes / job.gpu.memory_bytes as f64) as u64;
     let node = job.gpu.gpus_per_node;
@@ -75,19 +76,19 @@ pub fn remedy(job: &Job, choices: &Choices, cancel: &Cancel) -> Result<Remedy, C
 
 /// One row at a time needs least memory, and is legal wherever more are, unless rounds must be equal.
 fn leanest(job: &Job, choices: &Choices) -> Choices {
-    let one_row = (job.rules.rounds == Rounds::OfStages).then(|| vec![1]);
+    let one_row = (job.constraints.rounds == Rounds::OfStages).then(|| vec![1]);
     Choices { micro_batch: choices.micro_batch.clone().or(one_row), ..choices.clone() }
 }
 
 /// Ascending: every product of a `tp`, `cp`, `pp` and `dp` that could each be legal.
 fn reachable_counts(job: &Job, choices: &Choices) -> impl Iterator<Item = u64> + use<> {
-    let rules = &job.rules;
+    let constraints = &job.constraints;
     let factors = [
-        (&choices.tp, rules.tensor, divisors(job.last_layer().attention.heads)),
-        (&choices.cp, rules.context, divisors(job.seq_len)),
+        (&choices.tp, constraints.tensor, divisors(job.last_layer().attention.heads)),
+        (&choices.cp, constraints.context, divisors(job.seq_len)),
         (
             &choices.pp,
-            !rules.schedules.is_empty(),
+            !constraints.schedules.is_empty(),
             choices.pp.clone().unwrap_or((1..=job.layers().min(MOST_STAGES)).collect()),
         ),
         (&choices.dp, true, divisors(job.global_batch)),

@@ -8,13 +8,13 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::balancing::Effort;
-use super::placing::Placing;
+use super::split_options::SplitOptions;
 use crate::arithmetic::divisors;
-use crate::training::job::Job;
-use crate::training::layout::{Degrees, Recompute, Schedule};
-use crate::training::refusal::Rule;
-use crate::training::rules::{self, END_SLOTS, MOST_STAGES, Verdict};
-use crate::training::team::Team;
+use crate::training::legality::{self, END_SLOTS, MOST_STAGES, Verdict};
+use crate::training::spec::devices::StageDevices;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Recompute, Schedule};
+use crate::training::violation::Violation;
 
 /// The values that a user allows for each field of [`Degrees`]; `None` allows all.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -33,8 +33,8 @@ pub struct Choices {
     pub dp_shard: Option<Vec<u64>>,
     pub sequence_parallel: Option<Vec<bool>>,
     pub recompute: Option<Vec<Recompute>>,
-    pub team: Option<Team>,
-    pub placing: Placing,
+    pub devices: Option<StageDevices>,
+    pub split_options: SplitOptions,
     pub effort: Effort,
     /// What a ranked layout must leave free of each GPU's memory.
     pub headroom_bytes: u64,
@@ -44,7 +44,7 @@ pub struct Choices {
     /// Whether to spare the hunt for a number of GPUs that would do, if nothing fits.
     #[serde(default)]
     pub needs_no_remedy: bool,
-    /// Whether only teams that use nearly all the GPUs are wanted, as a plain way to compare with.
+    /// Whether only arrangements that use nearly all the GPUs are wanted, as a plain way to compare with.
     #[serde(default)]
     pub is_baseline: bool,
 }
@@ -58,7 +58,7 @@ fn chosen_or<T: Clone>(chosen: Option<&Vec<T>>, all: impl FnOnce() -> Vec<T>) ->
 }
 
 /// How many layouts each rule refused, and the first of them.
-type Refusals = BTreeMap<Rule, (u128, Degrees)>;
+type Refusals = BTreeMap<Violation, (u128, Degrees)>;
 
 /// The values of one axis that pass its rules, and the count of those that do not.
 pub struct Axis<T> {
@@ -71,7 +71,7 @@ impl<T> Axis<T> {
         Self { legal: Vec::new(), refused: Refusals::new() }
     }
 
-    fn refuse(&mut self, rule: Rule, layouts: usize, example: Degrees) {
+    fn refuse(&mut self, rule: Violation, layouts: usize, example: Degrees) {
         self.refused.entry(rule).or_insert((0, example)).0 += layouts as u128;
     }
 
@@ -149,9 +149,9 @@ impl<'a> Space<'a> {
     ///
     /// # Errors
     /// With the rule that refuses the mesh itself.
-    pub fn mesh(&self, degrees: Degrees) -> Result<Mesh, Rule> {
+    pub fn mesh(&self, degrees: Degrees) -> Result<Mesh, Violation> {
         let (job, choices) = (self.job, self.choices);
-        self.slots(&degrees).and(rules::mesh(job, &degrees))?;
+        self.slots(&degrees).and(legality::mesh(job, &degrees))?;
         let judged = |degrees: Degrees, rule: fn(&Job, &Degrees) -> Verdict| (degrees, rule(job, &degrees));
         let sequence = chosen_or(choices.sequence_parallel.as_ref(), || {
             if degrees.tp > 1 { vec![true, false] } else { vec![false] }
@@ -160,18 +160,18 @@ impl<'a> Space<'a> {
         Ok(Mesh {
             degrees,
             sequence: Axis::sift(sequence, |&sequence_parallel| {
-                judged(Degrees { sequence_parallel, ..degrees }, rules::sequence)
+                judged(Degrees { sequence_parallel, ..degrees }, legality::sequence)
             }),
             experts: self.experts(degrees),
             batches: self.batches(degrees),
             recompute: Axis::sift(recompute, |&recompute| {
-                judged(Degrees { recompute, ..degrees }, rules::recompute)
+                judged(Degrees { recompute, ..degrees }, legality::recompute)
             }),
         })
     }
 
     fn slots(&self, degrees: &Degrees) -> Verdict {
-        rules::slots(self.job, degrees, self.choices.placing.places(degrees))
+        legality::slots(self.job, degrees, self.choices.split_options.places(degrees))
     }
 
     fn experts(&self, mesh: Degrees) -> Axis<Spread> {
@@ -180,21 +180,21 @@ impl<'a> Space<'a> {
         let shardings = self.shardings(mesh);
         let mut axis = Axis::new();
         for ep in chosen_or(choices.ep.as_ref(), || self.dividing(spread).collect()) {
-            let all = || match (job.rules.free_expert_tp, spread.is_multiple_of(ep)) {
+            let all = || match (job.constraints.free_expert_tp, spread.is_multiple_of(ep)) {
                 (true, true) => self.dividing(spread / ep).collect(),
                 (true, false) => vec![1],
-                (false, _) => vec![rules::usual_expert_tp(job, &Degrees { ep, ..mesh })],
+                (false, _) => vec![legality::usual_expert_tp(job, &Degrees { ep, ..mesh })],
             };
             for expert_tp in chosen_or(choices.expert_tp.as_ref(), all) {
                 let degrees = Degrees { ep, expert_tp, ..mesh };
-                if let Err(rule) = rules::experts(job, &degrees) {
+                if let Err(rule) = legality::experts(job, &degrees) {
                     axis.refuse(rule, shardings.len(), degrees);
                     continue;
                 }
                 let mut legal = shardings.clone();
                 legal.retain(|&(zero, dp_shard)| {
                     let degrees = Degrees { zero, dp_shard, ..degrees };
-                    rules::sharding(job, &degrees).map_err(|rule| axis.refuse(rule, 1, degrees)).is_ok()
+                    legality::sharding(job, &degrees).map_err(|rule| axis.refuse(rule, 1, degrees)).is_ok()
                 });
                 axis.legal.push(((ep, expert_tp), legal));
             }
@@ -205,10 +205,10 @@ impl<'a> Space<'a> {
     /// Shard groups smaller than `dp` are tried where they save traffic with every micro-batch: from ZeRO-2 on.
     fn shardings(&self, mesh: Degrees) -> Vec<(u64, u64)> {
         let groups = |zero: u64| {
-            if zero >= 2 && mesh.dp > 1 && self.job.rules.hybrid_from_zero.is_some() {
+            if zero >= 2 && mesh.dp > 1 && self.job.constraints.hybrid_from_zero.is_some() {
                 self.dividing(mesh.dp).skip(1).collect()
             } else {
-                vec![rules::usual_dp_shard(&Degrees { zero, ..mesh })]
+                vec![legality::usual_dp_shard(&Degrees { zero, ..mesh })]
             }
         };
         let with_groups = |zero| {
@@ -238,7 +238,7 @@ impl<'a> Space<'a> {
         let mut axis = Axis::new();
         for micro_batch in chosen_or(choices.micro_batch.as_ref(), sizes) {
             let degrees = Degrees { micro_batch, ..mesh };
-            if let Err(rule) = rules::batch(job, &degrees) {
+            if let Err(rule) = legality::batch(job, &degrees) {
                 axis.refuse(rule, chunkings.len(), degrees);
                 continue;
             }
@@ -246,7 +246,7 @@ impl<'a> Space<'a> {
             legal.retain(|&(vpp, schedule)| {
                 let degrees = Degrees { vpp, schedule, ..degrees };
                 self.slots(&degrees)
-                    .and(rules::chunks(job, &degrees))
+                    .and(legality::chunks(job, &degrees))
                     .map_err(|rule| axis.refuse(rule, 1, degrees))
                     .is_ok()
             });
@@ -261,19 +261,19 @@ impl<'a> Space<'a> {
 pub struct Census {
     pub legal: u128,
     /// A refused mesh counts once, since nothing under it was laid out. Any other count is of whole layouts.
-    pub refusals: BTreeMap<Rule, u128>,
+    pub refusals: BTreeMap<Violation, u128>,
     /// Of the meshes with no legal layout, the one that came furthest: how many axes it passed, the rule
     /// that stopped it, and where.
-    pub furthest: Option<(usize, Rule, Degrees)>,
+    pub furthest: Option<(usize, Violation, Degrees)>,
 }
 
 impl Census {
-    pub fn refuse_mesh(&mut self, rule: Rule, mesh: Degrees) {
+    pub fn refuse_mesh(&mut self, rule: Violation, mesh: Degrees) {
         *self.refusals.entry(rule).or_default() += 1;
         self.stopped(0, rule, mesh);
     }
 
-    fn stopped(&mut self, depth: usize, rule: Rule, example: Degrees) {
+    fn stopped(&mut self, depth: usize, rule: Violation, example: Degrees) {
         if self.furthest.is_none_or(|(so_far, kept, _)| (so_far, kept) < (depth, rule)) {
             self.furthest = Some((depth, rule, example));
         }

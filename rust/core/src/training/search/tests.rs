@@ -9,13 +9,13 @@ use crate::model::VisionTower;
 use crate::random::tests::seeded;
 use crate::training::estimate::Priced;
 use crate::training::fixtures::{job, tuned, tunings};
-use crate::training::layout::Layout;
-use crate::training::recipe::{CpCommType, Dispatcher, Loss, Precision, Selective};
 use crate::training::request::Request;
-use crate::training::rules::{LeastMicroBatches, RecomputeCounts, Rounds, TrainsMtp};
+use crate::training::spec::constraints::{LeastMicroBatches, RecomputeCounts, Rounds, TrainsMtp};
+use crate::training::spec::layout::Layout;
+use crate::training::spec::runtime::{CpCommType, Dispatcher, Loss, Precision, Selective};
 
-fn outlook() -> Outlook {
-    Outlook { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] }
+fn budget() -> RunBudget {
+    RunBudget { likely_range: (1.0, 1.0), tokens: None, goodput: 1.0, prices_per_gpu_hour: vec![None; 2] }
 }
 
 /// Replaces each request by one for each of `values`.
@@ -63,11 +63,11 @@ fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<Option<(f64, u64, Degree
 fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usize) {
     let every = every_layout(&job, counts);
     let choices = Choices {
-        placing: Placing { counts: counts.clone(), ..Placing::default() },
+        split_options: SplitOptions { counts: counts.clone(), ..SplitOptions::default() },
         needs_no_remedy: true,
         ..Choices::default()
     };
-    let run = |job: &Job| search(job, &outlook(), &choices, top, &Cancel::default());
+    let run = |job: &Job| search(job, &budget(), &choices, top, &Cancel::default());
     if every.is_empty() {
         return assert!(matches!(run(&job), Err(SearchError::Illegal(_))));
     }
@@ -118,23 +118,23 @@ prop_compose! {
         job.model.vision = on().then_some(tower);
         job.image_patches = if on() && job.model.vision.is_some() { 4096 } else { 0 };
         job.gpu.host_memory_bytes = host_gib << 30;
-        let (recipe, rules) = (&mut job.recipe, &mut job.rules);
-        (recipe.cp_comm_type, rules.trains_mtp) = (cp_comm_type, trains_mtp);
+        let (runtime, constraints) = (&mut job.runtime, &mut job.constraints);
+        (runtime.cp_comm_type, constraints.trains_mtp) = (cp_comm_type, trains_mtp);
         for habit in [
-            &mut recipe.fused_pointwise, &mut recipe.cast_on_gather, &mut recipe.stops_recompute_early,
-            &mut recipe.gathers_logits, &mut recipe.always_sums_replicas, &mut recipe.overlap_dp, &mut recipe.overlap_tp, &mut recipe.overlap_ep,
-            &mut recipe.overlap_pp, &mut rules.copies_kv_heads, &mut rules.free_expert_tp, &mut rules.experts_within_shards,
-            &mut recipe.grouped_experts, &mut recipe.overlap_dp_needs_zero, &mut rules.context_needs_zero, &mut rules.zero_needs_one_replica,
+            &mut runtime.fused_pointwise, &mut runtime.cast_on_gather, &mut runtime.stops_recompute_early,
+            &mut runtime.gathers_logits, &mut runtime.always_sums_replicas, &mut runtime.overlap_dp, &mut runtime.overlap_tp, &mut runtime.overlap_ep,
+            &mut runtime.overlap_pp, &mut constraints.copies_kv_heads, &mut constraints.free_expert_tp, &mut constraints.experts_within_shards,
+            &mut runtime.grouped_experts, &mut runtime.overlap_dp_needs_zero, &mut constraints.context_needs_zero, &mut constraints.zero_needs_one_replica,
         ] {
             *habit = on();
         }
-        if on() { recipe.precision = Precision::Fp8 }
-        if on() { recipe.loss = Loss::Plain }
-        if on() { recipe.selective = Selective::Operators }
-        if on() { recipe.dispatcher = Dispatcher::Deepep }
-        if on() { rules.rounds = Rounds::Equal }
-        if on() { rules.least_micro_batches = LeastMicroBatches::Stages }
-        if on() { rules.hybrid_from_zero = None }
+        if on() { runtime.precision = Precision::Fp8 }
+        if on() { runtime.loss = Loss::Plain }
+        if on() { runtime.selective = Selective::Operators }
+        if on() { runtime.dispatcher = Dispatcher::Deepep }
+        if on() { constraints.rounds = Rounds::Equal }
+        if on() { constraints.least_micro_batches = LeastMicroBatches::Stages }
+        if on() { constraints.hybrid_from_zero = None }
         tuned(job, tuning)
     }
 }
@@ -152,13 +152,13 @@ proptest! {
         mut job in jobs(), fitting_share in 0.0..1.0_f64,
         finely in prop::sample::select(vec![RecomputeCounts::AllOrNone, RecomputeCounts::OneCount, RecomputeCounts::PerSlot]),
     ) {
-        (job.rules.recompute_counts, job.gpu.host_memory_bytes) = (finely, 2 << 40);
+        (job.constraints.recompute_counts, job.gpu.host_memory_bytes) = (finely, 2 << 40);
         let smallest = Walk::run(&job, &Choices::default(), Smallest::default(), &Cancel::default()).unwrap().goal.0;
         prop_assume!(smallest.is_some());
         job.gpu.memory_bytes = (smallest.unwrap().peak_bytes as f64 * (1.0 + fitting_share)) as u64;
         let [even, balanced] = [false, true].map(|on| {
-            let placing = Placing { balanced: on, recompute_some: on, ..Placing::default() };
-            match search(&job, &outlook(), &Choices { placing, ..Choices::default() }, 5, &Cancel::default()) {
+            let split_options = SplitOptions { balanced: on, recompute_some: on, ..SplitOptions::default() };
+            match search(&job, &budget(), &Choices { split_options, ..Choices::default() }, 5, &Cancel::default()) {
                 Ok(Outcome::Ranked { candidates, balance, .. }) => (candidates, balance),
                 _ => panic!("something fits"),
             }
@@ -200,7 +200,7 @@ fn the_fewest_gpus_are_the_first_count_on_which_anything_fits() {
                 .any(|layout| layout.1 <= job.gpu.memory_bytes)
         };
         let Ok(Outcome::Infeasible { remedy, .. }) =
-            search(&sized(1), &outlook(), &Choices::default(), 1, &Cancel::default())
+            search(&sized(1), &budget(), &Choices::default(), 1, &Cancel::default())
         else {
             panic!("one GPU is too few")
         };
@@ -213,7 +213,7 @@ fn the_fewest_gpus_are_the_first_count_on_which_anything_fits() {
 #[test]
 fn each_layout_of_the_grid_is_counted_once() {
     let mut job = job(8, false);
-    job.rules.zero_with_pipeline = 1;
+    job.constraints.zero_with_pipeline = 1;
     let choices = Choices {
         tp: Some(vec![2]),
         cp: Some(vec![1]),
@@ -223,7 +223,7 @@ fn each_layout_of_the_grid_is_counted_once() {
         ..Choices::default()
     };
     let Ok(Outcome::Ranked { legal, rejected, .. }) =
-        search(&job, &outlook(), &choices, 1, &Cancel::default())
+        search(&job, &budget(), &choices, 1, &Cancel::default())
     else {
         panic!()
     };
@@ -244,6 +244,6 @@ fn each_layout_of_the_grid_is_counted_once() {
 fn a_cancelled_search_stops() {
     let cancel = Cancel::default();
     cancel.set();
-    let outcome = search(&job(8, true), &outlook(), &Choices::default(), 1, &cancel);
+    let outcome = search(&job(8, true), &budget(), &Choices::default(), 1, &cancel);
     assert_eq!(outcome.err(), Some(SearchError::Cancelled(Cancelled)));
 }

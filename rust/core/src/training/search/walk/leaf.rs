@@ -3,18 +3,18 @@
 use std::cmp::Reverse;
 
 use crate::cancel::Cancelled;
-use crate::training::balance::{Balancer, Found, Freedom, Redo, Shares};
-use crate::training::cost::part::Parts;
+use crate::training::cost::block::BlockCosts;
 use crate::training::cost::replicas::Replicas;
 use crate::training::estimate::Priced;
-use crate::training::job::Job;
-use crate::training::layout::Degrees;
-use crate::training::placement::Placement;
-use crate::training::rules::RecomputeCounts;
+use crate::training::pipeline::balance::{Balancer, Found, Freedom, Recomputed, Shares};
+use crate::training::pipeline::hardware::StageHardware;
+use crate::training::pipeline::layer_split::LayerSplit;
+use crate::training::pipeline::stages::Stages;
 use crate::training::search::balancing::Hope;
 use crate::training::search::goals::Goal;
-use crate::training::stages::Stages;
-use crate::training::team::Hosts;
+use crate::training::spec::constraints::RecomputeCounts;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::Degrees;
 use crate::work::Work;
 
 use super::Walk;
@@ -24,15 +24,21 @@ const MOST_WAITING: usize = 1 << 14;
 /// One layout, with its layers where they usually lie.
 pub struct Leaf<'a> {
     pub degrees: Degrees,
-    pub parts: &'a Parts,
-    pub usual: &'a Placement,
+    pub parts: &'a BlockCosts,
+    pub usual: &'a LayerSplit,
     pub stages: &'a Stages<'a>,
     pub replicas: Replicas<'a>,
 }
 
 impl<'a> Leaf<'a> {
     fn balancer(&self, job: &'a Job, freedom: Freedom) -> Balancer<'a> {
-        Balancer::new(job, Hosts::alike(job, self.parts, &self.replicas), self.degrees, freedom, self.usual)
+        Balancer::new(
+            job,
+            StageHardware::alike(job, self.parts, &self.replicas),
+            self.degrees,
+            freedom,
+            self.usual,
+        )
     }
 }
 
@@ -44,7 +50,7 @@ impl<G: Goal> Walk<'_, G> {
             return false;
         };
         if !G::TIMED {
-            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, placement: leaf.usual.clone() });
+            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees, layer_split: leaf.usual.clone() });
             return true;
         }
         let least_s = stages.timing(&leaf.replicas).least_s();
@@ -65,12 +71,12 @@ impl<G: Goal> Walk<'_, G> {
 
     /// Hands the layout over for balancing, if its forecast is good enough. Returns whether it is forecast to fit.
     pub(super) fn hope(&mut self, leaf: &Leaf) -> bool {
-        let (job, placing, degrees) = (self.job, &self.choices.placing, leaf.degrees);
-        let (stated, most_s) = (job.rules.recompute_counts, self.hoped_most_s(&degrees));
-        let freedom = placing.freedom(job, &degrees, stated);
-        let wished = placing.freedom(job, &degrees, RecomputeCounts::PerSlot);
-        let wished =
-            wished.filter(|wished| wished.redo == Redo::PerSlot && stated != RecomputeCounts::PerSlot);
+        let (job, split_options, degrees) = (self.job, &self.choices.split_options, leaf.degrees);
+        let (stated, most_s) = (job.constraints.recompute_counts, self.hoped_most_s(&degrees));
+        let freedom = split_options.freedom(job, &degrees, stated);
+        let wished = split_options.freedom(job, &degrees, RecomputeCounts::PerSlot);
+        let wished = wished
+            .filter(|wished| wished.policy == Recomputed::PerSlot && stated != RecomputeCounts::PerSlot);
         let forecast =
             freedom.or(wished).and_then(|either| leaf.balancer(job, either).forecast(leaf.stages, most_s));
         let Some(forecast) = forecast else { return false };
@@ -79,16 +85,16 @@ impl<G: Goal> Walk<'_, G> {
             |shares: &Option<Shares>| shares.as_ref().map_or(f64::INFINITY, |shares| shares.step_s) <= most_s;
         if let Some(freedom) = wished {
             // A count for each slot can do all that one count can, so this may rule out the hope too.
-            let shares = forecast.fastest(Redo::PerSlot, most_bytes);
+            let shares = forecast.fastest(Recomputed::PerSlot, most_bytes);
             if !is_promising(&shares) {
                 return shares.is_some();
             }
-            if let Some(shares) = forecast.fastest(Redo::PerSlot, self.goal.most_bytes() as f64) {
+            if let Some(shares) = forecast.fastest(Recomputed::PerSlot, self.goal.most_bytes() as f64) {
                 self.balancing.wish(Hope { degrees, freedom, shares: Some(shares) });
             }
         }
         let Some(freedom) = freedom else { return false };
-        let shares = forecast.fastest(freedom.redo, most_bytes);
+        let shares = forecast.fastest(freedom.policy, most_bytes);
         let may_fit = shares.is_some();
         if is_promising(&shares) {
             self.balancing.hope(Hope { degrees, freedom, shares });
@@ -96,9 +102,9 @@ impl<G: Goal> Walk<'_, G> {
         may_fit
     }
 
-    /// Offers the layout with the placement that needs least memory. Returns whether it fits so.
+    /// Offers the layout with the layer split that needs least memory. Returns whether it fits so.
     pub(super) fn leanest(&mut self, leaf: &Leaf) -> bool {
-        let freedom = self.choices.placing.freedom(self.job, &leaf.degrees, RecomputeCounts::AllOrNone);
+        let freedom = self.choices.split_options.freedom(self.job, &leaf.degrees, RecomputeCounts::AllOrNone);
         let Some(freedom) = freedom else { return false };
         let (balancer, most_bytes) = (leaf.balancer(self.job, freedom), self.goal.most_bytes());
         let forecast = balancer.forecast(leaf.stages, f64::INFINITY);
@@ -108,9 +114,9 @@ impl<G: Goal> Walk<'_, G> {
             return false;
         };
         self.work += 50;
-        let (peak_bytes, placement) = balancer.leanest(&forecast, &mut Work::new(0, self.cancel));
+        let (peak_bytes, layer_split) = balancer.leanest(&forecast, &mut Work::new(0, self.cancel));
         if peak_bytes <= most_bytes {
-            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees: leaf.degrees, placement });
+            self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees: leaf.degrees, layer_split });
         }
         peak_bytes <= most_bytes
     }
@@ -125,9 +131,9 @@ impl<G: Goal> Walk<'_, G> {
             self.cancel.check()?;
             // A second walk meets the layouts of the first again.
             if f64::from_bits(least_bits) <= self.goal.most_s_for(&degrees) && self.timed.insert(next) {
-                let usual = self.choices.placing.usual(self.job, degrees.pp, degrees.vpp);
-                let Priced { step_s, placement, .. } = Priced::placed(self.job, &degrees, usual);
-                self.goal.offer(Found { step_s, peak_bytes, degrees, placement });
+                let usual = self.choices.split_options.usual(self.job, degrees.pp, degrees.vpp);
+                let Priced { step_s, layer_split, .. } = Priced::placed(self.job, &degrees, usual);
+                self.goal.offer(Found { step_s, peak_bytes, degrees, layer_split });
             }
         }
         Ok(())

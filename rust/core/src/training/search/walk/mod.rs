@@ -12,7 +12,7 @@
 //! | the data-parallel traffic | the same, with that traffic | |
 //!
 //! Only what survives them all has its schedule run, with the layers where they usually lie. The first three bounds hold
-//! for any placement, and a layout that passes them is also forecast, to see whether balancing could make it rank.
+//! for any layer split, and a layout that passes them is also forecast, to see whether balancing could make it rank.
 
 mod leaf;
 
@@ -27,16 +27,16 @@ use super::balancing::Balancing;
 use super::goals::Goal;
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
-use crate::training::balance::{glance_s, hoped_s};
+use crate::training::cost::block::{BlockCost, BlockCosts};
 use crate::training::cost::layer_time::least_routed_s;
-use crate::training::cost::part::{Part, Parts};
+use crate::training::cost::local_shape::LocalShape;
+use crate::training::cost::memory::least_bytes;
 use crate::training::cost::replicas::Replicas;
-use crate::training::cost::slice::Slice;
-use crate::training::job::Job;
-use crate::training::layout::{Degrees, Recompute, Schedule};
-use crate::training::memory::least_bytes;
-use crate::training::placement::Placement;
-use crate::training::stages::Stages;
+use crate::training::pipeline::balance::{balanced_step_s, mean_fit_s};
+use crate::training::pipeline::layer_split::LayerSplit;
+use crate::training::pipeline::stages::Stages;
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::{Degrees, Recompute, Schedule};
 
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
@@ -45,7 +45,7 @@ const TIMED_AT_ONCE: usize = 6;
 /// So many bounds on memory take about as long as one step of [`Walk::work`].
 const SHARDINGS_IN_A_STEP: u64 = 8;
 
-/// Keeps the placements that are remembered to a few tens of megabytes, however deep the model.
+/// Keeps the layer splits that are remembered to a few tens of megabytes, however deep the model.
 const MOST_PLACED_LAYERS: u64 = 400_000;
 
 /// The bits of a least time, which sort as it does, the memory and the layout.
@@ -58,7 +58,7 @@ pub struct Walk<'a, G> {
     cancel: &'a Cancel,
     /// The layers of each kind.
     kind_counts: Vec<f64>,
-    placements: BTreeMap<(u64, u64), Rc<Placement>>,
+    layer_splits: BTreeMap<(u64, u64), Rc<LayerSplit>>,
     /// Layouts that fit and await their schedule: the newest, the others, and those that have had it run.
     shortlist: Vec<Listed>,
     waiting: BinaryHeap<Reverse<Listed>>,
@@ -70,7 +70,7 @@ pub struct Walk<'a, G> {
     pub census: Census,
     /// Layouts dropped for their memory. The other legal ones were dropped for their time, or kept.
     pub too_large: u128,
-    /// Parts and stages priced, as a measure of the work done.
+    /// Parts and stages estimated, as a measure of the work done.
     pub work: u64,
 }
 
@@ -84,11 +84,11 @@ struct Branch<'a> {
 /// The whole model as one part.
 struct Wholes {
     /// With nothing recomputed, and with every layer recomputed as the layout says.
-    spared: Part,
-    recomputed: Part,
-    /// No more than any placement costs, in time or in memory.
-    least: Part,
-    /// No more than a micro-batch takes with the usual placement.
+    spared: BlockCost,
+    recomputed: BlockCost,
+    /// No more than any layer split costs, in time or in memory.
+    least: BlockCost,
+    /// No more than a micro-batch takes with the usual layer split.
     usual_s: f64,
 }
 
@@ -97,20 +97,20 @@ impl<'a, G: Goal> Walk<'a, G> {
     pub fn run(job: &'a Job, choices: &'a Choices, goal: G, cancel: &'a Cancel) -> Result<Self, Cancelled> {
         let mut kind_counts = vec![0.0; job.model.layer_kinds.len()];
         job.model.layer_order.iter().for_each(|&kind| kind_counts[kind] += 1.0);
-        let (placements, census) = (BTreeMap::new(), Census::default());
+        let (layer_splits, census) = (BTreeMap::new(), Census::default());
         let without_experts = (G::TIMED && job.has_experts()).then(|| job.without_experts());
         let walk = Self {
             job,
             choices,
             cancel,
             kind_counts,
-            placements,
+            layer_splits,
             shortlist: Vec::new(),
             waiting: BinaryHeap::new(),
             timed: BTreeSet::new(),
             without_experts,
             goal,
-            balancing: Balancing::new(job, &choices.placing, choices.effort, cancel),
+            balancing: Balancing::new(job, &choices.split_options, choices.effort, cancel),
             census,
             too_large: 0,
             work: 0,
@@ -197,16 +197,16 @@ impl<'a, G: Goal> Walk<'a, G> {
     /// False if even experts that cost only their arithmetic would be too slow, however they are spread.
     fn experts_may_pay(&self, degrees: &Degrees) -> bool {
         let Some(dense_job) = &self.without_experts else { return true };
-        let dense = self.whole_model(&Parts::new(dense_job, degrees), Recompute::None).busy;
-        let slice = Slice::new(self.job, degrees);
+        let dense = self.whole_model(&BlockCosts::new(dense_job, degrees), Recompute::None).time;
+        let shape = LocalShape::new(self.job, degrees);
         let kinds = self.job.model.layer_kinds.iter().zip(&self.kind_counts);
-        let experts_s: f64 = kinds.map(|(layer, count)| count * least_routed_s(&slice, layer)).sum();
+        let experts_s: f64 = kinds.map(|(layer, count)| count * least_routed_s(&shape, layer)).sum();
         // The experts' work may fill the time spent waiting for the host.
         self.spread_evenly_s(degrees, dense.total_s() - dense.launch_s + experts_s) <= self.goal.most_s()
     }
 
     fn with_parts(&mut self, degrees: &Degrees, kinds: &[Recompute], branches: &[Branch]) {
-        let parts = Parts::new(self.job, degrees);
+        let parts = BlockCosts::new(self.job, degrees);
         self.work += 1;
         let spared = self.whole_model(&parts, Recompute::None);
         for &recompute in kinds {
@@ -216,17 +216,17 @@ impl<'a, G: Goal> Walk<'a, G> {
                 continue; // It saves nothing, so the same layout without it fits as well, and is no slower.
             }
             // Where only some layers are recomputed, each cost is at least the less of the two.
-            let least = Part { busy: spared.busy, working_bytes: spared.working_bytes, ..recomputed };
-            let (placing, full) = (&self.choices.placing, recompute == Recompute::Full);
+            let least = BlockCost { time: spared.time, working_bytes: spared.working_bytes, ..recomputed };
+            let (split_options, full) = (&self.choices.split_options, recompute == Recompute::Full);
             let wholes = Wholes {
-                least: if full && placing.spares_layers() { least } else { recomputed },
-                usual_s: if full && placing.usually_spares_layers() { least } else { recomputed }
-                    .busy
+                least: if full && split_options.spares_layers() { least } else { recomputed },
+                usual_s: if full && split_options.usually_spares_layers() { least } else { recomputed }
+                    .time
                     .total_s(),
                 spared,
                 recomputed,
             };
-            let least_s = self.spread_evenly_s(degrees, wholes.least.busy.total_s());
+            let least_s = self.spread_evenly_s(degrees, wholes.least.time.total_s());
             for branch in branches {
                 let Degrees { pp, dp, .. } = branch.mesh.degrees;
                 let degrees = Degrees { pp, dp, recompute, ..*degrees };
@@ -237,7 +237,7 @@ impl<'a, G: Goal> Walk<'a, G> {
         }
     }
 
-    fn whole_model(&self, parts: &Parts, recompute: Recompute) -> Part {
+    fn whole_model(&self, parts: &BlockCosts, recompute: Recompute) -> BlockCost {
         let mut whole = parts.front[recompute];
         whole += parts.back[recompute];
         for (layer, &count) in parts.layers.iter().zip(&self.kind_counts) {
@@ -246,7 +246,7 @@ impl<'a, G: Goal> Walk<'a, G> {
         whole
     }
 
-    fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, wholes: &Wholes, branch: &Branch) {
+    fn with_mesh(&mut self, degrees: &Degrees, parts: &BlockCosts, wholes: &Wholes, branch: &Branch) {
         let (job, most_s) = (self.job, self.goal.most_s_for(degrees));
         self.work += branch.shardings.len() as u64 / SHARDINGS_IN_A_STEP;
         let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
@@ -255,37 +255,37 @@ impl<'a, G: Goal> Walk<'a, G> {
         };
         let sharded: Vec<_> = sharded
             .filter(may_fit)
-            .map(|degrees| (degrees, self.glance_s(&degrees, wholes, branch), OnceCell::new()))
+            .map(|degrees| (degrees, self.mean_fit_s(&degrees, wholes, branch), OnceCell::new()))
             .collect();
         self.too_large += ((branch.shardings.len() - sharded.len()) * branch.chunkings.len()) as u128;
         let may_rank = !sharded.is_empty() && self.spread_evenly_s(degrees, wholes.usual_s) <= most_s;
-        let least_glance_s = sharded.iter().filter_map(|sharded| sharded.1).reduce(f64::min);
-        if !may_rank && least_glance_s.is_none() {
+        let least_mean_fit_s = sharded.iter().filter_map(|sharded| sharded.1).reduce(f64::min);
+        if !may_rank && least_mean_fit_s.is_none() {
             return;
         }
         let hoped_most_s = self.hoped_most_s(degrees);
         for &(vpp, schedule) in branch.chunkings {
             let degrees = Degrees { vpp, schedule, ..*degrees };
             let has_hope = |whole_s: Option<f64>| {
-                whole_s.is_some_and(|whole_s| hoped_s(job, &degrees, whole_s) <= hoped_most_s)
+                whole_s.is_some_and(|whole_s| balanced_step_s(job, &degrees, whole_s) <= hoped_most_s)
             };
             if self.cancel.check().is_err() {
                 return; // The caller reports it.
             }
-            if !may_rank && !has_hope(least_glance_s) {
+            if !may_rank && !has_hope(least_mean_fit_s) {
                 continue;
             }
-            if self.placements.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
-                self.placements.clear();
+            if self.layer_splits.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
+                self.layer_splits.clear();
             }
-            let place = || Rc::new(self.choices.placing.usual(job, degrees.pp, vpp));
-            let usual = &Rc::clone(self.placements.entry((degrees.pp, vpp)).or_insert_with(place));
+            let place = || Rc::new(self.choices.split_options.usual(job, degrees.pp, vpp));
+            let usual = &Rc::clone(self.layer_splits.entry((degrees.pp, vpp)).or_insert_with(place));
             let stages = &Stages::new(job, parts, usual, &degrees);
             self.work += 1;
             let as_usual = may_rank && stages.least_s() <= most_s;
             let sending_s = 2.0 * stages.send_s() * usual.slots() as f64;
-            for (sharded, glance_s, replicas) in &sharded {
-                let balanced = has_hope(glance_s.map(|whole_s| whole_s + sending_s));
+            for (sharded, mean_fit_s, replicas) in &sharded {
+                let balanced = has_hope(mean_fit_s.map(|whole_s| whole_s + sending_s));
                 if as_usual || balanced {
                     let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
                     let leaf = Leaf {
@@ -304,7 +304,7 @@ impl<'a, G: Goal> Walk<'a, G> {
     }
 
     /// What a micro-batch might take through the whole model, if layouts like this are worth a forecast.
-    fn glance_s(&self, degrees: &Degrees, wholes: &Wholes, branch: &Branch) -> Option<f64> {
+    fn mean_fit_s(&self, degrees: &Degrees, wholes: &Wholes, branch: &Branch) -> Option<f64> {
         if G::TIMED && self.balancing.takes_any() {
             return Some(0.0);
         }
@@ -317,8 +317,8 @@ impl<'a, G: Goal> Walk<'a, G> {
         if outdone {
             return None;
         }
-        let may_spare = degrees.recompute == Recompute::Full && self.choices.placing.spares_layers();
-        glance_s(
+        let may_spare = degrees.recompute == Recompute::Full && self.choices.split_options.spares_layers();
+        mean_fit_s(
             self.job,
             degrees,
             self.goal.most_bytes(),

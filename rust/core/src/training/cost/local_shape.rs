@@ -1,0 +1,184 @@
+//! One GPU's share of one micro-batch.
+
+use super::kernels::Rates;
+use super::network::Group;
+use crate::model::{Attention, Experts, Layer, Matrix, Module, Split, keys_seen};
+use crate::training::spec::job::Job;
+use crate::training::spec::layout::Degrees;
+use crate::training::spec::runtime::CpCommType;
+use crate::training::spec::tuning::{Adapter, Role};
+
+/// What tensor, context and expert parallelism leave to one GPU. It does not depend on the pipeline or on
+/// data parallelism, so the search estimates it once for all of those.
+#[derive(Clone, Copy)]
+pub struct LocalShape<'a> {
+    pub job: &'a Job,
+    pub rates: Rates,
+    /// What training does with the part that is being estimated.
+    pub role: Role,
+    /// The width of the residual stream.
+    pub hidden: u64,
+    /// The length of a row, before context parallelism.
+    pub row_len: f64,
+    /// Whether a token sees only earlier ones.
+    pub causal: bool,
+    /// What the samples of a row are rounded up to.
+    pub sample_multiple: u64,
+    /// Tokens inside a tensor-parallel block.
+    pub tokens: f64,
+    /// Tokens between those blocks: fewer under sequence parallelism.
+    pub stream_tokens: f64,
+    pub tp: f64,
+    pub cp: f64,
+    pub ep: f64,
+    pub expert_tp: f64,
+    pub sequence_parallel: bool,
+    pub overlaps_tp: bool,
+    pub cp_comm_type: CpCommType,
+    pub tp_group: Group,
+    pub cp_group: Group,
+    pub ep_group: Group,
+    pub expert_tp_group: Group,
+}
+
+impl<'a> LocalShape<'a> {
+    /// The language model's shape.
+    pub fn new(job: &'a Job, degrees: &Degrees) -> Self {
+        let &Degrees { tp, cp, ep, expert_tp, sequence_parallel, .. } = degrees;
+        let tokens = degrees.micro_batch as f64 * job.seq_len as f64 / cp as f64;
+        Self {
+            job,
+            rates: Rates::new(job),
+            role: Role::Trained,
+            hidden: job.model.hidden,
+            row_len: job.seq_len as f64,
+            causal: true,
+            sample_multiple: degrees.sample_multiple(),
+            tokens,
+            stream_tokens: if sequence_parallel { tokens / tp as f64 } else { tokens },
+            tp: tp as f64,
+            cp: cp as f64,
+            ep: ep as f64,
+            expert_tp: expert_tp as f64,
+            sequence_parallel,
+            overlaps_tp: job.overlaps_tp(degrees),
+            cp_comm_type: job.cp_comm_type(degrees),
+            tp_group: Group::new(job, tp, 1),
+            cp_group: Group::new(job, cp, tp),
+            ep_group: Group::new(job, ep, expert_tp),
+            expert_tp_group: Group::new(job, expert_tp, 1),
+        }
+    }
+
+    /// The shape of a vision tower `hidden` wide. Context-parallel ranks share out whole images.
+    pub fn for_images(&self, hidden: u64) -> Self {
+        let patches = self.job.image_patches as f64;
+        let tokens = self.tokens * patches / self.row_len;
+        Self {
+            hidden,
+            role: self.job.vision_role(),
+            row_len: patches,
+            causal: false,
+            tokens,
+            stream_tokens: tokens * self.stream_tokens / self.tokens,
+            cp: 1.0,
+            cp_comm_type: CpCommType::P2p,
+            cp_group: Group::new(self.job, 1, 1),
+            ..*self
+        }
+    }
+
+    /// The adapters of a layer in this role.
+    pub fn adapters(&self, layer: &Layer) -> impl Iterator<Item = Adapter> + use<> {
+        self.job.runtime.tuning.adapters(layer, self.hidden, self.role)
+    }
+
+    /// Whether a layer in this role has an adapter on that module, if it has the module.
+    pub fn adapts(&self, module: Module) -> bool {
+        self.role == Role::Adapted && self.job.runtime.tuning.lora_modules.has(module)
+    }
+
+    /// Elements of the residual stream on this GPU.
+    pub fn stream(&self) -> f64 {
+        self.stream_tokens * self.hidden as f64
+    }
+
+    /// One gather or scatter of the residual stream among the tensor-parallel ranks.
+    pub fn stream_gather_s(&self) -> f64 {
+        self.tp_group.gather_s(self.tokens * self.hidden as f64 * self.job.runtime.element_bytes())
+    }
+
+    /// Whether a layer's norms are one kernel each. Ungated designs use LayerNorm, which PyTorch always fuses.
+    pub fn fuses_norms(&self, layer: &Layer) -> bool {
+        self.job.runtime.fused_norm || !layer.gated
+    }
+
+    /// The attention kernels that one layer runs in turn: one for each step of a ring, and after a gather one for each
+    /// of the rank's two pieces of the sequence.
+    pub fn attention_steps(&self) -> f64 {
+        match self.cp_comm_type {
+            CpCommType::P2p => self.cp,
+            CpCommType::A2a => 1.0,
+            _ => 2.0,
+        }
+    }
+
+    /// Query heads on this GPU.
+    pub fn heads(&self, attention: &Attention) -> f64 {
+        attention.heads as f64 / self.tp
+    }
+
+    /// Elements of the queries, keys, values and attention output on this GPU.
+    pub fn attention_tensors(&self, attention: &Attention) -> [f64; 4] {
+        // With more ranks than key heads, each rank still needs a whole one.
+        let (heads, kv_heads) = (self.heads(attention), (attention.kv_heads as f64 / self.tp).max(1.0));
+        let (key_dim, value_dim) = (attention.head_dim as f64, attention.value_dim as f64);
+        [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim]
+            .map(|width| width * self.tokens)
+    }
+
+    /// The mean number of keys that a token attends to.
+    pub fn keys_seen(&self, attention: &Attention) -> f64 {
+        if self.causal {
+            self.job.keys_seen(attention.window, self.sample_multiple)
+        } else {
+            keys_seen(attention.window, self.row_len, false)
+        }
+    }
+
+    /// Elements of the full score matrix on this GPU.
+    pub fn scores(&self, attention: &Attention) -> f64 {
+        let image_len = attention.window.filter(|_| !self.causal).map_or(f64::MAX, |window| window as f64);
+        self.tokens * self.heads(attention) * self.row_len.min(image_len)
+    }
+
+    /// The input and output width of this GPU's part of a matrix, split `ways` ways.
+    pub fn part(matrix: Matrix, ways: f64) -> (f64, f64) {
+        let (rows, columns) = (matrix.rows as f64, matrix.columns as f64);
+        match matrix.split {
+            Split::Columns => (rows, columns / ways),
+            Split::Rows => (rows / ways, columns),
+            Split::Whole => (rows, columns),
+        }
+    }
+
+    /// Token copies that this GPU sends to experts.
+    pub fn dispatched(&self, experts: Experts) -> f64 {
+        self.stream_tokens * experts.top_k as f64
+    }
+
+    /// Token copies that the busiest GPU's experts work on.
+    pub fn routed(&self, experts: Experts) -> f64 {
+        let imbalance = if self.ep > 1.0 { self.job.runtime.expert_imbalance } else { 1.0 };
+        // Without sequence parallelism the ranks of an expert already hold the same tokens.
+        let gathered_from =
+            if self.sequence_parallel { self.expert_tp } else { (self.expert_tp / self.tp).max(1.0) };
+        self.dispatched(experts) * gathered_from * imbalance.min(self.ep)
+    }
+}
+
+/// The norms of a layer that can be recomputed by themselves. Transformer Engine fuses the others into the
+/// matrix product that follows.
+pub fn separate_norms(layer: &Layer) -> f64 {
+    f64::from(layer.attention.latent.is_some()) + f64::from(layer.experts.is_some())
+}

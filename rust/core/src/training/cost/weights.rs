@@ -1,0 +1,139 @@
+//! The parameters that one GPU holds of a part: those that are trained, and those that only take room.
+
+use std::ops::Add;
+
+use super::local_shape::LocalShape;
+use crate::model::{Layer, Matrix};
+use crate::training::spec::job::Job;
+use crate::training::spec::tuning::{Optimizer, Quantization, Role};
+
+/// One fp32 value of an optimizer's state.
+const STATE_BYTES: f64 = 4.0;
+/// For each weight: an 8-bit scale for every 64, and an fp32 scale for every 256 of those.
+const NF4_SCALE_BYTES: f64 = (1.0 + 4.0 / 256.0) / 64.0;
+const NF4_BYTES: f64 = 0.5 + NF4_SCALE_BYTES;
+/// The share of a 4-bit matrix that lies outside its tensor, where sharding does not reach.
+pub const NF4_SCALE_SHARE: f64 = NF4_SCALE_BYTES / NF4_BYTES;
+
+/// Before any sharding by ZeRO.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weights {
+    /// Trained parameters that data and context parallelism replicate.
+    pub dense: f64,
+    /// Trained parameters of routed experts, which have fewer replicas.
+    pub experts: f64,
+    pub frozen_dense_bytes: f64,
+    pub frozen_expert_bytes: f64,
+    /// The optimizer's state beyond [`moment_bytes`] for each trained parameter.
+    pub extra_moment_bytes: f64,
+}
+
+/// The optimizer's state for each weight of a layer's matrix.
+pub fn moment_bytes(optimizer: Optimizer) -> f64 {
+    match optimizer {
+        Optimizer::Adamw => 2.0 * STATE_BYTES,
+        // Each moment has a scale for every 256 values.
+        Optimizer::Adamw8bit => 2.0 * (1.0 + STATE_BYTES / 256.0),
+        Optimizer::Sgd | Optimizer::Muon => STATE_BYTES,
+        Optimizer::Adafactor => 0.0,
+    }
+}
+
+impl Weights {
+    /// Norm scales, biases and the like. No optimizer compresses their state.
+    pub fn vectors(job: &Job, count: f64, trained: bool) -> Self {
+        if !trained {
+            return Self { frozen_dense_bytes: count * job.runtime.element_bytes(), ..Self::default() };
+        }
+        let optimizer = job.runtime.tuning.optimizer;
+        let moments = if matches!(optimizer, Optimizer::Sgd | Optimizer::Adafactor) { 1.0 } else { 2.0 };
+        let extra_moment_bytes = count * (moments * STATE_BYTES - moment_bytes(optimizer));
+        Self { dense: count, extra_moment_bytes, ..Self::default() }
+    }
+
+    /// A matrix of these widths in the working format.
+    pub fn matrix(job: &Job, (inputs, outputs): (f64, f64), trained: bool) -> Self {
+        let is_factored = trained && job.runtime.tuning.optimizer == Optimizer::Adafactor;
+        let extra_moment_bytes = if is_factored { (inputs + outputs) * STATE_BYTES } else { 0.0 };
+        Self { extra_moment_bytes, ..Self::vectors(job, inputs * outputs, trained) }
+    }
+
+    /// An embedding, or a head. Muon leaves both to Adam, and the `Trainer` keeps an embedding's moments in fp32.
+    pub fn vocabulary(job: &Job, widths: (f64, f64), is_embedding: bool) -> Self {
+        let trained = if is_embedding { job.trains_embeddings() } else { job.trains_head() };
+        match (job.runtime.tuning.optimizer, is_embedding) {
+            (Optimizer::Muon, _) | (Optimizer::Adamw8bit, true) => {
+                Self::vectors(job, widths.0 * widths.1, trained)
+            }
+            _ => Self::matrix(job, widths, trained),
+        }
+    }
+
+    /// A layer with its adapters.
+    pub fn layer(shape: &LocalShape, layer: &Layer) -> Self {
+        let (job, trained) = (shape.job, shape.role == Role::Trained);
+        let stored = |matrix: Matrix| {
+            let widths @ (inputs, outputs) = LocalShape::part(matrix, shape.tp);
+            let frozen_dense_bytes = match job.runtime.tuning.quantization {
+                Quantization::Working => return Self::matrix(job, widths, trained),
+                Quantization::Int8 => (inputs + 4.0) * outputs,
+                Quantization::Nf4 => inputs * outputs * NF4_BYTES,
+            };
+            Self { frozen_dense_bytes, ..Self::default() }
+        };
+        let mut held = layer.matrices(shape.hidden).map(stored).fold(Self::default(), Add::add)
+            + Self::vectors(job, layer.vector_parameters as f64, trained);
+
+        // Routed experts are one tensor and not linear modules, so bitsandbytes leaves them as they are.
+        let local_experts = layer.experts.map_or(0.0, |experts| experts.count as f64 / shape.ep);
+        let routed = layer.expert_parameters(shape.hidden) as f64 / shape.expert_tp * local_experts;
+        if trained {
+            return Self { experts: routed, ..held };
+        }
+        held.frozen_expert_bytes = routed * job.runtime.element_bytes();
+        for adapter in shape.adapters(layer) {
+            let ways = if adapter.module.is_routed() { shape.expert_tp } else { shape.tp };
+            let ((inputs, outputs), rank) = (LocalShape::part(adapter.matrix, ways), adapter.rank as f64);
+            if adapter.module.is_routed() {
+                held.experts += local_experts * rank * (inputs + outputs);
+            } else {
+                held =
+                    held + Self::matrix(job, (inputs, rank), true) + Self::matrix(job, (rank, outputs), true);
+            }
+        }
+        held
+    }
+
+    pub fn trained(&self) -> f64 {
+        self.dense + self.experts
+    }
+
+    pub fn frozen_bytes(&self) -> f64 {
+        self.frozen_dense_bytes + self.frozen_expert_bytes
+    }
+
+    #[inline]
+    pub fn times(&self, count: f64) -> Self {
+        Self {
+            dense: self.dense * count,
+            experts: self.experts * count,
+            frozen_dense_bytes: self.frozen_dense_bytes * count,
+            frozen_expert_bytes: self.frozen_expert_bytes * count,
+            extra_moment_bytes: self.extra_moment_bytes * count,
+        }
+    }
+}
+
+impl Add for Weights {
+    type Output = Self;
+    #[inline]
+    fn add(self, other: Self) -> Self {
+        Self {
+            dense: self.dense + other.dense,
+            experts: self.experts + other.experts,
+            frozen_dense_bytes: self.frozen_dense_bytes + other.frozen_dense_bytes,
+            frozen_expert_bytes: self.frozen_expert_bytes + other.frozen_expert_bytes,
+            extra_moment_bytes: self.extra_moment_bytes + other.extra_moment_bytes,
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! From the layers of each stage to those of each slot.
+
+use super::Balancer;
+
+/// How a stage's layers are dealt to its chunks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ChunkProfile {
+    /// As evenly as they divide. Late chunks get the rest, since they hold their activations for the shortest time.
+    Level,
+    /// The middle chunks are alike on all stages of one type, and thicker than they need be by so many layers. The first and the
+    /// last are thin, which fills and drains the pipeline sooner, and leaves less in memory.
+    Tapered(u64),
+}
+
+impl Balancer<'_> {
+    /// The time of the embedding or of the head, if the slot has one, in whole layers.
+    pub(super) fn end_layers(&self, slot: usize) -> u64 {
+        let parts = self.hardware.of(slot).parts;
+        let both = [(0, &parts.front), (self.usual.slots() - 1, &parts.back)];
+        let own = both.into_iter().filter(|&(end, _)| end == slot);
+        let end_s: f64 = own.map(|(_, part)| part[self.degrees.recompute].time.total_s()).sum();
+        if end_s == 0.0 {
+            0
+        } else {
+            (end_s / self.common_layer(slot).1.time.total_s()).round().min(1e6) as u64
+        }
+    }
+
+    pub(super) fn assign_chunks(&self, layers: &[u64], profile: ChunkProfile) -> Vec<u64> {
+        if !self.freedom.moves_layers {
+            return self.usual.counts().to_vec();
+        }
+        let (slots, chunks) = (self.usual.slots(), self.degrees.vpp);
+        let ends: Vec<u64> = (0..slots).map(|slot| self.end_layers(slot)).collect();
+        let like = |one: usize, other: usize| {
+            std::ptr::eq(self.hardware.of(one).parts, self.hardware.of(other).parts)
+        };
+        let most = |stage: usize| {
+            (0..self.stages).filter(|&other| like(stage, other)).map(|other| layers[other]).max()
+        };
+        let mut heights = vec![0; self.stages];
+        if let ChunkProfile::Tapered(more) = profile {
+            for stage in 0..self.stages {
+                let is_first = stage == 0 || !like(stage, stage - 1);
+                heights[stage] = if is_first {
+                    most(stage).unwrap_or(0).div_ceil(chunks) + more
+                } else {
+                    heights[stage - 1]
+                };
+            }
+        }
+        let mut counts: Vec<u64> = (0..slots)
+            .map(|slot| heights[slot % self.stages].saturating_sub(ends[slot]).max(self.fewest_layers(slot)))
+            .collect();
+        for (stage, &wanted) in layers.iter().enumerate() {
+            let assign_chunks: u64 = self.slots_of(stage).map(|slot| counts[slot]).sum();
+            for _ in assign_chunks..wanted {
+                let lightest = self.slots_of(stage).rev().min_by_key(|&slot| counts[slot] + ends[slot]);
+                counts[lightest.unwrap_or(stage)] += 1;
+            }
+            // Early stages give up more of their first chunk, and late ones more of their last.
+            let lean = |chunk: u64| {
+                (self.stages + if 2 * chunk < chunks { 2 * (self.stages - stage) } else { 2 * stage }) as u64
+            };
+            for _ in wanted..assign_chunks {
+                let givers = (0..)
+                    .zip(self.slots_of(stage))
+                    .filter(|&(_, slot)| counts[slot] > self.fewest_layers(slot));
+                let outermost = givers.max_by_key(|&(chunk, slot): &(u64, usize)| {
+                    (chunk.abs_diff(chunks - 1 - chunk), (counts[slot] + ends[slot]) * lean(chunk))
+                });
+                counts[outermost.map_or(stage, |(_, slot)| slot)] -= 1;
+            }
+        }
+        counts
+    }
+}

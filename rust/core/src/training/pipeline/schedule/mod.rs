@@ -1,0 +1,269 @@
+//! Pipeline schedules: how long they take on unequal slots, and what each stage holds meanwhile.
+//!
+//! GPipe, 1F1B and interleaved 1F1B (Narayanan et al., arXiv 2104.04473) are one order with different
+//! warm-ups: a stage runs some forwards, then alternates, then drains. Forwards visit the chunks in rounds
+//! of micro-batches, and backwards visit them in reverse. Slots are numbered `chunk * stages + stage`.
+
+pub mod timeline;
+
+use crate::training::cost::kernels::FwdBwd;
+use crate::training::spec::layout::{Degrees, Schedule};
+
+/// A long step is simulated for this many rounds and for half as many, and extended at the rate between.
+const SIMULATED_ROUNDS: u64 = 8;
+/// A small pipeline gets as many rounds as make this many passes, since it can take long to settle and costs little.
+const SIMULATED_PASSES: u64 = 4096;
+
+/// The order of work in one step.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::training) struct Pipeline {
+    stages: u64,
+    chunks: u64,
+    micro_batches: u64,
+    /// Micro-batches that pass one chunk before the stage turns to the next. At least one for each stage.
+    round: u64,
+    schedule: Schedule,
+}
+
+impl Pipeline {
+    pub fn new(degrees: &Degrees, micro_batches: u64) -> Self {
+        let stages = degrees.pp;
+        let rounds = micro_batches / stages;
+        let equal = degrees.vpp > 1 && rounds > 0 && micro_batches.is_multiple_of(rounds);
+        let round = if equal { micro_batches / rounds } else { stages };
+        Self { stages, chunks: degrees.vpp, micro_batches, round, schedule: degrees.schedule }
+    }
+
+    /// Forwards that a stage has run when its first backward starts.
+    pub fn in_flight(&self, stage: usize) -> u64 {
+        let later = self.stages - 1 - stage as u64;
+        let all = self.micro_batches * self.chunks;
+        match self.schedule {
+            Schedule::Gpipe => all,
+            _ if self.chunks == 1 => all.min(later + 1),
+            _ => all.min(2 * later + (self.chunks - 1) * self.round + 1),
+        }
+    }
+
+    /// The most that a stage holds at once, when each forward of a chunk keeps `kept(chunk)`.
+    pub fn peak_held(&self, stage: usize, kept: impl Fn(usize) -> f64) -> f64 {
+        let (warmup, round, chunks) = (self.in_flight(stage), self.round, self.chunks);
+        if chunks == 1 {
+            return warmup as f64 * kept(0);
+        }
+        // Each direction has a chunk, and a number of passes before it turns to the next.
+        let (last, next) =
+            (chunks as usize - 1, |chunk: usize| if chunk + 1 < chunks as usize { chunk + 1 } else { 0 });
+        let (mut held, mut forward, mut left) = (0.0, 0, warmup);
+        while left >= round {
+            (held, forward, left) = (held + round as f64 * kept(forward), next(forward), left - round);
+        }
+        held += left as f64 * kept(forward);
+        // The sum moves in a straight line until either direction changes chunk, and repeats after a cycle.
+        let (mut peak, mut steady) = (held, (self.micro_batches * chunks - warmup).min(round * chunks));
+        for backward in (0..=last).rev() {
+            for (run, forward) in [(round - left, forward), (left, next(forward))] {
+                let run = run.min(steady);
+                held += run as f64 * (kept(forward) - kept(backward));
+                (peak, steady) = (if held > peak { held } else { peak }, steady - run);
+            }
+            forward = next(forward);
+        }
+        peak
+    }
+
+    /// A time that [`Self::step_s`] is never below: a stage's own work, after the first micro-batch has
+    /// reached it and before the last has left.
+    pub fn least_s(&self, slots: &[FwdBwd], delay_s: f64) -> f64 {
+        let (mut upstream_s, mut least_s) = (0.0, 0.0_f64);
+        for stage in 0..self.stages as usize {
+            least_s = least_s.max(upstream_s + self.micro_batches as f64 * self.stage_s(slots, stage));
+            upstream_s += slots[stage].total() + 2.0 * delay_s;
+        }
+        least_s
+    }
+
+    /// The time of a step, when a message between stages arrives `delay_s` after it is sent.
+    pub fn step_s(&self, slots: &[FwdBwd], delay_s: f64) -> f64 {
+        let simulated =
+            self.samples().map(|(sample, factor)| factor * sample.simulate(slots, delay_s, |_| {}));
+        simulated.sum::<f64>().max(self.least_s(slots, delay_s))
+    }
+
+    /// [`Self::step_s`], and how many forwards and backwards of each slot lie on the chain of passes that sets it.
+    pub fn critical_path(&self, slots: &[FwdBwd], delay_s: f64) -> (f64, Vec<FwdBwd>) {
+        let mut path = vec![FwdBwd::default(); slots.len()];
+        let simulated =
+            self.samples().map(|(sample, factor)| factor * sample.trace(slots, delay_s, factor, &mut path));
+        (simulated.sum::<f64>().max(self.least_s(slots, delay_s)), path)
+    }
+
+    /// How many passes are run to find the time of a step.
+    pub fn simulated_passes(&self) -> u64 {
+        self.samples().map(|(sample, _)| sample.passes()).sum()
+    }
+
+    /// The forwards and backwards of a step, on all stages.
+    pub fn passes(&self) -> u64 {
+        2 * self.micro_batches * self.chunks * self.stages
+    }
+
+    pub fn micro_batches(&self) -> u64 {
+        self.micro_batches
+    }
+
+    /// The steps that are simulated, each with the factor of its time in that of this step.
+    fn samples(&self) -> impl Iterator<Item = (Self, f64)> {
+        let cheap = SIMULATED_PASSES / (2 * self.round * self.chunks * self.stages);
+        let long = SIMULATED_ROUNDS.max(cheap.next_multiple_of(2)) * self.round;
+        let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
+        let beyond = (self.micro_batches as f64 - long as f64) / (long / 2) as f64;
+        let samples = if self.stages == 1 {
+            [None, None]
+        } else if whole_rounds && self.micro_batches <= long + long / 2 {
+            [Some((self.micro_batches, 1.0)), None]
+        } else {
+            [Some((long, 1.0 + beyond)), Some((long / 2, -beyond))]
+        };
+        samples.into_iter().flatten().map(|(micro_batches, factor)| (Self { micro_batches, ..*self }, factor))
+    }
+
+    /// Simulates, and adds `factor` to `path` for each pass on the way back from the last to the first.
+    fn trace(&self, slots: &[FwdBwd], delay_s: f64, factor: f64, path: &mut [FwdBwd]) -> f64 {
+        let (stages, round) = (self.stages as usize, self.round as usize);
+        let id = |stage: usize, forward: bool, nth: usize| {
+            ((nth * stages + stage) * 2 + usize::from(forward)) as u32
+        };
+        // For each pass, its slot and the pass whose end let it start.
+        let mut causes = vec![(0, u32::MAX); self.passes() as usize];
+        let mut latest = vec![u32::MAX; stages];
+        let step_s = self.simulate(slots, delay_s, |Pass { stage, slot, forward, nth, waited, .. }| {
+            let sender = match (forward, stage) {
+                (true, 0) => id(stages - 1, true, nth.saturating_sub(round)),
+                (true, _) => id(stage - 1, true, nth),
+                (false, _) if stage + 1 == stages => id(0, false, nth.saturating_sub(round)),
+                (false, _) => id(stage + 1, false, nth),
+            };
+            let own = id(stage, forward, nth);
+            let before = std::mem::replace(&mut latest[stage], own);
+            causes[own as usize] = (slot as u32, if waited { sender } else { before });
+        });
+        let mut at = latest[0] as usize;
+        while let Some(&(slot, cause)) = causes.get(at) {
+            let passes = &mut path[slot as usize];
+            *(if at % 2 == 1 { &mut passes.forward } else { &mut passes.backward }) += factor;
+            at = cause as usize;
+        }
+        step_s
+    }
+
+    /// The micro-batch of a stage's nth forward, or of its nth backward.
+    fn micro_batch_of(&self, nth: usize) -> usize {
+        let round = self.round as usize;
+        nth / (round * self.chunks as usize) * round + nth % round
+    }
+
+    /// What one micro-batch takes on a stage.
+    pub fn stage_s(&self, slots: &[FwdBwd], stage: usize) -> f64 {
+        slots[stage..].iter().step_by(self.stages as usize).map(|slot| slot.total()).sum()
+    }
+
+    /// The tick of a stage's first backward, if a stage's nth forward is at tick `stage + n`.
+    fn first_backward_tick(&self, stage: usize) -> usize {
+        let last = self.stages as usize - 1;
+        match self.schedule {
+            Schedule::Gpipe => last + (self.micro_batches * self.chunks) as usize - 1,
+            _ if self.chunks == 1 => last,
+            _ => 2 * last - stage + ((self.chunks - 1) * self.round) as usize,
+        }
+    }
+
+    /// Runs every operation. Ticks are not times: they are an order in which each operation comes after the
+    /// one that it waits for, when a tick runs one forward and one backward on each stage, last stage first.
+    fn simulate(&self, slots: &[FwdBwd], delay_s: f64, mut watch: impl FnMut(Pass)) -> f64 {
+        let (stages, round) = (self.stages as usize, self.round as usize);
+        let (all, last_row) = ((self.micro_batches * self.chunks) as usize, slots.len() - stages);
+        // The first slot of the nth forward's chunk. Backwards take the chunks in reverse.
+        let rows = (0..slots.len()).step_by(stages).flat_map(|row| std::iter::repeat_n(row, round));
+        let rows: Vec<usize> = rows.cycle().take(all).collect();
+        let mut workers: Vec<_> =
+            (0..stages).map(|stage| Worker::new(self.first_backward_tick(stage))).collect();
+        // A message from one end of the pipeline to the next chunk at the other end waits for a round.
+        let (mut forward_wraps_s, mut backward_wraps_s) = (vec![0.0; all + round], vec![0.0; all + round]);
+
+        for tick in 0..workers[0].first_backward + all {
+            for stage in (0..stages).rev() {
+                let nth = tick.wrapping_sub(stage);
+                if let Some(&row) = rows.get(nth) {
+                    let ready_s = if stage > 0 {
+                        workers[stage - 1].forward_sent_s[nth % 2]
+                    } else {
+                        forward_wraps_s[nth]
+                    };
+                    let slot = row + stage;
+                    watch(workers[stage].pass(stage, slot, true, nth, ready_s));
+                    let sent_s = workers[stage].run(ready_s, slots[slot].forward) + delay_s;
+                    workers[stage].forward_sent_s[nth % 2] = sent_s;
+                    if stage + 1 == stages && row != last_row {
+                        forward_wraps_s[nth + round] = sent_s;
+                    }
+                }
+                let nth = tick.wrapping_sub(workers[stage].first_backward);
+                if let Some(&row) = rows.get(nth) {
+                    let ready_s = workers
+                        .get(stage + 1)
+                        .map_or(backward_wraps_s[nth], |next| next.backward_sent_s[nth % 2]);
+                    let slot = last_row - row + stage;
+                    watch(workers[stage].pass(stage, slot, false, nth, ready_s));
+                    let sent_s = workers[stage].run(ready_s, slots[slot].backward) + delay_s;
+                    workers[stage].backward_sent_s[nth % 2] = sent_s;
+                    if stage == 0 && row != last_row {
+                        backward_wraps_s[nth + round] = sent_s;
+                    }
+                }
+            }
+        }
+        workers[0].clock_s
+    }
+}
+
+/// One forward or backward of one slot, as a simulation starts it.
+#[derive(Clone, Copy)]
+struct Pass {
+    stage: usize,
+    slot: usize,
+    forward: bool,
+    /// Its number among the stage's passes in that direction.
+    nth: usize,
+    start_s: f64,
+    /// Whether the stage stood idle for its input.
+    waited: bool,
+}
+
+/// One stage in a simulation.
+struct Worker {
+    first_backward: usize,
+    clock_s: f64,
+    /// When its last two results arrive, by the parity of their number. Its neighbours are never further behind.
+    forward_sent_s: [f64; 2],
+    backward_sent_s: [f64; 2],
+}
+
+impl Worker {
+    fn new(first_backward: usize) -> Self {
+        Self { first_backward, clock_s: 0.0, forward_sent_s: [0.0; 2], backward_sent_s: [0.0; 2] }
+    }
+
+    fn pass(&self, stage: usize, slot: usize, forward: bool, nth: usize, ready_s: f64) -> Pass {
+        Pass { stage, slot, forward, nth, start_s: ready_s.max(self.clock_s), waited: ready_s > self.clock_s }
+    }
+
+    fn run(&mut self, ready_s: f64, duration_s: f64) -> f64 {
+        // Not `max`, which is slower for its care of NaN.
+        self.clock_s = duration_s + if ready_s > self.clock_s { ready_s } else { self.clock_s };
+        self.clock_s
+    }
+}
+
+#[cfg(test)]
+mod tests;

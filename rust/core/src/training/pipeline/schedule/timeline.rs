@@ -1,0 +1,90 @@
+//! Every pass of a step, with its start and its end.
+
+use serde::Deserialize;
+
+use super::Pipeline;
+use crate::training::cost::kernels::FwdBwd;
+use crate::training::spec::layout::{Degrees, Schedule};
+use crate::training::violation::Illegal;
+
+/// A timeline takes 32 bytes a pass.
+const MOST_PASSES: u64 = 1 << 23;
+
+/// A pipeline whose times are known.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Timed {
+    /// Seconds for each slot, as `[chunk][stage]`, with no row empty.
+    pub forward_s: Vec<Vec<f64>>,
+    /// The same shape.
+    pub backward_s: Vec<Vec<f64>>,
+    /// At least one.
+    pub micro_batches: u64,
+    /// The order of work.
+    pub schedule: Schedule,
+    /// How long a message between stages is on its way.
+    pub delay_s: f64,
+}
+
+/// A step, pass by pass. Each stage's passes are in the order in which it runs them.
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    /// When the last pass ends.
+    pub end_s: f64,
+    /// For each stage, the most forwards whose backward has yet to run.
+    pub in_flight: Vec<u64>,
+    /// For each pass in turn: its stage, chunk and micro-batch, and 1 if it is a forward.
+    pub passes: Vec<u32>,
+    /// For each pass in turn: its start and its end.
+    pub times_s: Vec<f64>,
+}
+
+impl Timed {
+    /// Runs the whole step.
+    ///
+    /// # Errors
+    /// If the schedule cannot order these micro-batches, or they are too many to list.
+    pub fn timeline(&self) -> Result<Timeline, Illegal> {
+        let (pp, vpp) = (self.forward_s[0].len() as u64, self.forward_s.len() as u64);
+        let degrees = Degrees { pp, vpp, schedule: self.schedule, ..Degrees::SINGLE };
+        let times = self.forward_s.iter().flatten().zip(self.backward_s.iter().flatten());
+        let slots: Vec<FwdBwd> = times.map(|(&forward, &backward)| FwdBwd::new(forward, backward)).collect();
+        Pipeline::new(&degrees, self.micro_batches).timeline(&slots, if pp > 1 { self.delay_s } else { 0.0 })
+    }
+}
+
+impl Pipeline {
+    pub(in crate::training) fn timeline(&self, slots: &[FwdBwd], delay_s: f64) -> Result<Timeline, Illegal> {
+        let &Self { stages, chunks, micro_batches, round, .. } = self;
+        if chunks > 1 && !micro_batches.is_multiple_of(round) {
+            return Err(Illegal(format!(
+                "interleaving needs equal rounds of at least one micro-batch a stage, and {micro_batches} on \
+                 {stages} stages make none: {} would do",
+                micro_batches.next_multiple_of(stages)
+            )));
+        }
+        if self.passes() > MOST_PASSES {
+            return Err(Illegal(format!(
+                "a timeline has at most 2^{} passes, and {micro_batches} micro-batches make {}",
+                MOST_PASSES.ilog2(),
+                self.passes()
+            )));
+        }
+        let (all, stages) = (self.passes() as usize, stages as usize);
+        let (mut passes, mut times_s) = (vec![0; 4 * all], vec![0.0; 2 * all]);
+        let mut next: Vec<usize> = (0..all).step_by(all / stages).collect();
+        let end_s = self.simulate(slots, delay_s, |pass| {
+            let (at, slot) = (next[pass.stage], slots[pass.slot]);
+            next[pass.stage] += 1;
+            let fields = [pass.stage, pass.slot / stages, self.micro_batch_of(pass.nth), pass.forward.into()];
+            passes[4 * at..][..4].copy_from_slice(&fields.map(|field| field as u32));
+            let duration_s = if pass.forward { slot.forward } else { slot.backward };
+            times_s[2 * at..][..2].copy_from_slice(&[pass.start_s, pass.start_s + duration_s]);
+        });
+        Ok(Timeline {
+            end_s,
+            in_flight: (0..stages).map(|stage| self.in_flight(stage)).collect(),
+            passes,
+            times_s,
+        })
+    }
+}

@@ -1,0 +1,51 @@
+//! The fitted constants of the cost model. Their values, priors and meanings are in `data/constants.json`.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! constants {
+    ($($name:ident),* $(,)?) => {
+        /// One value for each constant.
+        #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+        #[serde(deny_unknown_fields)]
+        #[expect(missing_docs, reason = "described beside their values")]
+        pub struct Constants { $(pub $name: f64),* }
+
+        impl Constants {
+            /// The values, in a fixed order.
+            pub fn to_vec(self) -> Vec<f64> {
+                vec![$(self.$name),*]
+            }
+
+            /// The inverse of [`Self::to_vec`].
+            pub(in crate::training) fn from_slice(values: &[f64]) -> Self {
+                let &[$($name),*] = values else { unreachable!("one value for each constant") };
+                Self { $($name),* }
+            }
+        }
+    };
+}
+
+constants! {
+    matmul_ampere,
+    matmul_hopper,
+    matmul_blackwell,
+    matmul_fp8,
+    power_exponent,
+    matmul_traffic,
+    attention_flash1,
+    attention_flash2,
+    attention_ported,
+    attention_flash3,
+    memory_efficiency,
+    launch_s,
+    scale_up_efficiency,
+    network_efficiency,
+    nic_exponent,
+    congestion,
+    message_s,
+    overlap,
+    overlap_tp,
+    fragmentation_eager,
+    fragmentation,
+    communicator_gib,
+}

@@ -1,0 +1,10 @@
+//! What is to be trained, on what and how: plain types, which import nothing else of training.
+
+pub mod constants;
+pub mod constraints;
+pub mod devices;
+pub mod job;
+pub mod layout;
+pub mod runtime;
+pub mod samples;
+pub mod tuning;

@@ -1,0 +1,94 @@
+//! What a user's own samples do to a step: fewer real tokens, less attention, and a wait for the slowest rank.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use serde::Deserialize;
+
+use super::layout::Degrees;
+use crate::batches::cost::CostModel;
+use crate::batches::forecast::{Filling, Section, Waits};
+use crate::model::{Model, keys_seen};
+
+/// The lengths of one job's samples, with what has been worked out from them. Clones share that.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Vec<(u32, u32)>")]
+pub struct Samples(Arc<Known>);
+
+#[derive(Debug, Default)]
+struct Known {
+    /// Each length, rising, with its count. There is at least one, and none is longer than a row.
+    histogram: Vec<(u32, u32)>,
+    keys: Memo<(Option<u64>, u64), f64>,
+    fillings: Memo<u64, Filling>,
+    sections: Memo<u64, Arc<Section>>,
+    waits: Memo<(u64, u64, u64), Waits>,
+}
+
+#[derive(Debug)]
+struct Memo<K, V>(Mutex<BTreeMap<K, V>>);
+
+impl<K, V> Default for Memo<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Ord, V: Clone> Memo<K, V> {
+    fn get(&self, key: K, find: impl FnOnce() -> V) -> V {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_insert_with(find).clone()
+    }
+
+    fn known(&self, key: &K) -> Option<V> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key).cloned()
+    }
+}
+
+impl From<Vec<(u32, u32)>> for Samples {
+    fn from(histogram: Vec<(u32, u32)>) -> Self {
+        Self(Arc::new(Known { histogram, ..Known::default() }))
+    }
+}
+
+impl Samples {
+    /// The mean number of keys that a token attends to, when none sees another sample's.
+    pub(in crate::training) fn keys_seen(&self, window: Option<u64>, multiple: u64) -> f64 {
+        self.0.keys.get((window, multiple), || {
+            let sizes = || {
+                let rounded = |length: u32| u64::from(length).next_multiple_of(multiple) as f64;
+                self.0
+                    .histogram
+                    .iter()
+                    .map(move |&(length, count)| (rounded(length), rounded(length) * f64::from(count)))
+            };
+            let all: f64 = sizes().map(|(_, tokens)| tokens).sum();
+            sizes().map(|(size, tokens)| tokens / all * keys_seen(window, size, true)).sum()
+        })
+    }
+
+    pub(in crate::training) fn filling(&self, seq_len: u64, global_batch: u64, degrees: &Degrees) -> Filling {
+        let multiple = degrees.sample_multiple();
+        let find = || Filling::new(&self.0.histogram, seq_len as u32, multiple as u32, global_batch);
+        self.0.fillings.get(multiple, find)
+    }
+
+    pub(in crate::training) fn waits(&self, model: &Model, filling: Filling, degrees: &Degrees) -> Waits {
+        self.0.waits.get(batching(degrees), || {
+            if degrees.dp == 1 {
+                return Waits::default();
+            }
+            let find = || Arc::new(Section::new(&self.0.histogram, filling, &CostModel::of(model, 3.0)));
+            self.0.sections.get(degrees.sample_multiple(), find).waits(degrees.dp, degrees.micro_batch)
+        })
+    }
+
+    /// The waits, if the balancer has been run for such a layout.
+    pub(super) fn known_waits(&self, degrees: &Degrees) -> Option<Waits> {
+        self.0.waits.known(&batching(degrees))
+    }
+}
+
+/// All that the sampler needs to know of a layout.
+fn batching(degrees: &Degrees) -> (u64, u64, u64) {
+    (degrees.sample_multiple(), degrees.dp, degrees.micro_batch)
+}
