@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import loadmaster
-from loadmaster.inputs.writing import write_whole
-from loadmaster.records.units import format_duration
+from loadmaster.files.writing import write_whole
+from loadmaster.units import format_duration
 
 OURS = "loadmaster"
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from fit_constants import fitted
 from msgspec.structs import replace
 
-from loadmaster.inputs.runs import LoggedRun, read_runs
-from loadmaster.training.calibrating import calibrate_from
+from loadmaster.training.calibration.calibrate import calibrate_from
+from loadmaster.training.calibration.fit import fit_own
 from loadmaster.training.evidence import likely_range
-from loadmaster.training.fitting import fit_own
 from loadmaster.training.predictions import SourceErrors, predict
+from loadmaster.training.runs import LoggedRun, read_runs
 
 DRAWN, WILD_FACTOR = 5, 3
 

@@ -15,13 +15,13 @@ import msgspec
 from msgspec.structs import replace
 
 import loadmaster
-from loadmaster.frameworks import VERSIONS
-from loadmaster.inputs.runs import LoggedRun, read_runs
-from loadmaster.inputs.writing import write_json
+from loadmaster.files.writing import write_json
+from loadmaster.training.calibration.fit import fit_defaults
 from loadmaster.training.defaults import defaults
-from loadmaster.training.fitting import fit_defaults
+from loadmaster.training.frameworks import VERSIONS
 from loadmaster.training.logged_jobs import framework_of
 from loadmaster.training.predictions import Predictions, predict
+from loadmaster.training.runs import LoggedRun, read_runs
 
 # sailor trains a small model in fp32. The playbook logs one early step, and only its small layouts repeat well.
 ATYPICAL, NOISY = "sailor", "ultrascale-playbook"

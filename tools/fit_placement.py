@@ -21,13 +21,13 @@ import numpy as np
 from msgspec.structs import replace
 
 import loadmaster
-from loadmaster.frameworks.engines import ENGINES, Engine, Job
-from loadmaster.inputs.checkpoint import Checkpoint, CheckpointLayer, LayerCache
-from loadmaster.inputs.writing import write_json
+from loadmaster.files.writing import write_json
+from loadmaster.models.checkpoint import Checkpoint, CheckpointLayer, LayerCache
 from loadmaster.placement.calibration import LIKELY_FACTOR, shipped_calibration
 from loadmaster.placement.choices import checked_job
+from loadmaster.placement.engines import ENGINES, Engine, Job
+from loadmaster.placement.parts import Placement
 from loadmaster.placement.solving import solve
-from loadmaster.records.placement import Placement
 
 Constants = dict[str, float]
 

@@ -19,9 +19,9 @@ import numpy as np
 from bench_tables import with_table
 
 import loadmaster as lm
-from loadmaster.inputs.model.builtin import builtin_config
-from loadmaster.inputs.writing import write_whole
-from loadmaster.records.units import format_duration
+from loadmaster.files.writing import write_whole
+from loadmaster.models.builtin import builtin_config
+from loadmaster.units import format_duration
 
 Call = Callable[[], object]
 

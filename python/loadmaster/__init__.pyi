@@ -12,40 +12,40 @@ from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.planner import BatchPlanner
 from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.trainer import PackedTrainerMixin
-from loadmaster.inputs.checkpoint import Checkpoint
-from loadmaster.inputs.cluster import Cluster
-from loadmaster.inputs.lengths import load_lengths
-from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.workflow import Workflow
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
+from loadmaster.files.lengths import load_lengths
+from loadmaster.hardware.cluster import Cluster
+from loadmaster.hardware.machine import Machine
+from loadmaster.models import Model
+from loadmaster.models.checkpoint import Checkpoint
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
 from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
 from loadmaster.plans import load_plan
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
-from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.layout import Layout
-from loadmaster.records.offsets import PipelinePlacement
-from loadmaster.records.serving import ServingMetrics
-from loadmaster.records.timeline import PipelineTimeline
 from loadmaster.reports import report
 from loadmaster.serving.evaluation import evaluate_serving, evaluate_serving_many
 from loadmaster.serving.frontier import ServingFrontier, serving_frontier
+from loadmaster.serving.metrics import ServingMetrics
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.planner import plan_serving
 from loadmaster.serving.scaling import ServingCapacity, scale_serving
+from loadmaster.serving.workflow import Workflow
 from loadmaster.sweeps.result import Sweep
 from loadmaster.sweeps.sweeping import sweep
-from loadmaster.training.calibrating import calibrate
-from loadmaster.training.calibration import Calibration
+from loadmaster.training.calibration.calibrate import calibrate
+from loadmaster.training.calibration.result import Calibration
+from loadmaster.training.estimate import TrainingEstimate
+from loadmaster.training.improve import improve_training
 from loadmaster.training.improvement import TrainingImprovement
-from loadmaster.training.improving import improve_training
+from loadmaster.training.layout import Layout
 from loadmaster.training.offsets import adapt_pipeline
+from loadmaster.training.pipeline import PipelinePlacement
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import estimate_training, plan_training, simulate_training
 from loadmaster.training.predictions import Predictions, predict_runs
 from loadmaster.training.simulation import simulate_pipeline
 from loadmaster.training.sizing import ClusterSizing, size_cluster
+from loadmaster.training.timeline import PipelineTimeline
 
 __all__ = [
     "Balance",

@@ -12,13 +12,12 @@ from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.micro import MicroBatches
 from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
-from loadmaster.inputs.reading import file_label
-from loadmaster.inputs.reading.array_documents import read_array_document
-from loadmaster.inputs.results import read_result
+from loadmaster.errors import InputError, naming
+from loadmaster.files import file_label
+from loadmaster.files.array_documents import read_array_document
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.quantizations import QuantizationTable
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.units import shown
+from loadmaster.results.result import read_result
 from loadmaster.serving.frontier import ServingFrontier
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.scaling import ServingCapacity
@@ -26,6 +25,7 @@ from loadmaster.training import improvement
 from loadmaster.training import plan as training
 from loadmaster.training.predictions import Predictions
 from loadmaster.training.sizing import ClusterSizing
+from loadmaster.units import shown
 
 _ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
 _RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantizationTable, Predictions)

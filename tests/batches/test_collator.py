@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadmaster.batches.collator import PackedCollator
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
 
 X = -100
 SAMPLES = [{"input_ids": [11, 12, 13]}, {"input_ids": [21]}, {"input_ids": [31, 32]}]

@@ -8,7 +8,7 @@ import pytest
 
 from loadmaster.batches.cut import CutDataset
 from loadmaster.batches.packing import pack
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
 
 LENGTHS = [3, 10, 4, 5]
 

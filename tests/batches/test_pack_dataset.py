@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from loadmaster.batches import arrow_columns, packed_table
 from loadmaster.batches.packed_dataset import pack_dataset
 from loadmaster.batches.packing import Rules, pack
-from loadmaster.records.errors import InputError, LoadmasterWarning
+from loadmaster.errors import InputError, LoadmasterWarning
 
 
 def table_of(lengths):

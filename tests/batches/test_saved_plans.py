@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import loadmaster as lm
-from loadmaster.inputs.reading import array_documents
+from loadmaster.files import array_documents
 
 KINDS = ("packing", "balance", "batches", "micro_batches", "epoch")
 MAKERS = {

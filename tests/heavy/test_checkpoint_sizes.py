@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from loadmaster.inputs.checkpoint import Checkpoint, quantizations
-from loadmaster.inputs.model import Model
+from loadmaster.models import Model
+from loadmaster.models.checkpoint import Checkpoint, quantizations
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -7,10 +7,10 @@ from collections import Counter
 import pytest
 
 import loadmaster as lm
-from loadmaster.frameworks.transformers import tuning
-from loadmaster.inputs.model.builtin import builtin_config
-from loadmaster.inputs.model.families import FAMILIES
-from loadmaster.inputs.model.modules import adaptable
+from loadmaster.models.builtin import builtin_config
+from loadmaster.models.families import FAMILIES
+from loadmaster.models.modules import adaptable
+from loadmaster.training.frameworks.transformers import tuning
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

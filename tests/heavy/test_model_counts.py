@@ -7,11 +7,11 @@ import re
 
 import pytest
 
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.model.builtin import builtin_config
-from loadmaster.inputs.model.families import FAMILIES
-from loadmaster.inputs.model.vision import MULTIMODAL
-from loadmaster.records.errors import InputError, LoadmasterWarning
+from loadmaster.errors import InputError, LoadmasterWarning
+from loadmaster.models import Model
+from loadmaster.models.builtin import builtin_config
+from loadmaster.models.families import FAMILIES
+from loadmaster.models.vision import MULTIMODAL
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

@@ -6,8 +6,8 @@ import os
 from processes import assert_refused, linux_only
 
 import loadmaster as lm
-from loadmaster.inputs import reading
-from loadmaster.inputs.reading import array_documents
+from loadmaster import files as reading
+from loadmaster.files import array_documents
 
 pytestmark = linux_only
 

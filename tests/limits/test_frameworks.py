@@ -7,8 +7,8 @@ import pytest
 from processes import assert_refused, linux_only
 from run_files import LOG, run_in
 
-from loadmaster.frameworks.files import MAX_LOG_BYTES, MAX_SCRIPT_BYTES
-from loadmaster.frameworks.reading import read_run
+from loadmaster.training.frameworks.files import MAX_LOG_BYTES, MAX_SCRIPT_BYTES
+from loadmaster.training.frameworks.parse import read_run
 
 SHAPE = "--num-layers 4 --hidden-size 64 --num-attention-heads 2 --vocab-size 100 --max-position-embeddings 64"
 LAUNCH = f"\npython pretrain_gpt.py {SHAPE} --seq-length 64 --micro-batch-size 1 --global-batch-size 8 --bf16"

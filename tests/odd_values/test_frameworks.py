@@ -10,10 +10,10 @@ import run_files
 from odd_calls import check_arguments, check_document
 
 import loadmaster as lm
-from loadmaster.frameworks import VERSIONS
-from loadmaster.frameworks.megatron.dump import find_dump
-from loadmaster.frameworks.megatron.flags import DEFAULTS, is_switch
-from loadmaster.inputs.reading import read_document
+from loadmaster.files import read_document
+from loadmaster.training.frameworks import VERSIONS
+from loadmaster.training.frameworks.megatron.dump import find_dump
+from loadmaster.training.frameworks.megatron.flags import DEFAULTS, is_switch
 
 pytestmark = pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
 

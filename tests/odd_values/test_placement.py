@@ -8,7 +8,7 @@ import pytest
 from odd_calls import check_arguments, check_document
 
 import loadmaster as lm
-from loadmaster.inputs.model.builtin import builtin_config
+from loadmaster.models.builtin import builtin_config
 
 SAVED = Path(__file__).parents[1] / "saved"
 MACHINE = {
@@ -99,7 +99,7 @@ def test_loading_a_machine():
 
 def test_detecting(monkeypatch):
     for probe in ("measure_memory", "measure_disk"):  # Each would take seconds.
-        monkeypatch.setattr(f"loadmaster.inputs.machine.detection.survey.{probe}", lambda *_: None)
+        monkeypatch.setattr(f"loadmaster.hardware.detect.survey.{probe}", lambda *_: None)
     check_arguments(lm.Machine.detect, {}, ("path", "probe"))
 
 

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 import loadmaster as lm
 from loadmaster import plans
-from loadmaster.records.units import format_bytes, format_duration
 from loadmaster.reports.drawing.axes import around
 from loadmaster.reports.drawing.markup import tag
 from loadmaster.reports.pages import PAGES
+from loadmaster.units import format_bytes, format_duration
 
 SAVED = sorted(Path(__file__).parents[1].glob("saved/*.json"))
 MODEST = 150_000

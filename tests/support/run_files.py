@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from loadmaster.frameworks.reading import read_run
+from loadmaster.training.frameworks.parse import read_run
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples/megatron.sh"

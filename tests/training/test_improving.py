@@ -11,7 +11,7 @@ from run_files import EXAMPLE, LOG, stated
 
 import loadmaster as lm
 from loadmaster.cli import main
-from loadmaster.frameworks.megatron.flags import LISTS
+from loadmaster.training.frameworks.megatron.flags import LISTS
 from loadmaster.training.improvement import Change
 
 RUN = "--seq-length 4096 --micro-batch-size 1 --global-batch-size 128 --bf16"

@@ -13,7 +13,7 @@ import pytest
 
 import loadmaster as lm
 from loadmaster import PipelinePlacement, adapt_pipeline
-from loadmaster.records.offsets import parse_offset, parse_recompute, shape_of
+from loadmaster.training.pipeline import parse_offset, parse_recompute, shape_of
 
 
 def plain(value):

@@ -8,10 +8,10 @@ import pytest
 
 import loadmaster as lm
 from loadmaster.cli import main
-from loadmaster.inputs.runs import read_runs
+from loadmaster.training.calibration.fit import fit_defaults
 from loadmaster.training.defaults import defaults
-from loadmaster.training.fitting import fit_defaults
 from loadmaster.training.predictions import predict
+from loadmaster.training.runs import read_runs
 
 LLAMA = {"layers": 32, "hidden": 4096, "ffn": 14336, "heads": 32, "kv_heads": 8, "head_dim": 128, "vocab": 128256}
 LLAMA |= {"gated": 1, "tied": 0}

@@ -11,7 +11,7 @@ import pytest
 
 import loadmaster as lm
 from loadmaster.cli import main
-from loadmaster.records.units import parse_duration, parse_money
+from loadmaster.units import parse_duration, parse_money
 
 JOB = {"seq_len": 4096, "tokens": "20B"}
 SMALL = JOB | {"global_batch": 96}

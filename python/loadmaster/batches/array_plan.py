@@ -8,13 +8,13 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, get_args, get_origin
 import msgspec
 import numpy as np
 
-from loadmaster.inputs.arrays import check_count, size_of
-from loadmaster.inputs.reading import check_format, known_fields
-from loadmaster.inputs.writing import whole_file
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.text import Printable
-from loadmaster.records.units import shown
+from loadmaster import limits
+from loadmaster.errors import InputError
+from loadmaster.files import check_format, known_fields
+from loadmaster.files.arrays import check_count, size_of
+from loadmaster.files.writing import whole_file
+from loadmaster.results.text import Printable
+from loadmaster.units import shown
 
 # Not NDArray, whose spelling changes between NumPy releases: `_array` reads the type of the entries from these.
 Int32s: TypeAlias = np.ndarray[Any, np.dtype[np.int32]]

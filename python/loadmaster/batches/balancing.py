@@ -5,16 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, numbers_below
 from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.summary import MakespanBound, against_bound, counted
-from loadmaster.inputs import arrays
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_count
-from loadmaster.records.words import parse_flag
+from loadmaster.errors import InputError
+from loadmaster.files import arrays
+from loadmaster.units import parse_count
+from loadmaster.words import parse_flag
 
 _BYTES_A_SAMPLE = 36
 

@@ -6,12 +6,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from loadmaster import limits
 from loadmaster.batches.features import IGNORED_LABEL, RESERVED, Samples, check_tokens, positions_in, read_samples
-from loadmaster.inputs.arrays import is_instance, listed, running_total
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_count, shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.files.arrays import is_instance, listed, running_total
+from loadmaster.units import parse_count, shown
+from loadmaster.words import parse_choice
 
 Integers = NDArray[np.int64]
 

@@ -9,18 +9,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import Numbers
-from loadmaster.inputs import arrays
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.model.saved import is_saved
-from loadmaster.inputs.model.sources import find_config
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.record import Record
-from loadmaster.records.units import parse_count, parse_number, shown
-from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.errors import InputError, naming
+from loadmaster.files import arrays
+from loadmaster.models import Model
+from loadmaster.models.saved import is_saved
+from loadmaster.models.sources import find_config
+from loadmaster.record import Record
+from loadmaster.units import parse_count, parse_number, shown
+from loadmaster.words import parse_choice, parse_flag
 
 FEATURES = ("prefix", "tail", "images")
 _LARGEST_COEFFICIENT = 1e100

@@ -5,9 +5,9 @@ from typing import Any
 
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import check_name
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import Record
-from loadmaster.records.units import parse_number, shown
+from loadmaster.errors import InputError
+from loadmaster.record import Record
+from loadmaster.units import parse_number, shown
 
 
 class BatchProblem(Record, frozen=True, kw_only=True, eq=False):

@@ -4,13 +4,13 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from loadmaster import limits
 from loadmaster.batches.features import array_size, unpadded
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.summary import counted
-from loadmaster.inputs.arrays import size_of
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError, warn
+from loadmaster.files.arrays import size_of
+from loadmaster.units import shown
 
 
 class CutDataset:

@@ -6,20 +6,19 @@ from typing import ClassVar, NamedTuple
 import msgspec
 import numpy as np
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches import pricing
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.samples import Budgets
 from loadmaster.batches.summary import counted
-from loadmaster.inputs.memory import require_memory
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import Record
-from loadmaster.records.text import table
-from loadmaster.records.units import parse_count
-from loadmaster.records.words import parse_flag
+from loadmaster.errors import InputError
+from loadmaster.files.memory import require_memory
+from loadmaster.record import Record
+from loadmaster.results.text import table
+from loadmaster.units import parse_count
+from loadmaster.words import parse_flag
 
 USUAL_WINDOW = 64
 LARGEST_SEED = 2**64 - 1

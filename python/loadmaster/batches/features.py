@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.inputs.arrays import as_array, counts, running_total, size_of, whole_numbers
-from loadmaster.inputs.memory import require_memory
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
+from loadmaster import limits
+from loadmaster.errors import InputError
+from loadmaster.files.arrays import as_array, counts, running_total, size_of, whole_numbers
+from loadmaster.files.memory import require_memory
+from loadmaster.units import shown
 
 IGNORED_LABEL = -100
 _BYTES_A_TOKEN = 32

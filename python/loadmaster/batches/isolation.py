@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 
 from loadmaster.batches.features import IGNORED_LABEL
-from loadmaster.records.errors import InputError, warn
+from loadmaster.errors import InputError, warn
 
 Batch: TypeAlias = Mapping[str, Any]
 Remedy: TypeAlias = Callable[[Batch], Batch]

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below
@@ -12,9 +12,8 @@ from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.samples import NO_BUDGETS, Numbers
 from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.batches.window import BYTES_A_SAMPLE, Window, fewest_bins
-from loadmaster.records import limits
-from loadmaster.records.errors import warn
-from loadmaster.records.units import parse_count
+from loadmaster.errors import warn
+from loadmaster.units import parse_count
 
 
 class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):

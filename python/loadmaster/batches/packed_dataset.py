@@ -8,9 +8,9 @@ import numpy as np
 from loadmaster.batches.packing import Effort, Oversize, Rules
 from loadmaster.batches.sampler_state import digest
 from loadmaster.batches.samples import Numbers
-from loadmaster.inputs.arrays import is_instance, selected_rows
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.errors import InputError, naming
+from loadmaster.files.arrays import is_instance, selected_rows
+from loadmaster.words import parse_choice, parse_flag
 
 if TYPE_CHECKING:
     from loadmaster.batches.packed_table import PackedTable

@@ -26,12 +26,12 @@ from loadmaster.batches.cut import warn_of_lost_tokens
 from loadmaster.batches.features import IGNORED_LABEL, LOSS_MASKS
 from loadmaster.batches.packing import Effort, Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
-from loadmaster.inputs.arrays import counts, is_list_type, running_total
-from loadmaster.inputs.lengths.masks import zeros_in
-from loadmaster.inputs.lengths.names import MASK_NAME
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.units import shown
-from loadmaster.records.words import nearest
+from loadmaster.errors import InputError, warn
+from loadmaster.files.arrays import counts, is_list_type, running_total
+from loadmaster.files.lengths.masks import zeros_in
+from loadmaster.files.lengths.names import MASK_NAME
+from loadmaster.units import shown
+from loadmaster.words import nearest
 
 # Small blocks reuse their memory: on a gigabyte of tokens, 32 MiB is as fast as any of 8 to 128. But a block visits
 # every chunk of the source, so they grow with the chunks, until a visit copies enough to be worth its call.

@@ -7,19 +7,18 @@ from typing import Any, ClassVar, Literal, get_args
 import msgspec
 import numpy as np
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins, grouped
 from loadmaster.batches.samples import Caps, Numbers
 from loadmaster.batches.summary import counted
-from loadmaster.inputs import arrays
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import Record
-from loadmaster.records.text import table
-from loadmaster.records.units import parse_count
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.files import arrays
+from loadmaster.record import Record
+from loadmaster.results.text import table
+from loadmaster.units import parse_count
+from loadmaster.words import parse_choice
 
 Effort = Literal["default", "thorough"]
 Oversize = Literal["error", "alone", "drop", "truncate", "split"]

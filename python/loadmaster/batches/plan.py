@@ -5,15 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
+from loadmaster import limits
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Floats, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins, Regrouping, grouped
 from loadmaster.batches.pricing import PARTS
 from loadmaster.batches.samples import Caps
 from loadmaster.batches.summary import against_bound, counted
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import Record
-from loadmaster.records.text import table
+from loadmaster.errors import InputError
+from loadmaster.record import Record
+from loadmaster.results.text import table
 
 
 class Round(Record, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import msgspec
 import numpy as np
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, read_only
@@ -17,10 +17,9 @@ from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.summary import counted
 from loadmaster.batches.window import BYTES_A_SAMPLE, Assignment, Window, fewest_bins, listed_bins
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_count, parse_number
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.units import parse_count, parse_number
+from loadmaster.words import parse_choice
 
 Objective = Literal["makespan", "balance"]
 _FREE = np.empty(0)

@@ -8,13 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from loadmaster import limits
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.cost_model import FEATURES, CostModel
-from loadmaster.inputs import arrays
-from loadmaster.inputs.reading import known_fields
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_number, shown
+from loadmaster.errors import InputError
+from loadmaster.files import arrays, known_fields
+from loadmaster.units import parse_number, shown
 
 PARTS = ("llm", "encoder", "io", "transform", "memory", "communication")
 """The parts of a cost. Ranks are balanced on the first; the others are summed and reported."""

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from loadmaster import limits
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, Int64s
 from loadmaster.batches.cut import CutDataset, warn_of_lost_tokens
@@ -18,11 +19,10 @@ from loadmaster.batches.sampler_state import digest, read_state, write_state
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.stored_packing import checked_packing
 from loadmaster.batches.summary import counted
-from loadmaster.inputs import arrays
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.record import Record
-from loadmaster.records.units import parse_count, shown
+from loadmaster.errors import InputError, warn
+from loadmaster.files import arrays
+from loadmaster.record import Record
+from loadmaster.units import parse_count, shown
 
 _WITH_ACCELERATE = (
     'give rank="all" for a loader that goes through accelerator.prepare, '

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from loadmaster.batches.epochs import LARGEST_SEED
-from loadmaster.inputs.reading import check_format, known_fields
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.units import parse_count, shown
+from loadmaster.errors import InputError, naming
+from loadmaster.files import check_format, known_fields
+from loadmaster.units import parse_count, shown
 
 _KIND, _FORMAT_VERSION = "sampler", 1
 ALGORITHM = 1

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from loadmaster import limits
 from loadmaster.batches.array_plan import Floats, Int32s, Int64s
-from loadmaster.inputs import arrays
-from loadmaster.inputs.lengths import load_lengths
-from loadmaster.inputs.memory import require_memory
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_number, shown
-from loadmaster.records.words import nearest
+from loadmaster.errors import InputError
+from loadmaster.files import arrays
+from loadmaster.files.lengths import load_lengths
+from loadmaster.files.memory import require_memory
+from loadmaster.units import parse_number, shown
+from loadmaster.words import nearest
 
 Numbers: TypeAlias = Any
 """One number for each sample: a list, an array, a tensor or an Arrow column. Lengths may also be a file's path."""

@@ -5,8 +5,8 @@ import numpy as np
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.packing import Packing, Rules, longest_fitting
 from loadmaster.batches.samples import Budgets
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError
+from loadmaster.units import shown
 
 
 def checked_packing(packing: object, lengths: Int32s, rules: Rules, budgets: Budgets) -> Packing:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from loadmaster.records.text import table
+from loadmaster.results.text import table
 
 
 class MakespanBound:

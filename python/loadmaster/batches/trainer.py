@@ -6,16 +6,16 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from loadmaster import limits
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.collator import PackedCollator
 from loadmaster.batches.features import COLUMNS, unpadded
 from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.samples import checked_lengths
-from loadmaster.inputs.arrays import is_instance, is_list_type, one_each, selected_rows
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError, naming, warn
-from loadmaster.records.units import parse_count, shown
-from loadmaster.records.words import nearest
+from loadmaster.errors import InputError, naming, warn
+from loadmaster.files.arrays import is_instance, is_list_type, one_each, selected_rows
+from loadmaster.units import parse_count, shown
+from loadmaster.words import nearest
 
 # The sampler's options that have a counterpart among the training arguments.
 _SET_BY = {

@@ -9,9 +9,9 @@ from loadmaster import _core
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import Budgets, Caps
 from loadmaster.batches.summary import counted
-from loadmaster.inputs import arrays
-from loadmaster.records.errors import InfeasibleError, InputError, naming
-from loadmaster.records.units import shown
+from loadmaster.errors import InfeasibleError, InputError, naming
+from loadmaster.files import arrays
+from loadmaster.units import shown
 
 BYTES_A_SAMPLE = 100
 """About what regrouping takes."""

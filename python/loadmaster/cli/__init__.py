@@ -15,10 +15,10 @@ from typing import NoReturn
 from loadmaster import __version__, reports
 from loadmaster.cli import calibrate, detect, pack, place, predict, report, serve, size, sweep, train
 from loadmaster.cli.options import Outcome, check_json_name
-from loadmaster.inputs.outputs import check_output
-from loadmaster.inputs.reading import as_path
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
-from loadmaster.records.words import nearest
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
+from loadmaster.files import as_path
+from loadmaster.files.outputs import check_output
+from loadmaster.words import nearest
 
 _COMMANDS = {
     "train": train,

@@ -8,7 +8,7 @@ import numpy as np
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.packing import Packing, cut_length
-from loadmaster.inputs.columns import column_names
+from loadmaster.files.columns import column_names
 
 
 def assignment(plan: Packing | EpochPlan, lengths: Int32s) -> dict[str, Int32s]:

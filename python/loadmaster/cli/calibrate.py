@@ -3,9 +3,9 @@
 import argparse
 
 from loadmaster.cli.options import Outcome
-from loadmaster.inputs.outputs import saved_json
-from loadmaster.inputs.writing import json_text
-from loadmaster.training.calibrating import calibrate
+from loadmaster.files.outputs import saved_json
+from loadmaster.files.writing import json_text
+from loadmaster.training.calibration.calibrate import calibrate
 
 HELP = "Fit the training estimate to your own logged runs."
 SAVES = saved_json("a calibration", "calibration")

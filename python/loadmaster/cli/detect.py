@@ -2,12 +2,12 @@
 
 import argparse
 
-from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.machine.machine import is_as_saved, yaml_text
-from loadmaster.inputs.outputs import Kind, check_output
-from loadmaster.inputs.reading import as_path
-from loadmaster.inputs.writing import json_text
-from loadmaster.records.errors import warn
+from loadmaster.errors import warn
+from loadmaster.files import as_path
+from loadmaster.files.outputs import Kind, check_output
+from loadmaster.files.writing import json_text
+from loadmaster.hardware.machine import Machine
+from loadmaster.hardware.machine.machine import is_as_saved, yaml_text
 
 HELP = "Describe this machine, as a file that can be planned against elsewhere."
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loadmaster.inputs.reading import file_label
-from loadmaster.records.errors import InputError, LoadmasterError
+from loadmaster.errors import InputError, LoadmasterError
+from loadmaster.files import file_label
 
 SCRIPT_SUFFIXES = (".sh", ".py", ".toml", ".yaml", ".yml")
 _DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gguf", ".safetensors")

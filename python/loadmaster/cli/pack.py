@@ -15,13 +15,13 @@ from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_ch
 from loadmaster.batches.samples import NO_BUDGETS
 from loadmaster.cli.assignment import assignment, is_assignment
 from loadmaster.cli.options import Outcome
-from loadmaster.inputs.columns import SUFFIXES, check_columns_path, write_columns
-from loadmaster.inputs.lengths import load_lengths
-from loadmaster.inputs.outputs import Kind, check_output, is_same, saved_json
-from loadmaster.inputs.reading import file_label
-from loadmaster.inputs.writing import check_writable
-from loadmaster.records.errors import InputError, naming, warn
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError, naming, warn
+from loadmaster.files import file_label
+from loadmaster.files.columns import SUFFIXES, check_columns_path, write_columns
+from loadmaster.files.lengths import load_lengths
+from loadmaster.files.outputs import Kind, check_output, is_same, saved_json
+from loadmaster.files.writing import check_writable
+from loadmaster.words import parse_choice
 
 HELP = "Pack samples into the fewest rows, and balance those over ranks."
 MEANT = {

@@ -4,14 +4,14 @@ import argparse
 import os
 
 from loadmaster.cli.options import Outcome, given
-from loadmaster.inputs.model.builtin import find_builtin
-from loadmaster.inputs.outputs import saved_json
-from loadmaster.inputs.writing import json_text
+from loadmaster.errors import InputError, warn
+from loadmaster.files.outputs import saved_json
+from loadmaster.files.writing import json_text
+from loadmaster.models.builtin import find_builtin
 from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
 from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
-from loadmaster.records.errors import InputError, warn
 
 HELP = "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."
 SAVES = saved_json("a placement", "placement", "quantizations")

@@ -3,8 +3,8 @@
 import argparse
 
 from loadmaster.cli.options import Outcome
-from loadmaster.inputs.outputs import saved_json
-from loadmaster.inputs.writing import json_text
+from loadmaster.files.outputs import saved_json
+from loadmaster.files.writing import json_text
 from loadmaster.training.predictions import predict_runs
 
 HELP = "Price a table of training runs, and compare with what was measured."

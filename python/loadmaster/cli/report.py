@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from loadmaster.inputs.reading import file_label
+from loadmaster.files import file_label
 from loadmaster.reports import report
 
 HELP = "Turn a saved result into one web page that works offline."

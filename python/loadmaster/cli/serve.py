@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any, get_args
 
 from loadmaster.cli.options import Outcome, given
-from loadmaster.inputs.outputs import saved_json
-from loadmaster.inputs.reading import file_label
-from loadmaster.inputs.workflow import Workflow, starter_files
-from loadmaster.inputs.writing import check_writable, json_text, write_whole
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
-from loadmaster.records.words import fold
+from loadmaster.errors import InputError
+from loadmaster.files import file_label
+from loadmaster.files.outputs import saved_json
+from loadmaster.files.writing import check_writable, json_text, write_whole
 from loadmaster.serving.frontier import USUAL_COUNT, USUAL_POINTS, serving_frontier
 from loadmaster.serving.goals import METRICS, Objective
 from loadmaster.serving.planner import plan_serving
 from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.scaling import USUAL_UTILIZATION
+from loadmaster.serving.workflow import Workflow, starter_files
+from loadmaster.units import shown
+from loadmaster.words import fold
 
 HELP = "Share a mixed GPU fleet among the stages of a multi-model workflow."
 SAVES = saved_json("a serving plan", "serving", "serving_frontier", "serving_capacity")

@@ -6,9 +6,9 @@ import re
 from loadmaster.cli import training_flags
 from loadmaster.cli.options import Outcome, given
 from loadmaster.cli.training_flags import Flags, add_flags
-from loadmaster.inputs.outputs import saved_json
-from loadmaster.inputs.writing import json_text
-from loadmaster.records.spans import SPAN
+from loadmaster.files.outputs import saved_json
+from loadmaster.files.writing import json_text
+from loadmaster.spans import SPAN
 from loadmaster.training.sizing.planner import USUAL_SEARCHES, size_cluster
 
 HELP = "Find how many GPUs of each type meet a deadline or a budget."

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from loadmaster.cli.options import Outcome, given
-from loadmaster.inputs.reading import as_path, file_label
-from loadmaster.inputs.writing import json_text
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.files import as_path, file_label
+from loadmaster.files.writing import json_text
 from loadmaster.sweeps.result import Sweep, goals
 from loadmaster.sweeps.saved import SUFFIXES, check_table_output
 from loadmaster.sweeps.sweeping import sweep

@@ -4,20 +4,20 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from loadmaster import limits
 from loadmaster.cli import training_flags
 from loadmaster.cli.options import SCRIPT_SUFFIXES, Outcome, given
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.outputs import saved_json
-from loadmaster.inputs.writing import json_text
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.offsets import PipelinePlacement, parse_offset, parse_recompute
-from loadmaster.records.units import parse_count
+from loadmaster.errors import InputError
+from loadmaster.files.outputs import saved_json
+from loadmaster.files.writing import json_text
+from loadmaster.models import Model
 from loadmaster.training.choices import EVERY_RECOMPUTE
+from loadmaster.training.improve import improve_training
 from loadmaster.training.improvement import TrainingImprovement
-from loadmaster.training.improving import improve_training
+from loadmaster.training.pipeline import PipelinePlacement, parse_offset, parse_recompute
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import USUAL_TOP, plan_training
+from loadmaster.units import parse_count
 
 HELP = "Rank the parallel layouts that train a model on a cluster."
 SAVES = saved_json("a training plan", "training", "improvement")

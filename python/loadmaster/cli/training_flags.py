@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from loadmaster.cli.options import given
-from loadmaster.frameworks import VERSIONS
-from loadmaster.inputs.lengths import load_lengths
-from loadmaster.inputs.model import Model
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import MATRICES
-from loadmaster.records.recipe import CHOICES
+from loadmaster.errors import InputError
+from loadmaster.files.lengths import load_lengths
+from loadmaster.models import Model
+from loadmaster.training.frameworks import VERSIONS
 from loadmaster.training.job import USUAL_GOODPUT
+from loadmaster.training.layout import MATRICES
 from loadmaster.training.planner import USUAL_FRAMEWORK
+from loadmaster.training.runtime import CHOICES
 
 Flags: TypeAlias = Mapping[str, tuple[str, str]]
 """For each argument of a planner, its flag's metavar and help."""

@@ -5,10 +5,10 @@ from functools import cache
 
 import msgspec
 
-from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.reading import read_builtin
-from loadmaster.records.constant import Constant
-from loadmaster.records.record import Record
+from loadmaster.constant import Constant
+from loadmaster.files import read_builtin
+from loadmaster.hardware.machine import Machine
+from loadmaster.record import Record
 
 USUAL_DISK_BYTES_PER_S = 3.5e9
 """An NVMe drive on PCIe 3."""

@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from numbers import Number
 from typing import Any, get_args
 
-from loadmaster.frameworks.engines import Engine, Job
-from loadmaster.inputs.checkpoint import Checkpoint
-from loadmaster.inputs.machine import Machine, MachineGpu, MachineLike
-from loadmaster.inputs.machine.fields import MAX_GPUS, MAX_INDEX
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.placement import Policy
-from loadmaster.records.units import parse_bytes, parse_count, parse_number, shown
-from loadmaster.records.words import fold, nearest, parse_choice
+from loadmaster import limits
+from loadmaster.errors import InputError
+from loadmaster.hardware.machine import Machine, MachineGpu, MachineLike
+from loadmaster.hardware.machine.fields import MAX_GPUS, MAX_INDEX
+from loadmaster.models.checkpoint import Checkpoint
+from loadmaster.placement.engines import Engine, Job
+from loadmaster.placement.parts import Policy
+from loadmaster.units import parse_bytes, parse_count, parse_number, shown
+from loadmaster.words import fold, nearest, parse_choice
 
 USUAL_CONTEXT = 4096
 # A smaller bare number was surely meant as gigabytes.

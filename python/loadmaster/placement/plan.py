@@ -3,17 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from loadmaster.frameworks.engines import ENGINES
-from loadmaster.frameworks.engines.engine import default_line
-from loadmaster.inputs.checkpoint import Checkpoint
-from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.results import SavedResult
-from loadmaster.inputs.usage import Usage
+from loadmaster.errors import InputError
+from loadmaster.hardware.machine import Machine
+from loadmaster.models.checkpoint import Checkpoint
+from loadmaster.models.expert_loads import Usage
 from loadmaster.placement import summary
-from loadmaster.records.errors import InputError
-from loadmaster.records.placement import Placement, Policy, Setting
-from loadmaster.records.units import masked, shown
-from loadmaster.records.words import parse_flag
+from loadmaster.placement.engines import ENGINES
+from loadmaster.placement.engines.engine import default_line
+from loadmaster.placement.parts import Placement, Policy, Setting
+from loadmaster.results.result import SavedResult
+from loadmaster.units import masked, shown
+from loadmaster.words import parse_flag
 
 
 class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):

@@ -6,18 +6,18 @@ from collections.abc import Iterable
 import msgspec
 
 from loadmaster._core import __version__
-from loadmaster.frameworks.engines import Engine, Job, load_engine
-from loadmaster.inputs.checkpoint import Checkpoint, CheckpointLike
-from loadmaster.inputs.machine import MachineLike
-from loadmaster.inputs.usage import UsageLike, load_usage
+from loadmaster.errors import InfeasibleError
+from loadmaster.hardware.machine import MachineLike
+from loadmaster.models.checkpoint import Checkpoint, CheckpointLike
+from loadmaster.models.expert_loads import UsageLike, load_usage
 from loadmaster.placement import reasons
 from loadmaster.placement.calibration import shipped_calibration
 from loadmaster.placement.choices import USUAL_CONTEXT, by_maker, checked_job, parse_policy
+from loadmaster.placement.engines import Engine, Job, load_engine
+from loadmaster.placement.parts import Placement
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.solving import Shortfall, solve
-from loadmaster.records.errors import InfeasibleError
-from loadmaster.records.placement import Placement
-from loadmaster.records.units import GIB, format_bytes, masked
+from loadmaster.units import GIB, format_bytes, masked
 
 
 def plan_placement(

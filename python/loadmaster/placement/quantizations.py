@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 from loadmaster._core import __version__
-from loadmaster.frameworks.engines import load_engine
-from loadmaster.inputs.checkpoint import Checkpoint, quantizations
-from loadmaster.inputs.machine import Machine, MachineLike, machine_in_words
-from loadmaster.inputs.model import Model, ModelLike
-from loadmaster.inputs.results import SavedResult
+from loadmaster.errors import InfeasibleError
+from loadmaster.hardware.machine import Machine, MachineLike, machine_in_words
+from loadmaster.models import Model, ModelLike
+from loadmaster.models.checkpoint import Checkpoint, quantizations
 from loadmaster.placement.choices import USUAL_CONTEXT, by_maker, checked_job
+from loadmaster.placement.engines import load_engine
+from loadmaster.placement.parts import Bottleneck, Speed, format_speed
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_job
 from loadmaster.placement.summary import gib
-from loadmaster.records.errors import InfeasibleError
-from loadmaster.records.placement import Bottleneck, Speed, format_speed
-from loadmaster.records.record import Record
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import format_bytes, masked
+from loadmaster.record import Record
+from loadmaster.results.result import SavedResult
+from loadmaster.results.text import headed, table
+from loadmaster.units import format_bytes, masked
 
 _FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
 

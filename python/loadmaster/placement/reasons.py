@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
-from loadmaster.frameworks.engines import Engine, Job
 from loadmaster.placement import calibration
-from loadmaster.records.placement import Device, Placement, Tier
-from loadmaster.records.units import format_bytes, format_rate
+from loadmaster.placement.engines import Engine, Job
+from loadmaster.placement.parts import Device, Placement, Tier
+from loadmaster.units import format_bytes, format_rate
 
 # The speed of each engine has been compared with runs of these kinds, and with no others.
 _UNMEASURED = "No measured run covers {}, so the speed may be outside its range."

@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from loadmaster import _core
-from loadmaster.frameworks.engines import Engine, Job
-from loadmaster.inputs.checkpoint import typical_expert_bytes
-from loadmaster.inputs.machine import MachineGpu
+from loadmaster.hardware.machine import MachineGpu
+from loadmaster.models.checkpoint import typical_expert_bytes
 from loadmaster.placement import calibration, reasons
-from loadmaster.records.placement import Device, Placement, Speed, Tier, Tiers
-from loadmaster.records.record import Record
+from loadmaster.placement.engines import Engine, Job
+from loadmaster.placement.parts import Device, Placement, Speed, Tier, Tiers
+from loadmaster.record import Record
 
 # For a checkpoint that states no limit.
 _LONGEST_CONTEXT = 2**20

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from loadmaster.frameworks.engines import ENGINES
-from loadmaster.frameworks.shell import quote
-from loadmaster.inputs.machine import machine_in_words
-from loadmaster.records.placement import Device, Tier, format_speed
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import GIB, format_bytes, masked
+from loadmaster.files.shell import quote
+from loadmaster.hardware.machine import machine_in_words
+from loadmaster.placement.engines import ENGINES
+from loadmaster.placement.parts import Device, Tier, format_speed
+from loadmaster.results.text import headed, table
+from loadmaster.units import GIB, format_bytes, masked
 
 if TYPE_CHECKING:
     from loadmaster.placement.plan import PlacementPlan

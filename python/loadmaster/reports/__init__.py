@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from loadmaster.inputs.outputs import Kind, check_output, head
-from loadmaster.inputs.reading import as_path, file_label
-from loadmaster.inputs.writing import write_whole
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
+from loadmaster.files import as_path, file_label
+from loadmaster.files.outputs import Kind, check_output, head
+from loadmaster.files.writing import write_whole
 
 _FOOTER = re.compile(rb"<footer>Made with loadmaster [^<]*</footer></main></body>\s*</html>\s*\Z")
 

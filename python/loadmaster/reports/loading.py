@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from loadmaster.inputs.reading import as_path, file_label
+from loadmaster.errors import InputError, naming
+from loadmaster.files import as_path, file_label
 from loadmaster.plans import load_plan, read_saved
-from loadmaster.records.errors import InputError, naming
 from loadmaster.sweeps.result import Sweep
 from loadmaster.sweeps.saved import SUFFIXES, header
-from loadmaster.training import calibration
+from loadmaster.training.calibration import result as calibration
 
 # What users type. The parser's complaint alone would send them to mend the file.
 _INPUT_SUFFIXES = (".sh", ".log", ".out", ".yaml", ".yml")

@@ -3,16 +3,16 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from loadmaster.inputs.fleet import gpu_name
-from loadmaster.inputs.gpu_fields import MAX_GPUS
-from loadmaster.inputs.items import items_of
-from loadmaster.inputs.reading import known_fields
-from loadmaster.inputs.workflow import Stage
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.serving import GroupMetrics
-from loadmaster.records.units import parse_count, shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError, naming
+from loadmaster.files import known_fields
+from loadmaster.files.items import items_of
+from loadmaster.hardware.gpu_fields import MAX_GPUS
+from loadmaster.serving.fleet import gpu_name
 from loadmaster.serving.job import Job
+from loadmaster.serving.metrics import GroupMetrics
+from loadmaster.serving.workflow import Stage
+from loadmaster.units import parse_count, shown
+from loadmaster.words import parse_choice
 
 GroupLike: TypeAlias = GroupMetrics | Mapping[str, Any] | Sequence[Any]
 

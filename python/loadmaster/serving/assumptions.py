@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from loadmaster.records.serving import GroupMetrics
 from loadmaster.serving.job import Job
+from loadmaster.serving.metrics import GroupMetrics
 
 _PLAYBACK = {
     True: "Every unit is checked against playback. Once a stage has begun, it never waits for its input.",

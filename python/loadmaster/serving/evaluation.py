@@ -8,15 +8,10 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from loadmaster import _core
-from loadmaster.inputs import arrays
-from loadmaster.inputs.fleet import FleetLike
-from loadmaster.inputs.gpu_fields import MAX_GPUS
-from loadmaster.inputs.items import one_or_more
-from loadmaster.inputs.workflow import WorkflowLike
-from loadmaster.inputs.workflow.fields import MAX_STAGES
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.serving import ServingMetrics
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError, naming
+from loadmaster.files import arrays
+from loadmaster.files.items import one_or_more
+from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.serving.allocations import (
     FIELDS,
     GroupLike,
@@ -27,8 +22,13 @@ from loadmaster.serving.allocations import (
     listed,
     locate,
 )
+from loadmaster.serving.fleet import FleetLike
 from loadmaster.serving.goals import METRICS
 from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.metrics import ServingMetrics
+from loadmaster.serving.workflow import WorkflowLike
+from loadmaster.serving.workflow.fields import MAX_STAGES
+from loadmaster.units import shown
 
 _MOST_ALLOCATIONS, _MOST_COUNTS = 10**7, 10**8
 

@@ -7,21 +7,21 @@ from typing import Any, ClassVar
 import msgspec
 
 from loadmaster import _core
-from loadmaster.inputs.fleet import FleetLike, shorthand
-from loadmaster.inputs.workflow import Workflow, WorkflowLike
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import Record
-from loadmaster.records.serving import GpuUsage, GroupMetrics, ServingMetrics
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import parse_count, shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.record import Record
+from loadmaster.results.text import headed, table
 from loadmaster.serving import goals, variants
 from loadmaster.serving.assumptions import assumptions
+from loadmaster.serving.fleet import FleetLike, shorthand
 from loadmaster.serving.goals import METRICS, Limits
 from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.metrics import GpuUsage, GroupMetrics, ServingMetrics
 from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.solving import EFFORTS, Effort, over_limits, solve, unless_no_room, with_room
 from loadmaster.serving.variants import Choices
+from loadmaster.serving.workflow import Workflow, WorkflowLike
+from loadmaster.units import parse_count, shown
+from loadmaster.words import parse_choice
 
 USUAL_AXES = ("ttff_s", "cost")
 USUAL_POINTS = 24

@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, TypeAlias, get_args
 
-from loadmaster.inputs.fleet import shorthand
-from loadmaster.inputs.gpu_fields import MAX_GPUS
-from loadmaster.records.errors import InputError
-from loadmaster.records.serving import ServingMetrics
-from loadmaster.records.units import format_energy, format_money, format_seconds, parse_count, parse_number, shown
-from loadmaster.records.words import fold, parse_choice
+from loadmaster.errors import InputError
+from loadmaster.hardware.gpu_fields import MAX_GPUS
+from loadmaster.serving.fleet import shorthand
 from loadmaster.serving.job import COSTS, Job
+from loadmaster.serving.metrics import ServingMetrics
+from loadmaster.units import format_energy, format_money, format_seconds, parse_count, parse_number, shown
+from loadmaster.words import fold, parse_choice
 
 Objective = Literal["ttff_cost", "time", "ttff", "cost", "energy", "time_cost", "energy_cost", "time_energy"]
 Limits: TypeAlias = tuple[tuple[str, float], ...]

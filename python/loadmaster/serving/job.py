@@ -8,10 +8,10 @@ from typing import Any, Literal, get_args
 import msgspec
 from msgspec.structs import asdict, replace
 
-from loadmaster.inputs.fleet import FleetLike, load_fleet
-from loadmaster.inputs.workflow import Config, FixedStage, GpuOffer, Stage, Workflow, WorkflowLike
-from loadmaster.records.serving import GpuUsage, GroupMetrics, Servers, ServingMetrics, StageMetrics, Tenant
-from loadmaster.records.words import parse_choice
+from loadmaster.serving.fleet import FleetLike, load_fleet
+from loadmaster.serving.metrics import GpuUsage, GroupMetrics, Servers, ServingMetrics, StageMetrics, Tenant
+from loadmaster.serving.workflow import Config, FixedStage, GpuOffer, Stage, Workflow, WorkflowLike
+from loadmaster.words import parse_choice
 
 Rules = Literal["deployable", "streamwise"]
 

@@ -4,10 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from loadmaster.inputs.fleet import shorthand
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import Record
-from loadmaster.records.serving import (
+from loadmaster.errors import InputError
+from loadmaster.record import Record
+from loadmaster.results.text import headed, table
+from loadmaster.serving import goals, variants
+from loadmaster.serving.fleet import shorthand
+from loadmaster.serving.goals import Limits, Objective
+from loadmaster.serving.metrics import (
     GpuUsage,
     GroupMetrics,
     ServingMetrics,
@@ -16,9 +19,6 @@ from loadmaster.records.serving import (
     servers_table,
     usage_line,
 )
-from loadmaster.records.text import headed, table
-from loadmaster.serving import goals, variants
-from loadmaster.serving.goals import Limits, Objective
 from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.scaling import USUAL_UTILIZATION, ServingCapacity, scale_serving
 from loadmaster.serving.solving import Solver, broken

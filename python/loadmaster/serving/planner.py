@@ -4,17 +4,17 @@ from collections.abc import Iterable, Mapping
 from typing import get_args
 
 from loadmaster._core import __version__
-from loadmaster.inputs.fleet import FleetLike
-from loadmaster.inputs.workflow import WorkflowLike
-from loadmaster.records.errors import InputError
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
 from loadmaster.serving import goals
 from loadmaster.serving.assumptions import assumptions
+from loadmaster.serving.fleet import FleetLike
 from loadmaster.serving.goals import Objective
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.plan import ServingPlan, VariantValue
 from loadmaster.serving.solving import EFFORTS, Effort, Solver, broken, over_limits, solve, with_room
 from loadmaster.serving.variants import variants_of
+from loadmaster.serving.workflow import WorkflowLike
+from loadmaster.words import parse_choice
 
 
 def plan_serving(

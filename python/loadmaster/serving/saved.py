@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from msgspec.structs import force_setattr
 
-from loadmaster.inputs.results import SavedResult
-from loadmaster.inputs.workflow import Workflow, listed_prices
-from loadmaster.inputs.workflow.description import PRICING
-from loadmaster.records.serving import GpuUsage
-from loadmaster.records.units import format_money
+from loadmaster.results.result import SavedResult
 from loadmaster.serving.job import Rules
+from loadmaster.serving.metrics import GpuUsage
+from loadmaster.serving.workflow import Workflow, listed_prices
+from loadmaster.serving.workflow.spec import PRICING
+from loadmaster.units import format_money
 
 
 class ServingResult(SavedResult, frozen=True, kw_only=True):

@@ -6,20 +6,20 @@ from typing import ClassVar
 import msgspec
 
 from loadmaster import _core
-from loadmaster.inputs.fleet import shorthand
-from loadmaster.inputs.workflow import FixedStage, WorkflowLike
-from loadmaster.inputs.workflow.description import PRICING
-from loadmaster.inputs.workflow.fields import MAX_CHOICES, parse_name, parse_named
-from loadmaster.inputs.workflow.variants import choice_names
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.record import Record
-from loadmaster.records.serving import GpuUsage, Servers, rented, usage_line
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import format_money, format_seconds, parse_number, shown
-from loadmaster.records.words import fold
+from loadmaster.errors import InputError, naming
+from loadmaster.record import Record
+from loadmaster.results.text import headed, table
 from loadmaster.serving.allocations import GroupLike, core_allocation, listed
+from loadmaster.serving.fleet import shorthand
 from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.metrics import GpuUsage, Servers, rented, usage_line
 from loadmaster.serving.saved import ServingResult
+from loadmaster.serving.workflow import FixedStage, WorkflowLike
+from loadmaster.serving.workflow.fields import MAX_CHOICES, parse_name, parse_named
+from loadmaster.serving.workflow.spec import PRICING
+from loadmaster.serving.workflow.variants import choice_names
+from loadmaster.units import format_money, format_seconds, parse_number, shown
+from loadmaster.words import fold
 
 USUAL_UTILIZATION = 0.8
 """A common target for autoscalers. Queues grow without bound as utilization nears 1."""

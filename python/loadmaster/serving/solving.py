@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import msgspec
 
 from loadmaster import _core
-from loadmaster.inputs.fleet import shorthand
-from loadmaster.records.errors import InfeasibleError
-from loadmaster.records.serving import ServingMetrics
+from loadmaster.errors import InfeasibleError
 from loadmaster.serving import goals
 from loadmaster.serving.allocations import runs_on
+from loadmaster.serving.fleet import shorthand
 from loadmaster.serving.goals import Limits
 from loadmaster.serving.job import Job
+from loadmaster.serving.metrics import ServingMetrics
 from loadmaster.serving.variants import Choices
 
 Solver = Literal["auto", "greedy", "naive"]

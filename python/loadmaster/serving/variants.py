@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
-from loadmaster.inputs.items import one_or_more
-from loadmaster.inputs.workflow import searchable_variants
-from loadmaster.inputs.workflow.description import PRICING
-from loadmaster.inputs.workflow.fields import MAX_VARIANTS
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
+from loadmaster.files.items import one_or_more
 from loadmaster.serving.allocations import chosen
 from loadmaster.serving.job import Job
+from loadmaster.serving.workflow import searchable_variants
+from loadmaster.serving.workflow.fields import MAX_VARIANTS
+from loadmaster.serving.workflow.spec import PRICING
 
 Choices = tuple[tuple[str, str], ...]
 

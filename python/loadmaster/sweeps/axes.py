@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loadmaster.inputs.items import items_of
-from loadmaster.inputs.reading import Row, file_label
-from loadmaster.inputs.reading.numerals import readings
-from loadmaster.inputs.reading.tables import check_size, find_header, parse_table
-from loadmaster.inputs.reading.text import read_text
-from loadmaster.records.errors import InputError, naming, warn
-from loadmaster.records.spans import SPAN
-from loadmaster.records.units import parse_money, shown
-from loadmaster.records.words import fold
+from loadmaster.errors import InputError, naming, warn
+from loadmaster.files import Row, file_label
+from loadmaster.files.items import items_of
+from loadmaster.files.numerals import readings
+from loadmaster.files.tables import check_size, find_header, parse_table
+from loadmaster.files.text import read_text
+from loadmaster.spans import SPAN
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Cell, as_cell, as_text, kind_of
 from loadmaster.sweeps.keys import Keys, is_label
 from loadmaster.sweeps.ranges import is_range, read_range
 from loadmaster.sweeps.units import check_unit, is_implied, with_unit
+from loadmaster.units import parse_money, shown
+from loadmaster.words import fold
 
 _NAMES = ("gpu", "model", "cost_model", "workflow", "checkpoint", "lengths", "column", "gpus")
 _FRACTIONS = ("price_per_gpu_hour", "goodput", "expert_imbalance", "limits", "settings", "budgets")

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from loadmaster.records.units import shown
+from loadmaster.units import shown
 
 Cell: TypeAlias = bool | int | float | str | None
 Cells: TypeAlias = Sequence[Cell]

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
 
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
-from loadmaster.records.words import fold, nearest
+from loadmaster.errors import InputError
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Shape
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 from loadmaster.sweeps.units import Headed, is_implied, is_measure, split_unit
+from loadmaster.units import shown
+from loadmaster.words import fold, nearest
 
 _USUAL_LABELS = ("name", "note")
 _LONGEST_KEY = 200

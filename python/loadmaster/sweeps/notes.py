@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from loadmaster.records.errors import LoadmasterWarning, warn
+from loadmaster.errors import LoadmasterWarning, warn
 
 SEPARATOR = " | "
 

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 
-from loadmaster.records.units import format_duration
+from loadmaster.units import format_duration
 
 _BAR_WIDTH = 24
 _REDRAW_S, _LOG_S = 0.1, 10.0

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from loadmaster.inputs.reading import known_fields
-from loadmaster.records.errors import InputError
-from loadmaster.records.limits import SAMPLE_TOKENS
-from loadmaster.records.units import parse_count, parse_number, shown
-from loadmaster.records.words import fold
+from loadmaster.errors import InputError
+from loadmaster.files import known_fields
+from loadmaster.limits import SAMPLE_TOKENS
 from loadmaster.sweeps import limits
+from loadmaster.units import parse_count, parse_number, shown
+from loadmaster.words import fold
 
 _LARGEST = 2**62
 _MEANT = {"start": "from", "min": "from", "stop": "to", "end": "to", "max": "to", "by": "step", "factor": "times"}

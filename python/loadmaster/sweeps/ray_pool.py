@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from loadmaster import _core
-from loadmaster.records.errors import InputError
-from loadmaster.records.extras import require_extra
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError
+from loadmaster.extras import require_extra
 from loadmaster.sweeps.pools import POLL_S
 from loadmaster.sweeps.work import Chunk, Work
+from loadmaster.units import shown
 
 _RECOUNT_S = 5.0
 _held: dict[bytes, Work] = {}

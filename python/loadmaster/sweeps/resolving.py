@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.workflow import Workflow
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
+from loadmaster.models import Model
+from loadmaster.serving.workflow import Workflow
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.axes import Column, Unreadable
 from loadmaster.sweeps.keys import nested

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from loadmaster.inputs.items import one_or_more
-from loadmaster.inputs.reading import as_path
-from loadmaster.records.errors import InputError
-from loadmaster.records.text import Printable
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.files import as_path
+from loadmaster.files.items import one_or_more
+from loadmaster.results.text import Printable
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import STATUSES, Cells, Shape
 from loadmaster.sweeps.pareto import undominated
@@ -20,6 +19,7 @@ from loadmaster.sweeps.rows import Row, Rows
 from loadmaster.sweeps.saved import read_table, values, write_table
 from loadmaster.sweeps.saved.header import FORMAT
 from loadmaster.sweeps.summary import summary
+from loadmaster.words import parse_choice
 
 
 class Sweep(Printable, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
 from loadmaster.sweeps.columns import Cells
 
 Row = Mapping[str, Any]

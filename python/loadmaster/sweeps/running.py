@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from loadmaster.records.errors import warn
+from loadmaster.errors import warn
 from loadmaster.sweeps.notes import DIVERSION, summarize
 from loadmaster.sweeps.pools import Pool, Threads
 from loadmaster.sweeps.progress import Progress

@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from loadmaster.inputs.reading import as_path, check_format, file_label, known_fields, read_document
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.units import shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError, naming
+from loadmaster.files import as_path, check_format, file_label, known_fields, read_document
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.axes import Axis, grid_axis, points_axis
 from loadmaster.sweeps.columns import Shape, as_text
@@ -19,6 +17,8 @@ from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 from loadmaster.sweeps.ranges import is_range
+from loadmaster.units import shown
+from loadmaster.words import parse_choice
 
 SpecLike: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 

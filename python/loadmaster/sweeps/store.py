@@ -9,8 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from loadmaster.inputs.reading import file_label
-from loadmaster.records.errors import InputError, warn
+from loadmaster.errors import InputError, warn
+from loadmaster.files import file_label
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.work import Chunk, build
 

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Mapping
 
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import format_bytes, masked
+from loadmaster.results.text import headed, table
 from loadmaster.sweeps.columns import Cell, Shape, as_text
 from loadmaster.sweeps.rows import Rows
+from loadmaster.units import format_bytes, masked
 
 _MOST_ROWS, _MOST_REASONS, _WIDEST_CELL = 24, 3, 40
 _HEADLINES = {

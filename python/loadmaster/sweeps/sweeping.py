@@ -3,13 +3,13 @@
 import os
 from typing import TYPE_CHECKING, Literal, get_args
 
-from loadmaster.inputs.reading import as_path
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import parse_count, shown
-from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.errors import InputError
+from loadmaster.files import as_path
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.result import Sweep
 from loadmaster.sweeps.saved import check_table_path
+from loadmaster.units import parse_count, shown
+from loadmaster.words import parse_choice, parse_flag
 
 if TYPE_CHECKING:
     from loadmaster.sweeps.spec import SpecLike

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from loadmaster.inputs.reading import Row
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError
+from loadmaster.files import Row
+from loadmaster.units import shown
 
 _MEASURE = r"[kmgtp]i?(b|bits?|bytes?)( ?(ps|/s|/sec))?|bytes|ms|s|min|h|[km]?j|k?wh"
 _CURRENCY = r"[$€£¥]|us\$|usd|eur|gbp|dollars?|euros?"

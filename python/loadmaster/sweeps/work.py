@@ -12,9 +12,8 @@ import msgspec
 import numpy as np
 
 from loadmaster import _core
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
-from loadmaster.records.limits import SAMPLES
-from loadmaster.records.units import shown
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.limits import SAMPLES
 from loadmaster.sweeps.axes import Axis, Unreadable
 from loadmaster.sweeps.columns import FIGURES, Cells, Shape
 from loadmaster.sweeps.keys import Keys, is_label, nested
@@ -23,6 +22,7 @@ from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
 from loadmaster.sweeps.resolving import Inputs, Resolver
 from loadmaster.sweeps.spec import Spec
+from loadmaster.units import shown
 
 CHUNK_S = 0.5
 """A chunk ends early after this long, so that a run of slow points is neither lost whole nor left to one core."""

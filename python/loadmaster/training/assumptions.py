@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from loadmaster.inputs.cluster import Cluster, GpuGroup
-from loadmaster.inputs.model import guess_in_words
-from loadmaster.records.estimate import SAFE_MARGIN, TrainingEstimate
-from loadmaster.records.units import format_bytes, format_count, format_rate
-from loadmaster.training.calibration import Calibration, runs_in_words
+from loadmaster.hardware.cluster import Cluster, GpuGroup
+from loadmaster.models import guess_in_words
+from loadmaster.training.calibration.result import Calibration, runs_in_words
+from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.evidence import unmeasured
 from loadmaster.training.job import MARGINS, Job
-from loadmaster.training.recipes import attention_on
+from loadmaster.training.settings import attention_on
 from loadmaster.training.tuning import OPTIMIZERS, tuning_in_words
+from loadmaster.units import format_bytes, format_count, format_rate
 
 # Only three of the measured runs have longer rows and more than one node.
 _WELL_MEASURED_SEQ_LEN = 32_768

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar, get_args
 
-from loadmaster.inputs.reading import known_fields
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import MATRICES, Layout, Recompute, Schedule, as_list, parse_field
-from loadmaster.records.offsets import PipelinePlacement, parse_offset, parse_recompute
-from loadmaster.records.units import format_bytes, parse_bytes, parse_count, shown
-from loadmaster.records.words import parse_choice
+from loadmaster import limits
+from loadmaster.errors import InputError
+from loadmaster.files import known_fields
 from loadmaster.training.job import Job
+from loadmaster.training.layout import MATRICES, Layout, Recompute, Schedule, as_list, parse_field
+from loadmaster.training.pipeline import PipelinePlacement, parse_offset, parse_recompute
+from loadmaster.units import format_bytes, parse_bytes, parse_count, shown
+from loadmaster.words import parse_choice
 
 Effort = Literal["default", "thorough"]
 Placement = Literal["balanced", "even"] | PipelinePlacement

@@ -1,10 +1,10 @@
 """A job as the core takes it."""
 
-from loadmaster.frameworks.framework import Rules
-from loadmaster.inputs.gpu import Gpu
-from loadmaster.inputs.model import Model
-from loadmaster.records.recipe import Recipe
-from loadmaster.records.record import Record
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.models import Model
+from loadmaster.record import Record
+from loadmaster.training.frameworks.framework import Rules
+from loadmaster.training.runtime import Recipe
 
 
 class CoreJob(Record, frozen=True, kw_only=True):

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loadmaster.records.data import DataUse
-from loadmaster.records.errors import InfeasibleError
+from loadmaster.errors import InfeasibleError
+from loadmaster.training.data import DataUse
 from loadmaster.training.job import Task, job_of
 from loadmaster.training.ranking import Ranking, led_by, rank
 from loadmaster.training.samples import Samples

@@ -4,9 +4,9 @@ from functools import cache
 
 import msgspec
 
-from loadmaster.inputs.reading import read_builtin
-from loadmaster.records.constant import Constant
-from loadmaster.records.record import Record
+from loadmaster.constant import Constant
+from loadmaster.files import read_builtin
+from loadmaster.record import Record
 
 
 class Defaults(Record, frozen=True, kw_only=True):

@@ -1,9 +1,9 @@
 """What the published runs and a user's calibration give a plan: its constants, and how far to trust it."""
 
-from loadmaster.frameworks.framework import Framework
-from loadmaster.inputs.gpu import Gpu
-from loadmaster.training.calibration import Calibration
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.training.calibration.result import Calibration
 from loadmaster.training.defaults import defaults
+from loadmaster.training.frameworks.framework import Framework
 
 # Every published run had NVLink.
 _PCIE_BYTES_PER_S = 100e9

@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from loadmaster.frameworks.framework import Rules
-from loadmaster.inputs.cluster import Cluster, GpuGroup
-from loadmaster.inputs.gpu import Gpu, load_gpu
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import Layout
-from loadmaster.records.mixed import RankRun
-from loadmaster.records.recipe import Recipe
-from loadmaster.records.units import shown
-from loadmaster.records.words import fold
+from loadmaster import limits
+from loadmaster.errors import InputError
+from loadmaster.hardware.cluster import Cluster, GpuGroup
+from loadmaster.hardware.gpu import Gpu, load_gpu
+from loadmaster.training.frameworks.framework import Rules
+from loadmaster.training.layout import Layout
+from loadmaster.training.mixed import RankRun
+from loadmaster.training.runtime import Recipe
+from loadmaster.units import shown
+from loadmaster.words import fold
 
 
 def by_type(cluster: Cluster, price: float | None) -> Cluster:

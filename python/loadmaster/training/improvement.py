@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from loadmaster.inputs.results import SavedResult, read_result
-from loadmaster.records.errors import InputError
-from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.record import Record
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError
+from loadmaster.record import Record
+from loadmaster.results.result import SavedResult, read_result
+from loadmaster.results.text import headed, table
 from loadmaster.training import summary
+from loadmaster.training.estimate import TrainingEstimate
 from loadmaster.training.plan import TrainingPlan, read_plan
+from loadmaster.units import shown
 
 if TYPE_CHECKING:
     Plan = TrainingPlan

@@ -7,30 +7,29 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from loadmaster import _core
+from loadmaster import _core, limits
 from loadmaster.batches.samples import Numbers
-from loadmaster.frameworks import load_framework
-from loadmaster.frameworks.features import has_experts
-from loadmaster.frameworks.framework import Framework
-from loadmaster.frameworks.launch import Launch
-from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup
-from loadmaster.inputs.gpu import Gpu
-from loadmaster.inputs.model import Model, ModelLike
-from loadmaster.records import limits
-from loadmaster.records.data import Cutting
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.estimate import SAFE_MARGIN, TrainingEstimate
-from loadmaster.records.layout import Layout
-from loadmaster.records.recipe import Recipe
-from loadmaster.records.record import Record
-from loadmaster.records.units import parse_count, parse_number
+from loadmaster.errors import InputError, warn
+from loadmaster.hardware.cluster import Cluster, ClusterLike, GpuGroup
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.models import Model, ModelLike
+from loadmaster.record import Record
 from loadmaster.training import gpu_types
-from loadmaster.training.calibration import Calibration, CalibrationLike, load_calibration
+from loadmaster.training.calibration.result import Calibration, CalibrationLike, load_calibration
 from loadmaster.training.core_job import CoreJob
+from loadmaster.training.data import Cutting
+from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.evidence import constants_of, likely_range, unmeasured
-from loadmaster.training.recipes import SettingOptions, with_checked_settings
+from loadmaster.training.frameworks import load_framework
+from loadmaster.training.frameworks.features import has_experts
+from loadmaster.training.frameworks.framework import Framework
+from loadmaster.training.frameworks.launch import Launch
+from loadmaster.training.layout import Layout
+from loadmaster.training.runtime import Recipe
 from loadmaster.training.samples import Samples, read_samples
+from loadmaster.training.settings import SettingOptions, with_checked_settings
 from loadmaster.training.tuning import with_frozen_kinds
+from loadmaster.units import parse_count, parse_number
 
 USUAL_GOODPUT = 0.9
 MARGINS = (0.08, SAFE_MARGIN, 0.02, 0.0)

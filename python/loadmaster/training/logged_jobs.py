@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from loadmaster import _core
-from loadmaster.frameworks.framework import Framework
-from loadmaster.frameworks.logged import logged_framework
-from loadmaster.inputs.runs import LoggedRun
-from loadmaster.records.errors import naming
+from loadmaster.errors import naming
 from loadmaster.training.core_job import CoreJob
-from loadmaster.training.recipes import with_settings
+from loadmaster.training.frameworks.framework import Framework
+from loadmaster.training.frameworks.logged import logged_framework
+from loadmaster.training.runs import LoggedRun
+from loadmaster.training.settings import with_settings
 from loadmaster.training.tuning import TuningOptions, checked_tuning, with_frozen_kinds
 
 # Each run carries its whole model, recipe and rules to the core.

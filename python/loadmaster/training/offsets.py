@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from loadmaster import _core
-from loadmaster.records.layout import SlotCounts
-from loadmaster.records.offsets import (
+from loadmaster.training.layout import SlotCounts
+from loadmaster.training.pipeline import (
     BySlot,
     PipelinePlacement,
     check_shape,
@@ -16,7 +16,7 @@ from loadmaster.records.offsets import (
     rows_of,
     shape_of,
 )
-from loadmaster.records.words import parse_flag
+from loadmaster.words import parse_flag
 
 
 def adapt_pipeline(

@@ -7,28 +7,28 @@ import msgspec
 
 from loadmaster.batches.sampler import PackedBatchSampler
 from loadmaster.batches.samples import Numbers
-from loadmaster.frameworks import load_framework
-from loadmaster.frameworks.exports import export
-from loadmaster.frameworks.launch import Launch
-from loadmaster.inputs.cluster import Cluster
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.results import SavedResult, read_result
-from loadmaster.records.data import DataUse
-from loadmaster.records.errors import InputError
-from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
-from loadmaster.records.mixed import MixedUse, RankRun
-from loadmaster.records.recipe import TrainingSettings
-from loadmaster.records.record import json_values
-from loadmaster.records.text import headed
-from loadmaster.records.timeline import PipelineTimeline
-from loadmaster.records.units import parse_count
+from loadmaster.errors import InputError
+from loadmaster.hardware.cluster import Cluster
+from loadmaster.models import Model
+from loadmaster.record import json_values
+from loadmaster.results.result import SavedResult, read_result
+from loadmaster.results.text import headed
 from loadmaster.training import gpu_types, summary
-from loadmaster.training.calibration import Calibration, load_calibration
+from loadmaster.training.calibration.result import Calibration, load_calibration
 from loadmaster.training.choices import read_pins
+from loadmaster.training.data import DataUse
+from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.training.frameworks import load_framework
+from loadmaster.training.frameworks.export import export
+from loadmaster.training.frameworks.launch import Launch
 from loadmaster.training.job import Job, Task
-from loadmaster.training.recipes import with_settings
+from loadmaster.training.mixed import MixedUse, RankRun
+from loadmaster.training.runtime import TrainingSettings
 from loadmaster.training.samples import HeldLengths, Samples
+from loadmaster.training.settings import with_settings
 from loadmaster.training.simulation import timeline_of
+from loadmaster.training.timeline import PipelineTimeline
+from loadmaster.units import parse_count
 
 KIND, _FORMAT_VERSION = "training", 1
 _AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "goodput")

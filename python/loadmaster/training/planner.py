@@ -5,25 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from loadmaster import _core
-from loadmaster.inputs.cluster import ClusterLike
-from loadmaster.inputs.model import ModelLike
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.layout import Layout, as_list
-from loadmaster.records.timeline import PipelineTimeline
-from loadmaster.records.units import parse_count, shown
+from loadmaster import _core, limits
+from loadmaster.errors import InputError
+from loadmaster.hardware.cluster import ClusterLike
+from loadmaster.models import ModelLike
 from loadmaster.training.assumptions import assumptions
 from loadmaster.training.choices import LayoutOptions
 from loadmaster.training.data_use import beside_full_rows
+from loadmaster.training.estimate import TrainingEstimate
 from loadmaster.training.job import JobOptions, Task, job_of
+from loadmaster.training.layout import Layout, as_list
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.ranking import rank
 from loadmaster.training.remedies import remedies
 from loadmaster.training.samples import HeldLengths
 from loadmaster.training.signatures import taking
 from loadmaster.training.simulation import timeline_of
+from loadmaster.training.timeline import PipelineTimeline
+from loadmaster.units import parse_count, shown
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

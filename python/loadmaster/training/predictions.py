@@ -4,16 +4,16 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import median
 from typing import Any, ClassVar
 
-from loadmaster.inputs.results import SavedResult
-from loadmaster.inputs.runs import LoggedRun, RunsLike, read_runs
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import Layout
-from loadmaster.records.record import Record
-from loadmaster.records.text import table
-from loadmaster.records.units import GIB
-from loadmaster.training.calibration import CalibrationLike, load_calibration
+from loadmaster.errors import InputError
+from loadmaster.record import Record
+from loadmaster.results.result import SavedResult
+from loadmaster.results.text import table
+from loadmaster.training.calibration.result import CalibrationLike, load_calibration
 from loadmaster.training.evidence import constants_of
+from loadmaster.training.layout import Layout
 from loadmaster.training.logged_jobs import framework_of, priced
+from loadmaster.training.runs import LoggedRun, RunsLike, read_runs
+from loadmaster.units import GIB
 
 _MOST_ROWS_BESIDE_ERRORS = 40
 

@@ -10,14 +10,14 @@ import msgspec
 from msgspec.structs import replace
 
 from loadmaster import _core
-from loadmaster.frameworks.exports import written
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
-from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
-from loadmaster.records.layout import MATRICES, Layout
-from loadmaster.records.mixed import MixedUse, TypeAlone
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.training import gpu_types, shortfall
 from loadmaster.training.choices import EVERY_RECOMPUTE, Pins, read_choices
+from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.training.frameworks.export import written
 from loadmaster.training.job import Job, Task
+from loadmaster.training.layout import MATRICES, Layout
+from loadmaster.training.mixed import MixedUse, TypeAlone
 
 _SLOWER = "slower", "is not faster than the ranked layouts, whether or not it fits"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loadmaster.frameworks import load_framework
-from loadmaster.records.errors import InfeasibleError, LoadmasterError
-from loadmaster.records.estimate import SAFE_MARGIN
-from loadmaster.records.units import format_bytes
+from loadmaster.errors import InfeasibleError, LoadmasterError
+from loadmaster.training.estimate import SAFE_MARGIN
+from loadmaster.training.frameworks import load_framework
 from loadmaster.training.job import Task
 from loadmaster.training.ranking import rank
+from loadmaster.units import format_bytes
 
 _LORA: dict[str, Any] = {"lora_rank": 16}
 # Those that change least of what is trained come first.

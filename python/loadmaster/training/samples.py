@@ -4,12 +4,12 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from loadmaster import limits
 from loadmaster.batches.array_plan import Int32s, read_only
 from loadmaster.batches.samples import Numbers, checked_lengths, refuse_oversize
-from loadmaster.records import limits
-from loadmaster.records.data import Cutting
-from loadmaster.records.errors import InputError
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.training.data import Cutting
+from loadmaster.words import parse_choice
 
 
 class HeldLengths:

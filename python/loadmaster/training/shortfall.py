@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from math import ceil
 from typing import Any
 
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
-from loadmaster.records.units import format_bytes
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.training.job import Job, Task
+from loadmaster.units import format_bytes
 
 
 def nothing_fits(job: Job, found: Mapping[str, Any], choices: Mapping[str, Any], *, pinned: bool) -> InfeasibleError:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from loadmaster.records.errors import did_you_mean
+from loadmaster.errors import did_you_mean
 
 Function = TypeVar("Function", bound=Callable[..., object])
 

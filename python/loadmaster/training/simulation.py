@@ -5,14 +5,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from loadmaster import _core
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import Layout, Schedule, as_rows, parse_field
-from loadmaster.records.offsets import parse_shape
-from loadmaster.records.timeline import PASS, PipelineTimeline
-from loadmaster.records.units import parse_count, parse_number, shown
+from loadmaster import _core, limits
+from loadmaster.errors import InputError
 from loadmaster.training.job import Job
+from loadmaster.training.layout import Layout, Schedule, as_rows, parse_field
+from loadmaster.training.pipeline import parse_shape
+from loadmaster.training.timeline import PASS, PipelineTimeline
+from loadmaster.units import parse_count, parse_number, shown
 
 _LONGEST_S = 1e100
 

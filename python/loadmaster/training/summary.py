@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
-from loadmaster.inputs.cluster import Cluster
-from loadmaster.inputs.model import Model
-from loadmaster.records.data import DataUse
-from loadmaster.records.estimate import Rejection, StageBalance, TrainingEstimate
-from loadmaster.records.layout import matrix_text
-from loadmaster.records.mixed import MixedUse, RankRun
-from loadmaster.records.text import headed, table
-from loadmaster.records.units import GIB, format_bytes, format_count
+from loadmaster.hardware.cluster import Cluster
+from loadmaster.models import Model
+from loadmaster.results.text import headed, table
+from loadmaster.training.data import DataUse
+from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.training.layout import matrix_text
+from loadmaster.training.mixed import MixedUse, RankRun
+from loadmaster.units import GIB, format_bytes, format_count
 
 _MOST_REJECTIONS = 6
 

@@ -5,14 +5,14 @@ from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
 
-from loadmaster.inputs.gpu import Gpu
-from loadmaster.inputs.model import Model
-from loadmaster.inputs.model.modules import EXPERTS, adaptable, all_linear, linear_modules, modules_of
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import as_list
-from loadmaster.records.recipe import CHOICES, FrozenPart, Offload, Optimizer, Quantization, Recipe, Tuning
-from loadmaster.records.units import format_rate, parse_count, parse_number, parse_rate, shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.models import Model
+from loadmaster.models.modules import EXPERTS, adaptable, all_linear, linear_modules, modules_of
+from loadmaster.training.layout import as_list
+from loadmaster.training.runtime import CHOICES, FrozenPart, Offload, Optimizer, Quantization, Recipe, Tuning
+from loadmaster.units import format_rate, parse_count, parse_number, parse_rate, shown
+from loadmaster.words import parse_choice
 
 OPTIMIZERS = {
     "adamw": "Adam",

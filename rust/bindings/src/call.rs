@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pyo3::import_exception!(loadmaster.records.errors, InputError);
-pyo3::import_exception!(loadmaster.records.errors, LoadmasterError);
+pyo3::import_exception!(loadmaster.errors, InputError);
+pyo3::import_exception!(loadmaster.errors, LoadmasterError);
 
 /// How often the calling thread looks for Ctrl-C.
 const SIGNAL_POLL: Duration = Duration::from_millis(50);

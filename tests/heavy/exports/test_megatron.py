@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 import loadmaster as lm
-from loadmaster.frameworks.reading import read_run
-from loadmaster.inputs.model.builtin import builtin_config
+from loadmaster.models.builtin import builtin_config
+from loadmaster.training.frameworks.parse import read_run
 
 VERSIONS = ("0.15", "0.16", "0.21")
 CLUSTERS = {

@@ -5,7 +5,7 @@ from itertools import accumulate, chain
 import pytest
 
 import loadmaster as lm
-from loadmaster.frameworks.torchtitan import flavours
+from loadmaster.training.frameworks.torchtitan import flavours
 
 VARIABLES = {"HF_ASSETS": ".", "DATASET": "c4", "LEARNING_RATE": "3e-4"}
 SCHEDULES = {"1f1b": "Schedule1F1B", "interleaved": "ScheduleInterleaved1F1B", "gpipe": "ScheduleGPipe"}

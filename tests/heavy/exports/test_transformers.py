@@ -5,9 +5,14 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import loadmaster as lm
-from loadmaster.frameworks.transformers import SPLIT_BY_TENSOR, WITHOUT_FLASH, WITHOUT_GROUPED_EXPERTS, WITHOUT_SDPA
-from loadmaster.inputs.model.families import FAMILIES
-from loadmaster.inputs.model.vision import MULTIMODAL
+from loadmaster.models.families import FAMILIES
+from loadmaster.models.vision import MULTIMODAL
+from loadmaster.training.frameworks.transformers import (
+    SPLIT_BY_TENSOR,
+    WITHOUT_FLASH,
+    WITHOUT_GROUPED_EXPERTS,
+    WITHOUT_SDPA,
+)
 
 
 def plan(model, gpus, **options):

@@ -8,8 +8,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from loadmaster.records.units import format_count
 from loadmaster.reports.drawing.markup import Content, Html, percent, tag
+from loadmaster.units import format_count
 
 GRID = 1000
 """The width and the height of what `stretched` holds."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from loadmaster.records.units import masked
+from loadmaster.units import masked
 
 _VOID = ("link", "meta")
 _BLOCKS = ("body", "div", "figure", "h1", "h2", "h3", "head", "li", "meta", "p", "section", "tr")

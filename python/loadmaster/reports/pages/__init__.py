@@ -8,21 +8,21 @@ from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.micro import MicroBatches
 from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
+from loadmaster.errors import InputError
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.quantizations import QuantizationTable
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
 from loadmaster.reports.drawing.page import Page
 from loadmaster.reports.pages import accuracy, balancing, packing, placement, serving, sizing, sweeps, training
 from loadmaster.serving.frontier import ServingFrontier
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.scaling import ServingCapacity
 from loadmaster.sweeps.result import Sweep
-from loadmaster.training.calibration import Calibration
+from loadmaster.training.calibration.result import Calibration
 from loadmaster.training.improvement import TrainingImprovement
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.predictions import Predictions
 from loadmaster.training.sizing import ClusterSizing
+from loadmaster.units import shown
 
 PAGES: dict[type, Callable[[Any], Page]] = {
     TrainingPlan: training.training_page,

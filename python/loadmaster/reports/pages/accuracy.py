@@ -3,15 +3,15 @@
 from statistics import median
 
 from loadmaster.batches.summary import counted
-from loadmaster.records.units import GIB, format_bytes, format_duration
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.markup import Content
 from loadmaster.reports.drawing.page import Page, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import Point, scatter
-from loadmaster.training import calibration_summary
-from loadmaster.training.calibration import Calibration
+from loadmaster.training.calibration import summary as calibration_summary
+from loadmaster.training.calibration.result import Calibration
 from loadmaster.training.defaults import defaults
 from loadmaster.training.predictions import Predictions
+from loadmaster.units import GIB, format_bytes, format_duration
 
 _MOST_POINTS = 400
 _WORDS = {True: "yes", False: "no", None: ""}

@@ -6,12 +6,12 @@ from loadmaster.batches.balancing import Balance
 from loadmaster.batches.micro import MicroBatches
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.summary import counted
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import format_count
+from loadmaster.errors import InputError
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.columns import histogram, profile
 from loadmaster.reports.drawing.markup import Content
 from loadmaster.reports.drawing.page import Figures, Page, section, table
+from loadmaster.units import format_count
 
 _LOAD = "Time is in proportion to load, which is the sum of the costs that were given, or else of the tokens."
 

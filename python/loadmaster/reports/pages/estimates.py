@@ -5,15 +5,15 @@ from itertools import groupby
 
 from msgspec.structs import asdict
 
-from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.layout import SlotCounts, matrix_text
-from loadmaster.records.units import format_bytes, format_count, format_duration
 from loadmaster.reports.drawing.bars import Bar, Stack, bars, stacks
 from loadmaster.reports.drawing.markup import Html
 from loadmaster.reports.drawing.page import Figures, between, folded, note, partial, section, spaced, table, terms
 from loadmaster.training import gpu_types
+from loadmaster.training.estimate import TrainingEstimate
+from loadmaster.training.layout import SlotCounts, matrix_text
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.summary import days_text, money_text
+from loadmaster.units import format_bytes, format_count, format_duration
 
 _MOST_STAGES = 16
 _LONGEST_COUNTS = 160

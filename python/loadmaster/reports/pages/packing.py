@@ -7,11 +7,11 @@ import numpy as np
 from loadmaster.batches.epochs import EpochPlan
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.summary import counted
-from loadmaster.records.units import format_count
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.columns import histogram, profile
 from loadmaster.reports.drawing.markup import Content
 from loadmaster.reports.drawing.page import Figures, Page, section
+from loadmaster.units import format_count
 
 _OVERSIZE = {
     "error": "No sample is longer than a row.",

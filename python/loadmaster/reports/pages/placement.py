@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from loadmaster.frameworks.engines import ENGINES
-from loadmaster.inputs.machine import Machine, machine_in_words
+from loadmaster.hardware.machine import Machine, machine_in_words
+from loadmaster.placement.engines import ENGINES
+from loadmaster.placement.parts import Device, Speed, Tier, format_speed
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.quantizations import QuantizationFit, QuantizationTable
 from loadmaster.placement.summary import gib
-from loadmaster.records.placement import Device, Speed, Tier, format_speed
-from loadmaster.records.units import format_bytes, format_duration
 from loadmaster.reports.drawing.bars import Bar, Stack, bars, stacks
 from loadmaster.reports.drawing.markup import Content, Html
 from loadmaster.reports.drawing.page import Figures, Page, bullets, folded, listing, note, section, table, terms
+from loadmaster.units import format_bytes, format_duration
 
 _TIERS = ("VRAM", "RAM", "Disk")
 _PARTS = ("dense weights", "experts", "second copies", "KV cache", "runtime")

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from loadmaster.batches.summary import counted
-from loadmaster.records.serving import GpuUsage, Servers, ServingMetrics, usage_line
-from loadmaster.records.units import format_seconds
 from loadmaster.reports.drawing.bars import Bar, Stack, bars, stacks
 from loadmaster.reports.drawing.markup import Content, Html
 from loadmaster.reports.drawing.page import folded, note, partial, section, table
+from loadmaster.serving.metrics import GpuUsage, Servers, ServingMetrics, usage_line
+from loadmaster.units import format_seconds
 
 _MOST_SERVER_RUNS = 32
 

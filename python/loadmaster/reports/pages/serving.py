@@ -1,8 +1,6 @@
 """The pages of a serving plan, a frontier and a fleet for a rate of requests."""
 
 from loadmaster.batches.summary import counted
-from loadmaster.records.serving import figures_in_words
-from loadmaster.records.units import format_count, format_energy, format_money, format_seconds
 from loadmaster.reports.drawing.bars import Stack, stacks
 from loadmaster.reports.drawing.markup import Content
 from loadmaster.reports.drawing.page import MOST_ROWS, Figures, Page, capital, note, partial, section, spaced, table
@@ -11,10 +9,12 @@ from loadmaster.reports.pages import servers
 from loadmaster.serving import goals, variants
 from loadmaster.serving.frontier import FrontierPoint, ServingFrontier
 from loadmaster.serving.goals import METRICS, Limits
+from loadmaster.serving.metrics import figures_in_words
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.saved import ServingResult
 from loadmaster.serving.scaling import ServingCapacity, StageCapacity
 from loadmaster.serving.solving import broken
+from loadmaster.units import format_count, format_energy, format_money, format_seconds
 
 _NAMES = {
     "time_s": "total time",

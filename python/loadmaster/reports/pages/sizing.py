@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal
-from loadmaster.records.units import format_count
 from loadmaster.reports.drawing.markup import Content, Html
 from loadmaster.reports.drawing.page import MOST_ROWS, Page, between, folded, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import Point, scatter
 from loadmaster.reports.pages import estimates, training
 from loadmaster.training.sizing import ClusterSizing
 from loadmaster.training.sizing.goals import may_miss, strain_of
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal
 from loadmaster.training.sizing.summary import days_text, goal_text, money_text
+from loadmaster.units import format_count
 
 _BEST = {"fewest": "smallest", "cheapest": "cheapest", "fastest": "fastest"}
 

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.records.errors import InputError
-from loadmaster.records.timeline import PipelineTimeline
-from loadmaster.records.units import format_duration
+from loadmaster.errors import InputError
 from loadmaster.reports.drawing.axes import GRID, Axis, frame, linear, stretched
 from loadmaster.reports.drawing.bars import legend
 from loadmaster.reports.drawing.markup import Content, Html, tag
 from loadmaster.reports.drawing.page import note, partial, section, spaced
 from loadmaster.training.plan import TrainingPlan
+from loadmaster.training.timeline import PipelineTimeline
+from loadmaster.units import format_duration
 
 _MOST_LANES = 16
 _MOST_PASSES = 96

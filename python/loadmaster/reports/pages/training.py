@@ -4,10 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from loadmaster.records.data import DataUse
-from loadmaster.records.estimate import TrainingEstimate
-from loadmaster.records.mixed import MixedUse
-from loadmaster.records.units import format_bytes, format_count, format_duration
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.columns import histogram
 from loadmaster.reports.drawing.markup import Content, Html
@@ -15,9 +11,13 @@ from loadmaster.reports.drawing.page import Page, bullets, folded, note, section
 from loadmaster.reports.pages import estimates
 from loadmaster.reports.pages.timeline import timeline
 from loadmaster.training import summary
+from loadmaster.training.data import DataUse
+from loadmaster.training.estimate import TrainingEstimate
 from loadmaster.training.improvement import TrainingImprovement, typed
+from loadmaster.training.mixed import MixedUse
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.summary import days_text, money_text
+from loadmaster.units import format_bytes, format_count, format_duration
 
 _MOST_RANKED = 20
 

@@ -3,18 +3,18 @@
 from functools import partial
 from typing import get_args
 
+from loadmaster import limits
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.cost_model import CostModel
 from loadmaster.batches.epochs import Epochs, EpochSettings
 from loadmaster.batches.packing import Effort, Oversize, Rules, pack_checked
 from loadmaster.batches.samples import checked_budgets, checked_caps, checked_lengths
-from loadmaster.inputs.lengths import load_lengths
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.units import parse_count
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError, warn
+from loadmaster.files.lengths import load_lengths
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading, taken
+from loadmaster.units import parse_count
+from loadmaster.words import parse_choice
 
 _STEPPING = EpochSettings.__struct_fields__
 

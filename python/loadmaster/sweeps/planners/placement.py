@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from loadmaster.frameworks.engines import load_engine
-from loadmaster.inputs.checkpoint import Checkpoint
-from loadmaster.inputs.machine import Machine
-from loadmaster.inputs.usage import load_usage
+from loadmaster import limits
+from loadmaster.errors import warn
+from loadmaster.hardware.machine import Machine
+from loadmaster.models.checkpoint import Checkpoint
+from loadmaster.models.expert_loads import load_usage
 from loadmaster.placement.choices import parse_policy
+from loadmaster.placement.engines import load_engine
 from loadmaster.placement.planner import plan_placement
-from loadmaster.records import limits
-from loadmaster.records.errors import warn
-from loadmaster.records.units import parse_count
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading
+from loadmaster.units import parse_count
 
 _STORED = ("checkpoint", "quantization", "usage")
 

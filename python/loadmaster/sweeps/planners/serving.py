@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, get_args
 
-from loadmaster.inputs.cluster import Cluster, names_a_file
-from loadmaster.inputs.workflow import Workflow
-from loadmaster.records.errors import InputError
-from loadmaster.records.units import shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError
+from loadmaster.hardware.cluster import Cluster, names_a_file
 from loadmaster.serving import goals
 from loadmaster.serving.job import Rules
 from loadmaster.serving.planner import plan_serving
 from loadmaster.serving.solving import EFFORTS, Solver
+from loadmaster.serving.workflow import Workflow
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading, taken
+from loadmaster.units import shown
+from loadmaster.words import parse_choice
 
 _GROUP = ("gpu", "count", "price_per_gpu_hour")
 _OPTIONS = ("objective", "limits", "solver", "rules", "search_variants", "effort")

@@ -4,30 +4,30 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
-from loadmaster.frameworks import load_framework
-from loadmaster.inputs.cluster import Cluster, GpuGroup
-from loadmaster.inputs.gpu import changed_gpu, load_gpu
-from loadmaster.inputs.model import Model
-from loadmaster.records import limits
-from loadmaster.records.data import Cutting
-from loadmaster.records.errors import InfeasibleError, InputError, LoadmasterError
-from loadmaster.records.estimate import SAFE_MARGIN
-from loadmaster.records.layout import as_list, parse_field
-from loadmaster.records.recipe import CHOICES
-from loadmaster.records.spans import read_span
-from loadmaster.records.units import parse_count, parse_number, parse_rate
-from loadmaster.records.words import parse_choice
+from loadmaster import limits
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
+from loadmaster.hardware.cluster import Cluster, GpuGroup
+from loadmaster.hardware.gpu import changed_gpu, load_gpu
+from loadmaster.models import Model
+from loadmaster.spans import read_span
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.batches import LENGTHS
 from loadmaster.sweeps.planners.planner import Arguments, Planner, loading, taken
 from loadmaster.sweeps.ranges import is_range, read_range
-from loadmaster.training.calibration import load_calibration
+from loadmaster.training.calibration.result import load_calibration
 from loadmaster.training.choices import Effort, parse_headroom
+from loadmaster.training.data import Cutting
 from loadmaster.training.data_use import beside_full_rows
+from loadmaster.training.estimate import SAFE_MARGIN
+from loadmaster.training.frameworks import load_framework
 from loadmaster.training.job import Task
+from loadmaster.training.layout import as_list, parse_field
 from loadmaster.training.planner import USUAL_FRAMEWORK, USUAL_TOP, PlanOptions
 from loadmaster.training.ranking import Ranking, rank
+from loadmaster.training.runtime import CHOICES
 from loadmaster.training.sizing.counts import batches_for, read_batches
+from loadmaster.units import parse_count, parse_number, parse_rate
+from loadmaster.words import parse_choice
 
 _LINKS = ("nic", "scale_up", "gpus_per_node")
 

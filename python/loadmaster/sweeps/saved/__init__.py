@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from loadmaster.inputs.columns import check_columns_path, column_names
-from loadmaster.inputs.outputs import Kind, check_output, is_same
-from loadmaster.inputs.reading import file_label
-from loadmaster.inputs.reading.array_documents import read_array_document
-from loadmaster.inputs.writing import whole_file
-from loadmaster.records.errors import InputError
+from loadmaster.errors import InputError
+from loadmaster.files import file_label
+from loadmaster.files.array_documents import read_array_document
+from loadmaster.files.columns import check_columns_path, column_names
+from loadmaster.files.outputs import Kind, check_output, is_same
+from loadmaster.files.writing import whole_file
 from loadmaster.sweeps.columns import FIGURES, Cells, Shape
 from loadmaster.sweeps.saved import delimited, parquet, values
 

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from loadmaster.inputs.reading import Row, file_label
-from loadmaster.inputs.reading.blocks import read_blocks
-from loadmaster.inputs.reading.numerals import readings
-from loadmaster.inputs.reading.rows import EMPTY, Sheet
-from loadmaster.inputs.reading.tables import (
+from loadmaster.errors import InputError, naming
+from loadmaster.files import Row, file_label
+from loadmaster.files.blocks import read_blocks
+from loadmaster.files.numerals import readings
+from loadmaster.files.rows import EMPTY, Sheet
+from loadmaster.files.tables import (
     LINES_SEARCHED_FOR_HEADER,
     SUMMARY_LABEL,
     Header,
@@ -20,13 +21,12 @@ from loadmaster.inputs.reading.tables import (
     is_data,
     trimmed,
 )
-from loadmaster.inputs.reading.text import CONTROL_CHARACTER
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.words import parse_choice
+from loadmaster.files.text import CONTROL_CHARACTER
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import FIGURES, STATUSES, Cell, Cells, Shape, as_cell, as_text, kind_of, widest
 from loadmaster.sweeps.rows import in_blocks
 from loadmaster.sweeps.saved.header import Places, find_places
+from loadmaster.words import parse_choice
 
 _BLOCK_ROWS = 4096
 # A spreadsheet takes a cell that starts with one of these for a formula, and one after an apostrophe for text.

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from loadmaster.records.errors import InputError, warn
-from loadmaster.records.units import shown
-from loadmaster.records.words import fold
+from loadmaster.errors import InputError, warn
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import FIGURES, Shape
+from loadmaster.units import shown
+from loadmaster.words import fold
 
 KIND, FORMAT_VERSION = "sweep", 1
 FORMAT = f"loadmaster.{KIND}/{FORMAT_VERSION}"

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from loadmaster.inputs.reading import check_format, file_label
-from loadmaster.inputs.reading.text import opened
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.extras import require_extra
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError, naming
+from loadmaster.extras import require_extra
+from loadmaster.files import check_format, file_label
+from loadmaster.files.text import opened
 from loadmaster.sweeps.columns import Cells, Shape
 from loadmaster.sweeps.rows import in_blocks
 from loadmaster.sweeps.saved.header import FORMAT, FORMAT_VERSION, KIND, find_places
 from loadmaster.sweeps.saved.values import checked_rows
+from loadmaster.units import shown
 
 _BLOCK_ROWS = 8192
 

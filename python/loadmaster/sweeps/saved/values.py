@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from loadmaster.inputs.reading import check_format, known_fields
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.units import parse_count, parse_number, shown
-from loadmaster.records.words import parse_choice
+from loadmaster.errors import InputError, naming
+from loadmaster.files import check_format, known_fields
 from loadmaster.sweeps.columns import FIGURES, LARGEST_WHOLE, STATUSES, Cell, Cells, Shape, widest
 from loadmaster.sweeps.saved.header import FORMAT_VERSION, KIND, Places, find_places
+from loadmaster.units import parse_count, parse_number, shown
+from loadmaster.words import parse_choice
 
 _KEYS = ("format", "planner", "grid", "rows")
 

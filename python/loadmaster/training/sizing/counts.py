@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from math import gcd
 
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError
-from loadmaster.records.layout import as_list
-from loadmaster.records.spans import read_span
-from loadmaster.records.units import parse_count
+from loadmaster import limits
+from loadmaster.errors import InputError
+from loadmaster.spans import read_span
+from loadmaster.training.layout import as_list
+from loadmaster.units import parse_count
 
 _MOST_BATCHES = 2**16
 _ALL_TRIED = 4

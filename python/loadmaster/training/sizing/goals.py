@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from loadmaster.records.errors import InputError
-from loadmaster.records.sizing import ClusterSize, SizingGoal, SizingObjective
-from loadmaster.records.units import parse_duration, parse_money
-from loadmaster.records.words import parse_choice, parse_flag
+from loadmaster.errors import InputError
 from loadmaster.training.sizing.offers import Offer
+from loadmaster.training.sizing.parts import ClusterSize, SizingGoal, SizingObjective
+from loadmaster.units import parse_duration, parse_money
+from loadmaster.words import parse_choice, parse_flag
 
 
 def read_goal(

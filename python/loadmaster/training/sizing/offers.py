@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from loadmaster.inputs.cluster import Cluster, ClusterLike, GpuGroup, check_group_count, names_a_file
-from loadmaster.inputs.gpu import Gpu, load_gpu
-from loadmaster.inputs.gpu_fields import MAX_GPUS
-from loadmaster.records import limits
-from loadmaster.records.errors import InputError, naming
-from loadmaster.records.units import parse_count, shown
+from loadmaster import limits
+from loadmaster.errors import InputError, naming
+from loadmaster.hardware.cluster import Cluster, ClusterLike, GpuGroup, check_group_count, names_a_file
+from loadmaster.hardware.gpu import Gpu, load_gpu
+from loadmaster.hardware.gpu_fields import MAX_GPUS
+from loadmaster.units import parse_count, shown
 
 OffersLike: TypeAlias = ClusterLike | Mapping[str, float | None] | Sequence[str]
 

@@ -6,27 +6,27 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from loadmaster import limits
 from loadmaster.batches.samples import checked_lengths
-from loadmaster.inputs.cluster import Cluster
-from loadmaster.inputs.model import Model, ModelLike
-from loadmaster.records import limits
-from loadmaster.records.errors import InfeasibleError, InputError
-from loadmaster.records.estimate import SAFE_MARGIN, TrainingEstimate
-from loadmaster.records.layout import Layout
-from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal, SizingObjective
-from loadmaster.records.units import format_count, parse_count
-from loadmaster.training.calibration import load_calibration
+from loadmaster.errors import InfeasibleError, InputError
+from loadmaster.hardware.cluster import Cluster
+from loadmaster.models import Model, ModelLike
+from loadmaster.training.calibration.result import load_calibration
 from loadmaster.training.choices import LayoutOptions
+from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.job import RunOptions, Task
+from loadmaster.training.layout import Layout
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.planner import USUAL_FRAMEWORK, estimate_training, plan_of
 from loadmaster.training.signatures import taking
 from loadmaster.training.sizing.counts import read_batches
 from loadmaster.training.sizing.goals import rank_of, read_goal, shares_of, strain_of
 from loadmaster.training.sizing.offers import Offer, OffersLike, read_offers
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal, SizingObjective
 from loadmaster.training.sizing.result import ClusterSizing
 from loadmaster.training.sizing.search import CountSearch
 from loadmaster.training.sizing.summary import days_text, goal_text, money_text
+from loadmaster.units import format_count, parse_count
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
-from loadmaster.inputs.results import SavedResult
-from loadmaster.records.errors import InputError
-from loadmaster.records.record import json_values
-from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal
-from loadmaster.records.text import headed
-from loadmaster.records.units import shown
+from loadmaster.errors import InputError
+from loadmaster.record import json_values
+from loadmaster.results.result import SavedResult
+from loadmaster.results.text import headed
 from loadmaster.training.plan import TrainingPlan, read_plan
 from loadmaster.training.sizing import summary
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal
+from loadmaster.units import shown
 
 if TYPE_CHECKING:
     Plans = tuple[TrainingPlan, ...]

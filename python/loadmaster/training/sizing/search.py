@@ -9,13 +9,13 @@ the counts to try first, and the outcome says how many were left.
 from collections.abc import Callable, Sequence
 from math import inf
 
-from loadmaster.inputs.cluster import Cluster
-from loadmaster.records.errors import InfeasibleError, InputError
-from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal
+from loadmaster.errors import InfeasibleError, InputError
+from loadmaster.hardware.cluster import Cluster
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.counts import batches_for, ladders
 from loadmaster.training.sizing.goals import rank_of, shares_of, strain_of
 from loadmaster.training.sizing.offers import Offer
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal
 
 _MOST_UNLIMITED_GPUS = 2**17
 # More GPUs have stopped paying once they take this many times the fewest GPU hours, or once two doublings in a row

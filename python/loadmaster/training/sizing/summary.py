@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from loadmaster.records.sizing import ClusterSize, GpuSizing, SizingGoal
-from loadmaster.records.text import table
-from loadmaster.records.units import format_count, format_duration, format_money
+from loadmaster.results.text import table
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.goals import may_miss, strain_of
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal
+from loadmaster.units import format_count, format_duration, format_money
 
 _OBJECTIVES = {"fewest": "The fewest GPUs", "cheapest": "The cheapest cluster", "fastest": "The fastest cluster"}
 _MOST_FRONTIER_ROWS = 12

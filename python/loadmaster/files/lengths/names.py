@@ -1,0 +1,162 @@
+"""Which columns of a file hold the lengths, and which the counts of a histogram."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loadmaster.errors import InputError
+from loadmaster.units import shown
+from loadmaster.words import nearest, squeeze
+
+LENGTH_NAMES = (
+    *("length", "lengths", "len", "lens"),
+    *("seq_len", "seq_lens", "seq_length", "seq_lengths", "sequence_length", "sequence_lengths"),
+    *("num_tokens", "n_tokens", "token_count", "token_counts", "token_length", "total_tokens", "length_tokens"),
+    *("input_length", "sample_length"),
+)
+TOKEN_NAMES = ("input_ids", "token_ids")
+EITHER_NAMES = ("tokens",)
+_COUNTED = ("sample", "example", "sequence", "seq", "document", "doc", "row", "record")
+COUNT_NAMES = (
+    *("count", "counts", "cnt", "frequency", "frequencies", "freq", "occurrences"),
+    *(name.format(each) for each in _COUNTED for name in ("num_{}s", "n_{}s", "number_of_{}s", "{}_count")),
+)
+MASK_NAME = "attention_mask"
+KNOWN_NAMES = (*LENGTH_NAMES, *TOKEN_NAMES, *EITHER_NAMES, *COUNT_NAMES)
+
+HOW_TO_CHOOSE = "choose one with --column (column= in Python)"
+
+_LENGTHS, _TOKENS, _EITHER, _COUNTS = (
+    frozenset(map(squeeze, names)) for names in (LENGTH_NAMES, TOKEN_NAMES, EITHER_NAMES, COUNT_NAMES)
+)
+_INDEX = re.compile(r"(unnamed\d+|indexlevel\d+|index|idx|id)?")
+_LIKELY_COUNTS = frozenset(("n", "num", "number", *(f"{each}s" for each in _COUNTED)))
+_SHARES = frozenset(("proportion", "fraction", "share", "percent", "percentage", "pct", "probability"))
+_DESCRIBES_A_SAMPLE = re.compile(r"label|class|split|source|score|year|len|token|char|word|byte|(id|idx|index)$")
+_MOST_LISTED = 12
+
+
+class Choice(NamedTuple):
+    """The columns to read. Where several could be the lengths, all are read and must agree."""
+
+    lengths: tuple[str, ...]
+    counts: str | None = None
+    mask: str | None = None
+    """The attention mask, whose zeros are padding."""
+    others: tuple[str, ...] = ()
+    """The columns that would be counts if they held whole numbers and no length came twice."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The lengths, then the counts and the mask."""
+        return (*self.lengths, *(name for name in (self.counts, self.mask) if name is not None))
+
+
+UNNAMED = Choice(("length",))
+
+
+def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
+    """The columns among `names` that give lengths: `column`, or those with a usual name, or the only one."""
+    filled = [name for name in names if not is_index(name)]
+    if column is None:
+        lengths = [name for name in names if squeeze(name) in _LENGTHS | _TOKENS | _EITHER]
+        if not lengths and len(filled) != 1:
+            raise InputError(f"{label} has no column named length or input_ids: {HOW_TO_CHOOSE} from {_listed(names)}")
+        if not lengths and len(names) > 1 and squeeze(filled[0]) in _COUNTS:
+            raise InputError(f"{label} has {shown(filled[0])} but no lengths: name their column length")
+        lengths = lengths or filled
+    else:
+        lengths = [name for name in names if name == column] or [
+            name for name in filled if squeeze(name) == squeeze(column)
+        ]
+        if not lengths:
+            hint = nearest(column, [" ".join(name.split())[:60] for name in filled[:100]]) if filled else "it has none"
+            raise InputError(f"{label} has no column {shown(column)}: {hint}")
+    if is_mask(lengths[0]):
+        raise InputError(f"{label}: {shown(lengths[0])} only tells padding from tokens: choose the token ids beside it")
+    counts = [name for name in names if squeeze(name) in _COUNTS and name not in lengths]
+    if len(counts) > 1:
+        raise InputError(f"{label} has several columns of counts, {_listed(counts)}: keep one")
+    if len(set(lengths)) < len(lengths):
+        raise InputError(f"{label} has the column {shown(max(lengths, key=lengths.count))} twice")
+    others = [name for name in filled if name not in lengths and _may_be_counts(name, is_chosen=column is not None)]
+    # Tokens are a sample's, and to choose a column that would have been found anyway says the same of its lengths.
+    is_settled = not all(map(may_be_number, lengths)) or (column is not None and squeeze(column) in _LENGTHS)
+    return Choice(
+        tuple(lengths),
+        counts[0] if counts else None,
+        # Whoever chooses a column of lengths is spared the reading of lists.
+        None if column is not None and not may_be_tokens(column) else _mask_of(lengths[0], names),
+        () if counts or is_settled else tuple(others[:_MOST_LISTED]),
+    )
+
+
+def _mask_of(tokens: str, names: Sequence[str]) -> str | None:
+    """That of `chosen_input_ids` is `chosen_attention_mask`."""
+    own = re.sub("(input|token)?ids$", "", squeeze(tokens)) + squeeze(MASK_NAME)
+    by_spelling = {squeeze(name): name for name in names}
+    return by_spelling.get(own, by_spelling.get(squeeze(MASK_NAME)))
+
+
+def is_mask(name: str) -> bool:
+    """Whether a column is the attention mask."""
+    return squeeze(name) == squeeze(MASK_NAME)
+
+
+def _may_be_counts(name: str, *, is_chosen: bool) -> bool:
+    """Beside a column of lengths that had to be chosen, only a name that suggests counts raises a doubt."""
+    return is_likely_counts(name) or not (is_chosen or is_mask(name) or _DESCRIBES_A_SAMPLE.search(squeeze(name)))
+
+
+def is_likely_counts(name: str) -> bool:
+    """Whether a name such as `n` or `samples` means counts, beside lengths that never repeat."""
+    return squeeze(name) in _LIKELY_COUNTS
+
+
+def is_share(name: str) -> bool:
+    """Whether a column of this name would hold a histogram's counts as parts of the whole."""
+    return squeeze(name) in _SHARES
+
+
+def unnamed(column: str | None, label: str) -> Choice:
+    """The choice for a file that is nothing but lengths."""
+    if column is not None and squeeze(column) not in _LENGTHS:
+        raise InputError(f"{label} has no named columns, so none is {shown(column)}: leave the column out")
+    return UNNAMED
+
+
+def numbered(column: str | None, width: int) -> int | None:
+    """The index of the column that `column` gives by number, from 1, in a table that has no names."""
+    numbers = [str(number) for number in range(1, min(width, 10**4) + 1)]
+    return numbers.index(column) if column in numbers else None
+
+
+def is_index(name: str) -> bool:
+    """Whether a column numbers the rows, as the one that pandas adds does."""
+    return bool(_INDEX.fullmatch(squeeze(name)))
+
+
+def may_be_tokens(name: str) -> bool:
+    """Whether a list in this column is a sample's tokens. Under `seq_lengths`, say, it is several lengths."""
+    return squeeze(name) not in _LENGTHS | _COUNTS
+
+
+def may_be_number(name: str) -> bool:
+    """Whether a number in this column is a length or a count. Under `input_ids` it is one token."""
+    return squeeze(name) not in _TOKENS
+
+
+def expected(name: str) -> str:
+    """What a value in this column must be, in the words of a message."""
+    if not may_be_number(name):
+        return "a flat list of token ids"
+    return "a whole number or a flat list of token ids" if may_be_tokens(name) else "a whole number"
+
+
+def printable(name: str) -> str:
+    """A column's name as a message gives it."""
+    return name if name.isidentifier() and len(name) <= 60 else shown(name)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(shown, names[:_MOST_LISTED])) + (", ..." if len(names) > _MOST_LISTED else "") or "none"

@@ -1,0 +1,61 @@
+"""The files of a dataset that is saved as a folder, in the order of its samples."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from loadmaster.errors import InputError
+from loadmaster.files import file_label, read_json
+from loadmaster.units import shown
+
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9}))")
+
+
+def find_shards(folder: Path) -> list[Path]:
+    """The Parquet or Arrow files directly in `folder`: `part-2` before `part-10`, on any file system."""
+    label = file_label(folder)
+    try:
+        entries = [entry for entry in folder.expanduser().iterdir() if not entry.name.startswith((".", "_"))]
+        subfolders = sorted(entry.name for entry in entries if entry.is_dir())
+    except OSError as error:
+        raise InputError(f"{label} cannot be read: {(error.strerror or str(error)).lower()}") from None
+    names = sorted((entry.name for entry in entries), key=_natural)
+    shards = [name for name in names if name.lower().endswith((".parquet", ".pq"))]
+    shards = shards or _saved_by_datasets(folder, names) or [name for name in names if name.lower().endswith(".arrow")]
+    if not shards:
+        advice = f"one of its folders, such as {shown(subfolders[0])}" if subfolders else "a file"
+        raise InputError(f"{label} is a folder with no Parquet or Arrow files: name {advice}")
+    _check_one_whole_split(shards, label)
+    return [folder / name for name in shards]
+
+
+def _saved_by_datasets(folder: Path, names: list[str]) -> list[str]:
+    """What `save_to_disk` lists. Beside those files, `map` leaves caches that are Arrow files too."""
+    state = read_json(folder / "state.json") if "state.json" in names else None
+    files = state.get("_data_files") if isinstance(state, dict) else None
+    if not isinstance(files, list):
+        return []
+    listed = [file.get("filename") if isinstance(file, dict) else file for file in files]
+    present = set(names)
+    if missing := [name for name in listed if not isinstance(name, str) or name not in present]:
+        raise InputError(f"{file_label(folder)} lacks {shown(missing[0])}, which its state.json lists")
+    return [str(name) for name in listed]
+
+
+def _check_one_whole_split(shards: list[str], label: str) -> None:
+    splits = sorted({found[1] for name in shards if (found := _SPLIT.search(name.lower()))})
+    if len(splits) > 1:
+        raise InputError(f"{label} mixes the splits {', '.join(splits)}: put the files of one in a folder of their own")
+    series = Counter(found.groups() for name in shards if (found := _NUMBERED.match(name)))
+    for one, held in series.items():
+        if held < (total := int(one[2])):
+            raise InputError(
+                f"{label} has {held} of the {total} files named {shown(one[0] + '*' + one[1])}: "
+                "fetch the rest, or name one file"
+            )
+
+
+def _natural(name: str) -> tuple[list[str | int], str]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

@@ -1,0 +1,1 @@
+"""GPUs, clusters of them, and single machines."""

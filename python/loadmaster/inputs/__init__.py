@@ -1,1 +1,0 @@
-"""Descriptions of models and hardware, each with its readers."""

@@ -1,7 +1,0 @@
-"""What a checkpoint holds, from the headers of its files or estimated from a model."""
-
-from loadmaster.inputs.checkpoint.checkpoint import Checkpoint, CheckpointLike
-from loadmaster.inputs.checkpoint.layers import CheckpointLayer, LayerCache, typical_expert_bytes
-from loadmaster.inputs.checkpoint.mixes import quantizations
-
-__all__ = ["Checkpoint", "CheckpointLayer", "CheckpointLike", "LayerCache", "quantizations", "typical_expert_bytes"]

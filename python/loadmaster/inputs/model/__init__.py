@@ -1,5 +1,0 @@
-"""A model as a list of layers, and its readers."""
-
-from loadmaster.inputs.model.model import Model, ModelLike, guess_in_words
-
-__all__ = ["Model", "ModelLike", "guess_in_words"]

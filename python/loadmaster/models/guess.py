@@ -1,0 +1,144 @@
+"""The traits of an unknown family, guessed from its config, and the refusal of a guess that may be over 3% out."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+
+from loadmaster.errors import InputError
+from loadmaster.models import patterns
+from loadmaster.models.fields import ALIASES, TEXT_SECTIONS, Fields, as_number
+from loadmaster.models.traits import Traits
+from loadmaster.models.vision import has_known_encoder
+
+_MOST_ERROR = 0.03
+_SIZE = re.compile(
+    r"(?!mtp|nextn|index|swa|vision|visual|audio|mm_|projector|router)"
+    r"(.*(hidden|intermediate|inner|ffn?|mlp|expert|embed|embedding|head|projection|latent|lora|forward)"
+    r"_(size|dim|width|rank)|dim_(ff|head)|.*_(heads|experts))"
+)
+_READ_SIZES = {
+    *(spelling for name, others in ALIASES.items() for spelling in (name, *others)),
+    *("q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
+    *("global_head_dim", "num_global_key_value_heads"),
+}
+# Measured against transformers: nothing in these families' configs shows what the guess would miss.
+_MISSED = {
+    "granite_docling": "a part of its vision tower",
+    **dict.fromkeys(("idefics", "idefics2"), "its resampler of images"),
+    "muse_glimmer": "the gates of its attention",
+    "ovis2_5": "its table of visual tokens",
+    "video_llava": "its second vision tower",
+    **dict.fromkeys(("moss_transcribe_diarize", "phi4_multimodal", "phi4mm"), "its audio encoder"),
+}
+
+
+def guess_traits(fields: Fields) -> tuple[Traits, str]:
+    """The likeliest traits, and the guesses that matter to the count in words."""
+    names = {name.casefold() for name, _ in fields.items()}
+    rms_norms = any(name.startswith("rms") for name in names)
+    positions_in_attention = any(word in name for name in names for word in ("rope", "rotary", "alibi"))
+    recent = rms_norms or positions_in_attention or fields.has("num_key_value_heads")
+    activation = fields.text("hidden_act").casefold()
+    gated = _is_gated(activation, rms_norms) if activation else recent
+    # Layer norms, biases everywhere and a plain MLP came and went together.
+    classic = not gated and not rms_norms
+    learned_positions = classic and not positions_in_attention and fields.has("max_position_embeddings")
+    tied = _is_tied(fields, classic)
+
+    def first_flag(*candidates: str, unset: bool) -> bool:
+        return next((value for name in candidates if isinstance(value := fields.get(name), bool)), unset)
+
+    bias = first_flag("use_bias", "bias", "add_bias_linear", "enable_bias", unset=classic)
+    attention_bias = first_flag("attention_bias", unset=bias)
+    latent = fields.has("kv_lora_rank")
+    traits = Traits(
+        defaults={"tie_word_embeddings": tied},
+        derived={"num_key_value_heads": 1} if first_flag("multi_query", unset=False) else {},
+        gated=gated,
+        mlp_ratio=4 if classic else None,
+        mlp_bias=first_flag("mlp_bias", unset=bias),
+        latent=latent,
+        indexer=latent and all(map(fields.has, ("q_lora_rank", "index_n_heads", "index_head_dim"))),
+        qkv_bias=first_flag("qkv_bias", "use_qkv_bias", "add_qkv_bias", unset=attention_bias),
+        output_bias=first_flag("attention_out_bias", unset=attention_bias),
+        output_gate=first_flag("attn_output_gate", "attention_output_gate", "use_attention_gate", unset=False),
+        windows=patterns.late_windows if fields.has("max_window_layers") else patterns.periodic_windows,
+        norm_vectors=2 if classic else 1,
+        qk_norm=first_flag("use_qk_norm", "qk_norm", "qk_layernorm", unset=False),
+        experts=fields.count("num_experts") > 1 and first_flag("is_moe", "use_moe", "enable_moe_block", unset=True),
+        reserved_positions=0 if learned_positions else None,
+    )
+    guesses = ["a gated MLP" if gated else "an MLP without a gate"]
+    if not fields.has("tie_word_embeddings"):
+        guesses.append("tied embeddings" if tied else "untied embeddings")
+    if learned_positions:
+        guesses.append("learned positions")
+    guesses.append("the usual norms and biases")
+    return traits, f"assuming {', '.join(guesses)}"
+
+
+def refuse_unread_sizes(family: str, text: Fields, traits: Traits) -> None:
+    """Raises InputError if the language model has a size that the guess does not read, or an MLP of unclear form."""
+    hidden = text.size("hidden_size")
+    restated = (0, hidden, text.get("num_attention_heads"), text.get("head_dim"))
+    for name, value in text.items():
+        is_size = type(as_number(value)) is int and _SIZE.fullmatch(name) and as_number(value) not in restated
+        if is_size and name not in _READ_SIZES:
+            raise _uncountable(family, f"{text.prefix}{name} is a size of unknown meaning")
+    if text.get("per_layer_config") or len(set(text.numbers("num_attention_heads_per_layer"))) > 1:
+        raise _uncountable(family, "its layers differ in shape one by one")
+    if family and traits.gated and not text.has("hidden_act"):
+        raise _uncountable(family, f"{text.prefix}hidden_act is missing, so its MLP may or may not have a gate: add it")
+    if traits.gated and text.spelling("intermediate_size") == "ffn_dim":
+        raise _uncountable(family, f"{text.prefix}ffn_dim may or may not include the MLP's gate")
+    # An MLP without a gate is about four times as wide as the model, so a narrow one may be GeGLU.
+    if traits.mlp_ratio and "gelu" in text.text("hidden_act") and 0 < text.count("intermediate_size") < 3 * hidden:
+        raise _uncountable(family, "its MLP is narrow enough to have a gate that the config does not state")
+
+
+def refuse_uncounted_parts(config: Fields, parameters: int, tower_parameters: int) -> None:
+    """Raises InputError if what is guessed or left out beside the language model is too large a part of the whole."""
+    family = config.text("model_type")
+    if family in _MISSED:
+        raise _uncountable(family, f"{_MISSED[family]} would be missed")
+    doubts = {
+        name: _rough_parameters(config.section(name))
+        for name, value in config.items()
+        if name.endswith("_config") and name not in TEXT_SECTIONS and isinstance(value, Mapping)
+    }
+    if tower_parameters:
+        # Of an encoder that is known, only the projector is a guess.
+        doubts["vision_config"] = 0 if has_known_encoder(config.section("vision_config")) else tower_parameters // 2
+    if sum(doubts.values()) > _MOST_ERROR * parameters:
+        largest = max(doubts, key=doubts.__getitem__)
+        remedy = "Without that section, the rest is counted"
+        raise _uncountable(family, f"{largest} describes a large part whose structure is unknown. {remedy}")
+
+
+def _rough_parameters(section: Fields) -> int:
+    """Those of a plain transformer of that depth and width, or 0 if the section describes none."""
+    with contextlib.suppress(InputError):
+        return (
+            12
+            * (section.count("num_hidden_layers") or section.count("encoder_layers"))
+            * section.count("hidden_size") ** 2
+        )
+    return 0
+
+
+def _uncountable(family: str, reason: str) -> InputError:
+    subject = f"the family {family!r} is unknown" if family else "model_type is missing"
+    return InputError(f"{subject}, and it cannot be counted within {_MOST_ERROR:.0%}: {reason}")
+
+
+def _is_gated(activation: str, rms_norms: bool) -> bool:
+    if "glu" in activation or activation in ("silu", "swish"):
+        return True
+    # GELU is gated in Gemma's descendants, which have RMS norms, and not in GPT's.
+    return "gelu" in activation and rms_norms
+
+
+def _is_tied(fields: Fields, classic: bool) -> bool:
+    # Before version 5, transformers tied by default and left the field out of a config that kept the default.
+    version = fields.text("transformers_version")
+    return version.startswith(("2.", "3.", "4.")) if version else classic

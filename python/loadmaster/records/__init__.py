@@ -1,1 +1,0 @@
-"""Errors, units and plain records. Imports nothing else of loadmaster."""

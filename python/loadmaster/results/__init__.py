@@ -1,0 +1,1 @@
+"""What every result shares: printing, saving and loading."""

@@ -1,0 +1,1 @@
+"""Fits the constants of the estimate to measured runs."""

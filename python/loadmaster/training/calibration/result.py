@@ -1,0 +1,140 @@
+"""The cost model's constants as a user's runs moved them, and what those runs say of a plan's accuracy."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
+
+from loadmaster.errors import InputError, naming, warn
+from loadmaster.files import check_format, file_label, known_fields, read_document
+from loadmaster.results.result import SavedResult, result_of
+from loadmaster.training.calibration import summary
+from loadmaster.training.calibration.parts import Count, CrossValidation, MovedConstant, Positive, SuspectRun
+from loadmaster.training.defaults import defaults
+from loadmaster.units import masked, shown
+from loadmaster.words import nearest
+
+KIND, _FORMAT_VERSION = "calibration", 1
+FURTHEST_MOVE = 100
+"""No constant may be further from its default than this factor."""
+
+
+class Calibration(SavedResult, frozen=True, kw_only=True):
+    """Constants fitted to a user's runs, as `calibrate` returns them. Any planner of training takes it."""
+
+    _KIND: ClassVar[str] = KIND
+    _DESCRIPTIONS: ClassVar[Mapping[str, Callable[[Any], object]]] = {}
+
+    constants: tuple[MovedConstant, ...]
+    """Only those that moved, so the rest follow the defaults of whichever version reads them."""
+    runs: Count = 0
+    step_error: CrossValidation | None = None
+    """This and the next two are None if no run had such a measurement."""
+    peak_error: CrossValidation | None = None
+    wrong_fit_calls: CrossValidation | None = None
+    suspects: tuple[SuspectRun, ...] = ()
+    gpus: tuple[str, ...] = ()
+    """This and the next three describe the timed runs."""
+    frameworks: tuple[str, ...] = ()
+    techniques: tuple[str, ...] = ()
+    """Those of fine-tuning, such as "LoRA"."""
+    gpu_counts: tuple[Count, Count] | None = None
+    """The fewest and the most."""
+    dense_range: tuple[Positive, Positive] | None = None
+    """The likely range, as factors of a predicted time. None if no such model was timed."""
+    experts_range: tuple[Positive, Positive] | None = None
+    version: str = ""
+    """The loadmaster that made it."""
+
+    def __post_init__(self) -> None:
+        shipped, listings = defaults().values, Counter(each.name for each in self.constants)
+        for each in self.constants:
+            usual = shipped.get(each.name, each.value)
+            if not usual / FURTHEST_MOVE <= each.value <= usual * FURTHEST_MOVE:
+                raise InputError(
+                    f"{each.name} is {each.value:g}, but must be within {FURTHEST_MOVE} times of its default, {usual:g}"
+                )
+            if listings[each.name] > 1:
+                raise InputError(f"the constant {shown(each.name)} is listed twice: keep one")
+        for name, bounds in (("dense_range", self.dense_range), ("experts_range", self.experts_range)):
+            if bounds and not bounds[0] <= 1 <= bounds[1]:
+                raise InputError(f"{name} must be a factor up to 1 and one from 1 up, not {list(bounds)}")
+
+    @classmethod
+    def load(cls, source: "CalibrationLike", /) -> "Calibration":
+        """A calibration from the path of a file that `save` wrote, or from a mapping."""
+        if isinstance(source, Calibration):
+            return source
+        if isinstance(source, Mapping):
+            return cls.from_dict(source)
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"calibration must be a Calibration, a path or a mapping, not {shown(source)}")
+        path = Path(os.fsdecode(source))
+        if path.suffix.lower() in (".csv", ".tsv"):
+            raise InputError(f"{file_label(path)} is a table: `loadmaster calibrate` makes a calibration from it")
+        document: Any = read_document(path)
+        with naming(file_label(path)):
+            return cls.from_dict(document)
+
+    @classmethod
+    def from_dict(cls, mapping: Mapping[str, object], /) -> "Calibration":
+        """The calibration that `to_dict` gave. A constant that this version lacks is passed over, with a warning."""
+        if isinstance(mapping, Mapping) and "format" in mapping:  # First, since a newer format may have new keys.
+            check_format(mapping["format"], KIND, _FORMAT_VERSION)
+        fields = known_fields(mapping, ("format", *cls.__struct_fields__), "the calibration")
+        if "format" in fields:
+            check_format(fields.pop("format"), KIND, _FORMAT_VERSION)
+        calibration = result_of(cls, fields, "not a calibration as `loadmaster calibrate` writes it", strict=False)
+        known = defaults().constants
+        for name in (each.name for each in calibration.constants if each.name not in known):
+            warn(f"the calibration's constant {shown(name)} is not in this version, and unused: {nearest(name, known)}")
+        return calibration
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it was fitted against other defaults than this version's, so that it is best made again."""
+        shipped = defaults().values
+        return any(shipped.get(each.name) != each.default for each in self.constants)
+
+    def __repr__(self) -> str:
+        return f"<Calibration to {runs_in_words(self)}: {len(self.constants)} constants moved>"
+
+    def __str__(self) -> str:
+        errors = {"step time": self.step_error, "peak memory": self.peak_error, "wrong fit calls": self.wrong_fit_calls}
+        ranges = {"dense models": self.dense_range, "models with experts": self.experts_range}
+        paragraphs = [
+            f"Calibration to {runs_in_words(self)}",
+            summary.errors({name: error for name, error in errors.items() if error}),
+            summary.moves(self.constants),
+            summary.suspects(self.suspects),
+            summary.ranges({name: bounds for name, bounds in ranges.items() if bounds}),
+            "It was made for other defaults than this version's: calibrate again." * self.is_stale,
+        ]
+        return "\n\n".join(filter(None, paragraphs))
+
+
+CalibrationLike: TypeAlias = Calibration | Mapping[str, object] | str | os.PathLike[str]
+
+
+def runs_in_words(calibration: Calibration) -> str:
+    """Such as `6 runs of megatron on 8 to 64 H100-SXM`."""
+    words = f"{calibration.runs:,} run{'s' * (calibration.runs != 1)}"
+    if calibration.frameworks:
+        words += f" of {' and '.join(calibration.frameworks)}"
+    if calibration.gpus and calibration.gpu_counts:
+        counts = " to ".join(f"{count:,}" for count in sorted(set(calibration.gpu_counts)))
+        words += f" on {counts} {' or '.join(calibration.gpus)}"
+    return masked(words)
+
+
+def load_calibration(source: CalibrationLike | None) -> Calibration:
+    """The user's calibration, or with None the shipped one."""
+    return _shipped() if source is None else Calibration.load(source)
+
+
+@cache
+def _shipped() -> Calibration:
+    """The defaults, which no run of the user's has moved."""
+    return Calibration(constants=())

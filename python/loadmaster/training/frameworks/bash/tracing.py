@@ -1,0 +1,390 @@
+"""Follows a script's assignments and branches, and notes the commands that it would run.
+
+Where the script's text does not decide a branch, both are followed, and the words in which they differ are marked
+as unknown. That is harmless until one of them is a flag that matters.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from loadmaster.errors import InputError
+from loadmaster.training.frameworks.bash import conditions, marks
+from loadmaster.training.frameworks.bash.budget import Budget
+from loadmaster.training.frameworks.bash.conditions import Outcome
+from loadmaster.training.frameworks.bash.expansion import Variables
+from loadmaster.training.frameworks.bash.slurm import slurm_variables
+from loadmaster.training.frameworks.bash.sources import Place, Source, find_file, read_sourced
+from loadmaster.training.frameworks.bash.syntax import ASSIGNMENT, Block, Case, Choice, Command, Function, Loop, parse
+
+_DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
+_SILENT = ("echo", "printf", ":", "true", "false", "set", "shift", "exit", "return", "break", "continue", "cd")
+_RAN = marks.unknown("the outcome of a command")
+_READS_ARGUMENTS = re.compile(r"\$\{?[#@*1]|getopts|^for\s+\w+\s*(;|do\b)")
+_MOST_SOURCED = 16
+
+
+class Trace(NamedTuple):
+    """What a script does, in values that may carry `marks`."""
+
+    commands: list[list[str]]
+    variables: dict[str, list[str]]
+    unread_files: list[str]
+    """The lines that source a file that could not be read."""
+    unread_variables: list[str]
+    """Those of the user's that had no effect."""
+
+
+def trace(script: Source, arguments: Sequence[str] | None, variables: Mapping[str, str]) -> Trace:
+    """Nothing is run, and the environment is not read. Without `arguments`, the script's own stay open."""
+    tracer = _Tracer(script, arguments, variables)
+    try:
+        tracer.file(script)
+    except RecursionError:
+        raise InputError("the script is nested too deeply to follow: give the run's log") from None
+    values = {
+        name: _without_quoted_commands(value, marks.unknown(f"a quoted command in ${name}"))
+        for name, value in tracer.variables.values.items()
+    }
+    return Trace(tracer.commands, values, list(dict.fromkeys(tracer.unread_files)), sorted(tracer.variables.unread))
+
+
+class _Tracer:
+    def __init__(self, script: Source, arguments: Sequence[str] | None, given: Mapping[str, str]) -> None:
+        self._budget = Budget()
+        self.variables = Variables(self._budget, Place(script, 0, 0), given)
+        self.commands: list[list[str]] = []
+        self.unread_files: list[str] = []
+        self._functions: dict[str, Block] = {}
+        self._files: list[Path] = []
+        """The script, and the files that are being sourced."""
+        self._folder = script.path.parent
+        self._has_arguments = arguments is not None
+        self._leaving = ""
+        """The `return`, `break` or `continue` that is under way."""
+        paths = {"0": str(script.path), "PWD": ".", "SLURM_SUBMIT_DIR": ".", "HOME": "~"}
+        known = {name: marks.local_path(path, f"${name}") for name, path in paths.items()}
+        known |= slurm_variables(script.text)
+        self.variables.values = {name: [value] for name, value in known.items()} | self.variables.values
+        if arguments is not None:
+            self.variables.values["@"] = list(arguments)
+
+    def file(self, source: Source) -> Outcome:
+        block = parse(source.text, self._budget, lambda start, end: Place(source, start, end))
+        outer = self.variables.values.get("BASH_SOURCE", [])
+        self.variables.values["BASH_SOURCE"] = [marks.local_path(str(source.path), "$BASH_SOURCE")]
+        self._files.append(source.path)
+        try:
+            return self.block(block)
+        finally:
+            self._files.pop()
+            self.variables.values["BASH_SOURCE"], self._leaving = outer, ""
+
+    def _evaluated(self, text: str) -> Outcome:
+        place = self.variables.place
+        return self.block(parse(text, self._budget, lambda *_: place))
+
+    def block(self, block: Block) -> Outcome:
+        outcome = Outcome(True)
+        for node in block:
+            if self._leaving:
+                break
+            self._budget.spend(steps=1)
+            outcome = Outcome(True)
+            if isinstance(node, Command | Case | Loop):
+                self.variables.place = node.place
+            if isinstance(node, Command):
+                outcome = self._command(node)
+            elif isinstance(node, Choice):
+                outcome = self._choice(node)
+            elif isinstance(node, Case):
+                self._case(self.variables.text(node.word), node.branches)
+            elif isinstance(node, Loop):
+                self._loop(node)
+            elif isinstance(node, Function):
+                self._functions[node.name] = node.body
+        return outcome
+
+    def _choice(self, choice: Choice) -> Outcome:
+        test = self.block(choice.test)
+
+        def follow(branch: Block, holds: bool) -> Callable[[], Outcome]:
+            return lambda: self.block(branch) if branch or not choice.is_chain else Outcome(holds, test.marks)
+
+        is_launcher = choice.is_chain and test.holds is None and test.marks == _RAN
+        # `cd x && torchrun ...` is written in the hope that the first command succeeds.
+        return self._branch(
+            Outcome(True) if is_launcher else test, follow(choice.then, True), follow(choice.otherwise, False)
+        )
+
+    def _case(self, word: str, branches: list[tuple[list[str], Block]], at: int = 0) -> Outcome:
+        if at == len(branches):
+            return Outcome(True)
+        written, body = branches[at]
+        test = conditions.matches(word, [self.variables.text(pattern) for pattern in written], self._budget)
+        return self._branch(test, lambda: self.block(body), lambda: self._case(word, branches, at + 1))
+
+    def _over_arguments(self, loop: Loop) -> bool:
+        """Follows every turn of a loop that reads the user's arguments. False for any other loop."""
+        self._budget.spend(characters=loop.place.end - loop.place.start)
+        head, _, body = re.sub(r"\bdo\b", "do\0", loop.place.text, count=1).partition("\0")
+        if not (_READS_ARGUMENTS.search(head) or (not loop.head and re.search(r"\bshift\b", body))):
+            return False
+        items = [value for word in loop.head[2:] or ['"$@"'] for value in self.variables.words(word)]
+        for turn in range(len(items) + 1):
+            if loop.head:
+                self.variables.values[loop.head[0]] = items[turn : turn + 1]
+            holds = turn < len(items) if loop.head else self.block(loop.test).holds
+            if holds is None or (loop.head and not loop.head[0].isidentifier()):
+                break
+            if holds != (loop.goes_on_if or bool(loop.head)):
+                return True
+            self.block(loop.body)
+            if self._leaving in ("break", "return"):
+                return True
+            self._leaving = ""
+        raise _lost_arguments(loop.place)
+
+    def _loop(self, loop: Loop) -> None:
+        if not (self._has_arguments and self._over_arguments(loop)):
+            self._one_turn(loop)
+        self._leaving = "return" if self._leaving == "return" else ""
+
+    def _one_turn(self, loop: Loop) -> None:
+        """The body is followed once: a sweep over several values is no one run."""
+        values = [value for word in loop.head[2:] for value in self.variables.words(word)]
+        if loop.head:
+            name = loop.head[0]
+            self.variables.values[name] = (
+                values if len(values) == 1 else [marks.unknown(f"the loop on {loop.place.line}")]
+            )
+            self.block(loop.body)
+        else:
+            # A `while` most often reads the script's own options, so variables keep the values they had before it.
+            before = dict(self.variables.values)
+            self._budget.spend(characters=len(before))
+            self.block(loop.body)
+            self.variables.values |= {
+                name: _marked(self._paid(value, [])[0], marks.default("$@"))
+                for name, value in before.items()
+                if self.variables.values.get(name) != value
+            }
+
+    def _branch(self, test: Outcome, then: Callable[[], Outcome], otherwise: Callable[[], Outcome]) -> Outcome:
+        variables, before, earlier = self.variables, dict(self.variables.values), len(self.commands)
+        self._budget.spend(steps=1, characters=len(before))
+        if test.holds is not None:
+            outcome = then() if test.holds else otherwise()
+            assumed = "".join(map(marks.default, marks.defaults(test.marks)))
+            self._leaving = "" if assumed else self._leaving  # Most often it is a complaint that the value is missing.
+            for name, value in variables.values.items():
+                if assumed and value is not before.get(name):
+                    variables.values[name] = _merged(
+                        *self._paid(value, before.get(name, [])), assumed, keep_other=False
+                    )
+            return outcome
+        first_outcome = then()
+        first, first_commands = variables.values, self.commands[earlier:]
+        variables.values, self.commands[earlier:], self._leaving = before, [], ""
+        second_outcome, self._leaving = otherwise(), ""
+        for name in first | variables.values:
+            one, other = first.get(name), variables.values.get(name)
+            if one != other:
+                variables.values[name] = _merged(*self._paid(one or [], other or []), test.marks)
+        second_commands = self.commands[earlier:]
+        if first_commands and second_commands:
+            longest = max(first_commands, key=len), max(second_commands, key=len)
+            self.commands[earlier:] = [_merged_commands(*self._paid(*longest), test.marks)]
+        else:
+            self.commands += first_commands
+        return first_outcome if first_outcome.holds == second_outcome.holds else test
+
+    def _paid(self, one: list[str], other: list[str]) -> tuple[list[str], list[str]]:
+        """The values, once the work of going through their words is spent."""
+        text = " ".join([*one, *other])
+        self._budget.spend(steps=text.count(" ") // 8, characters=len(text))
+        return one, other
+
+    def _command(self, command: Command) -> Outcome:
+        variables, words = self.variables, command.words
+        for target, items in command.arrays:
+            name = target.rstrip("+=")
+            earlier = variables.values.get(name, []) if target.endswith("+=") else []
+            self._budget.spend(characters=len(earlier))
+            variables.values[name] = earlier + [value for item in items for value in variables.words(item)]
+        declares = bool(words) and words[0] in _DECLARATIONS
+        for index, word in enumerate(words):
+            if assignment := ASSIGNMENT.fullmatch(word):
+                name, adds, value = assignment.groups()
+                earlier = variables.values.get(name, []) if adds else []
+                self._budget.spend(characters=len(earlier))
+                variables.values[name] = ["".join(earlier[:1]) + variables.text(value), *earlier[1:]]
+            elif not declares:
+                return self._run(words[index:])
+            elif "$" in word or "=" in word:  # As in `export "$NAME=$VALUE"`.
+                name, is_set, value = variables.text(word).partition("=")
+                if marks.unknowns(name) and self._has_arguments and is_set:
+                    raise _lost_arguments(command.place)
+                if is_set and marks.plain(name).isidentifier() and not marks.unknowns(name):
+                    variables.values[marks.plain(name)] = [value]
+        return Outcome(True)
+
+    def _run(self, written: list[str]) -> Outcome:
+        variables = self.variables
+        if written[0] == "!":
+            return conditions.negated(self._run(written[1:] or [":"]))
+        if written[0] in ("[", "[[", "test"):
+            words = [variables.text(word) for word in written[1:] if word not in ("]", "]]")]
+            return conditions.test(words, self._budget, variables.place.line, self._find)
+        if written[0].startswith("((") or written[0] == "let":
+            return self._arithmetic(written[0][2:-2] or " ".join(written[1:]).strip("\"'"))
+        words = [value for word in written for value in variables.words(word)]
+        name = marks.plain(words[0]) if words else ":"
+        if name in _SILENT:
+            self._builtin(name, words[1:])
+            return Outcome(name != "false", marks.of("".join(words[:1])))
+        if name == "unset":
+            variables.values |= {marks.plain(word): [] for word in words[1:]}
+            return Outcome(True)
+        if name == "read":
+            names = (word for word in map(marks.plain, words[1:]) if word.isidentifier())
+            variables.values |= {each: [marks.unknown(f"what is read on {variables.place.line}")] for each in names}
+        if name in self._functions:
+            return self._call(lambda: self.block(self._functions[name]), words[1:])
+        if name in ("source", ".") and words[1:]:
+            return self._source(words[1], words[2:])
+        if name == "getopts" and self._has_arguments and len(words) == 3:
+            return self._next_option(*map(marks.plain, words[1:]))
+        if name == "eval":
+            return self._evaluated(" ".join(words[1:]))
+        self.commands.append(_without_quoted_commands(words, marks.unknown(f"the command on {variables.place.line}")))
+        for shell, option, inner in zip(words, words[1:], words[2:], strict=False):
+            if re.search(r"(^|/)(ba|z|da)?sh$", shell) and re.fullmatch(r"-[a-z]*c", option):
+                self._evaluated(inner)
+        return Outcome(None, marks.of(words[0]) if len(words) == 1 and marks.unknowns(words[0]) else _RAN)
+
+    def _builtin(self, name: str, operands: list[str]) -> None:
+        values, first = self.variables.values, operands[0] if operands else ""
+        if name in ("return", "break", "continue"):
+            self._leaving = name
+        elif name == "shift" and "@" in values:
+            count = self.variables.arithmetic(first or "1")
+            values["@"] = [count] if marks.unknowns(count) else values["@"][int(marks.plain(count)) :]
+        elif name == "set" and first == "--" and "@" in values:
+            values["@"] = operands[1:]
+        elif name == "cd" and (folder := marks.as_path(first)):
+            self._budget.spend(steps=len(self._folder.parts))
+            self._folder /= folder
+
+    def _next_option(self, letters: str, name: str) -> Outcome:
+        """`getopts`, for options that are not joined to each other."""
+        values = self.variables.values
+        at = marks.plain(self.variables.arithmetic("${OPTIND:-1}")) or "1"
+        word, following = [*values.get("@", [])[int(at) - 1 :], "", ""][:2]
+        if not re.match(r"-\w", word):
+            return Outcome(False)
+        is_apart = f"{word[1]}:" in letters and not word[2:]
+        values |= {name: [word[1]], "OPTARG": [following if is_apart else word[2:]]}
+        values["OPTIND"] = [str(int(at) + 1 + is_apart)]
+        return Outcome(True)
+
+    def _find(self, name: str) -> Path | None:
+        self._budget.spend(steps=10)
+        path = marks.as_path(name)
+        return find_file(path, [self._files[0].parent, self._folder, self._files[-1].parent]) if path else None
+
+    def _source(self, name: str, arguments: list[str]) -> Outcome:
+        """A file that is missing or beyond this reader most often sets up an environment, and is passed over."""
+        line, before, earlier = self.variables.place.line, dict(self.variables.values), len(self.commands)
+        if (path := self._find(name)) in self._files:
+            return Outcome(True)
+        if path and len(self._files) <= _MOST_SOURCED:
+            try:
+                with self._budget.sourcing():
+                    source = read_sourced(path, self._budget)
+                    return self._call(lambda: self.file(source), arguments) if arguments else self.file(source)
+            except (InputError, RecursionError):
+                self.variables.values, self.commands[earlier:] = before, []
+        self.unread_files.append(line)
+        return Outcome(None, _RAN)
+
+    def _arithmetic(self, expression: str) -> Outcome:
+        if step := re.fullmatch(r"(\w+)([-+])\2|([-+])\3(\w+)", expression.strip()):
+            expression = f"{step[1] or step[4]} {step[2] or step[3]}= 1"
+        assignment = re.fullmatch(r"\s*(\w+)\s*([-+*/]?)=(?!=)(.*)", expression, re.DOTALL)
+        if assignment:
+            name, operation, operand = assignment.groups()
+            expression = f"{name} {operation} ({operand})" if operation else operand
+        value = self.variables.arithmetic(expression)
+        if assignment:
+            self.variables.values[assignment[1]] = [value]
+        return Outcome(None if marks.unknowns(value) else marks.plain(value) != "0", marks.of(value))
+
+    def _call(self, body: Callable[[], Outcome], arguments: list[str]) -> Outcome:
+        outer = self.variables.values.get("@")
+        # `main "$@"` hands on the script's own arguments, which stay open.
+        if outer is not None or arguments != [marks.unknown("$@")]:
+            self.variables.values["@"] = arguments
+        outcome, self._leaving = body(), ""
+        self.variables.values.pop("@", None)
+        if outer is not None:
+            self.variables.values["@"] = outer
+        return outcome
+
+
+def _lost_arguments(place: Place) -> InputError:
+    return InputError(
+        f"{place.line} reads the script's arguments in a way that only running it would tell: "
+        "leave them out, and give the variables that they set with --script-var (script_vars= in Python)"
+    )
+
+
+def _without_quoted_commands(words: list[str], mark: str) -> list[str]:
+    """A substitution that is quoted or escaped, for another shell to run, is as unknown as any other."""
+    kept, depth, is_ticked = [], 0, False
+    for word in words:
+        opening = re.search(r"\$\(|`", word)
+        if depth > 0 or is_ticked:
+            inside = word
+        elif opening:
+            inside, depth = word[opening.start() :], 0
+            kept.append(word[: opening.start()] + mark)
+        else:
+            kept.append(word)
+            continue
+        depth += inside.count("(") - inside.count(")")
+        is_ticked ^= inside.count("`") % 2 == 1
+    return kept
+
+
+def _marked(value: list[str], mark: str) -> list[str]:
+    return [re.sub(r"\S+", lambda word: word[0] + mark, item) for item in value]
+
+
+def _merged(one: list[str], other: list[str], mark: str, *, keep_other: bool = True) -> list[str]:
+    """What both values start with, and then the rest of each, marked word by word."""
+    ones, others = " ".join(one).split(), " ".join(other).split()
+    shared = next(
+        (at for at, (a, b) in enumerate(zip(ones, others, strict=False)) if a != b), min(len(ones), len(others))
+    )
+    if not keep_other:
+        # The items of an array stay as they are, since their spaces may be quoted.
+        if len(one) != 1:
+            kept = len(other) if one[: len(other)] == other else 0
+            return one[:kept] + _marked(one[kept:], mark)
+        others = []
+    words = ones[:shared] + _marked(ones[shared:] + others[shared:], mark)
+    return words if max(len(one), len(other)) > 1 else [" ".join(words)]
+
+
+def _merged_commands(one: list[str], other: list[str], mark: str) -> list[str]:
+    """Two ways to launch, such as with and without Slurm, share the flags that have the same values in both."""
+    groups = [_by_flag(command) for command in (one, other)]
+    shared = set(groups[0]) & set(groups[1])
+    return [word + ("" if group in shared else mark) for group in groups[0] + groups[1] for word in group]
+
+
+def _by_flag(words: list[str]) -> list[tuple[str, ...]]:
+    starts = [at for at, word in enumerate(words) if at == 0 or word.startswith("--")]
+    return [tuple(words[start:end]) for start, end in zip(starts, [*starts[1:], len(words)], strict=True)]

@@ -1,0 +1,38 @@
+"""DeepSpeed's ZeRO around a transformers model. Its pipelines and experts are built in user code, so not planned."""
+
+from msgspec.structs import replace
+
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.models import Model
+from loadmaster.training.frameworks.framework import Framework, Rules
+from loadmaster.training.frameworks.transformers import with_its_kernels
+from loadmaster.training.runtime import Recipe
+
+
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """Without ZeRO, gradients stay in the working format. A quantized model cannot be loaded in shards."""
+    stages = {"none": rules.zero, "optimizer": (2, 3), "parameters": (3,)}[recipe.offload]
+    least = int(recipe.grad_precision == "fp32" != recipe.precision)
+    most = 3 if recipe.quantization == "none" else 2
+    return replace(rules, zero=tuple(stage for stage in stages if least <= stage <= most))
+
+
+VERSIONS = (
+    Framework(
+        name="deepspeed",
+        version="0.20",
+        rules=Rules(
+            tensor=False,
+            sequence=False,
+            context=False,
+            expert=False,
+            schedules=(),
+            recompute=("none", "full"),
+            trains_mtp="never",
+        ),
+        recipe=Recipe(grad_precision="bf16", fused_norm=False, overlap_dp_needs_zero=True),
+        packing="sampler",
+        narrowed=_narrowed,
+        exported=with_its_kernels,
+    ),
+)

@@ -1,0 +1,57 @@
+"""torchtitan, with `torch.compile`."""
+
+from msgspec.structs import replace
+
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.models import Model
+from loadmaster.training.frameworks.framework import Framework, Rules
+from loadmaster.training.runtime import Recipe
+
+LOSS_CHUNKS = 8
+"""As in `rust/core/src/training/cost/block.rs`."""
+DEEPSEEK_FAMILIES = ("deepseek_v2", "deepseek_v3", "kimi_k2")
+"""Those that its `deepseek_v3` package builds, which alone has multi-token prediction."""
+
+
+def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+    """Each context rank cuts its part of a row into equal chunks for the loss. AMD's flash3 takes only whole rows."""
+    whole_rows = recipe.attention == "flash3" and gpu.architecture.startswith("cdna")
+    if recipe.offload != "none":
+        # A pipeline keeps its weights gathered, and so on the GPU.
+        rules = replace(rules, zero=(3,), schedules=())
+    if model.family not in DEEPSEEK_FAMILIES or recipe.loss == "chunked":
+        rules = replace(rules, trains_mtp="never")
+    return replace(rules, context=not whole_rows, loss_pieces=LOSS_CHUNKS if recipe.loss == "chunked" else 1)
+
+
+_CURRENT = Framework(
+    name="torchtitan",
+    version="0.3",
+    rules=Rules(
+        schedules=("1f1b", "interleaved", "gpipe"),
+        # FSDP that reshards after the forward pass, FSDP that does not, and plain replication.
+        zero=(3, 2, 0),
+        hybrid_from_zero=2,
+        experts_within_shards=True,
+        experts_need_sequence=True,
+        tied_with_pipeline=False,
+        least_micro_batches="stages",
+        rounds="equal",
+        # Each slot has an optimizer of its own, which refuses a slot without parameters.
+        stage_split="empty-ends",
+        context_needs_zero=True,
+        trains_mtp="without-pp-and-cp",
+    ),
+    recipe=Recipe(
+        loss="chunked",
+        selective="operators",
+        fused_pointwise=True,
+        cast_on_gather=True,
+        holds_gathered_inputs=True,
+        always_sums_replicas=True,
+    ),
+    packing="own-loader",
+    narrowed=_narrowed,
+)
+
+VERSIONS = (_CURRENT,)

@@ -1,0 +1,100 @@
+"""Applies a user's or a log's settings to a framework's recipe."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from loadmaster.errors import InputError
+from loadmaster.hardware.gpu import Gpu
+from loadmaster.hardware.gpu_fields import BEFORE_AMPERE
+from loadmaster.models import Model
+from loadmaster.models.modules import modules_of
+from loadmaster.training.runtime import (
+    CHOICES,
+    OVERLAPS,
+    AttentionKernel,
+    Dispatcher,
+    GradPrecision,
+    Loss,
+    Precision,
+    Recipe,
+    parse_expert_imbalance,
+)
+from loadmaster.training.tuning import TuningOptions, checked_tuning
+from loadmaster.words import parse_choice, parse_flag
+
+
+class SettingOptions(TuningOptions, total=False):
+    """The arguments that change a recipe. None takes the default."""
+
+    precision: Precision | None
+    attention: AttentionKernel | None
+    loss: Loss | None
+    grad_precision: GradPrecision | None
+    dispatcher: Dispatcher | None
+    overlap: bool | None
+    expert_imbalance: float | None
+
+
+def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
+    """`recipe` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
+    changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
+    if gpu.architecture in BEFORE_AMPERE or settings.get("precision") == "fp32":
+        changes["attention"] = recipe.attention_without_flash
+    else:
+        changes["attention"] = attention_on(gpu, recipe.attention)
+    changes |= settings
+    if not changes.pop("overlap", True):
+        changes |= dict.fromkeys(OVERLAPS, False)
+        if recipe.cp_comm_type == "p2p":
+            changes["cp_comm_type"] = recipe.cp_comm_type_without_overlap
+    # Gradients are in fp32 or in the working format, whichever 16-bit name they were given.
+    if changes.get("grad_precision", recipe.grad_precision) != "fp32":
+        changes["grad_precision"] = "bf16" if changes["precision"] == "fp8" else changes["precision"]
+    if recipe.grouped_experts_need_bf16 and changes["precision"] not in ("bf16", "fp8"):
+        changes["grouped_experts"] = False
+    recipe = replace(recipe, **changes)
+    # An 8-bit product holds its input where only a reentrant checkpoint frees it, but such a checkpoint needs a
+    # backward pass through frozen layers.
+    stops_early = recipe.quantization != "int8" and (recipe.stops_recompute_early or recipe.freeze_layers > 0)
+    return replace(recipe, stops_recompute_early=stops_early, lora_modules=modules_of(recipe.lora_targets))
+
+
+def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[str, object]) -> Recipe:
+    """`recipe` with a user's settings, which must be possible on this GPU. None keeps a default."""
+    given = {name: value for name, value in given.items() if value is not None}
+    tuning = {name: given.pop(name) for name in TuningOptions.__annotations__ if name in given}
+    settings = {name: _parse(name, value) for name, value in given.items()}
+    result = with_settings(recipe, gpu, settings | checked_tuning(tuning, gpu, model))
+    if result.precision == "fp32" and settings.get("grad_precision", "fp32") != "fp32":
+        raise InputError(f"grad_precision is {settings['grad_precision']}, but with precision fp32 it can only be fp32")
+    instead = recipe.attention_without_flash
+    needs_flash = result.attention.startswith("flash") and result.attention != instead
+    if result.precision == "fp32" and needs_flash:
+        raise InputError(f"attention is {result.attention}, which has no fp32 form: use plain, or a 16-bit precision")
+    if result.precision == "fp8" and gpu.fp8_flops is None:
+        raise InputError(f"precision is fp8, which the {gpu} does not have: use {'bf16' if gpu.has_bf16 else 'fp16'}")
+    if result.precision == "bf16" and not gpu.has_bf16:
+        raise InputError(f"precision is bf16, which the {gpu} does not have: use fp16")
+    if result.attention == "flash3" and not _has_flash3(gpu):
+        raise InputError(f"attention is flash3, which needs Hopper, Blackwell or CDNA, not the {gpu}: use flash2")
+    if needs_flash and gpu.architecture in BEFORE_AMPERE:
+        raise InputError(f"attention is {result.attention}, which does not run on the {gpu}: use {instead}")
+    return result
+
+
+def attention_on(gpu: Gpu, kernel: AttentionKernel) -> AttentionKernel:
+    """What a GPU runs when it is asked for this kernel."""
+    return "flash2" if kernel == "flash3" and not _has_flash3(gpu) else kernel
+
+
+def _parse(name: str, value: object) -> object:
+    if name == "overlap":
+        return parse_flag(value, name)
+    if name == "expert_imbalance":
+        return parse_expert_imbalance(value)
+    return parse_choice(value, name, CHOICES[name])
+
+
+def _has_flash3(gpu: Gpu) -> bool:
+    return gpu.architecture.startswith(("hopper", "blackwell", "cdna"))

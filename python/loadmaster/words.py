@@ -1,0 +1,51 @@
+"""Words as people write them: choices and flags, in any letter case and spelling."""
+
+import re
+from collections.abc import Collection
+from numbers import Integral
+from typing import TypeVar
+
+from loadmaster.errors import InputError, did_you_mean
+from loadmaster.units import shown
+
+Choice = TypeVar("Choice", bound=str)
+
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "y", "t", "on", "1", "1.0", "1,0"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "off", "0", "0.0", "0,0"), False),
+}
+
+
+def fold(name: str) -> str:
+    """One spelling for `Step (s)`, `step-s` and `step_s`. Words stay apart, since `steps` is something else."""
+    return re.sub(r"[\s_()\[\]-]+", "_", name.casefold()).strip("_")
+
+
+def squeeze(name: str) -> str:
+    """Letters and digits alone, for names whose punctuation means nothing: `Llama 3.1`, `Torch-Titan`."""
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+def parse_flag(value: object, what: str) -> bool:
+    """True or false, also written as yes or no, or as 1 or 0."""
+    flag = _FLAGS.get(value.strip().casefold()) if isinstance(value, str) else None
+    # NumPy's booleans are known by name, to spare importing it.
+    if (isinstance(value, Integral) or type(value).__name__ in ("bool", "bool_")) and value in (0, 1):
+        flag = bool(value)
+    if flag is None:
+        raise InputError(f"{what} must be true or false (or yes or no, or 1 or 0), not {shown(value)}")
+    return flag
+
+
+def parse_choice(value: object, what: str, choices: Collection[Choice]) -> Choice:
+    """One of `choices`, in any letter case and with any of space, hyphen and underscore."""
+    if isinstance(value, str):
+        for choice in choices:
+            if choice == value or fold(choice) == fold(value):
+                return choice
+    raise InputError(f"{what} cannot be {shown(value)}: {nearest(value, choices)}")
+
+
+def nearest(value: object, choices: Collection[str]) -> str:
+    """The end of a message about a value that is none of `choices`."""
+    return did_you_mean(value[:100] if isinstance(value, str) else shown(value), choices)

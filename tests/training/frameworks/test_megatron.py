@@ -1,0 +1,167 @@
+"""The export for Megatron: its text, what it cannot state, and that it reads back."""
+
+import os
+import subprocess
+import warnings
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+from run_files import stated
+
+import loadmaster as lm
+from loadmaster.models.builtin import builtin_config
+from loadmaster.training.frameworks.megatron.layer_lists import list_text
+from loadmaster.training.frameworks.megatron.pipeline import layout_text
+from loadmaster.training.frameworks.parse import read_run
+
+GOLDEN = Path(__file__).with_name("golden")
+OWN_SCRIPT = {"gemma-3-4b", "gemma-3-27b", "qwen3-vl-8b"}
+PIPELINE = {"tp": 2, "cp": 1, "pp": 4, "vpp": 2, "micro_batch": 1, "zero": 1, "sequence_parallel": True}
+PIPELINE["layer_counts"] = [[0, 5, 5, 5], [6, 6, 5, 0]]
+
+
+def plan(model="llama-3.1-8b", cluster="16xH100", **options):
+    return lm.plan_training(model, cluster, **{"seq_len": 1024, "global_batch": 128, "top": 3} | options)
+
+
+def quietly(planned, candidate=0):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lm.LoadmasterWarning)
+        return planned.export(candidate)
+
+
+def read_back(planned, candidate, folder):
+    (folder / "run.sh").write_text(quietly(planned, candidate))
+    run = read_run(folder / "run.sh")
+    assert (run.layout, run.caveats) == (planned.candidates[candidate].layout, ())
+    assert (run.gpus, run.seq_len, run.global_batch) == (planned.cluster.gpus, planned.seq_len, planned.global_batch)
+    assert str(run.framework) == planned.framework
+    today = lm.improve_training(folder / "run.sh", planned.cluster, model=planned.model).current
+    assert (today.step_s, today.memory) == (planned.candidates[candidate].step_s, planned.candidates[candidate].memory)
+    return run
+
+
+def test_a_whole_script():
+    planned = plan(**PIPELINE, recompute_counts=[[0, 2, 2, 2], [2, 2, 2, 0]], tokens="1B")
+    assert planned.export() == (GOLDEN / "megatron.sh").read_text()
+
+
+@pytest.mark.parametrize("version", ["0.15", "0.16", "0.21"])
+@pytest.mark.parametrize("name", lm.Model.builtin_names())
+def test_every_built_in_model_reads_back(name, version, tmp_path):
+    model = lm.Model.load(name)
+    gpus = 8 if model.parameters < 1e10 else 64 if model.parameters < 1.5e11 else 512
+    pins = {"expert_tp": 1} if "oss" in name else {}
+    planned = plan(model, f"{gpus}xH100", global_batch=4 * gpus, framework=f"megatron@{version}", **pins)
+    for candidate in range(len(planned.candidates)):
+        copy = read_back(planned, candidate, tmp_path).model
+        if name in OWN_SCRIPT:
+            assert copy is None
+        else:
+            assert (copy.parameters, copy.layers, copy.mtp_layers) == (model.parameters, model.layers, model.mtp_layers)
+            assert (copy.dropout, copy.design.router) == (model.dropout, model.design.router)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        PIPELINE | {"recompute_counts": [[0, 5, 5, 5], [5, 5, 5, 0]]},
+        PIPELINE | {"recompute": "full", "overlap": False},
+        {"cp": 2, "overlap": False, "zero": 1},
+        {"zero": 0, "precision": "fp16", "attention": "plain", "loss": "plain", "recompute": "selective"},
+        {"precision": "fp16", "grad_precision": "fp16", "attention": "fused-softmax"},
+        {"precision": "fp32"},
+        {"precision": "fp8", "grad_precision": "bf16", "attention": "flash2"},
+        {"zero": 2, "grad_precision": "bf16"},
+        {"zero": 3, "dp_shard": 8},
+        {"zero": 1, "dp": 8, "dp_shard": 2},
+        {"cluster": "12xA100", "global_batch": 96},
+        {"cluster": "16xB200", "zero": 3, "tp": 2},
+        {"model": "qwen3-30b-a3b", "dispatcher": "deepep", "ep": 8, "recompute": "selective"},
+        {"model": "qwen3-30b-a3b", "dispatcher": "deepep", "ep": 8, "framework": "megatron@0.15"},
+    ],
+    ids=str,
+)
+def test_every_setting_reads_back(options, tmp_path):
+    read_back(plan(**options), 0, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({"zero": 3, "dp_shard": 8}, {"--ckpt-format": "fsdp_dtensor", "CUDA_DEVICE_MAX_CONNECTIONS": None}),
+        ({"cluster": "16xB200", "tp": 2, "zero": 1}, {"CUDA_DEVICE_MAX_CONNECTIONS": None}),
+        ({"model": "qwen2.5-7b", "tp": 4}, {"--add-qkv-bias": "on", "--norm-epsilon": "1e-06"}),
+        ({"model": "qwen3-0.6b", "tp": 4}, {"--padded-vocab-size": "152064", "--rotary-base": "1000000"}),
+        ({"model": "llama-3.2-1b"}, {"--rope-scaling-factor": "32.0", "--untie-embeddings-and-output-weights": None}),
+        ({"model": "gpt-oss-20b", "expert_tp": 1}, {"--window-size": "127,0", "--position-embedding-type": "yarn"}),
+        ({"model": "gpt2"}, {"--normalization": "LayerNorm", "--hidden-dropout": "0.1", "--swiglu": None}),
+        ({"model": "glm-4.5-air", "cluster": "64xH100"}, {"--rotary-percent": "0.5", "--mtp-num-layers": "1"}),
+    ],
+    ids=str,
+)
+def test_flags(options, flags):
+    found = stated(plan(**options).export())
+    assert {flag: found.get(flag) for flag in flags} == flags
+
+
+@pytest.mark.parametrize(
+    ("counts", "mtp_layers", "text"),
+    [
+        ([[9, 11, 11, 10], [10, 10, 10, 9]], 0, "Et*9|t*11|t*11|(t*10|)*4t*9L"),
+        ([[0, 2, 1, 0]], 1, "E|tt|t|mL"),
+        ([[4, 0, 0, 0, 0]], 3, "Et*4|(|)*3m*3L"),
+    ],
+)
+def test_layout_strings(counts, mtp_layers, text):
+    assert layout_text(counts, mtp_layers) == text
+
+
+def test_layer_lists():
+    assert list_text([False] * 3 + [True] * 58) == "([0]*3+[1]*58)"
+    assert list_text([True, False] * 12) == "([1]*1+[0]*1)*12"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": "chunked"}, "loss is chunked, which Megatron does not have: use fused or plain"),
+        ({"attention": "flash1"}, "attention is flash1"),
+        ({"model": "gpt2", "seq_len": 2048}, "gpt2 has 1024 learned positions, too few for seq_len=2048"),
+        ({"model": "gpt-oss-20b", "expert_tp": 2}, "fixed-expert-tp"),
+        ({"model": builtin_config("llama-3.2-1b") | {"v_head_dim": 32}}, "cannot state layer 0"),
+    ],
+    ids=range(5),
+)
+def test_what_cannot_run_is_refused(options, message):
+    with pytest.raises(lm.InputError, match=message):
+        plan(**options).export()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "qwen3-vl-8b"}, "without its vision tower"),
+        ({"model": builtin_config("llama-3.2-1b") | {"model_type": "granite"}}, "the granite family"),
+        ({"model": builtin_config("llama-3.2-1b") | {"rope_theta": None}}, "add --rotary-base"),
+        ({"model": "llama-3.2-1b", "framework": "megatron@0.16"}, "stretched 8 times, not 32"),
+        ({"model": "gpt-oss-20b", "framework": "megatron@0.16", "expert_tp": 1}, "not stretched"),
+        ({"zero": 3, "overlap": False}, "always overlaps"),
+    ],
+    ids=range(6),
+)
+def test_what_runs_otherwise_is_said(options, message):
+    with pytest.warns(lm.LoadmasterWarning, match=message):
+        assert message in plan(**options).export().replace("\n# ", " ")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+def test_the_shell_passes_on_the_layout_and_the_users_arguments(tmp_path, with_torchrun):
+    model = replace(lm.Model.load("llama-3.1-8b"), name="a'b\n$(touch name)")
+    (tmp_path / "run.sh").write_text(plan(model, **PIPELINE).export())
+    environment = {"PATH": with_torchrun, "NODE_RANK": "0", "MASTER_ADDR": "node0"}
+    done = subprocess.run(["sh", "run.sh", "a b"], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    words = done.stdout.splitlines()
+    assert (words[words.index("--pipeline-model-parallel-layout") + 1], words[-1]) == ("E|(t*5|)*3t*6|t*6|t*5|L", "a b")
+    assert not (tmp_path / "name").exists()

@@ -1,0 +1,248 @@
+"""Megatron's flags, from scripts, lists and logs."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from run_files import EXAMPLE, LOG, run_in
+
+import loadmaster as lm
+from loadmaster.training.frameworks.parse import read_run
+
+LOGGED = LOG.read_text()
+SHAPE = "--num-layers 24 --hidden-size 1024 --num-attention-heads 16 --vocab-size 32000 --max-position-embeddings 2048"
+BASE = f"{SHAPE} --seq-length 2048 --micro-batch-size 1 --global-batch-size 64 --bf16"
+TP, PP, LAYOUT = "--tensor-model-parallel-size", "--pipeline-model-parallel-size", "--pipeline-model-parallel-layout"
+
+
+def of_script(text):
+    return run_in(text.replace("LAUNCH", f"python pretrain_gpt.py {BASE}"))
+
+
+def of_flags(flags):
+    return of_script(f"{BASE}\n{flags}\n")
+
+
+def test_the_example():
+    run = read_run(EXAMPLE)
+    assert run.model.parameters == lm.Model.load("llama-3.1-70b").parameters
+    assert (run.gpus, run.seq_len, run.global_batch, run.caveats) == (64, 8192, 128, ())
+    assert str(run.layout) == "dp=2 tp=8 pp=4 micro_batch=1 zero=1 sequence_parallel=True recompute=full"
+    assert (run.habits["loss"], run.habits["overlap_dp"], run.habits["overlap_tp"]) == ("plain", False, False)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"T=4; LAUNCH {TP} $T",
+        f'export T="4" U=2\nLAUNCH {TP}="${{T}}" --data-path $DATA',
+        f"A=2\nB=$((A * $A + 7 / 2 - 3 % 2 - 2**1))\nLAUNCH {TP} $B",
+        f"T=$(expr 8 / 2)\nLAUNCH {TP} $T",
+        f"T=2; ((T *= 2)); LAUNCH {TP} $T",
+        f"T=2; ((T++)); let ++T; LAUNCH {TP} $T",
+        f"LAUNCH \\\n  `# a comment` \\  \n  {TP} 4  # {TP} 2",
+        f"LAUNCH {TP} 2 {TP} 4 2>&1 | tee $LOG",
+        f'A=(\n  # {TP} 2\n  --lr 1 \\\n)\nA+=({TP} 4)\nLAUNCH "${{A[@]}}"',
+        f'A=("{TP} 4")\nLAUNCH ${{A[*]}}',
+        f"SIZES=(2 4)\nLAUNCH {TP} ${{SIZES[1]}}",
+        f'A="--lr 1 \\\n  {TP}"\nA+=" 4"\nLAUNCH $A',
+        f'S=7B\nif [ "$S" = 1B ]; then T=1; elif [[ $S == 7* && 2 -gt 1 ]]; then T=4; else T=8; fi\nLAUNCH {TP} $T',
+        f"S=b\ncase $S in\n  a) T=1 ;;\n  b|c) T=4 ;;\n  *) exit 1 ;;\nesac\nLAUNCH {TP} $T",
+        f"T=2\n[ $T -lt 4 ] && T=4 || T=8\nLAUNCH {TP} $T",
+        f"run() {{\n  local t=$1\n  LAUNCH {TP} $t\n}}\nrun 4",
+        f'C="LAUNCH {TP} 4"\necho $C {TP} 2\neval $C',
+        f'T=4\nsrun --mpi pmix bash -c "cd x && LAUNCH {TP} $T"',
+        f"cat > x.json <<EOF\nit's {TP} 2 (\nEOF\nLAUNCH {TP} 4",
+        f'A="{TP} 4"\nif [ -d "$D" ]; then A="$A --load $D"; fi\nLAUNCH $A',
+        f"if [ -f x ]; then srun LAUNCH {TP} 4 --save a; else LAUNCH {TP} 4; fi",
+        f"case --b in\n--a | -a) T=1 ;;\n--b) T=4 ;;\nesac\nLAUNCH {TP} $T --merge-file",
+        f"A=2\nLAUNCH {TP} $(( (A > 1 && A < 3) ? 4 : A ? 1 : 0 ))",
+        f"A=x.tp=4.Y; B=${{A#*=}}; C=${{B,,}}\nLAUNCH {TP} ${{C%%.y}}",
+        f"A=(a b c d)\nLAUNCH {TP} ${{#A[@]}}",
+        f"size() {{ if [ $1 = a ]; then T=4; return; fi; T=8; }}\nsize a\nLAUNCH {TP} $T",
+        f"#SBATCH --gpus-per-node=a100:4\nLAUNCH {TP} $SLURM_GPUS_PER_NODE",
+        f"#SBATCH --gres gpu:4\nLAUNCH {TP} ${{SLURM_GPUS_ON_NODE:-8}}",
+        f"#SBATCH -N2 --ntasks-per-node 4\nLAUNCH {TP} $((SLURM_NTASKS / SLURM_JOB_NUM_NODES))",
+        f"for T in 4; do LAUNCH {TP} $T; done",
+        f'MODEL_ARGS=({BASE})\nMORE="{TP} 4"',
+        f"LAUNCH \u2013{TP[2:]} \u201c4\u201d",
+    ],
+)
+def test_scripts_as_people_write_them(script):
+    run = of_script(script)
+    assert (run.layout.tp, run.caveats) == (4, ())
+
+
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        (f"LAUNCH {TP} ${{T:-4}} --lr ${{LR:-1}}", "$T"),
+        (f': "${{T:=4}}"\nLAUNCH {TP} $((T))', "$T"),
+        (f"T=${{1-4}}\nLAUNCH {TP} $T", "$1"),
+        (f'if [ -z "$T" ]; then T=4; fi\nLAUNCH {TP} $T', "$T"),
+        (f"T=4\nwhile [ $# -gt 0 ]; do case $1 in -t) T=$2;; esac; shift; done\nLAUNCH {TP} $T", "$@"),
+    ],
+)
+def test_a_default_is_taken_and_named(script, name):
+    run = of_script(script)
+    assert (run.layout.tp, run.caveats) == (4, (f"the script's defaults were taken for {name}",))
+
+
+@pytest.mark.parametrize(
+    ("script", "flag", "name"),
+    [
+        (f"LAUNCH {TP} $T", TP, "$T"),
+        (f"LAUNCH \\\n --save $(a) \\\n {TP} $(b \\\n c)", TP, "the command on line 3"),
+        (f'source x.sh\nA=$((2 * T))\nLAUNCH {TP}="$A"', TP, "$T"),
+        (f"T=$(nvidia-smi -L | wc -l)\nLAUNCH {TP} $T", TP, "the command on line 1"),
+        (f"LAUNCH {TP} $((1 / 0))", TP, "the arithmetic on line 1"),
+        (f'if [ "$BIG" = 1 ]; then T=8; else T=4; fi\nLAUNCH {TP} $T', TP, "$BIG"),
+        ('A=""\n[ "$Z" = 1 ] && A="--use-distributed-optimizer"\nLAUNCH $A', "--use-distributed-optimizer", "$Z"),
+        (f"T=2\nread -r T < sizes\nLAUNCH {TP} $T", TP, "what is read on line 2"),
+        (f"for T in 2 4; do LAUNCH {TP} $T; done", TP, "the loop on line 1"),
+        (f"{BASE}\n--ffn-hidden-size ${{WIDTH}}", "--ffn-hidden-size", "$WIDTH"),
+    ],
+)
+def test_an_unresolved_variable_is_named_with_its_flag(script, flag, name):
+    with pytest.raises(lm.InputError) as error:
+        of_script(script)
+    assert f"run.sh: {flag} depends on " in str(error.value)
+    assert name in str(error.value)
+
+
+def test_a_variable_that_may_hide_flags_is_named():
+    assert of_script('LAUNCH $EXTRA "$@"').caveats == ("$EXTRA cannot be resolved, and any flags there are left out",)
+
+
+def test_nothing_is_run_or_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = f"touch a\nX=$(touch b)\npython x.py {BASE} --save `touch c` > d\n"
+    Path("run.sh").write_text(text)
+    read_run(Path("run.sh"))
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("run.sh", text)]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "gpus"),
+    [
+        ("torchrun --nnodes=4 --nproc_per_node 8", 32),
+        ("torchrun --nproc_per_node 4", 4),
+        ("torchrun --nnodes $SLURM_NNODES --nproc_per_node 8", None),
+        ("#SBATCH -N 2\ntorchrun --nnodes $SLURM_NNODES --nproc_per_node 8", 16),
+        ("#SBATCH --nodes=16\n#SBATCH --gres=gpu:h100:4\nsrun python", 64),
+        ("#SBATCH -N2\n#SBATCH --gpus=16\nsrun python", 16),
+        ("msrun --worker_num 24 --local_worker_num 8", 24),
+        ("python", None),
+    ],
+)
+def test_the_number_of_gpus(launcher, gpus):
+    assert of_script(f"{launcher} pretrain_gpt.py {BASE}").gpus == gpus
+
+
+@pytest.mark.parametrize(
+    ("flags", "counts"),
+    [
+        ("", [[6, 6, 6, 6]]),
+        ("--num-layers-per-virtual-pipeline-stage 2", [[2] * 4] * 3),
+        ("--num-virtual-stages-per-pipeline-rank 2", [[3] * 4] * 2),
+        ("--decoder-last-pipeline-num-layers 3", [[7, 7, 7, 3]]),
+        (
+            "--decoder-first-pipeline-num-layers 6 --decoder-last-pipeline-num-layers 2 "
+            "--num-virtual-stages-per-pipeline-rank 2",
+            [[3, 4, 4, 1]] * 2,
+        ),
+        ("--num-layers 23 --account-for-loss-in-pipeline-split", [[6, 6, 6, 5]]),
+        (
+            "--num-layers 22 --account-for-embedding-in-pipeline-split --account-for-loss-in-pipeline-split "
+            "--num-layers-per-virtual-pipeline-stage 3",
+            [[2, 3, 3, 3], [3, 3, 3, 2]],
+        ),
+        (f"{LAYOUT} E|(t*4|)*6L", [[0, 4, 4, 4], [4, 4, 4, 0]]),
+        (f'--mtp-num-layers 1 {LAYOUT} "Et*7|(tt|)*0t*7|t*7|ttt,m,L"', [[7, 7, 7, 3]]),
+    ],
+)
+def test_every_way_to_place_layers(flags, counts):
+    assert of_flags(f"{PP} 4 {flags}").layout.layer_counts == lm.Layout(layer_counts=counts).layer_counts
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "count", "caveat"),
+    [
+        ("--recompute-activations", "selective", 0, None),
+        ("--recompute-granularity full --recompute-method block --recompute-num-layers 5", "full", 5, None),
+        ("--recompute-granularity full --recompute-method block --recompute-num-layers 50", "full", 12, None),
+        ("--recompute-granularity full --recompute-method uniform --recompute-num-layers 4", "full", 12, "groups of 4"),
+        ("--recompute-granularity selective --recompute-modules mlp layernorm", "selective", 0, "layernorm mlp"),
+        ("--num-experts 8 --moe-permute-fusion --recompute-activations", "none", 0, "core_attn is priced as none"),
+        (
+            "--optimizer muon --optimizer-cpu-offload",
+            "none",
+            0,
+            "no term for --optimizer muon, --optimizer-cpu-offload",
+        ),
+    ],
+)
+def test_recomputation_and_what_is_not_priced(flags, kind, count, caveat):
+    run = of_flags(f"{PP} 2 {flags}")
+    assert (run.layout.recompute, run.layout.recompute_counts) == (kind, ((count, count),))
+    assert [caveat in each for each in run.caveats] == [True] * bool(caveat)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (f"{PP} 5", "the 24 layers do not divide"),
+        (f"{PP} 4 --num-layers-per-virtual-pipeline-stage 4", "is 4, which does not divide the 6 layers"),
+        (f"{PP} 2 {LAYOUT} Et*12|t*11L", "it places 23 layers, but the model has 24"),
+        (f"{PP} 2 {LAYOUT} Et*8|t*8|t*8L", "3 slots are not a multiple of the 2 stages"),
+        (f"{PP} 2 {LAYOUT} Et*12|x*12L", "'x' is out of place"),
+        (f"{PP} 2 {LAYOUT} t*12|t*12L", "must start with one E"),
+        (f"{PP} 2 {LAYOUT} E(t*99999)*99999L", "more than 16,384 layers and slots"),
+        (f"{PP} 2 {LAYOUT} Et*12|t*12L --account-for-loss-in-pipeline-split", "cannot be used together"),
+        (f"{TP} four", f"{TP} must be a whole number, not 'four'"),
+        (f"{TP} --swiglu", f"{TP} has no value"),
+        ("--recompute-granularity full", "needs --recompute-method"),
+        ("--num-experts 8 --moe-layer-freq [1]*99999999999", "--moe-layer-freq is"),
+        ("--num-experts 8 --moe-layer-freq [0,1]", "lists 2 layers, but the model has 24"),
+        ("--hybrid-override-pattern M*M*", "cannot price"),
+        ('--save "a', 'line 2: the " is never closed'),
+        ("\nif true; then", "line 3: `if` has no `fi`"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_wrong_flag_is_named(flags, message):
+    with pytest.raises(lm.InputError) as error:
+        of_flags(flags)
+    assert message in str(error.value)
+
+
+@settings(max_examples=300, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"\"'`$(){}[]\\\n ;|&<=#@1A", "if ", "then ", "fi", "case ", "$((", "${", TP, "eval "]))
+)
+def test_any_text_is_read_or_refused(pieces):
+    try:
+        of_script(f"LAUNCH {''.join(pieces)}")
+    except lm.InputError as error:
+        assert "\x01" not in str(error)  # noqa: PT017 (most texts raise nothing)
+
+
+@pytest.mark.parametrize(
+    "prefix", ["", "0: ", "[default0]:", "2026-01-05 10:11:12.131 node-3 [rank0] ", "\x1b[36m(a)\x1b[0m "]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_log(prefix, encoding, tmp_path):
+    text = "".join(f"{prefix}{line}\r\n" for line in LOGGED.splitlines())
+    (tmp_path / "log").write_bytes(text.encode(encoding))
+    run = read_run(tmp_path / "log")
+    assert (run.model.parameters, run.gpus, run.caveats) == (lm.Model.load("llama-3.1-70b").parameters, 64, ())
+    assert (run.layout, run.habits) == (read_run(EXAMPLE).layout, read_run(EXAMPLE).habits)
+    assert run.settings[TP] == "8"
+
+
+def test_the_last_whole_dump_of_a_long_log(tmp_path):
+    steps = b" iteration 5/100 | lm loss: 2.5 | \xff\x00 loading ...\n" * 60_000
+    second = LOGGED.replace(" 128\n", " 256\n").encode()
+    (tmp_path / "log").write_bytes(steps + LOGGED.encode() + steps + second + steps + LOGGED[:2000].encode())
+    assert read_run(tmp_path / "log").global_batch == 256
