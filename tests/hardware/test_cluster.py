@@ -189,3 +189,8 @@ def test_any_mapping_is_a_sound_cluster_or_one_line_of_error(gpu, group):
     else:
         sound = Cluster.from_dict(json.loads(json.dumps(cluster.to_dict(), allow_nan=False))) == cluster
     assert sound
+
+
+@pytest.mark.parametrize("name", ["AMD Instinct MI250X/MI250", "AMD Instinct MI250X / MI250"])
+def test_the_slash_in_a_drivers_name_makes_no_path(name):
+    assert Cluster.load(f"8x{name}+8xH100") == Cluster.load("8xMI250+8xH100")

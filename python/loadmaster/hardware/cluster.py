@@ -22,6 +22,7 @@ from loadmaster.units import parse_count, parse_number, shown
 _FORMAT_VERSION = 1
 _GROUP_KEYS = ("gpu", "count", "price_per_gpu_hour", *SYSTEM_KEYS)
 _FILE_SUFFIXES = (".yaml", ".yml", ".json")
+_TWO_MODELS = re.compile(r"MI250X ?/ ?MI250", re.IGNORECASE)  # As AMD's driver names both.
 _TERM = re.compile(r"(-?[0-9][0-9_,.]*k?) ?[x\u00d7*] ?(.*)", re.IGNORECASE)
 _PRICE_RANGE = (1e-6, 1e9)  # Wide, since the currency is the user's.
 
@@ -121,7 +122,8 @@ ClusterLike: TypeAlias = Cluster | Mapping[str, object] | str | os.PathLike[str]
 
 def names_a_file(text: str) -> bool:
     """A stray file named `8xH100` must not change what the shorthand means."""
-    if text.lower().endswith(_FILE_SUFFIXES) or "/" in text or os.sep in text:
+    plain = _TWO_MODELS.sub("", text)
+    if text.lower().endswith(_FILE_SUFFIXES) or "/" in plain or os.sep in plain:
         return True
     return not _TERM.fullmatch(text) and os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a long name)
 
