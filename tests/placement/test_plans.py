@@ -349,3 +349,9 @@ def test_the_table_of_a_model_with_experts_has_mxfp4_in_its_place(machine):
     rows = lm.compare_quantizations("gpt-oss-120b", machine(128)).rows
     assert "MXFP4_MOE" in [row.quantization for row in rows]
     assert [row.model_bytes for row in rows] == sorted((row.model_bytes for row in rows), reverse=True)
+
+
+def test_the_default_context_is_within_the_models_own():
+    plan, table = lm.plan_placement("gpt2:Q8_0", {"ram": "16GiB"}), lm.compare_quantizations("gpt2", {"ram": "16GiB"})
+    assert (plan.context, plan.largest_context, table.context) == (1024, 1024, 1024)
+    assert lm.plan_placement("phi-4:Q4_0", {"ram": "16GiB"}).context == 4096

@@ -36,7 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--machine", metavar="FILE", help="as `loadmaster detect` writes, or by hand (default: this machine)")
     add("--engine", metavar="NAME", help="llama.cpp (the default for GGUF) or colibri")
-    add("--context", metavar="N", help=f"the tokens that the KV cache holds (default {USUAL_CONTEXT})")
+    add(
+        "--context",
+        metavar="N",
+        help=f"the tokens that the KV cache holds (default {USUAL_CONTEXT}, or the model's if less)",
+    )
     add("--kv-type", metavar="TYPE", help="such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri")
     add("--quantization", metavar="NAME", help="such as Q4_K_M, for a Hub id or a model, or all to compare them")
     add("--gpus", "--gpu", action="append", metavar="LIST", help="indices such as 0,1, or none (default: all)")

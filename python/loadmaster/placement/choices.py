@@ -26,7 +26,7 @@ def checked_job(
     machine: MachineLike | None,
     engine: Engine,
     *,
-    context: object = USUAL_CONTEXT,
+    context: object = None,
     kv_type: object = None,
     gpus: object = None,
     ram_cap: object = None,
@@ -39,6 +39,8 @@ def checked_job(
         host = Machine.load(machine)
     chosen, left_out = _choose_gpus(host, engine, gpus)
     types = list(engine.kv_block_bytes)
+    if context is None:
+        context = min(USUAL_CONTEXT, checkpoint.max_context or USUAL_CONTEXT)
     return Job(
         checkpoint=checkpoint,
         machine=host,

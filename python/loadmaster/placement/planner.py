@@ -12,7 +12,7 @@ from loadmaster.models.checkpoint import Checkpoint, CheckpointLike
 from loadmaster.models.expert_loads import UsageLike, load_usage
 from loadmaster.placement import reasons
 from loadmaster.placement.calibration import shipped_calibration
-from loadmaster.placement.choices import USUAL_CONTEXT, by_maker, checked_job, parse_policy
+from loadmaster.placement.choices import by_maker, checked_job, parse_policy
 from loadmaster.placement.engines import Engine, Job, load_engine
 from loadmaster.placement.parts import Placement
 from loadmaster.placement.plan import PlacementPlan
@@ -24,7 +24,7 @@ def plan_placement(
     checkpoint: CheckpointLike,
     machine: MachineLike | None = None,
     *,
-    context: int = USUAL_CONTEXT,
+    context: int | None = None,
     policy: str = "quality",
     engine: str | None = None,
     kv_type: str | None = None,
@@ -36,6 +36,7 @@ def plan_placement(
 ) -> PlacementPlan:
     """Where a checkpoint's weights go on a machine, by default this one, and the engine's settings for that.
 
+    `context` is by default 4,096, or the model's own limit if that is less.
     `engine` is `colibri` or `llama.cpp`, by default the latter for GGUF. `kv_type` is one of that engine's.
     `gpus` is `"none"` or the indices to use. A cap is a size such as `"48GB"`, or a number of bytes.
     `usage` says how often each expert is chosen. `quantization` goes with a Hub id or a model's name.

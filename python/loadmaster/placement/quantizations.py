@@ -8,7 +8,7 @@ from loadmaster.errors import InfeasibleError
 from loadmaster.hardware.machine import Machine, MachineLike, machine_in_words
 from loadmaster.models import Model, ModelLike
 from loadmaster.models.checkpoint import Checkpoint, quantizations
-from loadmaster.placement.choices import USUAL_CONTEXT, by_maker, checked_job
+from loadmaster.placement.choices import by_maker, checked_job
 from loadmaster.placement.engines import load_engine
 from loadmaster.placement.parts import Bottleneck, Speed, format_speed
 from loadmaster.placement.plan import PlacementPlan
@@ -86,7 +86,7 @@ def compare_quantizations(
     model: ModelLike,
     machine: MachineLike | None = None,
     *,
-    context: int = USUAL_CONTEXT,
+    context: int | None = None,
     engine: str = "llama.cpp",
     kv_type: str | None = None,
     gpus: str | int | Iterable[int] | None = None,
