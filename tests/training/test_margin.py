@@ -120,6 +120,19 @@ def test_more_nodes_bring_more_ram():
         ("qwen3-32b", "1xL40S", {"lora_rank": 8}, {"quantization": "nf4"}),
         ("llama-3.1-8b", "8xA100", {"optimizer": "adamw-8bit"}, {"optimizer": "adamw"}),
         ("llama-3.1-8b", "1xL40S", {"framework": "deepspeed"}, {"offload": "optimizer"}),
+        ("llama-3.2-1b", "1xA100", {"seq_len": 16384, "attention": "plain"}, {"attention": "flash2"}),
+        (
+            "llama-3.1-8b",
+            "8xL40S",
+            {"seq_len": 32768, "framework": "torchtitan", "precision": "fp32"},
+            {"precision": "bf16"},
+        ),
+        (
+            "mistral-7b",
+            "1xH200",
+            {"seq_len": 1024, "framework": "megatron", "headroom": "20GiB"},
+            {"grad_precision": "bf16"},
+        ),
     ],
 )
 def test_what_does_not_fit_names_changes_that_do(model, cluster, options, named):
@@ -130,3 +143,15 @@ def test_what_does_not_fit_names_changes_that_do(model, cluster, options, named)
     need = lm.plan_training(model, cluster, **job | named).best.peak_bytes
     assert f"with {name}={value} ({need / GIB:.1f} GiB)" in str(refusal.value)
     assert ("adamw-8bit, transformers cannot shard" in str(refusal.value)) == ("optimizer" in options)
+
+
+def test_a_gpu_that_shares_the_ram_has_none_to_offload_to():
+    with pytest.raises(lm.InfeasibleError, match="has none beside its GPUs' memory"):
+        lm.plan_training(
+            "llama-3.2-1b", "1xGB10", seq_len=512, global_batch=8, framework="deepspeed", offload="optimizer"
+        )
+
+
+def test_more_gpus_are_no_remedy_for_a_model_that_the_framework_lacks():
+    with pytest.raises(lm.InputError, match="nanotron cannot build mixtral-8x22b"):
+        lm.plan_training("mixtral-8x22b", "8xA100+8xH100", seq_len=4096, global_batch=16, framework="nanotron")

@@ -68,6 +68,14 @@ def _rank_types(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
     found = {types: _attempt(task, types, options, top) for types in _subsets(names)}
     rankings = [ranking for ranking in found.values() if isinstance(ranking, Ranking)]
     if not rankings:
+        # A search of several types that finds nothing has no layout to show to the framework's writer.
+        first, *others = (found[name,] for name in names)
+        if (
+            isinstance(first, InputError)
+            and all(str(other) == str(first) for other in others)
+            and str(_attempt(replace(task, needs_export=False), names[:1], options, 1)) != str(first)
+        ):
+            raise first
         raise shortfall.no_types(task, [error for error in found.values() if isinstance(error, LoadmasterError)])
     rankings.sort(key=lambda ranking: -ranking.candidates[0].tokens_per_s)
     candidates = [candidate for ranking in rankings for candidate in ranking.candidates]

@@ -16,8 +16,11 @@ from loadmaster.units import format_bytes
 _LORA: dict[str, Any] = {"lora_rank": 16}
 # Those that change least of what is trained come first.
 _CHANGES: tuple[dict[str, Any], ...] = (
+    {"attention": "flash2"},
     {"loss": "chunked"},
     {"loss": "fused"},
+    {"precision": "bf16"},
+    {"grad_precision": "bf16"},
     {"optimizer": "adamw"},
     {"offload": "optimizer"},
     {"offload": "parameters"},
@@ -28,6 +31,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
     _LORA | {"quantization": "nf4"},
     _LORA | {"quantization": "nf4", "loss": "chunked"},
 )
+_LEAN_BY_DEFAULT = {"attention", "precision"}
 _SHORTEST = 256
 _UNSHARDED = {"optimizer": ("adamw-8bit", "adafactor"), "quantization": ("int8",)}
 
@@ -57,7 +61,10 @@ def _that_fit(task: Task, options: Mapping[str, Any]) -> Iterator[str]:
     # Memory is that of full rows. What would only just fit is no remedy.
     margins = tuple(margin for margin in task.margins if margin >= SAFE_MARGIN) or task.margins
     task = replace(task, samples=None, margins=margins, needs_export=True)
-    found = _fitting(task, options, _CHANGES)
+    changes = tuple(
+        change for change in _CHANGES if all(options.get(name) for name in change.keys() & _LEAN_BY_DEFAULT)
+    )
+    found = _fitting(task, options, changes)
     is_one_node = task.cluster.gpus <= task.cluster.groups[0].gpu.gpus_per_node
     if is_one_node and task.framework.name not in ("transformers", "deepspeed"):
         adapted = tuple({"framework": "transformers"} | change for change in _CHANGES if "lora_rank" in change)

@@ -21,10 +21,11 @@ def nothing_fits(job: Job, found: Mapping[str, Any], choices: Mapping[str, Any],
     if host_bytes > (nearest.host_capacity_bytes or 0):
         node_bytes = host_bytes * min(job.cluster.gpus, job.gpu.gpus_per_node)
         need = f"{need}, and " if overshoot else ""
-        need += (
-            f"{format_bytes(node_bytes)} of RAM in a node, which is taken to have "
-            f"{format_bytes(job.gpu.host_memory_bytes)} and to keep a tenth (give `ram` in a cluster file)"
+        has = f"is taken to have {format_bytes(job.gpu.host_memory_bytes)} and to keep a tenth"
+        has = (
+            f"{has} (give `ram` in a cluster file)" if job.gpu.host_memory_bytes else "has none beside its GPUs' memory"
         )
+        need += f"{format_bytes(node_bytes)} of RAM in a node, which {has}"
     remedy = "" if choices["needs_no_remedy"] else f"; {_more_gpus(job, found, pinned=pinned)}"
     return InfeasibleError(
         f"{job.model.name} does not fit on {job.cluster}: the nearest layout ({nearest.layout}) needs {need}{remedy}",
