@@ -229,3 +229,16 @@ def test_a_misspelt_framework_is_not_passed_over_in_silence():
 def test_a_nul_in_a_row_is_refused_as_in_a_file():
     with pytest.raises(lm.InputError, match="runs has a NUL character"):
         lm.predict_runs([TYPED | {"source": "a\0b"}])
+
+
+@pytest.mark.parametrize(
+    ("framework", "is_sharded"), [("torchtitan", True), ("transformers", True), ("megatron", False)]
+)
+def test_a_run_is_sharded_over_cp_where_its_framework_always_does_so(framework, is_sharded, tmp_path):
+    (tmp_path / "runs.csv").write_text(
+        "model,gpu,gpus,framework,seq_len,global_batch,micro_batch,cp,zero\n"
+        f"llama-3.1-8b,H100,16,{framework},8192,16,1,8,0\n"
+    )
+    (run,) = lm.predict_runs(tmp_path / "runs.csv").runs
+    # Unsharded, the weights and their optimizer state alone take 120 GiB.
+    assert run.fits == is_sharded

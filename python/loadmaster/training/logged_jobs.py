@@ -50,7 +50,11 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
         constraints=framework.rules,
         constants=constants,
     )
-    return {"job": job, "layout": run.layout, "peak_kind": run.peak_kind}
+    layout = run.layout
+    if framework.rules.context_needs_zero and layout.zero == 0 and (layout.cp or 1) > 1:
+        # It shards over the cp ranks whatever is asked, and only replicates over the others.
+        layout = msgspec.structs.replace(layout, zero=3, dp_shard=1)
+    return {"job": job, "layout": layout, "peak_kind": run.peak_kind}
 
 
 def priced(runs: Sequence[LoggedRun], constants: dict[str, float]) -> list[dict[str, Any]]:
