@@ -97,6 +97,24 @@ def test_only_the_changes_that_matter_are_listed(saved):
     )
 
 
+@pytest.mark.parametrize(
+    ("gpu", "head", "is_listed"), [("A100", "", True), ("A100", "export UB_SKIPMC=1", False), ("H100", "", False)]
+)
+def test_an_overlap_without_multicast_comes_with_the_variable_that_lets_it_start(gpu, head, is_listed, saved):
+    script = saved(f"{head}\ntorchrun pretrain_gpt.py {RUN} {TP} 4 --sequence-parallel")
+    result = lm.improve_training(script, f"16x{gpu}", model="llama-3.1-8b", tp=4)
+    assert Change("--tp-comm-overlap", "off", "on") in result.changes
+    assert (Change("UB_SKIPMC", None, "1") in result.changes) == is_listed
+    assert result.caveats == ()
+
+
+@pytest.mark.parametrize("is_off", [False, True])
+def test_longer_rows_come_without_the_loaders_dense_mask(is_off, saved):
+    change = Change("--no-create-attention-mask-in-dataloader", "off", "on")
+    script = saved(f"{RUN} {TP} 8 {change.name * is_off}")
+    assert (change in lm.improve_training(script, "16xH100", model="llama-3.1-8b", seq_len=65536).changes) != is_off
+
+
 @pytest.mark.parametrize("framework", ["megatron", "megatron@0.15", "mindformers"])
 @pytest.mark.parametrize("model", ["llama-3.1-8b", "qwen3-30b-a3b"])
 def test_an_export_cannot_be_improved(model, framework, saved):

@@ -6,12 +6,22 @@ from loadmaster.errors import InputError
 from loadmaster.training.frameworks.launch import Edits, Launch, StatedRun
 from loadmaster.training.frameworks.megatron.command import read_script
 from loadmaster.training.frameworks.megatron.export import write
-from loadmaster.training.frameworks.megatron.flags import CONNECTIONS, OFF, ON, RUN, UNSET, Flags, is_switch
+from loadmaster.training.frameworks.megatron.flags import (
+    CONNECTIONS,
+    NO_DENSE_MASK,
+    OFF,
+    ON,
+    RUN,
+    SKIP_MULTICAST,
+    UNSET,
+    Flags,
+    is_switch,
+)
 from loadmaster.training.frameworks.megatron.parse_run import Outline, outline_of, run_of
 from loadmaster.training.frameworks.megatron.pipeline import IDLE
 
-_OF_THE_OPTIMIZER = ("--optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer")
-"""A file's are not priced, so they change only where the plan was asked for them."""
+_UNPRICED = ("--optimizer", "--optimizer-cpu-offload", "--use-precision-aware-optimizer", SKIP_MULTICAST)
+"""A file's are not priced, so they change only where the plan needs them."""
 _PLACES = re.compile("pipeline|partition-method|layer-list|noop")
 
 
@@ -38,7 +48,10 @@ def needed(run: StatedRun, launch: Launch) -> Edits:
     # A log does not show the environment, and Megatron does not start without the value that its layout needs.
     if CONNECTIONS in differing and CONNECTIONS not in old and _is_split(old):
         differing.remove(CONNECTIONS)
-    differing += [flag for flag in _OF_THE_OPTIMIZER if flag in new and _value(old, flag) != _value(new, flag)]
+    differing += [flag for flag in _UNPRICED if flag in new and _value(old, flag) != _value(new, flag)]
+    # The loader's mask grows with the square of a row's length, so a run that has lived with it may not any more.
+    if "--seq-length" in differing and old.get(NO_DENSE_MASK) != ON:
+        differing.append(NO_DENSE_MASK)
     edits = {flag: (_value(old, flag), _value(new, flag)) for flag in differing}
     return edits | ({"--num-layers": (old.get("--num-layers", UNSET), new["--num-layers"])} if IDLE in edits else {})
 

@@ -17,6 +17,7 @@ from loadmaster.training.frameworks.megatron.flags import (
     DEFAULTS,
     LISTS,
     ON,
+    SKIP_MULTICAST,
     is_switch,
     unresolved,
 )
@@ -32,6 +33,7 @@ _HOLDS_FLAGS = re.compile(r"ARG|OPT|FLAG", re.IGNORECASE)
 _NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
 _GPUS_A_NODE = ("--nproc-per-node", "--num-gpus", "--gpus-per-node", "--gres", "--ntasks-per-node")
 _TAKES_TEXT = re.compile(r"path|dir|file|name|addr|port|rank|point|(save|load|model|id|iters|samples|seed|lr|nodes?)$")
+_ENVIRONMENT = (CONNECTIONS, SKIP_MULTICAST)
 _FLAG = re.compile(r"--?[A-Za-z][A-Za-z0-9-]{2,80}")
 _ENTRY = re.compile(r"([\w.-]{1,60}\.py)$")
 _ZERO_STAGE = re.compile(r"""["']stage\\?["']\s*:\s*(?:([0-3])\b|\$\{?(\w+))""")
@@ -56,10 +58,9 @@ def read_script(
         caveats.append(f"{unread}, and is taken to change no flag")
     if loose:
         caveats.append(f"{' and '.join(loose[:_MOST_NAMED])} cannot be resolved, and any flags there are left out")
-    if unused := [f"${name}" for name in traced.unread_variables if name != CONNECTIONS and "SLURM_" not in name]:
+    if unused := [f"${name}" for name in traced.unread_variables if name not in _ENVIRONMENT and "SLURM_" not in name]:
         caveats.append(f"the value given for {', '.join(unused)} has no effect: the script sets or never reads it")
-    if connections := marks.plain("".join(traced.variables.get(CONNECTIONS, []))):
-        flags[CONNECTIONS] = connections
+    flags |= {name: value for name in _ENVIRONMENT if (value := marks.plain("".join(traced.variables.get(name, []))))}
     if (config := flags.pop(DEEPSPEED_CONFIG, "")) and (stage := _zero_stage(script, config, traced)):
         flags.setdefault("--zero-stage", stage)
     start = next(at for at, word in enumerate(words) if _spelt(word) in DEFAULTS or _ENTRY.search(marks.plain(word)))

@@ -31,6 +31,7 @@ _TURNED_OFF_BY = {
     "add_bias_linear": "--disable-bias-linear",
     "apply_rope_fusion": "--no-rope-fusion",
     "bias_swiglu_fusion": "--no-bias-swiglu-fusion",
+    "create_attention_mask_in_dataloader": "--no-create-attention-mask-in-dataloader",
     "masked_softmax_fusion": "--no-masked-softmax-fusion",
     "overlap_p2p_comm": "--no-overlap-p2p-communication",
     "torch_fsdp2_reshard_after_forward": "--torch-fsdp2-no-reshard-after-forward",

@@ -8,7 +8,7 @@ from loadmaster.training.frameworks.features import has_biased_experts, has_expe
 from loadmaster.training.frameworks.launch import Export, Launch
 from loadmaster.training.frameworks.megatron import has_multicast
 from loadmaster.training.frameworks.megatron.export_model import Wanted, as_text, model_flags
-from loadmaster.training.frameworks.megatron.flags import CONNECTIONS, LISTS, ON
+from loadmaster.training.frameworks.megatron.flags import CONNECTIONS, LISTS, NO_DENSE_MASK, ON, SKIP_MULTICAST
 from loadmaster.training.frameworks.megatron.pipeline import LAYOUT, layout_text
 from loadmaster.training.frameworks.megatron.recompute import selective_modules
 from loadmaster.training.frameworks.megatron.versions import DIALECTS
@@ -91,7 +91,7 @@ def _environment(launch: Launch) -> str:
     if launch.recipe.overlap_tp and not has_multicast(launch.gpu):
         lines += [
             "# Without CUDA multicast, the overlap of tensor-parallel traffic needs CUDA IPC.",
-            "export UB_SKIPMC=1",
+            f"export {SKIP_MULTICAST}=1",
         ]
     if launch.recipe.attention == "plain":
         lines.append("export NVTE_MASKED_SOFTMAX_FUSION=0")
@@ -114,7 +114,7 @@ def _batch(launch: Launch) -> Wanted:
 def _data(launch: Launch) -> Wanted:
     return {
         # No kernel reads it, and every worker would build seq_len squared floats for each row.
-        "--no-create-attention-mask-in-dataloader": True,
+        NO_DENSE_MASK: True,
         "--dataloader-inter-document-masking": launch.recipe.packs_samples,
         "--eval-interval": launch.framework.version == "0.16" and _EVAL_INTERVAL,
     }

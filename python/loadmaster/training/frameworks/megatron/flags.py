@@ -12,6 +12,8 @@ from loadmaster.words import parse_choice
 ON, OFF, UNSET = "on", "off", ""
 """A switch is on or off. Any other flag has its value as text."""
 CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+SKIP_MULTICAST = "UB_SKIPMC"
+NO_DENSE_MASK = "--no-create-attention-mask-in-dataloader"
 """The one variable of the environment that Megatron checks against the layout. It is treated as a flag."""
 
 SHAPE = {
@@ -259,6 +261,7 @@ LORA = "--lora-target-modules"
 DEEPSPEED_CONFIG = "--deepspeed-config"
 
 DEFAULTS = SHAPE | RUN | NOT_PRICED | FORK_SIGNS | dict.fromkeys((*OTHER_MODELS, LORA, DEEPSPEED_CONFIG), UNSET)
+DEFAULTS |= {SKIP_MULTICAST: UNSET, NO_DENSE_MASK: OFF}
 LISTS = frozenset({"--recompute-modules", "--cp-comm-type", "--rampup-batch-size", "--spec", "--num-experts"})
 """The flags that take several words."""
 
