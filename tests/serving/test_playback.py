@@ -95,3 +95,31 @@ def test_only_a_plan_whose_units_were_checked_says_that_none_is_late(film):
     for plan in (lm.plan_serving(film, "8xA100", rules="streamwise"), lm.load_plan(SAVED / "serving-1.json")):
         page = lm.report(plan)
         assert ("no unit late" in page, "no stall" in page, "may stall" in page) == (False, False, True)
+
+
+def start_of_a_pipeline_s(plan):
+    """Each replica takes the units that it was dealt, but waits until the stage before has made their input whole."""
+    ready = [0.0]
+    for stage in plan.workflow.stages:
+        groups, units = [group for group in plan.allocation if group.stage == stage.name], stage.units[0]
+        if units == 1:
+            ready = [time_s + groups[0].first_s for time_s in ready]
+            continue
+        turns, free = [], {}
+        for group in groups:
+            config = next(one for one in stage.configs if (one.gpu, one.devices) == (group.gpu, group.devices))
+            unit_s = np.dot(stage.units, config.unit_s) / units
+            for rounds, replica in (divmod(unit, group.replicas) for unit in range(group.units)):
+                turns.append((config.setup_s + (rounds + 1) * unit_s, unit_s, (group.gpu, group.devices, replica)))
+        inputs, ready = ready, []
+        for unit, (alone_s, unit_s, replica) in enumerate(sorted(turns)):
+            input_s = inputs[(2 * unit + 1) * len(inputs) // (2 * units)]
+            free[replica] = max(input_s, free[replica]) + unit_s if replica in free else input_s + alone_s
+            ready.append(free[replica])
+    return max(time_s - unit * plan.workflow.playback_s / len(ready) for unit, time_s in enumerate(ready))
+
+
+@pytest.mark.parametrize(("name", "fleet"), [("podcast", "256xA100+64xH100"), ("lecture", "1024xA100+1024xH100")])
+def test_waiting_for_inputs_adds_no_more_than_the_manual_says(name, fleet):
+    plan = lm.plan_serving(name, fleet)
+    assert start_of_a_pipeline_s(plan) < plan.metrics.ttff_s + 8

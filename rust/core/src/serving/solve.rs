@@ -48,7 +48,8 @@ impl Round {
             walks: 8 * effort.isqrt(),
             steps: effort.isqrt() * size * if keeps_up { 150 } else { 300 },
             proving: effort * 30_000_000,
-            branching: effort * 200_000_000,
+            // Small plans have the widest gaps, and the time that their walks leave.
+            branching: effort * (560 - size) * 1_000_000,
         }
     }
 }

@@ -209,6 +209,11 @@ fn check(seed: u64) {
     assert!(workflow.held(&baseline.allocation).iter().zip(&fleet).all(|(held, &most)| held.reach <= most));
 }
 
+#[test]
+fn rebates_that_cancel_leave_no_false_cut() {
+    check(17_441_606_924_261_063_804);
+}
+
 proptest! {
     #![proptest_config(seeded(600))]
 

@@ -133,17 +133,13 @@ impl Prices {
             .sum()
     }
 
-    /// Lowers the prices of a stage's quotas until no replica earns more than it costs, or there would be no
-    /// least that the stage pays.
-    fn cap_rebates(&mut self, problem: &Problem, stage: usize) {
-        let paces = problem.usable[stage].iter().map(|&config| &problem.paces[stage][config]);
-        let factor = paces
-            .map(|pace| self.rent(problem, pace) / self.rebate(stage, pace).max(0.0))
-            .fold(1.0, f64::min);
-        self.quotas
-            .iter_mut()
-            .filter(|(quota, _)| quota.stage == stage)
-            .for_each(|(_, price)| *price *= factor);
+    /// Raises the prices of GPUs until no replica earns more than it costs, or there would be no least that its
+    /// stage pays.
+    fn cover_rebates(&mut self, problem: &Problem, stage: usize) {
+        for pace in problem.usable[stage].iter().map(|&config| &problem.paces[stage][config]) {
+            let profit = self.rebate(stage, pace) - self.rent(problem, pace);
+            self.fleet[pace.gpu] += profit.max(0.0) / pace.devices as f64;
+        }
     }
 
     /// What a replica costs, if it gets any work. A plan with one that gets none is no better for it.
@@ -192,7 +188,7 @@ impl<'a> Pricer<'a> {
     /// The cut at these prices, and the mix with which each stage pays least.
     pub fn cut(&self, mut prices: Prices) -> (Cut, Vec<Mix>) {
         if !prices.quotas.is_empty() {
-            self.problem.stages().for_each(|stage| prices.cap_rebates(self.problem, stage));
+            self.problem.stages().for_each(|stage| prices.cover_rebates(self.problem, stage));
         }
         let (mut floors, mixes): (Vec<f64>, _) =
             (0..self.lone.len()).map(|stage| self.cheapest(stage, &prices)).unzip();
@@ -201,8 +197,9 @@ impl<'a> Pricer<'a> {
         };
         floors[self.lone.len() - 1] += worth(&self.billed, -1.0);
         let fleet = worth(&self.fleet, 1.0);
-        // Shrunk by more than it can have been rounded.
-        let least = floors.iter().sum::<f64>() * (1.0 - 1e-13) - fleet;
+        // Shrunk by more than it can have been rounded. Rebates cancel what is due, and leave its rounding.
+        let due: f64 = prices.quotas.iter().map(|(quota, price)| price * quota.size()).sum();
+        let least = floors.iter().sum::<f64>() * (1.0 - 1e-13) - fleet - 1e-12 * due;
         (Cut { prices, floors, least }, mixes)
     }
 

@@ -78,7 +78,7 @@ pub fn separate(
         work.spend((40 + 10 * cut.prices.quotas.len()) * pricer.lone.iter().map(Vec::len).sum::<usize>());
         let paid: f64 = cut.floors.iter().sum();
         let times = 1.0 + (dot(&cut.prices.on, point) - cut.least) / paid;
-        if times < most_times {
+        if paid > 0.0 && times < most_times {
             (best, most_times) = (Some(cut), times);
         }
         mixes.extend(cheapest.into_iter().enumerate());
