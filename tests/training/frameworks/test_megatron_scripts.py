@@ -64,7 +64,18 @@ def improved(text, name="run.sh", cluster="16xH100", **options):
     ],
 )
 @pytest.mark.parametrize(
-    "secret", ["$(hidden0 -t hidden0)", "`hidden0 hidden0`", '$(a $(b "hidden0") hidden0)', "$(dirname hidden0/a)"]
+    "secret",
+    [
+        "$(hidden0 -t hidden0)",
+        "`hidden0 hidden0`",
+        '$(a $(b "hidden0") hidden0)',
+        "$(dirname hidden0/a)",
+        "<(a --hidden0)",
+        "$(a # 1) b\n --hidden0)",
+        "$(case a in b) c --hidden0;; esac)",
+        "$(a <<END\n) --hidden0\nEND\n)",
+        r"`a \`b --hidden0\``",
+    ],
 )
 def test_nothing_that_may_be_secret_is_repeated(script, secret, capsys):
     write("other.sh", f"MORE={secret}")
@@ -96,6 +107,12 @@ def test_a_command_is_named_by_its_line():
         "[ -f sizes.sh ] && . sizes.sh",
         "source ../shared/outer.sh",
         "cd ../shared; source inner.sh 4",
+        "pushd ../shared; source -- inner.sh 4",
+        "source $ROOT/jobs/sizes.sh",
+        "source $(git rev-parse --show-toplevel)/shared/outer.sh",
+        "for f in sizes.sh ../shared/outer.sh; do . $f; done",
+        "export $(grep -v '^#' sizes.sh | xargs)",
+        'eval "$(cat sizes.sh)"',
     ],
 )
 def test_a_sourced_file_is_read(line):
@@ -137,6 +154,11 @@ def test_a_file_that_cannot_be_read_matters_only_for_what_it_alone_would_set(tex
         ("while getopts t:vp: o; do case $o in t) T=$OPTARG;; p) P=$OPTARG;; esac; done", "-v -t 4 -p2", {}),
         ('for a in "$@"; do export "${a%%=*}"="${a#*=}"; done', "T=4 P=2", {}),
         ('main() { T=$1; P=$2; }; main "$@"', "4 2", {}),
+        ("T=4; (T=8); f() { local T=1 Q; P=2; }; f", "", {}),
+        ("T=4; T=8 true; f() { P=$T; }; T=2 f", "", {}),
+        ('declare -A M=([7b]=4 ["13b"]=8); M[p]=2; S=7b; T=${M[$S]}; P=${M["p"]}', "", {}),
+        ("A=(1 8 2); A[1]=4; T=${A[1]}; P=${A[-1]}", "", {}),
+        ("T=$((1 << 2)); set -- 2; P=$1", "", {}),
     ],
 )
 def test_arguments_and_variables_give_what_bash_makes_of_them(head, arguments, variables):
@@ -150,6 +172,41 @@ def test_arguments_and_variables_give_what_bash_makes_of_them(head, arguments, v
     result = improved(f"{head}LAUNCH {TP} $T {PP} $P", script_args=arguments, script_vars=variables)
     assert [result.current.layout.tp, result.current.layout.pp] == list(map(int, ran.stdout.split())) == [4, 2]
     assert result.caveats == ()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"LAUNCH --data-path <(ls data) {TP} 4",
+        f"LAUNCH {TP} 4\nexit\nLAUNCH {TP} 2",
+        f'LAUNCH {TP} $(echo "8 / 2" | bc)',
+    ],
+)
+def test_the_flags_are_those_that_would_run(script):
+    result = improved(script)
+    assert (result.current.layout.tp, result.caveats) == (4, ())
+
+
+@pytest.mark.parametrize(
+    "line", ["for i in a b c; do T=$((T + 1)); done", "while [ $T -lt 4 ]; do ((T++)); done", "printf -v T %d 4"]
+)
+def test_a_value_that_was_not_followed_is_not_taken_for_the_earlier_one(line):
+    with pytest.raises(lm.InputError, match="on line 2"):
+        improved(f"T=1\n{line}\nLAUNCH {TP} $T")
+
+
+@pytest.mark.parametrize("launcher", ["mpirun -np 16", "srun -n 16", "#SBATCH --ntasks=16\nsrun"])
+def test_a_task_is_a_gpu_unless_it_runs_a_launcher(launcher):
+    assert improved(f"{launcher} LAUNCH", cluster="H100").plan.cluster.gpus == 16
+    with pytest.raises(lm.InputError, match="number of GPUs"):
+        improved(f"#SBATCH -N 2 --ntasks-per-node=1\n{launcher} torchrun --nproc-per-node gpu LAUNCH", cluster="H100")
+
+
+def test_deepspeeds_config_holds_over_a_comment_and_its_offloading_is_named():
+    write("ds.json", json.dumps({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}))
+    result = improved('# "stage": 3\nLAUNCH --deepspeed --deepspeed_config ds.json --use-varlen-dataset')
+    assert result.current.layout.zero == 2
+    assert re.search("offload_optimizer.*--use-varlen-dataset", " ".join(result.caveats))
 
 
 def test_a_variable_stands_for_what_a_command_would_give():

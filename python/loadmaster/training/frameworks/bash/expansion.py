@@ -11,7 +11,7 @@ from typing import Any
 from loadmaster.training.frameworks.bash import marks
 from loadmaster.training.frameworks.bash.budget import Budget
 from loadmaster.training.frameworks.bash.sources import Place
-from loadmaster.training.frameworks.bash.tokens import skip_group, tokens
+from loadmaster.training.frameworks.bash.tokens import PROCESSES, skip_group, tokens
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _BARE = re.compile(rf"\$({_NAME}|[0-9@*#?$!-])")
@@ -20,6 +20,7 @@ _LITERAL = re.compile(r"""[^\\'"`$]+""")
 _WHOLE_ARRAY = re.compile(rf'"\$(?:@|\{{(?:@|({_NAME})\[@\])\}})"')
 _LONGEST_EXPRESSION = 200
 _NOT_A_SUM = re.compile(r"""\w\s+([\w$`'"]|--?[A-Za-z])|;|\)\s*[|&]+\s*\(""")
+_SUM = re.compile(r"(?:\$\(|`)\s*(?:expr\s(.+)|echo\s([^|]+)\|\s*bc\s*)[)`]", re.DOTALL)
 _OF_A_PATH = re.compile(r"\s*(?:cd|pwd|dirname|realpath|readlink)\b")
 # `a ? b : c` is parsed as `a if b else c`, which nests in the same way.
 _IN_PYTHON = {"?": " if ", ":": " else ", "&&": " and ", "||": " or "}
@@ -37,6 +38,8 @@ _OPERATIONS: dict[type, Callable[..., Any]] = {
     ast.Div: _divide,
     ast.Mod: lambda left, right: left - right * _divide(left, right),
     ast.Pow: lambda left, right: left ** range(64)[abs(right)],
+    ast.LShift: lambda left, right: left << range(64)[abs(right)],
+    ast.RShift: operator.rshift,
     ast.USub: operator.neg,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -55,6 +58,8 @@ class Variables:
         self.values = dict(self._given)
         self.unread = set(given)
         """The user's variables that have had no effect so far."""
+        self.keyed: set[str] = set()
+        """The associative arrays, whose items are in `values` as `NAME[KEY]`."""
         self.place = place
         """Of the command that is being followed."""
         self._budget = budget
@@ -62,6 +67,18 @@ class Variables:
     def unknown(self, what: str, written: str) -> str:
         """The mark for a part of the command."""
         return marks.unknown(f"the {what} on {self.place.line_of(written, self._budget)}")
+
+    def set_item(self, name: str, index: str, value: str) -> None:
+        """`NAME[INDEX]=VALUE`."""
+        if name in self.keyed:
+            self.values[f"{name}[{marks.plain(self.text(index))}]"] = [self.text(value)]
+            return
+        items, position = self.values.get(name, []), self.arithmetic(index)
+        self._budget.spend(characters=len(items))
+        if marks.unknowns(position) or not 0 <= (at := int(marks.plain(position))) <= len(items):
+            self.values[name] = [*items, self.unknown("item", index)]
+        else:
+            self.values[name] = [*items[:at], self.text(value), *items[at + 1 :]]
 
     def words(self, word: str) -> list[str]:
         """The arguments that `word` becomes: outside quotes, a value is split at its spaces."""
@@ -103,7 +120,9 @@ class Variables:
         at = 0
         while at < len(word):
             character, splits = word[at], False
-            if match := _LITERAL.match(word, at):
+            if not (at or quoted) and word.startswith(PROCESSES):
+                end, piece = len(word), self.unknown("command", word)
+            elif match := _LITERAL.match(word, at):
                 end, piece = match.end(), match[0]
             elif match := _BARE.match(word, at):
                 end, piece, splits = match.end(), self._parameter(match[1]), True
@@ -131,9 +150,8 @@ class Variables:
             return self.arithmetic(group[3:-2])
         if group.startswith("$["):
             return self.arithmetic(group[2:-1])
-        sum_ = re.fullmatch(r"(?:\$\(|`)\s*expr\s(.*).", group, re.DOTALL)
-        if sum_ and not re.search(r"(?<![\w${])[A-Za-z_]", sum_[1]):
-            return self.arithmetic(re.sub(r"""['"\\]""", "", sum_[1]))
+        if (sum_ := _SUM.fullmatch(group)) and not re.search(r"(?<![\w${])[A-Za-z_]|\^", terms := sum_[1] or sum_[2]):
+            return self.arithmetic(re.sub(r"""['"\\]""", "", terms))
         if re.fullmatch(r"`\s*#.*", group, re.DOTALL):  # The way to put a comment inside a continued command.
             return ""
         if group == "$":
@@ -206,6 +224,13 @@ class Variables:
             return f"{len(self.values['@'])}{marks.of(''.join(self.values['@']))}"
         if name in "@*" or (name.isdigit() and name != "0"):
             name, index = "@", f"{name} - 1" if name.isdigit() else "@"
+        if index and name in self.keyed:
+            if index in ("@", "*"):
+                return marks.unknown(f"${name}")
+            key = self.text(index)
+            if marks.unknowns(key):
+                return marks.of(key)
+            return "".join(self.values.get(f"{name}[{marks.plain(key)}]", [])) + marks.of(key)
         if (items := self.values.get(name)) is None:
             return None
         # The user's value also stands for one that only running the script would give, but for no list of flags.
@@ -220,7 +245,7 @@ class Variables:
         if marks.unknowns(position):
             return position
         number = int(marks.plain(position))
-        return items[number] if 0 <= number < len(items) else ""
+        return items[number] if -len(items) <= number < len(items) else ""
 
 
 def _evaluate(node: ast.expr) -> int:

@@ -65,7 +65,14 @@ class Function:
     body: "Block"
 
 
-Block: TypeAlias = list[Command | Choice | Case | Loop | Function]
+@dataclass
+class Subshell:
+    """Commands in round brackets, whose assignments end with them."""
+
+    body: "Block"
+
+
+Block: TypeAlias = list[Command | Choice | Case | Loop | Function | Subshell]
 
 
 def parse(text: str, budget: Budget, locate: Callable[[int, int], Place]) -> Block:
@@ -132,7 +139,7 @@ class _Parser:
             closing = "}" if self._take().text == "{" else ")"
             body = self.block(closing)
             self._close(first, closing)
-            return body
+            return body if closing == "}" else [Subshell(body)]
         if not first.is_word:
             self._take()
             return []

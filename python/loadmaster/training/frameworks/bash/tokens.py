@@ -15,8 +15,16 @@ _ORDINARY = re.compile(r"""[^\s;&|()<>\\'"`$]+""")
 _IN_A_LIST = re.compile(r"""[^\s\\'"`$]+""")
 _IN_QUOTES = re.compile(r'[^\\"`$]+')
 _CASE_PATTERN = re.compile(r"--[^\s()|]*(?: *\| *[^\s()|]+)* *\)")
+_QUOTED = {"'": re.compile(r"'[^']*'"), "`": re.compile(r"`(?:[^\\`]|\\.)*`", re.DOTALL)}
+# In a substitution, a bracket in any of these closes nothing.
+_COMMENT_CASE_OR_DOCUMENT = re.compile(
+    r"""(?<=\s)#[^\n]*|(?<=[\s(;])(case)\s+\S{1,200}\s+in\s"""
+    r"""|(?<!<)<<-?[ \t]*['"\\]?([A-Za-z_]\w*)['"]?(?=[^\n)]{0,200}\n)"""
+)
 _CLOSING = {"(": ")", "{": "}", "[": "]"}
 _STEPS_TO_COMPILE = 20
+PROCESSES = ("<(", ">(")
+"""How a process substitution starts."""
 
 
 class Token(NamedTuple):
@@ -45,6 +53,8 @@ def tokens(text: str, budget: Budget) -> Iterator[Token]:
         operator = None if is_list and text[start] != "\n" else _OPERATOR.match(text, start)
         if text.startswith("((", start) and not is_list:
             operator, at = None, skip_group(text, start)
+        elif text.startswith(PROCESSES, start):
+            operator, at = None, skip_group(text, start + 1)
         else:
             at = operator.end() if operator else _word_end(text, start, _IN_A_LIST if is_list else _ORDINARY)
         found = text[start:at]
@@ -70,11 +80,10 @@ def tokens(text: str, budget: Budget) -> Iterator[Token]:
 def skip_group(text: str, start: int) -> int:
     """The index after the quotation, substitution or bracket that opens at `start`."""
     opening = text[start]
-    if opening in "'`":
-        end = text.find(opening, start + 1)
-        if end < 0:
+    if quoted := _QUOTED.get(opening):
+        if not (match := quoted.match(text, start)):
             raise _unclosed(text, start)
-        return end + 1
+        return match.end()
     if opening == "$":
         return skip_group(text, start + 1) if text[start + 1 : start + 2] in _CLOSING else start + 1
     closing, at = _CLOSING.get(opening, opening), start + 1
@@ -86,6 +95,10 @@ def skip_group(text: str, start: int) -> int:
             at = skip_group(text, at)
         elif opening == '"' and text[at] != "\\":
             at = _after(_IN_QUOTES, text, at)
+        elif opening == "(" and text[at] in "#c<" and (match := _COMMENT_CASE_OR_DOCUMENT.match(text, at)):
+            last = "esac" if match[1] else match[2] or ""
+            end = re.compile(rf"[\s;]{last}\b" if last else "").search(text, match.end())
+            at = end.end() if end else len(text)
         else:
             at += 2 if text[at] == "\\" else 1
     raise _unclosed(text, start)

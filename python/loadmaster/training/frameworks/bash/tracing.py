@@ -4,8 +4,9 @@ Where the script's text does not decide a branch, both are followed, and the wor
 as unknown. That is harmless until one of them is a flag that matters.
 """
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,13 +17,27 @@ from loadmaster.training.frameworks.bash.conditions import Outcome
 from loadmaster.training.frameworks.bash.expansion import Variables
 from loadmaster.training.frameworks.bash.slurm import slurm_variables
 from loadmaster.training.frameworks.bash.sources import Place, Source, find_file, read_sourced
-from loadmaster.training.frameworks.bash.syntax import ASSIGNMENT, Block, Case, Choice, Command, Function, Loop, parse
+from loadmaster.training.frameworks.bash.syntax import (
+    ASSIGNMENT,
+    Block,
+    Case,
+    Choice,
+    Command,
+    Function,
+    Loop,
+    Subshell,
+    parse,
+)
 
 _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
-_SILENT = ("echo", "printf", ":", "true", "false", "set", "shift", "exit", "return", "break", "continue", "cd")
+_SILENT = ("echo", "printf", ":", "true", "false", "set", "shift", "exit", "return", "break", "continue", "cd", "pushd")
 _RAN = marks.unknown("the outcome of a command")
 _READS_ARGUMENTS = re.compile(r"\$\{?[#@*1]|getopts|^for\s+\w+\s*(;|do\b)")
 _MOST_SOURCED = 16
+_ITEM = re.compile(r"([A-Za-z_]\w*)?\[([^\]]+)\]=(.*)", re.DOTALL | re.ASCII)
+_SOURCES = re.compile(r"(?:\bdo|\bthen|[\n;&])[ \t]*(?:source|\.)[ \t]")
+# As in `export $(grep -v '^#' .env | xargs)`.
+_TEXT_OF_A_FILE = re.compile(r""""?[$<]\((?:cat |grep -v \S+ |(?:xargs )?< ?)([^\s|()]+)(?: ?\| ?xargs)?\)"?""")
 
 
 class Trace(NamedTuple):
@@ -45,7 +60,7 @@ def trace(script: Source, arguments: Sequence[str] | None, variables: Mapping[st
         raise InputError("the script is nested too deeply to follow: give the run's log") from None
     values = {
         name: _without_quoted_commands(value, marks.unknown(f"a quoted command in ${name}"))
-        for name, value in tracer.variables.values.items()
+        for name, value in (tracer.variables.values | tracer.ended).items()
     }
     return Trace(tracer.commands, values, list(dict.fromkeys(tracer.unread_files)), sorted(tracer.variables.unread))
 
@@ -56,6 +71,9 @@ class _Tracer:
         self.variables = Variables(self._budget, Place(script, 0, 0), given)
         self.commands: list[list[str]] = []
         self.unread_files: list[str] = []
+        self.ended: dict[str, list[str]] = {}
+        """The values that held for one command, subshell or function, which may have been the launch."""
+        self._locals: list[contextlib.ExitStack] = []
         self._functions: dict[str, Block] = {}
         self._files: list[Path] = []
         """The script, and the files that are being sourced."""
@@ -72,6 +90,8 @@ class _Tracer:
 
     def file(self, source: Source) -> Outcome:
         block = parse(source.text, self._budget, lambda start, end: Place(source, start, end))
+        ends = (at for at, node in enumerate(block) if isinstance(node, Command) and node.words[:1] == ["exit"])
+        block = block[: next(ends, None)]
         outer = self.variables.values.get("BASH_SOURCE", [])
         self.variables.values["BASH_SOURCE"] = [marks.local_path(str(source.path), "$BASH_SOURCE")]
         self._files.append(source.path)
@@ -104,7 +124,23 @@ class _Tracer:
                 self._loop(node)
             elif isinstance(node, Function):
                 self._functions[node.name] = node.body
+            elif isinstance(node, Subshell):
+                with self._scope(self.variables.values):
+                    outcome = self.block(node.body)
         return outcome
+
+    @contextlib.contextmanager
+    def _scope(self, names: Iterable[str]) -> Iterator[None]:
+        """Gives these variables their present values back."""
+        before = {name: self.variables.values.get(name) for name in names}
+        self._budget.spend(characters=8 * len(before))
+        yield
+        values = self.variables.values
+        for name, value in before.items():
+            if name in values and values[name] != value:
+                self.ended[name] = values.pop(name)
+            if value is not None:
+                values[name] = value
 
     def _choice(self, choice: Choice) -> Outcome:
         test = self.block(choice.test)
@@ -152,18 +188,27 @@ class _Tracer:
         self._leaving = "return" if self._leaving == "return" else ""
 
     def _one_turn(self, loop: Loop) -> None:
-        """The body is followed once: a sweep over several values is no one run."""
+        """The body is followed once, unless it sources files: a sweep over several values is no one run."""
         values = [value for word in loop.head[2:] for value in self.variables.words(word)]
-        if loop.head:
-            name = loop.head[0]
-            self.variables.values[name] = (
-                values if len(values) == 1 else [marks.unknown(f"the loop on {loop.place.line}")]
-            )
+        before, unknown = dict(self.variables.values), [marks.unknown(f"the loop on {loop.place.line}")]
+        self._budget.spend(characters=len(before) + loop.place.end - loop.place.start)
+        if len(values) == 1 or (values and _SOURCES.search(loop.place.text) and not marks.unknowns("".join(values))):
+            for value in values:
+                self.variables.values[loop.head[0]], self._leaving = [value], ""
+                self.block(loop.body)
+                if self._leaving in ("break", "return"):
+                    break
+        elif loop.head or not re.search(r"\bshift\b|getopts|\$\{?[#@*1]", loop.place.text):
+            self.variables.values |= dict.fromkeys(loop.head[:1], unknown)
             self.block(loop.body)
+            # One turn does not tell where a counter ends.
+            self.variables.values |= {
+                name: unknown
+                for name, value in before.items()
+                if self.variables.values.get(name) != value and marks.plain("".join(value)).isdigit()
+            }
         else:
-            # A `while` most often reads the script's own options, so variables keep the values they had before it.
-            before = dict(self.variables.values)
-            self._budget.spend(characters=len(before))
+            # It reads the script's own options, so variables keep the values they had before it.
             self.block(loop.body)
             self.variables.values |= {
                 name: _marked(self._paid(value, [])[0], marks.default("$@"))
@@ -207,9 +252,27 @@ class _Tracer:
         return one, other
 
     def _command(self, command: Command) -> Outcome:
-        variables, words = self.variables, command.words
+        words = command.words[command.words[:1] in (["builtin"], ["command"]) :]
+        names = [word.partition("=")[0].rstrip("+") for word in (*words, *dict(command.arrays))]
+        if words[:1] == ["local"] and self._locals:
+            self._locals[-1].enter_context(self._scope(names[1:]))
+        if words[:1] and words[0] in _DECLARATIONS and any(re.fullmatch(r"-\w*A\w*", word) for word in words):
+            self.variables.keyed |= set(names)
+        file = len(words) == 2 and words[0] in ("export", "eval", "source", ".") and _TEXT_OF_A_FILE.fullmatch(words[1])
+        if file:
+            return self._source(self.variables.text(file[1]), [])
+        # Assignments before a command hold for it alone.
+        with self._scope(names[: next((at for at, word in enumerate(words) if not _is_assignment(word)), 0)]):
+            return self._assign_and_run(command, words)
+
+    def _assign_and_run(self, command: Command, words: list[str]) -> Outcome:
+        variables = self.variables
         for target, items in command.arrays:
             name = target.rstrip("+=")
+            if name in variables.keyed:
+                for pair in filter(None, map(_ITEM.fullmatch, items)):
+                    variables.set_item(name, pair[2], pair[3])
+                continue
             earlier = variables.values.get(name, []) if target.endswith("+=") else []
             self._budget.spend(characters=len(earlier))
             variables.values[name] = earlier + [value for item in items for value in variables.words(item)]
@@ -220,6 +283,8 @@ class _Tracer:
                 earlier = variables.values.get(name, []) if adds else []
                 self._budget.spend(characters=len(earlier))
                 variables.values[name] = ["".join(earlier[:1]) + variables.text(value), *earlier[1:]]
+            elif (entry := _ITEM.fullmatch(word)) and entry[1]:
+                variables.set_item(*entry.groups())
             elif not declares:
                 return self._run(words[index:])
             elif "$" in word or "=" in word:  # As in `export "$NAME=$VALUE"`.
@@ -252,8 +317,8 @@ class _Tracer:
             variables.values |= {each: [marks.unknown(f"what is read on {variables.place.line}")] for each in names}
         if name in self._functions:
             return self._call(lambda: self.block(self._functions[name]), words[1:])
-        if name in ("source", ".") and words[1:]:
-            return self._source(words[1], words[2:])
+        if name in ("source", ".") and (operands := words[1 + (words[1:2] == ["--"]) :]):
+            return self._source(operands[0], operands[1:])
         if name == "getopts" and self._has_arguments and len(words) == 3:
             return self._next_option(*map(marks.plain, words[1:]))
         if name == "eval":
@@ -271,9 +336,11 @@ class _Tracer:
         elif name == "shift" and "@" in values:
             count = self.variables.arithmetic(first or "1")
             values["@"] = [count] if marks.unknowns(count) else values["@"][int(marks.plain(count)) :]
-        elif name == "set" and first == "--" and "@" in values:
+        elif name == "set" and first == "--" and ("@" in values or not marks.unknowns("".join(operands))):
             values["@"] = operands[1:]
-        elif name == "cd" and (folder := marks.as_path(first)):
+        elif name == "printf" and first == "-v" and operands[1:]:
+            values[marks.plain(operands[1])] = [marks.unknown(f"the command on {self.variables.place.line}")]
+        elif name in ("cd", "pushd") and (folder := marks.as_path(first)):
             self._budget.spend(steps=len(self._folder.parts))
             self._folder /= folder
 
@@ -291,7 +358,9 @@ class _Tracer:
 
     def _find(self, name: str) -> Path | None:
         self._budget.spend(steps=10)
-        path = marks.as_path(name)
+        # An unknown folder, as in `$ROOT/configs/7b.sh`, is taken to be the project's.
+        root, _, rest = name.partition("/")
+        path = marks.as_path(name) or (None if marks.plain(root) else marks.as_path(rest))
         return find_file(path, [self._files[0].parent, self._folder, self._files[-1].parent]) if path else None
 
     def _source(self, name: str, arguments: list[str]) -> Outcome:
@@ -326,11 +395,19 @@ class _Tracer:
         # `main "$@"` hands on the script's own arguments, which stay open.
         if outer is not None or arguments != [marks.unknown("$@")]:
             self.variables.values["@"] = arguments
-        outcome, self._leaving = body(), ""
+        self._locals.append(contextlib.ExitStack())
+        try:
+            outcome, self._leaving = body(), ""
+        finally:
+            self._locals.pop().close()
         self.variables.values.pop("@", None)
         if outer is not None:
             self.variables.values["@"] = outer
         return outcome
+
+
+def _is_assignment(word: str) -> bool:
+    return bool(ASSIGNMENT.fullmatch(word) or _ITEM.fullmatch(word))
 
 
 def _lost_arguments(place: Place) -> InputError:
@@ -344,7 +421,7 @@ def _without_quoted_commands(words: list[str], mark: str) -> list[str]:
     """A substitution that is quoted or escaped, for another shell to run, is as unknown as any other."""
     kept, depth, is_ticked = [], 0, False
     for word in words:
-        opening = re.search(r"\$\(|`", word)
+        opening = re.search(r"[$<>]\(|`", word)
         if depth > 0 or is_ticked:
             inside = word
         elif opening:

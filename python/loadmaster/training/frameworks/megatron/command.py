@@ -32,10 +32,13 @@ _PASSED_ON = re.compile(r"\$\{?[@*]")
 _HOLDS_FLAGS = re.compile(r"ARG|OPT|FLAG", re.IGNORECASE)
 _NODES = ("--nnodes", "--num-nodes", "--nodes", "-N")
 _GPUS_A_NODE = ("--nproc-per-node", "--num-gpus", "--gpus-per-node", "--gres", "--ntasks-per-node")
+_PROCESSES = ("--worker-num", "-np", "--ntasks", "-n")
+_LAUNCHER = re.compile(r"(^|/)(torchrun|deepspeed|accelerate|msrun)$|^torch\.distributed\.")
 _TAKES_TEXT = re.compile(r"path|dir|file|name|addr|port|rank|point|(save|load|model|id|iters|samples|seed|lr|nodes?)$")
 _ENVIRONMENT = (CONNECTIONS, SKIP_MULTICAST)
 _FLAG = re.compile(r"--?[A-Za-z][A-Za-z0-9-]{2,80}")
 _ENTRY = re.compile(r"([\w.-]{1,60}\.py)$")
+_OFFLOAD = re.compile(r"""\b(offload_optimizer|offload_param|cpu_offload)\W+(?:device\W+)?(?:cpu|nvme|true)\b""")
 _ZERO_STAGE = re.compile(r"""["']stage\\?["']\s*:\s*(?:([0-3])\b|\$\{?(\w+))""")
 
 
@@ -61,8 +64,8 @@ def read_script(
     if unused := [f"${name}" for name in traced.unread_variables if name not in _ENVIRONMENT and "SLURM_" not in name]:
         caveats.append(f"the value given for {', '.join(unused)} has no effect: the script sets or never reads it")
     flags |= {name: value for name in _ENVIRONMENT if (value := marks.plain("".join(traced.variables.get(name, []))))}
-    if (config := flags.pop(DEEPSPEED_CONFIG, "")) and (stage := _zero_stage(script, config, traced)):
-        flags.setdefault("--zero-stage", stage)
+    if config := flags.pop(DEEPSPEED_CONFIG, ""):
+        flags = _deepspeed_flags(script, config, traced, caveats) | flags
     start = next(at for at, word in enumerate(words) if _spelt(word) in DEFAULTS or _ENTRY.search(marks.plain(word)))
     entry = match[1] if (match := _ENTRY.search(marks.plain(words[start]))) else ""
     if entry and "gpt" not in entry:
@@ -94,14 +97,17 @@ def _after_launcher(words: list[str]) -> int:
     )
 
 
-def _zero_stage(script: Source, config: str, traced: Trace) -> str:
+def _deepspeed_flags(script: Source, config: str, traced: Trace, caveats: list[str]) -> dict[str, str]:
     """From DeepSpeed's config, which the script writes or names."""
-    stated = _ZERO_STAGE.search(script.text)
-    if not stated and (path := find_file(marks.as_path(config) or "", [script.path.parent])):
-        stated = _ZERO_STAGE.search(read_sourced(path, Budget()).text)
-    if not stated:
-        return ""
-    return stated[1] or "".join(traced.variables.get(stated[2], [marks.unknown(f"${stated[2]}")]))
+    text = re.sub(r"(?m)^[ \t]*#.*", "", script.text)
+    if not _ZERO_STAGE.search(text) and (path := find_file(marks.as_path(config) or "", [script.path.parent])):
+        text = read_sourced(path, Budget()).text
+    if offloads := dict.fromkeys(_OFFLOAD.findall(text)):
+        caveats.append(f"the estimate has no term for {' and '.join(offloads)} in DeepSpeed's config")
+    if not (stated := _ZERO_STAGE.search(text)):
+        return {}
+    stage = stated[1] or "".join(traced.variables.get(stated[2], [marks.unknown(f"${stated[2]}")]))
+    return {"--zero-stage": stage} if stage else {}
 
 
 def _score(words: list[str]) -> int:
@@ -162,14 +168,16 @@ def _may_hold_flags(name: str, owner: str) -> bool:
 def _gpus(traced: Trace, command: list[str]) -> int | None:
     """By the launcher's options, or else by Slurm's."""
     said = {"--nnodes": "NNODES", "--gpus-per-node": "GPUS_ON_NODE", "--ntasks-per-node": "NTASKS_PER_NODE"}
+    said["--ntasks"] = "NTASKS"
     slurm = [f"{flag}={''.join(traced.variables.get(f'SLURM_{name}', []))}" for flag, name in said.items()]
     entry = next((at for at, word in enumerate(command) if _spelt(word) in DEFAULTS), len(command))
     sources = [command[:entry], *(words for words in traced.commands if words[0] == "srun"), slurm]
-    nodes, each = (
-        next(filter(None, (_option(words, names) for words in sources)), None) for names in (_NODES, _GPUS_A_NODE)
-    )
+    # A task that runs a launcher stands for all the GPUs of its node.
+    has_launcher = any(_spelt(word) in _GPUS_A_NODE[:2] or _LAUNCHER.search(word) for word in command[:entry])
+    kinds = _NODES, _GPUS_A_NODE[: -1 if has_launcher else None], _PROCESSES[: 1 if has_launcher else None]
+    nodes, each, total = (next(filter(None, (_option(words, names) for words in sources)), None) for names in kinds)
     is_alone = not any(_spelt(word) in _NODES for word in command) and _option(command, _GPUS_A_NODE[:1])
-    gpus = (each or 0) * (nodes or bool(is_alone)) or _option(command[:entry], ("--worker-num",)) or 0
+    gpus = (each or 0) * (nodes or bool(is_alone)) or total or 0
     return gpus if 0 < gpus <= MAX_GPUS else None
 
 

@@ -24,12 +24,13 @@ _HARMLESS = re.compile(
             r"^(rope|rotary|beta|mup)-|-freq-factor$|query-key-layer-scaling|^apply-layernorm-1p|-multiplier-scale$",
             # The launcher, and what is priced with or without the flag.
             r"^(nnodes|nproc|node-rank|local-rank|master-|rdzv-|max-restarts|tee$|distributed-(backend|timeout))",
-            r"^(manual-gc|use-mcore-models|enable-experimental|deepspeed-|abort-on-|disable-gloo|no-check-for-nan)",
+            r"^(manual-gc|use-mcore-models|enable-experimental|deepspeed-(activation|mpi)|abort-on-|disable-gloo|no-check-for-nan)",
             r"^(no-bias-(dropout|gelu)-fusion|no-create-attention-mask|optimizer-offload-fraction|embed-layernorm)",
             r"^(openai-gelu|glu-linear-offset|add-rmsnorm-offset|input-embeds-norm|query-pre-attn-scalar)$",
         )
     )
 )
+_EXCEPT = re.compile(r"varlen|inter-document|data-parallel-(size|shard)|load-in-|pack")
 _ADAPTERS = re.compile(r"(?<!q-)(?<!kv-)(?<!o-)(?<!projection-)\b(q?lora|peft)\b")
 _OTHER_LAYERS = {
     r"^--(mamba-|is-hybrid-model|hybrid-(attention|mlp)-ratio)": "state-space layers",
@@ -57,7 +58,7 @@ def refuse_other_runs(flags: Collection[str]) -> None:
 
 def other_caveats(flags: Collection[str]) -> Iterator[str]:
     """Names those that may change the cost, and never their values."""
-    doubtful, others = [flag for flag in flags if not _HARMLESS.search(flag.lstrip("-"))], []
+    doubtful, others = [flag for flag in flags if _EXCEPT.search(flag) or not _HARMLESS.search(flag.lstrip("-"))], []
     for flag in doubtful[:_MOST_NAMED]:
         # Megatron has longer forms of several, as for an encoder.
         is_longer = any(known[1:] in flag[1:] for known in _WEIGHTY)

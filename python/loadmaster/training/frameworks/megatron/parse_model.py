@@ -24,6 +24,7 @@ LLAMA3_POSITIONS = 8192
 _SIZES = ("--num-layers", "--hidden-size", "--num-attention-heads")
 _POSITIONS = ("learned_absolute", "rope", "yarn", "mrope", "relative", "none")
 _FORKS_POSITIONS = {"absolute": "learned_absolute", "alibi": "none", "rotary": "rope", "deepseek2": "rope"}
+_FORKS_POSITIONS |= {"learned": "learned_absolute", "nope": "none", "sinusoidal": "none"}
 _USUAL_VOCABULARIES = {"GPT2BPETokenizer": 50257, "Llama2Tokenizer": 32000}
 
 

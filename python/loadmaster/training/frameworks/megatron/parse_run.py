@@ -126,7 +126,7 @@ def _zero(flags: Flags, caveats: list[str]) -> int:
 
 
 def _recompute(flags: Flags, model: Outline, counts: SlotCounts, attention: str, caveats: list[str]) -> dict[str, Any]:
-    kind = flags.choice("--recompute-granularity", ("full", "selective"))
+    kind = flags.choice("--recompute-granularity", ("full", "selective", "none"))
     if flags.on("--recompute-activations") or flags.on("--moe-layer-recompute"):
         kind = "selective"
     # Before there was a granularity, one flag recomputed every layer.
@@ -195,14 +195,14 @@ def _fuses(flags: Flags) -> bool:
 
 
 def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
-    kind = flags.choice("--moe-token-dispatcher-type", ("allgather", "alltoall", "alltoall_seq", "flex"))
+    kind = flags.choice("--moe-token-dispatcher-type", ("allgather", "alltoall", "alltoall_seq", "flex", "deepep"))
     if kind == "allgather" and (layout.ep, layout.expert_tp) != (1, 1):
         caveats.append("the allgather dispatcher is priced as alltoall")
     if kind == "flex" and (backend := flags.text("--moe-flex-dispatcher-backend")) != "deepep":
         caveats.append(f"the {backend} dispatcher is priced as deepep")
     if not flags.on("--moe-permute-fusion"):
         caveats.append("the experts are priced with --moe-permute-fusion, which it lacks")
-    return "deepep" if kind == "flex" else "alltoall"
+    return "deepep" if kind in ("flex", "deepep") else "alltoall"
 
 
 def _overlaps(flags: Flags, layout: Layout, model: Outline | None, caveats: list[str]) -> dict[str, Any]:
