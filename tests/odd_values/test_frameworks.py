@@ -18,7 +18,7 @@ from loadmaster.training.frameworks.megatron.flags import DEFAULTS, is_switch
 pytestmark = pytest.mark.filterwarnings("ignore::loadmaster.LoadmasterWarning")
 
 SAVED = Path(__file__).parents[1] / "saved"
-GOLDEN = Path(__file__).parents[1] / "frameworks/golden"
+GOLDEN = Path(__file__).parents[1] / "training/frameworks/golden"
 SMALL = """torchrun --nproc-per-node 2 pretrain_gpt.py --num-layers 2 --hidden-size 64 --num-attention-heads 2
 --vocab-size 100 --max-position-embeddings 64 --seq-length 64 --micro-batch-size 1 --global-batch-size 2 --bf16"""
 # So that today's run is priced in full, and the search beside it ends at once.
