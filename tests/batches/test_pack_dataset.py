@@ -271,3 +271,8 @@ def test_columns_of_one_name_are_refused():
 def test_other_kinds_of_dataset_are_refused():
     with pytest.raises(InputError, match=r"or a pyarrow\.Table, not of type list"):
         pack_dataset([{"input_ids": [1]}], 8)
+
+
+def test_nested_ids_under_another_name_are_flattened():
+    packed = pack_dataset(pa.table({"tokens": [[[7] * 300]] * 6}), 1024)
+    assert packed["seq_lengths"].to_pylist() == [[300] * 3] * 2

@@ -163,12 +163,13 @@ def _flattened(table: Any) -> Any:
     def is_nested(name: str) -> bool:
         return is_list_type(kind := table[name].type) and is_list_type(kind.value_type)
 
-    if "input_ids" not in table.column_names or not is_nested("input_ids"):
+    lists = [name for name in table.column_names if is_list_type(table[name].type)]
+    if not lists or not is_nested("input_ids" if "input_ids" in lists else lists[0]):
         return table
     for index, name in enumerate(table.column_names):
         if is_nested(name) and (list_lengths(table[name]) == 1).all():
             table = table.set_column(index, name, pc.list_flatten(table[name]))
-    if is_nested("input_ids"):
+    if "input_ids" in lists and is_nested("input_ids"):
         raise InputError("input_ids must be one list of token ids for each sample, not several: give each its own row")
     return table
 
