@@ -1,6 +1,7 @@
 """A unit in the header of a column of points, as in `Network (Gbps)`."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from loadmaster.errors import InputError
@@ -21,8 +22,10 @@ _IMPLIED = {
 }
 _BRACKETED = re.compile(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]")
 _TRAILING = re.compile(
-    rf"(.+?)(?:[ _,]+(?:in[ _])?|(?=[/%$]))({_MEASURE}|%|(?=.){_HOURLY}|{'|'.join(_SCALES)}|tokens)", re.IGNORECASE
+    rf"(.+?)(?:[ _,/:-]+(?:in[ _])?|(?=[/%$]))({_MEASURE}|%|(?=.){_HOURLY}|{'|'.join(_SCALES)}|tokens)", re.IGNORECASE
 )
+_PER_SECOND = re.compile(r"(?<=[ _(\[][kmgt])(i?(?:b|bits?|bytes?))(?:[ _]per)?[ _](?:s|sec|second)\b", re.IGNORECASE)
+_QUANTITY = re.compile(r"[ _-](speed|bandwidth|bw|rate|size)$", re.IGNORECASE)
 
 
 class Headed(NamedTuple):
@@ -34,8 +37,11 @@ class Headed(NamedTuple):
 
 def split_unit(header: str) -> Headed | None:
     """None if it ends in neither brackets nor a unit."""
-    parts = _BRACKETED.fullmatch(header) or _TRAILING.fullmatch(header)
-    return Headed(parts[1], parts[2].strip()) if parts else None
+    header = _PER_SECOND.sub(r"\1/s", unicodedata.normalize("NFKC", header).rstrip(" *"))
+    if not (parts := _BRACKETED.fullmatch(header) or _TRAILING.fullmatch(header)):
+        return None
+    # An entry such as `machine.ram_bandwidth` has that word in its name.
+    return Headed(parts[1] if "." in parts[1] else _QUANTITY.sub("", parts[1]), parts[2].strip())
 
 
 def is_implied(unit: str, key: str) -> bool:
