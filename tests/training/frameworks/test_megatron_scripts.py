@@ -266,6 +266,8 @@ UNFUSED = "--attention-backend unfused"
             f"{FULL} block --recompute-num-layers 3",
         ),
         (f"{FULL} uniform", f"{FULL} uniform --recompute-num-layers 1"),
+        ("--recompute-granularity none", ""),
+        ("--position-embedding-type nope", "--position-embedding-type none"),
         ("--zero-stage 1", "--use-distributed-optimizer"),
         ("--zero-stage 3", "--use-megatron-fsdp"),
         ("--deepspeed --zero-stage 0", f"--use-distributed-optimizer {UNFUSED}"),
@@ -310,6 +312,14 @@ UNFUSED = "--attention-backend unfused"
 def test_an_older_or_a_forks_flag_costs_what_the_newest_does(old, new):
     write("ds.json", '{"zero_optimization": {"stage": 2}}')
     assert improved(f"LAUNCH {old}").current == improved(f"LAUNCH {new}").current
+
+
+def test_the_first_versions_batch_is_one_micro_batch_on_each_replica():
+    launch = f"torchrun --nproc-per-node 8 pretrain_gpt2.py {SHAPE} --seq-length 1024 --fp16 --model-parallel-size 2"
+    result = improved(f"{launch} --batch-size 3", cluster="H100")
+    assert (result.current.layout.micro_batch, result.plan.global_batch) == (3, 12)
+    with pytest.raises(lm.InputError, match="global_batch"):
+        improved(f"{launch} --batch-size 3 $MORE_ARGS", cluster="H100")
 
 
 def test_a_zero_stage_in_a_config_that_the_script_writes():

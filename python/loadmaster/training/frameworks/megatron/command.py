@@ -49,6 +49,8 @@ def read_script(
     script = Source(text, path.expanduser().absolute())
     traced, caveats = trace(script, arguments, variables), list[str]()
     words = _command(traced, caveats)
+    if "--micro-batch-size" not in map(_spelt, words):  # Its name before Megatron accumulated gradients.
+        words = [re.sub(r"^--batch[-_]size(?![\w-])", "--micro-batch-size", word) for word in words]
     flags, loose = _flags(words)
     unread = " and ".join(traced.unread_files[:_MOST_NAMED])
     unread = unread and f"the file that is sourced on {unread} is missing or cannot be read"
@@ -174,7 +176,8 @@ def _gpus(traced: Trace, command: list[str]) -> int | None:
     sources = [command[:entry], *(words for words in traced.commands if words[0] == "srun"), slurm]
     # A task that runs a launcher stands for all the GPUs of its node.
     has_launcher = any(_spelt(word) in _GPUS_A_NODE[:2] or _LAUNCHER.search(word) for word in command[:entry])
-    kinds = _NODES, _GPUS_A_NODE[: -1 if has_launcher else None], _PROCESSES[: 1 if has_launcher else None]
+    is_direct = not has_launcher and any("python" in word for word in command[:entry])
+    kinds = _NODES, _GPUS_A_NODE[: -1 if has_launcher else None], _PROCESSES[: None if is_direct else 1]
     nodes, each, total = (next(filter(None, (_option(words, names) for words in sources)), None) for names in kinds)
     is_alone = not any(_spelt(word) in _NODES for word in command) and _option(command, _GPUS_A_NODE[:1])
     gpus = (each or 0) * (nodes or bool(is_alone)) or total or 0

@@ -76,6 +76,9 @@ def _run(found: Found, name: str, model: Model | None, version: str, replaced: C
     seq_len, global_batch = (
         None if size in replaced else flags.optional(flag, most=most) for size, (flag, most) in _SIZES.items()
     )
+    # With a caveat so far, the flag may be among those that were not resolved.
+    if not (flags.has("--global-batch-size") or "global_batch" in replaced or found.caveats) and layout.dp:
+        global_batch = layout.dp * (layout.micro_batch or 1)  # Megatron's default (`training/arguments.py`).
     caveats += run.caveats
     if unpriced := not_priced(flags):
         caveats.append(f"the estimate has no term for {', '.join(unpriced)}")
