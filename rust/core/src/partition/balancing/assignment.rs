@@ -1,6 +1,7 @@
 //! An assignment that is being improved.
 
-use super::problem::{Item, Problem};
+use super::item::Item;
+use super::problem::Problem;
 
 /// Bundles are made up from this many of a bin's items, since a bundle names them by the bits of its id.
 const MOST_BUNDLED: usize = 16;

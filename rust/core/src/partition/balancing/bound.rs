@@ -1,6 +1,7 @@
 //! What no assignment can beat.
 
-use super::problem::{Item, Problem};
+use super::item::Item;
+use super::problem::Problem;
 
 /// The least that all slots carry together, padding included.
 pub fn total_load(problem: &Problem) -> f64 {

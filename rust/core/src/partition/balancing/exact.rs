@@ -1,6 +1,7 @@
 //! Branch and bound for a few items: exchanges can miss the optimum just where one item is a large part of a load.
 
-use super::problem::{Item, Problem, Timing};
+use super::item::Item;
+use super::problem::{Problem, Timing};
 
 /// Past these, a search that is bounded as this one is would seldom end or gain.
 const MOST_ITEMS: usize = 24;

@@ -1,7 +1,8 @@
 //! The best exchange between a bin of a late slot and one of an early slot.
 
 use super::assignment::{Bin, Offer};
-use super::problem::{Item, Problem};
+use super::item::Item;
+use super::problem::Problem;
 use crate::work::Work;
 
 /// Where limits refuse nearly every offer, a sweep would try all pairs. It ends after this much more work than usual.

@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeSet, BinaryHeap};
 
-use super::problem::{Item, Problem};
+use super::item::Item;
+use super::problem::Problem;
 use crate::cancel::{Cancel, Cancelled};
 
 /// Past this many pairs of an item and a bin, padding is left to the exchanges that follow.

@@ -7,16 +7,16 @@ mod assignment;
 mod bound;
 mod exact;
 mod exchange;
+mod item;
 mod lpt;
 mod problem;
 mod refine;
 mod repartition;
-mod sorting;
 #[cfg(test)]
 mod tests;
 
 pub use self::assignment::Layout;
-use self::problem::Item;
+use self::item::Item;
 pub use self::problem::{Problem, Timing};
 use crate::cancel::{Cancel, Cancelled};
 use crate::work::Work;

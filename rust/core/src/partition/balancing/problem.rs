@@ -1,6 +1,6 @@
 //! What is to be balanced, and under which limits.
 
-use super::sorting::sort_by_rank;
+use super::item::{Item, sort_by_rank};
 use crate::partition::budgets::Budgets;
 
 /// Items with costs, to go into slots that work side by side. A slot has one bin or more, and limits hold for
@@ -56,21 +56,6 @@ impl Timing<'_> {
             Self::Speeds(speeds) => speeds.get(slot).copied().unwrap_or(1.0),
             Self::Rounds(_) => 1.0,
         }
-    }
-}
-
-/// An item, or in an exchange several that move together.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Item {
-    pub cost: f64,
-    pub tokens: u32,
-    pub id: u32,
-}
-
-impl Item {
-    /// Sorts by falling cost, then falling tokens, then id.
-    pub fn rank(&self) -> u128 {
-        u128::from(!self.cost.to_bits()) << 64 | u128::from(!self.tokens) << 32 | u128::from(self.id)
     }
 }
 

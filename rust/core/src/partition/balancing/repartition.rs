@@ -6,7 +6,7 @@
 
 use super::assignment::Bin;
 use super::exchange::Pair;
-use super::problem::Item;
+use super::item::Item;
 use crate::work::Work;
 
 /// 8 MiB.

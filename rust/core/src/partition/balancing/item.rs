@@ -1,6 +1,19 @@
-//! Putting many items in the order of [`Item::rank`], which is otherwise a third of the time of balancing them.
+//! What is balanced, and a radix sort by [`Item::rank`]. A plain sort would take a third of the time of balancing them.
 
-use super::problem::Item;
+/// An item, or in an exchange several that move together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Item {
+    pub cost: f64,
+    pub tokens: u32,
+    pub id: u32,
+}
+
+impl Item {
+    /// Sorts by falling cost, then falling tokens, then id.
+    pub fn rank(&self) -> u128 {
+        u128::from(!self.cost.to_bits()) << 64 | u128::from(!self.tokens) << 32 | u128::from(self.id)
+    }
+}
 
 const DIGIT_BITS: u32 = 11;
 /// Fewer than this are sorted faster by comparison alone.
