@@ -1,35 +1,10 @@
 //! The time to decode one token: what it reads from each tier, the CPU's arithmetic, and a cost for each layer.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::experts::{DISK, Experts, RAM, Tiered, VRAM, chosen};
 use super::frame::Frame;
-use super::request::Request;
-
-/// How well an engine uses the hardware.
-#[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Constants {
-    /// The share of the disk's bandwidth that reading experts reaches.
-    pub disk_efficiency: f64,
-    /// The same for RAM.
-    pub ram_efficiency: f64,
-    /// The same for VRAM.
-    pub vram_efficiency: f64,
-    /// The weights that one core multiplies in a second.
-    pub core_bytes_per_s: f64,
-    /// For each layer, however small.
-    pub layer_s: f64,
-    /// The same for a layer that Metal runs, which encodes and starts each kernel anew where CUDA replays a graph.
-    pub metal_layer_s: f64,
-    /// For each layer whose work goes from a GPU to the CPU and back, or on to another GPU.
-    pub handover_s: f64,
-    /// A cache with a share `s` of the experts serves `s^(skew + skew_slope * top_k / experts)` of the choices.
-    pub skew: f64,
-    /// The fewer the experts to choose from, the more evenly they are used.
-    pub skew_slope: f64,
-    /// But it serves at most this many times its share.
-    pub most_gain: f64,
-}
+use super::request::{Constants, Request};
 
 /// Where a token's time goes.
 #[derive(Clone, Copy, Debug, Default, Serialize)]

@@ -2,8 +2,7 @@
 
 use proptest::prelude::*;
 
-use super::request::{Engine, Gpu, Layer, Machine, Model, Request};
-use super::speed::Constants;
+use super::request::{Constants, Engine, Gpu, Layer, Machine, Model, Request};
 use crate::random::tests::seeded;
 
 const MB: u64 = 1_000_000;
