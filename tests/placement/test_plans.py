@@ -72,7 +72,7 @@ def test_the_largest_contexts(machine, engine):
     assert planned(plan.largest_context).context == plan.largest_context
     with pytest.raises(lm.InfeasibleError, match="Try a context of") as refusal:
         planned(2**18)
-    assert min(refusal.value.nearest.context, plan.checkpoint.max_context) == plan.largest_context
+    assert refusal.value.nearest.context == plan.largest_context
 
 
 def test_a_smaller_cache_holds_a_longer_context(machine):

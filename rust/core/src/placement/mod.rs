@@ -185,7 +185,9 @@ impl Request {
         Shortfall {
             host,
             short_bytes,
-            largest_context: largest(0, self.context, |context| self.fits(context)),
+            largest_context: largest(0, self.context.min(self.model.max_context), |context| {
+                self.fits(context)
+            }),
         }
     }
 
