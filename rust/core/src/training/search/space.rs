@@ -151,7 +151,7 @@ impl<'a> Space<'a> {
     /// With the rule that refuses the mesh itself.
     pub fn mesh(&self, degrees: Degrees) -> Result<Mesh, Violation> {
         let (job, choices) = (self.job, self.choices);
-        self.slots(&degrees).and(legality::mesh(job, &degrees))?;
+        legality::mesh(job, &degrees).and(self.slots(&degrees))?;
         let judged = |degrees: Degrees, rule: fn(&Job, &Degrees) -> Verdict| (degrees, rule(job, &degrees));
         let sequence = chosen_or(choices.sequence_parallel.as_ref(), || {
             if degrees.tp > 1 { vec![true, false] } else { vec![false] }
