@@ -1,4 +1,4 @@
-"""The shapes that a model is made of. Each mirrors the struct of its name in `rust/core/src/model.rs`."""
+"""The shapes that a model is made of. Each mirrors the struct of its name in `rust/core/src/model/layer.rs`."""
 
 from loadmaster.record import Record
 

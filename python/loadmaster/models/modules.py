@@ -7,7 +7,7 @@ from loadmaster.models.model import Model
 EXPERTS, ROUTER = "experts", "gate"
 """These are bare tensors, not linear modules."""
 
-# Each key is a `Module` of `rust/core/src/model.rs`.
+# Each key is a `Module` of `rust/core/src/model/op.rs`.
 _NAMES = {
     "query": ("q_proj",),
     "key": ("k_proj",),

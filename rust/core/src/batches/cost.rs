@@ -21,9 +21,10 @@ impl CostModel {
     pub fn of(model: &Model, passes: f64) -> Self {
         let mut cost = Self::default();
         for layer in model.layers() {
-            cost.linear += passes * 2.0 * layer.multiplies_per_token(model.hidden) as f64;
-            let quadratic = passes * layer.attention.multiplies_per_pair() as f64;
-            match layer.attention.window {
+            cost.linear += passes * 2.0 * layer.multiplies_per_token() as f64;
+            let Some(attention) = layer.attention else { continue };
+            let quadratic = passes * attention.multiplies_per_pair() as f64;
+            match attention.window {
                 None => cost.quadratic += quadratic,
                 Some(window) => match cost.windowed.iter_mut().find(|known| known.0 == window) {
                     Some(known) => known.1 += quadratic,

@@ -42,8 +42,8 @@ pub fn mesh(job: &Job, degrees: &Degrees) -> Verdict {
     require(tp == 1 || cp == 1 || constraints.tensor_with_context, Violation::TensorContext)?;
     require(pp == 1 || !constraints.schedules.is_empty(), Violation::NoPipeline)?;
     for layer in job.model.all_layer_kinds() {
-        let kv_heads = layer.attention.kv_heads;
-        require(layer.attention.heads.is_multiple_of(tp), Violation::Heads)?;
+        let (heads, kv_heads) = layer.attention.map_or((tp, tp), |own| (own.heads, own.kv_heads));
+        require(heads.is_multiple_of(tp), Violation::Heads)?;
         require(
             kv_heads.is_multiple_of(tp) || constraints.copies_kv_heads && tp.is_multiple_of(kv_heads),
             Violation::KvHeads,
@@ -91,9 +91,9 @@ pub fn experts(job: &Job, degrees: &Degrees) -> Verdict {
         job.constraints.experts_over_context || (degrees.dp * degrees.tp).is_multiple_of(ep),
         Violation::ExpertContext,
     )?;
-    for experts in job.experts() {
-        require(experts.count.is_multiple_of(ep), Violation::ExpertCount)?;
-        require(experts.width.is_multiple_of(expert_tp), Violation::ExpertWidth)?;
+    for route in job.experts() {
+        require(route.experts.is_multiple_of(ep), Violation::ExpertCount)?;
+        require(route.expert_width.is_multiple_of(expert_tp), Violation::ExpertWidth)?;
     }
     require(degrees.stage_gpus().is_multiple_of(ep * expert_tp), Violation::ExpertMesh)
 }

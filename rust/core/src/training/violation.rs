@@ -45,7 +45,7 @@ constraints! {
     SequenceLength "sequence-length" "with sequence parallelism `tp` (times 2 x `cp`, if used) must divide the sequence length",
     ExpertsNeedSequence "experts-need-sequence" "experts with `tp` above 1 need sequence parallelism",
     NoExperts "no-experts" "`ep` and `expert_tp` must be 1 for a model without experts",
-    NoExpertParallel "no-expert-parallel" "the framework has no expert parallelism",
+    NoExpertParallel "no-expert-parallel" "the framework has no expert parallelism with these settings",
     FixedExpertTensor "fixed-expert-tp" "in this framework `expert_tp` is 1, or where it splits experts at all, `tp` when `ep` is 1",
     ExpertContext "expert-context" "in this framework `ep` must divide `dp` x `tp`",
     ExpertCount "expert-count" "`ep` must divide the number of experts",
@@ -86,7 +86,7 @@ impl Violation {
     fn values(self, job: &Job, degrees: &Degrees) -> String {
         let &Degrees { tp, cp, pp, dp, ep, expert_tp, micro_batch, vpp, zero, dp_shard, .. } = degrees;
         let Job { gpus, seq_len, global_batch, .. } = job;
-        let of_layers = |size: fn(&crate::model::Layer) -> u64| {
+        let of_layers = |size: fn(&crate::model::Block) -> u64| {
             let layers = job.model.all_layer_kinds();
             let mut sizes: Vec<u64> = layers.map(size).filter(|&size| size > 0).collect();
             sizes.sort_unstable();
@@ -105,10 +105,18 @@ impl Violation {
             Self::NoContext | Self::ContextKernel => format!("cp={cp}"),
             Self::TensorContext => format!("tp={tp}, cp={cp}"),
             Self::NoPipeline | Self::TiedPipeline => format!("pp={pp}"),
-            Self::Heads => format!("tp={tp}, {} heads", of_layers(|layer| layer.attention.heads)),
-            Self::KvHeads => format!("tp={tp}, {} key heads", of_layers(|layer| layer.attention.kv_heads)),
+            Self::Heads => {
+                format!("tp={tp}, {} heads", of_layers(|layer| layer.attention.map_or(0, |own| own.heads)))
+            }
+            Self::KvHeads => format!(
+                "tp={tp}, {} key heads",
+                of_layers(|layer| layer.attention.map_or(0, |own| own.kv_heads))
+            ),
             Self::ContextHeads => {
-                format!("tp={tp}, cp={cp}, {} key heads", of_layers(|layer| layer.attention.kv_heads))
+                format!(
+                    "tp={tp}, cp={cp}, {} key heads",
+                    of_layers(|layer| layer.attention.map_or(0, |own| own.kv_heads))
+                )
             }
             Self::Vocab => format!("tp={tp}, vocabulary {}", job.model.vocab),
             Self::LossPieces => format!("cp={cp}, {} pieces, seq_len={seq_len}", job.constraints.loss_pieces),
@@ -119,17 +127,23 @@ impl Violation {
                 let next = global_batch.next_multiple_of(dp * micro_batch);
                 format!("dp={dp}, micro_batch={micro_batch}, global_batch={global_batch}; {next} would do")
             }
-            Self::NoExperts | Self::NoExpertParallel | Self::FixedExpertTensor => {
+            Self::NoExpertParallel => {
+                format!("ep={ep}, precision={:?}", job.runtime.precision).to_lowercase()
+            }
+            Self::NoExperts | Self::FixedExpertTensor => {
                 format!("ep={ep}, expert_tp={expert_tp}, tp={tp}")
             }
             Self::ExpertContext => format!("ep={ep}, dp={dp}, tp={tp}"),
             Self::ExpertCount => {
-                format!("ep={ep}, {} experts", of_layers(|layer| layer.experts.map_or(0, |e| e.count)))
+                format!(
+                    "ep={ep}, {} experts",
+                    of_layers(|layer| layer.route.map_or(0, |route| route.experts))
+                )
             }
             Self::ExpertWidth => {
                 format!(
                     "expert_tp={expert_tp}, width {}",
-                    of_layers(|layer| layer.experts.map_or(0, |e| e.width))
+                    of_layers(|layer| layer.route.map_or(0, |route| route.expert_width))
                 )
             }
             Self::ExpertMesh => {

@@ -8,7 +8,7 @@ use super::layer_memory::LayerMemory;
 use super::layer_time::{LayerTime, linear};
 use super::local_shape::LocalShape;
 use super::weights::Weights;
-use crate::model::{Layer, Matrix, Split};
+use crate::model::{Block, Matrix, Split};
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::{Degrees, Recompute};
 use crate::training::spec::runtime::Loss;
@@ -129,11 +129,11 @@ impl ByRecompute {
         Self(Recompute::ALL.map(part))
     }
 
-    fn layer(shape: &LocalShape, layer: &Layer) -> Self {
+    fn layer(shape: &LocalShape, layer: &Block) -> Self {
         let (adapters, held) = (AdapterCost::new(shape, layer), Weights::layer(shape, layer));
         let (time, memory) =
             (LayerTime::new(shape, layer, &adapters), LayerMemory::new(shape, layer, &adapters));
-        let expert = layer.experts.map_or(0.0, |experts| held.experts / (experts.count as f64 / shape.ep));
+        let expert = layer.route.map_or(0.0, |route| held.experts / (route.experts as f64 / shape.ep));
         Self::new(|recompute| BlockCost {
             time: time.time(recompute),
             units: 1.0,
@@ -249,7 +249,7 @@ fn front(shape: &LocalShape, matrix: &BlockCost) -> ByRecompute {
     let mut embedding = vocab_matrix(shape, matrix, FwdBwd::new(0.0, shape.rates.stream_s(gradient_bytes)));
     let positions = (model.learned_positions * model.hidden) as f64;
     embedding.held = embedding.held + Weights::vectors(job, positions, job.trains_embeddings());
-    let Some(tower) = model.vision else { return ByRecompute([embedding; 3]) };
+    let Some(tower) = &model.vision else { return ByRecompute([embedding; 3]) };
 
     let trained = job.vision_role() == Role::Trained;
     embedding.held = embedding.held + Weights::vectors(job, tower.other_parameters as f64, trained);

@@ -47,6 +47,12 @@ impl std::ops::Add for FwdBwd {
     }
 }
 
+impl std::ops::AddAssign for FwdBwd {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
 impl std::ops::Mul<f64> for FwdBwd {
     type Output = Self;
     fn mul(self, factor: f64) -> Self {
@@ -54,15 +60,9 @@ impl std::ops::Mul<f64> for FwdBwd {
     }
 }
 
-impl std::iter::Sum for FwdBwd {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), std::ops::Add::add)
-    }
-}
-
 /// A linear layer's work on one GPU.
 #[derive(Clone, Copy, Debug)]
-pub struct Linear {
+pub struct Gemm {
     /// Tokens over all `copies`.
     pub tokens: f64,
     /// Input width.
@@ -163,7 +163,7 @@ impl Rates {
 
     /// A linear layer: one product forward, two backward, and the accumulation of the weight's gradient.
     /// A frozen one has only one product backward.
-    pub fn linear(&self, Linear { tokens, inputs, outputs, copies, trained }: Linear) -> FwdBwd {
+    pub fn linear(&self, Gemm { tokens, inputs, outputs, copies, trained }: Gemm) -> FwdBwd {
         let weights = copies * inputs * outputs;
         let traffic_s = |bytes| self.matmul_traffic * self.stream_s(bytes);
         let product_s = self.arithmetic_s(tokens, inputs * outputs)

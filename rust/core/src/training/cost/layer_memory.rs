@@ -3,12 +3,12 @@
 //! Counted tensor by tensor, after Korthikanti et al., arXiv 2205.05198, with gating, grouped and latent
 //! attention and experts added.
 
-use super::adapters::{AdapterCost, KeptInputs};
-use super::local_shape::{LocalShape, separate_norms};
-use crate::model::{Experts, Layer};
+use super::adapters::AdapterCost;
+use super::local_shape::LocalShape;
+use crate::model::{Attention, Block, Linear, Op, Pointwise, Tensor};
 use crate::training::spec::layout::Recompute;
 use crate::training::spec::runtime::{AttentionKernel, CpCommType, Precision, Selective};
-use crate::training::spec::tuning::Role;
+use crate::training::spec::tuning::{Quantization, Role};
 
 /// A layer's activations in bytes, before the choice of recomputation.
 pub struct LayerMemory {
@@ -19,74 +19,57 @@ pub struct LayerMemory {
     backward: f64,
 }
 
+/// The bytes of one operator.
+#[derive(Default)]
+struct Saved {
+    /// Kept for the backward pass.
+    all: f64,
+    /// The part of that which is its input.
+    input: f64,
+    /// Kept when all but attention and every second product is recomputed.
+    by_operators: f64,
+    /// The gradients that its backward pass needs on top.
+    backward: f64,
+}
+
 impl LayerMemory {
-    pub fn new(shape: &LocalShape, layer: &Layer, adapters: &AdapterCost) -> Self {
-        let (runtime, attention) = (&shape.job.runtime, &layer.attention);
-        let element = runtime.element_bytes();
-        // Transformer Engine keeps an fp8 product's input as it multiplied it; PyTorch keeps it uncast.
-        let product_input =
-            if runtime.precision == Precision::Fp8 && !runtime.cast_on_gather { 1.0 } else { element };
-        let stream = shape.stream();
-        let [queries, keys, values, output] = shape.attention_tensors(attention);
-        let qkv = (queries + keys + values) * element;
-
-        // An unfused norm keeps its input in fp32, and the normalized tensor for the gradient of its scale.
-        let normalized = if shape.role == Role::Trained { element } else { 0.0 };
-        let norm_input = if shape.fuses_norms(layer) { element } else { 4.0 + normalized };
-        let inputs = KeptInputs::new(shape, layer);
-        let block_inputs =
-            if runtime.holds_gathered_inputs { shape.tokens * shape.hidden as f64 } else { stream };
-        let norm_outputs = (inputs.attention + inputs.mlp) * block_inputs * product_input;
-        let norms = layer.norms as f64 * stream * norm_input
-            + if attention.qk_norm { (queries + keys) * norm_input } else { 0.0 }
-            + norm_outputs;
-        let ranks = attention.latent.map_or(0, |latent| latent.q_rank + latent.kv_rank);
-        let latents = 2.0 * shape.stream_tokens * ranks as f64 * element;
-        let masks = if shape.job.model.dropout { 2.0 * stream } else { 0.0 };
-        let scores = shape.scores(attention) * score_bytes(shape);
-
-        let dense_width = shape.tokens * layer.mlp_width as f64 / shape.tp;
-        let (routed_width, routed_stream) =
-            layer.experts.map_or((0.0, 0.0), |experts| routed(shape, experts));
-        let width = dense_width + routed_width;
-        let before_activation = match (layer.gated, runtime.fused_pointwise) {
-            (false, _) => 1.0,
-            (true, true) => 2.0,
-            (true, false) => 3.0,
-        };
-        // Fused experts weigh a token inside the activation. Otherwise their output is kept, to be weighed.
-        let expert_outputs = if runtime.fused_pointwise { 0.0 } else { routed_stream * element };
-        let mlp = width * before_activation * element
-            + (dense_width * inputs.down + routed_width * inputs.experts_down) * product_input
-            + routed_stream * inputs.experts_up * product_input
-            + expert_outputs;
-
-        let everything =
-            norms + latents + qkv + output * element + scores + masks + mlp + adapters.kept_bytes;
-        let selective = match runtime.selective {
-            // The input, queries, values, attention's output, and one product of each MLP half.
-            Selective::Operators => {
-                (2.0 * stream + queries + values + output + width + routed_stream) * element
-            }
-            Selective::Modules if runtime.attention.stores_scores() => everything - scores,
-            Selective::Modules => {
-                let latent = if attention.latent.is_some() { qkv } else { 0.0 };
-                everything
-                    - separate_norms(layer) / 2.0 * norm_outputs
-                    - routed_width * inputs.experts_down * product_input
-                    - latent
-            }
-        };
-        let widest = (3.0 * dense_width).max(3.0 * routed_width + routed_stream) * element;
-        // The whole sequence's keys and values, and their gradients.
-        let gathers = f64::from(shape.cp_comm_type == CpCommType::AllGather);
-        let gathered = gathers * 2.0 * (keys + values) * shape.cp * element;
-        let backward = widest.max(qkv + 2.0 * scores + gathered) + adapters.working_bytes;
+    pub fn new(shape: &LocalShape, layer: &Block, adapters: &AdapterCost) -> Self {
+        let (runtime, element) = (&shape.job.runtime, shape.job.runtime.element_bytes());
+        let (mut everything, mut rerun, mut by_operators, mut by_part) =
+            (adapters.kept_bytes, 0.0, 0.0, [0.0; 3]);
+        for operator in layer.ops.iter() {
+            let saved = match &operator.op {
+                Op::Linear(linear) => of_linear(shape, linear),
+                Op::Attention(attention) => of_attention(shape, attention),
+                &Op::Pointwise(kind, tensor) => of_pointwise(shape, kind, shape.elements(tensor)),
+                &Op::Route(route) => {
+                    let bytes = shape.elements(Tensor::Dispatched(route)) * element;
+                    // Fused experts weigh a token inside the activation. Otherwise their output is kept, to be weighed.
+                    Saved {
+                        all: if runtime.fused_pointwise { 0.0 } else { bytes },
+                        input: 0.0,
+                        by_operators: bytes,
+                        backward: bytes,
+                    }
+                }
+            };
+            everything += saved.all;
+            by_operators += saved.by_operators;
+            by_part[operator.part as usize] += saved.backward;
+            rerun += match (&operator.op, runtime.attention.stores_scores()) {
+                (Op::Attention(attention), true) => shape.scores(attention) * score_bytes(shape),
+                (_, false) if operator.saves_rerun => saved.input,
+                _ => 0.0,
+            };
+        }
+        let backward = by_part.into_iter().fold(0.0, f64::max) + adapters.working_bytes;
         if shape.role == Role::ForwardOnly {
             // Its forward pass has tensors as wide.
             return Self { input: 0.0, everything: 0.0, selective: 0.0, backward };
         }
-        Self { input: stream * element, everything, selective, backward }
+        let selective =
+            if runtime.selective == Selective::Operators { by_operators } else { everything - rerun };
+        Self { input: shape.stream() * element, everything, selective, backward }
     }
 
     /// Bytes kept from the forward pass until the backward pass.
@@ -104,6 +87,62 @@ impl LayerMemory {
     }
 }
 
+/// A product keeps its input for the gradient of its weights, or of an adapter that reads the same.
+fn of_linear(shape: &LocalShape, linear: &Linear) -> Saved {
+    let (runtime, Some((tensor, readers))) = (&shape.job.runtime, linear.saves) else {
+        return Saved::default();
+    };
+    // An 8-bit product holds on to its input, though it never reads it again. Routed experts are not quantized.
+    let is_int8 = runtime.tuning.quantization == Quantization::Int8 && linear.route.is_none();
+    if !(shape.role == Role::Trained || is_int8 || runtime.tuning.targets(shape.role).meets(readers)) {
+        return Saved::default();
+    }
+    let elements = match tensor {
+        Tensor::Stream(width) if runtime.holds_gathered_inputs => shape.tokens * width as f64,
+        _ => shape.elements(tensor),
+    };
+    // Transformer Engine keeps an fp8 product's input as it multiplied it; PyTorch keeps it uncast.
+    let is_cast = runtime.precision == Precision::Fp8 && !runtime.cast_on_gather;
+    let input = elements * if is_cast { 1.0 } else { runtime.element_bytes() };
+    Saved { all: input, input, ..Saved::default() }
+}
+
+fn of_attention(shape: &LocalShape, attention: &Attention) -> Saved {
+    let element = shape.job.runtime.element_bytes();
+    let [queries, keys, values, output] = attention.tensors().map(|tensor| shape.elements(tensor) * element);
+    let (input, scores) = (queries + keys + values, shape.scores(attention) * score_bytes(shape));
+    // The whole sequence's keys and values, and their gradients.
+    let gathered =
+        if shape.cp_comm_type == CpCommType::AllGather { 2.0 * (keys + values) * shape.cp } else { 0.0 };
+    Saved {
+        all: input + output + scores,
+        input,
+        by_operators: queries + values + output,
+        backward: input + 2.0 * scores + gathered,
+    }
+}
+
+fn of_pointwise(shape: &LocalShape, kind: Pointwise, elements: f64) -> Saved {
+    let (runtime, bytes) = (&shape.job.runtime, elements * shape.job.runtime.element_bytes());
+    let keeping = |all| Saved { all, ..Saved::default() };
+    let activation =
+        |inputs: f64| Saved { all: inputs * bytes, input: 0.0, by_operators: bytes, backward: 3.0 * bytes };
+    match kind {
+        Pointwise::LayerNorm | Pointwise::RmsNorm if shape.fuses(kind) => keeping(bytes),
+        // Its input in fp32, and the normalized tensor for the gradient of its scale.
+        Pointwise::LayerNorm | Pointwise::RmsNorm => {
+            keeping(4.0 * elements + if shape.role == Role::Trained { bytes } else { 0.0 })
+        }
+        // The latent before and after, whoever reads it.
+        Pointwise::LatentNorm => keeping(2.0 * bytes),
+        Pointwise::Rotary => keeping(0.0),
+        Pointwise::Residual => Saved { by_operators: bytes, ..Saved::default() },
+        Pointwise::Dropout => keeping(elements),
+        Pointwise::Gelu => activation(1.0),
+        Pointwise::Swiglu => activation(if runtime.fused_pointwise { 2.0 } else { 3.0 }),
+    }
+}
+
 /// Bytes kept for each attention score.
 fn score_bytes(shape: &LocalShape) -> f64 {
     let runtime = &shape.job.runtime;
@@ -117,10 +156,4 @@ fn score_bytes(shape: &LocalShape) -> f64 {
         // Korthikanti's figure. It includes dropout, which stacks with this kernel apply by default.
         (AttentionKernel::FusedSoftmax, _) => 5.0,
     }
-}
-
-/// Elements across the experts' width, and across the hidden width of the token copies that they read.
-fn routed(shape: &LocalShape, experts: Experts) -> (f64, f64) {
-    let tokens = shape.routed(experts);
-    (tokens * experts.width as f64 / shape.expert_tp, tokens * shape.hidden as f64)
 }

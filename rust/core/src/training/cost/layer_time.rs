@@ -5,9 +5,9 @@
 
 use super::adapters::AdapterCost;
 use super::block::TimeBreakdown;
-use super::kernels::{FwdBwd, Linear};
-use super::local_shape::{LocalShape, separate_norms};
-use crate::model::{Experts, Layer, Matrix, Module, Split, mlp_matrices};
+use super::kernels::{FwdBwd, Gemm};
+use super::local_shape::LocalShape;
+use crate::model::{Attention, Block, Linear, Matrix, Op, Pointwise, Route, Split, Tensor};
 use crate::training::spec::layout::Recompute;
 use crate::training::spec::runtime::{AttentionKernel, CpCommType, Dispatcher, Precision, Selective};
 use crate::training::spec::tuning::Role;
@@ -50,47 +50,67 @@ pub struct LayerTime {
     has_backward: bool,
 }
 
-impl LayerTime {
-    pub fn new(shape: &LocalShape, layer: &Layer, adapters: &AdapterCost) -> Self {
-        let linears: FwdBwd = layer.matrices(shape.hidden).map(|matrix| linear(shape, matrix)).sum();
-        let attention = attention(shape, layer);
-        let norms = shape.rates.pointwise(norm(shape, layer) * (layer.norms as f64 * shape.stream()));
-        let pointwise = norms + shape.rates.pointwise(other_pointwise(shape, layer));
-        let routed = layer.experts.map(|experts| Routed::new(shape, layer, experts)).unwrap_or_default();
+/// The operators of a layer, summed by what each hides behind and by what recomputation repeats.
+#[derive(Default)]
+struct Sums {
+    /// The products outside the routed experts, which tensor-parallel traffic can run beside.
+    dense: FwdBwd,
+    routed: FwdBwd,
+    attention: FwdBwd,
+    pointwise: FwdBwd,
+    sorting: FwdBwd,
+    /// Each ends with a product that is split by rows.
+    tp_blocks: f64,
+    expert_tp: FwdBwd,
+    cp: FwdBwd,
+    ep: FwdBwd,
+    /// The operations that the host issues in one pass.
+    launches: f64,
+    rerun_s: f64,
+}
 
-        let selective_s = match shape.job.runtime.selective {
-            Selective::Operators => {
-                (linears + routed.products).forward / 2.0 + (pointwise + routed.activation).forward
-            }
-            Selective::Modules if shape.job.selective_is_attention() => attention.forward,
-            Selective::Modules => {
-                let up_projections = layer.attention.up_projections().map(|matrix| linear(shape, matrix));
-                let norms = norms * (separate_norms(layer) / layer.norms.max(1) as f64);
-                (norms + routed.activation + up_projections.sum()).forward
-            }
+impl LayerTime {
+    pub fn new(shape: &LocalShape, layer: &Block, adapters: &AdapterCost) -> Self {
+        let (job, mut sums) = (shape.job, Sums::default());
+        for operator in layer.ops.iter() {
+            let own = match &operator.op {
+                Op::Linear(linear) => sums.add_linear(shape, linear),
+                Op::Attention(attention) => sums.add_attention(shape, attention),
+                &Op::Pointwise(kind, tensor) => sums.add_pointwise(shape, kind, tensor),
+                &Op::Route(route) => sums.add_route(shape, route),
+            };
+            sums.rerun_s += if operator.is_rerun { own.forward } else { 0.0 };
+        }
+        let products = sums.dense + sums.routed;
+        let selective_s = match job.runtime.selective {
+            Selective::Operators => products.forward / 2.0 + sums.pointwise.forward,
+            Selective::Modules if job.selective_is_attention() => sums.attention.forward,
+            Selective::Modules => sums.rerun_s,
         };
-        let compute = linears
-            + attention
-            + pointwise
-            + routed.products
-            + routed.activation
-            + routed.sorting
-            + adapters.compute;
-        let [_, last_product] = mlp_matrices(shape.hidden, layer.mlp_width, layer.gated);
-        // An adapter runs after its module, and needs what it saved.
-        let stops_early =
-            shape.job.runtime.stops_recompute_early && layer.experts.is_none() && !shape.adapts(Module::Down);
+        let compute = products + sums.attention + sums.pointwise + sums.sorting + adapters.compute;
+        // An adapter runs after its module, and needs what it saved. So does the weighing of experts.
+        let is_skipped =
+            |last: &&Linear| job.runtime.stops_recompute_early && last.route.is_none() && !shape.adapts(last);
+        let skipped_s = layer
+            .linears()
+            .next_back()
+            .filter(is_skipped)
+            .map_or(0.0, |last| linear(shape, last.matrix).forward);
+
+        // Each block gathers its input and scatters its output, in each direction.
+        let tp_s = 2.0 * sums.tp_blocks * shape.stream_gather_s();
+        let hidden = |overlaps: bool| if overlaps { job.constants.overlap_tp } else { 0.0 };
+        let launches = sums.launches
+            + if job.runtime.fused_pointwise { 6.0 } else { 12.0 }
+            + if shape.tp > 1.0 { 8.0 } else { 0.0 }
+            + adapters.launches;
         Self {
             compute,
-            full_s: compute.forward - if stops_early { linear(shape, last_product).forward } else { 0.0 },
-            tp: tensor_traffic(shape, layer, linears) + routed.tp,
-            cp: context_traffic(shape, layer, attention),
-            ep: routed.ep.exposed(
-                compute,
-                if shape.job.runtime.overlap_ep { shape.job.constants.overlap_tp } else { 0.0 },
-            ),
-            launch: FwdBwd::new(1.0, 1.0)
-                * ((launches(shape, layer) + adapters.launches) * shape.job.constants.launch_s),
+            full_s: compute.forward - skipped_s,
+            tp: FwdBwd::new(tp_s, tp_s).exposed(sums.dense, hidden(shape.overlaps_tp)) + sums.expert_tp,
+            cp: sums.cp,
+            ep: sums.ep.exposed(compute, hidden(job.runtime.overlap_ep)),
+            launch: FwdBwd::new(1.0, 1.0) * (launches * job.constants.launch_s),
             selective_s,
             has_backward: shape.role != Role::ForwardOnly,
         }
@@ -118,51 +138,93 @@ impl LayerTime {
     }
 }
 
-pub fn linear(shape: &LocalShape, matrix: Matrix) -> FwdBwd {
-    let (inputs, outputs) = LocalShape::part(matrix, shape.tp);
-    let tokens = if matrix.split == Split::Whole { shape.stream_tokens } else { shape.tokens };
-    shape.rates.linear(Linear { tokens, inputs, outputs, copies: 1.0, trained: shape.role == Role::Trained })
-}
+/// Each method returns the operator's own computation.
+impl Sums {
+    fn add_linear(&mut self, shape: &LocalShape, op: &Linear) -> FwdBwd {
+        self.launches += if shape.job.runtime.precision == Precision::Fp8 { 2.0 } else { 1.0 };
+        let Some(route) = op.route else {
+            let own = linear(shape, op.matrix);
+            self.dense += own;
+            self.tp_blocks += f64::from(op.matrix.split == Split::Rows);
+            return own;
+        };
+        let (ways, copies) = shape.ways_and_copies(op);
+        let (inputs, outputs) = LocalShape::part(op.matrix, ways);
+        let (tokens, trained) =
+            (shape.routed(route) + EXPERT_PADDING * copies, shape.role == Role::Trained || shape.adapts(op));
+        let own = shape.rates.linear(Gemm { tokens, inputs, outputs, copies, trained });
+        self.routed += own;
+        own
+    }
 
-fn norm(shape: &LocalShape, layer: &Layer) -> FwdBwd {
-    if shape.fuses_norms(layer) { FUSED_NORM } else { UNFUSED_NORM }
-}
+    fn add_attention(&mut self, shape: &LocalShape, attention: &Attention) -> FwdBwd {
+        let elements @ [queries, keys, values, output] =
+            attention.tensors().map(|tensor| shape.elements(tensor));
+        let (context, launches) = match shape.cp_comm_type {
+            // Ring attention merges one partial output for each further rank.
+            CpCommType::P2p => (RESIDUAL * (output * (shape.cp - 1.0)), 4.0 * (shape.cp - 1.0)),
+            // What arrives is put back into the order of the sequence.
+            CpCommType::A2a => (COPY * (queries + keys + values + output), 12.0),
+            _ => (COPY * ((keys + values) * shape.cp), 12.0),
+        };
+        let own = attention_kernel(shape, attention);
+        self.attention += own;
+        self.pointwise += shape.rates.pointwise(COPY * (queries + keys + values) + context);
+        self.cp += context_traffic(shape, elements, own);
+        self.launches += launches;
+        own
+    }
 
-fn activation(shape: &LocalShape, layer: &Layer) -> FwdBwd {
-    match (layer.gated, shape.job.runtime.fused_pointwise) {
-        (false, _) => GELU,
-        (true, true) => FUSED_SWIGLU,
-        (true, false) => UNFUSED_SWIGLU,
+    /// Only the launches of norms are counted one by one.
+    fn add_pointwise(&mut self, shape: &LocalShape, kind: Pointwise, tensor: Tensor) -> FwdBwd {
+        let (traffic, launches) = match (kind, shape.job.runtime.fused_pointwise) {
+            (Pointwise::LayerNorm | Pointwise::RmsNorm, _) if shape.fuses(kind) => (FUSED_NORM, 1.0),
+            (Pointwise::LayerNorm | Pointwise::RmsNorm, _) => (UNFUSED_NORM, 4.0),
+            (Pointwise::LatentNorm, _) => (FwdBwd::default(), 0.0),
+            (Pointwise::Rotary, true) => (FUSED_ROTARY, 0.0),
+            (Pointwise::Rotary, false) => (UNFUSED_ROTARY, 0.0),
+            (Pointwise::Residual, _) => (RESIDUAL, 0.0),
+            (Pointwise::Dropout, _) => (DROPOUT, 0.0),
+            (Pointwise::Gelu, _) => (GELU, 0.0),
+            (Pointwise::Swiglu, true) => (FUSED_SWIGLU, 0.0),
+            (Pointwise::Swiglu, false) => (UNFUSED_SWIGLU, 0.0),
+        };
+        let own = shape.rates.pointwise(traffic * shape.elements(tensor));
+        self.pointwise += own;
+        self.launches += launches;
+        own
+    }
+
+    fn add_route(&mut self, shape: &LocalShape, route: Route) -> FwdBwd {
+        let (runtime, routed, width) = (&shape.job.runtime, shape.routed(route), route.width as f64);
+        let token_bytes = width * runtime.element_bytes();
+        let (sent_bytes, top_k) = (routed / shape.expert_tp * token_bytes, route.top_k as f64);
+        let (exchange_s, sorted) = match runtime.dispatcher {
+            Dispatcher::Alltoall if shape.ep > 1.0 => {
+                (shape.ep_group.all_to_all_s(sent_bytes), shape.dispatched(route) + routed)
+            }
+            _ => (shape.ep_group.multicast_s(sent_bytes / top_k, top_k), routed),
+        };
+        let (there_and_back, own) =
+            (FwdBwd::new(2.0, 2.0), shape.rates.pointwise(COPY * (2.0 * sorted * width)));
+        self.sorting += own;
+        self.expert_tp += there_and_back * shape.expert_tp_group.gather_s(routed * token_bytes);
+        self.ep += there_and_back * exchange_s;
+        // Without grouping: each expert's slice of the tokens, two products, the activation and the weighing.
+        self.launches +=
+            40.0 + if runtime.grouped_experts { 0.0 } else { 5.0 * route.experts as f64 / shape.ep };
+        own
     }
 }
 
-fn other_pointwise(shape: &LocalShape, layer: &Layer) -> FwdBwd {
-    let job = shape.job;
-    let [queries, keys, values, output] = shape.attention_tensors(&layer.attention);
-    let residual = if job.model.dropout { RESIDUAL + DROPOUT } else { RESIDUAL };
-    let rotary = match (job.model.learned_positions > 0, job.runtime.fused_pointwise) {
-        (true, _) => FwdBwd::default(),
-        (false, true) => FUSED_ROTARY,
-        (false, false) => UNFUSED_ROTARY,
-    };
-    let qk_norm = if layer.attention.qk_norm { norm(shape, layer) } else { FwdBwd::default() };
-    let context = match shape.cp_comm_type {
-        // Ring attention merges one partial output for each further rank.
-        CpCommType::P2p => RESIDUAL * (output * (shape.cp - 1.0)),
-        // What arrives is put back into the order of the sequence.
-        CpCommType::A2a => COPY * (queries + keys + values + output),
-        _ => COPY * ((keys + values) * shape.cp),
-    };
-    residual * (2.0 * shape.stream())
-        + (rotary + qk_norm) * (queries + keys)
-        + COPY * (queries + keys + values)
-        + context
-        + activation(shape, layer) * (shape.tokens * layer.mlp_width as f64 / shape.tp)
+/// A product outside the routed experts.
+pub fn linear(shape: &LocalShape, matrix: Matrix) -> FwdBwd {
+    let ((inputs, outputs), tokens) = (LocalShape::part(matrix, shape.tp), shape.tokens_through(matrix));
+    shape.rates.linear(Gemm { tokens, inputs, outputs, copies: 1.0, trained: shape.role == Role::Trained })
 }
 
-fn attention(shape: &LocalShape, layer: &Layer) -> FwdBwd {
-    let attention = &layer.attention;
-    let pair_flops = 2.0 * (attention.head_dim + attention.value_dim) as f64;
+fn attention_kernel(shape: &LocalShape, attention: &Attention) -> FwdBwd {
+    let pair_flops = 2.0 * (attention.key_dim + attention.value_dim) as f64;
     let softmax = match shape.job.runtime.attention {
         AttentionKernel::Plain => PLAIN_SOFTMAX,
         AttentionKernel::FusedSoftmax => FUSED_SOFTMAX,
@@ -180,19 +242,10 @@ fn attention(shape: &LocalShape, layer: &Layer) -> FwdBwd {
         + shape.rates.pointwise(traffic * scores)
 }
 
-/// Each block (attention, MLP) gathers its input and scatters its output, in each direction.
-fn tensor_traffic(shape: &LocalShape, layer: &Layer, linears: FwdBwd) -> FwdBwd {
-    let job = shape.job;
-    let blocks = if layer.mlp_width > 0 { 2.0 } else { 1.0 };
-    let traffic_s = 2.0 * blocks * shape.stream_gather_s();
-    let hidden = if shape.overlaps_tp { job.constants.overlap_tp } else { 0.0 };
-    FwdBwd::new(traffic_s, traffic_s).exposed(linears, hidden)
-}
-
 /// In the backward pass, keys and values travel again with their gradients. An all-to-all moves only the gradients.
-fn context_traffic(shape: &LocalShape, layer: &Layer, attention: FwdBwd) -> FwdBwd {
+fn context_traffic(shape: &LocalShape, elements: [f64; 4], attention: FwdBwd) -> FwdBwd {
     let job = shape.job;
-    let tensors = shape.attention_tensors(&layer.attention).map(|size| size * job.runtime.element_bytes());
+    let tensors = elements.map(|size| size * job.runtime.element_bytes());
     let [_, keys, values, _] = tensors;
     match shape.cp_comm_type {
         CpCommType::P2p => {
@@ -208,77 +261,11 @@ fn context_traffic(shape: &LocalShape, layer: &Layer, attention: FwdBwd) -> FwdB
     }
 }
 
-/// The operations that the host issues in one pass.
-fn launches(shape: &LocalShape, layer: &Layer) -> f64 {
-    let runtime = &shape.job.runtime;
-    let count = |present: bool, operations: f64| if present { operations } else { 0.0 };
-    let products = layer.matrices(shape.hidden).count() as f64 + count(layer.experts.is_some(), 2.0);
-    let norms = layer.norms as f64 + count(layer.attention.qk_norm, 2.0);
-    products * if runtime.precision == Precision::Fp8 { 2.0 } else { 1.0 }
-        + norms * if shape.fuses_norms(layer) { 1.0 } else { 4.0 }
-        + if runtime.fused_pointwise { 6.0 } else { 12.0 }
-        + count(shape.tp > 1.0, 8.0)
-        + if shape.cp_comm_type == CpCommType::P2p { 4.0 * (shape.cp - 1.0) } else { 12.0 }
-        + count(layer.experts.is_some(), 40.0)
-        // Each expert's slice of the tokens, two products, the activation and the weighing.
-        + count(!runtime.grouped_experts, 5.0 * layer.experts.map_or(0.0, |experts| experts.count as f64 / shape.ep))
-}
-
 /// The arithmetic of a layer's routed experts, which no way of spreading them can reduce.
-pub fn least_routed_s(shape: &LocalShape, layer: &Layer) -> f64 {
-    let weights = layer.routed_weights(shape.hidden) as f64;
+pub fn least_routed_s(shape: &LocalShape, layer: &Block) -> f64 {
+    let weights = layer.routed_multiplies() as f64;
     let tuning = &shape.job.runtime.tuning;
     let cheapest =
         if tuning.freeze_layers > 0 { Role::ForwardOnly } else { Role::trained_if(!tuning.adapts()) };
     (1.0 + cheapest.backward_products()) * shape.rates.arithmetic_s(shape.tokens / shape.tp, weights)
-}
-
-/// The routed experts of a layer.
-#[derive(Default)]
-struct Routed {
-    products: FwdBwd,
-    activation: FwdBwd,
-    sorting: FwdBwd,
-    tp: FwdBwd,
-    ep: FwdBwd,
-}
-
-impl Routed {
-    fn new(shape: &LocalShape, layer: &Layer, experts: Experts) -> Self {
-        let (routed, copies) = (shape.routed(experts), experts.count as f64 / shape.ep);
-        let product = |(matrix, module)| {
-            let trained = shape.role == Role::Trained || shape.adapts(module);
-            let (inputs, outputs) = LocalShape::part(matrix, shape.expert_tp);
-            shape.rates.linear(Linear {
-                tokens: routed + EXPERT_PADDING * copies,
-                inputs,
-                outputs,
-                copies,
-                trained,
-            })
-        };
-        let hidden = shape.hidden as f64;
-        let token_bytes = hidden * shape.job.runtime.element_bytes();
-        let (sent_bytes, top_k) = (routed / shape.expert_tp * token_bytes, experts.top_k as f64);
-        let (exchange_s, sorted) = match shape.job.runtime.dispatcher {
-            Dispatcher::Alltoall if shape.ep > 1.0 => {
-                (shape.ep_group.all_to_all_s(sent_bytes), shape.dispatched(experts) + routed)
-            }
-            _ => (shape.ep_group.multicast_s(sent_bytes / top_k, top_k), routed),
-        };
-        let there_and_back = FwdBwd::new(2.0, 2.0);
-        Self {
-            products: mlp_matrices(shape.hidden, experts.width, layer.gated)
-                .into_iter()
-                .zip([Module::ExpertsUp, Module::ExpertsDown])
-                .map(product)
-                .sum(),
-            activation: shape
-                .rates
-                .pointwise(activation(shape, layer) * (routed * experts.width as f64 / shape.expert_tp)),
-            sorting: shape.rates.pointwise(COPY * (2.0 * sorted * hidden)),
-            tp: there_and_back * shape.expert_tp_group.gather_s(routed * token_bytes),
-            ep: there_and_back * exchange_s,
-        }
-    }
 }

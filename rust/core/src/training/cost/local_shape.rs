@@ -2,7 +2,7 @@
 
 use super::kernels::Rates;
 use super::network::Group;
-use crate::model::{Attention, Experts, Layer, Matrix, Module, Split, keys_seen};
+use crate::model::{Attention, Linear, Matrix, Pointwise, Route, Split, Tensor, keys_seen};
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::Degrees;
 use crate::training::spec::runtime::CpCommType;
@@ -88,14 +88,36 @@ impl<'a> LocalShape<'a> {
         }
     }
 
-    /// The adapters of a layer in this role.
-    pub fn adapters(&self, layer: &Layer) -> impl Iterator<Item = Adapter> + use<> {
-        self.job.runtime.tuning.adapters(layer, self.hidden, self.role)
+    /// The adapters of a product in this role.
+    pub fn adapters<'l>(&self, linear: &'l Linear) -> impl Iterator<Item = Adapter> + use<'l> {
+        self.job.runtime.tuning.adapters(linear, self.role)
     }
 
-    /// Whether a layer in this role has an adapter on that module, if it has the module.
-    pub fn adapts(&self, module: Module) -> bool {
-        self.role == Role::Adapted && self.job.runtime.tuning.lora_modules.has(module)
+    /// Whether a product in this role has any.
+    pub fn adapts(&self, linear: &Linear) -> bool {
+        self.role == Role::Adapted && self.adapters(linear).next().is_some()
+    }
+
+    /// The elements of a tensor on this GPU.
+    #[inline]
+    pub fn elements(&self, tensor: Tensor) -> f64 {
+        match tensor {
+            Tensor::Stream(width) => self.stream_tokens * width as f64,
+            Tensor::Columns(width) => self.tokens * width as f64 / self.tp,
+            Tensor::Heads(count, width) => (count as f64 / self.tp).max(1.0) * width as f64 * self.tokens,
+            Tensor::Dispatched(route) => self.routed(route) * route.width as f64,
+            Tensor::InExperts(route) => self.routed(route) * route.expert_width as f64 / self.expert_tp,
+        }
+    }
+
+    /// How many ranks share a product's matrix, and how many copies of it this GPU has.
+    pub fn ways_and_copies(&self, linear: &Linear) -> (f64, f64) {
+        linear.route.map_or((self.tp, 1.0), |route| (self.expert_tp, route.experts as f64 / self.ep))
+    }
+
+    /// The tokens that pass a matrix outside the routed experts.
+    pub fn tokens_through(&self, matrix: Matrix) -> f64 {
+        if matrix.split == Split::Whole { self.stream_tokens } else { self.tokens }
     }
 
     /// Elements of the residual stream on this GPU.
@@ -108,9 +130,9 @@ impl<'a> LocalShape<'a> {
         self.tp_group.gather_s(self.tokens * self.hidden as f64 * self.job.runtime.element_bytes())
     }
 
-    /// Whether a layer's norms are one kernel each. Ungated designs use LayerNorm, which PyTorch always fuses.
-    pub fn fuses_norms(&self, layer: &Layer) -> bool {
-        self.job.runtime.fused_norm || !layer.gated
+    /// Whether a norm is one kernel.
+    pub fn fuses(&self, norm: Pointwise) -> bool {
+        self.job.runtime.fused_norm || norm == Pointwise::LayerNorm
     }
 
     /// The attention kernels that one layer runs in turn: one for each step of a ring, and after a gather one for each
@@ -126,15 +148,6 @@ impl<'a> LocalShape<'a> {
     /// Query heads on this GPU.
     pub fn heads(&self, attention: &Attention) -> f64 {
         attention.heads as f64 / self.tp
-    }
-
-    /// Elements of the queries, keys, values and attention output on this GPU.
-    pub fn attention_tensors(&self, attention: &Attention) -> [f64; 4] {
-        // With more ranks than key heads, each rank still needs a whole one.
-        let (heads, kv_heads) = (self.heads(attention), (attention.kv_heads as f64 / self.tp).max(1.0));
-        let (key_dim, value_dim) = (attention.head_dim as f64, attention.value_dim as f64);
-        [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim]
-            .map(|width| width * self.tokens)
     }
 
     /// The mean number of keys that a token attends to.
@@ -163,22 +176,16 @@ impl<'a> LocalShape<'a> {
     }
 
     /// Token copies that this GPU sends to experts.
-    pub fn dispatched(&self, experts: Experts) -> f64 {
-        self.stream_tokens * experts.top_k as f64
+    pub fn dispatched(&self, route: Route) -> f64 {
+        self.stream_tokens * route.top_k as f64
     }
 
     /// Token copies that the busiest GPU's experts work on.
-    pub fn routed(&self, experts: Experts) -> f64 {
+    pub fn routed(&self, route: Route) -> f64 {
         let imbalance = if self.ep > 1.0 { self.job.runtime.expert_imbalance } else { 1.0 };
         // Without sequence parallelism the ranks of an expert already hold the same tokens.
         let gathered_from =
             if self.sequence_parallel { self.expert_tp } else { (self.expert_tp / self.tp).max(1.0) };
-        self.dispatched(experts) * gathered_from * imbalance.min(self.ep)
+        self.dispatched(route) * gathered_from * imbalance.min(self.ep)
     }
-}
-
-/// The norms of a layer that can be recomputed by themselves. Transformer Engine fuses the others into the
-/// matrix product that follows.
-pub fn separate_norms(layer: &Layer) -> f64 {
-    f64::from(layer.attention.latent.is_some()) + f64::from(layer.experts.is_some())
 }

@@ -156,7 +156,7 @@ impl<'a> Replicas<'a> {
             return traffic_s;
         }
         let hidden = self.job.model.hidden;
-        let expert_side = self.job.experts().map(|experts| experts.width).fold(hidden, u64::min);
+        let expert_side = self.job.experts().map(|route| route.expert_width).fold(hidden, u64::min);
         // Each tensor-parallel rank orthogonalizes the whole matrix.
         let sides = (hidden * self.sharding.dense.stride) as f64 * stage.held.dense / self.dense.shards
             + expert_side as f64 * stage.held.experts / self.experts.shards;

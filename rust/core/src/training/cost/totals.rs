@@ -1,6 +1,6 @@
 //! What training the model takes, whatever the layout.
 
-use crate::model::{Layer, keys_seen};
+use crate::model::{Block, Linear, VisionTower, keys_seen};
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::Degrees;
 use crate::training::spec::tuning::{Adapter, Role};
@@ -8,25 +8,26 @@ use crate::training::spec::tuning::{Adapter, Role};
 /// The parameters that the optimizer updates.
 pub fn trainable_parameters(job: &Job) -> u64 {
     let (model, tuning) = (&job.model, &job.runtime.tuning);
-    let of_kind = |(kind, layer): (usize, &Layer)| match job.role_of(kind) {
-        Role::Trained => layer.parameters(model.hidden).0,
-        role => adapter_weights(job, layer, role, layer.experts.map_or(0, |experts| experts.count)),
+    let of_kind = |(kind, layer): (usize, &Block)| match job.role_of(kind) {
+        Role::Trained => layer.parameters().0,
+        role => adapter_weights(job, layer, role, |linear| linear.copies().0),
     };
     let kinds: Vec<u64> = model.layer_kinds.iter().enumerate().map(of_kind).collect();
     let ends = [
         (job.trains_embeddings(), (model.vocab + model.learned_positions) * model.hidden),
         (job.trains_head() && !model.tied, model.vocab * model.hidden),
-        (job.vision_role() == Role::Trained, model.vision.map_or(0, |tower| tower.parameters())),
+        (job.vision_role() == Role::Trained, model.vision.as_ref().map_or(0, VisionTower::parameters)),
         (!tuning.adapts(), model.other_parameters),
     ];
     model.layer_order.iter().map(|&kind| kinds[kind]).sum::<u64>()
         + ends.iter().map(|&(trained, count)| u64::from(trained) * count).sum::<u64>()
 }
 
-/// The weights of a layer's adapters, with those of so many of its routed `experts`.
-fn adapter_weights(job: &Job, layer: &Layer, role: Role, experts: u64) -> u64 {
-    let weights = |adapter: Adapter| adapter.size() * if adapter.module.is_routed() { experts } else { 1 };
-    job.runtime.tuning.adapters(layer, job.model.hidden, role).map(weights).sum()
+/// The weights of a layer's adapters, on so many `copies` of each matrix.
+fn adapter_weights(job: &Job, layer: &Block, role: Role, copies: impl Fn(&Linear) -> u64) -> u64 {
+    let weights =
+        |linear| copies(linear) * job.runtime.tuning.adapters(linear, role).map(Adapter::size).sum::<u64>();
+    layer.linears().map(weights).sum()
 }
 
 /// The arithmetic that the model needs, forward and backward: no recomputation, padding or masked attention, and no
@@ -34,25 +35,24 @@ fn adapter_weights(job: &Job, layer: &Layer, role: Role, experts: u64) -> u64 {
 pub fn model_flops_per_token(job: &Job, degrees: &Degrees) -> f64 {
     let (model, seq_len) = (&job.model, job.seq_len as f64);
     let products = |weights: u64, role: Role| weights as f64 * (1.0 + role.backward_products());
-    let multiplies = |layer: &Layer, hidden: u64, keys: f64, role: Role| {
+    let multiplies = |layer: &Block, role: Role, keys: &dyn Fn(Option<u64>) -> f64| {
         let attention_passes = if role == Role::ForwardOnly { 1.0 } else { 3.0 };
-        products(layer.multiplies_per_token(hidden), role)
-            + products(adapter_weights(job, layer, role, layer.experts.map_or(0, |e| e.top_k)), Role::Trained)
-            + attention_passes * layer.attention.multiplies_per_pair() as f64 * keys
+        products(layer.multiplies_per_token(), role)
+            + products(adapter_weights(job, layer, role, |linear| linear.copies().1), Role::Trained)
+            + layer
+                .attention
+                .map_or(0.0, |own| attention_passes * own.multiplies_per_pair() as f64 * keys(own.window))
     };
-    let text = |(kind, layer): (usize, &Layer)| {
-        multiplies(layer, model.hidden, job.keys_seen(layer.attention.window, 1), job.role_of(kind))
-    };
+    let text = |(kind, layer)| multiplies(layer, job.role_of(kind), &|window| job.keys_seen(window, 1));
     let kinds: Vec<f64> = model.layer_kinds.iter().enumerate().map(text).collect();
     let layers = model.layer_order.iter().map(|&kind| kinds[kind]);
     let head = products(model.vocab * model.hidden, Role::trained_if(job.trains_head()));
     let join = products(2 * model.hidden * model.hidden, Role::trained_if(!job.runtime.tuning.adapts()));
     let further = layers.clone().next_back().unwrap_or(0.0) + head + join;
     let patches = job.image_patches as f64;
-    let vision = model.vision.map_or(0.0, |tower| {
-        let keys = keys_seen(tower.layer.attention.window, patches, false);
-        tower.depth as f64 * multiplies(&tower.layer, tower.hidden, keys, job.vision_role()) * patches
-            / seq_len
+    let vision = model.vision.as_ref().map_or(0.0, |tower| {
+        let each = multiplies(&tower.layer, job.vision_role(), &|window| keys_seen(window, patches, false));
+        tower.depth as f64 * each * patches / seq_len
     });
     2.0 * (layers.sum::<f64>() + head + job.mtp_layers(degrees) as f64 * further + vision)
 }

@@ -3,7 +3,7 @@
 use std::ops::Add;
 
 use super::local_shape::LocalShape;
-use crate::model::{Layer, Matrix};
+use crate::model::{Block, Linear};
 use crate::training::spec::job::Job;
 use crate::training::spec::tuning::{Optimizer, Quantization, Role};
 
@@ -70,38 +70,40 @@ impl Weights {
     }
 
     /// A layer with its adapters.
-    pub fn layer(shape: &LocalShape, layer: &Layer) -> Self {
-        let (job, trained) = (shape.job, shape.role == Role::Trained);
-        let stored = |matrix: Matrix| {
-            let widths @ (inputs, outputs) = LocalShape::part(matrix, shape.tp);
-            let frozen_dense_bytes = match job.runtime.tuning.quantization {
-                Quantization::Working => return Self::matrix(job, widths, trained),
-                Quantization::Int8 => (inputs + 4.0) * outputs,
-                Quantization::Nf4 => inputs * outputs * NF4_BYTES,
-            };
-            Self { frozen_dense_bytes, ..Self::default() }
-        };
-        let mut held = layer.matrices(shape.hidden).map(stored).fold(Self::default(), Add::add)
-            + Self::vectors(job, layer.vector_parameters as f64, trained);
+    pub fn layer(shape: &LocalShape, layer: &Block) -> Self {
+        let vectors = Self::vectors(shape.job, layer.vector_parameters as f64, shape.role == Role::Trained);
+        layer.linears().fold(vectors, |sum, linear| sum + Self::linear(shape, linear))
+    }
 
+    fn linear(shape: &LocalShape, linear: &Linear) -> Self {
+        let (job, trained, (ways, copies)) =
+            (shape.job, shape.role == Role::Trained, shape.ways_and_copies(linear));
+        let adapters = shape
+            .adapters(linear)
+            .map(|adapter| (LocalShape::part(adapter.matrix, ways), adapter.rank as f64));
         // Routed experts are one tensor and not linear modules, so bitsandbytes leaves them as they are.
-        let local_experts = layer.experts.map_or(0.0, |experts| experts.count as f64 / shape.ep);
-        let routed = layer.expert_parameters(shape.hidden) as f64 / shape.expert_tp * local_experts;
-        if trained {
-            return Self { experts: routed, ..held };
-        }
-        held.frozen_expert_bytes = routed * job.runtime.element_bytes();
-        for adapter in shape.adapters(layer) {
-            let ways = if adapter.module.is_routed() { shape.expert_tp } else { shape.tp };
-            let ((inputs, outputs), rank) = (LocalShape::part(adapter.matrix, ways), adapter.rank as f64);
-            if adapter.module.is_routed() {
-                held.experts += local_experts * rank * (inputs + outputs);
-            } else {
-                held =
-                    held + Self::matrix(job, (inputs, rank), true) + Self::matrix(job, (rank, outputs), true);
+        if linear.route.is_some() {
+            let weights = (linear.matrix.size() + linear.expert_biases) as f64 / ways * copies;
+            if trained {
+                return Self { experts: weights, ..Self::default() };
             }
+            let experts = adapters.map(|((inputs, outputs), rank)| copies * rank * (inputs + outputs)).sum();
+            return Self {
+                experts,
+                frozen_expert_bytes: weights * job.runtime.element_bytes(),
+                ..Self::default()
+            };
         }
-        held
+        let widths @ (inputs, outputs) = LocalShape::part(linear.matrix, ways);
+        let frozen = |frozen_dense_bytes| Self { frozen_dense_bytes, ..Self::default() };
+        let stored = match job.runtime.tuning.quantization {
+            Quantization::Working => Self::matrix(job, widths, trained),
+            Quantization::Int8 => frozen((inputs + 4.0) * outputs),
+            Quantization::Nf4 => frozen(inputs * outputs * NF4_BYTES),
+        };
+        adapters.fold(stored, |sum, ((inputs, outputs), rank)| {
+            sum + Self::matrix(job, (inputs, rank), true) + Self::matrix(job, (rank, outputs), true)
+        })
     }
 
     pub fn trained(&self) -> f64 {

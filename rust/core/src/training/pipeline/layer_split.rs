@@ -246,8 +246,7 @@ fn counts_by_size(job: &Job, stages: u64) -> Vec<u64> {
     let model = &job.model;
     let sizes = || {
         model.layers().map(|layer| {
-            ((4 * model.hidden + 3 * layer.mlp_width) * model.hidden + layer.routed_weights(model.hidden))
-                as f64
+            ((4 * model.hidden + 3 * layer.mlp_width) * model.hidden + layer.routed_multiplies()) as f64
         })
     };
     let share = (sizes().sum::<f64>() + (model.vocab * model.hidden) as f64) / stages as f64;

@@ -136,7 +136,7 @@ impl<'a> Stages<'a> {
     }
 
     fn add_to_slot(&mut self, slot: usize, part: &BlockCost, times: f64) {
-        self.passes[slot] = self.passes[slot] + part.time.passes() * times;
+        self.passes[slot] += part.time.passes() * times;
         self.kept_bytes[slot] += part.kept_bytes * times;
     }
 

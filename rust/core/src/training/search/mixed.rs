@@ -126,7 +126,7 @@ impl<'a> Mixed<'a> {
         let replicas = allowed(&choices.dp, job.global_batch);
         let mut work = choices.effort.forecast_work();
         for cp in allowed(&choices.cp, job.seq_len) {
-            for tp in allowed(&choices.tp, job.last_layer().attention.heads) {
+            for tp in allowed(&choices.tp, job.tp_multiple()) {
                 for &dp in replicas.iter().rev().filter(|&&dp| tp * cp * dp <= fewest) {
                     let allowance = (work / STAGE_SHARE).max(LEAST_STAGE_WORK);
                     self.stage_work = allowance;

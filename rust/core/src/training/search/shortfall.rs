@@ -84,7 +84,7 @@ fn leanest(job: &Job, choices: &Choices) -> Choices {
 fn reachable_counts(job: &Job, choices: &Choices) -> impl Iterator<Item = u64> + use<> {
     let constraints = &job.constraints;
     let factors = [
-        (&choices.tp, constraints.tensor, divisors(job.last_layer().attention.heads)),
+        (&choices.tp, constraints.tensor, divisors(job.tp_multiple())),
         (&choices.cp, constraints.context, divisors(job.seq_len)),
         (
             &choices.pp,

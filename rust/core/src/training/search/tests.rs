@@ -114,7 +114,7 @@ prop_compose! {
         let mut job = Job { seq_len, global_batch, ..job(gpus, on()) };
         (job.gpu.gpus_per_node, job.gpu.scale_up_domain, job.gpu.full_mesh) = (node, node, on());
         (job.model.tied, job.model.mtp_layers) = (on(), u64::from(on()));
-        let tower = VisionTower { depth: 3, hidden: 768, layer: job.model.layer_kinds[0], other_parameters: 4096 };
+        let tower = VisionTower { depth: 3, hidden: 1024, layer: job.model.layer_kinds[0].clone(), other_parameters: 4096 };
         job.model.vision = on().then_some(tower);
         job.image_patches = if on() && job.model.vision.is_some() { 4096 } else { 0 };
         job.gpu.host_memory_bytes = host_gib << 30;

@@ -11,7 +11,7 @@ use super::tuning::Role;
 use crate::arithmetic::gcd;
 use crate::batches::forecast::{Filling, Waits};
 use crate::hardware::Gpu;
-use crate::model::{Experts, Layer, Model, keys_seen};
+use crate::model::{Model, Part, Route, keys_seen};
 
 /// The share of a node's RAM that offloading may take. The rest is for the system, the processes and their data.
 const USABLE_HOST_SHARE: f64 = 0.9;
@@ -114,7 +114,7 @@ impl Job {
 
     /// Whether an all-to-all can share out each rank's key heads. cuDNN's kernel also wants an even number of them.
     pub(in crate::training) fn cp_divides_heads(&self, &Degrees { tp, cp, .. }: &Degrees) -> bool {
-        let mut kv_heads = self.model.layer_kinds.iter().map(|layer| layer.attention.kv_heads);
+        let mut kv_heads = self.model.layer_kinds.iter().filter_map(|layer| Some(layer.attention?.kv_heads));
         kv_heads.all(|heads| heads.is_multiple_of(tp * cp) && heads.is_multiple_of(tp * 2))
     }
 
@@ -134,14 +134,14 @@ impl Job {
     }
 
     /// The routed experts of each kind of layer that has any.
-    pub fn experts(&self) -> impl Iterator<Item = Experts> {
-        self.model.layer_kinds.iter().filter_map(|layer| layer.experts)
+    pub fn experts(&self) -> impl Iterator<Item = Route> {
+        self.model.layer_kinds.iter().filter_map(|layer| layer.route)
     }
 
     /// The same job with no routed experts, for bounds.
     pub(in crate::training) fn without_experts(&self) -> Self {
         let mut job = self.clone();
-        job.model.layer_kinds.iter_mut().for_each(|layer| layer.experts = None);
+        job.model.layer_kinds.iter_mut().for_each(|layer| *layer = layer.without(Part::Experts));
         job
     }
 
@@ -152,13 +152,17 @@ impl Job {
 
     /// Whether [`Selective::Modules`](super::runtime::Selective) comes down to the attention core.
     pub fn selective_is_attention(&self) -> bool {
-        let has_latents = self.model.layer_kinds.iter().any(|layer| layer.attention.latent.is_some());
-        self.runtime.attention.stores_scores() || !(self.has_experts() || has_latents)
+        let mut ops = self.model.layer_kinds.iter().flat_map(|layer| layer.ops.iter());
+        self.runtime.attention.stores_scores() || !ops.any(|operator| operator.is_rerun)
     }
 
-    /// The layer that multi-token prediction repeats.
-    pub fn last_layer(&self) -> &Layer {
-        &self.model.layer_kinds[self.model.layer_order[self.model.layer_order.len() - 1]]
+    /// A number that every legal `tp` divides.
+    pub fn tp_multiple(&self) -> u64 {
+        self.model
+            .layers()
+            .filter_map(|layer| layer.attention)
+            .last()
+            .map_or(self.model.hidden, |last| last.heads)
     }
 
     /// The GPU's fp8 peak, if the job runs in fp8 and the GPU has one.

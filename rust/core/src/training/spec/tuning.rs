@@ -5,7 +5,7 @@
 
 use serde::Deserialize;
 
-use crate::model::{Layer, Matrix, Module};
+use crate::model::{Linear, Matrix, Modules};
 
 /// The rule that updates the weights.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
@@ -52,24 +52,6 @@ pub enum Quantization {
     Nf4,
 }
 
-/// A set of modules.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(from = "Vec<Module>")]
-pub struct Targets(u32);
-
-impl Targets {
-    /// Whether it is in the set.
-    pub fn has(self, module: Module) -> bool {
-        self.0 >> module as u32 & 1 == 1
-    }
-}
-
-impl From<Vec<Module>> for Targets {
-    fn from(modules: Vec<Module>) -> Self {
-        Self(modules.into_iter().fold(0, |set, module| set | 1 << module as u32))
-    }
-}
-
 /// The parts outside the layers that are frozen.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
 #[serde(from = "Vec<String>")]
@@ -96,7 +78,7 @@ pub struct Tuning {
     /// The rank of the adapters, which are then all that is trained. 0 for none.
     pub lora_rank: u64,
     /// The modules that get one.
-    pub lora_modules: Targets,
+    pub lora_modules: Modules,
     /// How the weights under the adapters are stored.
     pub quantization: Quantization,
     /// What is frozen outside the layers.
@@ -143,9 +125,7 @@ impl Role {
 /// A pair of thin matrices beside a module.
 #[derive(Clone, Copy, Debug)]
 pub struct Adapter {
-    /// The module.
-    pub module: Module,
-    /// Its shape.
+    /// The shape of that module.
     pub matrix: Matrix,
     /// The width between the two.
     pub rank: u64,
@@ -164,16 +144,15 @@ impl Tuning {
         self.lora_rank > 0
     }
 
-    /// The adapters of a layer with this `role`. One on the routed experts stands for one on each of them.
-    pub fn adapters(&self, layer: &Layer, hidden: u64, role: Role) -> impl Iterator<Item = Adapter> + use<> {
-        let Self { lora_rank: rank, lora_modules: targets, .. } = *self;
-        // PEFT gives the experts' fused gate and up-projection the ranks of both.
-        let fused_rank = rank * (1 + u64::from(layer.gated));
-        let modules = (role == Role::Adapted).then(|| layer.modules(hidden)).into_iter().flatten();
-        modules.filter(move |(module, _)| targets.has(*module)).map(move |(module, matrix)| Adapter {
-            module,
-            matrix,
-            rank: if module == Module::ExpertsUp { fused_rank } else { rank },
-        })
+    /// The adapters of a product in a layer with this `role`. One on the routed experts stands for one on each.
+    pub fn adapters<'a>(&self, linear: &'a Linear, role: Role) -> impl Iterator<Item = Adapter> + use<'a> {
+        let (rank, targets) = (self.lora_rank, self.targets(role));
+        let adapted = linear.projections.iter().filter(move |projection| targets.has(projection.module));
+        adapted.map(move |projection| Adapter { matrix: projection.matrix, rank: rank * projection.fused })
+    }
+
+    /// The modules that have adapters in a layer with this `role`.
+    pub fn targets(&self, role: Role) -> Modules {
+        if role == Role::Adapted { self.lora_modules } else { Modules::default() }
     }
 }

@@ -63,7 +63,7 @@ prop_compose! {
         let mut job = Job { global_batch: dp * pp * rounds, ..job(dp * pp, sparse) };
         job.model.layer_order.truncate(LAYERS as usize);
         (job.model.tied, job.model.mtp_layers) = (tied, further.into());
-        let tower = VisionTower { depth: 3, hidden: 768, layer: job.model.layer_kinds[0], other_parameters: 4096 };
+        let tower = VisionTower { depth: 3, hidden: 1024, layer: job.model.layer_kinds[0].clone(), other_parameters: 4096 };
         (job.model.vision, job.image_patches) = (sees.then_some(tower), if sees { 4096 } else { 0 });
         let schedule = if gpipe && pp > 1 && vpp == 1 { Schedule::Gpipe } else { Schedule::usual(vpp) };
         (job, Degrees { pp, vpp, dp, zero: 1, dp_shard: dp, schedule, recompute, ..Degrees::SINGLE }, policy)
