@@ -49,7 +49,7 @@ jobs:
           PYTHONUTF8: "1"
         run: >-
           python -m pytest -q -rs tests/test_surface.py tests/test_plans.py tests/test_guest.py
-          tests/records tests/batches tests/serving tests/inputs/machine/test_this_machine.py
+          tests/test_units.py tests/batches tests/serving tests/hardware/machine/test_this_machine.py
       - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.runner }}
