@@ -13,7 +13,6 @@ import loadmaster as lm
 from loadmaster import plans
 from loadmaster.reports.drawing.axes import around
 from loadmaster.reports.drawing.markup import tag
-from loadmaster.reports.pages import PAGES
 from loadmaster.units import format_bytes, format_duration
 
 SAVED = sorted(Path(__file__).parents[1].glob("saved/*.json"))
@@ -30,7 +29,15 @@ def check(page):
 
 
 def test_every_kind_has_a_whole_page_that_needs_nothing_else(results, read):
-    assert {type(result) for result in results.values()} == set(PAGES)
+    public = (getattr(lm, name) for name in lm.__all__)
+    kinds = {kind for kind in public if isinstance(kind, type) and hasattr(kind, "save")}
+    assert {type(result) for result in results.values()} == kinds - {
+        lm.Checkpoint,
+        lm.Cluster,
+        lm.Machine,
+        lm.Model,
+        lm.Workflow,
+    }
     for result in results.values():
         page = read(result)
         check(page)
@@ -57,9 +64,11 @@ def test_another_process_gives_the_same_bytes(monkeypatch):
     assert other.stdout.decode() == "".join(map(lm.report, SAVED))
 
 
-def test_importing_loads_no_page():
-    code = "import sys, loadmaster; sys.exit('loadmaster.reports.pages' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+def test_only_a_page_loads_the_templates():
+    code = (
+        "import sys, loadmaster as lm; [str(lm.load_plan(x)) for x in sys.argv[1:]]; sys.exit('jinja2' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, *SAVED], check=False).returncode == 0
 
 
 @pytest.mark.parametrize("name", ["named-stages", "named-sweep"])

@@ -93,9 +93,11 @@ class Speed(Record, frozen=True, kw_only=True):
     compute_s: float
     """The CPU's arithmetic, and a fixed cost for each layer."""
 
+    def _likely(self) -> str:
+        return f"{format_speed(self.low_tokens_per_s)} to {format_speed(self.high_tokens_per_s)}"
+
     def __str__(self) -> str:
-        low, high = map(format_speed, (self.low_tokens_per_s, self.high_tokens_per_s))
-        return f"{format_speed(self.tokens_per_s)} tokens/s (likely {low} to {high})"
+        return f"{format_speed(self.tokens_per_s)} tokens/s (likely {self._likely()})"
 
 
 class Setting(Record, frozen=True):

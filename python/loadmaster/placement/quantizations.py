@@ -11,12 +11,22 @@ from loadmaster.models.checkpoint import Checkpoint, quantizations
 from loadmaster.placement.choices import by_maker, checked_job
 from loadmaster.placement.engines import load_engine
 from loadmaster.placement.parts import Bottleneck, Speed, format_speed
-from loadmaster.placement.plan import PlacementPlan
+from loadmaster.placement.plan import PREDICTED, TIERS, PlacementPlan
 from loadmaster.placement.planner import plan_job
-from loadmaster.placement.summary import gib
 from loadmaster.record import Record
+from loadmaster.results.document import (
+    Bar,
+    Bars,
+    Document,
+    Figures,
+    Finding,
+    Stack,
+    Stacks,
+    Table,
+    section,
+)
 from loadmaster.results.result import SavedResult
-from loadmaster.results.text import headed, table
+from loadmaster.results.wording import gib
 from loadmaster.units import format_bytes, masked
 
 _FITS = {"vram": "in VRAM", "ram": "in memory", "disk": "from disk"}
@@ -72,14 +82,51 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
         running = sum(row.slowest_tier is not None for row in self.rows)
         return f"<QuantizationTable {masked(self.model.name)}: {running} of {len(self.rows)} run>"
 
-    def __str__(self) -> str:
+    def _view(self, detail: bool) -> Document:
+        best, running = self.largest_in_memory, [(row, row.speed) for row in self.rows if row.speed]
         gpus = "".join(f", {gpu}" for gpu in self.machine.gpus if gpu.index in self.gpus)
-        title = f"{self.model.name} on {machine_in_words(self.machine)}{gpus}: {self.engine}, context {self.context:,}"
-        rows = [["", "GiB", "VRAM", "RAM", "disk", "runs", "tokens/s", "context up to"], *map(_cells, self.rows)]
-        best = self.largest_in_memory
+        figures: Figures = {"Can run": (f"{len(running)} of {len(self.rows)}", "quantizations")}
+        if best and best.speed:
+            figures["Largest in memory"] = best.quantization, format_bytes(best.model_bytes)
+            figures["Tokens a second"] = format_speed(best.speed.tokens_per_s), f"likely {best.speed._likely()}"
+        header = ["", "GiB", "VRAM", "RAM", "disk", "runs", "tokens/s", "context up to"]
+        fits = Table(header, [*map(_cells, self.rows)], (0, 5), self.rows.index(best) if best else None)
         verdict = f"{best.quantization} is the largest that fits in memory." if best else "None fits in memory."
-        notes = [*headed("Warnings", self.warnings), *headed("Assumed", self.assumptions)]
-        return "\n\n".join([masked(title), f"{table(rows, left=(0, 5))}\n{verdict}", *notes])
+        sections = [section("What fits", fits, Finding("answer", verdict))]
+        if detail and running:
+            sizes = [
+                Stack(row.quantization, [row.vram_bytes, row.ram_bytes, row.disk_bytes], format_bytes(row.model_bytes))
+                for row, _ in running
+            ]
+            speeds = [
+                Bar(
+                    row.quantization,
+                    x.tokens_per_s,
+                    x._likely(),
+                    row is not best,
+                    (x.low_tokens_per_s, x.high_tokens_per_s),
+                )
+                for row, x in running
+            ]
+            sections += [
+                section("Where the weights go", Stacks(TIERS, sizes)),
+                section("Tokens a second", Bars(speeds)),
+            ]
+        return Document(
+            kind="Quantizations",
+            title=f"{self.model.name} on {machine_in_words(self.machine)}{gpus}",
+            joint=": ",
+            subtitle=f"{self.engine}, context {self.context:,}",
+            figures=figures,
+            certainty=[
+                f"{PREDICTED} Each is given as its likely range.",
+                "Nothing here measures the quality of answers.",
+            ],
+            sections=sections,
+            warnings=self.warnings,
+            assumptions=[f"The KV cache is {self.kv_type}.", *self.assumptions] if detail else self.assumptions,
+            version=self.version,
+        )
 
 
 def compare_quantizations(
@@ -147,5 +194,4 @@ def _cells(row: QuantizationFit) -> list[str]:
     sizes = [row.quantization, *map(gib, (row.model_bytes, row.vram_bytes, row.ram_bytes, row.disk_bytes))]
     if row.slowest_tier is None or row.speed is None:
         return [*sizes, f"no: {format_bytes(row.overshoot_bytes)} short", "", ""]
-    speed = f"{format_speed(row.speed.low_tokens_per_s)} to {format_speed(row.speed.high_tokens_per_s)}"
-    return [*sizes, _FITS[row.slowest_tier], speed, f"{row.largest_context:,}"]
+    return [*sizes, _FITS[row.slowest_tier], row.speed._likely(), f"{row.largest_context:,}"]

@@ -1,1 +1,1 @@
-"""What every result shares: printing, saving and loading."""
+"""What every result shares: its view, as text and as a web page, and saving and loading."""

@@ -1,4 +1,4 @@
-"""Results that carry their resolved inputs, and are saved and read back whole."""
+"""The base of every result, and of those that carry their resolved inputs and are saved and read back whole."""
 
 import os
 import re
@@ -11,7 +11,8 @@ from loadmaster.errors import InputError, naming
 from loadmaster.files import check_format, known_fields
 from loadmaster.files.writing import write_json
 from loadmaster.record import json_values
-from loadmaster.results.text import Printable
+from loadmaster.results.document import Document
+from loadmaster.results.text import Printable, as_text
 from loadmaster.units import shown
 
 _FORMAT_VERSION = 1
@@ -22,7 +23,18 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LONG_WORD = re.compile(r"(\S{100})\S+")
 
 
-class SavedResult(Printable, frozen=True, kw_only=True):
+class Result(Printable, frozen=True):
+    """What a planner returns. Its one view is what it prints and what its page shows."""
+
+    def _view(self, detail: bool) -> Document:
+        """What it has to say. `detail` is for a page, which has room for charts and longer tables."""
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return as_text(self._view(detail=False))
+
+
+class SavedResult(Result, frozen=True, kw_only=True):
     """A result that can be saved. It has no fields, so that a record with fields can be its second base."""
 
     _KIND: ClassVar[str]
@@ -43,10 +55,10 @@ class SavedResult(Printable, frozen=True, kw_only=True):
         write_json(path, self.to_dict())
 
 
-Result = TypeVar("Result", bound=SavedResult)
+Saved = TypeVar("Saved", bound=SavedResult)
 
 
-def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
+def read_result(kind: type[Saved], saved: Mapping[str, Any]) -> Saved:
     """The result that `to_dict` wrote."""
     check_format(saved["format"], kind._KIND, _FORMAT_VERSION)
     fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
@@ -54,7 +66,7 @@ def read_result(kind: type[Result], saved: Mapping[str, Any]) -> Result:
     return result_of(kind, fields, f"not a whole {kind._KIND.replace('_', ' ')} plan")
 
 
-def result_of(kind: type[Result], fields: dict[str, Any], problem: str, *, strict: bool = True) -> Result:
+def result_of(kind: type[Saved], fields: dict[str, Any], problem: str, *, strict: bool = True) -> Saved:
     """The result with these saved fields. Unless `strict`, a number may be written as text."""
     _check_figures({name: value for name, value in fields.items() if name not in kind._DESCRIPTIONS}, "", kind._SIGNED)
     for name, read in kind._DESCRIPTIONS.items():

@@ -1,9 +1,13 @@
-"""Plain-text tables, and records that print the same in a terminal and in a notebook."""
+"""A document as plain text, and records that print the same in a terminal and in a notebook."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from loadmaster.record import Record
+from loadmaster.results.document import Block, Bullets, Document, Finding, Folded, Section, Table, Terms
+from loadmaster.units import masked
+
+_LONGEST_ALIGNED = 32
 
 
 class Printable(Record, frozen=True):
@@ -16,12 +20,50 @@ class Printable(Record, frozen=True):
     __rich_repr__ = None  # type: ignore[assignment]
 
 
+def as_text(document: Document) -> str:
+    """Its titles, its sections, and then any warnings and assumptions."""
+    title = document.joint.join(map(printable, filter(None, (document.title, document.subtitle))))
+    notes = {"Warnings:": document.warnings, "Assumed:": document.assumptions}
+    closing = (Section("", lines, lead) for lead, lines in notes.items() if lines)
+    return "\n\n".join(filter(None, (title, paragraphs(*document.sections, *closing))))
+
+
+def paragraphs(*blocks: Block | str | None) -> str:
+    """Each block that has text, with blank lines between."""
+    return "\n\n".join(filter(None, ("\n".join(_lines(block)) for block in blocks)))
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal."""
+    return text if text.isprintable() else masked(text)
+
+
+def _lines(block: Block | str | None) -> list[str]:
+    match block:
+        case str(text) | Finding(text=text):
+            return [printable(text)]
+        case Section(blocks=blocks, lead=lead):
+            lines = [line for each in blocks for line in _lines(each)]
+            return [printable(lead), *(f"  {line}" for line in lines)] if lead else lines
+        case Folded(block=inner):
+            return _lines(inner)
+        case Bullets(lines=texts):
+            return [*map(printable, texts)]
+        case Terms(meanings=meanings):
+            width = max((len(term) for term, _ in meanings if len(term) <= _LONGEST_ALIGNED), default=0)
+            return [printable(f"{term:{width}}  {meaning}") for term, meaning in meanings]
+        case Table(header=header, rows=rows, left=left, indent=indent):
+            cells = [[*map(printable, row)] for row in (header, *rows) if row]
+            return table(cells, left=left, indent=indent).splitlines()
+    return []
+
+
 def headed(heading: str, lines: Sequence[str]) -> list[str]:
     """One paragraph of indented lines under a heading, or none if there are no lines."""
     return ["\n  ".join([f"{heading}:", *lines])] if lines else []
 
 
-def table(rows: Sequence[Sequence[str]], *, left: Sequence[int] = (), indent: int = 0) -> str:
+def table(rows: Sequence[Sequence[str]], *, left: Collection[int] = (), indent: int = 0) -> str:
     """Aligns the columns: to the right, except those numbered in `left`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
 

@@ -1,6 +1,7 @@
 """The description of a checkpoint that the placement planner takes."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -11,14 +12,15 @@ from loadmaster.limits import BYTES
 from loadmaster.models import Model, ModelLike
 from loadmaster.models.checkpoint import limits
 from loadmaster.models.checkpoint.estimate import estimate
-from loadmaster.models.checkpoint.layers import CheckpointLayer
+from loadmaster.models.checkpoint.layers import CheckpointLayer, LayerCache, typical_expert_bytes
 from loadmaster.models.checkpoint.mixes import check_stored_as
 from loadmaster.models.checkpoint.saved import FORMAT, is_saved, read_saved
 from loadmaster.models.checkpoint.sources import read_source
-from loadmaster.models.checkpoint.summary import summary
 from loadmaster.models.limits import MAX_EXPERTS, MAX_LAYERS, wrong
 from loadmaster.record import json_values
-from loadmaster.results.text import Printable
+from loadmaster.results.document import Table, section
+from loadmaster.results.text import Printable, paragraphs
+from loadmaster.results.wording import counted
 from loadmaster.units import format_bytes
 
 Location: TypeAlias = Literal["local", "hub", "estimate"]
@@ -32,6 +34,8 @@ _LIMITS = {
     "top_k": MAX_EXPERTS,
     "max_context": limits.MAX_CONTEXT,
 }
+_FORMAT_NAMES = {"gguf": "GGUF", "safetensors": "safetensors"}
+_ATTENTION_NAMES = {"gqa": "keys and values", "mla": "latents"}
 
 
 class Checkpoint(Printable, frozen=True, kw_only=True):
@@ -154,7 +158,24 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
         return sum(layer.expert_count for layer in self.layers)
 
     def __str__(self) -> str:
-        return summary(self)
+        stored = f"{self.quantization} {_FORMAT_NAMES[self.file_format]}".strip()
+        files = "estimated" if self.location == "estimate" else counted(self.file_count, "file")
+        title = ", ".join(filter(None, (self.family, counted(len(self.layers), "layer"), stored, files)))
+        rows = [("Total", self.model_bytes, "")]
+        if self.expert_count:
+            experts = f"{self.expert_count:,} of about {format_bytes(typical_expert_bytes(self.layers))}"
+            experts += f" in {counted(sum(layer.expert_count > 0 for layer in self.layers), 'layer')}"
+            experts += f"; a token visits {self.top_k} a layer" if self.top_k else ""
+            rows += [("Dense", self.dense_bytes, ""), ("Experts", self.expert_bytes, experts)]
+        if self.unused_bytes:
+            rows.append(("Unused", self.unused_bytes, "of the dense weights, not read to decode text"))
+        if self.lazy_bytes:
+            rows.append(("Tables", self.lazy_bytes, "of the dense weights, read row by row from the file"))
+        sizes = Table((), [(label, format_bytes(size), note) for label, size, note in rows], left=(0, 2))
+        kinds = Counter(_cached(layer.cache) for layer in self.layers)
+        caches = (f"Cache in {counted(count, 'layer')}: {kind}" for kind, count in kinds.items() if kind)
+        contents = section("", sizes, *caches, lead=f"{self.name}: {title}")
+        return paragraphs(section("", contents, *(f"Warning: {warning}" for warning in self.warnings)))
 
     def __repr__(self) -> str:
         parts = (self.file_format, self.quantization, f"{len(self.layers)} layers", format_bytes(self.model_bytes))
@@ -163,3 +184,16 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
 
 CheckpointLike: TypeAlias = Checkpoint | ModelLike
 """Anything that `Checkpoint.load` takes."""
+
+
+def _cached(cache: LayerCache) -> str:
+    parts = []
+    if elements := cache.key_elements + cache.value_elements:
+        window = f", for the last {cache.window:,} tokens" if cache.window else ""
+        parts.append(f"{_ATTENTION_NAMES.get(cache.kind, 'keys')} of {elements:,} elements a token{window}")
+    if cache.extra_elements:
+        each = f"for every {cache.stride:,} tokens" if cache.stride > 1 else "a token"
+        parts.append(f"{cache.extra_elements:,} more {each}")
+    if cache.state_bytes:
+        parts.append(f"a state of {format_bytes(cache.state_bytes)}")
+    return ", and ".join(parts)

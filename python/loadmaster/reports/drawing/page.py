@@ -42,7 +42,7 @@ class Page:
             tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
             tag("title", f"{self.kind}: {self.title}"),
             tag("link", rel="icon", href="data:,"),
-            tag("style", Html(files(__package__).joinpath("style.css").read_text(encoding="utf-8"))),
+            tag("style", Html(files("loadmaster.results").joinpath("style.css").read_text(encoding="utf-8"))),
         )
         tiles = (
             tag("div", tag("dt", label), tag("dd", figure[0]), tag("dd", figure[1], class_="note"))

@@ -51,7 +51,7 @@ def scatter(
     dots = "".join(f"M{place}h0" for place in dict.fromkeys(map(on_grid, cloud)))
     marks = [
         stretched(
-            tag("path", d=dots, class_="cloud", stroke_width=7 if len(cloud) <= _FEW else 4) if cloud else None,
+            tag("path", d=dots, class_="cloud" if len(cloud) <= _FEW else "cloud dense") if cloud else None,
             (tag("path", d=f"M{'L'.join(map(on_grid, line))}", class_="join") for line in lines if line),
         )
     ]

@@ -9,10 +9,10 @@ from loadmaster.batches.micro import MicroBatches
 from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.errors import InputError
-from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.quantizations import QuantizationTable
 from loadmaster.reports.drawing.page import Page
-from loadmaster.reports.pages import accuracy, balancing, packing, placement, serving, sizing, sweeps, training
+from loadmaster.reports.pages import accuracy, balancing, packing, serving, sizing, sweeps, training
+from loadmaster.results.html import as_html
+from loadmaster.results.result import Result
 from loadmaster.serving.frontier import ServingFrontier
 from loadmaster.serving.plan import ServingPlan
 from loadmaster.serving.scaling import ServingCapacity
@@ -38,15 +38,16 @@ PAGES: dict[type, Callable[[Any], Page]] = {
     ServingPlan: serving.serving_page,
     ServingFrontier: serving.frontier_page,
     ServingCapacity: serving.capacity_page,
-    PlacementPlan: placement.placement_page,
-    QuantizationTable: placement.quantizations_page,
     Sweep: sweeps.sweep_page,
 }
 
 
 def html_of(result: object) -> str:
     """The whole page."""
-    if type(result) not in PAGES:
-        kinds = ", ".join(kind.__name__ for kind in PAGES)
-        raise InputError(f"there is no report of {shown(result)}: give a saved plan's path, or one of {kinds}")
-    return PAGES[type(result)](result).html()
+    if type(result) in PAGES:
+        return PAGES[type(result)](result).html()
+    if not isinstance(result, Result):
+        raise InputError(
+            f"there is no report of {shown(result)}: give a saved plan's path, or a result such as a TrainingPlan"
+        )
+    return as_html(result._view(detail=True))
