@@ -11,3 +11,8 @@ def counted(count: int, noun: str) -> str:
 def gib(size: int | None) -> str:
     """A cell of a table in GiB, which is blank for nothing."""
     return f"{size / GIB:,.1f}" if size else ""
+
+
+def capital(words: str) -> str:
+    """`str.capitalize` would lower the rest, as in GPU."""
+    return words[:1].upper() + words[1:]

@@ -9,14 +9,25 @@ import msgspec
 from loadmaster import _core
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.text import headed, table
+from loadmaster.results.document import (
+    MOST_ROWS,
+    Document,
+    Finding,
+    Point,
+    Scatter,
+    Table,
+    left_out,
+    section,
+    spaced,
+)
+from loadmaster.results.wording import capital
 from loadmaster.serving import goals, variants
 from loadmaster.serving.assumptions import assumptions
 from loadmaster.serving.fleet import FleetLike, shorthand
-from loadmaster.serving.goals import METRICS, Limits
+from loadmaster.serving.goals import METRIC_NAMES, METRICS, Limits
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.metrics import GpuUsage, GroupMetrics, ServingMetrics
-from loadmaster.serving.saved import ServingResult
+from loadmaster.serving.saved import FROM_PROFILES, ServingResult
 from loadmaster.serving.solving import EFFORTS, Effort, over_limits, solve, unless_no_room, with_room
 from loadmaster.serving.variants import Choices
 from loadmaster.serving.workflow import Workflow, WorkflowLike
@@ -27,6 +38,7 @@ USUAL_AXES = ("ttff_s", "cost")
 USUAL_POINTS = 24
 USUAL_COUNT = 4096
 _MOST_POINTS = 1000
+_UNITS = {"_s": ", in seconds", "_j": ", in joules"}
 
 
 class FrontierPoint(Record, frozen=True, kw_only=True):
@@ -72,23 +84,65 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<ServingFrontier {self.workflow.name}: {len(self.points)} points of {' and '.join(self.axes)}>"
 
-    def __str__(self) -> str:
-        x, y = self.axes
-        names = list(dict.fromkeys((x, y, "time_s")))
-        rows = [[*names, "gap", "rent", "variants" if self.points[0].choices else ""]]
-        for point in self.points:
-            value = getattr(point.metrics, y)
-            figures = [METRICS[name](getattr(point.metrics, name)) for name in names]
-            gap = 1 - point.lower_bound / value if value else 0
-            rows.append([*figures, f"{gap:.1%}", shorthand(point.metrics.rented), variants.in_words(point.choices)])
+    def _view(self, detail: bool) -> Document:
+        (x, y), ends = self.axes, (self.points[0].metrics, self.points[-1].metrics)
+        names = {name: METRIC_NAMES[name] if detail else name for name in (x, y, "time_s")}
+
+        def figure(metrics: ServingMetrics, name: str) -> str:
+            return METRICS[name](getattr(metrics, name))
+
+        gaps = [1 - each.lower_bound / value if (value := getattr(each.metrics, y)) else 0 for each in self.points]
+        rows, marks = [], []
+        for at in spaced(range(len(gaps)), MOST_ROWS if detail else len(gaps)):
+            metrics, choices = self.points[at].metrics, variants.in_words(self.points[at].choices)
+            rent = shorthand(metrics.rented)
+            rows.append(
+                [
+                    str(at + 1) if detail else "",
+                    *(figure(metrics, name) for name in names),
+                    f"{gaps[at]:.1%}",
+                    rent,
+                    choices,
+                ]
+            )
+            marks.append(Point(getattr(metrics, x), getattr(metrics, y), rent, str(at + 1)))
+        x_title, y_title = (capital(names[name]) + _UNITS.get(name[-2:], "") for name in (x, y))
+        plot = Scatter({"plans": marks}, x_title, y_title, lines=[[mark[:2] for mark in marks]])
+        first, last = (f"{names[x]} {figure(end, x)} and {names[y]} {figure(end, y)}" for end in ends)
         within = f", with {goals.in_words(self.limits)}" if self.limits else ""
-        return "\n\n".join(
-            [
-                f"{self.workflow.name}: {y} against {x}, on up to {shorthand(self.fleet)}{within}",
-                f"{table(rows, left=(len(names) + 1, len(names) + 2))}\n"
-                f"The gap is the most by which {y} could be lower at that {x}.",
-                *headed("Assumed", self._assumed()),
-            ]
+        return Document(
+            kind="Serving frontier",
+            title=f"{self.workflow.name}: {names[y]} against {names[x]}",
+            subtitle=f"on up to {shorthand(self.fleet)}{within}",
+            answer=f"{len(gaps):,} plans are worth choosing among. The first has {first}; the last has {last}."
+            if len(gaps) > 1
+            else f"One plan is the best that was found on both counts: {first}.",
+            figures={
+                f"Least {names[name]}": (figure(end, name), f"on {shorthand(end.rented) or 'no GPU'}")
+                for name, end in zip((x, y), ends, strict=True)
+            },
+            certainty=[FROM_PROFILES, f"The largest gap is {max(gaps):.1%}."],
+            sections=[
+                section(
+                    "The frontier",
+                    "No plan that was found beats one of these on both axes. Lower and further left is better.",
+                    plot,
+                )
+                if detail
+                else None,
+                section(
+                    "What to rent for each plan",
+                    Table(
+                        ["plan", *names.values(), "gap", "rent", "variants"],
+                        rows,
+                        left=(len(names) + 2, len(names) + 3),
+                    ).filled(),
+                    left_out(len(rows), len(gaps), "plans"),
+                    Finding("certainty", f"The gap is the most by which {names[y]} could be lower at that {names[x]}."),
+                ),
+            ],
+            assumptions=self._assumed(),
+            version=self.version,
         )
 
 

@@ -23,6 +23,17 @@ METRICS: dict[str, Callable[[float], str]] = {
     "gpus": "{:,.0f}".format,
 }
 """Each metric, and how it is printed."""
+METRIC_NAMES = {
+    "time_s": "total time",
+    "first_chunk_s": "time to the first chunk",
+    "ttff_s": "time to first frame",
+    "tbf_s": "time between frames",
+    "energy_j": "energy",
+    "cost": "cost",
+    "cost_gpus": "cost of the GPUs in use",
+    "gpus": "number of GPUs",
+}
+"""For the reader of a page, who may not know the short ones."""
 
 _SHORT_NAMES = {name[:-2]: name for name in METRICS if name.endswith(("_s", "_j"))}
 _UNITS: dict[str, dict[str, float]] = {

@@ -1,13 +1,24 @@
 """The figures of one allocation of GPUs to a workflow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loadmaster.record import Record, json_values
-from loadmaster.results.text import Printable, table
+from loadmaster.results.document import (
+    Folded,
+    Note,
+    Section,
+    Stack,
+    Stacks,
+    Table,
+    left_out,
+    section,
+)
+from loadmaster.results.text import Printable, paragraphs
+from loadmaster.results.wording import counted
 from loadmaster.units import format_energy, format_money, format_seconds
 
-_MOST_SERVER_LINES = 24
+_MOST_SERVER_LINES, _MOST_SERVER_BARS = 24, 32
 
 
 class GroupMetrics(Record, frozen=True, kw_only=True):
@@ -116,8 +127,7 @@ class ServingMetrics(Printable, frozen=True, kw_only=True):
         return f"<ServingMetrics: {format_seconds(self.time_s)} on {self.gpus:,} GPUs>"
 
     def __str__(self) -> str:
-        figures = table(list(figures_in_words(self).items()), left=(0,))
-        return "\n\n".join([allocation_table(self), figures, usage_line(self.usage)])
+        return paragraphs(allocation_table(self), Table((), [*figures_in_words(self).items()]), usage_line(self.usage))
 
 
 def figures_in_words(metrics: ServingMetrics) -> dict[str, str]:
@@ -135,9 +145,9 @@ def figures_in_words(metrics: ServingMetrics) -> dict[str, str]:
     return {label: words(figure) for label, figure, words in figures if figure is not None}
 
 
-def allocation_table(metrics: ServingMetrics) -> str:
+def allocation_table(metrics: ServingMetrics) -> Table:
     """A line for each group, and for each stage that uses no GPU."""
-    rows = [["stage", "replicas", "each on", "units", "time", "first output"]]
+    rows = []
     for stage in metrics.stages:
         groups = [group for group in metrics.groups if group.stage == stage.name]
         if not groups:
@@ -146,7 +156,7 @@ def allocation_table(metrics: ServingMetrics) -> str:
             times = ("idle", "") if group.first_s is None else map(format_seconds, (group.time_s, group.first_s))
             name = stage.name if group is groups[0] else ""
             rows.append([name, f"{group.replicas:,}", f"{group.devices}x{group.gpu}", f"{group.units:,}", *times])
-    return table(rows, left=(0, 2))
+    return Table(["stage", "replicas", "each on", "units", "time", "first output"], rows, left=(0, 2))
 
 
 def rented(usage: Sequence[GpuUsage]) -> dict[str, int]:
@@ -159,27 +169,65 @@ def usage_line(usage: Sequence[GpuUsage]) -> str:
 
     def words(held: GpuUsage) -> str:
         among = "" if held.available is None else f" of {held.available:,}"
-        servers = f" in {held.servers:,} server{'s' * (held.servers > 1)}" if held.servers else ""
+        servers = f" in {counted(held.servers, 'server')}" if held.servers else ""
         return f"{held.used:,}{among} {held.gpu}{servers}"
 
     return f"Uses {', '.join(map(words, usage)) or 'no GPU'}."
 
 
-def servers_table(servers: Sequence[Servers]) -> str:
+def _counts_in_words(counts: Mapping[str, int]) -> str:
+    return " + ".join(f"{count:,} {name}" for name, count in counts.items() if count) or "no GPU"
+
+
+def gpus_by_stage(held: Sequence[tuple[str, str, int]]) -> Stacks:
+    """A bar for each stage, from each (stage, type of GPU, count)."""
+    types = list(dict.fromkeys(gpu for _, gpu, _ in held))
+    counts = {stage: dict.fromkeys(types, 0) for stage, _, _ in held}
+    for stage, gpu, count in held:
+        counts[stage][gpu] += count
+    return Stacks(types, [Stack(stage, [*own.values()], _counts_in_words(own)) for stage, own in counts.items()])
+
+
+def servers_section(
+    servers: Sequence[Servers], usage: Sequence[GpuUsage], stages: Sequence[str], detail: bool
+) -> Section:
     """A line for each run of servers, with replicas as `count x stage (GPUs of each)`."""
+    if not servers:
+        return section("Servers", Note("The replicas were not assigned to servers."))
 
     def words(tenant: Tenant) -> str:
         width = f" ({tenant.devices} GPUs)" if tenant.devices > 1 else ""
         return f"{tenant.replicas} x {tenant.stage}{width}" if tenant.replicas > 1 else f"{tenant.stage}{width}"
 
-    rows = [
-        [
-            run.gpu,
-            f"{run.first}-{run.first + run.count - 1}" if run.count > 1 else f"{run.first}",
-            ", ".join(map(words, run.holds)),
-        ]
-        for run in servers[:_MOST_SERVER_LINES]
-    ]
-    if more := len(servers[_MOST_SERVER_LINES:]):
+    kept = servers[: _MOST_SERVER_BARS if detail else _MOST_SERVER_LINES]
+    rows = [[run.gpu, _numbers(run), ", ".join(map(words, run.holds))] for run in kept]
+    if more := len(servers) - len(kept):
         rows.append(["", "", f"and {more:,} more lines, which the saved plan has"])
-    return f"Servers:\n{table(rows, left=(0, 2), indent=2)}"
+    return section(
+        "Servers",
+        Note("A bar shows the GPUs of each server in its range, or of one replica that is wider than a server."),
+        _server_bars(kept, usage, stages) if detail else None,
+        left_out(sum(run.count for run in kept), sum(run.count for run in servers), "servers"),
+        Folded("The replicas on each", Table((), rows, left=(0, 2))),
+        lead="Servers:",
+    )
+
+
+def _numbers(run: Servers) -> str:
+    return f"{run.first}-{run.first + run.count - 1}" if run.count > 1 else f"{run.first}"
+
+
+def _server_bars(runs: Sequence[Servers], usage: Sequence[GpuUsage], stages: Sequence[str]) -> Stacks:
+    sizes = {held.gpu: held.server_size for held in usage}
+    names = list(dict.fromkeys([*stages, *(tenant.stage for run in runs for tenant in run.holds)]))
+    rows = []
+    for run in runs:
+        gpus = {name: sum(each.devices * each.replicas for each in run.holds if each.stage == name) for name in names}
+        used = sum(gpus.values())
+        size = sizes.get(run.gpu) or used or 1
+        # A replica that is wider than a server runs on over the next ones.
+        room = size * max(-(-used // size), 1)
+        text = _counts_in_words(gpus) + (f", {room - used} free" if room > used else "")
+        label = f"{run.gpu} {'servers' if run.count > 1 else 'server'} {_numbers(run)}"
+        rows.append(Stack(label, [*gpus.values()], text, room))
+    return Stacks(names, rows, "all of its GPUs", own_scales=True)

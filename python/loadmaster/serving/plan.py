@@ -6,23 +6,36 @@ from typing import ClassVar
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.text import headed, table
+from loadmaster.results.document import (
+    Bar,
+    Bars,
+    Document,
+    Figures,
+    Finding,
+    Note,
+    Section,
+    Table,
+    section,
+)
+from loadmaster.results.wording import counted
 from loadmaster.serving import goals, variants
 from loadmaster.serving.fleet import shorthand
-from loadmaster.serving.goals import Limits, Objective
+from loadmaster.serving.goals import METRIC_NAMES, Limits, Objective
 from loadmaster.serving.metrics import (
     GpuUsage,
     GroupMetrics,
     ServingMetrics,
     allocation_table,
     figures_in_words,
-    servers_table,
+    gpus_by_stage,
+    servers_section,
     usage_line,
 )
-from loadmaster.serving.saved import ServingResult
+from loadmaster.serving.saved import FROM_PROFILES, ServingResult
 from loadmaster.serving.scaling import USUAL_UTILIZATION, ServingCapacity, scale_serving
 from loadmaster.serving.solving import Solver, broken
 from loadmaster.serving.variants import Choices
+from loadmaster.units import format_energy, format_money, format_seconds
 
 
 class VariantValue(Record, frozen=True, kw_only=True):
@@ -101,45 +114,82 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<ServingPlan {self.workflow.name} on {shorthand(self.fleet)}: {self.objective} {self.value:.4g}>"
 
-    def __str__(self) -> str:
+    def _view(self, detail: bool) -> Document:
+        metrics, groups = self.metrics, self.allocation
         within = f" with {goals.in_words(self.limits)}" if self.limits else ""
-        how = f"least {self.objective}" if self.solver == "auto" else f"{self.solver} plan for {self.objective}"
-        return "\n\n".join(
-            [
-                f"{self.workflow.name} on {shorthand(self.fleet)}: {how}{within}",
-                f"{allocation_table(self.metrics)}\n{usage_line(self.metrics.usage)}",
-                f"{self._comparison()}\n{self._verdict()}",
-                *([self._variants_table()] if self.variants else []),
-                *([servers_table(self.metrics.servers)] if self.metrics.servers else []),
-                *headed("Assumed", self._assumed()),
-            ]
+        names = " \N{MULTIPLICATION SIGN} ".join(METRIC_NAMES[name] for name in goals.factors(self.objective))
+        aim = names if detail else self.objective
+        priced = "" if metrics.cost is None else f" and costs {format_money(metrics.cost)}"
+        times = (
+            Bar(stage.name, stage.time_s, format_seconds(stage.time_s) + ("" if stage.gpus else ", with no GPU"))
+            for stage in metrics.stages
+        )
+        choices = [
+            [variants.in_words(x.choices), "no plan" if x.value is None else _number(x.value)] for x in self.variants
+        ]
+        return Document(
+            kind="Serving plan",
+            title=f"{self.workflow.name} on {shorthand(self.fleet)}",
+            joint=": ",
+            subtitle=(f"least {aim}" if self.solver == "auto" else f"{self.solver} plan for {aim}") + within,
+            answer=f"On {counted(metrics.gpus, 'GPU')}, one request takes {format_seconds(metrics.time_s)}{priced}.",
+            figures=self._figures(),
+            certainty=[FROM_PROFILES],
+            sections=[
+                section(
+                    "GPUs of each stage",
+                    gpus_by_stage([(group.stage, group.gpu, group.gpus) for group in groups]) if detail else None,
+                    allocation_table(metrics),
+                    usage_line(metrics.usage),
+                ),
+                section("Time of each stage", Bars([*times])) if detail else None,
+                self._comparison(aim, detail),
+                section(f"Variants, by {aim}", Table((), choices, chosen=0), lead=f"Variants, by {aim}:")
+                if choices
+                else None,
+                servers_section(metrics.servers, metrics.usage, [group.stage for group in groups], detail),
+            ],
+            assumptions=self._assumed(),
+            version=self.version,
         )
 
-    def _comparison(self) -> str:
+    def _figures(self) -> Figures:
+        metrics, cost = self.metrics, self.metrics.cost
+        after = "with no unit late after it" if self.units_checked else "but playback may stall after it"
+        return {
+            "Total time": (format_seconds(metrics.time_s), "for one request"),
+            "Time to first frame": (format_seconds(metrics.ttff_s), after) if self.workflow.playback_s else None,
+            "Cost": None if cost is None else (format_money(cost), f"billed by whole servers{self._at_prices()}"),
+            "Energy": None if metrics.energy_j is None else (format_energy(metrics.energy_j), "for one request"),
+            "GPUs": (f"{metrics.gpus:,}", f"in {counted(sum(held.servers for held in metrics.usage), 'server')}"),
+        }
+
+    def _comparison(self, aim: str, detail: bool) -> Section:
         ours, naive = figures_in_words(self.metrics), figures_in_words(self.baseline)
+        naive_value = goals.value_of(self.baseline, self.objective)
         if not self.workflow.playback_s:
             del ours["time to first frame"]
-        labels = {"cost": f"cost at {self.pricing} prices"} if self.pricing else {}
-        rows = [["", "plan", "naive"], *([labels.get(name, name), ours[name], naive.get(name, "")] for name in ours)]
-        if len(goals.factors(self.objective)) > 1:
-            rows.append([self.objective, *map(_number, (self.value, goals.value_of(self.baseline, self.objective)))])
-        return table([row[:2] for row in rows] if self.solver == "naive" else rows, left=(0,))
-
-    def _verdict(self) -> str:
-        verdict = "Optimal." if self.optimal else f"No plan is more than {max(self.gap, 1e-3):.1%} better."
-        if self.solver == "naive" or not self.value:
-            return verdict
-        if over := broken(self.baseline, self.limits):
-            return f"{verdict} The naive plan does not keep {goals.in_words(over)}."
-        ratio = goals.value_of(self.baseline, self.objective) / self.value
-        return f"{verdict} The naive plan's {self.objective} is {_number(ratio, 3)} times as high."
-
-    def _variants_table(self) -> str:
         rows = [
-            [variants.in_words(one.choices), "no plan" if one.value is None else _number(one.value)]
-            for one in self.variants
+            [name + self._at_prices() if name == "cost" else name, ours[name], naive.get(name, "")] for name in ours
         ]
-        return f"Variants, by {self.objective}:\n{table(rows, left=(0,), indent=2)}"
+        if len(goals.factors(self.objective)) > 1:
+            rows.append([aim, _number(self.value), _number(naive_value)])
+        proved = "It is proved that no plan is better." if detail else "Optimal."
+        verdict = proved if self.optimal else f"No plan is more than {max(self.gap, 1e-3):.1%} better."
+        if self.solver == "naive":
+            return section("Its figures", Table(["", "plan"], [row[:2] for row in rows]), Finding("certainty", verdict))
+        if over := broken(self.baseline, self.limits):
+            verdict += f" The naive plan does not keep {goals.in_words(over)}."
+        elif self.value:
+            verdict += f" The naive plan's {aim} is {_number(naive_value / self.value, 3)} times as high."
+        return section(
+            "Against the naive plan",
+            Table(["", "plan", "naive"], rows),
+            Note(
+                "The naive plan shares out the whole fleet by a fixed rule, and heeds neither the aim nor the limits."
+            ),
+            Finding("certainty", verdict),
+        )
 
 
 def _number(value: float, digits: int = 4) -> str:

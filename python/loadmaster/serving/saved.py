@@ -12,6 +12,8 @@ from loadmaster.serving.workflow import Workflow, listed_prices
 from loadmaster.serving.workflow.spec import PRICING
 from loadmaster.units import format_money
 
+FROM_PROFILES = "Times come from the workflow's profiles, and are only as right as those."
+
 
 class ServingResult(SavedResult, frozen=True, kw_only=True):
     """A result with the resolved workflow that it is for."""
@@ -41,6 +43,9 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
     def _listed(self) -> set[str]:
         """The GPUs whose price is the list's. A cluster's own price takes the place of that."""
         return {name for name, _ in self._prices().items() & listed_prices(self.workflow).items()}
+
+    def _at_prices(self) -> str:
+        return f" at {self.pricing} prices" if self.pricing else ""
 
     def _assumed(self) -> tuple[str, ...]:
         """The prices, and then the `assumptions`."""

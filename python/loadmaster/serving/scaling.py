@@ -8,12 +8,20 @@ import msgspec
 from loadmaster import _core
 from loadmaster.errors import InputError, naming
 from loadmaster.record import Record
-from loadmaster.results.text import headed, table
+from loadmaster.results.document import (
+    Document,
+    Figures,
+    Stack,
+    Stacks,
+    Table,
+    section,
+)
+from loadmaster.results.wording import counted
 from loadmaster.serving.allocations import GroupLike, core_allocation, listed
 from loadmaster.serving.fleet import shorthand
 from loadmaster.serving.job import Job, Rules
-from loadmaster.serving.metrics import GpuUsage, Servers, rented, usage_line
-from loadmaster.serving.saved import ServingResult
+from loadmaster.serving.metrics import GpuUsage, Servers, gpus_by_stage, rented, servers_section, usage_line
+from loadmaster.serving.saved import FROM_PROFILES, ServingResult
 from loadmaster.serving.workflow import FixedStage, WorkflowLike
 from loadmaster.serving.workflow.fields import MAX_CHOICES, parse_name, parse_named
 from loadmaster.serving.workflow.spec import PRICING
@@ -73,23 +81,49 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<ServingCapacity {self.workflow.name}: {shorthand(self.rented)}>"
 
-    def __str__(self) -> str:
-        rows = [["stage", "replicas", "each on", "GPUs", "busy a request", "utilization"]]
-        for need in self.stages:
-            shape = [f"{need.replicas:,}", f"{need.devices}x{need.gpu}"] if need.replicas else ["", need.gpu]
-            rows.append([need.stage, *shape, f"{need.gpus:,}", format_seconds(need.time_s), f"{need.utilization:.0%}"])
-        total = usage_line(self.usage)
-        if self.cost_per_hour is not None and self.requests_per_minute:
-            each = format_money(self.cost_per_hour / 60 / self.requests_per_minute)
-            total += f"\nCosts {format_money(self.cost_per_hour)} an hour, or {each} a request."
-        mix = "".join(f", {share:.0%} at {name}={choice}" for name, choice, share in self.mix)
-        heading = f"{self.workflow.name} at {self.requests_per_minute:,g} a minute{mix}"
-        return "\n\n".join(
-            [
-                f"{heading}, at most {self.utilization:.0%} busy",
-                f"{table(rows, left=(0, 2))}\n{total}",
-                *headed("Assumed", self._assumed()),
-            ]
+    def _view(self, detail: bool) -> Document:
+        rate, hourly, needs = self.requests_per_minute, self.cost_per_hour, self.stages
+        rows, busy = [], []
+        for need in needs:
+            replicas, each_on = (
+                (f"{need.replicas:,}", f"{need.devices}x{need.gpu}") if need.replicas else ("", need.gpu)
+            )
+            share = f"{need.utilization:.0%}"
+            rows.append([need.stage, replicas, each_on, f"{need.gpus:,}", format_seconds(need.time_s), share])
+            busy.append(Stack(f"{need.stage} on {each_on}", [need.utilization], share, self.utilization))
+        used, servers = sum(held.used for held in self.usage), sum(held.servers for held in self.usage)
+        figures: Figures = {"GPUs in use": (f"{used:,}", f"in {counted(servers, 'server')}")}
+        totals = [usage_line(self.usage)]
+        if hourly is not None and rate:
+            an_hour, a_request = format_money(hourly), format_money(hourly / 60 / rate)
+            figures["Cost an hour"] = an_hour, f"for all of them{self._at_prices()}"
+            figures["Cost a request"] = a_request, "at this rate"
+            totals.append(f"Costs {an_hour} an hour, or {a_request} a request.")
+        mix = "".join(f"{share:.0%} at {name}={choice}, " for name, choice, share in self.mix)
+        return Document(
+            kind="Serving capacity",
+            title=f"{self.workflow.name} at {rate:,g} a minute",
+            subtitle=f"{mix}at most {self.utilization:.0%} busy",
+            answer=f"Rent {shorthand(self.rented) or 'no GPU'} to keep up.",
+            figures=figures,
+            certainty=[
+                "This scales one allocation up to the rate. It has no bound: another allocation may need fewer GPUs.",
+                FROM_PROFILES,
+            ],
+            sections=[
+                section(
+                    "GPUs of each stage",
+                    gpus_by_stage([(need.stage, need.gpu, need.gpus) for need in needs]) if detail else None,
+                    Table(["stage", "replicas", "each on", "GPUs", "busy a request", "utilization"], rows, left=(0, 2)),
+                    *totals,
+                ),
+                section("How busy each stage is", Stacks(["share of the time"], busy, "the target"))
+                if detail
+                else None,
+                servers_section(self.servers, self.usage, [need.stage for need in needs], detail) if detail else None,
+            ],
+            assumptions=self._assumed(),
+            version=self.version,
         )
 
 

@@ -10,12 +10,9 @@ from loadmaster.batches.packing import Packing
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.errors import InputError
 from loadmaster.reports.drawing.page import Page
-from loadmaster.reports.pages import accuracy, balancing, packing, serving, sizing, sweeps, training
+from loadmaster.reports.pages import accuracy, balancing, packing, sizing, sweeps, training
 from loadmaster.results.html import as_html
 from loadmaster.results.result import Result
-from loadmaster.serving.frontier import ServingFrontier
-from loadmaster.serving.plan import ServingPlan
-from loadmaster.serving.scaling import ServingCapacity
 from loadmaster.sweeps.result import Sweep
 from loadmaster.training.calibration.result import Calibration
 from loadmaster.training.improvement import TrainingImprovement
@@ -35,9 +32,6 @@ PAGES: dict[type, Callable[[Any], Page]] = {
     Balance: balancing.balance_page,
     BatchPlan: balancing.batches_page,
     MicroBatches: balancing.micro_batches_page,
-    ServingPlan: serving.serving_page,
-    ServingFrontier: serving.frontier_page,
-    ServingCapacity: serving.capacity_page,
     Sweep: sweeps.sweep_page,
 }
 

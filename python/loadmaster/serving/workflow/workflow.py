@@ -2,6 +2,7 @@
 
 import functools
 import os
+import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -12,7 +13,7 @@ from loadmaster.errors import InputError, naming
 from loadmaster.files import file_label, read_document
 from loadmaster.files.writing import write_json
 from loadmaster.record import json_values
-from loadmaster.results.text import Printable
+from loadmaster.results.text import Printable, table
 from loadmaster.serving.workflow import resolved, sources
 from loadmaster.serving.workflow.fields import stated
 from loadmaster.serving.workflow.formulas import plain
@@ -20,11 +21,11 @@ from loadmaster.serving.workflow.resolving import resolve
 from loadmaster.serving.workflow.settings import parameter_values, with_settings
 from loadmaster.serving.workflow.spec import Description
 from loadmaster.serving.workflow.stages import FixedStage, GpuOffer, Stage
-from loadmaster.serving.workflow.summary import summary_lines
 from loadmaster.units import format_duration, shown
 
 # `workflow` and `variant` are labels that say where a resolved workflow came from.
 _RESOLVED_KEYS = ("format", *resolved.KEYS, "description", "workflow", "variant")
+_WIDTH = 100
 
 
 class Workflow(Printable, frozen=True, kw_only=True):
@@ -54,9 +55,14 @@ class Workflow(Printable, frozen=True, kw_only=True):
         facts = [f"{len(self.stages)} {'overlapping ' * self.overlap}stage{'s' * (len(self.stages) > 1)}"]
         facts += [f"{format_duration(self.playback_s)} of playback"] if self.playback_s else []
         facts += [f"{self.frames:,} frames"] if self.frames else []
-        return "\n".join(
-            [f"{self.name}: {', '.join(facts)}", *summary_lines(self.stages, self.settings, self.variants)]
-        )
+        stages = table([("stage", "units", "replicas", "runs on"), *map(_row, self.stages)], left=(0, 3), indent=2)
+        lines, settings, variants = [f"{self.name}: {', '.join(facts)}", stages], self.settings, self.variants
+        if parameters := [f"{name}={value:.12g}" for name, value in settings.items() if name not in variants]:
+            lines += textwrap.wrap(f"parameters: {', '.join(parameters)}", _WIDTH, subsequent_indent="  ")
+        for name, choices in variants.items():
+            others = ", ".join(choice for choice in choices if choice != settings[name])
+            lines.append(f"{name}={settings[name]}" + (f" (or {others})" if others else ""))
+        return "\n".join(lines)
 
     @property
     def settings(self) -> dict[str, float | str]:
@@ -153,3 +159,14 @@ def _from_document(document: object, path: Path | None) -> Workflow:
     entries = stated(document, _RESOLVED_KEYS, "the workflow")
     description = sources.read_saved_description(entries["description"]) if "description" in entries else None
     return Workflow(**resolved.read_resolved(entries), _description=description)
+
+
+def _row(stage: Stage | FixedStage) -> tuple[str, str, str, str]:
+    if isinstance(stage, FixedStage):
+        return stage.name, "", "", f"no GPU: {format_duration(stage.time_s)}"
+    return (
+        stage.name,
+        " + ".join(f"{units:,}" for units in stage.units),
+        f"up to {stage.max_replicas:,}" if stage.split else "1",
+        ", ".join(dict.fromkeys(config.gpu for config in stage.configs)),
+    )
