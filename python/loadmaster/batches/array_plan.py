@@ -13,7 +13,7 @@ from loadmaster.errors import InputError
 from loadmaster.files import check_format, known_fields
 from loadmaster.files.arrays import check_count, size_of
 from loadmaster.files.writing import whole_file
-from loadmaster.results.text import Printable
+from loadmaster.results.result import Result
 from loadmaster.units import shown
 
 # Not NDArray, whose spelling changes between NumPy releases: `_array` reads the type of the entries from these.
@@ -29,7 +29,7 @@ _MOST_NUMBERS = 8 * limits.SAMPLES
 """A table has a few for each sample."""
 
 
-class ArrayPlan(Printable, frozen=True, eq=False, dict=True):
+class ArrayPlan(Result, frozen=True, eq=False, dict=True):
     """Its arrays are read-only. What is derived from them is worked out when first asked for."""
 
     _KIND: ClassVar[str]

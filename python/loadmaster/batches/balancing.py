@@ -8,10 +8,16 @@ import numpy as np
 from loadmaster import _core, limits
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, numbers_below
 from loadmaster.batches.bins import Bins, Regrouping, grouped
+from loadmaster.batches.bounds import GIVEN_COSTS, MakespanBound, against_bound, gap_in_words, saving, score_figures
 from loadmaster.batches.samples import Numbers
-from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
+from loadmaster.results.document import (
+    Document,
+    Profile,
+    section,
+)
+from loadmaster.results.wording import counted
 from loadmaster.units import parse_count
 from loadmaster.words import parse_flag
 
@@ -49,9 +55,38 @@ class Balance(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<Balance {self._heading()}, {self.gap:.4%} over the bound>"
 
-    def __str__(self) -> str:
-        scores = {"equal slices": self.baseline_makespan, "balanced": self.makespan}
-        return f"{self._heading()}\n\n{against_bound('makespan', scores, self.lower_bound)}"
+    def _view(self, detail: bool) -> Document:
+        before = self.baseline_makespan
+        scores = against_bound(
+            "makespan", {"equal slices": before, "balanced": self.makespan}, self.lower_bound, detail
+        )
+        counts = (
+            "The ranks' counts differ by at most one."
+            if self.equal_counts
+            else "A rank may take any number of samples."
+        )
+        speeds = "Each rank has its own speed." if self.speeds else "All ranks are equally fast."
+        return Document(
+            kind="Balance",
+            title=self._heading(),
+            answer=f"The slowest rank finishes {saving(before, self.makespan)} sooner "
+            "than if each took an equal slice of the samples in their order.",
+            figures=score_figures("Slowest rank", before, self.makespan, self.lower_bound),
+            certainty=[gap_in_words(self.optimal, self.gap)],
+            sections=[
+                section("The slowest rank, before and after", scores),
+                section("Load of each rank", self._profile()) if detail and len(self.loads) else None,
+            ],
+            assumptions=[GIVEN_COSTS, speeds, counts] if detail else (),
+            version=self.version,
+        )
+
+    def _profile(self) -> Profile:
+        if self.speeds and (len(self.speeds) != len(self.loads) or min(self.speeds) <= 0):
+            raise InputError("not a whole balance plan: it needs a speed above zero for each rank")
+        before, bound = ("the slowest with equal slices", self.baseline_makespan), ("lower bound", self.lower_bound)
+        times = self.loads / np.array(self.speeds or 1)
+        return Profile(times, "Rank", "Load over speed" if self.speeds else "Load", "balanced", before, bound)
 
 
 def balance(

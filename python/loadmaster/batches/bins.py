@@ -10,7 +10,7 @@ import numpy as np
 
 from loadmaster import _core
 from loadmaster.batches.array_plan import Int32s, read_only
-from loadmaster.batches.summary import counted
+from loadmaster.results.wording import counted
 
 _BINS_AT_A_TIME = 4096
 

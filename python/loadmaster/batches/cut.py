@@ -7,9 +7,9 @@ from typing import Any
 from loadmaster import limits
 from loadmaster.batches.features import array_size, unpadded
 from loadmaster.batches.packing import Packing, longest_fitting
-from loadmaster.batches.summary import counted
 from loadmaster.errors import InputError, warn
 from loadmaster.files.arrays import size_of
+from loadmaster.results.wording import counted
 from loadmaster.units import shown
 
 

@@ -12,11 +12,21 @@ from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, num
 from loadmaster.batches.bins import Bins
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.samples import Budgets
-from loadmaster.batches.summary import counted
 from loadmaster.errors import InputError
 from loadmaster.files.memory import require_memory
 from loadmaster.record import Record
-from loadmaster.results.text import table
+from loadmaster.results.document import (
+    Bar,
+    Bars,
+    Block,
+    Document,
+    Finding,
+    Note,
+    Profile,
+    Table,
+    section,
+)
+from loadmaster.results.wording import counted
 from loadmaster.units import parse_count
 from loadmaster.words import parse_flag
 
@@ -115,26 +125,57 @@ class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
     def _check_rules(self) -> None:
         self.packing._check_rules()
 
-    def _heading(self) -> str:
-        return f"{counted(self.steps, 'step')} on {counted(self.settings.ranks, 'rank')}"
-
     def __repr__(self) -> str:
-        return f"<EpochPlan {self._heading()}, {self.imbalance:.2%} imbalance>"
+        steps, ranks = counted(self.steps, "step"), counted(self.settings.ranks, "rank")
+        return f"<EpochPlan {steps} on {ranks}, {self.imbalance:.2%} imbalance>"
 
-    def __str__(self) -> str:
-        rows = [["rows as they come", f"{self.baseline_imbalance:.2%}"], ["balanced", f"{self.imbalance:.2%}"]]
-        lines = [
-            f"{self.packing}\n",
-            f"{self._heading()}, with rows {self.efficiency:.2%} full\n",
-            table([["", "imbalance"], *rows], left=[0]),
-            "Imbalance is the time that waiting for the slowest rank adds.",
+    def _view(self, detail: bool) -> Document:
+        packed, settings = self.packing._view(detail), self.settings
+        before, after = f"{self.baseline_imbalance:.2%}", f"{self.imbalance:.2%}"
+        bars = [
+            Bar("rows as they come", self.baseline_imbalance, before, plain=True),
+            Bar("balanced", self.imbalance, after),
         ]
-        if len(self.dropped):
-            lines.append(f"{counted(len(self.dropped), 'sample')} left out.")
+        warnings = [f"{counted(len(self.dropped), 'sample')} left out."] if len(self.dropped) else []
         if len(self.repeated):
             repeats = counted(len(self.order) - (len(self.packing.bin_of) - len(self.dropped)), "repeat")
-            lines.append(f"{repeats} of {counted(len(self.repeated), 'sample')}, to fill the last step.")
-        return "\n".join(lines)
+            warnings.append(f"{repeats} of {counted(len(self.repeated), 'sample')}, to fill the last step.")
+        answer = f"Waiting for the slowest rank adds {after} to the epoch, against {before} without balancing."
+        rules = [
+            f"Each rank takes {counted(settings.batches_per_step, 'batch')} of "
+            f"{counted(settings.rows_per_batch, 'row')} a step, and all ranks wait for each other after each batch.",
+            f"This is epoch {self.epoch}, " + (f"with seed {settings.seed}." if settings.shuffle else "unshuffled."),
+            "A batch's time is in proportion to its load: its tokens, or the costs that the plan was made with.",
+        ]
+        spread = f"on {counted(settings.ranks, 'rank')}, with rows {self.efficiency:.2%} full"
+        waiting = section(
+            "Waiting, before and after balancing",
+            Bars(bars) if detail else Table(["", "imbalance"], [[bar.label, bar.text] for bar in bars]),
+            "Imbalance is the time that waiting for the slowest rank adds.",
+            *([Finding("answer", answer), *self._charts()] if detail else ()),
+            *(Finding("warnings", warning) for warning in warnings),
+        )
+        return msgspec.structs.replace(
+            packed,
+            kind="Packed and balanced epoch",
+            figures=packed.figures
+            | {"Steps": (f"{self.steps:,}", spread), "Waiting": (after, f"{before} before balancing")},
+            certainty=[f"Even perfect balance would save no more than the {after} of waiting."],
+            sections=[*packed.sections, section("", lead=f"{counted(self.steps, 'step')} {spread}"), waiting],
+            assumptions=[*packed.assumptions, *rules] if detail else (),
+        )
+
+    def _charts(self) -> list[Block]:
+        if not self.loads.any():
+            return []
+        mean, before = self.loads.mean(), ("the mean before balancing", 100 * self.baseline_imbalance)
+        rounds = 100 * (self.loads.max(axis=1) - self.loads.mean(axis=1)).clip(0) / mean
+        ranks = Profile(100 * self.loads.mean(axis=0) / mean, "Rank", "% of the mean", "load", limit=("mean", 100))
+        return [
+            Note("In each round every rank runs one batch, and all wait for the slowest."),
+            Profile(rounds, "Round", "Waiting, in % of a mean batch", "balanced", before),
+            section("Load of each rank over the epoch", ranks),
+        ]
 
 
 class _PackedSamples(NamedTuple):

@@ -9,10 +9,16 @@ from loadmaster.batches import pricing
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Floats, Int32s, Int64s, numbers_below
 from loadmaster.batches.bins import Bins, Regrouping, grouped
+from loadmaster.batches.bounds import GIVEN_COSTS, MakespanBound, against_bound, gap_in_words, saving, score_figures
 from loadmaster.batches.samples import NO_BUDGETS, Numbers
-from loadmaster.batches.summary import MakespanBound, against_bound, counted
 from loadmaster.batches.window import BYTES_A_SAMPLE, Window, fewest_bins
 from loadmaster.errors import warn
+from loadmaster.results.document import (
+    Document,
+    Profile,
+    section,
+)
+from loadmaster.results.wording import counted
 from loadmaster.units import parse_count
 
 
@@ -56,9 +62,28 @@ class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=Tr
     def __repr__(self) -> str:
         return f"<MicroBatches {self._heading()}>"
 
-    def __str__(self) -> str:
-        scores = {"unbalanced": self.baseline_makespan, "balanced": self.makespan}
-        return f"{self._heading()}\n\n{against_bound('heaviest', scores, self.lower_bound)}"
+    def _view(self, detail: bool) -> Document:
+        before, bound = self.baseline_makespan, self.lower_bound
+        scores = against_bound("heaviest", {"unbalanced": before, "balanced": self.makespan}, bound, detail)
+        sections = [section("The heaviest micro-batch, before and after", scores)]
+        if detail and self.count:
+            loads = Profile(
+                self.loads, "Micro-batch", "Load", "balanced", ("the heaviest before", before), ("lower bound", bound)
+            )
+            tokens = Profile(self.tokens, "Micro-batch", "Tokens", "tokens", limit=("cap", self.max_tokens))
+            order = "The lightest come first and last, where a pipeline is filling and draining."
+            sections += [section("Load of each micro-batch", order, loads), section("How full they are", tokens)]
+        return Document(
+            kind="Micro-batches",
+            title=self._heading(),
+            answer=f"The heaviest micro-batch is {saving(before, self.makespan)} lighter "
+            "than if they were filled with no thought for cost.",
+            figures=score_figures("Heaviest load", before, self.makespan, bound),
+            certainty=[gap_in_words(self.optimal, self.gap), "The bound is for this number of micro-batches."],
+            sections=sections,
+            assumptions=[GIVEN_COSTS] if detail else (),
+            version=self.version,
+        )
 
 
 def count_micro_batches(lengths: Numbers, max_tokens: int, *, min_count: int = 0, count_multiple: int = 1) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
@@ -12,18 +13,29 @@ from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins, grouped
 from loadmaster.batches.samples import Caps, Numbers
-from loadmaster.batches.summary import counted
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
 from loadmaster.record import Record
-from loadmaster.results.text import table
-from loadmaster.units import parse_count
+from loadmaster.results.document import (
+    Bar,
+    Bars,
+    Document,
+    Finding,
+    Histogram,
+    Section,
+    Table,
+    section,
+)
+from loadmaster.results.wording import counted
+from loadmaster.units import format_count, parse_count
 from loadmaster.words import parse_choice
 
 Effort = Literal["default", "thorough"]
 Oversize = Literal["error", "alone", "drop", "truncate", "split"]
 
 _FATES = {"alone": "left alone in a row", "drop": "dropped", "truncate": "truncated", "split": "split"}
+# Narrow near the top, where nearly all the rows of a good packing are.
+_BANDS = (0, 0.5, 0.75, 0.9, 0.95, 0.99, 1)
 
 
 class Packing(ArrayPlan, frozen=True, kw_only=True):
@@ -106,31 +118,79 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
     def _quality(self) -> str:
         return "optimal" if self.optimal else f"at most {self.num_bins - self.lower_bound:,} over the optimum"
 
-    def __str__(self) -> str:
-        if not self.samples:
-            return "No samples, and so no rows."
-        shortest, longest = self.histogram[[0, -1], 0]
-        span = f"{shortest:,} to " * int(shortest < longest) + counted(longest, "token")
-        lines = [f"{counted(self.samples, 'sample')} of {span}, in rows of {self.capacity:,}"]
-        if self.oversized:
-            lines.append(
-                f"{self.oversized:,} too long and {_FATES[self.oversize]}: {counted(self.tokens_lost, 'token')} lost"
+    def _view(self, detail: bool) -> Document:
+        title, too_long, rule = "No samples, and so no rows.", "", "No sample is longer than a row."
+        if self.samples:
+            shortest, longest = self.histogram[[0, -1], 0]
+            span = f"{shortest:,} to " if shortest < longest else ""
+            title = (
+                f"{counted(self.samples, 'sample')} of {span}{counted(longest, 'token')}, in rows of {self.capacity:,}"
             )
-        if self.num_bins:
-            padded = int(np.count_nonzero(self.bin_of >= 0))
-            counts = {"one sample a row": padded, "packed": self.num_bins, "lower bound": self.lower_bound}
-            room = self.tokens / self.efficiency if self.efficiency else np.inf
-            rows = [
-                [name, f"{count:,}", f"{self.tokens / max(room + (count - self.num_bins) * self.capacity, 1):.2%}"]
-                for name, count in counts.items()
-            ]
-            hint = "" if self.optimal or self.effort == "thorough" else "; thorough effort may use fewer rows"
-            lines += [
-                "",
-                table([["", "rows", "efficiency"], *rows], left=[0]),
-                f"The packing is {self._quality()}{hint}.",
-            ]
-        return "\n".join(lines)
+        if fate := _FATES.get(self.oversize):
+            rule = f"A sample that is longer than a row is {fate}."
+            too_long = f"{self.oversized:,} too long and {fate}: {counted(self.tokens_lost, 'token')} lost"
+        rules = [
+            "Any samples may share a row.",
+            rule,
+            f"Each sample is rounded up to a multiple of {self.multiple:,} tokens." if self.multiple > 1 else "",
+            f"A row has at most {counted(self.max_samples, 'sample')}." if self.max_samples else "",
+            *(f"A row has at most {cap:,g} of {name}." for name, cap in self.budgets),
+            f"The search had {self.effort} effort.",
+        ]
+        return Document(
+            kind="Packing",
+            title=title,
+            joint="\n",
+            subtitle=too_long if self.oversized else "",
+            answer="" if self.num_bins else "No sample is left, and so there are no rows.",
+            figures={
+                "Rows": (f"{self.num_bins:,}", f"{self.gap:.3%} over the lower bound of {self.lower_bound:,}"),
+                "Fill": (f"{self.efficiency:.2%}", "real tokens, and not padding"),
+                "Tokens": (format_count(self.tokens), f"{self.tokens_lost:,} lost"),
+            },
+            certainty=["The figures are counted from the plan, so they have no error."],
+            sections=self._sections(detail) if self.num_bins and self.samples else (),
+            warnings=[too_long] if detail and self.tokens_lost else (),
+            assumptions=rules if detail else (),
+            version=self.version,
+        )
+
+    def _sections(self, detail: bool) -> list[Section]:
+        padded = int(np.count_nonzero(self.bin_of >= 0))
+        counts = {"one sample a row": padded, "packed": self.num_bins, "lower bound": self.lower_bound}
+        room = self.tokens / self.efficiency if self.efficiency else np.inf
+        rows = [
+            (name, count, f"{self.tokens / max(room + (count - self.num_bins) * self.capacity, 1):.2%}")
+            for name, count in counts.items()
+        ]
+        hint = "" if self.optimal or self.effort == "thorough" else "; thorough effort may use fewer rows"
+        verdict = Finding("certainty", f"The packing is {self._quality()}{hint}.")
+        if not detail:
+            cells = [[name, f"{count:,}", fill] for name, count, fill in rows]
+            return [section("", Table(["", "rows", "efficiency"], cells), verdict)]
+        answer = (
+            f"The samples fit in {counted(self.num_bins, 'row')}, which are {self.efficiency:.2%} full. "
+            f"One sample a row would take {padded / self.num_bins:,.1f} times as many."
+        )
+        bars = [
+            Bar(name, count, f"{counted(count, 'row')}, {fill} full", name != "packed") for name, count, fill in rows
+        ]
+        lengths, samples = self.histogram.T
+        return [
+            section("Rows needed", Bars(bars), Finding("answer", answer), verdict),
+            section("Lengths of the samples", Histogram(lengths, samples, "Tokens in a sample, as given", "Samples")),
+            section("How full the rows are", self._bands()),
+        ]
+
+    def _bands(self) -> Bars:
+        tokens, rows = self.fills.T
+        names = [*(f"{low:.0%} to under {high:.0%}" for low, high in pairwise(_BANDS)), "Full"]
+        band_of = np.searchsorted(_BANDS[1:], tokens / longest_fitting(self), side="right")
+        bands = zip(names, np.bincount(band_of, rows, len(names)).astype(np.int64).tolist(), strict=True)
+        bars = [
+            Bar(name, count, f"{counted(count, 'row')}, {count / self.num_bins:.1%}") for name, count in bands if count
+        ]
+        return Bars(bars[::-1])
 
 
 class Rules(Record, frozen=True):

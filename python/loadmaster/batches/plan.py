@@ -8,12 +8,21 @@ import numpy as np
 from loadmaster import limits
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Floats, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins, Regrouping, grouped
+from loadmaster.batches.bounds import GIVEN_COSTS, against_bound, gap_in_words, score_figures
 from loadmaster.batches.pricing import PARTS
 from loadmaster.batches.samples import Caps
-from loadmaster.batches.summary import against_bound, counted
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.text import table
+from loadmaster.results.document import (
+    Document,
+    Finding,
+    Histogram,
+    Profile,
+    Section,
+    Table,
+    section,
+)
+from loadmaster.results.wording import counted
 
 
 class Round(Record, frozen=True):
@@ -162,17 +171,44 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
             return f"The gain of {gain} is used."
         return "No reference was given, so the new layout is used."
 
-    def __str__(self) -> str:
+    def _view(self, detail: bool) -> Document:
         rounds = len(self.loads) // self.ranks
         scores = {"reference": self.reference_score, self.algorithm: self.candidate_score}
-        sections = [
-            f"{counted(len(self.lengths), 'sample')} in {counted(len(self.bins), 'bin')} "
-            f"of {counted(self.seq_len, 'token')}, on {counted(self.ranks, 'rank')}"
-            f"{f' for {rounds:,} rounds' if rounds != 1 else ''}",
-            f"{against_bound(self.objective, scores, self.lower_bound)}\n{self._decision()}",
-        ]
+        compared = against_bound(self.objective, scores, self.lower_bound, detail)
+        sections = [section("The score, before and after", compared, Finding("answer", self._decision()))]
         if len(self.parts) > 1 and rounds:
             figures = zip(self.parts, self.part_loads.mean(axis=1), self.part_loads.max(axis=1), strict=True)
             rows = [[part, f"{mean:,.7g}", f"{largest:,.7g}"] for part, mean, largest in figures]
-            sections.append(table([["part", "mean load", "largest"], *rows], left=[0]))
-        return "\n\n".join(sections)
+            sections.append(section("The parts of the cost", Table(["part", "mean load", "largest"], rows)))
+        score = "the slowest rank's load, summed over the rounds" if self.objective == "makespan" else self.objective
+        rules = [
+            GIVEN_COSTS,
+            f"Each rank takes {counted(self.bins_per_rank, 'bin')} a round.",
+            *(f"A bin has at most {cap:,g} of {name}." for name, cap in self.budgets),
+            f"The score is {score}, and the algorithm {self.algorithm}.",
+            "The reference is the caller's own grouping, or without one, bins filled with no thought for cost.",
+        ]
+        too_long = f"{counted(self.oversized, 'sample')} too long for a bin, and alone in one."
+        return Document(
+            kind="Batch plan",
+            title=f"{counted(len(self.lengths), 'sample')} in {counted(len(self.bins), 'bin')} "
+            f"of {counted(self.seq_len, 'token')}",
+            subtitle=f"on {counted(self.ranks, 'rank')}{f' for {rounds:,} rounds' if rounds != 1 else ''}",
+            figures=score_figures("Score", self.reference_score, self.score, self.lower_bound),
+            certainty=[gap_in_words(self.optimal, self.gap)],
+            sections=sections + self._charts() if detail and rounds else sections,
+            warnings=[too_long] if detail and self.oversized else (),
+            assumptions=rules if detail else (),
+            version=self.version,
+        )
+
+    def _charts(self) -> list[Section]:
+        across = "Rank" if len(self.loads) == self.ranks else f"Ranks, round after round, {self.ranks:,} to each"
+        loads = Profile(self.loads, across, "Load", "after", ("before", self.reference_loads.ravel()))
+        tokens = Profile(self.bin_tokens, "Bin", "Tokens", "tokens", limit=("a full bin", self.seq_len))
+        lengths = Histogram(*np.unique(self.lengths, return_counts=True), "Tokens in a sample", "Samples")
+        return [
+            section("Load of each rank, before and after", loads),
+            section("How full the bins are", tokens),
+            section("Lengths of the samples", lengths),
+        ]

@@ -15,9 +15,9 @@ from loadmaster.batches.bins import Bins, grouped
 from loadmaster.batches.custom import BatchProblem, CustomAlgorithm
 from loadmaster.batches.plan import BatchPlan
 from loadmaster.batches.samples import Numbers
-from loadmaster.batches.summary import counted
 from loadmaster.batches.window import BYTES_A_SAMPLE, Assignment, Window, fewest_bins, listed_bins
 from loadmaster.errors import InputError
+from loadmaster.results.wording import counted
 from loadmaster.units import parse_count, parse_number
 from loadmaster.words import parse_choice
 

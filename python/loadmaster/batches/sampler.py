@@ -18,10 +18,10 @@ from loadmaster.batches.packing import Oversize, Packing, Rules, cut_length, pac
 from loadmaster.batches.sampler_state import digest, read_state, write_state
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.stored_packing import checked_packing
-from loadmaster.batches.summary import counted
 from loadmaster.errors import InputError, warn
 from loadmaster.files import arrays
 from loadmaster.record import Record
+from loadmaster.results.wording import counted
 from loadmaster.units import parse_count, shown
 
 _WITH_ACCELERATE = (

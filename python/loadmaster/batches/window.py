@@ -8,9 +8,9 @@ import msgspec
 from loadmaster import _core
 from loadmaster.batches.array_plan import Floats, Int32s
 from loadmaster.batches.samples import Budgets, Caps
-from loadmaster.batches.summary import counted
 from loadmaster.errors import InfeasibleError, InputError, naming
 from loadmaster.files import arrays
+from loadmaster.results.wording import counted
 from loadmaster.units import shown
 
 BYTES_A_SAMPLE = 100

@@ -3,14 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from loadmaster.batches.balancing import Balance
-from loadmaster.batches.epochs import EpochPlan
-from loadmaster.batches.micro import MicroBatches
-from loadmaster.batches.packing import Packing
-from loadmaster.batches.plan import BatchPlan
 from loadmaster.errors import InputError
 from loadmaster.reports.drawing.page import Page
-from loadmaster.reports.pages import accuracy, balancing, packing, sizing, sweeps, training
+from loadmaster.reports.pages import accuracy, sizing, sweeps, training
 from loadmaster.results.html import as_html
 from loadmaster.results.result import Result
 from loadmaster.sweeps.result import Sweep
@@ -27,11 +22,6 @@ PAGES: dict[type, Callable[[Any], Page]] = {
     ClusterSizing: sizing.sizing_page,
     Predictions: accuracy.predictions_page,
     Calibration: accuracy.calibration_page,
-    Packing: packing.packing_page,
-    EpochPlan: packing.epoch_page,
-    Balance: balancing.balance_page,
-    BatchPlan: balancing.batches_page,
-    MicroBatches: balancing.micro_batches_page,
     Sweep: sweeps.sweep_page,
 }
 

@@ -2,11 +2,11 @@
 
 from statistics import median
 
-from loadmaster.batches.summary import counted
 from loadmaster.reports.drawing.bars import Bar, bars
 from loadmaster.reports.drawing.markup import Content
 from loadmaster.reports.drawing.page import Page, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import Point, scatter
+from loadmaster.results.wording import counted
 from loadmaster.training.calibration import summary as calibration_summary
 from loadmaster.training.calibration.result import Calibration
 from loadmaster.training.defaults import defaults

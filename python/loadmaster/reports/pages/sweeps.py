@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.batches.summary import counted
 from loadmaster.reports.drawing.heat import Side, heat_map
 from loadmaster.reports.drawing.markup import Content, Html
 from loadmaster.reports.drawing.page import MOST_ROWS, Figures, Page, capital, note, partial, section, spaced, table
 from loadmaster.reports.drawing.scatter import SHAPES, Point, scatter
 from loadmaster.reports.pages.sweep_data import Key, Measure, SweepData, label, read_sweep
+from loadmaster.results.wording import counted
 from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.pareto import undominated
 from loadmaster.sweeps.result import Sweep
