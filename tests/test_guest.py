@@ -28,8 +28,19 @@ def digest():
 
 
 def test_importing_loads_no_planner_and_prints_nothing():
-    heavy = {"argparse", "loadmaster.inputs", "numpy", "socket"}
+    heavy = {"argparse", "loadmaster.models", "numpy", "socket"}
     assert run(f"import sys, loadmaster; print({heavy} & set(sys.modules))") == "set()"
+
+
+def test_a_command_loads_no_other_planner():
+    code = """
+        import contextlib, io, sys
+        from loadmaster.cli import main
+        with contextlib.redirect_stdout(io.StringIO()):
+            status = main("train gpt2 --cluster 1xH100 --seq-len 512 --global-batch 8".split())
+        print(status, {f"loadmaster.{part}" for part in ("serving", "placement", "sweeps")} & set(sys.modules))
+    """
+    assert run(code) == "0 set()"
 
 
 def test_planning_does_not_even_look_for_a_heavy_package():

@@ -16,6 +16,10 @@ class InputError(LoadmasterError, ValueError):
     """An input is wrong. The message is one line: what, its value, and what would be right."""
 
 
+class NoLegalLayoutError(InputError):
+    """Every layout breaks a constraint on this cluster, though perhaps not on one of another size."""
+
+
 class InfeasibleError(LoadmasterError):
     """The inputs are right, but nothing fits. The message says what came closest and what to change."""
 

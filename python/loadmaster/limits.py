@@ -15,7 +15,6 @@ EXPERT_SPREADS = 4096
 """The allowed values of `ep` times those of `expert_tp`."""
 RUNS = 20_000
 TRACED_PASSES = 1_000_000
-EXPERT_IMBALANCE = 100
 _DEGREE = 2**20
 
 LAYOUT = {

@@ -46,6 +46,18 @@ def parse_choice(value: object, what: str, choices: Collection[Choice]) -> Choic
     raise InputError(f"{what} cannot be {shown(value)}: {nearest(value, choices)}")
 
 
+def parse_pairs(text: str, what: str) -> dict[str, str]:
+    """From `ttff=30s,cost=40`. A comma may also be part of a value, as in 1,000 or max(a, b)."""
+    pairs: dict[str, str] = {}
+    for pair in re.split(r",(?=[^,=<]+[=<])", text):
+        if not (parts := re.fullmatch(r"\s*([^=<]+?)\s*(?:<=|=|<)\s*(.+)", pair)):
+            raise InputError(f"{what} must be a name, = and a value, not {shown(pair)}")
+        if parts[1] in pairs:
+            raise InputError(f"{what} gives {shown(parts[1])} twice")
+        pairs[parts[1]] = parts[2]
+    return pairs
+
+
 def nearest(value: object, choices: Collection[str]) -> str:
     """The end of a message about a value that is none of `choices`."""
     return did_you_mean(value[:100] if isinstance(value, str) else shown(value), choices)

@@ -1,7 +1,7 @@
 """Samples, or whole units of work, over ranks, so that the last one finishes as early as possible."""
 
 import numbers
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from loadmaster.batches.bounds import GIVEN_COSTS, MakespanBound, against_bound,
 from loadmaster.batches.samples import Numbers
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
+from loadmaster.options import checked, count, switch
 from loadmaster.results.document import (
     Document,
     Profile,
@@ -19,7 +20,6 @@ from loadmaster.results.document import (
 )
 from loadmaster.results.wording import counted
 from loadmaster.units import parse_count
-from loadmaster.words import parse_flag
 
 _BYTES_A_SAMPLE = 36
 
@@ -89,11 +89,12 @@ class Balance(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
         return Profile(times, "Rank", "Load over speed" if self.speeds else "Load", "balanced", before, bound)
 
 
+@checked()
 def balance(
     costs: Numbers,
-    ranks: int,
+    ranks: Annotated[int, count("how many there are", most=limits.RANKS)],
     *,
-    equal_counts: bool = False,
+    equal_counts: Annotated[bool, switch("give each rank as many samples")] = False,
     speeds: Numbers | None = None,
     groups: int | Numbers | None = None,
 ) -> Balance:
@@ -108,8 +109,6 @@ def balance(
     """
     arrays.check_size(costs, "costs", bytes_each=_BYTES_A_SAMPLE)
     amounts = arrays.amounts(costs, "costs")
-    ranks = parse_count(ranks, "ranks", most=limits.RANKS)
-    equal_counts = parse_flag(equal_counts, "equal_counts")
     rates = np.empty(0) if speeds is None else _speeds(speeds, idle=False)
     if speeds is not None and len(rates) != ranks:
         raise InputError(f"speeds must have one entry for each of the {ranks:,} ranks, not {len(rates):,}")
@@ -136,12 +135,14 @@ def balance(
     )
 
 
-def split_work(units: int, speeds: Numbers) -> tuple[int, ...]:
+@checked()
+def split_work(
+    units: Annotated[int, count("of equal work", least=0, most=limits.UNITS)], speeds: Numbers
+) -> tuple[int, ...]:
     """The whole units of equal work that each worker takes, so that the last finishes as early as possible.
 
     The answer is optimal. A worker may get none: one of speed 0, or one so slow that it would only hold others up.
     """
-    units = parse_count(units, "units", least=0, most=limits.UNITS)
     rates = _speeds(speeds, idle=True)
     if not rates.any():
         raise InputError("speeds must have at least one worker whose speed is above 0")

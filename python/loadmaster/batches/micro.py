@@ -1,6 +1,6 @@
 """One rank's samples into balanced micro-batches under a cap on tokens."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -13,13 +13,17 @@ from loadmaster.batches.bounds import GIVEN_COSTS, MakespanBound, against_bound,
 from loadmaster.batches.samples import NO_BUDGETS, Numbers
 from loadmaster.batches.window import BYTES_A_SAMPLE, Window, fewest_bins
 from loadmaster.errors import warn
+from loadmaster.options import checked, count
 from loadmaster.results.document import (
     Document,
     Profile,
     section,
 )
 from loadmaster.results.wording import counted
-from loadmaster.units import parse_count
+
+_MAX_TOKENS = count("the most tokens in a micro-batch", most=limits.SAMPLE_TOKENS)
+_MIN_COUNT = count("the fewest micro-batches", least=0, most=limits.BINS)
+_COUNT_MULTIPLE = count("their number is a multiple of this", most=limits.BINS)
 
 
 class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=True):
@@ -86,17 +90,25 @@ class MicroBatches(ArrayPlan, Regrouping, MakespanBound, frozen=True, kw_only=Tr
         )
 
 
-def count_micro_batches(lengths: Numbers, max_tokens: int, *, min_count: int = 0, count_multiple: int = 1) -> int:
+@checked()
+def count_micro_batches(
+    lengths: Numbers,
+    max_tokens: Annotated[int, _MAX_TOKENS],
+    *,
+    min_count: Annotated[int, _MIN_COUNT] = 0,
+    count_multiple: Annotated[int, _COUNT_MULTIPLE] = 1,
+) -> int:
     """How many `micro_batches` would make. Take the largest over the ranks, and pass that to it as `min_count`."""
-    return _checked(lengths, max_tokens, min_count, count_multiple)[2]
+    return _checked(lengths, max_tokens, min_count, count_multiple)[1]
 
 
+@checked()
 def micro_batches(
     lengths: Numbers,
-    max_tokens: int,
+    max_tokens: Annotated[int, _MAX_TOKENS],
     *,
-    min_count: int = 0,
-    count_multiple: int = 1,
+    min_count: Annotated[int, _MIN_COUNT] = 0,
+    count_multiple: Annotated[int, _COUNT_MULTIPLE] = 1,
     cost_model: Any = None,
     costs: Numbers | None = None,
 ) -> MicroBatches:
@@ -113,7 +125,7 @@ def micro_batches(
         cost_model: What is balanced, if not tokens: a model, a `CostModel`, or a function of a sample's tokens.
         costs: Or that, as a number for each sample.
     """
-    tokens, max_tokens, count = _checked(lengths, max_tokens, min_count, count_multiple)
+    tokens, count = _checked(lengths, max_tokens, min_count, count_multiple)
     amounts = pricing.price(tokens, pricing.pricer(cost_model), costs)["llm"]
     filled = min(count, len(tokens))
     if filled < count:
@@ -137,10 +149,7 @@ def micro_batches(
     )
 
 
-def _checked(lengths: Numbers, max_tokens: object, min_count: object, multiple: object) -> tuple[Int32s, int, int]:
-    cap = parse_count(max_tokens, "max_tokens", most=limits.SAMPLE_TOKENS)
-    fewest = parse_count(min_count, "min_count", least=0, most=limits.BINS)
-    step = parse_count(multiple, "count_multiple", most=limits.BINS)
+def _checked(lengths: Numbers, cap: int, fewest: int, multiple: int) -> tuple[Int32s, int]:
     tokens = checks.checked_lengths(lengths, BYTES_A_SAMPLE)
     checks.refuse_oversize(tokens, cap, f"max_tokens {cap:,}", "raise max_tokens")
-    return tokens, cap, fewest_bins(tokens, cap, NO_BUDGETS, least=fewest, multiple=step)
+    return tokens, fewest_bins(tokens, cap, NO_BUDGETS, least=fewest, multiple=multiple)

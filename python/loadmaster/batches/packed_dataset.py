@@ -1,16 +1,17 @@
 """`pack_dataset`: a Hugging Face dataset or an Arrow table, packed once and for all."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 
 import numpy as np
 
-from loadmaster.batches.packing import Effort, Oversize, Rules
+from loadmaster.batches.options import BUDGETS, CAPACITY, EFFORT, MAX_SAMPLES, MULTIPLE, OVERSIZE, Effort, Oversize
+from loadmaster.batches.packing import Rules
 from loadmaster.batches.sampler_state import digest
 from loadmaster.batches.samples import Numbers
 from loadmaster.errors import InputError, naming
 from loadmaster.files.arrays import is_instance, selected_rows
-from loadmaster.words import parse_choice, parse_flag
+from loadmaster.options import checked, switch
 
 if TYPE_CHECKING:
     from loadmaster.batches.packed_table import PackedTable
@@ -18,17 +19,18 @@ if TYPE_CHECKING:
 Data = TypeVar("Data")
 
 
+@checked()
 def pack_dataset(
     dataset: Data,
-    seq_len: int,
+    seq_len: Annotated[int, CAPACITY],
     *,
-    effort: Effort = "default",
-    max_samples: int | None = None,
-    multiple: int = 1,
-    oversize: Oversize = "error",
-    budgets: Mapping[str, float] | None = None,
+    effort: Annotated[Effort, EFFORT] = "default",
+    max_samples: Annotated[int | None, MAX_SAMPLES] = None,
+    multiple: Annotated[int, MULTIPLE] = 1,
+    oversize: Annotated[Oversize, OVERSIZE] = "error",
+    budgets: Annotated[Mapping[str, float] | None, BUDGETS] = None,
     footprints: Mapping[str, Numbers] | None = None,
-    keep_in_memory: bool = False,
+    keep_in_memory: Annotated[bool, switch("write no cache file")] = False,
 ) -> Data:
     """Packs a `datasets.Dataset`, each split of a `DatasetDict`, or a `pyarrow.Table` into rows of `seq_len` tokens.
 
@@ -40,11 +42,7 @@ def pack_dataset(
     The options are those of `pack`, but a budget without a footprint reads the column of its name. A dataset on disk
     is packed into a cache file beside it, as by `Dataset.map`, unless `keep_in_memory` is set.
     """
-    rules = Rules.checked(
-        seq_len, "seq_len", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
-    )
-    effort = parse_choice(effort, "effort", get_args(Effort))
-    keep_in_memory = parse_flag(keep_in_memory, "keep_in_memory")
+    rules = Rules(seq_len, multiple, max_samples, oversize, tuple((budgets or {}).items()))
 
     def packed_table(table: Any, selected: Any) -> "PackedTable":
         from loadmaster.batches.packed_table import PackedTable

@@ -24,7 +24,8 @@ from loadmaster.batches.arrow_columns import (
 )
 from loadmaster.batches.cut import warn_of_lost_tokens
 from loadmaster.batches.features import IGNORED_LABEL, LOSS_MASKS
-from loadmaster.batches.packing import Effort, Packing, Rules, cut_length, pack_checked
+from loadmaster.batches.options import Effort
+from loadmaster.batches.packing import Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
 from loadmaster.errors import InputError, warn
 from loadmaster.files.arrays import counts, is_list_type, running_total

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import numpy as np
@@ -12,9 +12,11 @@ from loadmaster import _core, limits
 from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import ArrayPlan, Flags, Int32s, Int64s, numbers_below, read_only
 from loadmaster.batches.bins import Bins, grouped
+from loadmaster.batches.options import BUDGETS, CAPACITY, EFFORT, MAX_SAMPLES, MULTIPLE, OVERSIZE, Effort, Oversize
 from loadmaster.batches.samples import Caps, Numbers
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
+from loadmaster.options import checked
 from loadmaster.record import Record
 from loadmaster.results.document import (
     Bar,
@@ -28,10 +30,6 @@ from loadmaster.results.document import (
 )
 from loadmaster.results.wording import counted
 from loadmaster.units import format_count, parse_count
-from loadmaster.words import parse_choice
-
-Effort = Literal["default", "thorough"]
-Oversize = Literal["error", "alone", "drop", "truncate", "split"]
 
 _FATES = {"alone": "left alone in a row", "drop": "dropped", "truncate": "truncated", "split": "split"}
 # Narrow near the top, where nearly all the rows of a good packing are.
@@ -202,19 +200,8 @@ class Rules(Record, frozen=True):
     oversize: Oversize
     budgets: Caps
 
-    @classmethod
-    def checked(
-        cls, capacity: object, name: str, *, max_samples: object, multiple: object, oversize: object, budgets: object
-    ) -> "Rules":
-        """`name` is the caller's word for the capacity."""
-        tokens = parse_count(capacity, name, most=limits.SAMPLE_TOKENS)
-        return cls(
-            capacity=tokens,
-            multiple=parse_count(multiple, "multiple", most=tokens),
-            max_samples=None if max_samples is None else parse_count(max_samples, "max_samples", most=limits.SAMPLES),
-            oversize=parse_choice(oversize, "oversize", get_args(Oversize)),
-            budgets=checks.checked_caps(budgets),
-        )
+    def __post_init__(self) -> None:
+        parse_count(self.multiple, "multiple", most=self.capacity)
 
     def refuse_oversize(self, lengths: Int32s) -> None:
         """Raises if a sample is too long and the policy is to."""
@@ -235,15 +222,16 @@ def cut_length(packing: Packing) -> int | None:
     return longest_fitting(packing) if packing.oversized and packing.oversize in ("truncate", "split") else None
 
 
+@checked()
 def pack(
     lengths: Numbers,
-    capacity: int,
+    capacity: Annotated[int, CAPACITY],
     *,
-    effort: Effort = "default",
-    max_samples: int | None = None,
-    multiple: int = 1,
-    oversize: Oversize = "error",
-    budgets: Mapping[str, float] | None = None,
+    effort: Annotated[Effort, EFFORT] = "default",
+    max_samples: Annotated[int | None, MAX_SAMPLES] = None,
+    multiple: Annotated[int, MULTIPLE] = 1,
+    oversize: Annotated[Oversize, OVERSIZE] = "error",
+    budgets: Annotated[Mapping[str, float] | None, BUDGETS] = None,
     footprints: Mapping[str, Numbers] | None = None,
 ) -> Packing:
     """Puts samples into as few rows of `capacity` tokens as it can: never more than best-fit decreasing.
@@ -258,10 +246,7 @@ def pack(
         budgets: Further caps on each row, such as `{"patches": 4096}`.
         footprints: For each budget's name, what each sample takes of it.
     """
-    rules = Rules.checked(
-        capacity, "capacity", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
-    )
-    effort = parse_choice(effort, "effort", get_args(Effort))
+    rules = Rules(capacity, multiple, max_samples, oversize, tuple((budgets or {}).items()))
     borrowed = checks.borrowed_lengths(lengths, bytes_each=4)
     return pack_checked(borrowed, rules, checks.checked_budgets(rules.budgets, footprints, len(borrowed)), effort)
 

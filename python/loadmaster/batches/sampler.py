@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -14,12 +14,14 @@ from loadmaster.batches import samples as checks
 from loadmaster.batches.array_plan import Int32s, Int64s
 from loadmaster.batches.cut import CutDataset, warn_of_lost_tokens
 from loadmaster.batches.epochs import BYTES_A_SAMPLE, LARGEST_SEED, USUAL_WINDOW, EpochPlan, Epochs, EpochSettings
-from loadmaster.batches.packing import Oversize, Packing, Rules, cut_length, pack_checked
+from loadmaster.batches.options import BUDGETS, CAPACITY, MAX_SAMPLES, MULTIPLE, OVERSIZE, Oversize
+from loadmaster.batches.packing import Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.sampler_state import digest, read_state, write_state
 from loadmaster.batches.samples import Numbers
 from loadmaster.batches.stored_packing import checked_packing
 from loadmaster.errors import InputError, warn
 from loadmaster.files import arrays
+from loadmaster.options import checked
 from loadmaster.record import Record
 from loadmaster.results.wording import counted
 from loadmaster.units import parse_count, shown
@@ -62,10 +64,11 @@ class PackedBatchSampler:
         max_samples, multiple, oversize, budgets, footprints: As for `pack`.
     """
 
+    @checked()
     def __init__(
         self,
         lengths: Numbers,
-        seq_len: int,
+        seq_len: Annotated[int, CAPACITY],
         *,
         num_replicas: int | None = None,
         rank: int | Literal["all"] | None = None,
@@ -79,10 +82,10 @@ class PackedBatchSampler:
         window: int = USUAL_WINDOW,
         loss_tokens: Numbers | None = None,
         packing: Packing | None = None,
-        max_samples: int | None = None,
-        multiple: int = 1,
-        oversize: Oversize = "error",
-        budgets: Mapping[str, float] | None = None,
+        max_samples: Annotated[int | None, MAX_SAMPLES] = None,
+        multiple: Annotated[int, MULTIPLE] = 1,
+        oversize: Annotated[Oversize, OVERSIZE] = "error",
+        budgets: Annotated[Mapping[str, float] | None, BUDGETS] = None,
         footprints: Mapping[str, Numbers] | None = None,
     ) -> None:
         self._ranks, self._rank = _place(num_replicas, rank)
@@ -95,9 +98,7 @@ class PackedBatchSampler:
             seed=seed,
             drop_last=drop_last,
         )
-        self._rules = Rules.checked(
-            seq_len, "seq_len", max_samples=max_samples, multiple=multiple, oversize=oversize, budgets=budgets
-        )
+        self._rules = Rules(seq_len, multiple, max_samples, oversize, tuple((budgets or {}).items()))
         lengths = checks.checked_lengths(lengths, BYTES_A_SAMPLE)
         limited = checks.checked_budgets(self._rules.budgets, footprints, len(lengths))
         if packing is None:

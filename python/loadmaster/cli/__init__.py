@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib
 import io
 import itertools
 import os
@@ -12,26 +13,15 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import NoReturn
 
-from loadmaster import __version__, reports
-from loadmaster.cli import calibrate, detect, pack, place, predict, report, serve, size, sweep, train
-from loadmaster.cli.options import Outcome, check_json_name
+from loadmaster import __version__
+from loadmaster.cli.outcome import Outcome, check_json_name
 from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.files import as_path
 from loadmaster.files.outputs import check_output
 from loadmaster.words import nearest
 
-_COMMANDS = {
-    "train": train,
-    "size": size,
-    "pack": pack,
-    "serve": serve,
-    "place": place,
-    "detect": detect,
-    "predict": predict,
-    "calibrate": calibrate,
-    "sweep": sweep,
-    "report": report,
-}
+_COMMANDS = ("train", "size", "pack", "serve", "place", "detect", "predict", "calibrate", "sweep", "report")
+"""Each is a module here, imported only if it is run or listed."""
 _WITH_REPORTS = ("train", "size", "pack", "serve", "place", "predict", "calibrate", "sweep")
 """The commands whose `run` gives an `Outcome`, and not only text."""
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -54,16 +44,17 @@ class _Parser(argparse.ArgumentParser):
                 raise InputError(f"unknown argument {argument!r}: {hint}")
 
 
-def parsers() -> tuple[_Parser, Mapping[str, _Parser]]:
+def parsers(names: Sequence[str] = _COMMANDS) -> tuple[_Parser, Mapping[str, _Parser]]:
     """The whole command line's, and each command's."""
     # An abbreviation that works today would become ambiguous with tomorrow's flag.
     parser = _Parser(prog="loadmaster", description="Plan machine-learning work onto hardware.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"loadmaster {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
         module.add_arguments(command)
-        if module is not report:
+        if name != "report":
             command.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
         if name in _WITH_REPORTS:
             command.add_argument("--report", metavar="PAGE.html", help="also write the result as a web page")
@@ -90,10 +81,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     ]
     if spelt[:1] in ([], ["help"]):
         spelt = [*spelt[1:2], "--help"]
-    parser, commands = parsers()
     name = spelt[0]
+    parser, commands = parsers([name] if name in _COMMANDS else _COMMANDS)
     if name in commands:
-        commands[name].refuse_unknown_flags(spelt[1:], getattr(_COMMANDS[name], "MEANT", {}))
+        commands[name].refuse_unknown_flags(spelt[1:], getattr(commands[name].get_default("command"), "MEANT", {}))
     elif not name.startswith("-"):
         raise InputError(f"unknown command {name!r}: {nearest(name, commands)}")
     options, extra = parser.parse_known_args(spelt)
@@ -109,6 +100,8 @@ def _run(options: argparse.Namespace) -> None:
         return [value for other, value in vars(options).items() if other != name]
 
     if (page := getattr(options, "report", None)) is not None:
+        from loadmaster import reports  # It loads every planner.
+
         reports.check_report_path(as_path(page, "--report"), *others("report"))
     if hasattr(options.command, "SAVES") and options.output is not None:
         check_output(path := as_path(options.output, "-o"), options.command.SAVES, others("output"))

@@ -2,7 +2,7 @@
 
 import argparse
 
-from loadmaster.cli.options import Outcome
+from loadmaster.cli.outcome import Outcome
 from loadmaster.files.outputs import saved_json
 from loadmaster.files.writing import json_text
 from loadmaster.training.calibration.calibrate import calibrate

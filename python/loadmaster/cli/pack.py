@@ -6,22 +6,21 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
 
 from loadmaster.batches.array_plan import plan_json
 from loadmaster.batches.cost_model import CostModel
 from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
-from loadmaster.batches.packing import Effort, Oversize, Packing, Rules, pack_checked
+from loadmaster.batches.packing import Packing, pack
 from loadmaster.batches.samples import NO_BUDGETS
 from loadmaster.cli.assignment import assignment, is_assignment
-from loadmaster.cli.options import Outcome
+from loadmaster.cli.flags import add_flags, with_flags
+from loadmaster.cli.outcome import Outcome
 from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import file_label
 from loadmaster.files.columns import SUFFIXES, check_columns_path, write_columns
 from loadmaster.files.lengths import load_lengths
 from loadmaster.files.outputs import Kind, check_output, is_same, saved_json
 from loadmaster.files.writing import check_writable
-from loadmaster.words import parse_choice
 
 HELP = "Pack samples into the fewest rows, and balance those over ranks."
 MEANT = {
@@ -35,7 +34,7 @@ MEANT = {
 _PLAN = saved_json("a packing plan", "packing", "epoch")
 _TABLE = Kind("a table of packed rows", is_assignment)
 _USUAL_RANKS = 8
-_ARGUMENT = re.compile(r"^(capacity|effort|oversize|multiple|max_samples|ranks|seed)\b")
+_ARGUMENT = re.compile(r"^(multiple|ranks|seed)\b")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +46,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="lengths, token ids or a length,count histogram: text, CSV, JSON, JSON Lines, .npy, Parquet or Arrow; "
         "- reads standard input",
     )
-    parser.add_argument("--capacity", required=True, metavar="N", help="tokens in a row")
     parser.add_argument("--column", metavar="NAME", help="the column of lengths or token ids, if its name is unusual")
     parser.add_argument(
         "-o",
@@ -55,18 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help=f"also save the plan (.json), or each sample's row as a table ({', '.join(SUFFIXES)})",
     )
-    rows = parser.add_argument_group("packing")
-    rows.add_argument(
-        "--effort", default="default", metavar="NAME", help="default, or thorough to search for fewer rows"
-    )
-    rows.add_argument(
-        "--oversize",
-        default="error",
-        metavar="NAME",
-        help=f"for a sample longer than a row: {', '.join(get_args(Oversize))} (default error)",
-    )
-    rows.add_argument("--multiple", default=1, metavar="N", help="round each sample up to a multiple, such as 2 * cp")
-    rows.add_argument("--max-samples", metavar="N", help="the most samples in a row")
+    add_flags(parser.add_argument_group("packing"), pack, without=["budgets"])
     steps = parser.add_argument_group("balancing")
     steps.add_argument(
         "--ranks",
@@ -82,16 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> Outcome:
+    packed = with_flags(pack, options)
     with _as_flags():
-        rules = Rules.checked(
-            options.capacity,
-            "capacity",
-            max_samples=options.max_samples,
-            multiple=options.multiple,
-            oversize=options.oversize,
-            budgets=None,
-        )
-        effort = parse_choice(options.effort, "effort", get_args(Effort))
         stepping = EpochSettings(ranks=_USUAL_RANKS if options.ranks is None else options.ranks, seed=options.seed)
     output = None if options.output is None else _checked_output(Path(options.output), options.file)
     with naming("--cost-model"):
@@ -99,7 +78,7 @@ def run(options: argparse.Namespace) -> Outcome:
 
     lengths = load_lengths(options.file, column=options.column)
     with naming(file_label(Path(options.file))), _as_flags():
-        packing = pack_checked(lengths, rules, NO_BUDGETS, effort)
+        packing = packed(lengths)
     plan: Packing | EpochPlan = packing
     if options.ranks is not None or not options.json:
         epoch = Epochs(lengths, packing, NO_BUDGETS, stepping, cost_model=cost_model).plan(0)

@@ -1,14 +1,14 @@
-"""`loadmaster place`. Values stay text until the planner reads them, so its messages are the only ones."""
+"""`loadmaster place`."""
 
 import argparse
 import os
 
-from loadmaster.cli.options import Outcome, given
+from loadmaster.cli.flags import add_flags, given, with_flags
+from loadmaster.cli.outcome import Outcome
 from loadmaster.errors import InputError, warn
 from loadmaster.files.outputs import saved_json
 from loadmaster.files.writing import json_text
 from loadmaster.models.builtin import find_builtin
-from loadmaster.placement.choices import USUAL_CONTEXT
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
 from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
@@ -23,7 +23,6 @@ MEANT = {
     "--vram": "--vram-cap",
 }
 
-_SHARED = ("machine", "context", "engine", "kv_type", "gpus", "ram_cap", "vram_cap")
 _OF_A_PLAN = ("policy", "usage", "export")
 
 
@@ -34,20 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CHECKPOINT",
         help="a .gguf file, a folder of safetensors, a Hub id, or a model such as qwen3-8b:Q4_K_M",
     )
-    add("--machine", metavar="FILE", help="as `loadmaster detect` writes, or by hand (default: this machine)")
-    add("--engine", metavar="NAME", help="llama.cpp (the default for GGUF) or colibri")
-    add(
-        "--context",
-        metavar="N",
-        help=f"the tokens that the KV cache holds (default {USUAL_CONTEXT}, or the model's if less)",
-    )
-    add("--kv-type", metavar="TYPE", help="such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri")
-    add("--quantization", metavar="NAME", help="such as Q4_K_M, for a Hub id or a model, or all to compare them")
-    add("--gpus", "--gpu", action="append", metavar="LIST", help="indices such as 0,1, or none (default: all)")
-    add("--ram-cap", metavar="SIZE", help="such as 48GB (default: 88%% of what is available)")
-    add("--vram-cap", metavar="SIZE", help="for all GPUs together (default: what is free, less a reserve)")
-    add("--policy", metavar="NAME", help="colibri's: quality (the default), balanced or experimental-fast")
-    add("--usage", metavar="FILE", help="how often each expert is chosen: a CSV file, or colibri's .coli_usage")
+    add_flags(parser, plan_placement, repeated=["gpus"])
+    add("--gpu", dest="gpus", action="append", help=argparse.SUPPRESS)
     add("--export", action="store_const", const=True, help="print only the engine's settings, for `eval` in a shell")
     add("-o", "--output", metavar="FILE", help="also save the plan as JSON")
 
@@ -55,8 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Outcome:
     if options.export and options.json:
         raise InputError("--export and --json each print one thing alone, so leave out one")
-    if options.gpus is not None:
-        options.gpus = ",".join(options.gpus)
     result = _table(options) if _wants_table(options) else _plan(options)
     if options.output is not None:
         result.save(options.output)
@@ -81,11 +66,11 @@ def _table(options: argparse.Namespace) -> QuantizationTable:
         raise InputError(f"--{next(iter(stray))} is for one checkpoint, so choose one, as in --quantization Q4_K_M")
     if options.checkpoint.lower().endswith(".gguf"):
         raise InputError("a GGUF file has one quantization: for a table, give the model's name, config or Hub id")
-    return compare_quantizations(options.checkpoint, **given(options, _SHARED))
+    return with_flags(compare_quantizations, options)(options.checkpoint)
 
 
 def _plan(options: argparse.Namespace) -> PlacementPlan:
-    plan = plan_placement(options.checkpoint, **given(options, (*_SHARED, "policy", "usage", "quantization")))
+    plan = with_flags(plan_placement, options)(options.checkpoint)
     if options.machine is None or options.export:
         plan.environment(os.environ)  # It warns of variables that would undo the plan.
     return plan

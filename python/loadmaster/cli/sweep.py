@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from loadmaster.cli.options import Outcome, given
+from loadmaster.cli.flags import add_flags, given, with_flags
+from loadmaster.cli.outcome import Outcome
 from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.files import as_path, file_label
 from loadmaster.files.writing import json_text
@@ -34,9 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="save every row as .csv or .parquet. If the sweep is stopped, the same command goes on from there",
     )
     where = parser.add_argument_group("where it runs")
-    where.add_argument("--executor", metavar="NAME", help="threads (default), or ray for a cluster that is running")
-    where.add_argument("--address", metavar="HOST:PORT", help="of the Ray cluster, if this machine has not joined it")
-    where.add_argument("--workers", metavar="N", help="cores to keep busy (default all)")
+    add_flags(where, sweep, without=["progress"])
     where.add_argument("--no-progress", action="store_true", help="show no progress on standard error")
     pareto = parser.add_argument_group(
         "Pareto filter", "Print only the rows that no other beats on all of these. From a saved table, -o saves those."
@@ -67,7 +66,7 @@ def _table(options: argparse.Namespace) -> tuple[Sweep, LoadmasterError | None]:
     if any(wanted.values()):
         goals(spec.shape, **wanted)  # A misspelt column is refused now, and not after the work.
     try:
-        table = sweep(spec, output=options.output, progress=not options.no_progress, **given(options, _RUNNING))
+        table = with_flags(sweep, options, progress=not options.no_progress)(spec, output=options.output)
     except KeyboardInterrupt:
         kept = "the same command goes on from here" if options.output else "with -o, a sweep can go on afterwards"
         print(f"loadmaster: stopped; {kept}", file=sys.stderr)

@@ -38,7 +38,8 @@ class GpuGroup(Record, frozen=True):
         if not isinstance(self.gpu, Gpu):
             raise InputError(f"gpu must be a Gpu, not {shown(self.gpu)}")
         force_setattr(self, "count", parse_count(self.count, "count", most=MAX_GPUS))
-        force_setattr(self, "price_per_gpu_hour", _parse_price(self.price_per_gpu_hour))
+        if self.price_per_gpu_hour is not None:
+            force_setattr(self, "price_per_gpu_hour", parse_price(self.price_per_gpu_hour, "price_per_gpu_hour"))
 
     def __str__(self) -> str:
         return f"{self.count}x{self.gpu.name}"
@@ -176,11 +177,10 @@ def _read_group(entries: dict[str, Any]) -> GpuGroup:
     return GpuGroup(changed_gpu(load_gpu(gpu), system), entries["count"], entries.get("price_per_gpu_hour"))
 
 
-def _parse_price(value: object) -> float | None:
-    if value is None:
-        return None
-    price = parse_number(value.strip().strip("$") if isinstance(value, str) else value, "price_per_gpu_hour")
+def parse_price(value: object, what: str) -> float:
+    """That of a GPU for an hour."""
+    price = parse_number(value.strip().strip("$") if isinstance(value, str) else value, what)
     least, most = _PRICE_RANGE
     if not least <= price <= most:
-        raise InputError(f"price_per_gpu_hour must be from {least:f} to {most:,.0f}, or left out, not {shown(value)}")
+        raise InputError(f"{what} must be from {least:f} to {most:,.0f}, or left out, not {shown(value)}")
     return price

@@ -11,7 +11,8 @@ from loadmaster.errors import InputError
 from loadmaster.hardware.machine import Machine, MachineGpu, MachineLike
 from loadmaster.hardware.machine.fields import MAX_GPUS, MAX_INDEX
 from loadmaster.models.checkpoint import Checkpoint
-from loadmaster.placement.engines import Engine, Job
+from loadmaster.options import Option, choice, count
+from loadmaster.placement.engines import Engine, Job, parse_engine
 from loadmaster.placement.parts import Policy
 from loadmaster.units import parse_bytes, parse_count, parse_number, shown
 from loadmaster.words import fold, nearest, parse_choice
@@ -26,13 +27,13 @@ def checked_job(
     machine: MachineLike | None,
     engine: Engine,
     *,
-    context: object = None,
-    kv_type: object = None,
-    gpus: object = None,
-    ram_cap: object = None,
-    vram_cap: object = None,
+    context: int | None = None,
+    kv_type: str | None = None,
+    gpus: Any = None,
+    ram_cap: Any = None,
+    vram_cap: Any = None,
 ) -> Job:
-    """The job for these choices, with the default policy."""
+    """The job for these arguments, as their options have read them, with the default policy."""
     if machine is None:
         host = Machine.detect(path=checkpoint.source if checkpoint.location == "local" else None)
     else:
@@ -46,15 +47,14 @@ def checked_job(
         machine=host,
         gpus=chosen,
         left_out=tuple(left_out),
-        context=parse_count(context, "context", most=limits.SEQ_LEN),
+        context=context,
         kv_type=types[0] if kv_type is None else parse_choice(kv_type, f"kv_type for {engine.name}", types),
-        ram_cap_bytes=_parse_cap(ram_cap, "ram_cap"),
-        vram_cap_bytes=_parse_cap(vram_cap, "vram_cap"),
+        ram_cap_bytes=ram_cap,
+        vram_cap_bytes=vram_cap,
     )
 
 
-def parse_policy(name: object) -> Policy:
-    """One of the three policies."""
+def _parse_policy(name: object, _: str) -> Policy:
     policies: dict[str, Policy] = {fold(policy): policy for policy in get_args(Policy)}
     if not isinstance(name, str) or fold(name) not in policies:
         raise InputError(f"unknown policy {shown(name)}: {nearest(name, get_args(Policy))}")
@@ -73,10 +73,11 @@ def _parse_cap(value: Any, what: str) -> int | None:
     return int(size) or None
 
 
-def _choose_gpus(machine: Machine, engine: Engine, wanted: object) -> tuple[tuple[MachineGpu, ...], list[str]]:
+def _choose_gpus(
+    machine: Machine, engine: Engine, indices: list[int] | None
+) -> tuple[tuple[MachineGpu, ...], list[str]]:
     """The GPUs that a plan may use, in order, and a warning for each that was wanted and is left out."""
     present = {gpu.index: gpu for gpu in machine.gpus}
-    indices = _indices(wanted)
     has = f"The machine has {', '.join(map(str, machine.gpus)) or 'no GPU'}."
     absent = (index for index in indices or () if index not in present)
     warnings = [f"GPU {index} was not detected, so it is left out. {has}" for index in absent]
@@ -101,7 +102,7 @@ def by_maker(job: Job) -> list[Job]:
     return jobs or [job]
 
 
-def _indices(wanted: Any) -> list[int] | None:
+def _indices(wanted: Any, what: str) -> list[int] | None:
     """None for all."""
     word = wanted.strip().casefold() if isinstance(wanted, str) else None
     if wanted is None or word in ("all", "auto"):
@@ -114,11 +115,23 @@ def _indices(wanted: Any) -> list[int] | None:
     except TypeError:
         listed = [wanted]
     if len(listed) > MAX_GPUS:
-        raise InputError(f"gpus may list at most {MAX_GPUS} indices, not {shown(wanted)}")
+        raise InputError(f"{what} may list at most {MAX_GPUS} indices, not {shown(wanted)}")
     try:
         return list(dict.fromkeys(parse_count(index, "an index", least=0, most=MAX_INDEX) for index in listed))
     except InputError:
         raise InputError(
-            "gpus chooses among the machine's GPUs, so it must be 'all', 'none' or indices such as 0,1, "
+            f"{what} chooses among the machine's GPUs, so it must be 'all', 'none' or indices such as 0,1, "
             f"not {shown(wanted)}"
         ) from None
+
+
+MACHINE = Option("as `loadmaster detect` writes, or by hand (default: this machine)", "FILE")
+ENGINE = Option("llama.cpp (the default for GGUF) or colibri", read=parse_engine)
+CONTEXT = count(
+    f"the tokens that the KV cache holds (default {USUAL_CONTEXT}, or the model's if less)", most=limits.SEQ_LEN
+)
+POLICY = choice("colibri's", Policy, _parse_policy)
+KV_TYPE = Option("such as f16 or q8_0 for llama.cpp, and f32 or fp8 for colibri", "TYPE")
+GPUS = Option("indices such as 0,1, or none (default: all)", "LIST", _indices)
+RAM_CAP = Option("such as 48GB (default: 88% of what is available)", "SIZE", _parse_cap)
+VRAM_CAP = Option("for all GPUs together (default: what is free, less a reserve)", "SIZE", _parse_cap)

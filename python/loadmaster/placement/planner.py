@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 
@@ -10,29 +11,44 @@ from loadmaster.errors import InfeasibleError
 from loadmaster.hardware.machine import MachineLike
 from loadmaster.models.checkpoint import Checkpoint, CheckpointLike
 from loadmaster.models.expert_loads import UsageLike, load_usage
+from loadmaster.options import Option, checked
 from loadmaster.placement import reasons
 from loadmaster.placement.calibration import shipped_calibration
-from loadmaster.placement.choices import by_maker, checked_job, parse_policy
-from loadmaster.placement.engines import Engine, Job, load_engine
-from loadmaster.placement.parts import Placement
+from loadmaster.placement.choices import (
+    CONTEXT,
+    ENGINE,
+    GPUS,
+    KV_TYPE,
+    MACHINE,
+    POLICY,
+    RAM_CAP,
+    VRAM_CAP,
+    by_maker,
+    checked_job,
+)
+from loadmaster.placement.engines import ENGINES, Engine, Job
+from loadmaster.placement.parts import Placement, Policy
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.solving import Shortfall, solve
 from loadmaster.units import GIB, format_bytes, masked
 
 
+@checked()
 def plan_placement(
     checkpoint: CheckpointLike,
-    machine: MachineLike | None = None,
+    machine: Annotated[MachineLike | None, MACHINE] = None,
     *,
-    context: int | None = None,
-    policy: str = "quality",
-    engine: str | None = None,
-    kv_type: str | None = None,
-    gpus: str | int | Iterable[int] | None = None,
-    ram_cap: str | int | None = None,
-    vram_cap: str | int | None = None,
-    usage: UsageLike | None = None,
-    quantization: str | None = None,
+    context: Annotated[int | None, CONTEXT] = None,
+    policy: Annotated[Policy, POLICY] = "quality",
+    engine: Annotated[str | None, ENGINE] = None,
+    kv_type: Annotated[str | None, KV_TYPE] = None,
+    gpus: Annotated[str | int | Iterable[int] | None, GPUS] = None,
+    ram_cap: Annotated[str | int | None, RAM_CAP] = None,
+    vram_cap: Annotated[str | int | None, VRAM_CAP] = None,
+    usage: Annotated[
+        UsageLike | None, Option("how often each expert is chosen: a CSV file, or colibri's .coli_usage", "FILE")
+    ] = None,
+    quantization: Annotated[str | None, Option("such as Q4_K_M, for a Hub id or a model; all compares them")] = None,
 ) -> PlacementPlan:
     """Where a checkpoint's weights go on a machine, by default this one, and the engine's settings for that.
 
@@ -43,12 +59,12 @@ def plan_placement(
     Raises `InfeasibleError` if what must be in memory does not fit.
     """
     loaded = Checkpoint.load(checkpoint, quantization=quantization)
-    runner = load_engine(engine, loaded.file_format)
+    runner = ENGINES[engine or ("llama.cpp" if loaded.file_format == "gguf" else "colibri")]
     job = checked_job(
         loaded, machine, runner, context=context, kv_type=kv_type, gpus=gpus, ram_cap=ram_cap, vram_cap=vram_cap
     )
     shares = None if usage is None else load_usage(usage, [layer.expert_count for layer in loaded.layers])
-    return plan_job(job._replace(policy=parse_policy(policy), usage=shares), runner)
+    return plan_job(job._replace(policy=policy, usage=shares), runner)
 
 
 def plan_job(job: Job, engine: Engine) -> PlacementPlan:

@@ -1,15 +1,26 @@
 """Which quantizations of a model fit a machine, before any is downloaded."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from loadmaster._core import __version__
 from loadmaster.errors import InfeasibleError
 from loadmaster.hardware.machine import Machine, MachineLike, machine_in_words
 from loadmaster.models import Model, ModelLike
 from loadmaster.models.checkpoint import Checkpoint, quantizations
-from loadmaster.placement.choices import by_maker, checked_job
-from loadmaster.placement.engines import load_engine
+from loadmaster.options import checked
+from loadmaster.placement.choices import (
+    CONTEXT,
+    ENGINE,
+    GPUS,
+    KV_TYPE,
+    MACHINE,
+    RAM_CAP,
+    VRAM_CAP,
+    by_maker,
+    checked_job,
+)
+from loadmaster.placement.engines import ENGINES
 from loadmaster.placement.parts import Bottleneck, Speed, format_speed
 from loadmaster.placement.plan import PREDICTED, TIERS, PlacementPlan
 from loadmaster.placement.planner import plan_job
@@ -129,19 +140,20 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
         )
 
 
+@checked()
 def compare_quantizations(
     model: ModelLike,
-    machine: MachineLike | None = None,
+    machine: Annotated[MachineLike | None, MACHINE] = None,
     *,
-    context: int | None = None,
-    engine: str = "llama.cpp",
-    kv_type: str | None = None,
-    gpus: str | int | Iterable[int] | None = None,
-    ram_cap: str | int | None = None,
-    vram_cap: str | int | None = None,
+    context: Annotated[int | None, CONTEXT] = None,
+    engine: Annotated[str, ENGINE] = "llama.cpp",
+    kv_type: Annotated[str | None, KV_TYPE] = None,
+    gpus: Annotated[str | int | Iterable[int] | None, GPUS] = None,
+    ram_cap: Annotated[str | int | None, RAM_CAP] = None,
+    vram_cap: Annotated[str | int | None, VRAM_CAP] = None,
 ) -> QuantizationTable:
     """`plan_placement` for each usual quantization of a model, with sizes estimated from its shape."""
-    loaded, runner = Model.load(model), load_engine(engine, "gguf")
+    loaded, runner = Model.load(model), ENGINES[engine]
     names = (*quantizations(), *["MXFP4_MOE"] * any(kind.experts for kind in loaded.layer_kinds))
     checkpoints = sorted(
         (Checkpoint.load(loaded, quantization=name) for name in names), key=lambda one: -one.model_bytes

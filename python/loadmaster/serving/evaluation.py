@@ -1,6 +1,7 @@
 """The figures of allocations that the user gives."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from loadmaster.errors import InputError, naming
 from loadmaster.files import arrays
 from loadmaster.files.items import one_or_more
 from loadmaster.hardware.gpu_fields import MAX_GPUS
+from loadmaster.options import checked
 from loadmaster.serving.allocations import (
     FIELDS,
     GroupLike,
@@ -26,6 +28,7 @@ from loadmaster.serving.fleet import FleetLike
 from loadmaster.serving.goals import METRICS
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.metrics import ServingMetrics
+from loadmaster.serving.options import PRICING, RULES
 from loadmaster.serving.workflow import WorkflowLike
 from loadmaster.serving.workflow.fields import MAX_STAGES
 from loadmaster.units import shown
@@ -33,14 +36,15 @@ from loadmaster.units import shown
 _MOST_ALLOCATIONS, _MOST_COUNTS = 10**7, 10**8
 
 
+@checked()
 def evaluate_serving(
     workflow: WorkflowLike,
     allocation: Iterable[GroupLike],
     *,
-    rules: Rules = "deployable",
+    rules: Annotated[Rules, RULES] = "deployable",
     fleet: FleetLike | None = None,
     stages: Iterable[str] | None = None,
-    pricing: str | None = None,
+    pricing: Annotated[str | None, PRICING] = None,
 ) -> ServingMetrics:
     """The time, cost and energy of one request, in all and for each stage and group.
 
@@ -64,13 +68,14 @@ def evaluate_serving(
     return job.metrics(evaluation)
 
 
+@checked()
 def evaluate_serving_many(
     workflow: WorkflowLike,
     groups: Iterable[GroupLike],
     replicas: ArrayLike,
     *,
-    rules: Rules = "deployable",
-    pricing: str | None = None,
+    rules: Annotated[Rules, RULES] = "deployable",
+    pricing: Annotated[str | None, PRICING] = None,
 ) -> dict[str, NDArray[np.float64]]:
     """The metrics of many allocations at once: an array for each that can be told, by its name.
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
 import msgspec
 
 from loadmaster import _core
 from loadmaster.errors import InputError
+from loadmaster.options import Option, checked, count
 from loadmaster.record import Record
 from loadmaster.results.document import (
     MOST_ROWS,
@@ -27,17 +28,14 @@ from loadmaster.serving.fleet import FleetLike, shorthand
 from loadmaster.serving.goals import METRIC_NAMES, METRICS, Limits
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.metrics import GpuUsage, GroupMetrics, ServingMetrics
+from loadmaster.serving.options import EFFORT, FLEET, LIMITS, PRICING, RULES, SEARCH_VARIANTS
 from loadmaster.serving.saved import FROM_PROFILES, ServingResult
 from loadmaster.serving.solving import EFFORTS, Effort, over_limits, solve, unless_no_room, with_room
 from loadmaster.serving.variants import Choices
 from loadmaster.serving.workflow import Workflow, WorkflowLike
-from loadmaster.units import parse_count, shown
-from loadmaster.words import parse_choice
+from loadmaster.units import shown
 
-USUAL_AXES = ("ttff_s", "cost")
-USUAL_POINTS = 24
 USUAL_COUNT = 4096
-_MOST_POINTS = 1000
 _UNITS = {"_s": ", in seconds", "_j": ", in joules"}
 
 
@@ -146,17 +144,30 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
         )
 
 
+def _axes(axes: object, what: str) -> tuple[str, str]:
+    if isinstance(axes, str) or not isinstance(axes, Sequence) or len(axes) != 2:
+        raise InputError(f"{what} must be two metrics, such as ttff and cost, not {shown(axes)}")
+    x, y = (goals.parse_metric(axis, "an axis") for axis in axes)
+    if x == y:
+        raise InputError(f"{what} must be two different metrics, not {x} twice")
+    return x, y
+
+
+_AXES = Option("its metrics", "METRIC,METRIC", _axes, lambda text, _: text.split(","))
+
+
+@checked()
 def serving_frontier(
     workflow: WorkflowLike,
-    fleet: FleetLike | None = None,
+    fleet: Annotated[FleetLike | None, FLEET] = None,
     *,
-    axes: Sequence[str] = USUAL_AXES,
-    points: int = USUAL_POINTS,
-    limits: Mapping[str, float | str] | None = None,
-    rules: Rules = "deployable",
-    pricing: str | None = None,
-    search_variants: bool | Iterable[str] = False,
-    effort: Effort = "default",
+    axes: Annotated[Sequence[str], _AXES] = ("ttff_s", "cost"),
+    points: Annotated[int, count("the most plans to search for", least=2, most=1000)] = 24,
+    limits: Annotated[Mapping[str, float | str] | None, LIMITS] = None,
+    rules: Annotated[Rules, RULES] = "deployable",
+    pricing: Annotated[str | None, PRICING] = None,
+    search_variants: Annotated[bool | Iterable[str], SEARCH_VARIANTS] = False,
+    effort: Annotated[Effort, EFFORT] = "default",
 ) -> ServingFrontier:
     """The Pareto frontier of two metrics over every fleet, with the servers to rent for each point.
 
@@ -171,20 +182,16 @@ def serving_frontier(
         search_variants: Whether variants are chosen too, for each point.
         effort: How long each search may take.
     """
-    if isinstance(axes, str) or not isinstance(axes, Sequence) or len(axes) != 2:
-        raise InputError(f"axes must be two metrics, such as ttff and cost, not {shown(axes)}")
-    x, y = (goals.parse_metric(axis, "an axis") for axis in axes)
-    if x == y:
-        raise InputError(f"axes must be two different metrics, not {x} twice")
-    loaded, most = Workflow.load(workflow), goals.parse_limits(limits)
+    x, y = axes
+    loaded, most = Workflow.load(workflow), cast(goals.Limits, limits or ())
     every = {offer.name: USUAL_COUNT for offer in loaded.gpus}
     given = Job.load(loaded, rules, every if fleet is None else fleet, pricing)
     request = {
         "fleet": given.core_fleet,
         "axes": (x, y),
         "limits": most,
-        "points": parse_count(points, "points", least=2, most=_MOST_POINTS),
-        "effort": EFFORTS[parse_choice(effort, "effort", EFFORTS)],
+        "points": points,
+        "effort": EFFORTS[effort],
     }
     jobs = variants.variants_of(given, search_variants)
     for job in jobs.values():

@@ -48,11 +48,11 @@ def parse_metric(name: object, what: str) -> str:
     return parse_choice(_SHORT_NAMES.get(fold(name), name) if isinstance(name, str) else name, what, METRICS)
 
 
-def parse_objective(name: object) -> Objective:
+def parse_objective(name: object, what: str) -> Objective:
     """An objective by its name. One that is a single metric may have its unit, as a limit does."""
     short = {metric: word for word, metric in _SHORT_NAMES.items() if word in get_args(Objective)}
     objective: Objective = parse_choice(
-        short.get(fold(name), name) if isinstance(name, str) else name, "objective", get_args(Objective)
+        short.get(fold(name), name) if isinstance(name, str) else name, what, get_args(Objective)
     )
     return objective
 
@@ -67,17 +67,15 @@ def value_of(metrics: ServingMetrics, objective: str) -> float:
     return float(math.prod(getattr(metrics, name) for name in factors(objective)))
 
 
-def parse_limits(limits: object) -> Limits:
+def parse_limits(limits: object, what: str) -> Limits:
     """The most that each metric may be, from a mapping such as `{"ttff": "30 s", "cost": 40}`."""
-    if limits is None:
-        return ()
     if not isinstance(limits, Mapping):
-        raise InputError(f"limits must be a mapping such as {{'ttff_s': 30}}, not {shown(limits)}")
+        raise InputError(f"{what} must be a mapping such as {{'ttff_s': 30}}, not {shown(limits)}")
     parsed: dict[str, float] = {}
     for written, most in limits.items():
         name = parse_metric(written, "a limit's name")
         if name in parsed:
-            raise InputError(f"limits has {name} twice")
+            raise InputError(f"{what} has {name} twice")
         parsed[name] = _amount(most, name)
     return tuple(parsed.items())
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import asdict, replace
@@ -11,7 +11,6 @@ from msgspec.structs import asdict, replace
 from loadmaster.serving.fleet import FleetLike, load_fleet
 from loadmaster.serving.metrics import GpuUsage, GroupMetrics, Servers, ServingMetrics, StageMetrics, Tenant
 from loadmaster.serving.workflow import Config, FixedStage, GpuOffer, Stage, Workflow, WorkflowLike
-from loadmaster.words import parse_choice
 
 Rules = Literal["deployable", "streamwise"]
 
@@ -27,14 +26,13 @@ class Job:
     fleet: Mapping[str, int] | None = None
 
     @classmethod
-    def load(cls, workflow: WorkflowLike, rules: object, fleet: FleetLike | None, pricing: object = None) -> "Job":
+    def load(cls, workflow: WorkflowLike, rules: Rules, fleet: FleetLike | None, pricing: object = None) -> "Job":
         """A job from what a user gave."""
         loaded = Workflow.load(workflow) if pricing is None else Workflow.load(workflow, pricing=pricing)
-        checked: Rules = parse_choice(rules, "rules", get_args(Rules))
         if fleet is None:
-            return cls(loaded, checked)
+            return cls(loaded, rules)
         counts, offers = load_fleet(fleet, loaded)
-        return cls(replace(loaded, gpus=offers), checked, counts)
+        return cls(replace(loaded, gpus=offers), rules, counts)
 
     def varied(self, settings: Mapping[str, object]) -> "Job":
         """With other settings, and on the same terms of rent."""

@@ -1,33 +1,35 @@
 """The search for the best allocation of a fleet to a workflow."""
 
 from collections.abc import Iterable, Mapping
-from typing import get_args
+from typing import Annotated, cast
 
 from loadmaster._core import __version__
 from loadmaster.errors import InputError
+from loadmaster.options import checked, choice
 from loadmaster.serving import goals
 from loadmaster.serving.assumptions import assumptions
 from loadmaster.serving.fleet import FleetLike
 from loadmaster.serving.goals import Objective
 from loadmaster.serving.job import Job, Rules
+from loadmaster.serving.options import EFFORT, FLEET, LIMITS, PRICING, RULES, SEARCH_VARIANTS
 from loadmaster.serving.plan import ServingPlan, VariantValue
 from loadmaster.serving.solving import EFFORTS, Effort, Solver, broken, over_limits, solve, with_room
 from loadmaster.serving.variants import variants_of
 from loadmaster.serving.workflow import WorkflowLike
-from loadmaster.words import parse_choice
 
 
+@checked()
 def plan_serving(
     workflow: WorkflowLike,
-    fleet: FleetLike,
+    fleet: Annotated[FleetLike, FLEET],
     *,
-    objective: Objective = "ttff_cost",
-    limits: Mapping[str, float | str] | None = None,
-    solver: Solver = "auto",
-    rules: Rules = "deployable",
-    pricing: str | None = None,
-    search_variants: bool | Iterable[str] = False,
-    effort: Effort = "default",
+    objective: Annotated[Objective, choice("what to minimize", Objective, goals.parse_objective)] = "ttff_cost",
+    limits: Annotated[Mapping[str, float | str] | None, LIMITS] = None,
+    solver: Annotated[Solver, choice("our search, or a baseline", Solver)] = "auto",
+    rules: Annotated[Rules, RULES] = "deployable",
+    pricing: Annotated[str | None, PRICING] = None,
+    search_variants: Annotated[bool | Iterable[str], SEARCH_VARIANTS] = False,
+    effort: Annotated[Effort, EFFORT] = "default",
 ) -> ServingPlan:
     """The GPUs that each stage of a workflow should get for one request, with a lower bound and the naive baseline.
 
@@ -47,15 +49,12 @@ def plan_serving(
     """
     if fleet is None:
         raise InputError("a plan needs a fleet, such as '64xH100'. serving_frontier suggests what to rent")
-    objective = goals.parse_objective(objective)
-    solver = parse_choice(solver, "solver", get_args(Solver))
-    work = EFFORTS[parse_choice(effort, "effort", EFFORTS)]
-    factors, most = goals.factors(objective), goals.parse_limits(limits)
+    factors, most = goals.factors(objective), cast(goals.Limits, limits or ())
     jobs = variants_of(Job.load(workflow, rules, fleet, pricing), search_variants)
     for job in jobs.values():
         goals.check_known(job, [*factors, *dict(most)])
 
-    answers = with_room(jobs, lambda job: solve(job, factors, most, solver, work))
+    answers = with_room(jobs, lambda job: solve(job, factors, most, solver, EFFORTS[effort]))
     values = {choices: answer.value for choices, answer in answers.items() if not broken(answer.metrics, most)}
     if not values:
         raise over_limits([(jobs[choices], answer) for choices, answer in answers.items()], most, solver)

@@ -1,12 +1,13 @@
 """The GPUs that keep up with a stream of requests."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar
+from typing import Annotated, ClassVar, cast
 
 import msgspec
 
 from loadmaster import _core
 from loadmaster.errors import InputError, naming
+from loadmaster.options import Option, checked, number
 from loadmaster.record import Record
 from loadmaster.results.document import (
     Document,
@@ -21,10 +22,10 @@ from loadmaster.serving.allocations import GroupLike, core_allocation, listed
 from loadmaster.serving.fleet import shorthand
 from loadmaster.serving.job import Job, Rules
 from loadmaster.serving.metrics import GpuUsage, Servers, gpus_by_stage, rented, servers_section, usage_line
+from loadmaster.serving.options import PRICING, RULES
 from loadmaster.serving.saved import FROM_PROFILES, ServingResult
-from loadmaster.serving.workflow import FixedStage, WorkflowLike
+from loadmaster.serving.workflow import FixedStage, WorkflowLike, spec
 from loadmaster.serving.workflow.fields import MAX_CHOICES, parse_name, parse_named
-from loadmaster.serving.workflow.spec import PRICING
 from loadmaster.serving.workflow.variants import choice_names
 from loadmaster.units import format_money, format_seconds, parse_number, shown
 from loadmaster.words import fold
@@ -127,15 +128,53 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
         )
 
 
+def _parse_utilization(value: object, what: str) -> float:
+    """A share, or a percentage as the result prints it."""
+    if isinstance(value, str) and value.rstrip().endswith("%"):
+        return parse_number(value.rstrip()[:-1], f"{what} in percent", least=0.1, most=100) / 100
+    return parse_number(value, what, least=1e-3, most=1)
+
+
+def _parse_mix(mix: object, what: str) -> tuple[tuple[str, str, float], ...]:
+    entries = list(mix.items()) if isinstance(mix, Mapping) else []
+    if len(entries) != 1 or not isinstance(entries[0][1], Mapping):
+        raise InputError(
+            f"{what} must be the shares of one variant, as in {{'quality': {{'high': 1, 'low': 3}}}}, not {shown(mix)}"
+        )
+    name, choices = entries[0]
+    name = parse_name(name, f"the variant of {what}")
+    if fold(name) == spec.PRICING:
+        raise InputError(f"{what} cannot be of pricing, since requests share their servers: choose one price list")
+    named = parse_named(choice_names(choices), what, most=MAX_CHOICES)
+    weights = {one: parse_number(weight, f"the share of {one}", least=0, most=1e18) for one, weight in named.items()}
+    if not (total := sum(weights.values())):
+        raise InputError(f"{what} gives no choice of {shown(name)} a share above zero")
+    return tuple((name, choice, weight / total) for choice, weight in weights.items() if weight)
+
+
+def _typed_mix(text: str, what: str) -> dict[str, dict[str, str]]:
+    name, _, choices = text.partition("=")
+    shares = [choice.strip().split(":") for choice in choices.split(",")]
+    if any(len(share) != 2 for share in shares) or len(dict(shares)) < len(shares):
+        raise InputError(f"{what} must give each choice one share, as in quality=high:1,low:3, not {shown(text)}")
+    return {name.strip(): dict(shares)}
+
+
+_RATE = number("scale the plan to keep up with them", "N", least=1e-9, most=1e9)
+_UTILIZATION = Option("the most that a stage may be busy", "SHARE", _parse_utilization)
+_MIX = Option("if requests differ, such as quality=high:1,low:3", "VARIANT=CHOICE:SHARE,...", _parse_mix, _typed_mix)
+
+
+@checked()
 def scale_serving(
     workflow: WorkflowLike,
     allocation: Iterable[GroupLike],
-    requests_per_minute: float,
+    requests_per_minute: Annotated[float, _RATE],
     *,
-    utilization: float = USUAL_UTILIZATION,
-    mix: Mapping[str, Mapping[str, float]] | None = None,
-    rules: Rules = "deployable",
-    pricing: str | None = None,
+    utilization: Annotated[float, _UTILIZATION] = USUAL_UTILIZATION,
+    mix: Annotated[Mapping[str, Mapping[str, float]] | None, _MIX] = None,
+    rules: Annotated[Rules, RULES] = "deployable",
+    pricing: Annotated[str | None, PRICING] = None,
 ) -> ServingCapacity:
     """The replicas and servers that keep up with a rate of requests, each of which runs on `allocation`.
 
@@ -149,9 +188,7 @@ def scale_serving(
         pricing: The workflow's price list to use.
     """
     job, groups = Job.load(workflow, rules, None, pricing), listed(allocation, "an allocation")
-    rate = parse_number(requests_per_minute, "requests_per_minute", least=1e-9, most=1e9)
-    target = _parse_utilization(utilization)
-    shares = _parse_mix(mix)
+    rate, shares = requests_per_minute, cast(tuple[tuple[str, str, float], ...], mix or ())
     kinds = [(_same_stages(job, name, choice), share) for name, choice, share in shares] or [(job, 1.0)]
     encoded = msgspec.json.encode(
         [
@@ -159,7 +196,7 @@ def scale_serving(
             for kind, share in kinds
         ]
     )
-    found = msgspec.json.decode(_core.scale_serving(encoded, rate, target))
+    found = msgspec.json.decode(_core.scale_serving(encoded, rate, utilization))
     if found is None:
         raise InputError(f"requests_per_minute is {rate:g}, which would take more than a million million GPUs")
     stages = tuple(
@@ -175,7 +212,7 @@ def scale_serving(
     is_priced = all(job.offers[need.gpu].price_per_hour for need in stages)
     return ServingCapacity(
         requests_per_minute=rate,
-        utilization=target,
+        utilization=utilization,
         mix=shares,
         stages=stages,
         usage=job.usage(found["gpus"]),
@@ -186,32 +223,6 @@ def scale_serving(
         assumptions=_ASSUMED,
         version=_core.__version__,
     )
-
-
-def _parse_utilization(value: object) -> float:
-    """A share, or a percentage as the result prints it."""
-    if isinstance(value, str) and value.rstrip().endswith("%"):
-        return parse_number(value.rstrip()[:-1], "utilization in percent", least=0.1, most=100) / 100
-    return parse_number(value, "utilization", least=1e-3, most=1)
-
-
-def _parse_mix(mix: object) -> tuple[tuple[str, str, float], ...]:
-    if mix is None:
-        return ()
-    entries = list(mix.items()) if isinstance(mix, Mapping) else []
-    if len(entries) != 1 or not isinstance(entries[0][1], Mapping):
-        raise InputError(
-            f"mix must be the shares of one variant, as in {{'quality': {{'high': 1, 'low': 3}}}}, not {shown(mix)}"
-        )
-    name, choices = entries[0]
-    name = parse_name(name, "the variant of mix")
-    if fold(name) == PRICING:
-        raise InputError("mix cannot be of pricing, since requests share their servers: choose one price list")
-    named = parse_named(choice_names(choices), "mix", most=MAX_CHOICES)
-    weights = {one: parse_number(weight, f"the share of {one}", least=0, most=1e18) for one, weight in named.items()}
-    if not (total := sum(weights.values())):
-        raise InputError(f"mix gives no choice of {shown(name)} a share above zero")
-    return tuple((name, choice, weight / total) for choice, weight in weights.items() if weight)
 
 
 def _same_stages(job: Job, name: str, choice: str) -> Job:

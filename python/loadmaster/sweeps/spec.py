@@ -120,11 +120,9 @@ def _entries(fields: Mapping[str, object], part: str, keys: Keys) -> list[tuple[
 
 
 def _check_fixed(planner: str, fixed: Arguments) -> None:
-    checks = PLANNERS[planner].checks
     with naming("fixed"):
         for key, value in fixed.items():
             if is_range(value) and key not in ("global_batch", "settings"):
                 raise InputError(f"{key} is a range: move it to grid")
             outer, _, inner = key.partition(".")
-            if outer in checks:
-                checks[outer]({inner: value} if inner else value)
+            PLANNERS[planner].check(outer, {inner: value} if inner else value)

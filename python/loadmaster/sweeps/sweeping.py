@@ -1,15 +1,15 @@
 """Plans every point of a grid."""
 
 import os
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from loadmaster.errors import InputError
 from loadmaster.files import as_path
+from loadmaster.options import Option, checked, choice, count, switch
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.result import Sweep
 from loadmaster.sweeps.saved import check_table_path
-from loadmaster.units import parse_count, shown
-from loadmaster.words import parse_choice, parse_flag
+from loadmaster.units import shown
 
 if TYPE_CHECKING:
     from loadmaster.sweeps.spec import SpecLike
@@ -17,14 +17,15 @@ if TYPE_CHECKING:
 Executor = Literal["threads", "ray"]
 
 
+@checked()
 def sweep(
     spec: "SpecLike",
     *,
     output: str | os.PathLike[str] | None = None,
-    executor: Executor = "threads",
-    address: str | None = None,
-    workers: int | None = None,
-    progress: bool | None = None,
+    executor: Annotated[Executor, choice("this machine, or a Ray cluster that is running", Executor)] = "threads",
+    address: Annotated[str | None, Option("of that cluster, if this machine has not joined it", "HOST:PORT")] = None,
+    workers: Annotated[int | None, count("cores to keep busy (default all)", most=limits.WORKERS)] = None,
+    progress: Annotated[bool | None, switch("show progress on standard error")] = None,
 ) -> Sweep:
     """One row for each point of a spec, in grid order. A point that is wrong or does not fit is a row with a reason.
 
@@ -44,17 +45,11 @@ def sweep(
     from loadmaster.sweeps.running import run
     from loadmaster.sweeps.spec import Spec, read_spec
 
-    on_ray = parse_choice(executor, "executor", get_args(Executor)) == "ray"
+    on_ray = executor == "ray"
     if address is not None and not (on_ray and isinstance(address, str)):
         raise InputError(f"address is {shown(address)}, but it takes a Ray cluster's host:port, with executor 'ray'")
     path = None if output is None else as_path(output, "output")
     if path:
         check_table_path(path)
-    return run(
-        spec if isinstance(spec, Spec) else read_spec(spec),
-        path,
-        on_ray=on_ray,
-        address=address,
-        workers=None if workers is None else parse_count(workers, "workers", most=limits.WORKERS),
-        progress=None if progress is None else parse_flag(progress, "progress"),
-    )
+    read = spec if isinstance(spec, Spec) else read_spec(spec)
+    return run(read, path, on_ray=on_ray, address=address, workers=workers, progress=progress)

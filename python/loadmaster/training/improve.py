@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
 
 from msgspec.structs import asdict, replace
 
@@ -14,21 +14,30 @@ from loadmaster.hardware.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.hardware.gpu import load_gpu
 from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.models import Model, ModelLike
+from loadmaster.options import Option, checked, read_arguments
 from loadmaster.training.estimate import TrainingEstimate
 from loadmaster.training.frameworks import load_framework
 from loadmaster.training.frameworks.abilities import refuse_missing
 from loadmaster.training.frameworks.launch import Edits, StatedRun
 from loadmaster.training.improvement import Change, TrainingImprovement
-from loadmaster.training.job import Job, JobOptions, Task, job_of
+from loadmaster.training.job import Job, Task, job_of
 from loadmaster.training.layout import MATRICES, Layout, matrix_text
-from loadmaster.training.planner import USUAL_TOP, PlanOptions, plan_of, reusable
+from loadmaster.training.options import (
+    CLUSTER,
+    FRAMEWORK,
+    GLOBAL_BATCH,
+    SEQ_LEN,
+    TOP,
+    USUAL_FRAMEWORK,
+    USUAL_TOP,
+    PlanOptions,
+    TuningOptions,
+)
+from loadmaster.training.planner import plan_of, plan_training
 from loadmaster.training.remedies import remedies
 from loadmaster.training.runtime import Recipe
 from loadmaster.training.settings import with_checked_settings
-from loadmaster.training.signatures import taking
-from loadmaster.training.tuning import TuningOptions
 from loadmaster.units import masked, parse_count
-from loadmaster.words import fold
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,20 +45,23 @@ if TYPE_CHECKING:
 # A faster run must train the same way. DeepEP is kept too, since the user has it.
 _KEPT = ("precision", "grad_precision", "dispatcher")
 _MOST_WORDS, _MOST_TYPED = 1000, 100_000
+_FRAMEWORK = FRAMEWORK._replace(help=f"{FRAMEWORK.help} (default {USUAL_FRAMEWORK}, or that of the file)")
 
 
-@taking(PlanOptions)
+@checked(PlanOptions)
 def improve_training(
     source: str | os.PathLike[str],
-    cluster: ClusterLike,
+    cluster: Annotated[ClusterLike, CLUSTER],
     *,
     model: ModelLike | None = None,
-    seq_len: int | None = None,
-    global_batch: int | None = None,
-    framework: str | None = None,
-    script_args: str | Sequence[str | int] | None = None,
+    seq_len: Annotated[int | None, SEQ_LEN] = None,
+    global_batch: Annotated[int | None, GLOBAL_BATCH] = None,
+    framework: Annotated[str | None, _FRAMEWORK] = None,
+    script_args: Annotated[
+        str | Sequence[str | int] | None, Option("the arguments that the script is started with", "'A B'")
+    ] = None,
     script_vars: Mapping[str, str | int] | None = None,
-    top: int = USUAL_TOP,
+    top: Annotated[int, TOP] = USUAL_TOP,
     **options: "Unpack[PlanOptions]",
 ) -> TrainingImprovement:
     """The run in `source` (a Megatron script, list of flags or log, or a MindFormers YAML) beside the best plan.
@@ -72,7 +84,7 @@ def improve_training(
     sizes = {name: size for name, size in (("seq_len", seq_len), ("global_batch", global_batch)) if size is not None}
     arguments, variables = _script_args(script_args), _script_vars(script_vars)
     run = read_run(path, model=given, framework=chosen, replaced=sizes, arguments=arguments, variables=variables)
-    wanted: Any = _with_kept_settings(reusable(options), run)
+    wanted = _with_kept_settings(options, run)
     task = _task(replace(run, **sizes), cluster, wanted, label)
     job, _ = job_of(task, run.layout, wanted)
     refuse_missing(job.framework.name, job.framework.version, job.recipe)
@@ -133,18 +145,19 @@ def _word(value: object, what: str) -> str:
 
 def _with_kept_settings(options: Mapping[str, object], run: StatedRun) -> dict[str, object]:
     kept = {name: run.habits[name] for name in _KEPT}
-    if isinstance(precision := options.get("precision"), str) and fold(precision) == "fp32":
+    if options.get("precision") == "fp32":
         del kept["grad_precision"]
-    return kept | {name: value for name, value in options.items() if value is not None}
+    return {**kept, **options}
 
 
-def _task(run: StatedRun, cluster: ClusterLike, options: JobOptions, label: str) -> Task:
+def _task(run: StatedRun, cluster: ClusterLike, options: Mapping[str, object], label: str) -> Task:
     if run.model is None:
         raise InputError(f"{label} does not give the model ({run.why_no_model}): name it too")
     if missing := [name for name in ("seq_len", "global_batch") if getattr(run, name) is None]:
         raise InputError(f"{label} does not give {' or '.join(missing)}: give {'them' if missing[1:] else 'it'} too")
     gpus = _cluster(cluster, run, label)
-    task = Task.read(run.model, gpus, run.seq_len, run.global_batch, str(run.framework), options)
+    sizes = read_arguments(plan_training, {"seq_len": run.seq_len, "global_batch": run.global_batch})
+    task = Task.read(run.model, gpus, **sizes, framework=str(run.framework), options=options)
     if task.is_mixed:
         raise InputError(f"cluster {task.cluster} is mixed, and {label} does not say which GPUs take which stage")
     return task
@@ -182,7 +195,8 @@ def _on(gpus: int, run: StatedRun, caveats: list[str]) -> Layout:
 def _own_recipe(job: Job, run: StatedRun, options: Mapping[str, object]) -> Recipe:
     """The file's habits, as far as this GPU has them. The imbalance is a fact about the data, so both runs share it."""
     recipe = replace(job.framework.recipe, **run.habits | {"expert_imbalance": job.recipe.expert_imbalance})
-    stated = {"precision": recipe.precision} | {name: options.get(name) for name in TuningOptions.__annotations__}
+    stated = {name: value for name, value in options.items() if name in TuningOptions.__annotations__}
+    stated["precision"] = recipe.precision
     if not recipe.attention.startswith("flash"):
         stated["attention"] = recipe.attention
     return with_checked_settings(recipe, job.gpu, job.model, stated)

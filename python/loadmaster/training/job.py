@@ -7,17 +7,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from loadmaster import _core, limits
-from loadmaster.batches.samples import Numbers
+from loadmaster import _core
 from loadmaster.errors import InputError, warn
 from loadmaster.hardware.cluster import Cluster, ClusterLike, GpuGroup
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model, ModelLike
 from loadmaster.record import Record
 from loadmaster.training import gpu_types
-from loadmaster.training.calibration.result import Calibration, CalibrationLike, load_calibration
+from loadmaster.training.calibration.result import Calibration, load_calibration
 from loadmaster.training.core_job import CoreJob
-from loadmaster.training.data import Cutting
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.evidence import constants_of, likely_range, unmeasured
 from loadmaster.training.frameworks import load_framework
@@ -25,34 +23,16 @@ from loadmaster.training.frameworks.features import has_experts
 from loadmaster.training.frameworks.framework import Framework
 from loadmaster.training.frameworks.launch import Launch
 from loadmaster.training.layout import Layout
+from loadmaster.training.options import USUAL_GOODPUT
 from loadmaster.training.runtime import Recipe
 from loadmaster.training.samples import Samples, read_samples
-from loadmaster.training.settings import SettingOptions, with_checked_settings
+from loadmaster.training.settings import with_checked_settings
 from loadmaster.training.tuning import with_frozen_kinds
-from loadmaster.units import parse_count, parse_number
 
-USUAL_GOODPUT = 0.9
 MARGINS = (0.08, SAFE_MARGIN, 0.02, 0.0)
 """The shares of a GPU's memory to keep free, of which a plan takes the first that any layout allows. The estimate of
 memory is 8% from the measured one on average."""
 _MOST_USUAL_STEP_TOKENS = 10**9
-
-
-class RunOptions(SettingOptions, total=False):
-    """The options that every planner of training takes. None takes the default."""
-
-    lengths: Numbers | None
-    oversize: Cutting | None
-    calibration: CalibrationLike | None
-    image_patches: int | None
-    goodput: float | None
-    price_per_gpu_hour: float | None
-
-
-class JobOptions(RunOptions, total=False):
-    """Those, and the budget of tokens, which only a sizing requires."""
-
-    tokens: int | float | str | None
 
 
 class Task(Record, frozen=True, kw_only=True):
@@ -72,37 +52,39 @@ class Task(Record, frozen=True, kw_only=True):
     margins: tuple[float, ...] = MARGINS
     needs_export: bool = True
     """Whether to refuse what the framework's export cannot state. A user's own file can state more."""
+    needs_remedy: bool = True
+    """Whether a search in which nothing fits goes on to find how many GPUs would do."""
+    is_baseline: bool = False
+    """Whether the search is for the plain layout that a plan on a mixed cluster is compared with."""
 
     @classmethod
     def read(
         cls,
         model: ModelLike,
         cluster: ClusterLike,
-        seq_len: object,
-        global_batch: object,
-        framework: object,
-        options: JobOptions,
+        seq_len: int,
+        global_batch: int,
+        framework: str,
+        options: Mapping[str, Any],
     ) -> "Task":
-        """Loads and checks a user's arguments, but for the settings."""
-        model, known = Model.load(model), load_framework(framework)
-        patches, tokens, goodput = options.get("image_patches"), options.get("tokens"), options.get("goodput")
-        row = parse_count(seq_len, "seq_len", most=limits.SEQ_LEN)
+        """Loads a user's model and cluster, and checks the arguments against each other."""
+        model = Model.load(model)
         task = Task(
             model=model,
             cluster=gpu_types.by_type(Cluster.load(cluster), options.get("price_per_gpu_hour")),
-            seq_len=row,
-            global_batch=parse_count(global_batch, "global_batch", most=limits.GLOBAL_BATCH),
-            image_patches=0 if patches is None else parse_count(patches, "image_patches", least=0, most=limits.SEQ_LEN),
-            framework=known,
-            calibration=load_calibration(options.get("calibration")),
-            tokens=None if tokens is None else parse_count(tokens, "tokens", most=limits.TOKENS),
-            goodput=USUAL_GOODPUT if goodput is None else parse_number(goodput, "goodput", least=0.01, most=1),
-            samples=read_samples(options.get("lengths"), options.get("oversize"), row),
-            margins=MARGINS if options.get("headroom") is None else (0.0,),
+            seq_len=seq_len,
+            global_batch=global_batch,
+            image_patches=options.get("image_patches", 0),
+            framework=load_framework(framework),
+            calibration=options.get("calibration") or load_calibration(None),
+            tokens=options.get("tokens"),
+            goodput=options.get("goodput", USUAL_GOODPUT),
+            samples=read_samples(options.get("lengths"), options.get("oversize"), seq_len),
+            margins=(0.0,) if "headroom" in options else MARGINS,
         )
         if task.image_patches and model.vision is None:
             raise InputError(f"image_patches is {task.image_patches}, but {model.name} has no vision tower")
-        if tokens is None and (goodput is not None or options.get("price_per_gpu_hour") is not None):
+        if task.tokens is None and options.keys() & {"goodput", "price_per_gpu_hour"}:
             warn("goodput and price_per_gpu_hour count only with a budget of tokens, and none was given")
         if task.seq_len * task.global_batch > _MOST_USUAL_STEP_TOKENS and task.global_batch >= 2**20:
             warn(f"global_batch is {task.global_batch:,}, and counts rows of seq_len, not tokens")
@@ -113,13 +95,12 @@ class Task(Record, frozen=True, kw_only=True):
         """Whether the cluster has several types of GPU."""
         return len(self.cluster.groups) > 1
 
-    def on(self, names: Iterable[str], options: Mapping[str, object]) -> "Job":
+    def on(self, names: Iterable[str], options: Mapping[str, Any]) -> "Job":
         """The job on the named types, with the settings among a user's `options`."""
-        groups, settings = self._groups(names), {name: options.get(name) for name in SettingOptions.__annotations__}
-        recipes = []
+        groups, recipes = self._groups(names), []
         for gpu in (group.gpu for group in groups.values()):
             usual = self.framework.recipe_for(gpu, self.model, packs_samples=self.samples is not None)
-            recipes.append(with_checked_settings(usual, gpu, self.model, settings))
+            recipes.append(with_checked_settings(usual, gpu, self.model, options))
         recipe = gpu_types.shared_recipe(recipes)
         fields = {name: getattr(self, name) for name in Task.__struct_fields__}
         fields["cluster"] = Cluster(tuple(groups.values()))

@@ -1,6 +1,7 @@
 """A parallel layout, and the checks on each of its fields."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, Literal, TypeGuard, get_args
 
@@ -8,6 +9,7 @@ from msgspec.structs import asdict, force_setattr
 
 from loadmaster import limits
 from loadmaster.errors import InputError
+from loadmaster.options import Reader
 from loadmaster.record import Record
 from loadmaster.units import parse_count, shown
 from loadmaster.words import parse_choice, parse_flag
@@ -93,15 +95,7 @@ def matrix_text(counts: SlotCounts) -> str:
 
 def parse_field(name: str, value: object) -> Any:
     """One field's value in its plain form."""
-    if name in limits.LAYOUT:
-        return parse_count(value, name, least=int(name != "zero"), most=limits.LAYOUT[name])
-    if name in MATRICES:
-        return _parse_matrix(name, value)
-    if name == "stage_gpus":
-        return _parse_stage_gpus(value)
-    if name == "sequence_parallel":
-        return parse_flag(value, name)
-    return parse_choice(value, name, get_args(Recompute if name == "recompute" else Schedule))
+    return FIELDS[name](value, name)
 
 
 def is_list(value: object) -> TypeGuard[Iterable[object]]:
@@ -130,20 +124,20 @@ def as_rows(value: object) -> list[list[object]]:
     return [as_list(item) or [] for item in items]
 
 
-def _parse_stage_gpus(value: object) -> tuple[str, ...]:
+def _parse_stage_gpus(value: object, what: str) -> tuple[str, ...]:
     """Names, or their text with commas, where `A100*3` is three stages."""
     names: list[str] = []
     for item in value.split(",") if isinstance(value, str) else as_list(value) or [None]:
         name, star, count = item.partition("*") if isinstance(item, str) else ("", "", "")
         if not name.strip():
-            raise InputError(f"stage_gpus must name each stage's GPU, as in ['A100', 'H100'], not {shown(value)}")
-        names += [name.strip()] * parse_count(count if star else 1, "a count in stage_gpus", most=limits.LAYOUT["pp"])
+            raise InputError(f"{what} must name each stage's GPU, as in ['A100', 'H100'], not {shown(value)}")
+        names += [name.strip()] * parse_count(count if star else 1, f"a count in {what}", most=limits.LAYOUT["pp"])
         if len(names) > limits.LAYOUT["pp"]:
-            raise InputError(f"stage_gpus names too many stages: {PIPELINE_LIMITS}")
+            raise InputError(f"{what} names too many stages: {PIPELINE_LIMITS}")
     return tuple(names)
 
 
-def _parse_matrix(name: str, value: object) -> SlotCounts:
+def _parse_matrix(value: object, name: str) -> SlotCounts:
     rows = as_rows(value)
     stages, chunks = len(rows[0]), len(rows)
     if not stages or any(len(row) != stages for row in rows):
@@ -152,3 +146,13 @@ def _parse_matrix(name: str, value: object) -> SlotCounts:
         raise InputError(f"{name} has {chunks:,} rows of {stages:,}, but {PIPELINE_LIMITS}")
     what = f"a count in {name}"
     return tuple(tuple([parse_count(count, what, least=0, most=limits.SLOTS) for count in row]) for row in rows)
+
+
+FIELDS: dict[str, Reader] = {
+    **{name: partial(parse_count, least=int(name != "zero"), most=most) for name, most in limits.LAYOUT.items()},
+    **dict.fromkeys(MATRICES, _parse_matrix),
+    "stage_gpus": _parse_stage_gpus,
+    "sequence_parallel": parse_flag,
+    "recompute": partial(parse_choice, choices=get_args(Recompute)),
+    "schedule": partial(parse_choice, choices=get_args(Schedule)),
+}

@@ -7,12 +7,14 @@ import msgspec
 
 from loadmaster import _core
 from loadmaster.errors import naming
+from loadmaster.options import read_arguments
 from loadmaster.training.core_job import CoreJob
 from loadmaster.training.frameworks.framework import Framework
 from loadmaster.training.frameworks.logged import logged_framework
+from loadmaster.training.options import TuningOptions
 from loadmaster.training.runs import LoggedRun
 from loadmaster.training.settings import with_settings
-from loadmaster.training.tuning import TuningOptions, checked_tuning, with_frozen_kinds
+from loadmaster.training.tuning import checked_tuning, with_frozen_kinds
 
 # Each run carries its whole model, recipe and rules to the core.
 _RUNS_AT_ONCE = 500
@@ -38,7 +40,7 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
         usual |= {"overlap_dp": True, "overlap_tp": True}
     if tuning := {name: value for name, value in run.settings.items() if name in TuningOptions.__annotations__}:
         with naming(f"line {run.line}"):
-            tuning = checked_tuning(tuning, run.gpu, run.model)
+            tuning = checked_tuning(read_arguments(TuningOptions, tuning), run.gpu, run.model)
     recipe = with_settings(framework.recipe, run.gpu, usual | run.settings | tuning)
     job = CoreJob(
         model=with_frozen_kinds(run.model, recipe),

@@ -1,50 +1,48 @@
 """Ranks the layouts of a training run, or estimates one."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
-import msgspec
-
-from loadmaster import _core, limits
-from loadmaster.errors import InputError
+from loadmaster import _core
 from loadmaster.hardware.cluster import ClusterLike
 from loadmaster.models import ModelLike
+from loadmaster.options import checked
 from loadmaster.training.assumptions import assumptions
-from loadmaster.training.choices import LayoutOptions
 from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.estimate import TrainingEstimate
-from loadmaster.training.job import JobOptions, Task, job_of
-from loadmaster.training.layout import Layout, as_list
+from loadmaster.training.job import Task, job_of
+from loadmaster.training.layout import Layout
+from loadmaster.training.options import (
+    FRAMEWORK,
+    GLOBAL_BATCH,
+    LAYOUT,
+    SEQ_LEN,
+    TOP,
+    USUAL_FRAMEWORK,
+    USUAL_TOP,
+    EstimateOptions,
+    PlanOptions,
+)
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.ranking import rank
 from loadmaster.training.remedies import remedies
 from loadmaster.training.samples import HeldLengths
-from loadmaster.training.signatures import taking
 from loadmaster.training.simulation import timeline_of
 from loadmaster.training.timeline import PipelineTimeline
-from loadmaster.units import parse_count, shown
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-USUAL_FRAMEWORK, USUAL_TOP = "megatron", 10
 
-
-class PlanOptions(JobOptions, LayoutOptions, total=False):
-    """The options of `plan_training`. None takes the default."""
-
-    stage_gpus: Sequence[str] | None
-
-
-@taking(PlanOptions)
+@checked(PlanOptions)
 def plan_training(
     model: ModelLike,
     cluster: ClusterLike,
     *,
-    seq_len: int,
-    global_batch: int,
-    framework: str = USUAL_FRAMEWORK,
-    top: int = USUAL_TOP,
+    seq_len: Annotated[int, SEQ_LEN],
+    global_batch: Annotated[int, GLOBAL_BATCH],
+    framework: Annotated[str, FRAMEWORK] = USUAL_FRAMEWORK,
+    top: Annotated[int, TOP] = USUAL_TOP,
     **options: "Unpack[PlanOptions]",
 ) -> TrainingPlan:
     """The `top` fastest layouts that fit, among those that the framework accepts.
@@ -62,18 +60,12 @@ def plan_training(
     and InfeasibleError if none fits.
     """
     task = Task.read(model, cluster, seq_len, global_batch, framework, options)
-    with remedies(task, given := reusable(options)):
-        return plan_of(task, given, top)
+    with remedies(task, options):
+        return plan_of(task, options, top)
 
 
-def reusable(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options that can be read again, since a plan may take several searches."""
-    return {name: as_list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
-
-
-def plan_of(task: Task, options: Mapping[str, Any], top: object) -> TrainingPlan:
+def plan_of(task: Task, options: Mapping[str, Any], top: int) -> TrainingPlan:
     """`plan_training`, for a task that is already read."""
-    top = parse_count(top, "top", most=limits.CANDIDATES)
     ranking, data = rank(task, options, top), None
     if task.samples:
         ranking, data = beside_full_rows(task, task.samples, options, ranking, top)
@@ -96,22 +88,22 @@ def plan_of(task: Task, options: Mapping[str, Any], top: object) -> TrainingPlan
         goodput=task.goodput,
         pins=tuple(ranking.pins.items()),
         margin=ranking.job.margins[0],
-        calibration=None if options.get("calibration") is None else task.calibration,
+        calibration=options.get("calibration"),
         version=_core.__version__,
         _held=task.samples.held if task.samples else HeldLengths(),
     )
 
 
-@taking(JobOptions)
+@checked(EstimateOptions)
 def estimate_training(
     model: ModelLike,
     cluster: ClusterLike,
-    layout: Layout,
+    layout: Annotated[Layout, LAYOUT],
     *,
-    seq_len: int,
-    global_batch: int,
-    framework: str = USUAL_FRAMEWORK,
-    **options: "Unpack[JobOptions]",
+    seq_len: Annotated[int, SEQ_LEN],
+    global_batch: Annotated[int, GLOBAL_BATCH],
+    framework: Annotated[str, FRAMEWORK] = USUAL_FRAMEWORK,
+    **options: "Unpack[EstimateOptions]",
 ) -> TrainingEstimate:
     """The time and memory of one layout, whether or not it fits.
 
@@ -124,29 +116,20 @@ def estimate_training(
 
     Raises InputError if an input is wrong or the framework would not accept the layout.
     """
-    checked = _checked(layout)
-    job, resolved = job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), checked, options)
+    job, resolved = job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), layout, options)
     return job.estimate(resolved)
 
 
-@taking(JobOptions)
+@checked(EstimateOptions)
 def simulate_training(
     model: ModelLike,
     cluster: ClusterLike,
-    layout: Layout,
+    layout: Annotated[Layout, LAYOUT],
     *,
-    seq_len: int,
-    global_batch: int,
-    framework: str = USUAL_FRAMEWORK,
-    **options: "Unpack[JobOptions]",
+    seq_len: Annotated[int, SEQ_LEN],
+    global_batch: Annotated[int, GLOBAL_BATCH],
+    framework: Annotated[str, FRAMEWORK] = USUAL_FRAMEWORK,
+    **options: "Unpack[EstimateOptions]",
 ) -> PipelineTimeline:
     """Every pass of the step that `estimate_training` times for the same arguments."""
-    checked = _checked(layout)
-    return timeline_of(*job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), checked, options))
-
-
-def _checked(layout: object) -> Layout:
-    if not isinstance(layout, Layout):
-        raise InputError(f"layout must be a Layout, such as Layout(tp=8, pp=4), not {shown(layout)}")
-    # Built again, since msgspec's `replace` does not check what it is given on every version.
-    return Layout(**msgspec.structs.asdict(layout))
+    return timeline_of(*job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), layout, options))

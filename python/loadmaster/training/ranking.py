@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from loadmaster import _core
 from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.training import gpu_types, shortfall
-from loadmaster.training.choices import EVERY_RECOMPUTE, Pins, read_choices
+from loadmaster.training.choices import Pins, read_choices
 from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate
 from loadmaster.training.frameworks.export import written
 from loadmaster.training.job import Job, Task
-from loadmaster.training.layout import MATRICES, Layout
+from loadmaster.training.layout import Layout
 from loadmaster.training.mixed import MixedUse, TypeAlone
+from loadmaster.training.options import EVERY_RECOMPUTE, PinOptions
 
 _SLOWER = "slower", "is not faster than the ranked layouts, whether or not it fits"
 
@@ -46,7 +47,7 @@ def rank(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
     def leaving(margins: Iterable[float]) -> Ranking | None:
         for margin in margins:
             with suppress(InfeasibleError):
-                return _rank_types(replace(task, margins=(margin,)), {**options, "needs_no_remedy": True}, top)
+                return _rank_types(replace(task, margins=(margin,), needs_remedy=False), options, top)
         return None
 
     if ranking := leaving(wider[:1]):
@@ -92,7 +93,10 @@ def _rank_types(task: Task, options: Mapping[str, Any], top: int) -> Ranking:
 def led_by(leader: TrainingEstimate, ranking: Ranking, task: Task, options: Mapping[str, Any], top: int) -> Ranking:
     """The ranking with a faster layout, found under the same options, at its head."""
     layout = leader.layout
-    pins = {name: getattr(layout, name) for name in Layout.__struct_fields__ if name not in (*MATRICES, "recompute")}
+    pins: dict[str, Any] = {
+        name: (getattr(layout, name),) for name in PinOptions.__annotations__.keys() - {"recompute"}
+    }
+    pins["stage_gpus"] = layout.stage_gpus
     if "offset" not in ranking.pins:  # Such a placement has its own say in what is recomputed.
         allowed = ranking.pins.get("recompute", EVERY_RECOMPUTE)
         pins["recompute"] = [kind for kind in allowed if ("full" if kind == "some" else kind) == layout.recompute]
@@ -145,8 +149,7 @@ def _search(task: Task, stages: tuple[str, ...], options: Mapping[str, Any], top
         if len(stages) not in choices.get("pp", [len(stages)]):
             raise InputError(f"stage_gpus names {len(stages)} stages, which pp excludes")
         pins["stage_gpus"], choices["pp"], choices["devices"] = (stages,), [len(stages)], job.devices(stages) or None
-    needs_no_remedy = task.is_mixed or options.get("needs_no_remedy", False)
-    choices |= {"needs_no_remedy": needs_no_remedy, "is_baseline": options.get("is_baseline", False)}
+    choices |= {"needs_no_remedy": task.is_mixed or not task.needs_remedy, "is_baseline": task.is_baseline}
     found = msgspec.json.decode(_core.plan_training(*job.for_core(), msgspec.json.encode(choices), top))
     if task.needs_export and (example := found.get("nearest") or next(iter(found["candidates"]), None)):
         # The rules keep out the layouts that a writer refuses, so one layout answers for all.
@@ -186,8 +189,8 @@ def _mixed_use(
         return TypeAlone(gpu=name, gpus=gpus, best=None, why_none=str(ranking))
 
     even = {name: value for name, value in options.items() if not name.endswith("_counts")}
-    even |= {"placement": "even", "is_baseline": True}
-    attempts = [_attempt(task, ranking.job.names, even, 1) for ranking in together]
+    even["placement"] = "even"
+    attempts = [_attempt(replace(task, is_baseline=True), ranking.job.names, even, 1) for ranking in together]
     evenly = [ranking.candidates[0] for ranking in attempts if isinstance(ranking, Ranking)]
     return MixedUse(
         together=together[0].candidates[0] if together else None,

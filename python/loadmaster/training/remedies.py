@@ -96,7 +96,7 @@ def _fitting(task: Task, options: Mapping[str, Any], changes: tuple[dict[str, An
 
 def _need(task: Task, options: Mapping[str, Any]) -> str | None:
     try:
-        best = rank(task, {**options, "effort": None, "needs_no_remedy": True}, 1).candidates[0]
+        best = rank(replace(task, needs_remedy=False), {**options, "effort": "default"}, 1).candidates[0]
     except LoadmasterError:
         return None
     return format_bytes(best.peak_bytes)

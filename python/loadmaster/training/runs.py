@@ -21,8 +21,9 @@ from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.models import Model
 from loadmaster.record import Record
 from loadmaster.training.layout import Layout, Recompute, is_list
+from loadmaster.training.options import EXPERT_IMBALANCE
 from loadmaster.training.run_shapes import SHAPE_COLUMNS, read_model
-from loadmaster.training.runtime import CHOICES, parse_expert_imbalance
+from loadmaster.training.runtime import CHOICES
 from loadmaster.units import GIB, shown
 from loadmaster.words import fold
 
@@ -232,5 +233,5 @@ def _read_settings(row: Row) -> dict[str, Any]:
     settings |= {name: row.count(name, least=0) for name in _TUNING_COUNTS}
     settings |= {name: text for name in _TUNING_WORDS if (text := row.text(name)) and text.casefold() != "none"}
     if imbalance := row.number("expert_imbalance"):
-        settings["expert_imbalance"] = parse_expert_imbalance(imbalance)
+        settings["expert_imbalance"] = EXPERT_IMBALANCE.read(imbalance, "expert_imbalance")
     return {name: value for name, value in settings.items() if value is not None}

@@ -2,9 +2,7 @@
 
 from typing import Literal, get_args
 
-from loadmaster import limits
 from loadmaster.record import Record
-from loadmaster.units import parse_number
 
 Precision = Literal["bf16", "fp16", "fp8", "fp32"]
 AttentionKernel = Literal["plain", "fused-softmax", "flash1", "flash2", "flash3"]
@@ -131,8 +129,3 @@ class Recipe(Tuning, frozen=True, kw_only=True):
     def has_frozen_weights(self) -> bool:
         """Whether any weight is left as it is."""
         return bool(self.lora_rank or self.freeze or self.freeze_layers)
-
-
-def parse_expert_imbalance(value: object) -> float:
-    """From an argument, or from a cell of a table of runs."""
-    return parse_number(value, "expert_imbalance", least=1, most=limits.EXPERT_IMBALANCE)

@@ -1,15 +1,14 @@
 """The lengths of a user's samples, as the training planner and its sampler take them."""
 
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from loadmaster import limits
 from loadmaster.batches.array_plan import Int32s, read_only
-from loadmaster.batches.samples import Numbers, checked_lengths, refuse_oversize
+from loadmaster.batches.samples import refuse_oversize
 from loadmaster.errors import InputError
 from loadmaster.training.data import Cutting
-from loadmaster.words import parse_choice
 
 
 class HeldLengths:
@@ -39,14 +38,13 @@ class Samples(NamedTuple):
         return sum(length * count for length, count in zip(self.lengths, self.counts, strict=True))
 
 
-def read_samples(lengths: Numbers | None, oversize: Any, seq_len: int) -> Samples | None:
-    """Checks a user's `lengths` and `oversize`."""
+def read_samples(lengths: Int32s | None, oversize: Cutting | None, seq_len: int) -> Samples | None:
+    """For a user's `lengths` and `oversize`."""
     if lengths is None:
         if oversize is not None:
             raise InputError("oversize says what becomes of long samples, so it goes with lengths")
         return None
-    policy: Cutting = parse_choice("error" if oversize is None else oversize, "oversize", get_args(Cutting))
-    array = read_only(checked_lengths(lengths))
+    policy, array = oversize or "error", read_only(lengths)
     if policy == "error":
         remedy = "set oversize to 'drop', 'truncate' or 'split', or use longer rows"
         refuse_oversize(array, seq_len, f"a row of {seq_len:,}", remedy)

@@ -1,5 +1,6 @@
 """Applies a user's or a log's settings to a framework's recipe."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,31 +10,13 @@ from loadmaster.hardware.gpu import Gpu
 from loadmaster.hardware.gpu_fields import BEFORE_AMPERE
 from loadmaster.models import Model
 from loadmaster.models.modules import modules_of
+from loadmaster.training.options import SettingOptions
 from loadmaster.training.runtime import (
-    CHOICES,
     OVERLAPS,
     AttentionKernel,
-    Dispatcher,
-    GradPrecision,
-    Loss,
-    Precision,
     Recipe,
-    parse_expert_imbalance,
 )
-from loadmaster.training.tuning import TuningOptions, checked_tuning
-from loadmaster.words import parse_choice, parse_flag
-
-
-class SettingOptions(TuningOptions, total=False):
-    """The arguments that change a recipe. None takes the default."""
-
-    precision: Precision | None
-    attention: AttentionKernel | None
-    loss: Loss | None
-    grad_precision: GradPrecision | None
-    dispatcher: Dispatcher | None
-    overlap: bool | None
-    expert_imbalance: float | None
+from loadmaster.training.tuning import checked_tuning
 
 
 def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
@@ -60,12 +43,10 @@ def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
     return replace(recipe, stops_recompute_early=stops_early, lora_modules=modules_of(recipe.lora_targets))
 
 
-def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[str, object]) -> Recipe:
-    """`recipe` with a user's settings, which must be possible on this GPU. None keeps a default."""
-    given = {name: value for name, value in given.items() if value is not None}
-    tuning = {name: given.pop(name) for name in TuningOptions.__annotations__ if name in given}
-    settings = {name: _parse(name, value) for name, value in given.items()}
-    result = with_settings(recipe, gpu, settings | checked_tuning(tuning, gpu, model))
+def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, options: Mapping[str, Any]) -> Recipe:
+    """`recipe` with the settings among a user's options, which must be possible on this GPU."""
+    settings = {name: options[name] for name in SettingOptions.__annotations__ if name in options}
+    result = with_settings(recipe, gpu, settings | checked_tuning(options, gpu, model))
     if result.precision == "fp32" and settings.get("grad_precision", "fp32") != "fp32":
         raise InputError(f"grad_precision is {settings['grad_precision']}, but with precision fp32 it can only be fp32")
     instead = recipe.attention_without_flash
@@ -86,14 +67,6 @@ def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, given: dict[st
 def attention_on(gpu: Gpu, kernel: AttentionKernel) -> AttentionKernel:
     """What a GPU runs when it is asked for this kernel."""
     return "flash2" if kernel == "flash3" and not _has_flash3(gpu) else kernel
-
-
-def _parse(name: str, value: object) -> object:
-    if name == "overlap":
-        return parse_flag(value, name)
-    if name == "expert_imbalance":
-        return parse_expert_imbalance(value)
-    return parse_choice(value, name, CHOICES[name])
 
 
 def _has_flash3(gpu: Gpu) -> bool:

@@ -1,18 +1,16 @@
 """The options of fine-tuning: checked against the model, and put into words."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import Any, TypedDict, get_args
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from loadmaster.errors import InputError
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.models.modules import EXPERTS, adaptable, all_linear, linear_modules, modules_of
-from loadmaster.training.layout import as_list
-from loadmaster.training.runtime import CHOICES, FrozenPart, Offload, Optimizer, Quantization, Recipe, Tuning
-from loadmaster.units import format_rate, parse_count, parse_number, parse_rate, shown
-from loadmaster.words import parse_choice
+from loadmaster.training.runtime import Recipe, Tuning
+from loadmaster.units import format_rate, parse_count, shown
 
 OPTIMIZERS = {
     "adamw": "Adam",
@@ -21,9 +19,6 @@ OPTIMIZERS = {
     "adafactor": "Adafactor",
     "muon": "Muon",
 }
-_MOST_RANK = 4096
-_HOST_LINKS = (1e8, 1e13)
-_BITS = {**dict.fromkeys((4, "4", "4bit", "4-bit"), "nf4"), **dict.fromkeys((8, "8", "8bit", "8-bit"), "int8")}
 # Sixteen lanes of each generation's PCIe: 3.0, and 5.0. The others have 4.0.
 _PCIE_BYTES_PER_S = {
     **dict.fromkeys(("volta", "turing"), 16e9),
@@ -32,52 +27,21 @@ _PCIE_BYTES_PER_S = {
 _USUAL_PCIE_BYTES_PER_S = 32e9
 
 
-class TuningOptions(TypedDict, total=False):
-    """The arguments that say what is trained, and how. None takes the default."""
-
-    lora_rank: int | None
-    lora_targets: str | Iterable[str] | None
-    quantization: Quantization | None
-    freeze: FrozenPart | Iterable[FrozenPart] | None
-    freeze_layers: int | None
-    optimizer: Optimizer | None
-    offload: Offload | None
-    host_link_bytes_per_s: float | str | None
-
-
-def checked_tuning(given: Mapping[str, object], gpu: Gpu, model: Model) -> dict[str, Any]:
+def checked_tuning(options: Mapping[str, Any], gpu: Gpu, model: Model) -> dict[str, Any]:
     """The fields of `Tuning` for a user's options, with names and defaults resolved."""
-    rank = parse_count(given.get("lora_rank", 0), "lora_rank", least=0, most=_MOST_RANK)
-    quantization = given.get("quantization", "none")
-    if isinstance(quantization, str | int):
-        bits = quantization.casefold() if isinstance(quantization, str) else quantization
-        quantization = _BITS.get(bits, quantization)
-    offload = parse_choice(given.get("offload", "none"), "offload", CHOICES["offload"])
-    layers = len(model.layer_order)
-    fields: dict[str, Any] = {
-        "lora_rank": rank,
-        "lora_targets": _targets(_names(given.get("lora_targets", ()), "lora_targets"), rank, model),
-        "quantization": parse_choice(quantization, "quantization", CHOICES["quantization"]),
-        "freeze": _frozen(_names(given.get("freeze", ()), "freeze"), model),
-        "freeze_layers": parse_count(given.get("freeze_layers", 0), "freeze_layers", least=0, most=layers),
-        "optimizer": parse_choice(given.get("optimizer", "adamw"), "optimizer", CHOICES["optimizer"]),
-        "offload": offload,
-        "host_link_bytes_per_s": _host_link(given.get("host_link_bytes_per_s"), offload, gpu),
-    }
-    _check_together(Tuning(**fields), model)
-    return fields
+    given = Tuning(**{name: options[name] for name in Tuning.__struct_fields__ if name in options})
+    parse_count(given.freeze_layers, "freeze_layers", least=0, most=len(model.layer_order))
+    tuning = replace(
+        given,
+        lora_targets=_targets(given.lora_targets, given.lora_rank, model),
+        freeze=_frozen(set(given.freeze), model),
+        host_link_bytes_per_s=_host_link(given.host_link_bytes_per_s, given.offload, gpu),
+    )
+    _check_together(tuning, model)
+    return asdict(tuning)
 
 
-def _names(value: object, what: str) -> list[str]:
-    names = []
-    for item in [value] if (items := as_list(value)) is None else items:
-        if not isinstance(item, str):
-            raise InputError(f"{what} must be names, in a list or with commas between, not {shown(value)}")
-        names += item.replace(",", " ").split()
-    return names
-
-
-def _targets(names: list[str], rank: int, model: Model) -> tuple[str, ...]:
+def _targets(names: Sequence[str], rank: int, model: Model) -> tuple[str, ...]:
     if not rank:
         if names:
             raise InputError(f"lora_targets is {shown(','.join(names))}, but there are no adapters: give lora_rank too")
@@ -98,8 +62,7 @@ def _targets(names: list[str], rank: int, model: Model) -> tuple[str, ...]:
     return tuple(path for path in known if path in chosen) or linear_modules(model)
 
 
-def _frozen(names: list[str], model: Model) -> tuple[str, ...]:
-    parts = {parse_choice(name, "freeze", get_args(FrozenPart)) for name in names}
+def _frozen(parts: set[str], model: Model) -> tuple[str, ...]:
     if "vision" in parts and model.vision is None:
         raise InputError(f"freeze has vision, but {model.name} has no vision tower: leave it out")
     if model.tied and parts & {"embeddings", "head"}:
@@ -107,17 +70,12 @@ def _frozen(names: list[str], model: Model) -> tuple[str, ...]:
     return tuple(sorted(parts))
 
 
-def _host_link(value: object, offload: str, gpu: Gpu) -> float | None:
-    what = "host_link_bytes_per_s"
-    if value is None:
-        return None if offload == "none" else _PCIE_BYTES_PER_S.get(gpu.architecture, _USUAL_PCIE_BYTES_PER_S)
-    if offload == "none":
-        raise InputError(f"{what} is {shown(value)}, but nothing is offloaded: give offload too")
-    has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
-    rate = parse_rate(value, what) if has_unit else parse_number(value, what)
-    if not _HOST_LINKS[0] <= rate <= _HOST_LINKS[1]:
-        raise InputError(f"{what} must be from 100 MB/s to 10 TB/s, such as 16GB/s, not {shown(value)}")
-    return rate
+def _host_link(rate: float | None, offload: str, gpu: Gpu) -> float | None:
+    if offload != "none":
+        return rate or _PCIE_BYTES_PER_S.get(gpu.architecture, _USUAL_PCIE_BYTES_PER_S)
+    if rate:
+        raise InputError(f"host_link_bytes_per_s is {format_rate(rate)}, but nothing is offloaded: give offload too")
+    return None
 
 
 def _check_together(tuning: Tuning, model: Model) -> None:

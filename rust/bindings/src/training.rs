@@ -6,12 +6,21 @@ use loadmaster_core::training::estimate::{estimate, timeline};
 use loadmaster_core::training::fit::{Observation, fit};
 use loadmaster_core::training::pipeline::schedule::timeline::{Timed, Timeline};
 use loadmaster_core::training::runs::Run;
-use loadmaster_core::training::search::{search, search_mixed};
+use loadmaster_core::training::search::{SearchError, search, search_mixed};
 use loadmaster_core::training::spec::job::Job;
 use numpy::PyArray1;
 use pyo3::prelude::*;
 
 use crate::call::{Array, decode, encode, input_error, interruptible, signed};
+
+pyo3::import_exception!(loadmaster.errors, NoLegalLayoutError);
+
+fn search_error(error: SearchError) -> PyErr {
+    match error {
+        SearchError::NothingLegal(cause) => NoLegalLayoutError::new_err(cause.to_string()),
+        other => input_error(other),
+    }
+}
 
 /// A job, and if it has several types of GPU, each with its count.
 fn job_of(json: &[u8]) -> PyResult<Job> {
@@ -21,8 +30,8 @@ fn job_of(json: &[u8]) -> PyResult<Job> {
 
 /// The estimate of one layout.
 #[pyfunction]
-pub fn estimate_training(py: Python<'_>, job: &[u8], outlook: &[u8], layout: &[u8]) -> PyResult<Vec<u8>> {
-    py.detach(|| encode(&estimate(&job_of(job)?, &decode(outlook)?, &decode(layout)?).map_err(input_error)?))
+pub fn estimate_training(py: Python<'_>, job: &[u8], budget: &[u8], layout: &[u8]) -> PyResult<Vec<u8>> {
+    py.detach(|| encode(&estimate(&job_of(job)?, &decode(budget)?, &decode(layout)?).map_err(input_error)?))
 }
 
 /// The outcome of a search for the `top` fastest layouts.
@@ -30,16 +39,16 @@ pub fn estimate_training(py: Python<'_>, job: &[u8], outlook: &[u8], layout: &[u
 pub fn plan_training(
     py: Python<'_>,
     job: &[u8],
-    outlook: &[u8],
+    budget: &[u8],
     choices: &[u8],
     top: usize,
 ) -> PyResult<Vec<u8>> {
     interruptible(py, |cancel| {
-        let (job, outlook, choices) = (&job_of(job)?, &decode(outlook)?, &decode(choices)?);
+        let (job, budget, choices) = (&job_of(job)?, &decode(budget)?, &decode(choices)?);
         if job.types.is_empty() {
-            encode(&search(job, outlook, choices, top, cancel).map_err(input_error)?)
+            encode(&search(job, budget, choices, top, cancel).map_err(search_error)?)
         } else {
-            encode(&search_mixed(job, outlook, choices, top, cancel).map_err(input_error)?)
+            encode(&search_mixed(job, budget, choices, top, cancel).map_err(input_error)?)
         }
     })?
 }

@@ -1,20 +1,12 @@
 """A point of `plan_placement`."""
 
-from functools import partial
-
-from loadmaster import limits
 from loadmaster.errors import warn
 from loadmaster.hardware.machine import Machine
 from loadmaster.models.checkpoint import Checkpoint
 from loadmaster.models.expert_loads import load_usage
-from loadmaster.placement.choices import parse_policy
-from loadmaster.placement.engines import load_engine
 from loadmaster.placement.planner import plan_placement
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading
-from loadmaster.units import parse_count
-
-_STORED = ("checkpoint", "quantization", "usage")
 
 
 def _load_checkpoint(given: Arguments, once: Once) -> Arguments:
@@ -42,16 +34,13 @@ def _figures(arguments: Arguments) -> Cells:
 
 
 PLANNER = Planner(
-    keys=(*_STORED, "machine", "context", "policy", "engine", "kv_type", "gpus", "ram_cap", "vram_cap"),
+    function=plan_placement,
+    other_keys=(),
     # A detected machine's free memory differs from run to run, so a sweep on one could never be resumed.
     required=(("checkpoint",), ("machine",)),
     aliases={},
     nested=("machine",),
-    loaders=(Loader(_STORED, _load_checkpoint), loading("machine", Machine.load)),
-    checks={
-        "context": partial(parse_count, what="context", most=limits.SEQ_LEN),
-        "policy": parse_policy,
-        "engine": lambda name: load_engine(name, "gguf"),
-    },
+    loaders=(Loader(("checkpoint", "quantization", "usage"), _load_checkpoint), loading("machine", Machine.load)),
+    checks={},
     figures=_figures,
 )

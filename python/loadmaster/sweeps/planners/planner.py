@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from loadmaster.options import Reader, arguments_of, read_arguments
 from loadmaster.sweeps.columns import Cells
 
 Arguments: TypeAlias = dict[str, Any]
@@ -27,17 +28,31 @@ class Loader(NamedTuple):
 class Planner(NamedTuple):
     """One of the four."""
 
-    keys: Sequence[str]
+    function: Callable[..., object]
+    """Its arguments are keys of a spec."""
+    other_keys: Sequence[str]
     required: Sequence[Sequence[str]]
     """Each is a choice of ways to give one thing. A way is a key, or several joined by ` and `."""
     aliases: Mapping[str, str]
     nested: Collection[str]
     """The mappings whose entries can be given one by one, as in `limits.ttff`."""
     loaders: Sequence[Loader]
-    checks: Mapping[str, Callable[[Any], object]]
-    """For a fixed value that is wrong whatever the point, so that it is refused once and not in every row."""
+    checks: Mapping[str, Reader]
+    """For the keys that the function does not read as a spec gives them."""
     figures: Callable[[Arguments], Cells]
     """Plans one point, and gives its `FIGURES`. It may change its argument."""
+
+    @property
+    def keys(self) -> list[str]:
+        """All that a spec may have."""
+        return [*arguments_of(self.function), *self.other_keys]
+
+    def check(self, key: str, value: object) -> None:
+        """Refuses a fixed value that is wrong whatever the point, once and not in every row."""
+        if key in self.checks:
+            self.checks[key](value, key)
+        elif key in arguments_of(self.function) and not any(loader.reads(key) for loader in self.loaders):
+            read_arguments(self.function, {key: value})
 
 
 def loading(key: str, load: Callable[[Any], object]) -> Loader:

@@ -2,23 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import Cluster, names_a_file
 from loadmaster.serving import goals
-from loadmaster.serving.job import Rules
 from loadmaster.serving.planner import plan_serving
-from loadmaster.serving.solving import EFFORTS, Solver
 from loadmaster.serving.workflow import Workflow
 from loadmaster.sweeps.columns import Cells
 from loadmaster.sweeps.planners.planner import Arguments, Loader, Once, Planner, loading, taken
 from loadmaster.units import shown
-from loadmaster.words import parse_choice
 
 _GROUP = ("gpu", "count", "price_per_gpu_hour")
-_OPTIONS = ("objective", "limits", "solver", "rules", "search_variants", "effort")
 
 
 def _load_workflow(given: Arguments, once: Once) -> Arguments:
@@ -59,7 +54,8 @@ def _figures(arguments: Arguments) -> Cells:
 
 
 PLANNER = Planner(
-    keys=("workflow", "settings", "pricing", "fleet", *_GROUP, *_OPTIONS),
+    function=plan_serving,
+    other_keys=("settings", *_GROUP),
     required=(("workflow",), ("fleet", "gpu and count")),
     aliases={"price": "price_per_gpu_hour"},
     nested=("settings", "fleet", "limits"),
@@ -67,12 +63,6 @@ PLANNER = Planner(
         Loader(("workflow", "settings", "pricing"), _load_workflow),
         loading("fleet", _fleet)._replace(takes_entries=False),
     ),
-    checks={
-        "objective": goals.parse_objective,
-        "limits": goals.parse_limits,
-        "solver": partial(parse_choice, what="solver", choices=get_args(Solver)),
-        "rules": partial(parse_choice, what="rules", choices=get_args(Rules)),
-        "effort": partial(parse_choice, what="effort", choices=EFFORTS),
-    },
+    checks={},
     figures=_figures,
 )

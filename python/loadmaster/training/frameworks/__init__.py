@@ -17,15 +17,15 @@ VERSIONS: dict[str, tuple[Framework, ...]] = {
 _OTHER_NAMES = {"megatron-lm": "megatron", "megatron-core": "megatron", "accelerate": "transformers"}
 
 
-def load_framework(text: object) -> Framework:
+def load_framework(text: object, what: str = "framework") -> Framework:
     """`megatron` is the newest version known; `megatron@0.17.1` is the newest known that is not above it."""
     written, at, version = text.partition("@") if isinstance(text, str) else (text, "", "")
-    name = parse_choice(written, "framework", [*VERSIONS, *_OTHER_NAMES])
+    name = parse_choice(written, what, [*VERSIONS, *_OTHER_NAMES])
     versions = VERSIONS[_OTHER_NAMES.get(name, name)]
     if not at:
         return versions[-1]
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}", version):
-        raise InputError(f"framework {shown(text)} needs a version such as {versions[-1]}")
+        raise InputError(f"{what} {shown(text)} needs a version such as {versions[-1]}")
     known = [framework for framework in versions if _numbers(framework.version) <= _numbers(version)]
     return known[-1] if known else versions[0]
 

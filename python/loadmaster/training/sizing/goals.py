@@ -1,29 +1,26 @@
 """Reads what a size must meet, and holds sizes against it."""
 
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any
 
 from loadmaster.errors import InputError
 from loadmaster.training.sizing.offers import Offer
 from loadmaster.training.sizing.parts import ClusterSize, SizingGoal, SizingObjective
-from loadmaster.units import parse_duration, parse_money
-from loadmaster.words import parse_choice, parse_flag
 
 
 def read_goal(
-    deadline: object, budget: object, objective: object, cautious: object, offers: Sequence[Offer]
+    deadline_s: Any, budget: Any, objective: SizingObjective | None, cautious: bool, offers: Sequence[Offer]
 ) -> SizingGoal:
     """The goal in a user's arguments."""
-    if deadline is None and budget is None:
+    if deadline_s is None and budget is None:
         raise InputError("give a deadline, such as 14 days, or a budget, or both")
     if budget is not None and (free := [offer.gpu.name for offer in offers if not offer.price]):
         raise InputError(f"a budget needs a price for a GPU hour, and {free[0]} has none: write {free[0]}=2.50")
-    usual = "fastest" if deadline is None else "fewest"
     return SizingGoal(
-        deadline_days=None if deadline is None else parse_duration(deadline, "deadline") / 86_400,
-        budget=None if budget is None else parse_money(budget, "budget"),
-        objective=parse_choice(usual if objective is None else objective, "objective", get_args(SizingObjective)),
-        cautious=parse_flag(cautious, "cautious"),
+        deadline_days=deadline_s and deadline_s / 86_400,
+        budget=budget,
+        objective=objective or ("fastest" if deadline_s is None else "fewest"),
+        cautious=cautious,
     )
 
 

@@ -9,8 +9,7 @@ from loadmaster import limits
 from loadmaster.errors import InputError, naming
 from loadmaster.hardware.cluster import Cluster, ClusterLike, GpuGroup, check_group_count, names_a_file
 from loadmaster.hardware.gpu import Gpu, load_gpu
-from loadmaster.hardware.gpu_fields import MAX_GPUS
-from loadmaster.units import parse_count, shown
+from loadmaster.units import shown
 
 OffersLike: TypeAlias = ClusterLike | Mapping[str, float | None] | Sequence[str]
 
@@ -31,9 +30,8 @@ class Offer(NamedTuple):
         return Cluster((GpuGroup(self.gpu, count, self.price),))
 
 
-def read_offers(source: OffersLike, price: object, max_gpus: object) -> list[Offer]:
+def read_offers(source: OffersLike, price: float | None, max_gpus: int | None) -> list[Offer]:
     """`price` takes the place of each type's own, and `max_gpus` limits each."""
-    limit = None if max_gpus is None else parse_count(max_gpus, "max_gpus", most=MAX_GPUS)
     offers: dict[str, Offer] = {}
     for offer in _offers(source):
         if same := offers.get(offer.gpu.name):
@@ -46,7 +44,7 @@ def read_offers(source: OffersLike, price: object, max_gpus: object) -> list[Off
     if not offers:
         raise InputError("gpus is empty: name at least one type, such as H100")
     return [
-        Offer(gpu, own if price is None else _price(gpu, price), min(filter(None, (most, limit)), default=None))
+        Offer(gpu, own if price is None else _price(gpu, price), min(filter(None, (most, max_gpus)), default=None))
         for gpu, own, most in offers.values()
     ]
 

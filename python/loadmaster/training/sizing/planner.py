@@ -1,62 +1,59 @@
 """Finds, for each type of GPU, the count that best meets a deadline or a budget."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 from msgspec.structs import replace
 
-from loadmaster import limits
-from loadmaster.batches.samples import checked_lengths
 from loadmaster.errors import InfeasibleError, InputError
 from loadmaster.hardware.cluster import Cluster
+from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.models import Model, ModelLike
-from loadmaster.training.calibration.result import load_calibration
-from loadmaster.training.choices import LayoutOptions
+from loadmaster.options import Option, checked, choice, count, switch
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
-from loadmaster.training.job import RunOptions, Task
+from loadmaster.training.job import Task, job_of
 from loadmaster.training.layout import Layout
+from loadmaster.training.options import FRAMEWORK, SEQ_LEN, TOKENS, TOP, USUAL_FRAMEWORK, SizingOptions
 from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import USUAL_FRAMEWORK, estimate_training, plan_of
-from loadmaster.training.signatures import taking
-from loadmaster.training.sizing.counts import read_batches
+from loadmaster.training.planner import plan_of
+from loadmaster.training.sizing.counts import BATCHES
 from loadmaster.training.sizing.goals import rank_of, read_goal, shares_of, strain_of
 from loadmaster.training.sizing.offers import Offer, OffersLike, read_offers
 from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal, SizingObjective
 from loadmaster.training.sizing.result import ClusterSizing
 from loadmaster.training.sizing.search import CountSearch
 from loadmaster.training.sizing.summary import days_text, goal_text, money_text
-from loadmaster.units import format_count, parse_count
+from loadmaster.units import format_count, parse_duration, parse_money
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-USUAL_SEARCHES = 48
-_MOST_SEARCHES = 10**6
+_OFFERS = Option("with their prices an hour, as H100=2.5,A100=1.4; or a cluster, whose counts are limits", "TYPES")
 # Layouts are priced on a sample of the user's data, which differs a little from one to the next.
 _BOUND_SLACK = 0.98
 
 
-class SizingOptions(RunOptions, LayoutOptions, total=False):
-    """Those of `plan_training`, but for `stage_gpus`: a size has one type of GPU."""
-
-
-@taking(SizingOptions)
+@checked(SizingOptions)
 def size_cluster(
     model: ModelLike,
-    gpus: OffersLike,
+    gpus: Annotated[OffersLike, _OFFERS],
     *,
-    seq_len: int,
-    global_batch: int | str | Iterable[int],
-    tokens: int | float | str,
-    deadline: str | timedelta | None = None,
-    budget: float | str | None = None,
-    objective: SizingObjective | None = None,
-    cautious: bool = False,
-    max_gpus: int | None = None,
-    max_searches: int = USUAL_SEARCHES,
-    framework: str = USUAL_FRAMEWORK,
-    top: int = 1,
+    seq_len: Annotated[int, SEQ_LEN],
+    global_batch: Annotated[int | str | Iterable[int], BATCHES],
+    tokens: Annotated[int | float | str, TOKENS],
+    deadline: Annotated[str | timedelta | None, Option("such as '14 days' or 36h", "TIME", parse_duration)] = None,
+    budget: Annotated[float | str | None, Option("in the prices' currency, as 500k", "AMOUNT", parse_money)] = None,
+    objective: Annotated[
+        SizingObjective | None, choice("by default fewest with a deadline, and else fastest", SizingObjective)
+    ] = None,
+    cautious: Annotated[bool, switch("the slow end of the likely range must do too")] = False,
+    max_gpus: Annotated[
+        int | None, count("the most of each type (by default, until more GPUs stop paying)", most=MAX_GPUS)
+    ] = None,
+    max_searches: Annotated[int, count("how many counts and batches of each type may be planned", most=10**6)] = 48,
+    framework: Annotated[str, FRAMEWORK] = USUAL_FRAMEWORK,
+    top: Annotated[int, TOP] = 1,
     **options: "Unpack[SizingOptions]",
 ) -> ClusterSizing:
     """How many GPUs of each type train on `tokens` within a deadline or a budget, and the time and cost frontier.
@@ -76,23 +73,21 @@ def size_cluster(
 
     Raises InputError if an input is wrong, and InfeasibleError if no type meets the goal.
     """
-    tokens = parse_count(tokens, "tokens", most=limits.TOKENS)
     offers = read_offers(gpus, options.pop("price_per_gpu_hour", None), max_gpus)
-    goal, batches = read_goal(deadline, budget, objective, cautious, offers), read_batches(global_batch)
-    searches = parse_count(max_searches, "max_searches", most=_MOST_SEARCHES)
+    goal, batches = read_goal(deadline, budget, objective, cautious, offers), cast(Sequence[int], global_batch)
     job: dict[str, Any] = {"model": Model.load(model), "seq_len": seq_len, "tokens": tokens, "framework": framework}
-    job |= {name: _reusable(name, value) for name, value in options.items() if value is not None}
+    job |= options
 
     # A size that only just fits is the answer only if no other meets the goal.
-    outcomes = _search_each(offers, goal, batches, job, top, searches, SAFE_MARGIN)
+    outcomes = _search_each(offers, goal, batches, job, top, max_searches, SAFE_MARGIN)
     if "headroom" not in job and not any(sizing.size for sizing, _ in outcomes):
-        outcomes = _search_each(offers, goal, batches, job, top, searches, 0.0)
+        outcomes = _search_each(offers, goal, batches, job, top, max_searches, 0.0)
     priced = all(offer.price for offer in offers)
     outcomes.sort(key=lambda outcome: _rank(outcome[0], goal, priced=priced))
     searched = [search for _, search in outcomes if search]
     plans = tuple(search.best_plan for search in searched if search.best_plan)
     if not plans:
-        raise _nothing_meets(outcomes[0][0], searched, offers, goal, tokens)
+        raise _nothing_meets(outcomes[0][0], searched, offers, goal, job["tokens"])
     rivals = [[size for search in searched for size in search.sizes]] if priced else [each.sizes for each in searched]
     frontier = tuple(size for sizes in rivals for size in _unbeaten(sizes))
     return ClusterSizing(goal=goal, types=tuple(sizing for sizing, _ in outcomes), frontier=frontier, plans=plans)
@@ -110,20 +105,18 @@ def _search_each(
     """The types side by side, since planning releases the GIL."""
     from concurrent.futures import CancelledError, ThreadPoolExecutor  # Slow to import.
 
-    unpinned = {name: value for name, value in job.items() if name not in LayoutOptions.__annotations__}
     abandoned = False
 
     def plan(cluster: Cluster, batch: int) -> TrainingPlan:
         if abandoned:
             raise CancelledError
-        options: Any = job
-        task = Task.read(job["model"], cluster, job["seq_len"], batch, job["framework"], options)
+        task = Task.read(job["model"], cluster, job["seq_len"], batch, job["framework"], job)
         margins = tuple(margin for margin in task.margins if margin >= least_margin)
         return plan_of(replace(task, margins=margins or task.margins), job, top)
 
     def search(offer: Offer) -> tuple[GpuSizing, CountSearch] | InputError:
         try:
-            counts = CountSearch(offer, goal, batches, plan, _least_gpu_hours(offer, batches, unpinned))
+            counts = CountSearch(offer, goal, batches, plan, _least_gpu_hours(offer, batches, job))
             return counts.run(searches), counts
         except InputError as error:
             return error
@@ -142,23 +135,15 @@ def _search_each(
     ]
 
 
-def _reusable(name: str, value: Any) -> Any:
-    """An option in a form that many plans can read, and quickly."""
-    if name == "calibration":
-        return load_calibration(value)
-    if name == "lengths":
-        return checked_lengths(value)
-    return list(value) if isinstance(value, Iterator) else value
-
-
 def _least_gpu_hours(offer: Offer, batches: Sequence[int], job: dict[str, Any]) -> float:
     """The computation alone, of whole steps on one GPU with no end of memory: matrices can be no larger."""
     # Offloading adds only traffic, and not every framework can do it on one GPU.
     job = {name: value for name, value in job.items() if name not in ("offload", "host_link_bytes_per_s")}
 
     def in_one_piece(batch: int) -> TrainingEstimate:
-        layout = Layout(micro_batch=batch, recompute="none")
-        return estimate_training(cluster=offer.cluster(1), layout=layout, global_batch=batch, **job)
+        task = Task.read(job["model"], offer.cluster(1), job["seq_len"], batch, job["framework"], job)
+        whole, layout = job_of(task, Layout(micro_batch=batch, recompute="none"), job)
+        return whole.estimate(layout)
 
     whole = in_one_piece(batches[-1])
     # Another batch may leave less of an epoch's last step empty, and a batch of one row leaves none.

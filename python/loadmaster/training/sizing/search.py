@@ -9,7 +9,7 @@ the counts to try first, and the outcome says how many were left.
 from collections.abc import Callable, Sequence
 from math import inf
 
-from loadmaster.errors import InfeasibleError, InputError
+from loadmaster.errors import InfeasibleError, InputError, NoLegalLayoutError
 from loadmaster.hardware.cluster import Cluster
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.counts import batches_for, ladders
@@ -138,9 +138,7 @@ class CountSearch:
             self._fewest_that_fit[batch], self.refusal = error.fewest_gpus or inf, error
             self._work += _UNFIT_WORK
             return None
-        except InputError as error:
-            if not str(error).startswith("no layout is legal"):
-                raise
+        except NoLegalLayoutError as error:
             self.refusal = self.refusal or error
             self._work += _ILLEGAL_WORK
             return None

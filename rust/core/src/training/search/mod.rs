@@ -91,9 +91,12 @@ pub enum Outcome {
 /// Why a search has no outcome.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SearchError {
-    /// No layout is legal.
+    /// The choices contradict the job or each other.
     #[error(transparent)]
     Illegal(#[from] Illegal),
+    /// Every layout breaks a constraint.
+    #[error(transparent)]
+    NothingLegal(Illegal),
     /// It was stopped.
     #[error(transparent)]
     Cancelled(#[from] Cancelled),
@@ -124,7 +127,7 @@ pub fn search(
     let (mut walk, mut least_s) = rank(Fastest::new(job, FIRST_RANKS))?;
     if walk.goal.ranked.is_empty() {
         let Some(nearest) = Walk::run(job, choices, Smallest::default(), cancel)?.goal.0 else {
-            return Err(nothing_legal(job, choices, &walk.census).into());
+            return Err(SearchError::NothingLegal(nothing_legal(job, choices, &walk.census)));
         };
         if nearest.peak_bytes > job.gpu.memory_bytes {
             let remedy = if choices.needs_no_remedy {

@@ -69,7 +69,7 @@ fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usi
     };
     let run = |job: &Job| search(job, &budget(), &choices, top, &Cancel::default());
     if every.is_empty() {
-        return assert!(matches!(run(&job), Err(SearchError::Illegal(_))));
+        return assert!(matches!(run(&job), Err(SearchError::Illegal(_) | SearchError::NothingLegal(_))));
     }
     let mut all: Vec<_> = every.iter().copied().flatten().collect();
     if all.is_empty() {

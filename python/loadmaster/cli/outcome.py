@@ -1,9 +1,7 @@
-"""What the commands share: their outcome, passing on the flags that were given, and the name of `-o`."""
+"""What a command gives, and the name of its `-o`."""
 
-import argparse
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from loadmaster.errors import InputError, LoadmasterError
 from loadmaster.files import file_label
@@ -19,11 +17,6 @@ class Outcome(NamedTuple):
     result: object
     failure: LoadmasterError | None = None
     """Raised once the text is printed."""
-
-
-def given(options: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    """Those of the named options that were given, so that the planner's defaults are the only ones."""
-    return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
 def check_json_name(path: Path, *, exports: bool) -> None:

@@ -1,0 +1,68 @@
+"""A command's flags, from the signature of the function that it calls."""
+
+import argparse
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+from loadmaster.options import arguments_of, read_arguments
+
+Result = TypeVar("Result")
+
+
+def flag_of(name: str) -> str:
+    """`--seq-len` for `seq_len`."""
+    return f"--{name.replace('_', '-')}"
+
+
+def add_flags(
+    parser: argparse._ActionsContainer,
+    function: object,
+    *,
+    groups: Sequence[type] = (),
+    without: Collection[str] = (),
+    optional: Collection[str] = (),
+    repeated: Collection[str] = (),
+) -> None:
+    """One for each argument that has an `Option`, and no flag yet.
+
+    Args:
+        parser: A command's, or a group of its flags.
+        function: A `checked` one.
+        groups: `TypedDict`s of options, each of which the help lists under its docstring.
+        without: Arguments that get no flag.
+        optional: Those that the function needs, but the command does not always.
+        repeated: Those whose flag may be given several times, as if with commas between.
+    """
+    homes: dict[str, argparse._ActionsContainer] = {}
+    for group in groups:
+        title = (group.__doc__ or "").rstrip(".")
+        homes |= dict.fromkeys(group.__annotations__, parser.add_argument_group(title[:1].lower() + title[1:]))
+    for name, (option, default) in arguments_of(function).items():
+        if option is None or name in without or flag_of(name) in parser._option_string_actions:
+            continue
+        is_needed, text = default is inspect.Parameter.empty, option.help.replace("%", "%%")
+        if default and not is_needed and default != "default":
+            text += f" (default {','.join(default) if isinstance(default, tuple) else default})"
+        form: dict[str, Any] = {"action": "store_const", "const": True}
+        if option.metavar:
+            form = {"action": "append" if name in repeated else "store", "metavar": option.metavar}
+        homes.get(name, parser).add_argument(
+            flag_of(name), required=is_needed and name not in optional, help=text, **form
+        )
+
+
+def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of the named options that were given, so that the planner's defaults are the only ones."""
+    return {name: value for name in names if (value := getattr(options, name, None)) is not None}
+
+
+def with_flags(function: Callable[..., Result], options: argparse.Namespace, **values: Any) -> Callable[..., Result]:
+    """The function with its flags' values, which are checked here under the flags' names. `values` come before them."""
+    table = {name: option for name, (option, _) in arguments_of(function).items() if option}
+    for name, typed in given(options, table.keys() - values.keys()).items():
+        text = ",".join(typed) if isinstance(typed, list) else typed
+        values[name] = table[name].from_text(text, flag_of(name))
+    in_order = {name: values[name] for name in arguments_of(function) if name in values}
+    return functools.partial(inspect.unwrap(function), **read_arguments(function, in_order, flag_of))

@@ -1,0 +1,238 @@
+"""The options that the planners of training share. None takes the default."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_args
+
+from msgspec.structs import asdict
+
+from loadmaster import limits
+from loadmaster.batches.samples import Numbers, checked_lengths
+from loadmaster.errors import InputError
+from loadmaster.hardware.cluster import parse_price
+from loadmaster.options import Option, Reader, choice, count, number, switch
+from loadmaster.training.calibration.result import CalibrationLike, load_calibration
+from loadmaster.training.data import Cutting
+from loadmaster.training.frameworks import VERSIONS, load_framework
+from loadmaster.training.layout import FIELDS, Layout, Recompute, Schedule, as_list
+from loadmaster.training.pipeline import PipelinePlacement
+from loadmaster.training.runtime import (
+    AttentionKernel,
+    Dispatcher,
+    FrozenPart,
+    GradPrecision,
+    Loss,
+    Offload,
+    Optimizer,
+    Precision,
+    Quantization,
+)
+from loadmaster.units import parse_bytes, parse_number, parse_rate, shown
+from loadmaster.words import parse_choice
+
+T = TypeVar("T")
+Pin: TypeAlias = T | Iterable[T] | None
+Counts: TypeAlias = Sequence[Sequence[int]] | Sequence[int] | None
+Effort = Literal["default", "thorough"]
+
+USUAL_FRAMEWORK, USUAL_TOP, USUAL_GOODPUT = "megatron", 10, 0.9
+EVERY_RECOMPUTE = (*get_args(Recompute), "some")
+_HOST_LINKS = (1e8, 1e13)
+_BITS = {**dict.fromkeys((4, "4", "4bit", "4-bit"), "nf4"), **dict.fromkeys((8, "8", "8bit", "8-bit"), "int8")}
+
+SEQ_LEN = count("tokens in a row", most=limits.SEQ_LEN)
+GLOBAL_BATCH = count("rows in a step", most=limits.GLOBAL_BATCH)
+TOKENS = count("tokens to train on, such as 15T", most=limits.TOKENS)
+TOP = count("how many layouts to rank", most=limits.CANDIDATES)
+CLUSTER = Option("such as 64xH100 or 32xH100+64xA100, or a cluster file", "CLUSTER")
+FRAMEWORK = Option(", ".join(VERSIONS), "NAME[@VERSION]", lambda name, what: str(load_framework(name, what)))
+CALIBRATION = Option("what `loadmaster calibrate` fitted to your runs", "FILE", lambda file, _: load_calibration(file))
+EXPERT_IMBALANCE = number("tokens on the busiest expert rank over the mean", "RATIO", least=1, most=100)
+
+
+def _layout(layout: object, what: str) -> Layout:
+    if not isinstance(layout, Layout):
+        raise InputError(f"{what} must be a Layout, such as Layout(tp=8, pp=4), not {shown(layout)}")
+    # Built again, since msgspec's `replace` does not check what it is given on every version.
+    return Layout(**asdict(layout))
+
+
+LAYOUT = Option("the layout to estimate", read=_layout)
+
+
+def _pin(help: str, read: Reader, metavar: str = "N") -> Option:
+    """One value of a layout's field, or a list of allowed ones."""
+
+    def allowed(value: object, what: str) -> tuple[Any, ...]:
+        if (values := as_list(value)) == []:
+            raise InputError(f"{what} is an empty list: give at least one value, or leave it out")
+        return tuple(sorted({read(each, what) for each in values or [value]}))
+
+    return Option(help, metavar, allowed, lambda text, _: text.split(","))
+
+
+def _counts(help: str) -> Option:
+    return Option(help, "COUNTS", FIELDS["layer_counts"], lambda text, _: [row.split(",") for row in text.split("/")])
+
+
+def parse_recompute_kind(value: object, what: str) -> str:
+    """A layout's kinds, or "some"."""
+    return str(parse_choice(value, what, EVERY_RECOMPUTE))
+
+
+def _placement(value: object, what: str) -> object:
+    return value if isinstance(value, PipelinePlacement) else parse_choice(value, what, ("balanced", "even"))
+
+
+def _headroom(value: object, what: str) -> int:
+    """A size with its unit, which zero does not need."""
+    return 0 if type(value) in (int, str) and value in (0, "0") else parse_bytes(value, what)
+
+
+def _names(value: object, what: str) -> list[str]:
+    names = []
+    for item in [value] if (items := as_list(value)) is None else items:
+        if not isinstance(item, str):
+            raise InputError(f"{what} must be names, in a list or with commas between, not {shown(value)}")
+        names += item.replace(",", " ").split()
+    return names
+
+
+def _frozen(value: object, what: str) -> set[str]:
+    return {parse_choice(name, what, get_args(FrozenPart)) for name in _names(value, what)}
+
+
+def _quantization(value: object, what: str) -> str:
+    if isinstance(value, str | int):
+        value = _BITS.get(value.casefold() if isinstance(value, str) else value, value)
+    return str(parse_choice(value, what, get_args(Quantization)))
+
+
+def _host_link(value: object, what: str) -> float:
+    has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
+    rate = parse_rate(value, what) if has_unit else parse_number(value, what)
+    if not _HOST_LINKS[0] <= rate <= _HOST_LINKS[1]:
+        raise InputError(f"{what} must be from 100 MB/s to 10 TB/s, such as 16GB/s, not {shown(value)}")
+    return rate
+
+
+class SettingOptions(TypedDict, total=False):
+    """Settings (by default, the framework's)."""
+
+    precision: Annotated[Precision | None, choice("the number format", Precision)]
+    attention: Annotated[AttentionKernel | None, choice("the attention kernel", AttentionKernel)]
+    loss: Annotated[Loss | None, choice("the loss kernel", Loss)]
+    grad_precision: Annotated[GradPrecision | None, choice("the format of the gradients", GradPrecision)]
+    dispatcher: Annotated[Dispatcher | None, choice("how tokens reach their experts", Dispatcher)]
+    overlap: Annotated[bool | None, switch("whether traffic runs beside computation", "yes|no")]
+    expert_imbalance: Annotated[float | None, EXPERT_IMBALANCE]
+
+
+class TuningOptions(TypedDict, total=False):
+    """Fine-tuning."""
+
+    lora_rank: Annotated[int | None, count("train only LoRA adapters of this rank", least=0, most=4096)]
+    lora_targets: Annotated[
+        str | Iterable[str] | None,
+        Option("their modules as in PEFT (q_proj,v_proj), or all-linear; by default no experts", "NAMES", _names),
+    ]
+    quantization: Annotated[
+        Quantization | None,
+        choice("how the weights under the adapters are stored", Quantization, _quantization),
+    ]
+    freeze: Annotated[Pin[FrozenPart], Option("any of embeddings, head and vision", "NAMES", _frozen)]
+    freeze_layers: Annotated[int | None, count("freeze so many first layers", least=0, most=limits.SLOTS)]
+    optimizer: Annotated[Optimizer | None, choice("what updates the weights", Optimizer)]
+    offload: Annotated[Offload | None, choice("what the host holds", Offload)]
+    host_link_bytes_per_s: Annotated[
+        float | str | None, Option("a GPU's link to its host, such as 16GB/s (default: PCIe)", "RATE", _host_link)
+    ]
+
+
+class PinOptions(TypedDict, total=False):
+    """Layout (one value pins a field; a list such as 4,8 limits it)."""
+
+    dp: Annotated[Pin[int], _pin("data parallelism", FIELDS["dp"])]
+    tp: Annotated[Pin[int], _pin("tensor parallelism", FIELDS["tp"])]
+    pp: Annotated[Pin[int], _pin("pipeline stages", FIELDS["pp"])]
+    vpp: Annotated[Pin[int], _pin("chunks on each stage", FIELDS["vpp"])]
+    cp: Annotated[Pin[int], _pin("context parallelism", FIELDS["cp"])]
+    ep: Annotated[Pin[int], _pin("expert parallelism", FIELDS["ep"])]
+    expert_tp: Annotated[Pin[int], _pin("tensor parallelism inside each expert", FIELDS["expert_tp"])]
+    micro_batch: Annotated[Pin[int], _pin("rows in a micro-batch", FIELDS["micro_batch"])]
+    zero: Annotated[Pin[int], _pin("ZeRO stage, 0 to 3", FIELDS["zero"])]
+    dp_shard: Annotated[Pin[int], _pin("ranks in a shard group", FIELDS["dp_shard"])]
+    sequence_parallel: Annotated[
+        Pin[bool], _pin("split the work between tensor-parallel blocks by token", FIELDS["sequence_parallel"], "yes|no")
+    ]
+    recompute: Annotated[
+        Pin[Recompute | Literal["some"]],
+        _pin("none, selective, full (every layer) or some (as many as is best)", parse_recompute_kind, "NAME"),
+    ]
+    schedule: Annotated[Pin[Schedule], _pin("1f1b, interleaved or gpipe", FIELDS["schedule"], "NAME")]
+
+
+class StageOptions(TypedDict, total=False):
+    """Stages."""
+
+    layer_counts: Annotated[Counts, _counts("layers on each stage, with / between chunks: 9,11,11,10/10,10,10,9")]
+    recompute_counts: Annotated[Counts, _counts("fully recomputed layers, in the same form")]
+    recompute_layers: Annotated[
+        int | None, count("recompute so many first layers of every slot", least=0, most=limits.SLOTS)
+    ]
+    placement: Annotated[
+        Literal["balanced", "even"] | PipelinePlacement | None,
+        Option("how the layers are split: balanced (the default) or even", "NAME", _placement),
+    ]
+    effort: Annotated[Effort | None, choice("how long layers are balanced, for milliseconds or seconds", Effort)]
+    headroom: Annotated[
+        str | Literal[0] | None,
+        Option("memory that every GPU must have to spare, such as 4GiB; by default 8%", "SIZE", _headroom),
+    ]
+
+
+class DataOptions(TypedDict, total=False):
+    """Your own data and measurements."""
+
+    lengths: Annotated[
+        Numbers | None,
+        Option("the length of each sample, or a tokenized dataset", "FILE", lambda given, _: checked_lengths(given)),
+    ]
+    oversize: Annotated[Cutting | None, choice("for a sample longer than a row (by default an error)", Cutting)]
+    image_patches: Annotated[
+        int | None, count("patches that the vision tower encodes for each row", least=0, most=limits.SEQ_LEN)
+    ]
+    calibration: Annotated[CalibrationLike | None, CALIBRATION]
+
+
+class CostOptions(TypedDict, total=False):
+    """Days, cost and energy."""
+
+    goodput: Annotated[
+        float | None,
+        number(f"the share of the run that makes progress (default {USUAL_GOODPUT})", "SHARE", least=0.01, most=1),
+    ]
+    price_per_gpu_hour: Annotated[float | None, Option("in place of the cluster file's", "PRICE", parse_price)]
+
+
+GROUPS = (SettingOptions, PinOptions, StageOptions, TuningOptions, DataOptions, CostOptions)
+"""The command line's help lists each under its docstring."""
+
+
+class EstimateOptions(SettingOptions, TuningOptions, DataOptions, CostOptions, total=False):
+    """Those of `estimate_training`."""
+
+    tokens: Annotated[int | float | str | None, TOKENS]
+
+
+class SizingOptions(SettingOptions, PinOptions, StageOptions, TuningOptions, DataOptions, CostOptions, total=False):
+    """Those of `size_cluster`."""
+
+
+class PlanOptions(SizingOptions, total=False):
+    """Those of `plan_training`."""
+
+    tokens: Annotated[int | float | str | None, TOKENS]
+    stage_gpus: Annotated[
+        Sequence[str] | None,
+        Option("on a mixed cluster, the type of each stage: A100,A100,H100", "NAMES", FIELDS["stage_gpus"]),
+    ]
