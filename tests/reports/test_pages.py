@@ -86,7 +86,9 @@ def test_markup_escapes_text_and_attributes():
 def test_training_shows_each_layout_stage_and_pass(results, read):
     plan = results["training"]
     page = read(plan)
-    assert {str(each.layout) for each in (*plan.candidates, plan.baseline)} <= set(page.texts)
+    for each in (*plan.candidates, plan.baseline):
+        assert f"\n{each.layout.dp}\n{each.layout.tp}\n{each.layout.pp}\n" in page.text
+        assert f"\n{each.step_s:.2f}\n{each.tokens_per_s:,.0f}\n" in page.text
     assert f"takes {format_duration(plan.best.step_s)} a step" in page.text
     weights = [each["style"] for each in page.of_class("fill0") if each.get("title") == "weights"]
     for stage, style in zip(plan.best.memory, weights, strict=True):

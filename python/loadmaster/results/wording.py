@@ -1,6 +1,6 @@
 """Figures in the words that several planners use."""
 
-from loadmaster.units import GIB
+from loadmaster.units import GIB, format_duration, format_money
 
 
 def counted(count: int, noun: str) -> str:
@@ -16,3 +16,18 @@ def gib(size: int | None) -> str:
 def capital(words: str) -> str:
     """`str.capitalize` would lower the rest, as in GPU."""
     return words[:1].upper() + words[1:]
+
+
+def days_text(days: float) -> str:
+    """In the unit that reads best."""
+    return format_duration(days * 86_400)
+
+
+def money_text(amount: float) -> str:
+    """Without the cents of a large amount."""
+    return f"{amount:,.0f}" if amount >= 100 else format_money(amount)
+
+
+def between(low: str, high: str) -> str:
+    """A range of two quantities, with their unit once if it is the same."""
+    return f"{low.removesuffix(' ' + high.partition(' ')[2])} to {high}"

@@ -4,7 +4,15 @@ from typing import Literal
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.training.estimate import TrainingEstimate
+from loadmaster.results.document import (
+    Histogram,
+    Note,
+    Section,
+    section,
+)
+from loadmaster.results.wording import counted
+from loadmaster.training.estimate import TrainingEstimate, speeds_compared, time_ratio
+from loadmaster.units import format_count
 
 Cutting = Literal["error", "drop", "truncate", "split"]
 
@@ -35,3 +43,26 @@ class DataUse(Record, frozen=True, kw_only=True):
             is_rising and len(self.lengths) == len(self.counts) > 0 and 0 < min(self.counts) <= sum(self.counts) < 2**31
         ):
             raise InputError("a plan's data needs rising lengths, each with a count above zero")
+
+
+def data_section(best: TrainingEstimate, data: DataUse, detail: bool) -> Section:
+    """What packing, balancing and planning from the samples gain."""
+    lost = f", {format_count(data.tokens_lost)} more lost" if data.tokens_lost else ""
+    steps = counted(data.epoch_steps, "step")
+    speeds = {
+        "one sample a row, padded": data.padded_tokens_per_s,
+        "packed": data.unbalanced_tokens_per_s,
+        "packed and balanced": best.tokens_per_s,
+    }
+    other = data.best_for_full_rows or best
+    loss = time_ratio(other, best) - 1
+    return section(
+        "What packing the samples gains",
+        f"{data.samples:,} samples, {format_count(data.tokens)} tokens{lost}: {steps} an epoch",
+        speeds_compared(speeds, best, detail),
+        Note(f"They fill {best.fill:.1%} of their rows, and waiting for the slowest rank adds {best.imbalance:.1%}."),
+        f"The best layout for full rows would take {loss:.1%} longer on these: {other.layout}"
+        if loss >= 0.0005
+        else None,
+        Histogram(data.lengths, data.counts, "Tokens in a sample", "Samples") if detail else None,
+    )

@@ -5,14 +5,21 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from msgspec.structs import replace
+
 from loadmaster.errors import InputError
 from loadmaster.record import Record
+from loadmaster.results.document import (
+    Document,
+    Finding,
+    Table,
+    Terms,
+    section,
+)
 from loadmaster.results.result import SavedResult, read_result
-from loadmaster.results.text import headed, table
-from loadmaster.training import summary
-from loadmaster.training.estimate import TrainingEstimate
+from loadmaster.training.estimate import TrainingEstimate, time_ratio, times_compared
 from loadmaster.training.plan import TrainingPlan, read_plan
-from loadmaster.units import shown
+from loadmaster.units import format_duration, shown
 
 if TYPE_CHECKING:
     Plan = TrainingPlan
@@ -31,7 +38,7 @@ class Change(Record, frozen=True):
     new: str | None
 
 
-def typed(change: Change) -> tuple[str, str]:
+def _typed(change: Change) -> tuple[str, str]:
     """The old and the new value as they stand in the file. In a script, a pipeline's layout needs quotes."""
 
     def spelt(value: str | None) -> str:
@@ -69,17 +76,17 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
     @property
     def gain(self) -> float:
         """How many times as fast the plan's best is. It is `settings_gain` times `layout_gain`."""
-        return summary.time_ratio(self.current, self.plan.best)
+        return time_ratio(self.current, self.plan.best)
 
     @property
     def settings_gain(self) -> float:
         """The part that comes from overlap, fusions and other settings, in today's layout."""
-        return summary.time_ratio(self.current, self.tuned)
+        return time_ratio(self.current, self.tuned)
 
     @property
     def layout_gain(self) -> float:
         """The part that then comes from the layout."""
-        return summary.time_ratio(self.tuned, self.plan.best)
+        return time_ratio(self.tuned, self.plan.best)
 
     def export(self, candidate: int = 0) -> str:
         """The plan's export."""
@@ -93,19 +100,37 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<TrainingImprovement {self.source}: {self.gain:.2f} times as fast with {self.plan.best.layout}>"
 
-    def __str__(self) -> str:
-        plan = self.plan
-        parts = [
-            summary.heading(plan.model, plan.cluster, plan.seq_len, plan.global_batch, plan.framework),
-            f"Today: {self.current}",
-            f"Best: {plan.best}",
-            self._verdict(),
-        ]
-        if self.changes:
-            rows = [[each.name, old, "->", new] for each in self.changes for old, new in [typed(each)]]
-            parts[-1] += f" Change:\n{table(rows, left=range(4), indent=2)}"
-        return "\n\n".join(
-            [*parts, *headed(f"About {self.source}", self.caveats), *headed("Assumed", plan.assumptions)]
+    def _view(self, detail: bool) -> Document:
+        plan, today, planned = self.plan, self.current, self.plan._view(detail)
+        edits = [(each.name, *_typed(each)) for each in self.changes]
+        caveats = [Finding("warnings", caveat) for caveat in self.caveats]
+        if detail:
+            changes = Terms([(name, f"{old} \N{RIGHTWARDS ARROW} {new}") for name, old, new in edits])
+            steps = {"Today": today, "With better settings": self.tuned, "And the best layout": plan.best}
+            sections = [
+                section(
+                    "What to change",
+                    f"Today's layout is {today.layout}.",
+                    changes if edits else "Nothing needs to change.",
+                ),
+                times_compared("Where the gain comes from", steps),
+                today._memory("Memory of each stage today", plan._capacities(), detail),
+                *planned.sections,
+            ]
+        else:
+            rows = [[name, old, "->", new] for name, old, new in edits]
+            verdict = section("", Table((), rows, left=range(4)), lead=self._verdict() + (" Change:" if rows else ""))
+            sections = [today._summary("Today: "), plan.best._summary("Best: "), verdict]
+        times = f"from {format_duration(today.step_s)} to {format_duration(plan.best.step_s)}"
+        too_large = "" if today.fits else " By this estimate, today's run does not fit in memory."
+        split = f"{self.settings_gain:.2f} from settings, {self.layout_gain:.2f} from the layout"
+        return replace(
+            planned,
+            kind="Training improvement",
+            answer=f"With the changes below, a step of {self.source} goes {times}. {self._verdict()}{too_large}",
+            figures={"Speed-up": (f"{self.gain:.2f}\N{MULTIPLICATION SIGN}", split), **planned.figures},
+            certainty=["Today's time is predicted from the file, and was not measured.", *planned.certainty],
+            sections=[*sections, section("", *caveats, lead=f"About {self.source}:") if caveats else None],
         )
 
     def _verdict(self) -> str:

@@ -1,7 +1,14 @@
 """The parts of a training plan on several types of GPU."""
 
+from collections.abc import Sequence
+
 from loadmaster.record import Record
-from loadmaster.training.estimate import TrainingEstimate
+from loadmaster.results.document import (
+    Bullets,
+    Section,
+    section,
+)
+from loadmaster.training.estimate import TrainingEstimate, speeds_compared
 
 
 class RankRun(Record, frozen=True, kw_only=True):
@@ -45,3 +52,31 @@ class MixedUse(Record, frozen=True, kw_only=True):
     """Whether it is proved that no layout of more than one type, with any placement, is faster than `together`."""
     why_apart: str | None = None
     """Why there is no `together`."""
+
+
+def types_section(best: TrainingEstimate, mixed: MixedUse | None, order: Sequence[RankRun], detail: bool) -> Section:
+    """The use of a mixed cluster, which is empty if there is nothing to say."""
+    heading = "The types of GPU, together and alone"
+    is_ordered = len(order) > 1 or (detail and mixed is not None)
+    ranks = (
+        section("Number the nodes in this order", Bullets([*map(str, order)]), lead="Rank order:")
+        if is_ordered
+        else None
+    )
+    if not mixed:
+        return section(heading, ranks)
+    named = {"together, layers by speed": mixed.together, "together, layers split evenly": mixed.evenly}
+    named |= {f"{own.gpus:,} {own.gpu} alone": own.best for own in mixed.alone}
+    used = {run.gpu: run.ranks for run in order}
+    unused = " and ".join(own.gpu for own in mixed.alone if own.gpu not in used)
+    idle = [f"{own.gpus - used[own.gpu]:,} {own.gpu}" for own in mixed.alone if used.get(own.gpu, own.gpus) < own.gpus]
+    why = f": {mixed.why_apart}" if mixed.why_apart else ""
+    return section(
+        heading,
+        speeds_compared({name: each.tokens_per_s if each else None for name, each in named.items()}, best, detail),
+        None if mixed.together else f"The types cannot work together{why}.",
+        f"It is better to leave the {unused} out." if mixed.together and unused else None,
+        f"{' and '.join(idle)} are not used." if idle else None,
+        "No layout of several types is faster, with any placement." if mixed.optimal else None,
+        ranks,
+    )

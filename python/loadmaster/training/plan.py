@@ -1,6 +1,7 @@
 """The ranked layouts of one training run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, ClassVar
 
 import msgspec
@@ -11,27 +12,71 @@ from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import Cluster
 from loadmaster.models import Model
 from loadmaster.record import json_values
+from loadmaster.results.document import (
+    Block,
+    Document,
+    Finding,
+    Note,
+    Section,
+    Table,
+    Terms,
+    left_out,
+    section,
+)
 from loadmaster.results.result import SavedResult, read_result
-from loadmaster.results.text import headed
-from loadmaster.training import gpu_types, summary
+from loadmaster.results.wording import counted, days_text
+from loadmaster.training import gpu_types
 from loadmaster.training.calibration.result import Calibration, load_calibration
 from loadmaster.training.choices import read_pins
-from loadmaster.training.data import DataUse
-from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate
+from loadmaster.training.data import DataUse, data_section
+from loadmaster.training.estimate import (
+    Rejection,
+    StageBalance,
+    TrainingEstimate,
+    time_ratio,
+)
 from loadmaster.training.frameworks import load_framework
 from loadmaster.training.frameworks.export import export
 from loadmaster.training.frameworks.launch import Launch
 from loadmaster.training.job import Job, Task
-from loadmaster.training.mixed import MixedUse, RankRun
+from loadmaster.training.layout import matrix_text
+from loadmaster.training.mixed import MixedUse, RankRun, types_section
 from loadmaster.training.runtime import TrainingSettings
 from loadmaster.training.samples import HeldLengths, Samples
 from loadmaster.training.settings import with_settings
 from loadmaster.training.simulation import timeline_of
 from loadmaster.training.timeline import PipelineTimeline
-from loadmaster.units import parse_count
+from loadmaster.units import GIB, format_bytes, format_count, format_duration, parse_count
 
 KIND, _FORMAT_VERSION = "training", 1
 _AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "goodput")
+_MOST_REJECTIONS, _MOST_RANKED_ON_A_PAGE = 6, 20
+
+# A column with a plain value is left out when every row has it.
+_COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
+    "stages": (lambda e: _stages(e.layout.stage_gpus or ()), ""),
+    "dp": (lambda e: e.layout.dp, None),
+    "tp": (lambda e: e.layout.tp, None),
+    "pp": (lambda e: e.layout.pp, None),
+    "vpp": (lambda e: e.layout.vpp, 1),
+    "cp": (lambda e: e.layout.cp, 1),
+    "ep": (lambda e: e.layout.ep, 1),
+    "etp": (lambda e: e.layout.expert_tp, 1),
+    "micro": (lambda e: e.layout.micro_batch, None),
+    "zero": (lambda e: e.layout.zero, None),
+    "shard": (lambda e: e.layout.dp_shard if e.layout.zero and e.layout.dp_shard != e.layout.dp else "-", "-"),
+    "sp": (lambda e: "yes" if e.layout.sequence_parallel else "no", "no"),
+    "recompute": (lambda e: "some" if e.layout.recomputes_some else e.layout.recompute, None),
+    "gpipe": (lambda e: "yes" if e.layout.schedule == "gpipe" else "no", "no"),
+    "step s": (lambda e: f"{e.step_s:,.{2 if e.step_s >= 1 else 4}f}", None),
+    "fill": (lambda e: f"{e.fill:.1%}", "100.0%"),
+    "wait": (lambda e: f"{e.imbalance:.1%}", "0.0%"),
+    "tokens/s": (lambda e: f"{e.tokens_per_s:,.0f}", None),
+    "MFU": (lambda e: f"{e.mfu:.1%}", None),
+    "GiB": (lambda e: f"{e.peak_bytes / GIB:.1f}", None),
+    "days": (lambda e: "" if e.days is None else f"{e.days:,.{1 if e.days >= 1 else 3}f}", ""),
+    "cost": (lambda e: "" if e.cost is None else f"{e.cost:,.0f}", ""),
+}
 
 
 class TrainingPlan(SavedResult, frozen=True, kw_only=True):
@@ -166,21 +211,142 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
             f"<TrainingPlan {self.model.name} on {self.cluster}: {self.best.layout}, {self.best.step_s:.3g} s a step>"
         )
 
-    def __str__(self) -> str:
-        return "\n\n".join(
-            [
-                summary.heading(self.model, self.cluster, self.seq_len, self.global_batch, self.framework),
-                summary.ranking(self.candidates, self.baseline, pinned=bool(self.pins)),
-                *summary.of_the_types(self.best, self.mixed, self.rank_order()),
-                *([summary.of_the_data(self.best, self.data)] if self.data else []),
-                f"Best: {self.best}",
-                *summary.balanced(self.best, self.balance, self.framework, self._headroom_bytes()),
-                summary.searched(self.legal_layouts, self.rejected, self.pins),
-                *headed("Assumed", self.assumptions),
-            ]
+    def _view(self, detail: bool) -> Document:
+        best, model = self.best, self.model
+        size = format_count(model.parameters)
+        if model.active_parameters != model.parameters:
+            size += f", {format_count(model.active_parameters)} active"
+        is_mixed = len(set(best.layout.stage_gpus or ())) > 1
+        sections = [
+            self._ranking(detail),
+            types_section(best, self.mixed, self.rank_order(), detail),
+            data_section(best, self.data, detail) if self.data else None,
+            *(self._best_in_detail() if detail else [best._summary("Best: ")]),
+            self._placement(),
+            self._search(detail),
+        ]
+        return Document(
+            kind="Training plan",
+            title=f"{model.name} ({size}) on {self.cluster}",
+            subtitle=f"{self.global_batch:,} rows of {self.seq_len:,} tokens a step, {self.framework}",
+            answer=self._answer(),
+            figures=best._figures(),
+            certainty=[
+                f"Times are predictions. A step is likely to take {best._likely()}: "
+                "four in five measured runs that were left out of the fit lie within such a range.",
+                f"{self._searched()} None that fits is faster with its layers split evenly.",
+                "No prediction for mixed GPUs has been checked against a measured run." if is_mixed else "",
+                "No measured run covers the time of packed rows." if self.data else "",
+            ],
+            sections=sections,
+            assumptions=self.assumptions,
+            version=self.version,
         )
+
+    def _answer(self) -> str:
+        best, layout = self.best, self.best.layout
+        degrees = {"data": layout.dp, "tensor": layout.tp, "context": layout.cp, "pipeline": layout.pp}
+        pinned = ", within the settings that were fixed," if self.pins else ""
+        ways = ", ".join(f"{degree}-way {name}" for name, degree in degrees.items() if degree != 1)
+        subject = f"The fastest layout that fits{pinned} is {ways} parallel. It" if ways else "On one GPU, training"
+        run = "" if best.days is None else f", and {days_text(best.days)} for {format_count(self.tokens or 0)} tokens"
+        step = format_duration(best.step_s)
+        return f"{subject} takes {step} a step{run}. The usual rule of thumb {self._baseline_outcome()}."
+
+    def _baseline_outcome(self) -> str:
+        return (
+            f"takes {time_ratio(self.baseline, self.best):.2f} times as long"
+            if self.baseline
+            else "finds nothing that fits"
+        )
+
+    def _ranking(self, detail: bool) -> Section:
+        """The candidates, and the baseline under them."""
+        ranked = self.candidates[:_MOST_RANKED_ON_A_PAGE] if detail else self.candidates
+        named = {str(rank): each for rank, each in enumerate(ranked, start=1)}
+        named |= {"usual": self.baseline} if self.baseline else {}
+        shown = {
+            name: cell for name, (cell, plain) in _COLUMNS.items() if any(cell(e) != plain for e in named.values())
+        }
+        if detail:
+            shown["slower"] = lambda e: "" if e is self.best else f"{time_ratio(e, self.best) - 1:+.1%}"
+        rows = [[label, *(str(cell(each)) for cell in shown.values())] for label, each in named.items()]
+        rule = f"tp within a node, then pp until it fits{'; it ignores your pins' if self.pins else ''}"
+        return section(
+            "Ranked layouts",
+            Table(["", *shown], rows, left=(), chosen=0),
+            left_out(len(ranked), len(self.candidates), "layouts"),
+            f"The usual rule of thumb ({rule}) {self._baseline_outcome()}.",
+        )
+
+    def _capacities(self) -> dict[str, int]:
+        return {name: group.gpu.memory_bytes for name, group in gpu_types.named(self.cluster).items()}
+
+    def _best_in_detail(self) -> list[Section]:
+        """A saved plan has no passes, so they are simulated again."""
+        best = self.best
+        try:
+            step = self.timeline()
+        except InputError as error:
+            pipeline: list[Block | str | None] = [f"It cannot be drawn: {error}."]
+        else:
+            pipeline = step._drawn()
+            if abs(step.step_s / best.step_s - 1) > 0.01:
+                pipeline.append(
+                    Note(f"This simulation takes {format_duration(step.step_s)}, which is not the plan's time.")
+                )
+        return [
+            section("The best layout", best._layout_explained()),
+            best._memory("Memory of each stage", self._capacities(), detail=True),
+            best._time_chart(),
+            section("The pipeline during one step", *pipeline),
+        ]
+
+    def _placement(self) -> Section:
+        """How well the layers are placed, which is empty if there is nothing to say."""
+        best, blocks = self.best, list[Block | str]()
+        if even := self.balance.even:
+            if even.layout.layer_counts == best.layout.layer_counts:
+                line = "The even split of the layers is the best that was found."
+            elif even.peak_bytes + self._headroom_bytes() <= even.capacity_bytes:
+                line = f"With its layers split evenly, it would take {even.step_s / best.step_s - 1:.1%} longer."
+            else:
+                verdict = "leave too little headroom" if even.fits else "not fit"
+                line = f"With its layers split evenly, it would need {format_bytes(even.peak_bytes)} and {verdict}."
+            gap = 1 - self.balance.lower_bound_s / best.step_s
+            line += f" No placement saves more than {max(gap, 0.001):.1%}." if gap > 0 else " No placement is faster."
+            blocks.append(Finding("certainty", line))
+        if wished := self.balance.per_slot_recompute:
+            layout, saved = wished.layout, 1 - time_ratio(wished, best)
+            line = f"A recompute count for each slot, which {self.framework} cannot state, would save {saved:.1%}"
+            counts = [
+                ("Layers", matrix_text(layout.layer_counts or ())),
+                ("Redone", matrix_text(layout.recompute_counts or ())),
+            ]
+            blocks.append(section(line, str(layout), Terms(counts), lead=f"{line}:"))
+        return section("", *blocks)
+
+    def _searched(self) -> str:
+        limited = ", ".join(
+            f"{name}={' or '.join(map(format_bytes if name == 'headroom' else str, values))}"
+            for name, values in self.pins
+        )
+        return f"Searched {counted(self.legal_layouts, 'legal layout')}{f' with {limited}' if limited else ''}."
+
+    def _search(self, detail: bool) -> Section:
+        """How much was searched, and what became of it."""
+        listed = self.rejected if detail else self.rejected[:_MOST_REJECTIONS]
+        rows = [[f"{each.count:,}", each.rule, each.reason] for each in listed]
+        if rest := self.rejected[len(listed) :]:
+            rows.append([f"{sum(each.count for each in rest):,}", "others", ", ".join(each.rule for each in rest)])
+        lead = self._searched() + (" Rejected:" if rows else "")
+        return section("Why other layouts were rejected", Table((), rows, left=(1, 2)), lead=lead)
 
 
 def read_plan(saved: Mapping[str, Any]) -> TrainingPlan:
     """The plan that `to_dict` wrote."""
     return read_result(TrainingPlan, saved)
+
+
+def _stages(stage_gpus: Sequence[str]) -> str:
+    return " + ".join(f"{len(list(run))} {name}" for name, run in groupby(stage_gpus))

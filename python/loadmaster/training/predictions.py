@@ -6,8 +6,17 @@ from typing import Any, ClassVar
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
+from loadmaster.results.document import (
+    Document,
+    Point,
+    Scatter,
+    Table,
+    left_out,
+    section,
+    spaced,
+)
 from loadmaster.results.result import SavedResult
-from loadmaster.results.text import table
+from loadmaster.results.wording import counted
 from loadmaster.training.calibration.result import CalibrationLike, load_calibration
 from loadmaster.training.evidence import constants_of
 from loadmaster.training.layout import Layout
@@ -16,6 +25,7 @@ from loadmaster.training.runs import LoggedRun, RunsLike, read_runs
 from loadmaster.units import GIB
 
 _MOST_ROWS_BESIDE_ERRORS = 40
+_MOST_POINTS = 400
 
 
 class RunPrediction(Record, frozen=True, kw_only=True):
@@ -73,12 +83,48 @@ class Predictions(SavedResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<Predictions of {len(self.runs):,} runs>"
 
-    def __str__(self) -> str:
-        if not self.errors:
-            return _runs_table(self.runs)
-        if len(self.runs) > _MOST_ROWS_BESIDE_ERRORS:
-            return f"{_errors_table(self.errors)}\n\nThe JSON form has each of the {len(self.runs):,} runs."
-        return f"{_runs_table(self.runs)}\n\n{_errors_table(self.errors)}"
+    def _view(self, detail: bool) -> Document:
+        runs, fitting = self.runs, sum(run.fits for run in self.runs)
+        timed = [
+            Point(run.step_s, 100 * run.step_error, f"line {run.line}") for run in runs if run.step_error is not None
+        ]
+        errors = {
+            "Error in time": [abs(run.step_error) for run in runs if run.step_error is not None],
+            "Error in memory": [abs(run.peak_error) for run in runs if run.peak_error is not None],
+        }
+        medians = {
+            name: (f"{median(own):.1%}", f"the median of {counted(len(own), 'run')}")
+            for name, own in errors.items()
+            if own
+        }
+        kept = spaced(timed, _MOST_POINTS)
+        plot = Scatter({"a run": kept}, "Predicted seconds a step", "Error, in %", y_limit=("as measured", 0))
+        is_listed = detail or not self.errors or len(runs) <= _MOST_ROWS_BESIDE_ERRORS
+        assumptions = ["An empty cell takes what the run's framework would do.", "No framework's rules refuse a row."]
+        return Document(
+            kind="Predictions",
+            title=counted(len(runs), "training run") if detail else "",
+            answer=f"By the estimate, {fitting:,} of {len(runs):,} fit in memory."
+            + "".join(f" The median {name.lower()} is {figure}." for name, (figure, _) in medians.items()),
+            figures={"Fit in memory": (f"{fitting:,}", f"of {counted(len(runs), 'run')}"), **medians},
+            certainty=[
+                "An error is the prediction over the measurement, less one. "
+                "It flatters runs that the model was fitted to."
+                if medians
+                else "The table has no measured time or memory, so the errors on these runs are unknown."
+            ],
+            sections=[
+                section("Predicted against measured time", plot, left_out(len(kept), len(timed), "runs"))
+                if detail and timed
+                else None,
+                section("Each run", _runs_table(runs)) if is_listed else None,
+                section("By source", "Median errors against what was measured:", _errors_table(self.errors))
+                if self.errors
+                else None,
+                None if is_listed else section("", f"The JSON form has each of the {len(runs):,} runs."),
+            ],
+            assumptions=assumptions if detail else (),
+        )
 
 
 def predict_runs(runs: RunsLike, *, calibration: CalibrationLike | None = None) -> Predictions:
@@ -137,8 +183,9 @@ def _percent(error: float | None, sign: str = "") -> str:
     return "" if error is None else f"{error:{sign}.1%}"
 
 
-def _runs_table(runs: Sequence[RunPrediction]) -> str:
-    rows = [["line", "priced as", "layout", "step s", "error", "GiB", "error", "fits", "ran"]]
+def _runs_table(runs: Sequence[RunPrediction]) -> Table:
+    header = ["line", "priced as", "layout", "step s", "error", "GiB", "error", "fits", "ran"]
+    rows = []
     words = {True: "yes", False: "no", None: ""}
     for run in runs:
         figures = [
@@ -148,11 +195,12 @@ def _runs_table(runs: Sequence[RunPrediction]) -> str:
             _percent(run.peak_error, "+"),
         ]
         rows.append([str(run.line), run.framework, str(run.layout), *figures, words[run.fits], words[run.ran]])
-    return table(_without_empty_columns(rows), left=(1, 2))
+    return Table(header, rows, left=(1, 2)).filled()
 
 
-def _errors_table(errors: Sequence[SourceErrors]) -> str:
-    rows = [["source", "runs", "time error", "time bias", "memory error", "fit calls right", "false fits"]]
+def _errors_table(errors: Sequence[SourceErrors]) -> Table:
+    header = ["source", "runs", "time error", "time bias", "memory error", "fit calls right", "false fits"]
+    rows = []
     for each in errors:
         calls = [f"{each.fit_calls_right} of {each.fit_calls}", str(each.false_fits)] if each.fit_calls else ["", ""]
         figures = [
@@ -161,8 +209,4 @@ def _errors_table(errors: Sequence[SourceErrors]) -> str:
             _percent(each.median_peak_error),
         ]
         rows.append([each.source or "(no source)", str(each.runs), *figures, *calls])
-    return f"Median errors against what was measured:\n{table(_without_empty_columns(rows), left=(0,))}"
-
-
-def _without_empty_columns(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
-    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
+    return Table(header, rows).filled()

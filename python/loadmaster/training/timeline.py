@@ -7,6 +7,13 @@ from numpy.typing import NDArray
 
 from loadmaster import limits
 from loadmaster.errors import InputError
+from loadmaster.results.document import (
+    Block,
+    Lanes,
+    Note,
+    left_out,
+    spaced,
+)
 from loadmaster.results.text import Printable, table
 from loadmaster.units import format_duration
 
@@ -14,7 +21,19 @@ PASS = np.dtype(
     [("stage", "i4"), ("chunk", "i4"), ("micro_batch", "i4"), ("forward", "?"), ("start_s", "f8"), ("end_s", "f8")]
 )
 _COLUMNS = 80
-_MOST_STAGE_ROWS = 32
+_MOST_STAGE_ROWS, _MOST_LANES = 32, 16
+_MOST_PASSES = 96
+"""On one lane. More would blur on a phone."""
+_LEAST_GAP = 1 / 400
+# Each has its own share of a lane's height, so that they differ without their colours.
+_KINDS = {
+    "forward": ("forward pass", 0.42),
+    "backward": ("backward pass", 0.8),
+    "busy": ("passes", 0.8),
+    "closing": ("gradient traffic and optimizer", 0.2),
+}
+
+Spans = tuple[NDArray[Any], NDArray[Any]]
 
 
 class PipelineTimeline(Printable, frozen=True, kw_only=True, eq=False):
@@ -106,3 +125,46 @@ class PipelineTimeline(Printable, frozen=True, kw_only=True, eq=False):
         if len(passes) > _COLUMNS:  # Passes are narrower than a character, so only a long run of one kind is shown.
             marks[2:] = [backward < 1e-9, forward < 1e-9]
         return "".join(np.select(marks, ["=", ".", "F", "B"], "#"))
+
+    def _drawn(self) -> list[Block | str | None]:
+        """For a page."""
+        step_s, (stages, passes) = self.step_s, self.passes.shape
+        lanes = {str(stage): self.passes[stage] for stage in spaced(range(stages), _MOST_LANES)}
+        closing = np.array([step_s - self.closing_s]), np.array([step_s])
+        whole = {
+            stage: ({"busy": _merged(lane, step_s)} if passes > _MOST_PASSES else _by_direction(lane))
+            | {"closing": closing}
+            for stage, lane in lanes.items()
+        }
+        blocks: list[Block | str | None] = [
+            "Each stage holds some of the layers, and hands its micro-batches on to the next. Blank is waiting: "
+            f"the busiest stage waits for {self.bubble_s / step_s:.1%} of the step."
+            if stages > 1
+            else "There is one stage, so no GPU waits for another stage.",
+            Lanes("Stage", whole, _KINDS, (0, step_s)),
+        ]
+        if passes > _MOST_PASSES:
+            # Long enough for half of the most passes that a lane can show.
+            start_s = step_s / 2 * (1 - _MOST_PASSES / 2 / passes)
+            end_s = step_s - start_s
+            middle = {
+                stage: _by_direction(lane[(lane["end_s"] > start_s) & (lane["start_s"] < end_s)])
+                for stage, lane in lanes.items()
+            }
+            blocks += [
+                Note("Waits that are too short to see are left out."),
+                "The middle of the step, pass by pass:",
+                Lanes("Stage", middle, _KINDS, (start_s, end_s)),
+            ]
+        return [*blocks, left_out(len(lanes), stages, "stages")]
+
+
+def _by_direction(lane: NDArray[np.void]) -> dict[str, Spans]:
+    kinds = {"forward": lane[lane["forward"]], "backward": lane[~lane["forward"]]}
+    return {kind: (passes["start_s"], passes["end_s"]) for kind, passes in kinds.items()}
+
+
+def _merged(lane: NDArray[np.void], step_s: float) -> Spans:
+    """Runs of work, without the waits that are too short to see."""
+    waits = np.flatnonzero(lane["start_s"][1:] - lane["end_s"][:-1] > step_s * _LEAST_GAP)
+    return lane["start_s"][np.r_[0, waits + 1]], lane["end_s"][np.r_[waits, -1]]

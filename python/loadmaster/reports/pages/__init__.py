@@ -5,23 +5,13 @@ from typing import Any
 
 from loadmaster.errors import InputError
 from loadmaster.reports.drawing.page import Page
-from loadmaster.reports.pages import accuracy, sizing, sweeps, training
+from loadmaster.reports.pages import sweeps
 from loadmaster.results.html import as_html
 from loadmaster.results.result import Result
 from loadmaster.sweeps.result import Sweep
-from loadmaster.training.calibration.result import Calibration
-from loadmaster.training.improvement import TrainingImprovement
-from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.predictions import Predictions
-from loadmaster.training.sizing import ClusterSizing
 from loadmaster.units import shown
 
 PAGES: dict[type, Callable[[Any], Page]] = {
-    TrainingPlan: training.training_page,
-    TrainingImprovement: training.improvement_page,
-    ClusterSizing: sizing.sizing_page,
-    Predictions: accuracy.predictions_page,
-    Calibration: accuracy.calibration_page,
     Sweep: sweeps.sweep_page,
 }
 

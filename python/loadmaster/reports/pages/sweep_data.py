@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from loadmaster.placement.parts import format_speed
 from loadmaster.reports.drawing.heat import Side
+from loadmaster.results.wording import days_text, money_text
 from loadmaster.sweeps.columns import FIGURES, as_text
 from loadmaster.sweeps.result import Sweep, cells_of
-from loadmaster.training.sizing.summary import days_text, money_text
 from loadmaster.units import GIB, format_bytes, format_count, format_money, format_seconds
 
 _BLOCK_ROWS = 4096

@@ -4,13 +4,24 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cache
+from math import log
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import check_format, file_label, known_fields, read_document
+from loadmaster.results.document import (
+    Bar,
+    Bars,
+    Document,
+    Finding,
+    Folded,
+    Note,
+    Section,
+    Table,
+    section,
+)
 from loadmaster.results.result import SavedResult, result_of
-from loadmaster.training.calibration import summary
 from loadmaster.training.calibration.parts import Count, CrossValidation, MovedConstant, Positive, SuspectRun
 from loadmaster.training.defaults import defaults
 from loadmaster.units import masked, shown
@@ -19,6 +30,9 @@ from loadmaster.words import nearest
 KIND, _FORMAT_VERSION = "calibration", 1
 FURTHEST_MOVE = 100
 """No constant may be further from its default than this factor."""
+_LEAST_MOVE_SHOWN = 0.02
+_MOST_SUSPECTS_SHOWN = 10
+_VERDICTS = {True: "calibrating helps", False: "calibrating does not help", None: "too few runs to check"}
 
 
 class Calibration(SavedResult, frozen=True, kw_only=True):
@@ -101,21 +115,89 @@ class Calibration(SavedResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<Calibration to {runs_in_words(self)}: {len(self.constants)} constants moved>"
 
-    def __str__(self) -> str:
-        errors = {"step time": self.step_error, "peak memory": self.peak_error, "wrong fit calls": self.wrong_fit_calls}
-        ranges = {"dense models": self.dense_range, "models with experts": self.experts_range}
-        paragraphs = [
-            f"Calibration to {runs_in_words(self)}",
-            summary.errors({name: error for name, error in errors.items() if error}),
-            summary.moves(self.constants),
-            summary.suspects(self.suspects),
-            summary.ranges({name: bounds for name, bounds in ranges.items() if bounds}),
-            "It was made for other defaults than this version's: calibrate again." * self.is_stale,
+    def _view(self, detail: bool) -> Document:
+        named = {"step time": self.step_error, "peak memory": self.peak_error, "wrong fit calls": self.wrong_fit_calls}
+        errors = {name: error for name, error in named.items() if error}
+        helped = " and ".join(name for name, error in errors.items() if error.helps)
+        spans = {"dense models": self.dense_range, "models with experts": self.experts_range}
+        ranges = (
+            Finding(
+                "certainty", f"A step of {name} is likely to take {span[0]:.2f} to {span[1]:.2f} times its prediction."
+            )
+            for name, span in spans.items()
+            if span
+        )
+        stale = Finding("warnings", "It was made for other defaults than this version's: calibrate again.")
+        return Document(
+            kind="Calibration",
+            title=f"Calibration to {runs_in_words(self)}",
+            answer=f"Calibrating lowers the error in {helped} by a tenth or more."
+            if helped
+            else "These runs do not show that calibrating helps.",
+            figures={
+                f"Error in {name}": (
+                    "unknown" if error.after is None else f"{error.after:.1%}",
+                    f"{error.before:.1%} before",
+                )
+                for name, error in errors.items()
+            },
+            certainty=["Each run was predicted by constants that were fitted to the others."],
+            sections=[
+                _errors_section(errors, detail) if errors else None,
+                self._moves(detail),
+                self._suspects() if self.suspects else None,
+                section("", *ranges),
+                section("", stale) if self.is_stale else None,
+            ],
+            assumptions=["Later runs are like those that were logged."] if detail else (),
+            version=self.version,
+        )
+
+    def _moves(self, detail: bool) -> Section:
+        """The constants that moved, furthest first. A page has them all."""
+        known, rows = defaults().constants, []
+        for each in sorted(self.constants, key=lambda each: -abs(log(each.value / each.default))):
+            if abs(move := each.value / each.default - 1) >= _LEAST_MOVE_SHOWN or detail:
+                meaning = known[each.name].meaning if each.name in known else "Not in this version"
+                rows.append([each.name, f"{each.default:.3g}", f"{each.value:.3g}", f"{move:+.0%}", meaning])
+        heading, least = "Constants that moved", f"{_LEAST_MOVE_SHOWN:.0%}"
+        if not rows:
+            return section(
+                heading, f"No constant moved by as much as {least}." if self.constants else "No constant moved."
+            )
+        return section(
+            heading, Table(["", "default", "fitted", "", ""], rows, left=(0, 4)), lead=f"{heading} by {least} or more:"
+        )
+
+    def _suspects(self) -> Section:
+        lines = [
+            f"line {run.line}: {run.column} is {run.measured:g}, where the other runs suggest {run.expected:.3g}"
+            for run in self.suspects[:_MOST_SUSPECTS_SHOWN]
         ]
-        return "\n\n".join(filter(None, paragraphs))
+        if rest := len(self.suspects) - len(lines):
+            lines.append(f"and {rest:,} more")
+        lead = "Check these runs, which may be faulty or wrongly logged:"
+        return section("", *(Finding("warnings", line) for line in lines), lead=lead)
 
 
 CalibrationLike: TypeAlias = Calibration | Mapping[str, object] | str | os.PathLike[str]
+
+
+def _errors_section(errors: Mapping[str, CrossValidation], detail: bool) -> Section:
+    rows, bars = [], []
+    for name, error in errors.items():
+        before, after = f"{error.before:.1%}", "" if error.after is None else f"{error.after:.1%}"
+        rows.append([name, f"{error.runs:,}", before, after, _VERDICTS[error.helps]])
+        bars.append(Bar(f"{name}, before", error.before, before, plain=True))
+        if error.after is not None:
+            bars.append(Bar(f"{name}, after", error.after, after))
+    return section(
+        "Errors before and after",
+        Bars(bars) if detail else None,
+        Note("The median error, or the share of wrong fit calls."),
+        Folded("The figures", Table(["", "runs", "before", "after", ""], rows, left=(0, 4))),
+        lead="Median errors, each run predicted from the others:",
+    )
 
 
 def runs_in_words(calibration: Calibration) -> str:

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from loadmaster.record import Record
+from loadmaster.results.wording import days_text, money_text
 from loadmaster.training.layout import Layout
 
 SizingObjective = Literal["fewest", "cheapest", "fastest"]
@@ -61,3 +62,10 @@ class GpuSizing(Record, frozen=True, kw_only=True):
     def optimal(self) -> bool:
         """Whether trying every count would give the same."""
         return not self.untried_counts
+
+
+def goal_text(goal: SizingGoal) -> str:
+    """Such as `14 days and a budget of 500,000`."""
+    limits = [days_text(goal.deadline_days)] if goal.deadline_days else []
+    limits += [f"a budget of {money_text(goal.budget)}"] if goal.budget else []
+    return " and ".join(limits) + ", even at the slow end of the likely range" * goal.cautious

@@ -11,6 +11,7 @@ from loadmaster.hardware.cluster import Cluster
 from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.models import Model, ModelLike
 from loadmaster.options import Option, checked, choice, count, switch
+from loadmaster.results.wording import days_text, money_text
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.job import Task, job_of
 from loadmaster.training.layout import Layout
@@ -20,10 +21,9 @@ from loadmaster.training.planner import plan_of
 from loadmaster.training.sizing.counts import BATCHES
 from loadmaster.training.sizing.goals import rank_of, read_goal, shares_of, strain_of
 from loadmaster.training.sizing.offers import Offer, OffersLike, read_offers
-from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal, SizingObjective
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal, SizingObjective, goal_text
 from loadmaster.training.sizing.result import ClusterSizing
 from loadmaster.training.sizing.search import CountSearch
-from loadmaster.training.sizing.summary import days_text, goal_text, money_text
 from loadmaster.units import format_count, parse_duration, parse_money
 
 if TYPE_CHECKING:

@@ -1,23 +1,44 @@
 """The sizes of cluster that meet a deadline or a budget."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
 from loadmaster.errors import InputError
 from loadmaster.record import json_values
+from loadmaster.results.document import (
+    MOST_ROWS,
+    Document,
+    Finding,
+    Folded,
+    Note,
+    Point,
+    Scatter,
+    Section,
+    Table,
+    section,
+    spaced,
+)
 from loadmaster.results.result import SavedResult
-from loadmaster.results.text import headed
+from loadmaster.results.wording import between, days_text, money_text
 from loadmaster.training.plan import TrainingPlan, read_plan
-from loadmaster.training.sizing import summary
-from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal
-from loadmaster.units import shown
+from loadmaster.training.sizing.goals import may_miss, strain_of
+from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal, goal_text
+from loadmaster.units import format_count, shown
 
 if TYPE_CHECKING:
     Plans = tuple[TrainingPlan, ...]
 else:
     Plans = Any
+
+# What the best is called, in a title and in a sentence, and what a better one would be.
+_OBJECTIVES = {
+    "fewest": ("The fewest GPUs", "smallest", "smaller"),
+    "cheapest": ("The cheapest cluster", "cheapest", "cheaper"),
+    "fastest": ("The fastest cluster", "fastest", "faster"),
+}
+_MOST_FRONTIER_ROWS = 12
 
 
 def _read_plans(saved: object) -> tuple[TrainingPlan, ...]:
@@ -67,12 +88,99 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<ClusterSizing {self.plan.model.name}: {self.best}, {self.best.days:.3g} days>"
 
-    def __str__(self) -> str:
-        return "\n\n".join(
-            [
-                summary.heading(self.plan, self.goal),
-                summary.answers(self.types, self.goal),
-                summary.frontier(self.frontier, self.goal),
-                *headed(f"Assumed for {self.best}", self.plan.assumptions),
-            ]
+    def _view(self, detail: bool) -> Document:
+        best, goal, plan, planned = self.best, self.goal, self.plan, self.plan._view(detail)
+        sought, superlative, _ = _OBJECTIVES[goal.objective]
+        tokens, sizes = format_count(plan.tokens or 0), [each.size for each in self.types if each.size]
+        missed = f"At the slow end of its likely range {best} misses the goal: `cautious` allows for that."
+        answers = section(
+            "The best size of each type",
+            self._table(sizes, "layout", [str(size.layout) for size in sizes], indent=2),
+            *(Finding("certainty", f"{each.gpu}: {self._verdict(each)}.") for each in self.types),
+            Finding("warnings", missed) if may_miss(goal, best) else None,
         )
+        assumed = section("", *(Finding("assumptions", line) for line in plan.assumptions), lead=f"Assumed for {best}:")
+        return Document(
+            kind="Cluster sizing",
+            title=f"{sought} to train {plan.model.name} within {goal_text(goal)}",
+            joint=" ",
+            subtitle=f"({tokens} tokens in rows of {plan.seq_len:,}, {plan.framework})",
+            answer=f"The {superlative} cluster that was found to meet the goal is {best.gpus:,} {best.gpu}. "
+            f"It trains {tokens} tokens in {days_text(best.days)}.",
+            figures={
+                "GPUs": (f"{best.gpus:,}", best.gpu),
+                "Whole run": (days_text(best.days), f"likely {_likely(best)}"),
+                **{name: planned.figures[name] for name in ("Cost", "One step", "Use of the GPUs", "Memory")},
+            },
+            certainty=planned.certainty,
+            sections=[answers, self._frontier(detail), *(planned.sections if detail else ()), assumed],
+            assumptions=[f"{planned.title}, {planned.subtitle}"] if detail else (),
+            version=plan.version,
+        )
+
+    def _verdict(self, sizing: GpuSizing) -> str:
+        if sizing.size is None:
+            return sizing.reason or "nothing was found"
+        better = _OBJECTIVES[self.goal.objective][2]
+        within = "" if self.goal.objective == "fewest" else f" up to {sizing.most_gpus:,}"
+        if sizing.optimal:
+            return f"no {better} count{within} would do"
+        untried = f"{sizing.untried_counts:,} less round counts{within} were not tried"
+        if sizing.promising_counts:
+            return f"{untried}, of which {sizing.promising_counts:,} may be a little better: raise `max_searches`"
+        return f"no {better} count is likely to do, but {untried}"
+
+    def _table(self, sizes: Sequence[ClusterSize], last: str, last_cells: Sequence[str], indent: int = 0) -> Table:
+        rows = [
+            [
+                str(size),
+                f"{size.global_batch:,}",
+                days_text(size.days),
+                _likely(size),
+                format_count(size.gpu_hours),
+                money_text(size.cost) if size.cost else "",
+                f"{size.mfu:.1%}",
+                last_cell,
+            ]
+            for size, last_cell in zip(sizes, last_cells, strict=True)
+        ]
+        header = ["GPUs", "batch", "time", "likely", "GPU hours", "cost", "MFU", last]
+        return Table(header, rows, (0, 7), sizes.index(self.best) if self.best in sizes else None, indent).filled()
+
+    def _frontier(self, detail: bool) -> Section:
+        """The frontier, or evenly spaced points of a long one."""
+        kept = spaced(self.frontier, MOST_ROWS if detail else _MOST_FRONTIER_ROWS)
+        some = f" ({len(kept)} of {len(self.frontier)} points)" if len(kept) < len(self.frontier) else ""
+        meets = ["yes" if strain_of(self.goal, size) <= 1 else "no" for size in kept]
+        return section(
+            f"Time against cost{some}",
+            Note("The sizes that no other beats on both, and each type's best. Lower and further left is better."),
+            self._plot(kept) if detail else None,
+            Note("Each number is a count of GPUs, and the ring marks the answer."),
+            Folded("The figures", self._table(kept, "meets", meets)),
+            lead=f"Time against cost{some}:",
+        )
+
+    def _plot(self, frontier: Sequence[ClusterSize]) -> Scatter:
+        goal, sizes = self.goal, dict.fromkeys([*frontier, *(each.size for each in self.types if each.size)])
+        is_priced = all(size.cost for size in sizes)
+
+        def place(size: ClusterSize) -> tuple[float, float]:
+            return size.days, size.cost if is_priced and size.cost else size.gpu_hours
+
+        series: dict[str, list[Point]] = {}
+        for size in sizes:
+            point = Point(*place(size), f"{size}: {days_text(size.days)}", f"{size.gpus:,}", size == self.best)
+            series.setdefault(size.gpu, []).append(point)
+        return Scatter(
+            series,
+            "Days",
+            "Cost" if is_priced else "GPU hours",
+            lines=[[*map(place, frontier)]] if is_priced or len(series) == 1 else (),
+            x_limit=("deadline", goal.deadline_days) if goal.deadline_days else None,
+            y_limit=("budget", goal.budget) if goal.budget and is_priced else None,
+        )
+
+
+def _likely(size: ClusterSize) -> str:
+    return between(*map(days_text, size.days_range))
