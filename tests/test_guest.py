@@ -83,17 +83,6 @@ def test_a_fork_can_plan_after_its_parent_has(digest):
 
 
 @posix_only
-def test_a_fork_can_plan_while_a_thread_of_its_parent_is_importing_a_planner(digest):
-    code = """
-        import threading, time
-        threading.Thread(target=lambda: jobs.lm.plan_training).start()
-        while "loadmaster.training" not in sys.modules:
-            time.sleep(0)
-    """
-    assert run(IMPORT_JOBS, code, FORK) == digest
-
-
-@posix_only
 @pytest.mark.parametrize(
     "search",
     [

@@ -1,8 +1,6 @@
 """What is public is kept for good: every name, argument, default, attribute, command and flag in `surface.txt`."""
 
-import ast
 import re
-from pathlib import Path
 
 import manual
 import surface
@@ -17,14 +15,6 @@ def test_every_promise_is_kept():
 def test_nothing_is_public_by_accident():
     new = set(surface.promises()) - set(surface.pinned())
     assert new == set(), "make these private, or promise them with: python tests/support/surface.py"
-
-
-def test_editors_see_each_export_where_it_is():
-    stub = ast.parse(Path(lm.__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
-    names = {}
-    exec(ast.unparse(stub), names)
-    assert sorted(names["__all__"]) == lm.__all__ == dir(lm)
-    assert all(names[name] is getattr(lm, name) for name in lm.__all__)
 
 
 def test_the_manual_names_every_export():

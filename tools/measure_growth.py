@@ -120,7 +120,7 @@ def resident_bytes(field: str) -> int:
 
 def run_here(name: str, size: int) -> None:
     """Prints the seconds that the call takes, and how far memory rises above what its inputs hold."""
-    for export in lm.__all__:
+    for export in dir(lm):
         getattr(lm, export)
     call = JOBS[name][1](size)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.

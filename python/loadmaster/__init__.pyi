@@ -1,113 +1,64 @@
-# What editors and type checkers see of `__init__.py`. stubtest holds the two together.
+# The public names: `__init__.py` reads them from here, as editors and type checkers do.
 
-from loadmaster._core import __version__
-from loadmaster.batches.balancing import Balance, balance, split_work
-from loadmaster.batches.collator import PackedCollator
-from loadmaster.batches.cost_model import CostModel
-from loadmaster.batches.epochs import EpochPlan
-from loadmaster.batches.micro import MicroBatches, count_micro_batches, micro_batches
-from loadmaster.batches.packed_dataset import pack_dataset
-from loadmaster.batches.packing import Packing, pack
-from loadmaster.batches.plan import BatchPlan
-from loadmaster.batches.planner import BatchPlanner
-from loadmaster.batches.sampler import PackedBatchSampler
-from loadmaster.batches.trainer import PackedTrainerMixin
-from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
-from loadmaster.files.lengths import load_lengths
-from loadmaster.hardware.cluster import Cluster
-from loadmaster.hardware.machine import Machine
-from loadmaster.models import Model
-from loadmaster.models.checkpoint import Checkpoint
-from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.planner import plan_placement
-from loadmaster.placement.quantizations import QuantizationTable, compare_quantizations
-from loadmaster.plans import load_plan
-from loadmaster.reports import report
-from loadmaster.serving.evaluation import evaluate_serving, evaluate_serving_many
-from loadmaster.serving.frontier import ServingFrontier, serving_frontier
-from loadmaster.serving.metrics import ServingMetrics
-from loadmaster.serving.plan import ServingPlan
-from loadmaster.serving.planner import plan_serving
-from loadmaster.serving.scaling import ServingCapacity, scale_serving
-from loadmaster.serving.workflow import Workflow
-from loadmaster.sweeps.result import Sweep
-from loadmaster.sweeps.sweeping import sweep
-from loadmaster.training.calibration.calibrate import calibrate
-from loadmaster.training.calibration.result import Calibration
-from loadmaster.training.estimate import TrainingEstimate
-from loadmaster.training.improve import improve_training
-from loadmaster.training.improvement import TrainingImprovement
-from loadmaster.training.layout import Layout
-from loadmaster.training.offsets import adapt_pipeline
-from loadmaster.training.pipeline import PipelinePlacement
-from loadmaster.training.plan import TrainingPlan
-from loadmaster.training.planner import estimate_training, plan_training, simulate_training
-from loadmaster.training.predictions import Predictions, predict_runs
-from loadmaster.training.simulation import simulate_pipeline
-from loadmaster.training.sizing import ClusterSizing, size_cluster
-from loadmaster.training.timeline import PipelineTimeline
-
-__all__ = [
-    "Balance",
-    "BatchPlan",
-    "BatchPlanner",
-    "Calibration",
-    "Checkpoint",
-    "Cluster",
-    "ClusterSizing",
-    "CostModel",
-    "EpochPlan",
-    "InfeasibleError",
-    "InputError",
-    "Layout",
-    "LoadmasterError",
-    "LoadmasterWarning",
-    "Machine",
-    "MicroBatches",
-    "Model",
-    "PackedBatchSampler",
-    "PackedCollator",
-    "PackedTrainerMixin",
-    "Packing",
-    "PipelinePlacement",
-    "PipelineTimeline",
-    "PlacementPlan",
-    "Predictions",
-    "QuantizationTable",
-    "ServingCapacity",
-    "ServingFrontier",
-    "ServingMetrics",
-    "ServingPlan",
-    "Sweep",
-    "TrainingEstimate",
-    "TrainingImprovement",
-    "TrainingPlan",
-    "Workflow",
-    "__version__",
-    "adapt_pipeline",
-    "balance",
-    "calibrate",
-    "compare_quantizations",
-    "count_micro_batches",
-    "estimate_training",
-    "evaluate_serving",
-    "evaluate_serving_many",
-    "improve_training",
-    "load_lengths",
-    "load_plan",
-    "micro_batches",
-    "pack",
-    "pack_dataset",
-    "plan_placement",
-    "plan_serving",
-    "plan_training",
-    "predict_runs",
-    "report",
-    "scale_serving",
-    "serving_frontier",
-    "simulate_pipeline",
-    "simulate_training",
-    "size_cluster",
-    "split_work",
-    "sweep",
-]
+from ._core import __version__ as __version__
+from .batches.balancing import Balance as Balance
+from .batches.balancing import balance as balance
+from .batches.balancing import split_work as split_work
+from .batches.collator import PackedCollator as PackedCollator
+from .batches.cost_model import CostModel as CostModel
+from .batches.epochs import EpochPlan as EpochPlan
+from .batches.micro import MicroBatches as MicroBatches
+from .batches.micro import count_micro_batches as count_micro_batches
+from .batches.micro import micro_batches as micro_batches
+from .batches.packed_dataset import pack_dataset as pack_dataset
+from .batches.packing import Packing as Packing
+from .batches.packing import pack as pack
+from .batches.plan import BatchPlan as BatchPlan
+from .batches.planner import BatchPlanner as BatchPlanner
+from .batches.sampler import PackedBatchSampler as PackedBatchSampler
+from .batches.trainer import PackedTrainerMixin as PackedTrainerMixin
+from .errors import InfeasibleError as InfeasibleError
+from .errors import InputError as InputError
+from .errors import LoadmasterError as LoadmasterError
+from .errors import LoadmasterWarning as LoadmasterWarning
+from .files.lengths import load_lengths as load_lengths
+from .hardware.cluster import Cluster as Cluster
+from .hardware.machine import Machine as Machine
+from .models import Model as Model
+from .models.checkpoint import Checkpoint as Checkpoint
+from .placement.plan import PlacementPlan as PlacementPlan
+from .placement.planner import plan_placement as plan_placement
+from .placement.quantizations import QuantizationTable as QuantizationTable
+from .placement.quantizations import compare_quantizations as compare_quantizations
+from .plans import load_plan as load_plan
+from .reports import report as report
+from .serving.evaluation import evaluate_serving as evaluate_serving
+from .serving.evaluation import evaluate_serving_many as evaluate_serving_many
+from .serving.frontier import ServingFrontier as ServingFrontier
+from .serving.frontier import serving_frontier as serving_frontier
+from .serving.metrics import ServingMetrics as ServingMetrics
+from .serving.plan import ServingPlan as ServingPlan
+from .serving.planner import plan_serving as plan_serving
+from .serving.scaling import ServingCapacity as ServingCapacity
+from .serving.scaling import scale_serving as scale_serving
+from .serving.workflow import Workflow as Workflow
+from .sweeps.result import Sweep as Sweep
+from .sweeps.sweeping import sweep as sweep
+from .training.calibration.calibrate import calibrate as calibrate
+from .training.calibration.result import Calibration as Calibration
+from .training.estimate import TrainingEstimate as TrainingEstimate
+from .training.improve import improve_training as improve_training
+from .training.improvement import TrainingImprovement as TrainingImprovement
+from .training.layout import Layout as Layout
+from .training.offsets import adapt_pipeline as adapt_pipeline
+from .training.pipeline import PipelinePlacement as PipelinePlacement
+from .training.plan import TrainingPlan as TrainingPlan
+from .training.planner import estimate_training as estimate_training
+from .training.planner import plan_training as plan_training
+from .training.planner import simulate_training as simulate_training
+from .training.predictions import Predictions as Predictions
+from .training.predictions import predict_runs as predict_runs
+from .training.simulation import simulate_pipeline as simulate_pipeline
+from .training.sizing import ClusterSizing as ClusterSizing
+from .training.sizing import size_cluster as size_cluster
+from .training.timeline import PipelineTimeline as PipelineTimeline
