@@ -1,14 +1,11 @@
 """What every model must satisfy, so that Rust can neither overflow, divide by zero nor index out of range."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from loadmaster.errors import InputError
 from loadmaster.models.design import Design
 from loadmaster.models.layers import Attention, Experts, Latent, Layer, VisionTower
 from loadmaster.units import shown
-
-if TYPE_CHECKING:
-    from loadmaster.models.model import Model
 
 # With these limits a layer has fewer than 2**49 parameters, so a model's count stays below 2**63 and is
 # safe to compute. That count is then held to MAX_PARAMETERS, which leaves room to multiply it by bytes.
@@ -29,8 +26,8 @@ def wrong(field: str, value: object, right: str) -> InputError:
     return InputError(f"{field} is {shown(value)}, but must be {right}")
 
 
-def check_model(model: "Model") -> None:
-    """Raises InputError for the first field of `model` that has a wrong type or is out of range."""
+def check_model(model: Any) -> None:
+    """Raises InputError for the first field of a `Model` that has a wrong type or is out of range."""
     for field, text in (("name", model.name), ("family", model.family)):
         if not isinstance(text, str) or text.encode(errors="replace").decode() != text:
             raise wrong(field, text, "text")

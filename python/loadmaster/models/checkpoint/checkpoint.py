@@ -109,7 +109,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
         if quantization is not None and not (isinstance(quantization, str) and quantization.strip()):
             raise wrong("quantization", quantization, "a name such as 'Q4_K_M' or 'bf16'")
         if isinstance(source, str | os.PathLike):
-            fields, origin = read_source(source, quantization and quantization.strip())
+            fields, origin = read_source(source, quantization and quantization.strip(), cls)
             with naming(origin):
                 return cls(**fields)
         if isinstance(source, Mapping) and (quantization is None or is_saved(source)):
@@ -124,7 +124,7 @@ class Checkpoint(Printable, frozen=True, kw_only=True):
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any], /) -> "Checkpoint":
         """The checkpoint that `to_dict` wrote."""
-        return cls(**read_saved(mapping))
+        return cls(**read_saved(mapping, cls))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, from which it can be planned without its files."""

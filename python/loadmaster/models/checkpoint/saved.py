@@ -29,16 +29,14 @@ def is_saved(document: object) -> bool:
     return isinstance(written, str) and written.strip().startswith("loadmaster.checkpoint")
 
 
-def read_saved(saved: object) -> dict[str, Any]:
+def read_saved(saved: object, record: type[Record]) -> dict[str, Any]:
     """The fields of the checkpoint that `to_dict` turned into `saved`."""
-    from loadmaster.models.checkpoint.checkpoint import Checkpoint  # Which imports this module.
-
     if not isinstance(saved, Mapping):
         raise wrong("a saved checkpoint", saved, "a mapping")
     if "format" not in saved:
         raise InputError(f"it has no format, such as {FORMAT!r}; for a model's config, give a quantization too")
     check_format(saved["format"], "checkpoint", _VERSION)
-    fields = _fields({key: value for key, value in saved.items() if key != "format"}, Checkpoint, "the checkpoint")
+    fields = _fields({key: value for key, value in saved.items() if key != "format"}, record, "the checkpoint")
     for name in ("layers", "head_sizes", "warnings"):
         if not isinstance(fields.setdefault(name, ()), list | tuple):
             raise wrong(name, fields[name], "a list")

@@ -18,6 +18,7 @@ from loadmaster.models.checkpoint.saved import is_saved, read_saved
 from loadmaster.models.checkpoint.selection import INDEX_SUFFIX
 from loadmaster.models.checkpoint.stored import CONFIG_FILE, Reading, read_gguf, read_safetensors, read_store
 from loadmaster.models.checkpoint.stores import Folder
+from loadmaster.record import Record
 from loadmaster.units import shown
 from loadmaster.words import nearest
 
@@ -32,12 +33,15 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
 
 
-def read_source(reference: str | os.PathLike[str], quantization: str | None) -> Reading:
-    """Looks on disk, then among the built-in models, then on the Hub. A path object is only ever a path."""
+def read_source(reference: str | os.PathLike[str], quantization: str | None, record: type[Record]) -> Reading:
+    """Looks on disk, then among the built-in models, then on the Hub. A path object is only ever a path.
+
+    A saved file must have the fields of `record`.
+    """
     text = os.fsdecode(reference)
     path = Path(expanduser(text))
     if not isinstance(reference, str) or (text and lexists(path)):
-        return _from_path(path, quantization)
+        return _from_path(path, quantization, record)
     if _WEB_ADDRESS.match(text):
         raise InputError(f"{shown(text)} is a web address: give the Hub id in it, as in org/name or org/name:Q4_K_M")
     named = _NAMED.fullmatch(text.strip())
@@ -45,13 +49,13 @@ def read_source(reference: str | os.PathLike[str], quantization: str | None) -> 
         name, revision = named["name"], named["revision"]
         wanted = _one_quantization(text, quantization, named["before"], named["after"])
         if revision is None and lexists(expanduser(name)):
-            return _from_path(Path(expanduser(name)), wanted)
+            return _from_path(Path(expanduser(name)), wanted, record)
         if _REPOSITORY.fullmatch(name):
             return _from_hub(name, revision, wanted)
         if revision is None and not re.search(r"[/\\]", name) and (builtin := find_builtin(name)):
             return Reading(estimate(builtin, wanted), builtin)
     if re.search(r"[/\\]|^[.~]", text) or text.lower().endswith(_FILE_SUFFIXES):
-        return _from_path(path, quantization)
+        return _from_path(path, quantization, record)
     raise InputError(
         f"the checkpoint {shown(text)} is not a path, a Hub id such as org/name or a built-in model; "
         f"{nearest(text.partition(':')[0], builtin_names())}"
@@ -77,7 +81,7 @@ def _from_hub(repository: str, revision: str | None, quantization: str | None) -
     return read_store(Repository(repository, revision), quantization)
 
 
-def _from_path(path: Path, quantization: str | None) -> Reading:
+def _from_path(path: Path, quantization: str | None, record: type[Record]) -> Reading:
     if isdir(path):
         return read_store(Folder(_snapshot(path)), quantization)
     if not lexists(path):
@@ -88,7 +92,7 @@ def _from_path(path: Path, quantization: str | None) -> Reading:
     if path.name == CONFIG_FILE and quantization is None:
         return read_store(folder, None)
     if lowered.endswith(".json"):
-        return _from_json(path, quantization)
+        return _from_json(path, quantization, record)
     # Ollama keeps GGUF files under their digests.
     if lowered.endswith(".gguf") or folder.read(path.name, 0, 4).data == b"GGUF":
         return read_gguf(folder, path.name, quantization)
@@ -106,11 +110,11 @@ def _snapshot(folder: Path) -> Path:
     return folder
 
 
-def _from_json(path: Path, quantization: str | None) -> Reading:
+def _from_json(path: Path, quantization: str | None, record: type[Record]) -> Reading:
     document, label = read_json(path), file_label(path)
     if quantization is not None and not is_saved(document):
         return Reading(estimate(path, quantization), label)
     with naming(label):
-        fields = read_saved(document)
+        fields = read_saved(document, record)
     check_stored_as(str(fields.get("quantization", "")), quantization, label)
     return Reading(fields, label)

@@ -5,7 +5,7 @@ use std::ops::AddAssign;
 use super::adapters::AdapterCost;
 use super::kernels::FwdBwd;
 use super::layer_memory::LayerMemory;
-use super::layer_time::{LayerTime, linear};
+use super::layer_time::{LayerTime, TimeBreakdown, linear};
 use super::local_shape::LocalShape;
 use super::weights::Weights;
 use crate::model::{Block, Matrix, Split};
@@ -19,29 +19,6 @@ const LOSS_CHUNKS: f64 = 8.0;
 /// Reads and writes of the logits, in 16-bit elements: five fp32 kernels, or one fused kernel.
 const PLAIN_LOSS_TRAFFIC: FwdBwd = FwdBwd::new(9.0, 11.0);
 const FUSED_LOSS_TRAFFIC: FwdBwd = FwdBwd::new(3.0, 2.0);
-
-/// Seconds for one micro-batch, forward and backward together. Traffic counts only where it is exposed.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct TimeBreakdown {
-    /// The part of the total that is the forward pass.
-    pub forward_s: f64,
-    pub compute_s: f64,
-    pub recompute_s: f64,
-    pub launch_s: f64,
-    pub tp_s: f64,
-    pub cp_s: f64,
-    pub ep_s: f64,
-}
-
-impl TimeBreakdown {
-    pub fn total_s(&self) -> f64 {
-        self.compute_s + self.recompute_s + self.launch_s + self.tp_s + self.cp_s + self.ep_s
-    }
-
-    pub fn passes(&self) -> FwdBwd {
-        FwdBwd::new(self.forward_s, self.total_s() - self.forward_s)
-    }
-}
 
 /// The cost of a part on one GPU. Parts add up, except for what only one of them needs at a time.
 #[derive(Clone, Copy, Debug, Default)]

@@ -4,7 +4,6 @@
 //! that they work on. A layer takes the longer of the GPU's time and the time that the host needs to launch it.
 
 use super::adapters::AdapterCost;
-use super::block::TimeBreakdown;
 use super::kernels::{FwdBwd, Gemm};
 use super::local_shape::LocalShape;
 use crate::model::{Attention, Block, Linear, Matrix, Op, Pointwise, Route, Split, Tensor};
@@ -37,6 +36,29 @@ const SOFTMAX_BOUND_FLOPS: f64 = 4.0 * 96.0;
 const FLASH_BACKWARD: f64 = 2.5;
 /// Each expert's tokens fill their last tile of 128 by half, on average.
 const EXPERT_PADDING: f64 = 64.0;
+
+/// Seconds for one micro-batch, forward and backward together. Traffic counts only where it is exposed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TimeBreakdown {
+    /// The part of the total that is the forward pass.
+    pub forward_s: f64,
+    pub compute_s: f64,
+    pub recompute_s: f64,
+    pub launch_s: f64,
+    pub tp_s: f64,
+    pub cp_s: f64,
+    pub ep_s: f64,
+}
+
+impl TimeBreakdown {
+    pub fn total_s(&self) -> f64 {
+        self.compute_s + self.recompute_s + self.launch_s + self.tp_s + self.cp_s + self.ep_s
+    }
+
+    pub fn passes(&self) -> FwdBwd {
+        FwdBwd::new(self.forward_s, self.total_s() - self.forward_s)
+    }
+}
 
 /// A layer's times, before the choice of recomputation.
 pub struct LayerTime {

@@ -2,8 +2,9 @@
 
 use serde::Serialize;
 
-use crate::training::cost::block::{BlockCost, BlockCosts, TimeBreakdown};
+use crate::training::cost::block::{BlockCost, BlockCosts};
 use crate::training::cost::kernels::FwdBwd;
+use crate::training::cost::layer_time::TimeBreakdown;
 use crate::training::cost::memory::{Memory, Reserve};
 use crate::training::cost::network::Group;
 use crate::training::cost::replicas::{Replicas, Synchronization};

@@ -4,7 +4,8 @@ use std::cell::OnceCell;
 
 use super::ROUNDING;
 use crate::partition::split::{Team as Workers, split_among_teams};
-use crate::training::cost::block::{BlockCost, BlockCosts, TimeBreakdown};
+use crate::training::cost::block::{BlockCost, BlockCosts};
+use crate::training::cost::layer_time::TimeBreakdown;
 use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::local_shape::LocalShape;
 use crate::training::pipeline::hardware::StageHardware;
