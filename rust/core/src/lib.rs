@@ -9,7 +9,7 @@ pub mod model;
 pub mod partition;
 pub mod placement;
 mod random;
+mod search_budget;
 pub mod serving;
 mod simplex;
 pub mod training;
-mod work;

@@ -4,12 +4,12 @@ use crate::cancel::{Cancel, Cancelled};
 
 /// An allowance of work, in steps of roughly a nanosecond.
 #[derive(Debug)]
-pub struct Work<'a> {
+pub struct SearchBudget<'a> {
     left: u64,
     cancel: &'a Cancel,
 }
 
-impl<'a> Work<'a> {
+impl<'a> SearchBudget<'a> {
     /// An allowance of `steps`.
     pub fn new(steps: u64, cancel: &'a Cancel) -> Self {
         Self { left: steps, cancel }

@@ -3,7 +3,7 @@
 //! Nothing rests on its accuracy. Its solution only guides a plan that is built exactly, and its duals only
 //! suggest a bound that is proved apart from it.
 
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// Smaller pivots would magnify rounding.
 const SMALLEST_PIVOT: f64 = 1e-7;
@@ -55,7 +55,7 @@ impl Simplex {
     }
 
     /// Brings a column into the basis. Returns false if rounding has left no way to do that.
-    pub fn pivot(&mut self, column: &Column, work: &mut Work) -> bool {
+    pub fn pivot(&mut self, column: &Column, work: &mut SearchBudget) -> bool {
         let rows = self.amounts.len();
         let mut direction = vec![0.0; rows];
         for &(row, entry) in &column.entries {

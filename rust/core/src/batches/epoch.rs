@@ -13,7 +13,7 @@ use crate::partition::balancing::{Problem, Solver};
 use crate::partition::budgets::Budgets;
 use crate::partition::groups::Groups;
 use crate::random::Random;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// A round whose slowest rank is this near the mean is left alone.
 pub(super) const TOLERANCE: f64 = 1e-3;
@@ -165,7 +165,7 @@ impl Epoch {
             };
             let solver = Solver::new(&problem);
             let mut layout = solver.layout(&bin_of);
-            let work = &mut Work::new(work_a_sample * samples.len() as u64, cancel);
+            let work = &mut SearchBudget::new(work_a_sample * samples.len() as u64, cancel);
             layout.refine(0..ranks, &[], solver.lower_bound(&[]) * (1.0 + TOLERANCE), work)?;
             (bin_of, loads) = (layout.bin_of(), layout.loads().to_vec());
         }

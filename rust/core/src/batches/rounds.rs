@@ -8,7 +8,7 @@ use crate::cancel::{Cancel, Cancelled};
 use crate::partition::balancing::{Balanced, Layout, Problem, Solver, Timing};
 use crate::partition::groups::Groups;
 use crate::partition::packing::{Effort, Fault, Rules, pack};
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// Refinement stops this near the bound. No cost model is as good as that.
 const TOLERANCE: f64 = 1e-4;
@@ -180,8 +180,8 @@ struct Window<'a> {
 }
 
 impl Window<'_> {
-    fn allowance(&self, samples: usize) -> Work<'_> {
-        Work::new(LEAST_WORK + WORK_A_SAMPLE * samples as u64, self.cancel)
+    fn allowance(&self, samples: usize) -> SearchBudget<'_> {
+        SearchBudget::new(LEAST_WORK + WORK_A_SAMPLE * samples as u64, self.cancel)
     }
 
     /// Takes each round's makespan as its slots' speed. An exchange then never lifts a slot above its round, and work

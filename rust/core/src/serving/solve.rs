@@ -12,7 +12,7 @@ use super::metrics::Metric;
 use super::plan::Found;
 use super::problem::Problem;
 use crate::cancel::{Cancel, Cancelled};
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// How hot the walks start, in turn. On random fleets no one heat was best, and a mix missed least.
 const HEATS: [f64; 4] = [0.01, 0.03, 0.003, 0.09];
@@ -76,7 +76,7 @@ impl Solved {
 
 /// A plan that was found in another way, with a bound.
 pub fn bounded(problem: &Problem, best: Found, effort: u64, cancel: &Cancel) -> Result<Solved, Cancelled> {
-    let work = &mut Work::new(Round::long(problem, 0.0, effort).bounding, cancel);
+    let work = &mut SearchBudget::new(Round::long(problem, 0.0, effort).bounding, cancel);
     Ok(Solved::new(best, Bound::new(problem, work)?.value))
 }
 
@@ -126,7 +126,7 @@ fn run(
     round: Round,
     cancel: &Cancel,
 ) -> Result<Solved, Cancelled> {
-    let bound = Bound::new(problem, &mut Work::new(round.bounding, cancel))?;
+    let bound = Bound::new(problem, &mut SearchBudget::new(round.bounding, cancel))?;
     let nearest: Vec<&Blend> = bound.blends.iter().rev().take(BLENDS).collect();
     let best = walk(problem, start, before.best, &nearest, bound.value, round, cancel)?;
     let searched = Solved::new(best, bound.value.max(before.lower_bound));
@@ -134,12 +134,12 @@ fn run(
         return Ok(searched);
     }
     let Solved { best, lower_bound } =
-        prove(problem, &bound, searched, &mut Work::new(round.proving, cancel))?;
+        prove(problem, &bound, searched, &mut SearchBudget::new(round.proving, cancel))?;
     let enough = if best.score.is_feasible() { best.score.value * (1.0 - NEAR) } else { f64::INFINITY };
     if lower_bound >= enough || round.branching == 0 {
         return Ok(Solved::new(best, lower_bound));
     }
-    let leaves = branch(bound, enough, &mut Work::new(round.branching, cancel))?;
+    let leaves = branch(bound, enough, &mut SearchBudget::new(round.branching, cancel))?;
     let nearest: Vec<&Blend> = leaves.iter().filter_map(|leaf| leaf.blends.last()).take(BLENDS).collect();
     let lower_bound = lower_bound.max(leaves[0].value);
     let round = Round { walks: round.walks / 2, steps: round.steps / 2, ..round };
@@ -171,7 +171,12 @@ fn walk(
 }
 
 /// Tries every plan that could be better, if the work allows.
-pub fn prove(problem: &Problem, bound: &Bound, solved: Solved, work: &mut Work) -> Result<Solved, Cancelled> {
+pub fn prove(
+    problem: &Problem,
+    bound: &Bound,
+    solved: Solved,
+    work: &mut SearchBudget,
+) -> Result<Solved, Cancelled> {
     let Solved { mut best, lower_bound } = solved;
     let ceiling = if best.score.is_feasible() { best.score.value * (1.0 - ROUNDING) } else { f64::INFINITY };
     let Some((cut, slack)) = bound.slack(&best.metrics, ceiling) else {

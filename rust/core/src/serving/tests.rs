@@ -14,7 +14,7 @@ use super::workflow::{Allocation, Config, FixedStage, Gpu, Group, Grow, NaiveSha
 use crate::cancel::Cancel;
 use crate::random::Random;
 use crate::random::tests::seeded;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 const METRICS: [Metric; 9] = [
     Metric::TimeS,
@@ -187,14 +187,14 @@ fn check(seed: u64) {
     let is_least = |value: f64| value <= least * (1.0 + 1e-9);
     let start = smallest(&problem).unwrap();
 
-    let bound = Bound::new(&problem, &mut Work::new(1 << 22, cancel)).unwrap();
+    let bound = Bound::new(&problem, &mut SearchBudget::new(1 << 22, cancel)).unwrap();
     assert!(is_least(bound.value), "{} is above {least}", bound.value);
     // With no plan to stop at, so that every kind of branch is taken.
-    let leaves = branch(bound.clone(), f64::INFINITY, &mut Work::new(1 << 23, cancel)).unwrap();
+    let leaves = branch(bound.clone(), f64::INFINITY, &mut SearchBudget::new(1 << 23, cancel)).unwrap();
     assert!(is_least(leaves[0].value), "{} is above {least}", leaves[0].value);
     // From the worst of starts, so that local search hides no fault in the exact one.
     let from_start = Solved { best: start.clone(), lower_bound: 0.0 };
-    let exact = prove(&problem, &bound, from_start, &mut Work::new(1 << 32, cancel)).unwrap();
+    let exact = prove(&problem, &bound, from_start, &mut SearchBudget::new(1 << 32, cancel)).unwrap();
     for Solved { best, lower_bound } in [exact, solve(&problem, &start, 1, cancel).unwrap()] {
         assert!(is_least(lower_bound), "{lower_bound} is above {least}");
         assert_eq!(best.metrics, workflow.evaluate(&best.allocation).metrics);

@@ -3,7 +3,7 @@
 use super::assignment::{Bin, Offer};
 use super::item::Item;
 use super::problem::Problem;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// Where limits refuse nearly every offer, a sweep would try all pairs. It ends after this much more work than usual.
 const LONGEST_SWEEP: usize = 20_000_000;
@@ -35,7 +35,7 @@ pub struct Pair<'a> {
 impl Pair<'_> {
     /// The offers, of the late bin and of the early one, whose exchange lets the later of them finish soonest, if
     /// any helps.
-    pub fn exchange(&self, offer: Offer, work: &mut Work) -> Option<[u32; 2]> {
+    pub fn exchange(&self, offer: Offer, work: &mut SearchBudget) -> Option<[u32; 2]> {
         let (late, early) = (self.late.bin, self.early.bin);
         let (given, taken) = if self.problem.padding.is_empty() {
             self.nearest(offer, work)
@@ -48,7 +48,7 @@ impl Pair<'_> {
 
     /// Both lists fall in cost, so the offer that best matches each one of the late bin is found in one sweep.
     /// The search spreads out from there only as far as limits make it, and only while that could still be best.
-    fn nearest(&self, offer: Offer, work: &mut Work) -> Option<(u32, u32)> {
+    fn nearest(&self, offer: Offer, work: &mut SearchBudget) -> Option<(u32, u32)> {
         let (late, early) = (&self.late, &self.early);
         let (late_load, early_load) = (late.others + late.bin.cost, early.others + early.bin.cost);
         let ideal =
@@ -90,7 +90,7 @@ impl Pair<'_> {
     }
 
     /// With padding, cost alone does not tell which offers match.
-    fn by_trial(&self, offer: Offer, work: &mut Work) -> Option<(u32, u32)> {
+    fn by_trial(&self, offer: Offer, work: &mut SearchBudget) -> Option<(u32, u32)> {
         let (late, early) = (self.late.bin, self.early.bin);
         let (mut best, mut to_beat) = (None, self.to_beat);
         // Of thousands of items, an even spread offers as good a match as all of them.

@@ -19,7 +19,7 @@ pub use self::assignment::Layout;
 use self::item::Item;
 pub use self::problem::{Problem, Timing};
 use crate::cancel::{Cancel, Cancelled};
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// [`balance`] works to come this near the bound, with this much work for each item.
 const NEAR_ENOUGH: f64 = 1e-5;
@@ -123,7 +123,12 @@ pub fn balance(
         let mut layout = solver.layout(&start.ok_or(Cancelled)?);
         let work = LEAST_WORK + WORK_AN_ITEM * costs.len() as u64;
         for (excess, work) in [(NEAR_ENOUGH, work), (TOLERANCE, POLISHING_WORK)] {
-            layout.refine(0..ranks, speeds, lower_bound * (1.0 + excess), &mut Work::new(work, cancel))?;
+            layout.refine(
+                0..ranks,
+                speeds,
+                lower_bound * (1.0 + excess),
+                &mut SearchBudget::new(work, cancel),
+            )?;
         }
         Ok((timing.of(layout.loads()), layout.bin_of()))
     };

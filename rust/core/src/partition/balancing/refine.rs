@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::assignment::{Layout, Offer};
 use super::exchange::{Pair, Side};
 use crate::cancel::Cancelled;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// A gain smaller than this share of a load could be rounding.
 const SMALLEST_GAIN: f64 = 1e-12;
@@ -37,7 +37,7 @@ impl Layout<'_> {
         slots: Range<usize>,
         speeds: &[f64],
         enough: f64,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> Result<(), Cancelled> {
         let slowness = |slot: usize| speeds.get(slot).map_or(1.0, |speed| 1.0 / speed);
         let entry = |loads: &[f64], slot: usize| ((loads[slot] * slowness(slot)).to_bits(), slot);
@@ -74,7 +74,7 @@ impl Layout<'_> {
         queue: &Queue,
         stuck: bool,
         slowness: &impl Fn(usize) -> f64,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> Result<Option<(u64, usize)>, Cancelled> {
         let many = if stuck { FEW_PARTNERS } else { usize::MAX };
         let (single, bundle) = (Method::Exchange(Offer::Single), Method::Exchange(Offer::Bundle));
@@ -106,7 +106,7 @@ impl Layout<'_> {
         bins: [usize; 2],
         method: Method,
         slowness: &impl Fn(usize) -> f64,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> bool {
         if let Method::Exchange(Offer::Bundle) = method {
             work.spend(30 * bins.iter().map(|&bin| self.bins[bin].make_bundles()).sum::<usize>());

@@ -7,7 +7,7 @@
 use super::assignment::Bin;
 use super::exchange::Pair;
 use super::item::Item;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// 8 MiB.
 const MOST_WORDS: usize = 1 << 20;
@@ -48,7 +48,7 @@ impl Sums {
 
 impl Pair<'_> {
     /// The two bins dealt afresh, if that helps.
-    pub fn repartition(&self, work: &mut Work) -> Option<[Bin; 2]> {
+    pub fn repartition(&self, work: &mut SearchBudget) -> Option<[Bin; 2]> {
         let (problem, sides) = (self.problem, [self.late, self.early]);
         let mut pool = [self.late.bin.items(), self.early.bin.items()].concat();
         let (capacity, words) = (problem.capacity, problem.capacity as usize / 64 + 1);

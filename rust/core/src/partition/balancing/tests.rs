@@ -155,7 +155,7 @@ proptest! {
 
         let (worst, start) = assignments.iter().max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
         let mut layout = solver.layout(start);
-        layout.refine(0..slots, &[], 0.0, &mut Work::new(1_000_000, &cancel)).unwrap();
+        layout.refine(0..slots, &[], 0.0, &mut SearchBudget::new(1_000_000, &cancel)).unwrap();
         prop_assert_eq!(layout.loads(), problem.loads(&layout.bin_of()));
         prop_assert!(checked_makespan(&problem, &[], &layout.bin_of()).unwrap() <= *worst);
         if padding.is_empty() {

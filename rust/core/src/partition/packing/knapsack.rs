@@ -3,7 +3,7 @@
 //! Values are whole numbers, so the answer is exact and can prove a bound. The cost is at most sizes times
 //! capacity, and that again for each item if their number is limited.
 
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// The best value for each room.
 pub struct Knapsack<'a> {
@@ -22,7 +22,7 @@ impl<'a> Knapsack<'a> {
         values: &'a [f64],
         capacity: u32,
         max_items: Option<u32>,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> Self {
         let rooms = capacity as usize + 1;
         let mut tables = vec![vec![0.0; rooms]; max_items.map_or(1, |most| most as usize + 1)];

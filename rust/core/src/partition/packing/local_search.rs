@@ -8,7 +8,7 @@
 use super::instance::{Instance, Pattern, Solution};
 use crate::cancel::Cancelled;
 use crate::random::Random;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// The most items in the bins that take part. The emptiest bins are the ones that do.
 const MOST_ITEMS: usize = 8192;
@@ -66,7 +66,7 @@ pub fn remove_bins(
     instance: &Instance,
     solution: &Solution,
     lower_bound: u32,
-    work: &mut Work,
+    work: &mut SearchBudget,
 ) -> Result<Solution, Cancelled> {
     let mut kept = solution.patterns();
     kept.sort_by_cached_key(|pattern| std::cmp::Reverse(instance.size_of(pattern)));
@@ -149,7 +149,7 @@ impl<'a> Search<'a> {
     }
 
     /// Returns false if the work ran out first.
-    fn do_without_a_bin(&mut self, work: &mut Work) -> Result<bool, Cancelled> {
+    fn do_without_a_bin(&mut self, work: &mut SearchBudget) -> Result<bool, Cancelled> {
         let mut bins = std::mem::take(&mut self.bins);
         bins.sort_by_cached_key(|bin| (!bin.items.iter().any(|&item| self.is_large(item)), bin.room));
         self.bins = bins;
@@ -188,7 +188,7 @@ impl<'a> Search<'a> {
     }
 
     /// The bin that makes the best trade, what it gives, and what it takes. `offers` rise in size.
-    fn best_trade(&mut self, offers: &[Bundle], work: &mut Work) -> Option<(usize, Bundle, Bundle)> {
+    fn best_trade(&mut self, offers: &[Bundle], work: &mut SearchBudget) -> Option<(usize, Bundle, Bundle)> {
         let (mut best, mut best_gain, mut steps) = (None, (i64::MIN, 0), 0);
         let start = self.random.below(self.bins.len().max(1));
         for at in (start..self.bins.len()).chain(0..start) {
@@ -239,7 +239,7 @@ impl<'a> Search<'a> {
             && self.instance.budgets().admit(after.map(|&item| self.items[item as usize].class))
     }
 
-    fn in_two_bins(&self, pool: &mut [u32], work: &mut Work) -> Option<[Vec<u32>; 2]> {
+    fn in_two_bins(&self, pool: &mut [u32], work: &mut SearchBudget) -> Option<[Vec<u32>; 2]> {
         let Instance { capacity, max_items, .. } = *self.instance;
         if self.size_of(pool) > 2 * u64::from(capacity) || pool.len() as u64 > 2 * u64::from(max_items) {
             return None;

@@ -10,8 +10,8 @@ use super::instance::{Instance, Pattern};
 use super::knapsack::Knapsack;
 use crate::arithmetic::gcd;
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::simplex::{Column, Simplex};
-use crate::work::Work;
 
 /// A pivot costs the square of this.
 const MOST_GROUPS: usize = 512;
@@ -34,7 +34,7 @@ pub struct Relaxation {
 
 impl Relaxation {
     /// Solves the programme, or as much of it as `work` allows.
-    pub fn solve(instance: &Instance, work: &mut Work) -> Result<Self, Cancelled> {
+    pub fn solve(instance: &Instance, work: &mut SearchBudget) -> Result<Self, Cancelled> {
         let (sizes, counts): (Vec<u32>, Vec<u64>) = groups(instance).into_iter().unzip();
         let common = sizes.iter().fold(0, |common, &size| gcd(common, size.into())) as u32;
         let unit = common * (instance.capacity / common).div_ceil(MOST_UNITS);
@@ -81,7 +81,7 @@ impl Relaxation {
     }
 
     /// A true bound: whatever the prices, no bin holds more than the best one does (Farley, 1990).
-    pub fn lower_bound(&self, instance: &Instance, work: &mut Work) -> u32 {
+    pub fn lower_bound(&self, instance: &Instance, work: &mut SearchBudget) -> u32 {
         let cells = instance.sizes.len() as u64 * u64::from(instance.capacity);
         if cells > PROVING_CELLS || u64::from(instance.capacity) > LARGEST_TABLE {
             return 0;
@@ -170,7 +170,11 @@ fn fill(places: &[u32], instance: &mut Instance, stocked: &mut BTreeSet<u32>) ->
 }
 
 /// Brings in the best of `columns` until they have little left to save, and returns how many that took.
-fn pivot_among(simplex: &mut Simplex, columns: &[Column], work: &mut Work) -> Result<usize, Cancelled> {
+fn pivot_among(
+    simplex: &mut Simplex,
+    columns: &[Column],
+    work: &mut SearchBudget,
+) -> Result<usize, Cancelled> {
     let (mut pivots, mut enough) = (0, SMALLEST_SAVING);
     while work.remains()? {
         work.spend(columns.len() * 6);

@@ -6,7 +6,7 @@ use super::local_search::remove_bins;
 use super::pattern_lp::Relaxation;
 use super::*;
 use crate::random::tests::seeded;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 const BUDGET: [f64; 1] = [6.0];
 
@@ -103,7 +103,7 @@ proptest! {
         prop_assert!(bound::by_totals(&instance) <= optimum);
         prop_assert!(bound::by_sizes(&instance) <= optimum);
         for steps in [300, 10_000_000] {
-            let work = &mut Work::new(steps, &cancel);
+            let work = &mut SearchBudget::new(steps, &cancel);
             prop_assert!(Relaxation::solve(&instance, work).unwrap().lower_bound(&instance, work) <= optimum);
         }
     }
@@ -114,7 +114,7 @@ proptest! {
         prop_assume!(optimum > 1); // The pool ends as two bins, and any greedy start has found one if one will do.
         let apart = (0..).zip(&instance.counts).map(|(class, &count)| instance::Pattern::new(count, vec![class]));
         let cancel = Cancel::default();
-        let work = &mut Work::new(10_000_000, &cancel);
+        let work = &mut SearchBudget::new(10_000_000, &cancel);
         let solution = remove_bins(&instance, &Solution::new(apart.collect()), optimum, work).unwrap();
         assert_valid(&instance, &solution);
         prop_assert_eq!(solution.bins, optimum);

@@ -8,7 +8,7 @@ use super::instance::{Instance, Solution};
 use super::local_search::remove_bins;
 use super::pattern_lp::Relaxation;
 use crate::cancel::{Cancel, Cancelled};
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 // The work that each stage may take. `docs/performance.md` has what they reach together.
 const BRIEF_SEARCH: u64 = 1_000_000;
@@ -26,7 +26,7 @@ pub fn briefly(
     if best.bins == bound {
         Ok(best)
     } else {
-        remove_bins(instance, &best, bound, &mut Work::new(BRIEF_SEARCH, cancel))
+        remove_bins(instance, &best, bound, &mut SearchBudget::new(BRIEF_SEARCH, cancel))
     }
 }
 
@@ -38,10 +38,10 @@ pub fn improve(
     cancel: &Cancel,
 ) -> Result<(Solution, u32), Cancelled> {
     if best.bins > bound {
-        best = remove_bins(instance, &best, bound, &mut Work::new(SHORT_SEARCH, cancel))?;
+        best = remove_bins(instance, &best, bound, &mut SearchBudget::new(SHORT_SEARCH, cancel))?;
     }
     if best.bins > bound {
-        let work = &mut Work::new(PROGRAMME, cancel);
+        let work = &mut SearchBudget::new(PROGRAMME, cancel);
         let relaxation = Relaxation::solve(instance, work)?;
         bound = bound.max(relaxation.lower_bound(instance, work));
         if instance.budgets().is_empty() {
@@ -49,7 +49,7 @@ pub fn improve(
         }
     }
     if best.bins > bound {
-        best = remove_bins(instance, &best, bound, &mut Work::new(LONG_SEARCH, cancel))?;
+        best = remove_bins(instance, &best, bound, &mut SearchBudget::new(LONG_SEARCH, cancel))?;
     }
     Ok((best, bound))
 }
@@ -61,7 +61,7 @@ fn dive(
     mut relaxation: Relaxation,
     mut best: Solution,
     bound: u32,
-    work: &mut Work,
+    work: &mut SearchBudget,
     cancel: &Cancel,
 ) -> Result<Solution, Cancelled> {
     let (mut rest, mut fixed, mut fixed_bins) = (instance.clone(), Vec::new(), 0);

@@ -10,9 +10,9 @@ use super::prices::{LAG, Mix, TIME};
 use super::quotas::{Of, Quota};
 use super::{Blend, Bound};
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::serving::metrics::Metric;
 use crate::serving::problem::Pace;
-use crate::work::Work;
 
 /// How near to its relaxation's optimum the bound of a branch gets.
 const FINEST: f64 = 2e-3;
@@ -40,7 +40,11 @@ struct Split {
 }
 
 /// Bounds that between them cover every plan, the lowest first. It stops once that is `enough`.
-pub fn branch<'a>(root: Bound<'a>, enough: f64, work: &mut Work) -> Result<Vec<Bound<'a>>, Cancelled> {
+pub fn branch<'a>(
+    root: Bound<'a>,
+    enough: f64,
+    work: &mut SearchBudget,
+) -> Result<Vec<Bound<'a>>, Cancelled> {
     let mut leaves = vec![root];
     // Pseudocosts: what splitting by each choice has gained so far, and the spread that it took away.
     let mut learnt: BTreeMap<Choice, (f64, f64)> = BTreeMap::new();

@@ -23,7 +23,7 @@ use self::separation::separate;
 use super::metrics::{Metrics, cost};
 use super::problem::Problem;
 use crate::cancel::Cancelled;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// The first boxes to be tested are this wide, since any cut helps then.
 const COARSEST: f64 = 0.2;
@@ -54,7 +54,7 @@ struct Ranked {
 
 impl<'a> Bound<'a> {
     /// The best bound that the work allows. Each stage has a usable config.
-    pub fn new(problem: &'a Problem, work: &mut Work) -> Result<Self, Cancelled> {
+    pub fn new(problem: &'a Problem, work: &mut SearchBudget) -> Result<Self, Cancelled> {
         let pricer = Pricer::new(problem);
         let mut space = Space::new(&pricer);
         for &axis in &space.active {
@@ -79,7 +79,7 @@ impl<'a> Bound<'a> {
     }
 
     /// With the cuts that bring it within `finest` of the relaxation's optimum, or up to `enough`.
-    fn raised(self, finest: f64, enough: f64, work: &mut Work) -> Result<Self, Cancelled> {
+    fn raised(self, finest: f64, enough: f64, work: &mut SearchBudget) -> Result<Self, Cancelled> {
         let Self { pricer, mut space, mut quotas, value: before, mut blends } = self;
         let problem = pricer.problem;
         let mut blends = vec![blends.pop().unwrap_or_default()];

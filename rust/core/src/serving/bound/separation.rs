@@ -6,8 +6,8 @@
 use super::prices::{AXES, Cut, FIRST, GPUS, IDLE, LAG, Mix, Point, Pricer, Prices, RENT, TIME, WORK, dot};
 use super::quotas::Quota;
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::simplex::{Column, Simplex};
-use crate::work::Work;
 
 const MOST_ROUNDS: usize = 80;
 /// Smaller savings are rounding.
@@ -48,7 +48,7 @@ pub fn separate(
     quotas: &[Quota],
     tolerance: f64,
     earlier: &Blend,
-    work: &mut Work,
+    work: &mut SearchBudget,
 ) -> Result<Separation, Cancelled> {
     let programme = Programme::new(pricer, point, active, quotas);
     let rows = programme.rows();
@@ -102,7 +102,7 @@ pub fn separate(
     Ok(Separation { cut: best.filter(|_| most_times < 1.0), depth: 1.0 - most_times, blend: blend.collect() })
 }
 
-fn optimize(simplex: &mut Simplex, columns: &[Column], work: &mut Work) -> usize {
+fn optimize(simplex: &mut Simplex, columns: &[Column], work: &mut SearchBudget) -> usize {
     let mut pivots = 0;
     while pivots < 4 * simplex.amounts.len() {
         work.spend(8 * columns.len());

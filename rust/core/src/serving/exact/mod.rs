@@ -14,7 +14,7 @@ use super::plan::{Draft, Found};
 use super::problem::Problem;
 use super::workflow::Allocation;
 use crate::cancel::Cancelled;
-use crate::work::Work;
+use crate::search_budget::SearchBudget;
 
 /// Partial plans are kept, so their number limits memory.
 const MOST_PARTIALS: usize = 400_000;
@@ -41,7 +41,7 @@ pub fn exhaust(
     problem: &Problem,
     cut: &Cut,
     slack: f64,
-    work: &mut Work,
+    work: &mut SearchBudget,
 ) -> Result<Option<Exhausted>, Cancelled> {
     let Some(tally) = Tally::new(problem.fleet) else { return Ok(None) };
     let slack = slack + 1e-12 * cut.floors.iter().sum::<f64>();

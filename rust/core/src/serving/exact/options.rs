@@ -3,10 +3,10 @@
 use super::Fence;
 use super::front::{Front, Partial, covers};
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::serving::bound::prices::{WORK, balance};
 use crate::serving::problem::Pace;
 use crate::serving::workflow::Group;
-use crate::work::Work;
 
 /// A stage's options. The first index of each one's source is into `groups`.
 pub struct Options {
@@ -43,7 +43,7 @@ struct Walk<'a> {
 }
 
 /// None if the work runs out.
-pub fn options(fence: &Fence, stage: usize, work: &mut Work) -> Result<Option<Options>, Cancelled> {
+pub fn options(fence: &Fence, stage: usize, work: &mut SearchBudget) -> Result<Option<Options>, Cancelled> {
     let (problem, prices) = (fence.problem, &fence.cut.prices);
     let with_price = |&config: &usize| {
         let pace = &problem.paces[stage][config];
@@ -90,7 +90,7 @@ pub fn options(fence: &Fence, stage: usize, work: &mut Work) -> Result<Option<Op
 
 impl Walk<'_> {
     /// Tries each way to add groups of the configs from `next` on. False if the work runs out.
-    fn extend(&mut self, before: Chosen, next: usize, work: &mut Work) -> Result<bool, Cancelled> {
+    fn extend(&mut self, before: Chosen, next: usize, work: &mut SearchBudget) -> Result<bool, Cancelled> {
         let Fence { problem, tally, slack, cut, .. } = self.fence;
         let per_s = cut.prices.time(self.stage);
         for index in next..self.configs.len() {
@@ -138,7 +138,7 @@ impl Walk<'_> {
         self.base + chosen.paid + rest
     }
 
-    fn offer(&mut self, chosen: &Chosen, work: &mut Work) {
+    fn offer(&mut self, chosen: &Chosen, work: &mut SearchBudget) {
         self.sorted.clone_from(&self.stack);
         self.sorted.sort_unstable();
         let Fence { problem, cut, .. } = self.fence;

@@ -11,11 +11,11 @@ use serde::Deserialize;
 use super::goals::{Fastest, Goal};
 use super::split_options::SplitOptions;
 use crate::cancel::{Cancel, Cancelled};
+use crate::search_budget::SearchBudget;
 use crate::training::pipeline::balance::{Balancer, Found, Freedom, Shares};
 use crate::training::pipeline::hardware::StageHardware;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::Degrees;
-use crate::work::Work;
 
 /// How many layouts a search may have for all of them to be balanced, whatever their forecast.
 const FEW_LAYOUTS: usize = 32;
@@ -152,7 +152,7 @@ impl<'a> Balancing<'a> {
     }
 
     /// Returns whether a new layer split was found that fits.
-    fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut Work) -> bool {
+    fn place(&mut self, hope: &Hope, goal: &mut impl Goal, work: &mut SearchBudget) -> bool {
         if self.placed.contains_key(&hope.degrees) {
             return false;
         }
@@ -180,7 +180,7 @@ impl<'a> Balancing<'a> {
     pub fn place_the_best(&mut self, goal: &mut impl Goal) -> Result<(), Cancelled> {
         let most = if self.waiting.len() < MOST_WAITING { PLACED_AT_ONCE } else { usize::MAX };
         let newest = std::mem::take(&mut self.newest);
-        self.place_in_turn(newest, most, goal, &mut Work::new(0, self.cancel))
+        self.place_in_turn(newest, most, goal, &mut SearchBudget::new(0, self.cancel))
     }
 
     /// Places up to `most` hopes that fit. One that is a near miss is placed only while there is `work` left.
@@ -189,14 +189,15 @@ impl<'a> Balancing<'a> {
         mut hopes: Vec<Hope>,
         mut most: usize,
         goal: &mut impl Goal,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> Result<(), Cancelled> {
         hopes.sort_by(|a, b| a.step_s().total_cmp(&b.step_s()).then(a.degrees.cmp(&b.degrees)));
         for hope in hopes {
             let (most_s, has_work) = (goal.most_s_for(&hope.degrees), work.remains()?);
             let is_near = hope.step_s() <= most_s * self.effort.margin();
             if self.takes_any() || most > 0 && hope.step_s() <= most_s {
-                most -= usize::from(self.place(&hope, goal, &mut Work::new(0, self.cancel))).min(most);
+                most -=
+                    usize::from(self.place(&hope, goal, &mut SearchBudget::new(0, self.cancel))).min(most);
             } else if is_near && has_work {
                 self.place(&hope, goal, work);
             } else if is_near && (hope.step_s() <= most_s || self.waiting.len() < MOST_WAITING) {
@@ -210,7 +211,7 @@ impl<'a> Balancing<'a> {
     pub fn finish(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
         let mut hopes = std::mem::take(&mut self.waiting);
         hopes.append(&mut self.newest);
-        self.place_in_turn(hopes, usize::MAX, goal, &mut Work::new(self.work() / 4, self.cancel))?;
+        self.place_in_turn(hopes, usize::MAX, goal, &mut SearchBudget::new(self.work() / 4, self.cancel))?;
         // A layout may be ranked as it usually lies, and be better so than as it was placed.
         for ranked in goal.ranked.clone() {
             if let Some(freedom) =
@@ -241,7 +242,7 @@ impl<'a> Balancing<'a> {
     }
 
     fn improve(&mut self, goal: &mut Fastest) -> Result<(), Cancelled> {
-        let work = &mut Work::new(self.work(), self.cancel);
+        let work = &mut SearchBudget::new(self.work(), self.cancel);
         for (degrees, freedom, found) in self.in_turn(goal) {
             let near =
                 |found: &Found| found.step_s <= goal.most_s_for(&degrees) * self.effort.margin().powi(2);
@@ -267,7 +268,7 @@ impl<'a> Balancing<'a> {
             let hopeless =
                 self.effort == Effort::Default && degrees.vpp > 1 && degrees.pp * degrees.vpp > FEW_SLOTS;
             let allowance = if hopeless { 0 } else { allowance };
-            let work = &mut Work::new(allowance, self.cancel);
+            let work = &mut SearchBudget::new(allowance, self.cancel);
             let (found, least_s) =
                 self.with_balancer(degrees, freedom, |balancer| balancer.settled(found, work))?;
             bounds.insert(degrees, least_s);
@@ -278,7 +279,7 @@ impl<'a> Balancing<'a> {
 
     /// The fastest layout found that recomputes by slot, if that beats `best`.
     pub fn wished(&self, best: &Found) -> Result<Option<Found>, Cancelled> {
-        let work = &mut Work::new(self.work() / 6, self.cancel);
+        let work = &mut SearchBudget::new(self.work() / 6, self.cancel);
         let (mut fastest, best_s) = (None, best.step_s * self.job.stretch(&best.degrees));
         let is_faster = |degrees: &Degrees, step_s: f64, most_s: f64| {
             step_s < most_s && step_s * self.job.stretch(degrees) < most_s

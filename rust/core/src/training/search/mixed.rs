@@ -15,6 +15,7 @@ use super::space::{Census, Choices, Mesh, Space, allows};
 use super::throughput_bound::{Layers, Speeds, ThroughputBound};
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
+use crate::search_budget::SearchBudget;
 use crate::training::cost::block::{BlockCost, BlockCosts};
 use crate::training::cost::memory::least_bytes;
 use crate::training::legality::MOST_STAGES;
@@ -24,7 +25,6 @@ use crate::training::pipeline::layer_split::LayerSplit;
 use crate::training::spec::devices::StageDevices;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::{Degrees, Recompute};
-use crate::work::Work;
 
 /// With less work than this for each legal layout, a proof is not begun.
 const LEAST_PROOF_WORK: u64 = 1000;
@@ -62,7 +62,7 @@ pub struct Mixed<'a> {
     bounds: BTreeMap<Degrees, Rc<ThroughputBound<'a>>>,
     layer_splits: BTreeMap<(u64, u64), Rc<LayerSplit>>,
     pass: Pass,
-    proof: Work<'a>,
+    proof: SearchBudget<'a>,
     /// What the size of stage in hand may still spend on forecasts.
     stage_work: u64,
     pub goal: Fastest<'a>,
@@ -91,7 +91,7 @@ impl<'a> Mixed<'a> {
             bounds: BTreeMap::new(),
             layer_splits: BTreeMap::new(),
             pass: Pass::Fullest,
-            proof: Work::new(choices.effort.proof_work(), cancel),
+            proof: SearchBudget::new(choices.effort.proof_work(), cancel),
             stage_work: 0,
             goal,
             balancing: Balancing::new(job, &choices.split_options, choices.effort, cancel),

@@ -7,9 +7,9 @@
 
 use super::{Balancer, ChunkProfile, Found, Recomputed, moved};
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::training::cost::kernels::FwdBwd;
 use crate::training::pipeline::stages::Timing;
-use crate::work::Work;
 
 /// Chains within this share of the longest count in choosing a move, which leads off plateaus.
 const NEAR: f64 = 0.02;
@@ -45,7 +45,7 @@ impl Balancer<'_> {
     ///
     /// # Errors
     /// If the work is cancelled.
-    pub fn improved(&self, found: Found, work: &mut Work) -> Result<Found, Cancelled> {
+    pub fn improved(&self, found: Found, work: &mut SearchBudget) -> Result<Found, Cancelled> {
         let found = self.recomputing_less(found, work);
         let count = found.layer_split.most_recomputable();
         let policy = if self.freedom.policy == Recomputed::BestCount {
@@ -87,7 +87,7 @@ impl Balancer<'_> {
     }
 
     /// The same layers, with no more recomputed than it takes to fit.
-    fn recomputing_less(&self, found: Found, work: &mut Work) -> Found {
+    fn recomputing_less(&self, found: Found, work: &mut SearchBudget) -> Found {
         let counts = found.layer_split.counts().to_vec();
         let mut fitting = |policy: Recomputed| {
             let layer_split = self.layer_split(counts.clone(), policy, work);
@@ -116,7 +116,7 @@ impl Balancer<'_> {
         mut best: Found,
         policy: Recomputed,
         chains: &mut Vec<Chain>,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> Result<Found, Cancelled> {
         if !self.freedom.moves_layers || self.usual.slots() > MOST_SLOTS || !work.remains()? {
             return Ok(best);
@@ -181,7 +181,7 @@ impl Balancer<'_> {
         policy: Recomputed,
         (chains, slots): (&[Chain], &[FwdBwd]),
         refused: &[bool],
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> Option<(usize, usize)> {
         let counts = current.layer_split.counts();
         let nth_layer = |slot: usize, nth: u64| {

@@ -5,11 +5,11 @@
 
 use super::{Balancer, Found, Recomputed};
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::training::cost::block::BlockCost;
 use crate::training::pipeline::layer_split::LayerSplit;
 use crate::training::pipeline::stages::Stages;
 use crate::training::spec::layout::Recompute;
-use crate::work::Work;
 
 /// The search recurses once for each slot and layer, and could not finish a deeper model's anyway.
 const MOST_DEPTH: usize = 600;
@@ -27,7 +27,7 @@ struct Search<'a, 'w> {
     remaining: Vec<(f64, f64)>,
     closing_s: f64,
     best: Option<Found>,
-    work: &'a mut Work<'w>,
+    work: &'a mut SearchBudget<'w>,
 }
 
 impl Balancer<'_> {
@@ -36,7 +36,11 @@ impl Balancer<'_> {
     ///
     /// # Errors
     /// If the work is cancelled.
-    pub fn settled(&self, best: Option<Found>, work: &mut Work) -> Result<(Option<Found>, f64), Cancelled> {
+    pub fn settled(
+        &self,
+        best: Option<Found>,
+        work: &mut SearchBudget,
+    ) -> Result<(Option<Found>, f64), Cancelled> {
         let (slots, order) = (self.usual.slots(), &self.job.model.layer_order);
         let least = if self.degrees.recompute == Recompute::Full && self.freedom.policy != Recomputed::ALL {
             Recompute::None

@@ -1,8 +1,8 @@
 //! Making a layer split fit that is a few layers from it.
 
 use super::{Balancer, Recomputed, moved};
+use crate::search_budget::SearchBudget;
 use crate::training::pipeline::layer_split::LayerSplit;
-use crate::work::Work;
 
 /// A forecast is seldom out by more layers than this.
 const MOST_MOVES: usize = 6;
@@ -16,7 +16,7 @@ impl Balancer<'_> {
         counts: Vec<u64>,
         policy: Recomputed,
         most_bytes: u64,
-        work: &mut Work,
+        work: &mut SearchBudget,
     ) -> (u64, LayerSplit) {
         let mut weigh = |counts: Vec<u64>| {
             let layer_split = self.layer_split(counts, policy, work);

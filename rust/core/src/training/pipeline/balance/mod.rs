@@ -14,13 +14,13 @@ mod tests;
 
 use self::assign_chunks::ChunkProfile;
 pub use self::forecast::{Forecast, Shares, balanced_step_s, mean_fit_s};
+use crate::search_budget::SearchBudget;
 use crate::training::cost::block::BlockCost;
 use crate::training::pipeline::hardware::StageHardware;
 use crate::training::pipeline::layer_split::{LayerSplit, boundaries};
 use crate::training::pipeline::stages::Stages;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::{Degrees, Recompute};
-use crate::work::Work;
 
 /// Which layers are recomputed, if the layout recomputes in full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,7 +89,7 @@ impl<'a> Balancer<'a> {
     }
 
     /// A layer split with about these shares, if one is found that fits.
-    pub fn place(&self, shares: &Shares, work: &mut Work) -> Option<Found> {
+    pub fn place(&self, shares: &Shares, work: &mut SearchBudget) -> Option<Found> {
         self.place_by(
             shares,
             if self.degrees.vpp > 2 { ChunkProfile::Tapered(0) } else { ChunkProfile::Level },
@@ -97,7 +97,7 @@ impl<'a> Balancer<'a> {
         )
     }
 
-    fn place_by(&self, shares: &Shares, profile: ChunkProfile, work: &mut Work) -> Option<Found> {
+    fn place_by(&self, shares: &Shares, profile: ChunkProfile, work: &mut SearchBudget) -> Option<Found> {
         // The forecast may have been short of a little recomputation.
         let more = match (self.freedom.policy, shares.policy) {
             (Recomputed::BestCount, Recomputed::First(count)) => count + 1..count + 4,
@@ -120,7 +120,7 @@ impl<'a> Balancer<'a> {
     }
 
     /// The layer split that needs least memory, as far as it is found, with that memory.
-    pub fn leanest(&self, forecast: &Forecast, work: &mut Work) -> (u64, LayerSplit) {
+    pub fn leanest(&self, forecast: &Forecast, work: &mut SearchBudget) -> (u64, LayerSplit) {
         let (peak_bytes, layers) = forecast.leanest();
         // Aiming below the forecast makes use of any chunk that holds less than the mean.
         self.repair_memory(
@@ -132,7 +132,7 @@ impl<'a> Balancer<'a> {
     }
 
     /// The leanest layer split, if it fits: for a layout whose memory is too tight for the forecast to judge.
-    pub fn barely_fitting(&self, work: &mut Work) -> Option<Found> {
+    pub fn barely_fitting(&self, work: &mut SearchBudget) -> Option<Found> {
         let forecast = self.forecast(&self.priced(self.usual, work), f64::INFINITY)?;
         let (peak_bytes, layer_split) = self.leanest(&forecast, work);
         let step_s = (peak_bytes <= self.job.gpu.memory_bytes)
@@ -157,7 +157,7 @@ impl<'a> Balancer<'a> {
         (stage..self.usual.slots()).step_by(self.stages)
     }
 
-    fn priced(&self, layer_split: &LayerSplit, work: &mut Work) -> Stages<'a> {
+    fn priced(&self, layer_split: &LayerSplit, work: &mut SearchBudget) -> Stages<'a> {
         work.spend(800 + 8 * self.job.layers() as usize + 40 * layer_split.slots() + 100 * self.stages);
         self.hardware.stages(layer_split, &self.degrees)
     }
@@ -168,7 +168,7 @@ impl<'a> Balancer<'a> {
     }
 
     /// The layer split of `counts` that recomputes as `policy` says.
-    fn layer_split(&self, counts: Vec<u64>, policy: Recomputed, work: &mut Work) -> LayerSplit {
+    fn layer_split(&self, counts: Vec<u64>, policy: Recomputed, work: &mut SearchBudget) -> LayerSplit {
         let recomputed = match policy {
             Recomputed::First(most) => {
                 return LayerSplit::recomputing_first(self.job, self.stages, counts, most);
@@ -180,7 +180,7 @@ impl<'a> Balancer<'a> {
     }
 
     /// Each stage recomputes one more layer, from its chunks in turn, until it fits.
-    fn least_recomputed(&self, counts: &[u64], work: &mut Work) -> Vec<u64> {
+    fn least_recomputed(&self, counts: &[u64], work: &mut SearchBudget) -> Vec<u64> {
         let mut recomputed = vec![0; counts.len()];
         let mut stages =
             self.priced(&LayerSplit::of(self.job, self.stages, counts.to_vec(), recomputed.clone()), work);

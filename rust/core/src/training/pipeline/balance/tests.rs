@@ -86,7 +86,7 @@ proptest! {
         let freedom = Freedom { moves_layers: true, policy };
         let balancer = Balancer::new(&job, StageHardware::alike(&job, &parts, &Replicas::new(&job, &degrees)), degrees, freedom, &usual);
         let cancel = Cancel::default();
-        let work = &mut Work::new(100_000_000, &cancel);
+        let work = &mut SearchBudget::new(100_000_000, &cancel);
         let forecast = balancer.forecast(&balancer.priced(&usual, work), f64::INFINITY).unwrap();
         let placed = forecast.fastest(policy, job.gpu.memory_bytes as f64).and_then(|shares| balancer.place(&shares, work));
         let improved = placed.clone().map(|found| balancer.improved(found, work).unwrap());
@@ -103,7 +103,7 @@ proptest! {
             before_s = found.step_s;
         }
         prop_assert!((before_s / optimum_s - 1.0).abs() < 1e-11);
-        let (_, hasty_bound_s) = balancer.settled(improved, &mut Work::new(0, &cancel)).unwrap();
+        let (_, hasty_bound_s) = balancer.settled(improved, &mut SearchBudget::new(0, &cancel)).unwrap();
         prop_assert!(hasty_bound_s <= optimum_s * (1.0 + 1e-11));
     }
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::cancel::Cancelled;
+use crate::search_budget::SearchBudget;
 use crate::training::cost::block::BlockCosts;
 use crate::training::cost::replicas::Replicas;
 use crate::training::estimate::Priced;
@@ -15,7 +16,6 @@ use crate::training::search::goals::Goal;
 use crate::training::spec::constraints::RecomputeCounts;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::Degrees;
-use crate::work::Work;
 
 use super::Walk;
 
@@ -114,7 +114,7 @@ impl<G: Goal> Walk<'_, G> {
             return false;
         };
         self.work += 50;
-        let (peak_bytes, layer_split) = balancer.leanest(&forecast, &mut Work::new(0, self.cancel));
+        let (peak_bytes, layer_split) = balancer.leanest(&forecast, &mut SearchBudget::new(0, self.cancel));
         if peak_bytes <= most_bytes {
             self.goal.offer(Found { step_s: 0.0, peak_bytes, degrees: leaf.degrees, layer_split });
         }
