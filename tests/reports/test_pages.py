@@ -11,8 +11,6 @@ from msgspec.structs import replace
 
 import loadmaster as lm
 from loadmaster import plans
-from loadmaster.reports.drawing.axes import around
-from loadmaster.reports.drawing.markup import tag
 from loadmaster.units import format_bytes, format_duration
 
 SAVED = sorted(Path(__file__).parents[1].glob("saved/*.json"))
@@ -78,9 +76,31 @@ def test_names_stay_text(results, examples, read, name):
     assert "<script" not in page.html
 
 
-def test_markup_escapes_text_and_attributes():
-    made = tag("p", "<b>&", [None, tag("i", "\x00\ud800")], title='"><b>', class_=None)
-    assert made.source == '<p title="&quot;&gt;&lt;b&gt;">&lt;b&gt;&amp;<i>??</i></p>\n'
+def test_a_name_can_neither_end_an_attribute_nor_steer_a_terminal(examples, read):
+    name = '"><b>&\x1b[2J\x00'
+    sweep = examples.sweep_of("training", {name: str}, [((name * 4,), {"days": 1, "cost": 1}), (("x",), name)])
+    page, masked = read(sweep), '"><b>&?[2J?'
+    assert masked in page.texts
+    assert masked in [attributes.get("data-label") for _, attributes in page.tags]
+    assert "b" not in dict(page.tags)
+    assert f"row 2: {masked}" in str(sweep)
+    assert not {"\x1b", "\x00"} & {*page.html, *str(sweep)}
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("packing", "The packing is"),
+        ("training", "With its layers split"),
+        ("quantizations", "Q4_K_M is"),
+        ("calibration", "A step of"),
+    ],
+)
+def test_a_printed_verdict_stands_once_on_the_page_before_the_evidence(results, read, name, start):
+    verdict = next(line for line in str(results[name]).splitlines() if line.startswith(start))
+    page = read(results[name])
+    assert page.texts.count(verdict) == 1
+    assert page.html.index(start) < page.html.index("<section>")
 
 
 def test_training_shows_each_layout_stage_and_pass(results, read):
@@ -167,7 +187,11 @@ def test_extreme_results_have_pages(read, make):
 
 
 @pytest.mark.parametrize("values", [[0], [5, 5], [1, 1 + 1e-15], [-3, 40], [1e-9, 1e12], [1000, 1001], [3, 40]])
-def test_an_axis_holds_its_values_and_tells_its_ticks_apart(values):
-    axis = around("x", values)
-    assert all(0 <= axis.at(value) <= 1 for value in values)
-    assert 2 <= len({text for _, text in axis.ticks}) == len(axis.ticks) <= 6
+def test_an_axis_holds_its_values_and_tells_its_ticks_apart(examples, read, values):
+    rows = [((at,), {"days": days, "cost": 9 - at}) for at, days in enumerate(values)]
+    page = read(examples.sweep_of("training", {"count": int}, rows))
+    places = [float(attributes["x"][:-1]) for tag, attributes in page.tags if tag == "svg" and "x" in attributes]
+    assert places
+    assert all(0 < place < 100 for place in places) or places == values == [0]
+    ticks = re.findall(r">([^<]+)</span>", re.search(r'class="x-ticks">(.*?)</div>', page.html)[1])
+    assert 2 <= len(set(ticks)) == len(ticks) <= 6

@@ -194,6 +194,7 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
             title=f"{counted(len(self.lengths), 'sample')} in {counted(len(self.bins), 'bin')} "
             f"of {counted(self.seq_len, 'token')}",
             subtitle=f"on {counted(self.ranks, 'rank')}{f' for {rounds:,} rounds' if rounds != 1 else ''}",
+            answer="The samples are regrouped to lower the score." if self.accepted else "",
             figures=score_figures("Score", self.reference_score, self.score, self.lower_bound),
             certainty=[gap_in_words(self.optimal, self.gap)],
             sections=sections + self._charts() if detail and rounds else sections,

@@ -220,6 +220,7 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
             f"Settings for {self.engine}",
             Listing(self.export()) if detail else None,
             Folded("Why each is set", Terms(terms)),
-            Bullets(self.hints),
+            Bullets(self.hints) if self.hints else None,
+            Note("A policy is quality-preserving if it keeps the checkpoint's quantization and routing."),
             lead="Settings (auto-tune):",
         )

@@ -58,11 +58,6 @@ def _lines(block: Block | str | None) -> list[str]:
     return []
 
 
-def headed(heading: str, lines: Sequence[str]) -> list[str]:
-    """One paragraph of indented lines under a heading, or none if there are no lines."""
-    return ["\n  ".join([f"{heading}:", *lines])] if lines else []
-
-
 def table(rows: Sequence[Sequence[str]], *, left: Collection[int] = (), indent: int = 0) -> str:
     """Aligns the columns: to the right, except those numbered in `left`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -11,18 +11,19 @@ import numpy as np
 from loadmaster.errors import InputError
 from loadmaster.files import as_path
 from loadmaster.files.items import one_or_more
-from loadmaster.results.text import Printable
+from loadmaster.results.document import Document
+from loadmaster.results.result import Result
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import STATUSES, Cells, Shape
 from loadmaster.sweeps.pareto import undominated
 from loadmaster.sweeps.rows import Row, Rows
 from loadmaster.sweeps.saved import read_table, values, write_table
 from loadmaster.sweeps.saved.header import FORMAT
-from loadmaster.sweeps.summary import summary
+from loadmaster.sweeps.view import in_brief, in_detail
 from loadmaster.words import parse_choice
 
 
-class Sweep(Printable, frozen=True, kw_only=True):
+class Sweep(Result, frozen=True, kw_only=True):
     """One row for each point, in grid order: its values, `status`, figures, `fixed`, `reason` and `warnings`."""
 
     planner: str
@@ -93,8 +94,8 @@ class Sweep(Printable, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         return f"<Sweep of {self.planner}: {len(self):,} row{'s' * (len(self) != 1)} over {', '.join(self.grid)}>"
 
-    def __str__(self) -> str:
-        return summary(self._shape, self.rows, self.counts)
+    def _view(self, detail: bool) -> Document:
+        return in_detail(self._shape, self.rows) if detail else in_brief(self._shape, self.rows, self.counts)
 
 
 def table_of(shape: Shape, rows: Iterable[Cells]) -> Sweep:

@@ -96,7 +96,7 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
         answers = section(
             "The best size of each type",
             self._table(sizes, "layout", [str(size.layout) for size in sizes], indent=2),
-            *(Finding("certainty", f"{each.gpu}: {self._verdict(each)}.") for each in self.types),
+            *(Finding("certainty", f"{each.gpu}: {self._verdict(each, detail)}.") for each in self.types),
             Finding("warnings", missed) if may_miss(goal, best) else None,
         )
         assumed = section("", *(Finding("assumptions", line) for line in plan.assumptions), lead=f"Assumed for {best}:")
@@ -118,11 +118,11 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
             version=plan.version,
         )
 
-    def _verdict(self, sizing: GpuSizing) -> str:
+    def _verdict(self, sizing: GpuSizing, detail: bool) -> str:
         if sizing.size is None:
             return sizing.reason or "nothing was found"
         better = _OBJECTIVES[self.goal.objective][2]
-        within = "" if self.goal.objective == "fewest" else f" up to {sizing.most_gpus:,}"
+        within = "" if self.goal.objective == "fewest" and not detail else f" up to {sizing.most_gpus:,}"
         if sizing.optimal:
             return f"no {better} count{within} would do"
         untried = f"{sizing.untried_counts:,} less round counts{within} were not tried"

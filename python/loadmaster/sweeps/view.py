@@ -1,4 +1,4 @@
-"""The page of a sweep: its frontier, and a heat map of each of the two figures that are traded."""
+"""A sweep's first rows, or in detail its frontier and a heat map of each of the two figures that are traded."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,15 +6,29 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster.reports.drawing.heat import Side, heat_map
-from loadmaster.reports.drawing.markup import Content, Html
-from loadmaster.reports.drawing.page import MOST_ROWS, Figures, Page, capital, note, partial, section, spaced, table
-from loadmaster.reports.drawing.scatter import SHAPES, Point, scatter
-from loadmaster.reports.pages.sweep_data import Key, Measure, SweepData, label, read_sweep
-from loadmaster.results.wording import counted
+from loadmaster.results.document import (
+    MOST_ROWS,
+    MOST_SERIES,
+    Document,
+    Figures,
+    HeatMap,
+    Note,
+    Point,
+    Scatter,
+    Section,
+    Side,
+    Table,
+    left_out,
+    section,
+    spaced,
+)
+from loadmaster.results.wording import capital, counted
+from loadmaster.sweeps.columns import Cell, Shape, as_text
+from loadmaster.sweeps.comparison import Key, Measure, SweepData, label, read_sweep
 from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.pareto import undominated
-from loadmaster.sweeps.result import Sweep
+from loadmaster.sweeps.rows import Rows
+from loadmaster.units import format_bytes
 
 _MOST_ON_A_FRONTIER, _MOST_IN_THE_CLOUD = 20, 3000
 _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 16, 8
@@ -22,52 +36,112 @@ _MOST_MESSAGES = 8
 # Points that differ in one of these do different work, so each value gets a frontier of its own.
 _SUBJECTS = ("model", "workflow", "checkpoint", "lengths")
 _DETAILS = {"training": "layout", "serving": "allocation", "placement": "bottleneck"}
+_MOST_IN_BRIEF, _MOST_REASONS, _WIDEST_CELL = 24, 3, 40
+_HEADLINES = {
+    "training": ("batch", "step_s", "tokens_per_s", "mfu", "days", "days_low", "days_high", "cost"),
+    "batches": ("num_bins", "lower_bound", "efficiency", "steps", "imbalance", "baseline_imbalance"),
+    "serving": ("gpus", "time_s", "ttff_s", "cost", "gap"),
+    "placement": (
+        "tokens_per_s",
+        "low_tokens_per_s",
+        "high_tokens_per_s",
+        "bottleneck",
+        "vram_bytes",
+        "ram_bytes",
+        "disk_bytes",
+    ),
+}
+_SHARES = ("mfu", "efficiency", "imbalance", "baseline_imbalance", "gap")
 
 
-def sweep_page(sweep: Sweep) -> Page:
-    """The best points, and how the figures move over the grid."""
-    data = read_sweep(sweep)
+def in_brief(shape: Shape, rows: Rows, counts: Mapping[str, int]) -> Document:
+    """The counts, the first rows with their main figures, and the first reasons for having no plan."""
+    first = rows[:_MOST_IN_BRIEF]
+    figures = [name for name in _HEADLINES[shape.planner] if any(row[name] is not None for row in first)]
+    names = [*shape.grid, "status", *figures]
+    lines = [[_shown(name, row[name], is_figure=name in figures) for name in names] for row in first]
+    table = Table(names, lines, left=[index for index, name in enumerate(names) if shape.kinds[name] is str])
+    sections = (
+        [section("", table, f"and {len(rows) - len(first):,} more" if len(rows) > len(first) else None)]
+        if first
+        else []
+    )
+    for status in filter(counts.get, ("error", "infeasible")):
+        failed = (f"row {at:,}: {row['reason'] or ''}" for at, row in enumerate(rows, 1) if row["status"] == status)
+        listed = list(itertools.islice(failed, min(counts[status], _MOST_REASONS)))
+        if more := counts[status] - len(listed):
+            listed.append(f"and {more:,} more, in the column reason")
+        sections.append(section("", *listed, lead=f"{status.capitalize()}:"))
+    outcomes = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+    title = counted(len(rows), f"{shape.planner} point")
+    return Document(
+        kind=f"Sweep of {shape.planner}",
+        title=title,
+        joint=": ",
+        subtitle=outcomes,
+        figures={},
+        sections=sections,
+        assumptions=(),
+    )
+
+
+def _shown(name: str, cell: Cell, *, is_figure: bool) -> str:
+    if not is_figure or not isinstance(cell, int | float):
+        text = as_text(cell)
+        return text if len(text) <= _WIDEST_CELL else f"{text[: _WIDEST_CELL - 3]}..."
+    if name.endswith("_bytes"):
+        return format_bytes(cell)
+    if name in _SHARES:
+        return f"{cell:.1%}"
+    return f"{cell:,.0f}" if isinstance(cell, int) or cell >= 100 else f"{cell:#.3g}".rstrip(".")
+
+
+def in_detail(shape: Shape, rows: Rows) -> Document:
+    """The best points, and how the figures move over the grid. It takes a pass over all the rows."""
+    data = read_sweep(shape, rows)
     planned, failed = data.statuses["ok"], data.statuses["error"]
-    figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(sweep):,}")}
-    answer = f"Of {counted(len(sweep), 'point')}, {planned:,} can be planned."
+    figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(rows):,}")}
+    answer = f"Of {counted(len(rows), 'point')}, {planned:,} can be planned."
     for measure, other in zip(data.trade or (), reversed(data.trade or ()), strict=True):
         best = int(np.lexsort((_scores(data, other), _scores(data, measure)))[0])
         figure, most = measure.words(data.figures[measure.column][best]), "lowest" if measure.sign > 0 else "highest"
         figures[f"{most.capitalize()} {measure.name}"] = figure, _point(data, best)
         answer += f" The {most} {measure.name} is {figure}" + (f", at {_point(data, best)}." if data.keys else ".")
-    warnings = [
-        f"In {counted(count, 'row')}, such as: {text}" for text, count in data.warnings.commonest(_MOST_MESSAGES)
-    ]
-    return Page(
-        kind=f"Sweep of {sweep.planner}",
-        title=_title(len(sweep), data),
+    sections = [_frontier(data, *data.trade), *_heat_maps(data)] if data.trade else []
+    if planned < len(rows):
+        sections.append(_failures(data, len(rows) - planned))
+    if len(rows) <= MOST_ROWS:
+        sections.append(
+            section("Every point", _listed(data, {at: row["status"] for at, row in enumerate(rows)}, "Status"))
+        )
+    constant = [name for name in shape.grid if rows and all(name != key.name for key in data.keys)]
+    return Document(
+        kind=f"Sweep of {shape.planner}",
+        title=_title(data),
         answer=answer,
         figures=figures,
         certainty=[*_certainty(data), "Only the grid's points were planned, so a better one may lie between them."],
-        warnings=[*[f"{counted(failed, 'point')} had an error, and may hide a better plan."] * bool(failed), *warnings],
-        evidence=[
-            [_frontier(sweep, data, *data.trade), _heat_maps(data)] if data.trade else None,
-            _failures(data, len(sweep) - planned) if planned < len(sweep) else None,
-            section("Every point", _listed(sweep, data, dict(enumerate(sweep.column("status"))), "Status"))
-            if 0 < len(sweep) <= MOST_ROWS
-            else None,
+        sections=sections,
+        warnings=[
+            f"{counted(failed, 'point')} had an error, and may hide a better plan." if failed else "",
+            *(
+                f"In {counted(count, 'row')}, such as: {text}"
+                for text, count in data.warnings.commonest(_MOST_MESSAGES)
+            ),
         ],
         assumptions=[
             *(f"Fixed: {text.replace(SEPARATOR, '; ')}." for text in data.fixed[:_MOST_MESSAGES]),
-            *(f"{name} is {label(sweep.rows[0][name])} at every point." for name in _constant(sweep, data)),
+            *(f"{name} is {label(rows[0][name])} at every point." for name in constant),
             "Each point is planned by itself, and has the assumptions that its own plan states.",
         ],
     )
 
 
-def _title(points: int, data: SweepData) -> str:
+def _title(data: SweepData) -> str:
     entries = (entry.partition("=") for entry in data.fixed[0].split(SEPARATOR)) if len(data.fixed) == 1 else ()
     subject = next((f"{label(value)}: " for name, _, value in entries if name in _SUBJECTS), "")
-    return subject + counted(points, "point") + f" over {', '.join(key.name for key in data.keys)}" * bool(data.keys)
-
-
-def _constant(sweep: Sweep, data: SweepData) -> list[str]:
-    return [name for name in sweep.grid if len(sweep) and all(name != key.name for key in data.keys)]
+    over = f" over {', '.join(key.name for key in data.keys)}" if data.keys else ""
+    return subject + counted(len(data.rows), "point") + over
 
 
 def _scores(data: SweepData, measure: Measure) -> NDArray[np.float64]:
@@ -112,11 +186,11 @@ def _frontiers(scores: NDArray[np.float64], subject: Key | None) -> dict[str, li
     return found
 
 
-def _frontier(sweep: Sweep, data: SweepData, x: Measure, y: Measure) -> Html:
+def _frontier(data: SweepData, x: Measure, y: Measure) -> Section:
     scores = np.column_stack([_scores(data, x), _scores(data, y)])
     places = scores * [x.sign / x.scale, y.sign / y.scale]
     subjects = [key for key in data.keys if key.name in _SUBJECTS]
-    subject = subjects[0] if len(subjects) == 1 and len(subjects[0].values) <= len(SHAPES) else None
+    subject = subjects[0] if len(subjects) == 1 and len(subjects[0].values) <= MOST_SERIES else None
     whole = _frontiers(scores, subject)
     kept = {name: spaced(rows, _MOST_ON_A_FRONTIER // len(whole)) for name, rows in whole.items()}
     numbers = {row: str(at) for at, row in enumerate((row for rows in kept.values() for row in rows), start=1)}
@@ -128,26 +202,26 @@ def _frontier(sweep: Sweep, data: SweepData, x: Measure, y: Measure) -> Html:
         name: [Point(places[row, 0], places[row, 1], _point(data, row), numbers[row]) for row in rows]
         for name, rows in kept.items()
     }
-    titles = [capital(each.name) + f", in {each.unit}" * bool(each.unit) for each in (x, y)]
+    titles = [capital(each.name) + (f", in {each.unit}" if each.unit else "") for each in (x, y)]
     lines = [[point[:2] for point in points] for points in series.values()]
     better = f"{'Lower' if y.sign > 0 else 'Higher'} and further {'left' if x.sign > 0 else 'right'} is better."
     return section(
         "The frontier",
         f"The points that no other {f'with the same {subject.name} ' if subject else ''}beats on both. {better}",
-        scatter(series, titles[0], titles[1], lines=lines, cloud=places[cloud].tolist()),
-        note(f"It compares points whose {subjects[0].name} differs.") if subjects and not subject else None,
-        partial(len(cloud), len(others), "other points"),
-        _listed(sweep, data, numbers, "Point"),
-        partial(len(numbers), sum(map(len, whole.values())), "points of the frontier"),
+        Scatter(series, titles[0], titles[1], lines=lines, cloud=places[cloud].tolist()),
+        Note(f"It compares points whose {subjects[0].name} differs.") if subjects and not subject else None,
+        left_out(len(cloud), len(others), "other points"),
+        _listed(data, numbers, "Point"),
+        left_out(len(numbers), sum(map(len, whole.values())), "points of the frontier"),
     )
 
 
-def _listed(sweep: Sweep, data: SweepData, names: Mapping[int, str], heading: str) -> Content:
+def _listed(data: SweepData, names: Mapping[int, str], heading: str) -> Table:
     """A line for each of these rows, with its name."""
-    detail, measures = _DETAILS.get(sweep.planner, ""), data.trade or ()
+    detail, measures = _DETAILS.get(data.planner, ""), data.trade or ()
 
     def line(row: int) -> list[str]:
-        own = sweep.rows[row]
+        own = data.rows[row]
         values = ((each, data.figures[each.column][row]) for each in measures)
         figures = (each.words(value) if np.isfinite(value) else "" for each, value in values)
         return [names[row], *(label(own[key.name]) for key in data.keys), *figures, own.get(detail) or ""]
@@ -158,7 +232,7 @@ def _listed(sweep: Sweep, data: SweepData, names: Mapping[int, str], heading: st
         *(capital(each.name) for each in measures),
         detail.capitalize(),
     ]
-    return table(header, [*map(line, names)], text=[*range(len(data.keys) + 1), len(header) - 1])
+    return Table(header, [*map(line, names)], left=[*range(len(data.keys) + 1), len(header) - 1])
 
 
 def _sides(keys: Sequence[Key]) -> Sequence[Key]:
@@ -179,28 +253,29 @@ def _sides(keys: Sequence[Key]) -> Sequence[Key]:
     return max(itertools.combinations(sorted(keys, key=lambda key: -len(key.values)), 2), key=merit, default=keys)
 
 
-def _heat_maps(data: SweepData) -> Iterator[Html]:
+def _heat_maps(data: SweepData) -> Iterator[Section]:
     if not data.keys:
         return
     down, *across = _sides(data.keys)
     others = [key for key in data.keys if all(key is not side for side in (down, *across))]
     rows, row_of = down.binned(_MOST_HEAT_ROWS, others)
     columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS, others) if across else (Side("", [""]), 0 * row_of)
-    key = "Each cell is the best of its points. " * int(np.bincount(row_of * len(columns.labels) + column_of).max() > 1)
+    is_shared = np.bincount(row_of * len(columns.labels) + column_of).max() > 1
+    key = "Each cell is the best of its points. " if is_shared else ""
     key += "A stronger shade is better, the best has a frame, and a dash has no plan."
     for measure in data.trade or ():
         best = np.full((len(rows.labels), len(columns.labels)), np.nan)
         np.fmin.at(best, (row_of, column_of), _scores(data, measure))
-        drawn = heat_map(rows, columns, measure.sign * best, measure.words, measure.sign)
-        yield section(f"{capital(measure.name)} over the grid", drawn, note(key))
+        drawn = HeatMap(rows, columns, measure.sign * best, measure.words, measure.sign)
+        yield section(f"{capital(measure.name)} over the grid", drawn, Note(key))
 
 
-def _failures(data: SweepData, failed: int) -> Html:
+def _failures(data: SweepData, failed: int) -> Section:
     common = data.reasons.commonest(_MOST_MESSAGES)
     return section(
         "Why points have no plan",
-        table(
-            ["Points", "Reason, for the first of them"], [[f"{count:,}", reason] for reason, count in common], text=[1]
+        Table(
+            ["Points", "Reason, for the first of them"], [[f"{count:,}", reason] for reason, count in common], left=[1]
         ),
-        partial(sum(count for _, count in common), failed, "such points"),
+        left_out(sum(count for _, count in common), failed, "such points"),
     )

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.placement.parts import format_speed
-from loadmaster.reports.drawing.heat import Side
+from loadmaster.results.document import Side
 from loadmaster.results.wording import days_text, money_text
-from loadmaster.sweeps.columns import FIGURES, as_text
-from loadmaster.sweeps.result import Sweep, cells_of
+from loadmaster.sweeps.columns import FIGURES, Shape, as_text
+from loadmaster.sweeps.rows import Rows
 from loadmaster.units import GIB, format_bytes, format_count, format_money, format_seconds
 
 _BLOCK_ROWS = 4096
@@ -110,6 +110,8 @@ class Messages:
 class SweepData(NamedTuple):
     """The grid's columns that vary, the figures with NaN where there is none, and the commonest messages."""
 
+    planner: str
+    rows: Rows
     keys: list[Key]
     figures: dict[str, NDArray[np.float64]]
     trade: tuple[Measure, Measure] | None
@@ -126,17 +128,17 @@ def label(value: object) -> str:
     return text if len(text) <= _LONGEST_LABEL else f"...{text[3 - _LONGEST_LABEL :]}"
 
 
-def read_sweep(sweep: Sweep) -> SweepData:
+def read_sweep(shape: Shape, rows: Rows) -> SweepData:
     """One pass over the rows."""
-    trades = _TRADES[sweep.planner]
+    trades = _TRADES[shape.planner]
     wanted = {*_FOR_THE_ERROR, "vram_bytes", "ram_bytes", *(each.column for trade in trades for each in trade)}
-    figures = {name: np.empty(len(sweep)) for name in FIGURES[sweep.planner] if name in wanted}
-    codes = {name: np.empty(len(sweep), np.int32) for name in sweep.grid}
-    seen: dict[str, dict[Any, int]] = {name: {} for name in sweep.grid}
+    figures = {name: np.empty(len(rows)) for name in FIGURES[shape.planner] if name in wanted}
+    codes = {name: np.empty(len(rows), np.int32) for name in shape.grid}
+    seen: dict[str, dict[Any, int]] = {name: {} for name in shape.grid}
     statuses, reasons, warnings = Counter[str](), Messages(), Messages()
-    cells, fixed = cells_of(sweep), dict[str | None, None]()
-    for first in range(0, len(sweep), _BLOCK_ROWS):
-        block = dict(zip(sweep.columns, zip(*itertools.islice(cells, _BLOCK_ROWS), strict=True), strict=True))
+    cells, fixed = rows._cells(), dict[str | None, None]()
+    for first in range(0, len(rows), _BLOCK_ROWS):
+        block = dict(zip(shape.kinds, zip(*itertools.islice(cells, _BLOCK_ROWS), strict=True), strict=True))
         part = slice(first, first + _BLOCK_ROWS)
         for name, array in figures.items():
             array[part] = np.array(block[name], np.float64)
@@ -151,7 +153,7 @@ def read_sweep(sweep: Sweep) -> SweepData:
         figures["memory_bytes"] = figures["vram_bytes"] + figures["ram_bytes"]
     trade = next(((x, y) for x, y in trades if np.isfinite(figures[x.column] + figures[y.column]).any()), None)
     keys = [_key(name, [*known], codes[name]) for name, known in seen.items() if len(known) > 1]
-    return SweepData(keys, figures, trade, statuses, reasons, warnings, [*filter(None, fixed)])
+    return SweepData(shape.planner, rows, keys, figures, trade, statuses, reasons, warnings, [*filter(None, fixed)])
 
 
 def _key(name: str, values: list[Any], codes: NDArray[np.int32]) -> Key:
