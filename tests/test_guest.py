@@ -32,13 +32,14 @@ def test_importing_loads_no_planner_and_prints_nothing():
     assert run(f"import sys, loadmaster; print({heavy} & set(sys.modules))") == "set()"
 
 
-def test_a_command_loads_no_other_planner():
+def test_training_loads_no_other_planner_and_no_numpy():
     code = """
         import contextlib, io, sys
         from loadmaster.cli import main
         with contextlib.redirect_stdout(io.StringIO()):
             status = main("train gpt2 --cluster 1xH100 --seq-len 512 --global-batch 8".split())
-        print(status, {f"loadmaster.{part}" for part in ("serving", "placement", "sweeps")} & set(sys.modules))
+        others = {f"loadmaster.{part}" for part in ("batches", "serving", "placement", "sweeps")}
+        print(status, {"numpy", *others} & set(sys.modules))
     """
     assert run(code) == "0 set()"
 

@@ -4,11 +4,11 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import loadmaster
 from loadmaster import limits
 from loadmaster.cli.flags import add_flags, given, with_flags
 from loadmaster.cli.outcome import SCRIPT_SUFFIXES, Outcome
 from loadmaster.errors import InputError
-from loadmaster.files.lengths import load_lengths
 from loadmaster.files.outputs import saved_json
 from loadmaster.files.writing import json_text
 from loadmaster.models import Model
@@ -71,7 +71,7 @@ def lengths_of(options: argparse.Namespace) -> object:
     """Those in the file that `--lengths` names, if any."""
     if options.lengths is None and options.column is not None:
         raise InputError("--column goes with --lengths")
-    return None if options.lengths is None else load_lengths(options.lengths, column=options.column)
+    return None if options.lengths is None else loadmaster.load_lengths(options.lengths, column=options.column)
 
 
 def run(options: argparse.Namespace) -> Outcome:

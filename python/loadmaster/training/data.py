@@ -1,6 +1,6 @@
 """The part of a training plan that comes from the user's own samples."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
@@ -15,6 +15,36 @@ from loadmaster.training.estimate import TrainingEstimate, speeds_compared, time
 from loadmaster.units import format_count
 
 Cutting = Literal["error", "drop", "truncate", "split"]
+
+if TYPE_CHECKING:
+    from loadmaster.batches.array_plan import Int32s
+
+
+class HeldLengths:
+    """The lengths in the dataset's order, which a plan keeps for its sampler. They are not saved, nor compared."""
+
+    def __init__(self, array: "Int32s | None" = None) -> None:
+        self.array = array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, HeldLengths)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class Samples(NamedTuple):
+    """A dataset's lengths, and their histogram once those longer than a row have been cut."""
+
+    held: HeldLengths
+    oversize: Cutting
+    lengths: tuple[int, ...]
+    counts: tuple[int, ...]
+    tokens_lost: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(length * count for length, count in zip(self.lengths, self.counts, strict=True))
 
 
 class DataUse(Record, frozen=True, kw_only=True):

@@ -6,10 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from loadmaster.errors import InfeasibleError
-from loadmaster.training.data import DataUse
+from loadmaster.training.data import DataUse, Samples
 from loadmaster.training.job import Task, job_of
 from loadmaster.training.ranking import Ranking, led_by, rank
-from loadmaster.training.samples import Samples
 
 
 def beside_full_rows(

@@ -16,6 +16,7 @@ from loadmaster.record import Record
 from loadmaster.training import gpu_types
 from loadmaster.training.calibration.result import Calibration, load_calibration
 from loadmaster.training.core_job import CoreJob
+from loadmaster.training.data import Samples
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.evidence import constants_of, likely_range, unmeasured
 from loadmaster.training.frameworks import load_framework
@@ -25,7 +26,6 @@ from loadmaster.training.frameworks.launch import Launch
 from loadmaster.training.layout import Layout
 from loadmaster.training.options import USUAL_GOODPUT
 from loadmaster.training.runtime import Recipe
-from loadmaster.training.samples import Samples, read_samples
 from loadmaster.training.settings import with_checked_settings
 from loadmaster.training.tuning import with_frozen_kinds
 
@@ -79,7 +79,7 @@ class Task(Record, frozen=True, kw_only=True):
             calibration=options.get("calibration") or load_calibration(None),
             tokens=options.get("tokens"),
             goodput=options.get("goodput", USUAL_GOODPUT),
-            samples=read_samples(options.get("lengths"), options.get("oversize"), seq_len),
+            samples=_samples(options, seq_len),
             margins=(0.0,) if "headroom" in options else MARGINS,
         )
         if task.image_patches and model.vision is None:
@@ -215,6 +215,16 @@ class Job(Task, frozen=True, kw_only=True):
         own = {name: value for name, value in figures.items() if name in TrainingEstimate.__struct_fields__}
         ours = {"layout": layout | {"stage_gpus": stages}, "settings": self.recipe.settings}
         return msgspec.convert(own | ours, TrainingEstimate)
+
+
+def _samples(options: Mapping[str, Any], seq_len: int) -> Samples | None:
+    if "lengths" not in options:
+        if "oversize" in options:
+            raise InputError("oversize says what becomes of long samples, so it goes with lengths")
+        return None
+    from loadmaster.training.samples import read_samples  # NumPy takes longer to load than a plan does to make.
+
+    return read_samples(options["lengths"], options.get("oversize", "error"), seq_len)
 
 
 def job_of(task: Task, layout: Layout, options: Mapping[str, object]) -> tuple[Job, Layout]:

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, TypeAlias, TypedDict, TypeVar, get_a
 from msgspec.structs import asdict
 
 from loadmaster import limits
-from loadmaster.batches.samples import Numbers, checked_lengths
 from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import parse_price
 from loadmaster.options import Option, Reader, choice, count, number, switch
@@ -86,6 +85,12 @@ def _placement(value: object, what: str) -> object:
 def _headroom(value: object, what: str) -> int:
     """A size with its unit, which zero does not need."""
     return 0 if type(value) in (int, str) and value in (0, "0") else parse_bytes(value, what)
+
+
+def _lengths(value: object, _: str) -> object:
+    from loadmaster.batches.samples import checked_lengths  # It loads NumPy.
+
+    return checked_lengths(value)
 
 
 def _names(value: object, what: str) -> list[str]:
@@ -193,10 +198,7 @@ class StageOptions(TypedDict, total=False):
 class DataOptions(TypedDict, total=False):
     """Your own data and measurements."""
 
-    lengths: Annotated[
-        Numbers | None,
-        Option("the length of each sample, or a tokenized dataset", "FILE", lambda given, _: checked_lengths(given)),
-    ]
+    lengths: Annotated[Any, Option("the length of each sample, or a tokenized dataset", "FILE", _lengths)]
     oversize: Annotated[Cutting | None, choice("for a sample longer than a row (by default an error)", Cutting)]
     image_patches: Annotated[
         int | None, count("patches that the vision tower encodes for each row", least=0, most=limits.SEQ_LEN)

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
 
-from loadmaster.batches.sampler import PackedBatchSampler
-from loadmaster.batches.samples import Numbers
 from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import Cluster
 from loadmaster.models import Model
@@ -28,7 +26,7 @@ from loadmaster.results.wording import counted, days_text
 from loadmaster.training import gpu_types
 from loadmaster.training.calibration.result import Calibration, load_calibration
 from loadmaster.training.choices import read_pins
-from loadmaster.training.data import DataUse, data_section
+from loadmaster.training.data import DataUse, HeldLengths, Samples, data_section
 from loadmaster.training.estimate import (
     Rejection,
     StageBalance,
@@ -42,11 +40,12 @@ from loadmaster.training.job import Job, Task
 from loadmaster.training.layout import matrix_text
 from loadmaster.training.mixed import MixedUse, RankRun, types_section
 from loadmaster.training.runtime import TrainingSettings
-from loadmaster.training.samples import HeldLengths, Samples
 from loadmaster.training.settings import with_settings
-from loadmaster.training.simulation import timeline_of
-from loadmaster.training.timeline import PipelineTimeline
 from loadmaster.units import GIB, format_bytes, format_count, format_duration, parse_count
+
+if TYPE_CHECKING:  # These load NumPy, which takes longer than a plan does to make.
+    from loadmaster.batches.sampler import PackedBatchSampler
+    from loadmaster.training.timeline import PipelineTimeline
 
 KIND, _FORMAT_VERSION = "training", 1
 _AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "goodput")
@@ -145,20 +144,24 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
         """What the plan's framework needs to run a candidate, with every setting that its estimate assumed."""
         return export(self._launch(candidate))
 
-    def timeline(self, candidate: int = 0) -> PipelineTimeline:
+    def timeline(self, candidate: int = 0) -> "PipelineTimeline":
         """Every pass of a candidate's step."""
+        from loadmaster.training.simulation import timeline_of
+
         return timeline_of(self._job(candidate), self._candidate(candidate).layout)
 
     def rank_order(self, candidate: int = 0) -> tuple[RankRun, ...]:
         """The stages, ranks and nodes that each type of GPU takes under a candidate."""
         return gpu_types.rank_order(self._candidate(candidate).layout, gpu_types.named(self.cluster))
 
-    def sampler(self, rank: int, *, candidate: int = 0, lengths: Numbers = None, **options: Any) -> PackedBatchSampler:
+    def sampler(self, rank: int, *, candidate: int = 0, lengths: Any = None, **options: Any) -> "PackedBatchSampler":
         """The sampler that a candidate was priced with, for the process with this global rank.
 
         Each of its batches is one micro-batch, and the ranks of one replica all get the same. A plan that was read
         from a file needs the `lengths` again. The options are `PackedBatchSampler`'s, such as `seed`.
         """
+        from loadmaster.batches.sampler import PackedBatchSampler
+
         layout = self._candidate(candidate).layout
         tp, cp, dp, pp = (degree or 1 for degree in (layout.tp, layout.cp, layout.dp, layout.pp))
         if (given := self._held.array if lengths is None else lengths) is None:

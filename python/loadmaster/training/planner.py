@@ -8,6 +8,7 @@ from loadmaster.hardware.cluster import ClusterLike
 from loadmaster.models import ModelLike
 from loadmaster.options import checked
 from loadmaster.training.assumptions import assumptions
+from loadmaster.training.data import HeldLengths
 from loadmaster.training.data_use import beside_full_rows
 from loadmaster.training.estimate import TrainingEstimate
 from loadmaster.training.job import Task, job_of
@@ -26,12 +27,11 @@ from loadmaster.training.options import (
 from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.ranking import rank
 from loadmaster.training.remedies import remedies
-from loadmaster.training.samples import HeldLengths
-from loadmaster.training.simulation import timeline_of
-from loadmaster.training.timeline import PipelineTimeline
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from loadmaster.training.timeline import PipelineTimeline
 
 
 @checked(PlanOptions)
@@ -130,6 +130,8 @@ def simulate_training(
     global_batch: Annotated[int, GLOBAL_BATCH],
     framework: Annotated[str, FRAMEWORK] = USUAL_FRAMEWORK,
     **options: "Unpack[EstimateOptions]",
-) -> PipelineTimeline:
+) -> "PipelineTimeline":
     """Every pass of the step that `estimate_training` times for the same arguments."""
+    from loadmaster.training.simulation import timeline_of  # It loads NumPy.
+
     return timeline_of(*job_of(Task.read(model, cluster, seq_len, global_batch, framework, options), layout, options))

@@ -1,6 +1,6 @@
 """The lengths of a user's samples, as the training planner and its sampler take them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -8,43 +8,12 @@ from loadmaster import limits
 from loadmaster.batches.array_plan import Int32s, read_only
 from loadmaster.batches.samples import refuse_oversize
 from loadmaster.errors import InputError
-from loadmaster.training.data import Cutting
+from loadmaster.training.data import Cutting, HeldLengths, Samples
 
 
-class HeldLengths:
-    """The lengths in the dataset's order, which a plan keeps for its sampler. They are not saved, nor compared."""
-
-    def __init__(self, array: Int32s | None = None) -> None:
-        self.array = array
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, HeldLengths)
-
-    def __hash__(self) -> int:
-        return 0
-
-
-class Samples(NamedTuple):
-    """A dataset's lengths, and their histogram once those longer than a row have been cut."""
-
-    held: HeldLengths
-    oversize: Cutting
-    lengths: tuple[int, ...]
-    counts: tuple[int, ...]
-    tokens_lost: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return sum(length * count for length, count in zip(self.lengths, self.counts, strict=True))
-
-
-def read_samples(lengths: Int32s | None, oversize: Cutting | None, seq_len: int) -> Samples | None:
-    """For a user's `lengths` and `oversize`."""
-    if lengths is None:
-        if oversize is not None:
-            raise InputError("oversize says what becomes of long samples, so it goes with lengths")
-        return None
-    policy, array = oversize or "error", read_only(lengths)
+def read_samples(lengths: Int32s, policy: Cutting, seq_len: int) -> Samples:
+    """`policy` is the user's `oversize`."""
+    array = read_only(lengths)
     if policy == "error":
         remedy = "set oversize to 'drop', 'truncate' or 'split', or use longer rows"
         refuse_oversize(array, seq_len, f"a row of {seq_len:,}", remedy)
@@ -56,7 +25,7 @@ def read_samples(lengths: Int32s | None, oversize: Cutting | None, seq_len: int)
     if whole_rows:
         histogram[seq_len] = histogram.get(seq_len, 0) + whole_rows
     if not histogram:
-        raise InputError(f"lengths has no sample{f' that fits a row of {seq_len:,}' * bool(len(array))}")
+        raise InputError(f"lengths has no sample{f' that fits a row of {seq_len:,}' if len(array) else ''}")
     if (pieces := sum(histogram.values())) > limits.SAMPLES:
         raise InputError(f"splitting would cut the samples into {pieces:,} pieces: check the longest lengths")
     lost = int(long.sum()) - whole_rows * seq_len - int(rests.sum())
