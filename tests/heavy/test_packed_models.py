@@ -1,6 +1,8 @@
 """A model trains on packed samples only if it keeps them apart."""
 
+import contextlib
 import copy
+import pickle
 
 import pytest
 
@@ -28,16 +30,24 @@ MIXED_UP = {
     "jamba": TEXT | {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "roberta": SHAPE | {"is_decoder": True, "intermediate_size": 32},
 }
+EXPERTS = {"head_dim": 16, "num_experts_per_tok": 1}
+LLAMA4 = TEXT | EXPERTS | {"intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layer_interval": 2}
+INKLING = TEXT | EXPERTS | {"moe_intermediate_size": 16, "n_routed_experts": 2, "conv_kernel_size": 1}
+BY_PLACE = {
+    "llama4_text": LLAMA4 | {"floor_scale": 16, "attention_chunk_size": 5},
+    "inkling_text": INKLING | {"log_scaling_n_floor": 16, "local_layer_ids": [0]},
+}
 
 
 class PackedTrainer(lm.PackedTrainerMixin, transformers.Trainer):
     pass
 
 
-def make_model(family, dtype=torch.float32):
+def make_model(family, dtype=torch.float32, **changes):
     torch.manual_seed(0)
     kind = transformers.AutoModelForImageTextToText if "vl" in family else transformers.AutoModelForCausalLM
-    return kind.from_config(transformers.AutoConfig.for_model(family, **(APART | MIXED_UP)[family])).to(dtype)
+    fields = (APART | MIXED_UP | BY_PLACE)[family] | changes
+    return kind.from_config(transformers.AutoConfig.for_model(family, **fields)).to(dtype)
 
 
 def make_trainer(folder, model, **options):
@@ -75,6 +85,33 @@ def test_a_model_that_mixes_them_up_is_refused(family, dtype, tmp_path):
 @pytest.mark.parametrize("family", APART)
 def test_rounding_is_not_taken_for_a_leak(family, tmp_path):
     assert make_trainer(tmp_path, make_model(family, torch.bfloat16)).train().global_step == 1
+
+
+def differs_from_alone(model, samples):
+    """In any of the logits that predict a token."""
+    alone = torch.cat([model(input_ids=torch.tensor([each["input_ids"]])).logits for each in samples], 1)
+    return not torch.allclose(model(**lm.PackedCollator()(samples)).logits[:, :-1], alone[:, :-1], atol=1e-5)
+
+
+@pytest.mark.parametrize("family", BY_PLACE)
+def test_a_batch_is_refused_just_where_a_place_in_it_changes_the_logits(family):
+    model = make_model(family, initializer_range=0.3).eval()
+    collator = pickle.loads(pickle.dumps(lm.PackedCollator(model=model, seq_len=64)))
+    for lengths, is_wrong in ([9, 7], False), ([40], False), ([9, 9], True), ([20, 5], True):
+        samples = [{"input_ids": list(range(3 + row, 3 + row + length))} for row, length in enumerate(lengths)]
+        assert differs_from_alone(model, samples) == is_wrong
+        with pytest.raises(lm.InputError, match="past 16 tokens") if is_wrong else contextlib.nullcontext():
+            collator(samples)
+
+
+@pytest.mark.parametrize("collator", [None, transformers.DataCollatorWithFlattening()])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_trainer_stops_only_at_a_batch_that_reaches_so_far(dtype, collator, tmp_path):
+    with pytest.raises(lm.InputError, match=r"past 16 tokens \(floor_scale\), and this batch has 27"):
+        make_trainer(tmp_path, make_model("llama4_text", dtype), data_collator=collator).train()
+    for changes in {"floor_scale": 32}, {"attn_temperature_tuning": False}:
+        model = make_model("llama4_text", dtype, **changes)
+        assert make_trainer(tmp_path, model, data_collator=collator).train().global_step == 1
 
 
 def test_the_test_leaves_no_trace():

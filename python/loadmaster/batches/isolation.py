@@ -6,6 +6,7 @@ rounding and the loads of experts stay the same. This module imports torch: impo
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -23,6 +24,8 @@ _REACH = 3
 """A short convolution carries a sample into only this many tokens of the next."""
 _LEAST_LEAK = 1e-4
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_TEMPERATURES = {"floor_scale": "attn_scale", "log_scaling_n_floor": "log_scaling_alpha"}
+"""Where attention starts to sharpen with the position, and by how much, as Llama 4 and Inkling name them."""
 
 
 def as_it_is(batch: Batch) -> Batch:
@@ -35,6 +38,18 @@ def with_multimodal_positions(batch: Batch) -> Batch:
     return {**batch, "position_ids": batch["position_ids"].expand(4, -1, -1).contiguous()}
 
 
+def _within(most: int, cause: str, remedy: Remedy, batch: Batch) -> Batch:
+    """A batch may be longer than `most` where no label of a later sample stands there, as with one long sample."""
+    if (positions := batch.get("position_ids")) is not None and (tokens := positions.shape[-1]) > most:
+        is_moved = positions != torch.arange(tokens, device=positions.device)
+        if (is_moved & (batch.get("labels", positions) != IGNORED_LABEL))[..., most:].any():
+            raise InputError(
+                f"{cause}, and this batch has {tokens:,}: keep seq_len times the rows of a batch, and the tokens of a "
+                f"batch for evaluation, to {most:,}, or train it on padded batches"
+            )
+    return remedy(batch)
+
+
 def find_remedy(model: Any, collate: Collate, *, may_adapt: bool) -> Remedy:
     """What makes the batches of `collate` safe for `model`. Raises InputError if nothing does."""
     if any(each.is_meta for each in model.parameters()) and not hasattr(_inner(model), "hf_device_map"):
@@ -43,8 +58,8 @@ def find_remedy(model: Any, collate: Collate, *, may_adapt: bool) -> Remedy:
     with _undisturbed(model):
         for remedy in (as_it_is, with_multimodal_positions)[: 1 + may_adapt]:
             try:
-                if not _Probe(model, collate, remedy).leaks():
-                    return remedy
+                if not (probe := _Probe(model, collate, remedy)).leaks():
+                    return probe.limited()
                 causes.append("ignores the boundaries of packed samples, whose outputs then differ from their own")
             except Exception as error:  # A model may raise anything for a form that it does not take.
                 causes.append(f"raises {type(error).__name__} on a packed batch ({' '.join(str(error).split())[:300]})")
@@ -78,6 +93,29 @@ class _Probe:
             return True
         # In 16 bits, a model that is not yet trained may leak less than it rounds. A gradient tells the two apart.
         return bool(swapped or alone) and not _is_distributed(self._model) and self._has_gradient()
+
+    def limited(self) -> Remedy:
+        """The remedy, which also refuses a batch so long that a token's place in it would change its outputs.
+
+        That is thousands of tokens in, so the threshold is brought forward to the middle sample. Its own positions
+        stay below, and a model that goes by those gives the same bits.
+        """
+        modules = list(self._model.modules())
+        configs = [getattr(module, "config", None) for module in modules]
+        holders = [getattr(each, "__dict__", {}) for each in (*modules, *configs)]
+        for start, slope in _TEMPERATURES.items():
+            found = [each for each in holders if each.get(start) and each.get(slope)]
+            if not found:
+                continue
+            outputs, steep = [], 1000 * found[0][slope]  # So that it shows in 16 bits, and before any training.
+            for threshold in _TOKENS + 1, 4 * _TOKENS:
+                with _replaced(found, {start: threshold, slope: steep}):
+                    outputs.append(self._outputs(self._before, self._middle, self._after))
+            if not torch.equal(*outputs):
+                most, name = int(min(each[start] for each in found)), type(_inner(self._model)).__name__
+                cause = f"{name} scales attention by a token's place in the whole batch past {most:,} tokens ({start})"
+                return functools.partial(_within, most, cause, self._remedy)
+        return self._remedy
 
     def alone(self) -> Any:
         """With the positions that the model gives a sample itself, unless it has to be told them."""
@@ -141,6 +179,18 @@ def _embedding(model: Any) -> Any:
     with contextlib.suppress(AttributeError, NotImplementedError):
         return model.get_input_embeddings()
     return next((module for module in model.modules() if isinstance(module, torch.nn.Embedding)), None)
+
+
+@contextlib.contextmanager
+def _replaced(holders: list[dict[str, Any]], values: Mapping[str, float]) -> Iterator[None]:
+    before = [{name: each[name] for name in values} for each in holders]
+    try:
+        for each in holders:
+            each.update(values)
+        yield
+    finally:
+        for each, own in zip(holders, before, strict=True):
+            each.update(own)
 
 
 @contextlib.contextmanager

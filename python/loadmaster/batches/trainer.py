@@ -62,10 +62,10 @@ class PackedTrainerMixin:
         self._packed_remedy = None
         """What each batch still needs after the collator. None until the model has been tested."""
         if _can_run_already(self):
-            remedy, self._packed_remedy = _tested(self, self.model), dict
+            self._packed_remedy = _tested(self, self.model)
             if type(self.data_collator) is PackedCollator:
                 self.data_collator = copy.copy(self.data_collator)
-                self.data_collator._remedy = remedy
+                self.data_collator._remedy, self._packed_remedy = self._packed_remedy, dict
 
     def training_step(self: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         return super().training_step(model, _kept_apart(self, model, inputs), *args, **kwargs)  # type: ignore[misc]
