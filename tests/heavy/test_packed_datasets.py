@@ -164,3 +164,51 @@ def test_the_rows_are_what_trl_makes_and_reads():
     batch = DataCollatorForLanguageModeling(pad_token_id=0, padding_free=True)(rows)
     for name in ("input_ids", "labels", "position_ids", "seq_idx"):
         torch.testing.assert_close(lm.PackedCollator()(rows)[name], batch[name])
+
+
+@pytest.mark.parametrize("prompt", [0, 2])
+@pytest.mark.parametrize(
+    ("trainer", "collator", "options"),
+    [
+        ("Trainer", "ours", {}),
+        ("Trainer", "trl", {"remove_unused_columns": False}),
+        ("SFTTrainer", "ours", {}),
+        ("SFTTrainer", None, {}),
+        ("SFTTrainer", None, {"padding_free": True, "max_length": None}),
+    ],
+)
+def test_each_way_in_the_manual_has_the_loss_of_samples_alone(
+    trainer, collator, options, prompt, tmp_path, monkeypatch
+):
+    trl = pytest.importorskip("trl")
+    import tokenizers
+    import transformers
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.3)
+    )
+    samples = [[3 + (5 * row + at**2) % 50 for at in range(size)] for row, size in enumerate([5, 9, 7, 11, 4, 8, 6])]
+    logits = torch.cat([model(torch.tensor([ids])).logits[0, max(prompt - 1, 0) : -1] for ids in samples])
+    labels = torch.tensor([token for ids in samples for token in ids[max(prompt, 1) :]])
+    masks = {"completion_mask": [[at >= prompt for at in range(len(ids))] for ids in samples]} if prompt else {}
+
+    given = {"train_dataset": lm.pack_dataset(datasets.Dataset.from_dict({"input_ids": samples, **masks}), 20)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(64)}, "0"))
+    given["processing_class"] = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
+    if collator == "ours":
+        given["data_collator"] = lm.PackedCollator(model=model)
+    elif collator == "trl":
+        given["data_collator"] = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(pad_token_id=0)
+    options = options | {"max_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no", "disable_tqdm": True}
+    if trainer == "Trainer":
+        made = transformers.Trainer(model, transformers.TrainingArguments(str(tmp_path), **options), **given)
+    else:
+        arguments = trl.SFTConfig(str(tmp_path), dataset_kwargs={"skip_prepare_dataset": True}, **options)
+        made = trl.SFTTrainer(model, arguments, **given)
+    expected = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert made.train().training_loss == pytest.approx(expected, abs=1e-5)
