@@ -74,11 +74,15 @@ def improved(text, name="run.sh", cluster="16xH100", **options):
         "$(a # 1) b\n --hidden0)",
         "$(case a in b) c --hidden0;; esac)",
         "$(a <<END\n) --hidden0\nEND\n)",
+        "$(cat token)",
+        "$(cat hidden0.flags)",
+        "$(cat <<END\nhidden0\nEND\n)",
         r"`a \`b --hidden0\``",
     ],
 )
 def test_nothing_that_may_be_secret_is_repeated(script, secret, capsys):
     write("other.sh", f"MORE={secret}")
+    write("token", "hidden0 --hidden0")
     write("run.sh", script.replace("SECRET", secret))
     command = "train --from run.sh --cluster 8xH100 --top 1 --pp 1 --cp 1 -o plan.json --report plan.html"
     assert main(command.split()) in (0, 2)
@@ -113,14 +117,74 @@ def test_a_command_is_named_by_its_line():
         "for f in sizes.sh ../shared/outer.sh; do . $f; done",
         "export $(grep -v '^#' sizes.sh | xargs)",
         'eval "$(cat sizes.sh)"',
+        "source siz*.sh",
+        "source ../shared/*er.sh; source ../shared/o?ter.sh",
+        'for f in "$(dirname "$0")"/conf.d/*.sh; do [ -r "$f" ] && . "$f"; done',
+        "for f in $ROOT/jobs/conf.d/*; do source $f; done",
+        "source /scratch/ours/project/shared/outer.sh",
+        "source /scratch/ours/sizes.sh",
     ],
 )
 def test_a_sourced_file_is_read(line):
     write("project/jobs/sizes.sh", "T=4\r\ntouch ran\r\nsource sizes.sh\r\nreturn\r\nT=8")
     write("project/shared/outer.sh", 'source "$(dirname "$BASH_SOURCE")/inner.sh" 4')
     write("project/shared/inner.sh", "T=$1")
+    write("project/jobs/conf.d/10.sh", "T=2")
+    write("project/jobs/conf.d/20.sh", "T=$((T * 2))")
     result = improved(f"T=1\n{line}\nLAUNCH {TP} $T", "project/jobs/run.sh")
     assert (result.current.layout.tp, result.caveats, list(Path().rglob("ran"))) == (4, (), [])
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "LAUNCH $(cat sizes)",
+        "LAUNCH --data-path a `cat ./sizes`",
+        'A="$(< sizes)"\nLAUNCH $A',
+        "LAUNCH $(grep -v '^#' noted | xargs)",
+        "LAUNCH $(cat sizes | tr '\\n' ' ')",
+        "mapfile -t A < sizes\nLAUNCH ${A[@]}",
+        "xargs LAUNCH < sizes",
+        "read -rd '' -a A < sizes\nLAUNCH \"${A[@]}\"",
+        f"T=4\nA=$(cat <<EOF\n{TP} $T \\\n{PP} $((T / 2))\nEOF\n)\nLAUNCH $A",
+        f"read -r -d '' A <<-'EOF' || true\n\t{TP} 4\n\t{PP} 2\n\tEOF\nLAUNCH $A",
+        f"read -r A <<EOF\n{TP} 4 {PP} 2\n{TP} 8\nEOF\nLAUNCH $A",
+        f'cat > sizes <<EOF\n{TP} 2\nEOF\necho "{PP} 4" >> sizes\nLAUNCH $(cat sizes)',
+        f'T=4\nbash <<EOF\nP=2\nLAUNCH {TP} "$T" {PP} \\$P\nEOF',
+    ],
+)
+def test_flags_in_a_file_or_a_here_document_are_those_that_bash_passes(script):
+    write("sizes", f"{TP} 4\n{PP} 2\n")
+    write("noted", f"{TP} 4\n# {TP} 8\n{PP} 2\n")
+    result = improved(script)
+    said = subprocess.check_output(["bash", "-c", script.replace("LAUNCH", "echo")], text=True).split()
+    layout = result.current.layout
+    assert [str(layout.tp), str(layout.pp), result.caveats] == [said[said.index(TP) + 1], said[said.index(PP) + 1], ()]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "LAUNCH $(cat missing)",
+        'while read -r line; do A="$line"; done < sizes\nLAUNCH $A',
+        "A=$(< /scratch/missing)\nLAUNCH --save a $A",
+        "LAUNCH --data-path a $(cat missing.flags)",
+        "LAUNCH $(cat sizes | sed s/4/8/)",
+        "make_flags > sizes; LAUNCH $(cat sizes)",
+        "mapfile -t A < missing\nLAUNCH ${A[@]}",
+        f"source /scratch/missing.sh\nLAUNCH {TP} ${{T:-1}}",
+        f"source conf/*.sh\nLAUNCH {TP} $T",
+    ],
+)
+def test_flags_that_cannot_be_read_are_refused_by_their_line(script):
+    write("sizes", f"{TP} 4")
+    with pytest.raises(lm.InputError, match="on line 1 is missing"):
+        improved(script)
+
+
+def test_a_file_that_holds_only_a_value_or_an_environment_is_no_obstacle():
+    script = f"source /opt/venv/bin/activate\nLAUNCH --data-path 1 $(cat a) --wandb-key $(cat b) {TP} ${{T:-4}}"
+    assert improved(script).current.layout.tp == 4
 
 
 def test_the_launch_may_be_in_the_sourced_file():

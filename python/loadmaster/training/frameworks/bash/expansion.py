@@ -62,6 +62,8 @@ class Variables:
         """The associative arrays, whose items are in `values` as `NAME[KEY]`."""
         self.place = place
         """Of the command that is being followed."""
+        self.printed: Callable[[str], str | None] = lambda _: None
+        """The output of a command, where that can be told."""
         self._budget = budget
 
     def unknown(self, what: str, written: str) -> str:
@@ -159,7 +161,7 @@ class Variables:
         command = group[2 if group[0] == "$" else 1 : -1]
         if _OF_A_PATH.match(command) and (path := self._printed_path(command)):
             return marks.local_path(path, f"the command on {self.place.line_of(group, self._budget)}")
-        return self.unknown("command", group)
+        return self.printed(command) or self.unknown("command", group)
 
     def _printed_path(self, command: str) -> str | None:
         """Follows the ways in which a script finds its own folder, such as `cd "$(dirname "$0")" && pwd`."""

@@ -1,8 +1,10 @@
 """The files that a script is made of, and places in them."""
 
+import contextlib
 import os
 import re
 from bisect import bisect_right
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ from loadmaster.training.frameworks.bash.budget import Budget
 from loadmaster.units import masked
 
 MAX_SCRIPT_BYTES = 2**19
+_MOST_PARTS = 8
 
 # What a word processor or a web page makes of quotes and hyphens.
 _TYPOGRAPHY = str.maketrans(
@@ -62,6 +65,26 @@ def find_file(name: str, folders: list[Path]) -> Path | None:
     # os.path answers for a name that is too long or has no home, where pathlib raises. A pipe is not a file.
     paths = (folder / os.path.expanduser(name) for folder in (*folders, *above))  # noqa: PTH111
     return next(filter(os.path.isfile, paths), None)
+
+
+def find_moved(name: str, folder: Path) -> Path | None:
+    """For an absolute path of another machine, the file near `folder` that has the longest end of that path."""
+    parts = Path(name).parts[1:][-_MOST_PARTS:] if name.startswith(("/", "~")) else ()
+    found = (find_file("/".join(parts[at:]), [folder]) for at in range(len(parts)))
+    return next(filter(None, found), None)
+
+
+def find_matches(pattern: str, folders: list[Path], budget: Budget) -> list[Path]:
+    """The files of a name with wildcards in its last part, in the shell's order, from the first folder that has any."""
+    inner, last = os.path.split(pattern)
+    above = folders[0].parents if inner.strip("./") else ()
+    for folder in (*folders, *above) if re.search(r"[*?[]", last) else ():
+        with contextlib.suppress(OSError, ValueError):
+            paths = sorted((folder / os.path.expanduser(inner)).iterdir())  # noqa: PTH111
+            budget.spend(steps=len(last), characters=len(paths))
+            if found := [path for path in paths if path.name[0] != "." and fnmatchcase(path.name, last)]:
+                return found
+    return []
 
 
 def read_sourced(path: Path, budget: Budget) -> Source:

@@ -1,6 +1,7 @@
 """A script as a tree of commands."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -8,7 +9,7 @@ from typing import TypeAlias
 from loadmaster.errors import InputError
 from loadmaster.training.frameworks.bash.budget import Budget
 from loadmaster.training.frameworks.bash.sources import Place
-from loadmaster.training.frameworks.bash.tokens import Token, tokens
+from loadmaster.training.frameworks.bash.tokens import Redirection, Token, tokens
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL | re.ASCII)
 _SEPARATORS = ("\n", ";", "&", "|", "|&")
@@ -23,6 +24,7 @@ class Command:
     words: list[str] = field(default_factory=list)
     arrays: list[tuple[str, list[str]]] = field(default_factory=list)
     """Each `NAME=` or `NAME+=`, with the words in its brackets."""
+    redirections: list[Redirection] = field(default_factory=list)
 
 
 @dataclass
@@ -77,11 +79,15 @@ Block: TypeAlias = list[Command | Choice | Case | Loop | Function | Subshell]
 
 def parse(text: str, budget: Budget, locate: Callable[[int, int], Place]) -> Block:
     """Raises InputError, with the line, for a quotation or a block that is never closed."""
-    return _Parser(list(tokens(text, budget)), locate).block()
+    redirections: list[Redirection] = []
+    return _Parser(list(tokens(text, budget, redirections)), redirections, locate).block()
 
 
 class _Parser:
-    def __init__(self, found: list[Token], locate: Callable[[int, int], Place]) -> None:
+    def __init__(
+        self, found: list[Token], redirections: list[Redirection], locate: Callable[[int, int], Place]
+    ) -> None:
+        self._redirections = redirections
         self._tokens = [*found, Token("", False, 0, 0, 0)]
         self._at = 0
         self._locate = locate
@@ -164,7 +170,10 @@ class _Parser:
                 self._skip("\n")
             self._close(opening, ")")
             arrays.append((word, items))
-        return Command(self._since(first), words, arrays)
+        start, end = (
+            bisect_left(self._redirections, at.start, key=lambda each: each.start) for at in (first, self._next)
+        )
+        return Command(self._since(first), words, arrays, self._redirections[start : end if self._next.text else None])
 
     def _brackets(self) -> Command:
         """Inside `[[ ]]`, operators are words of the test."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from loadmaster.errors import InputError
@@ -37,9 +38,21 @@ class Token(NamedTuple):
     end: int
 
 
-def tokens(text: str, budget: Budget) -> Iterator[Token]:
-    """The tokens of `text`, without comments, redirections and here-documents."""
-    at, line, documents = 0, 1, list[str]()
+@dataclass
+class Redirection:
+    """An operator such as `>` or `<<`, and the word after it."""
+
+    start: int
+    operator: str
+    word: str
+    document: str | None = None
+    """The lines of a here-document."""
+
+
+def tokens(text: str, budget: Budget, redirections: list[Redirection] | None = None) -> Iterator[Token]:
+    """The tokens of `text`, without comments. Redirections and here-documents are added to `redirections`."""
+    redirections = [] if redirections is None else redirections
+    at, line, documents = 0, 1, list[Redirection]()
     redirection, starts_line, is_list, depth = "", True, False, 0
     budget.spend(characters=len(text))
     while True:
@@ -63,16 +76,19 @@ def tokens(text: str, budget: Budget) -> Iterator[Token]:
         if operator and ("<" in found or ">" in found):
             redirection = found
         elif redirection and not operator:
+            redirections.append(Redirection(start, redirection, found))
             if redirection.rstrip("-").endswith("<<") and "<<<" not in redirection:
-                documents.append(re.sub(r"""['"\\]""", "", found))
+                documents.append(redirections[-1])
             redirection = ""
         else:
             redirection = ""
             depth = max(depth + (found == "(") - (found == ")"), 0)
             yield Token(_CONTINUATION.sub("", found), not operator, line, start, at)
         while starts_line and documents:
-            budget.spend(steps=_STEPS_TO_COMPILE + len(documents[0]))
-            end = re.compile(rf"^[ \t]*{re.escape(documents.pop(0))}[ \t]*$", re.MULTILINE).search(text, at)
+            last = re.sub(r"""['"\\]""", "", documents[0].word)
+            budget.spend(steps=_STEPS_TO_COMPILE + len(last))
+            end = re.compile(rf"^[ \t]*{re.escape(last)}[ \t]*$", re.MULTILINE).search(text, at)
+            documents.pop(0).document = _CONTINUATION.sub("", text[at : end.start() if end else None])
             at = end.end() if end else len(text)
         line += text.count("\n", start, at)
 

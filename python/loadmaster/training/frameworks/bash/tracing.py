@@ -16,7 +16,8 @@ from loadmaster.training.frameworks.bash.budget import Budget
 from loadmaster.training.frameworks.bash.conditions import Outcome
 from loadmaster.training.frameworks.bash.expansion import Variables
 from loadmaster.training.frameworks.bash.slurm import slurm_variables
-from loadmaster.training.frameworks.bash.sources import Place, Source, find_file, read_sourced
+from loadmaster.training.frameworks.bash.sources import Place, Source, find_file, find_matches, find_moved, read_sourced
+from loadmaster.training.frameworks.bash.streams import SOME_FILE, Streams
 from loadmaster.training.frameworks.bash.syntax import (
     ASSIGNMENT,
     Block,
@@ -28,6 +29,7 @@ from loadmaster.training.frameworks.bash.syntax import (
     Subshell,
     parse,
 )
+from loadmaster.training.frameworks.bash.tokens import Redirection
 
 _DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
 _SILENT = ("echo", "printf", ":", "true", "false", "set", "shift", "exit", "return", "break", "continue", "cd", "pushd")
@@ -38,6 +40,7 @@ _ITEM = re.compile(r"([A-Za-z_]\w*)?\[([^\]]+)\]=(.*)", re.DOTALL | re.ASCII)
 _SOURCES = re.compile(r"(?:\bdo|\bthen|[\n;&])[ \t]*(?:source|\.)[ \t]")
 # As in `export $(grep -v '^#' .env | xargs)`.
 _TEXT_OF_A_FILE = re.compile(r""""?[$<]\((?:cat |grep -v \S+ |(?:xargs )?< ?)([^\s|()]+)(?: ?\| ?xargs)?\)"?""")
+_ENVIRONMENT = re.compile(r"activate|conda|profile|set_?(env|vars)|module|(bash|zsh)rc", re.IGNORECASE)
 
 
 class Trace(NamedTuple):
@@ -45,8 +48,8 @@ class Trace(NamedTuple):
 
     commands: list[list[str]]
     variables: dict[str, list[str]]
-    unread_files: list[str]
-    """The lines that source a file that could not be read."""
+    unread_files: dict[str, bool]
+    """The lines that source a file that could not be read, and whether its name is that of an environment's set-up."""
     unread_variables: list[str]
     """Those of the user's that had no effect."""
 
@@ -62,7 +65,7 @@ def trace(script: Source, arguments: Sequence[str] | None, variables: Mapping[st
         name: _without_quoted_commands(value, marks.unknown(f"a quoted command in ${name}"))
         for name, value in (tracer.variables.values | tracer.ended).items()
     }
-    return Trace(tracer.commands, values, list(dict.fromkeys(tracer.unread_files)), sorted(tracer.variables.unread))
+    return Trace(tracer.commands, values, tracer.unread_files, sorted(tracer.variables.unread))
 
 
 class _Tracer:
@@ -70,7 +73,9 @@ class _Tracer:
         self._budget = Budget()
         self.variables = Variables(self._budget, Place(script, 0, 0), given)
         self.commands: list[list[str]] = []
-        self.unread_files: list[str] = []
+        self.unread_files: dict[str, bool] = {}
+        self._streams = Streams(self.variables, self._find, self._budget)
+        self.variables.printed = self._streams.printed
         self.ended: dict[str, list[str]] = {}
         """The values that held for one command, subshell or function, which may have been the launch."""
         self._locals: list[contextlib.ExitStack] = []
@@ -190,9 +195,11 @@ class _Tracer:
     def _one_turn(self, loop: Loop) -> None:
         """The body is followed once, unless it sources files: a sweep over several values is no one run."""
         values = [value for word in loop.head[2:] for value in self.variables.words(word)]
+        if _SOURCES.search(loop.place.text):
+            values = [name for value in values for name in self._matches(value)]
         before, unknown = dict(self.variables.values), [marks.unknown(f"the loop on {loop.place.line}")]
         self._budget.spend(characters=len(before) + loop.place.end - loop.place.start)
-        if len(values) == 1 or (values and _SOURCES.search(loop.place.text) and not marks.unknowns("".join(values))):
+        if len(values) == 1 or (values and _SOURCES.search(loop.place.text) and marks.as_path("".join(values))):
             for value in values:
                 self.variables.values[loop.head[0]], self._leaving = [value], ""
                 self.block(loop.body)
@@ -200,6 +207,7 @@ class _Tracer:
                     break
         elif loop.head or not re.search(r"\bshift\b|getopts|\$\{?[#@*1]", loop.place.text):
             self.variables.values |= dict.fromkeys(loop.head[:1], unknown)
+            self.block([node for node in loop.test if isinstance(node, Command) and "read" in node.words])
             self.block(loop.body)
             # One turn does not tell where a counter ends.
             self.variables.values |= {
@@ -286,7 +294,7 @@ class _Tracer:
             elif (entry := _ITEM.fullmatch(word)) and entry[1]:
                 variables.set_item(*entry.groups())
             elif not declares:
-                return self._run(words[index:])
+                return self._run(words[index:], command.redirections)
             elif "$" in word or "=" in word:  # As in `export "$NAME=$VALUE"`.
                 name, is_set, value = variables.text(word).partition("=")
                 if marks.unknowns(name) and self._has_arguments and is_set:
@@ -295,7 +303,7 @@ class _Tracer:
                     variables.values[marks.plain(name)] = [value]
         return Outcome(True)
 
-    def _run(self, written: list[str]) -> Outcome:
+    def _run(self, written: list[str], redirections: Sequence[Redirection] = ()) -> Outcome:
         variables = self.variables
         if written[0] == "!":
             return conditions.negated(self._run(written[1:] or [":"]))
@@ -306,19 +314,24 @@ class _Tracer:
             return self._arithmetic(written[0][2:-2] or " ".join(written[1:]).strip("\"'"))
         words = [value for word in written for value in variables.words(word)]
         name = marks.plain(words[0]) if words else ":"
+        self._streams.write(words, redirections)
         if name in _SILENT:
             self._builtin(name, words[1:])
             return Outcome(name != "false", marks.of("".join(words[:1])))
         if name == "unset":
             variables.values |= {marks.plain(word): [] for word in words[1:]}
             return Outcome(True)
-        if name == "read":
-            names = (word for word in map(marks.plain, words[1:]) if word.isidentifier())
-            variables.values |= {each: [marks.unknown(f"what is read on {variables.place.line}")] for each in names}
+        if name in ("read", "mapfile", "readarray"):
+            self._read(list(map(marks.plain, words)), self._streams.given(redirections))
+        if name == "xargs":
+            words += self._streams.given(redirections).split()
+        if re.fullmatch(r"(.*/)?((ba|z|da)?sh|sbatch)", name if name == "sbatch" or not words[1:] else words[-1]):
+            self._evaluated(self._streams.given(redirections))
         if name in self._functions:
             return self._call(lambda: self.block(self._functions[name]), words[1:])
         if name in ("source", ".") and (operands := words[1 + (words[1:2] == ["--"]) :]):
-            return self._source(operands[0], operands[1:])
+            first, *others = self._matches(operands[0])  # The shell takes any further matches as arguments.
+            return self._source(first, others + operands[1:])
         if name == "getopts" and self._has_arguments and len(words) == 3:
             return self._next_option(*map(marks.plain, words[1:]))
         if name == "eval":
@@ -328,6 +341,14 @@ class _Tracer:
             if re.search(r"(^|/)(ba|z|da)?sh$", shell) and re.fullmatch(r"-[a-z]*c", option):
                 self._evaluated(inner)
         return Outcome(None, marks.of(words[0]) if len(words) == 1 and marks.unknowns(words[0]) else _RAN)
+
+    def _read(self, words: list[str], text: str) -> None:
+        names = [word for word in words[1:] if word.isidentifier()]
+        if words[0] == "read" and not any(re.fullmatch(r"-\w*d", word) for word in words):
+            text = text.partition("\n")[0]
+        text = text if text and len(names) == 1 else marks.unknown(SOME_FILE + self.variables.place.line)
+        is_array = words[0] != "read" or any(re.fullmatch(r"-\w*a", word) for word in words)
+        self.variables.values |= {name: text.split() if is_array else [text] for name in names}
 
     def _builtin(self, name: str, operands: list[str]) -> None:
         values, first = self.variables.values, operands[0] if operands else ""
@@ -358,10 +379,15 @@ class _Tracer:
 
     def _find(self, name: str) -> Path | None:
         self._budget.spend(steps=10)
-        # An unknown folder, as in `$ROOT/configs/7b.sh`, is taken to be the project's.
-        root, _, rest = name.partition("/")
-        path = marks.as_path(name) or (None if marks.plain(root) else marks.as_path(rest))
-        return find_file(path, [self._files[0].parent, self._folder, self._files[-1].parent]) if path else None
+        path = _local(name)
+        return (find_file(path, self._folders) or find_moved(path, self._files[0].parent)) if path else None
+
+    def _matches(self, name: str) -> list[str]:
+        return [str(path) for path in find_matches(_local(name) or "", self._folders, self._budget)] or [name]
+
+    @property
+    def _folders(self) -> list[Path]:
+        return [self._files[0].parent, self._folder, self._files[-1].parent]
 
     def _source(self, name: str, arguments: list[str]) -> Outcome:
         """A file that is missing or beyond this reader most often sets up an environment, and is passed over."""
@@ -375,7 +401,7 @@ class _Tracer:
                     return self._call(lambda: self.file(source), arguments) if arguments else self.file(source)
             except (InputError, RecursionError):
                 self.variables.values, self.commands[earlier:] = before, []
-        self.unread_files.append(line)
+        self.unread_files[line] = bool(_ENVIRONMENT.search(marks.plain(name)))
         return Outcome(None, _RAN)
 
     def _arithmetic(self, expression: str) -> Outcome:
@@ -404,6 +430,12 @@ class _Tracer:
         if outer is not None:
             self.variables.values["@"] = outer
         return outcome
+
+
+def _local(name: str) -> str | None:
+    """An unknown folder, as in `$ROOT/configs/7b.sh`, is taken to be the project's."""
+    root, _, rest = name.partition("/")
+    return marks.as_path(name) or (None if marks.plain(root) else marks.as_path(rest))
 
 
 def _is_assignment(word: str) -> bool:

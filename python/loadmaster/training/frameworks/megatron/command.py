@@ -9,6 +9,7 @@ from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.training.frameworks.bash import marks
 from loadmaster.training.frameworks.bash.budget import Budget
 from loadmaster.training.frameworks.bash.sources import Source, find_file, read_sourced
+from loadmaster.training.frameworks.bash.streams import FILE_OF_FLAGS, SOME_FILE
 from loadmaster.training.frameworks.bash.tracing import Trace, trace
 from loadmaster.training.frameworks.megatron.export import MODEL_SCRIPT
 from loadmaster.training.frameworks.megatron.flags import (
@@ -35,6 +36,7 @@ _GPUS_A_NODE = ("--nproc-per-node", "--num-gpus", "--gpus-per-node", "--gres", "
 _PROCESSES = ("--worker-num", "-np", "--ntasks", "-n")
 _LAUNCHER = re.compile(r"(^|/)(torchrun|deepspeed|accelerate|msrun)$|^torch\.distributed\.")
 _TAKES_TEXT = re.compile(r"path|dir|file|name|addr|port|rank|point|(save|load|model|id|iters|samples|seed|lr|nodes?)$")
+_OF_THE_LAYOUT = re.compile(r"parallel|pipeline|batch-size|recompute|zero-stage")
 _ENVIRONMENT = (CONNECTIONS, SKIP_MULTICAST)
 _FLAG = re.compile(r"--?[A-Za-z][A-Za-z0-9-]{2,80}")
 _ENTRY = re.compile(r"([\w.-]{1,60}\.py)$")
@@ -52,12 +54,21 @@ def read_script(
     if "--micro-batch-size" not in map(_spelt, words):  # Its name before Megatron accumulated gradients.
         words = [re.sub(r"^--batch[-_]size(?![\w-])", "--micro-batch-size", word) for word in words]
     flags, loose = _flags(words)
-    unread = " and ".join(traced.unread_files[:_MOST_NAMED])
+    unread = " and ".join([*traced.unread_files][:_MOST_NAMED])
     unread = unread and f"the file that is sourced on {unread} is missing or cannot be read"
+    if hidden := _unread_flags(words):
+        raise InputError(
+            f"{hidden} is missing, or only running the script would give it, and its flags may set the layout: "
+            "put it beside the script and read it with `cat`, or give the run's log"
+        )
     if not flags:
         raise InputError("; ".join(filter(None, ("no command in it has Megatron's flags", unread))))
     # By custom, a variable for extra flags is the caller's to set, and is most often empty.
-    if unread and (needed := [name for name in loose if marks.is_variable(name) and "extra" not in name.lower()]):
+    needed = [name for name in loose if marks.is_variable(name) and "extra" not in name.lower()]
+    if not all(traced.unread_files.values()):
+        defaults = marks.defaults("".join(value for flag, value in flags.items() if _OF_THE_LAYOUT.search(flag)))
+        needed += [name for name in defaults if name[1:].isidentifier() and name[1:] not in traced.variables]
+    if unread and needed:
         raise InputError(f"{unread}, and its flags depend on {unresolved(needed[:_MOST_NAMED])}")
     if unread:
         caveats.append(f"{unread}, and is taken to change no flag")
@@ -160,6 +171,23 @@ def _flags(words: list[str]) -> tuple[dict[str, str], list[str]]:
         elif owner in DEFAULTS or hides_flags:
             loose += names
     return flags, list(dict.fromkeys(loose))
+
+
+def _unread_flags(words: list[str]) -> str | None:
+    """The first text that could not be read and stands where flags do. After a flag, it may be only a value."""
+    has_started, may_be_value, owner = False, False, ""
+    for word in words:
+        bare = marks.plain(word)
+        for name in marks.unknowns(word) if has_started and not bare else ():
+            if name.startswith(FILE_OF_FLAGS) or (name.startswith(SOME_FILE) and not may_be_value):
+                return name
+        has_started |= _spelt(word) in DEFAULTS or bool(_ENTRY.search(bare))
+        if bare.startswith("-"):
+            owner = _spelt(word)
+            may_be_value = "=" not in bare and not (owner in DEFAULTS and is_switch(owner))
+        else:
+            may_be_value = has_started and (owner in LISTS or owner.endswith("data-path"))
+    return None
 
 
 def _may_hold_flags(name: str, owner: str) -> bool:
