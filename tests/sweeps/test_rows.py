@@ -104,6 +104,26 @@ def test_serving_rows_are_the_single_plans():
     assert (row["cost"], row["ttff_s"], row["gap"]) == (plan.metrics.cost, plan.metrics.ttff_s, plan.gap)
 
 
+@pytest.mark.parametrize(
+    ("given", "pricing"),
+    [
+        ({}, "spot"),
+        ({"pricing": "reserved"}, "reserved"),
+        ({"settings.pricing": "reserved"}, "reserved"),
+        ({"price": 3}, None),
+    ],
+)
+def test_a_serving_table_names_its_price_list(given, pricing, tmp_path):
+    fixed = {"workflow": "podcast", "gpu": "H100", "objective": "cost"} | given
+    sweep("serving", fixed, {"count": [16]}, output=tmp_path / "costs.csv")
+    table = lm.Sweep.load(tmp_path / "costs.csv")
+    assert ("prices" in str(table)) == bool(pricing)
+    if pricing:
+        assert f"{pricing} prices" in str(table)
+        plan = lm.plan_serving("podcast", "16xH100", objective="cost", pricing=pricing)
+        assert table.column("cost") == (plan.metrics.cost,)
+
+
 def test_serving_takes_a_workflows_settings_and_a_price():
     name, usual = next((name, value) for name, value in lm.Workflow.load("podcast").settings.items() if value == 600)
     fixed = {"workflow": "podcast", "gpu": "H100", "count": 16, "price": 3}

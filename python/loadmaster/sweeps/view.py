@@ -27,6 +27,7 @@ from loadmaster.sweeps.columns import Cell, Shape, as_text
 from loadmaster.sweeps.comparison import Key, Measure, SweepData, label, read_sweep
 from loadmaster.sweeps.notes import SEPARATOR
 from loadmaster.sweeps.pareto import undominated
+from loadmaster.sweeps.pricing import pricing_note
 from loadmaster.sweeps.rows import Rows
 from loadmaster.units import format_bytes
 
@@ -66,6 +67,8 @@ def in_brief(shape: Shape, rows: Rows, counts: Mapping[str, int]) -> Document:
         if first
         else []
     )
+    if note := pricing_note(first):
+        sections.append(section("", note))
     for status in filter(counts.get, ("error", "infeasible")):
         failed = (f"row {at:,}: {row['reason'] or ''}" for at, row in enumerate(rows, 1) if row["status"] == status)
         listed = list(itertools.islice(failed, min(counts[status], _MOST_REASONS)))

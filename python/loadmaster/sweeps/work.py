@@ -1,5 +1,6 @@
 """A spec with its inputs resolved: all that a thread or another machine needs to plan any of its points."""
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -20,6 +21,7 @@ from loadmaster.sweeps.keys import Keys, is_label, nested
 from loadmaster.sweeps.notes import SEPARATOR, collecting
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
+from loadmaster.sweeps.pricing import with_pricing
 from loadmaster.sweeps.resolving import Inputs, Resolver
 from loadmaster.sweeps.spec import Spec
 from loadmaster.units import shown
@@ -103,8 +105,8 @@ class Work(NamedTuple):
 
     def could_give(self, point: int, row: Cells) -> bool:
         """Whether a row has this point's values and these fixed arguments, whatever its figures."""
-        labels = self._at(point)[1]
-        return point < self.points and [*row[: len(labels)], row[-3]] == [*labels, self.fixed_text]
+        steps, labels = self._at(point)
+        return point < self.points and [*row[: len(labels)], row[-3]] == [*labels, self._fixed(steps)]
 
     def _at(self, point: int) -> tuple[list[int], Cells]:
         """A point's step on each axis, and its labels."""
@@ -112,6 +114,12 @@ class Work(NamedTuple):
         for at in range(len(steps) - 1, -1, -1):
             point, steps[at] = divmod(point, steps[at])
         return steps, [column.labels[step] for axis, step in zip(self.axes, steps, strict=True) for column in axis]
+
+    def _fixed(self, steps: list[int]) -> str | None:
+        if self.shape.planner == "serving":
+            with contextlib.suppress(InputError):  # The row's reason has that.
+                return with_pricing(self.fixed_text, self._arguments(steps, []))
+        return self.fixed_text
 
     def _row(self, point: int, notes: list[str]) -> Cells:
         steps, labels = self._at(point)
@@ -129,7 +137,7 @@ class Work(NamedTuple):
         if reason is not None:
             figures, reason = [None] * len(FIGURES[self.shape.planner]), reason.encode(errors="replace").decode()
         warnings = SEPARATOR.join(dict.fromkeys(notes)) if notes else None
-        return (*labels, status, *figures, self.fixed_text, reason, warnings)
+        return (*labels, status, *figures, self._fixed(steps), reason, warnings)
 
     def _arguments(self, steps: list[int], notes: list[str]) -> Arguments:
         arguments = dict(self.fixed)
