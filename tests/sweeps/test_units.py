@@ -74,6 +74,12 @@ def test_it_is_as_if_each_cell_had_the_unit(sweep, planner, header, cell, plain,
         ("training", "Count (nodes)"),
         ("training", "Model (B)"),
         ("training", "Network (fast)"),
+        ("training", "NVLink (GB/s)"),
+        ("training", "infiniband_gbps"),
+        ("training", "GPU memory [GB]"),
+        ("training", "Rent ($/hr)"),
+        ("serving", "Deadline (s)"),
+        ("placement", "SSD speed (GB/s)"),
         ("batches", "Capacity (k)"),
         ("placement", "Context (GB)"),
     ],
@@ -84,7 +90,15 @@ def test_a_unit_that_cannot_be_read_is_refused_by_its_column(sweep, planner, hea
     assert repr(header) in str(refusal.value)
 
 
-@pytest.mark.parametrize(("header", "cell"), [("gpu;Rack (U)", "A100;4"), ("gpu;GPU (GB)", "A100;80")])
+@pytest.mark.parametrize(
+    ("header", "cell"),
+    [
+        ("gpu;Rack (U)", "A100;4"),
+        ("gpu;GPU (GB)", "A100;80"),
+        ("gpu;Note: NVLink (GB/s)", "A100;600"),
+        ("gpu;Deposit ($)", "A100;9"),
+    ],
+)
 def test_a_column_of_the_users_own_may_have_a_unit_too(sweep, header, cell):
     with pytest.warns(lm.LoadmasterWarning, match="only copied"):
         table = sweep("training", header, cell)

@@ -9,7 +9,7 @@ from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import Shape
 from loadmaster.sweeps.planners import PLANNERS
 from loadmaster.sweeps.planners.planner import Arguments
-from loadmaster.sweeps.units import Headed, is_implied, is_measure, split_unit
+from loadmaster.sweeps.units import Headed, arguments_for, is_implied, is_measure, split_unit
 from loadmaster.units import shown
 from loadmaster.words import fold, nearest
 
@@ -67,6 +67,12 @@ class Keys:
                 raise InputError(f"{what} has an unknown key {shown(written)}: {nearest(written, known)}")
             if fold(written) in Shape(self._name, {}).kinds:
                 raise InputError(f"{what} has {shown(written)}, which is a column of the results: rename it")
+            headed = None if name.startswith(_USUAL_LABELS) else split_unit(written)
+            if headed and (arguments := arguments_for(headed, self._name)):
+                raise InputError(
+                    f"{what} has {shown(written)}, which names no argument, so the figures would ignore it: "
+                    f"give it as {arguments}, or start its name with 'note' to keep it as a column of your own"
+                )
             return written, _LABEL_MARK + fold(written).replace(".", " ")
         # `gpus` is also a figure's name.
         return ("count" if known[name] == "count" else name), known[name]

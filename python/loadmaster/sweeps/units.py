@@ -20,6 +20,18 @@ _IMPLIED = {
     "count|gpus_per_node|limits.gpus|fleet.*": "gpus",
     "global_batch|micro_batch|max_samples": "rows|samples|sequences",
 }
+_RATE, _SIZE = r"[kmgt]i?(b|bits?|bytes?) ?(ps|/s|/sec)", r"[kmgtp]i?(b|bytes?)|bytes"
+_PRICE = (rf"(?=.*({_CURRENCY}))(?=.*(hr|hour|[/ _]h\b)){_HOURLY}", "", "price, for a GPU hour")
+# For each planner, the units and the words of a header that name what its arguments set.
+_QUANTITIES = {
+    "training": (
+        (_RATE, "", "scale_up within a node or network between nodes, each for one GPU in one direction"),
+        (_SIZE, "mem|ram|hbm", "cluster, with a file that states the memory"),
+        _PRICE,
+    ),
+    "serving": (("ms|s|min", "", "an entry of limits or settings, such as limits.ttff"), _PRICE),
+    "placement": ((f"{_RATE}|{_SIZE}", "", "ram_cap, vram_cap or an entry of machine, such as machine.ram"),),
+}
 _BRACKETED = re.compile(r"(.+?)[ _]*[(\[]([^()\[\]]+)[)\]]")
 _TRAILING = re.compile(
     rf"(.+?)(?:[ _,/:-]+(?:in[ _])?|(?=[/%$]))({_MEASURE}|%|(?=.){_HOURLY}|{'|'.join(_SCALES)}|tokens)", re.IGNORECASE
@@ -52,6 +64,14 @@ def is_implied(unit: str, key: str) -> bool:
 def is_measure(unit: str) -> bool:
     """Whether it is a size, a rate, a time or an energy."""
     return bool(re.fullmatch(_MEASURE, unit.lower()))
+
+
+def arguments_for(headed: Headed, planner: str) -> str | None:
+    """In words, those that a header may mean which names none of them, but a quantity that they set."""
+    for units, words, arguments in _QUANTITIES.get(planner, ()):
+        if re.fullmatch(units, headed.unit.lower()) and re.search(words, headed.name.lower()):
+            return arguments
+    return None
 
 
 def with_unit(row: Row, column: str, key: str, unit: str) -> object:
