@@ -16,8 +16,7 @@ from loadmaster.hardware.gpu_fields import MAX_GPUS
 from loadmaster.models import Model, ModelLike
 from loadmaster.options import Option, checked, read_arguments
 from loadmaster.training.estimate import TrainingEstimate
-from loadmaster.training.frameworks import load_framework
-from loadmaster.training.frameworks.abilities import refuse_missing
+from loadmaster.training.frameworks import load_framework, refuse_missing
 from loadmaster.training.frameworks.launch import Edits, StatedRun
 from loadmaster.training.improvement import Change, TrainingImprovement
 from loadmaster.training.job import Job, Task, job_of
@@ -87,7 +86,7 @@ def improve_training(
     wanted = _with_kept_settings(options, run)
     task = _task(replace(run, **sizes), cluster, wanted, label)
     job, _ = job_of(task, run.layout, wanted)
-    refuse_missing(job.framework.name, job.framework.version, job.recipe)
+    refuse_missing(job.framework, job.recipe)
     caveats = list(run.caveats)
     with naming(label):
         layout = _on(job.cluster.gpus, run, caveats)

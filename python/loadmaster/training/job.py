@@ -19,7 +19,7 @@ from loadmaster.training.core_job import CoreJob
 from loadmaster.training.data import Samples
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.evidence import constants_of, likely_range, unmeasured
-from loadmaster.training.frameworks import load_framework
+from loadmaster.training.frameworks import load_framework, refuse_missing
 from loadmaster.training.frameworks.features import has_experts
 from loadmaster.training.frameworks.framework import Framework
 from loadmaster.training.frameworks.launch import Launch
@@ -139,6 +139,7 @@ class Job(Task, frozen=True, kw_only=True):
 
     def for_core(self) -> tuple[bytes, bytes]:
         """The core's `Job` with its types of GPU, and its `RunBudget`."""
+        refuse_missing(self.framework, self.recipe)
         groups, samples = self.cluster.groups, self.samples
         rules = [self.framework.rules_for(group.gpu, self.model, self.recipe, self.seq_len) for group in groups]
         job = CoreJob(

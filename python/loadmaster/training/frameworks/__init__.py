@@ -5,6 +5,7 @@ import re
 from loadmaster.errors import InputError
 from loadmaster.training.frameworks import deepspeed, megatron, mindformers, nanotron, torchtitan, transformers
 from loadmaster.training.frameworks.framework import Framework
+from loadmaster.training.runtime import Recipe
 from loadmaster.units import shown
 from loadmaster.words import parse_choice
 
@@ -28,6 +29,24 @@ def load_framework(text: object, what: str = "framework") -> Framework:
         raise InputError(f"{what} {shown(text)} needs a version such as {versions[-1]}")
     known = [framework for framework in versions if _numbers(framework.version) <= _numbers(version)]
     return known[-1] if known else versions[0]
+
+
+def refuse_missing(framework: Framework, recipe: Recipe) -> None:
+    """Raises InputError, naming a framework that would do, if this one's export cannot fine-tune as asked."""
+    if recipe.offload != "none" and recipe.optimizer != "adamw":
+        raise InputError(f"optimizer is {recipe.optimizer}, but only adamw is offloaded: leave out one of the two")
+    if recipe.offload == "parameters" and recipe.quantization != "none":
+        raise InputError(
+            f"quantization is {recipe.quantization}, whose weights stay on the GPU: leave out it or offload"
+        )
+    if not (missing := framework.lacks(recipe)):
+        return
+    name = framework.name
+    if not (newest := VERSIONS[name][-1]).lacks(recipe):
+        raise InputError(f"loadmaster cannot plan {missing} for {framework}: plan with {newest}")
+    if able := [other for other, versions in reversed(VERSIONS.items()) if not versions[-1].lacks(recipe)]:
+        raise InputError(f"loadmaster cannot plan {missing} for {name}: plan with framework {' or '.join(able)}")
+    raise InputError(f"loadmaster cannot plan {missing} for {name}, nor all these options for any: leave it out")
 
 
 def _numbers(version: str) -> list[int]:

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.record import Record
-from loadmaster.training.frameworks.abilities import refuse_missing
 from loadmaster.training.layout import Recompute, Schedule
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import Offload, Optimizer, Recipe
 
 
 class Rules(Record, frozen=True, kw_only=True):
@@ -57,6 +56,11 @@ class Framework(Record, frozen=True, kw_only=True):
     version: str
     rules: Rules
     recipe: Recipe
+    freezes: bool = False
+    """Whether its export has adapters, a quantized base and frozen parts."""
+    optimizers: tuple[Optimizer, ...] = ()
+    """Those besides AdamW."""
+    offloads: tuple[Offload, ...] = ()
     fsdp_with_tensor_needs_blackwell: bool = False
     packing: Literal["none", "own-loader", "sampler"] = "none"
     """Where an export's packed rows come from, if it can keep their samples apart."""
@@ -73,9 +77,16 @@ class Framework(Record, frozen=True, kw_only=True):
         recipe = replace(self.recipe, packs_samples=packs_samples)
         return self.exported(recipe, gpu, model) if self.exported else recipe
 
+    def lacks(self, recipe: Recipe) -> str | None:
+        """The first option of fine-tuning that its export cannot run."""
+        if recipe.has_frozen_weights and not self.freezes:
+            return "LoRA" if recipe.lora_rank else "frozen parts"
+        if recipe.optimizer not in ("adamw", *self.optimizers):
+            return f"optimizer {recipe.optimizer}"
+        return None if recipe.offload in ("none", *self.offloads) else f"offload {recipe.offload}"
+
     def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
-        """The rules that hold for one job. Raises InputError if its export cannot fine-tune as the recipe says."""
-        refuse_missing(self.name, self.version, recipe)
+        """The rules that hold for one job."""
         rules = self.narrowed(self.rules, gpu, model, recipe, seq_len) if self.narrowed else self.rules
         if self.fsdp_with_tensor_needs_blackwell and not gpu.architecture.startswith("blackwell"):
             return replace(rules, zero_with_tensor=1)

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from loadmaster.errors import InputError
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.hardware.gpu_fields import BEFORE_AMPERE
 from loadmaster.models import Model
@@ -26,6 +27,8 @@ def has_multicast(gpu: Gpu) -> bool:
 
 def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
     """It cannot split experts that have biases. Only its distributed optimizer offloads, and Muon needs no FSDP."""
+    if recipe.offload != "none" and recipe.precision == "fp8":
+        raise InputError("megatron offloads fp8 weights only with delayed scaling: plan with precision bf16")
     rules = replace(rules, two_stages_need_overlap=True)  # Not in the early versions behind logged runs.
     if recipe.offload != "none" or recipe.optimizer == "muon":
         rules = replace(rules, zero=(1,) if recipe.offload != "none" else (1, 0), hybrid_from_zero=None)
@@ -68,6 +71,8 @@ _CURRENT = Framework(
     recipe=Recipe(
         attention="flash3", loss="fused", fused_pointwise=True, spares_further_predictions=True, overlap_tp=True
     ),
+    optimizers=("muon",),
+    offloads=("optimizer",),
     # Before Blackwell, tp and cp want CUDA_DEVICE_MAX_CONNECTIONS=1, and FSDP refuses that value. Megatron
     # only warns, but tensor traffic then does not overlap as it is priced.
     fsdp_with_tensor_needs_blackwell=True,
@@ -80,11 +85,12 @@ VERSIONS = (
     replace(
         _CURRENT,
         version="0.15",
+        optimizers=(),
         packing="none",
         rules=replace(_CURRENT.rules, copies_kv_heads=False),
         recipe=replace(_CURRENT.recipe, grouped_experts_need_bf16=True),
         narrowed=_narrowed_0_15,
     ),
-    replace(_CURRENT, version="0.16", packing="none"),
+    replace(_CURRENT, version="0.16", optimizers=(), packing="none"),
     _CURRENT,
 )

@@ -50,6 +50,7 @@ _CURRENT = Framework(
         holds_gathered_inputs=True,
         always_sums_replicas=True,
     ),
+    offloads=("parameters",),
     packing="own-loader",
     narrowed=_narrowed,
 )
