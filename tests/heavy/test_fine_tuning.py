@@ -48,9 +48,9 @@ def trainable(model):
 
 def as_exported(config, planned):
     """The model after the export's own statements."""
-    recipe, names = planned._launch(0).recipe, {"model": without_memory(config), "torch": torch}
+    runtime, names = planned._launch(0).runtime, {"model": without_memory(config), "torch": torch}
     with torch.device("meta"):
-        exec("\n".join([*tuning.imports(recipe), *tuning.statements(recipe, upcasts=True)]), names)
+        exec("\n".join([*tuning.imports(runtime), *tuning.statements(runtime, upcasts=True)]), names)
     return names["model"]
 
 

@@ -55,17 +55,17 @@ def _of_each_type(job: Job) -> Iterator[str]:
 
 
 def _on_one(job: Job, group: GpuGroup) -> Job:
-    recipe = replace(job.recipe, attention=attention_on(group.gpu, job.recipe.attention))
-    return replace(job, cluster=Cluster((group,)), recipe=recipe)
+    runtime = replace(job.runtime, attention=attention_on(group.gpu, job.runtime.attention))
+    return replace(job, cluster=Cluster((group,)), runtime=runtime)
 
 
 def _of_the_samples(job: Job) -> Iterator[str]:
     if job.samples is None:
         return
-    if job.recipe.attention.startswith("flash"):
+    if job.runtime.attention.startswith("flash"):
         yield "rows come from plan.sampler, and the attention kernel is told where each sample ends"
     else:
-        yield f"rows come from plan.sampler, and {job.recipe.attention} attention still forms a row's whole square"
+        yield f"rows come from plan.sampler, and {job.runtime.attention} attention still forms a row's whole square"
     if job.framework.packing == "none":
         yield f"the loader is your own: {job.framework} has no export that keeps samples apart"
     elif job.framework.packing == "own-loader":
@@ -78,7 +78,7 @@ def _of_one_type(job: Job) -> tuple[str, ...]:
     return (
         *_of_the_system(job),
         *_of_the_model(job),
-        *tuning_in_words(job.recipe, job.model, job.calibration.techniques),
+        *tuning_in_words(job.runtime, job.model, job.calibration.techniques),
         *_of_the_budget(job),
         *_of_the_calibration(job.calibration),
         *_of_the_evidence(job),
@@ -90,32 +90,32 @@ def _that_apply(applies: dict[str, object]) -> list[str]:
 
 
 def _of_the_system(job: Job) -> Iterator[str]:
-    recipe, gpu, rules = job.recipe, job.gpu, job.framework.rules
-    kernels = f"{recipe.attention} attention, {recipe.loss} loss"
-    yield f"{recipe.precision} with {recipe.grad_precision} gradients, {OPTIMIZERS[recipe.optimizer]}, {kernels}"
+    runtime, gpu, constraints = job.runtime, job.gpu, job.framework.constraints
+    kernels = f"{runtime.attention} attention, {runtime.loss} loss"
+    yield f"{runtime.precision} with {runtime.grad_precision} gradients, {OPTIMIZERS[runtime.optimizer]}, {kernels}"
     overlapped: dict[str, object] = {
-        "DP": recipe.overlap_dp,
-        "TP": recipe.overlap_tp,
-        "CP": recipe.overlap_cp and rules.context and recipe.cp_comm_type == "p2p",
-        "PP": recipe.overlap_pp and "interleaved" in rules.schedules,
+        "DP": runtime.overlap_dp,
+        "TP": runtime.overlap_tp,
+        "CP": runtime.overlap_cp and constraints.context and runtime.cp_comm_type == "p2p",
+        "PP": runtime.overlap_pp and "interleaved" in constraints.schedules,
     }
     yield f"overlapped traffic: {', '.join(_that_apply(overlapped)) or 'none'}"
     links = f"{gpu.scale_up_domain} linked at {format_rate(gpu.scale_up_bytes_per_s)}"
     yield f"{gpu.gpus_per_node} GPUs a node, {links}, {gpu.nic_bytes_per_s * 8 / 1e9:g} Gb/s of network each"
-    if recipe.offload != "none":
+    if runtime.offload != "none":
         yield f"a node has {format_bytes(gpu.host_memory_bytes)} of RAM, which `ram` in a cluster file changes"
 
 
 def _of_the_model(job: Job) -> Iterator[str]:
-    recipe, model = job.recipe, job.model
+    runtime, model = job.runtime, job.model
     yield from guess_in_words(model)
     if job.has_experts:
-        imbalance = f"{recipe.expert_imbalance:g} times the mean tokens on the busiest rank when ep is above 1"
-        products = "grouped products" if recipe.grouped_experts else "a product for each expert"
-        yield f"{recipe.dispatcher} dispatcher, {products}, {imbalance}"
+        imbalance = f"{runtime.expert_imbalance:g} times the mean tokens on the busiest rank when ep is above 1"
+        products = "grouped products" if runtime.grouped_experts else "a product for each expert"
+        yield f"{runtime.dispatcher} dispatcher, {products}, {imbalance}"
     if model.vision:
         images = f"{job.image_patches:,} image patches a row" if job.image_patches else "no images (see image_patches)"
-        state = "frozen" if recipe.lora_rank or "vision" in recipe.freeze else "trained"
+        state = "frozen" if runtime.lora_rank or "vision" in runtime.freeze else "trained"
         yield f"the vision tower is {state}, on the first stage, with {images}"
 
 
@@ -145,7 +145,7 @@ def _of_the_evidence(job: Job) -> Iterator[str]:
     features: dict[str, object] = {
         "vision towers": job.image_patches,
         "sliding windows": any(layer.attention.window for layer in job.model.layer_kinds),
-        "a chunked loss": job.recipe.loss == "chunked",
+        "a chunked loss": job.runtime.loss == "chunked",
     }
     if none := unmeasured(job.calibration, job.gpu, job.framework) + _that_apply(features):
         yield f"no measured run covers {' or '.join(none)}"

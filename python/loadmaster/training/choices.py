@@ -47,7 +47,12 @@ def read_choices(job: Job, options: Mapping[str, Any]) -> tuple[Pins, dict[str, 
     else:
         split_options["balanced"] = True
 
-    if kinds and "some" in kinds and "full" not in kinds and job.framework.rules.recompute_counts == "all-or-none":
+    if (
+        kinds
+        and "some" in kinds
+        and "full" not in kinds
+        and job.framework.constraints.recompute_counts == "all-or-none"
+    ):
         raise InputError(f"recompute is 'some', but {job.framework} recomputes all layers or none: use full")
     split_options["recompute_some"] = kinds is None or "some" in kinds
     if kinds is not None:
@@ -84,7 +89,7 @@ def read_pins(saved: object) -> tuple[tuple[str, tuple[Any, ...]], ...]:
 def _check_recompute_layers(job: Job, count: int, pins: Pins) -> None:
     if "recompute_counts" in pins or set(pins.get("recompute", ())) - ({"full", "some"} if count else {"none"}):
         raise InputError("recompute_layers says what is recomputed, so leave out recompute and recompute_counts")
-    if count and job.framework.rules.recompute_counts == "all-or-none":
+    if count and job.framework.constraints.recompute_counts == "all-or-none":
         raise InputError(f"recompute_layers is {count}, but {job.framework} recomputes all layers or none")
 
 
@@ -94,5 +99,5 @@ def _check_kept(job: Job, placement: PipelinePlacement, pins: Pins) -> None:
     if placement.layers != len(job.model.layer_order):
         layers = len(job.model.layer_order)
         raise InputError(f"placement is for {placement.layers} layers, but {job.model.name} has {layers}")
-    if job.framework.rules.stage_split == "by-size":
+    if job.framework.constraints.stage_split == "by-size":
         raise InputError(f"{job.framework} splits the layers itself, so leave placement out")

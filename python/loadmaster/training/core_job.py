@@ -3,8 +3,8 @@
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.record import Record
-from loadmaster.training.frameworks.framework import Rules
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.frameworks.framework import Constraints
+from loadmaster.training.runtime import RuntimeConfig
 
 
 class CoreJob(Record, frozen=True, kw_only=True):
@@ -16,7 +16,7 @@ class CoreJob(Record, frozen=True, kw_only=True):
     seq_len: int
     global_batch: int
     image_patches: int = 0
-    runtime: Recipe
-    constraints: Rules
+    runtime: RuntimeConfig
+    constraints: Constraints
     constants: dict[str, float]
     samples: list[tuple[int, int]] | None = None

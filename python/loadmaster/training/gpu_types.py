@@ -11,10 +11,10 @@ from loadmaster import limits
 from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import Cluster, GpuGroup
 from loadmaster.hardware.gpu import Gpu, load_gpu
-from loadmaster.training.frameworks.framework import Rules
+from loadmaster.training.frameworks.framework import Constraints
 from loadmaster.training.layout import Layout
 from loadmaster.training.mixed import RankRun
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 from loadmaster.units import shown
 from loadmaster.words import fold
 
@@ -65,32 +65,33 @@ def resolved(names: Sequence[str], cluster: Cluster) -> tuple[str, ...]:
     return stages
 
 
-def shared_recipe(recipes: Sequence[Recipe]) -> Recipe:
-    """One recipe for all, with the slowest link to a host.
+def shared_runtime(runtimes: Sequence[RuntimeConfig]) -> RuntimeConfig:
+    """One runtime config for all, with the slowest link to a host.
 
     A GPU without bf16 or flash attention sets the format and the kernel. Otherwise each runs its generation's kernel.
     """
     shared = min(
-        recipes, key=lambda one: (one.precision != "fp16", one.attention.startswith("flash"), one.attention != "flash3")
+        runtimes,
+        key=lambda one: (one.precision != "fp16", one.attention.startswith("flash"), one.attention != "flash3"),
     )
     shared = replace(
-        shared, **{name: all(getattr(one, name) for one in recipes) for name in ("overlap_tp", "grouped_experts")}
+        shared, **{name: all(getattr(one, name) for one in runtimes) for name in ("overlap_tp", "grouped_experts")}
     )
-    return replace(shared, host_link_bytes_per_s=min(one.host_link_bytes_per_s or 0 for one in recipes) or None)
+    return replace(shared, host_link_bytes_per_s=min(one.host_link_bytes_per_s or 0 for one in runtimes) or None)
 
 
-def shared_rules(rules: Sequence[Rules]) -> Rules:
+def shared_constraints(constraints: Sequence[Constraints]) -> Constraints:
     """What a framework accepts on every type. Only its abilities depend on the GPU, so that is the least of each."""
     fields: dict[str, Any] = {}
-    for name, first in asdict(rules[0]).items():
-        values = [getattr(own, name) for own in rules]
+    for name, first in asdict(constraints[0]).items():
+        values = [getattr(own, name) for own in constraints]
         if isinstance(first, tuple):
             fields[name] = tuple(item for item in first if all(item in value for value in values))
         else:
             fields[name] = first if len(set(values)) == 1 else min(values)
     if fields["trains_mtp"] == "without-pp-and-cp":  # Several types make a pipeline.
         fields["trains_mtp"] = "never"
-    return Rules(**fields)
+    return Constraints(**fields)
 
 
 def rank_order(layout: Layout, groups: Mapping[str, GpuGroup]) -> tuple[RankRun, ...]:

@@ -34,7 +34,7 @@ from loadmaster.training.options import (
 )
 from loadmaster.training.planner import plan_of, plan_training
 from loadmaster.training.remedies import remedies
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 from loadmaster.training.settings import with_checked_settings
 from loadmaster.units import masked, parse_count
 
@@ -86,11 +86,11 @@ def improve_training(
     wanted = _with_kept_settings(options, run)
     task = _task(replace(run, **sizes), cluster, wanted, label)
     job, _ = job_of(task, run.layout, wanted)
-    refuse_missing(job.framework, job.recipe)
+    refuse_missing(job.framework, job.runtime)
     caveats = list(run.caveats)
     with naming(label):
         layout = _on(job.cluster.gpus, run, caveats)
-        current = _estimate(replace(job, recipe=_own_recipe(job, run, wanted)), layout)
+        current = _estimate(replace(job, runtime=_own_runtime(job, run, wanted)), layout)
     try:
         tuned = _estimate(job, layout)
     except InputError:  # Settings that the user chose may not suit today's layout.
@@ -143,7 +143,7 @@ def _word(value: object, what: str) -> str:
 
 
 def _with_kept_settings(options: Mapping[str, object], run: StatedRun) -> dict[str, object]:
-    kept = {name: run.habits[name] for name in _KEPT}
+    kept = {name: run.runtime_fields[name] for name in _KEPT}
     if options.get("precision") == "fp32":
         del kept["grad_precision"]
     return {**kept, **options}
@@ -191,14 +191,14 @@ def _on(gpus: int, run: StatedRun, caveats: list[str]) -> Layout:
     return layout
 
 
-def _own_recipe(job: Job, run: StatedRun, options: Mapping[str, object]) -> Recipe:
-    """The file's habits, as far as this GPU has them. The imbalance is a fact about the data, so both runs share it."""
-    recipe = replace(job.framework.recipe, **run.habits | {"expert_imbalance": job.recipe.expert_imbalance})
+def _own_runtime(job: Job, run: StatedRun, options: Mapping[str, object]) -> RuntimeConfig:
+    """The file's, as far as this GPU has it. The imbalance is a fact about the data, so both runs share it."""
+    runtime = replace(job.framework.runtime, **run.runtime_fields | {"expert_imbalance": job.runtime.expert_imbalance})
     stated = {name: value for name, value in options.items() if name in TuningOptions.__annotations__}
-    stated["precision"] = recipe.precision
-    if not recipe.attention.startswith("flash"):
-        stated["attention"] = recipe.attention
-    return with_checked_settings(recipe, job.gpu, job.model, stated)
+    stated["precision"] = runtime.precision
+    if not runtime.attention.startswith("flash"):
+        stated["attention"] = runtime.attention
+    return with_checked_settings(runtime, job.gpu, job.model, stated)
 
 
 def _estimate(job: Job, layout: Layout) -> TrainingEstimate:

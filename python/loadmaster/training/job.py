@@ -25,7 +25,7 @@ from loadmaster.training.frameworks.framework import Framework
 from loadmaster.training.frameworks.launch import Launch
 from loadmaster.training.layout import Layout
 from loadmaster.training.options import USUAL_GOODPUT
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 from loadmaster.training.settings import with_checked_settings
 from loadmaster.training.tuning import with_frozen_kinds
 
@@ -97,14 +97,14 @@ class Task(Record, frozen=True, kw_only=True):
 
     def on(self, names: Iterable[str], options: Mapping[str, Any]) -> "Job":
         """The job on the named types, with the settings among a user's `options`."""
-        groups, recipes = self._groups(names), []
+        groups, runtimes = self._groups(names), []
         for gpu in (group.gpu for group in groups.values()):
-            usual = self.framework.recipe_for(gpu, self.model, packs_samples=self.samples is not None)
-            recipes.append(with_checked_settings(usual, gpu, self.model, options))
-        recipe = gpu_types.shared_recipe(recipes)
+            usual = self.framework.runtime_for(gpu, self.model, packs_samples=self.samples is not None)
+            runtimes.append(with_checked_settings(usual, gpu, self.model, options))
+        runtime = gpu_types.shared_runtime(runtimes)
         fields = {name: getattr(self, name) for name in Task.__struct_fields__}
         fields["cluster"] = Cluster(tuple(groups.values()))
-        return Job(**fields, names=tuple(groups) if self.is_mixed else (), recipe=recipe)
+        return Job(**fields, names=tuple(groups) if self.is_mixed else (), runtime=runtime)
 
     def _groups(self, names: Iterable[str]) -> dict[str, GpuGroup]:
         wanted = set(names)
@@ -125,7 +125,7 @@ class Job(Task, frozen=True, kw_only=True):
 
     names: tuple[str, ...]
     """Those types, as the user's cluster names them. Empty if that has only one."""
-    recipe: Recipe
+    runtime: RuntimeConfig
 
     @property
     def gpu(self) -> Gpu:
@@ -139,18 +139,20 @@ class Job(Task, frozen=True, kw_only=True):
 
     def for_core(self) -> tuple[bytes, bytes]:
         """The core's `Job` with its types of GPU, and its `RunBudget`."""
-        refuse_missing(self.framework, self.recipe)
+        refuse_missing(self.framework, self.runtime)
         groups, samples = self.cluster.groups, self.samples
-        rules = [self.framework.rules_for(group.gpu, self.model, self.recipe, self.seq_len) for group in groups]
+        constraints = [
+            self.framework.constraints_for(group.gpu, self.model, self.runtime, self.seq_len) for group in groups
+        ]
         job = CoreJob(
-            model=with_frozen_kinds(self.model, self.recipe),
+            model=with_frozen_kinds(self.model, self.runtime),
             gpu=self.gpu,
             gpus=self.cluster.gpus,
             seq_len=self.seq_len,
             global_batch=self.global_batch,
             image_patches=self.image_patches,
-            runtime=self.recipe,
-            constraints=gpu_types.shared_rules(rules) if self.is_mixed else rules[0],
+            runtime=self.runtime,
+            constraints=gpu_types.shared_constraints(constraints) if self.is_mixed else constraints[0],
             constants=constants_of(self.calibration),
             samples=samples and list(zip(samples.lengths, samples.counts, strict=True)),
         )
@@ -195,8 +197,8 @@ class Job(Task, frozen=True, kw_only=True):
             seq_len=self.seq_len,
             global_batch=self.global_batch,
             layout=layout,
-            recipe=replace(
-                self.recipe, **{name: figures[name] for name in ("overlap_tp", "overlap_pp", "cp_comm_type")}
+            runtime=replace(
+                self.runtime, **{name: figures[name] for name in ("overlap_tp", "overlap_pp", "cp_comm_type")}
             ),
             oversize=self.samples.oversize if self.samples else None,
             tokens=self.tokens,
@@ -214,7 +216,7 @@ class Job(Task, frozen=True, kw_only=True):
         runs = layout.pop("devices") or [(0, layout["pp"])]
         stages = [self.names[kind] for kind, count in runs for _ in range(count)] if self.names else None
         own = {name: value for name, value in figures.items() if name in TrainingEstimate.__struct_fields__}
-        ours = {"layout": layout | {"stage_gpus": stages}, "settings": self.recipe.settings}
+        ours = {"layout": layout | {"stage_gpus": stages}, "settings": self.runtime.settings}
         return msgspec.convert(own | ours, TrainingEstimate)
 
 

@@ -16,7 +16,7 @@ from loadmaster.training.runs import LoggedRun
 from loadmaster.training.settings import with_settings
 from loadmaster.training.tuning import checked_tuning, with_frozen_kinds
 
-# Each run carries its whole model, recipe and rules to the core.
+# Each run carries its whole model, runtime config and constraints to the core.
 _RUNS_AT_ONCE = 500
 
 
@@ -31,7 +31,7 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
     # Benchmarks force their routing to be even.
     usual: dict[str, Any] = {"expert_imbalance": 1.0}
     if run.flash:
-        usual["attention"] = framework.recipe.attention
+        usual["attention"] = framework.runtime.attention
     elif run.flash is False:
         # Stacks that predate flash attention also predate overlapped traffic and fused losses.
         usual |= {"attention": "fused-softmax", "overlap": False, "loss": "plain"}
@@ -41,19 +41,19 @@ def core_run(run: LoggedRun, constants: dict[str, float]) -> dict[str, Any]:
     if tuning := {name: value for name, value in run.settings.items() if name in TuningOptions.__annotations__}:
         with naming(f"line {run.line}"):
             tuning = checked_tuning(read_arguments(TuningOptions, tuning), run.gpu, run.model)
-    recipe = with_settings(framework.recipe, run.gpu, usual | run.settings | tuning)
+    runtime = with_settings(framework.runtime, run.gpu, usual | run.settings | tuning)
     job = CoreJob(
-        model=with_frozen_kinds(run.model, recipe),
+        model=with_frozen_kinds(run.model, runtime),
         gpu=run.gpu,
         gpus=run.gpus,
         seq_len=run.seq_len,
         global_batch=run.global_batch,
-        runtime=recipe,
-        constraints=framework.rules,
+        runtime=runtime,
+        constraints=framework.constraints,
         constants=constants,
     )
     layout = run.layout
-    if framework.rules.context_needs_zero and layout.zero == 0 and (layout.cp or 1) > 1:
+    if framework.constraints.context_needs_zero and layout.zero == 0 and (layout.cp or 1) > 1:
         # It shards over the cp ranks whatever is asked, and only replicates over the others.
         layout = msgspec.structs.replace(layout, zero=3, dp_shard=1)
     return {"job": job, "layout": layout, "peak_kind": run.peak_kind}

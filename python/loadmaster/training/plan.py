@@ -197,7 +197,7 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
         )
         usual = task.on(task.types_of(estimate.layout), {})
         settings = msgspec.structs.asdict(estimate.settings)
-        return msgspec.structs.replace(usual, recipe=with_settings(usual.recipe, usual.gpu, settings))
+        return msgspec.structs.replace(usual, runtime=with_settings(usual.runtime, usual.gpu, settings))
 
     def _launch(self, candidate: object) -> Launch:
         return self._job(candidate).launch(self._candidate(candidate).layout)

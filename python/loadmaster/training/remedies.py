@@ -52,8 +52,10 @@ def _why_unsharded(task: Task, error: InfeasibleError) -> Iterator[str]:
     job = task.on(task.types_of(error.nearest.layout), {})
     for name, values in _UNSHARDED.items():
         if (value := getattr(error.nearest.settings, name)) in values and task.cluster.gpus > 1:
-            rules = task.framework.rules_for(job.gpu, task.model, replace(job.recipe, **{name: value}), task.seq_len)
-            if rules.zero == (0,):
+            constraints = task.framework.constraints_for(
+                job.gpu, task.model, replace(job.runtime, **{name: value}), task.seq_len
+            )
+            if constraints.zero == (0,):
                 yield f"With {name}={value}, {task.framework.name} cannot shard the model"
 
 

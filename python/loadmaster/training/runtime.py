@@ -67,8 +67,8 @@ class TrainingSettings(Tuning, frozen=True, kw_only=True):
     """Tokens on the busiest expert-parallel rank over the mean."""
 
 
-class Recipe(Tuning, frozen=True, kw_only=True):
-    """The settings, and the habits of a framework that change a cost. The defaults are plain PyTorch's."""
+class RuntimeConfig(Tuning, frozen=True, kw_only=True):
+    """The settings, and whatever else of a framework changes a cost. The defaults are plain PyTorch's."""
 
     precision: Precision = "bf16"
     attention: AttentionKernel = "flash2"

@@ -1,4 +1,4 @@
-"""Applies a user's or a log's settings to a framework's recipe."""
+"""Applies a user's or a log's settings to a framework's runtime config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,42 +14,42 @@ from loadmaster.training.options import SettingOptions
 from loadmaster.training.runtime import (
     OVERLAPS,
     AttentionKernel,
-    Recipe,
+    RuntimeConfig,
 )
 from loadmaster.training.tuning import checked_tuning
 
 
-def with_settings(recipe: Recipe, gpu: Gpu, settings: dict[str, Any]) -> Recipe:
-    """`recipe` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
-    changes: dict[str, Any] = {"precision": recipe.precision if gpu.has_bf16 else "fp16"}
+def with_settings(runtime: RuntimeConfig, gpu: Gpu, settings: dict[str, Any]) -> RuntimeConfig:
+    """`runtime` with what this GPU lacks replaced, and then with `settings`, which may include `overlap`."""
+    changes: dict[str, Any] = {"precision": runtime.precision if gpu.has_bf16 else "fp16"}
     if gpu.architecture in BEFORE_AMPERE or settings.get("precision") == "fp32":
-        changes["attention"] = recipe.attention_without_flash
+        changes["attention"] = runtime.attention_without_flash
     else:
-        changes["attention"] = attention_on(gpu, recipe.attention)
+        changes["attention"] = attention_on(gpu, runtime.attention)
     changes |= settings
     if not changes.pop("overlap", True):
         changes |= dict.fromkeys(OVERLAPS, False)
-        if recipe.cp_comm_type == "p2p":
-            changes["cp_comm_type"] = recipe.cp_comm_type_without_overlap
+        if runtime.cp_comm_type == "p2p":
+            changes["cp_comm_type"] = runtime.cp_comm_type_without_overlap
     # Gradients are in fp32 or in the working format, whichever 16-bit name they were given.
-    if changes.get("grad_precision", recipe.grad_precision) != "fp32":
+    if changes.get("grad_precision", runtime.grad_precision) != "fp32":
         changes["grad_precision"] = "bf16" if changes["precision"] == "fp8" else changes["precision"]
-    if recipe.grouped_experts_need_bf16 and changes["precision"] not in ("bf16", "fp8"):
+    if runtime.grouped_experts_need_bf16 and changes["precision"] not in ("bf16", "fp8"):
         changes["grouped_experts"] = False
-    recipe = replace(recipe, **changes)
+    runtime = replace(runtime, **changes)
     # An 8-bit product holds its input where only a reentrant checkpoint frees it, but such a checkpoint needs a
     # backward pass through frozen layers.
-    stops_early = recipe.quantization != "int8" and (recipe.stops_recompute_early or recipe.freeze_layers > 0)
-    return replace(recipe, stops_recompute_early=stops_early, lora_modules=modules_of(recipe.lora_targets))
+    stops_early = runtime.quantization != "int8" and (runtime.stops_recompute_early or runtime.freeze_layers > 0)
+    return replace(runtime, stops_recompute_early=stops_early, lora_modules=modules_of(runtime.lora_targets))
 
 
-def with_checked_settings(recipe: Recipe, gpu: Gpu, model: Model, options: Mapping[str, Any]) -> Recipe:
-    """`recipe` with the settings among a user's options, which must be possible on this GPU."""
+def with_checked_settings(runtime: RuntimeConfig, gpu: Gpu, model: Model, options: Mapping[str, Any]) -> RuntimeConfig:
+    """`runtime` with the settings among a user's options, which must be possible on this GPU."""
     settings = {name: options[name] for name in SettingOptions.__annotations__ if name in options}
-    result = with_settings(recipe, gpu, settings | checked_tuning(options, gpu, model))
+    result = with_settings(runtime, gpu, settings | checked_tuning(options, gpu, model))
     if result.precision == "fp32" and settings.get("grad_precision", "fp32") != "fp32":
         raise InputError(f"grad_precision is {settings['grad_precision']}, but with precision fp32 it can only be fp32")
-    instead = recipe.attention_without_flash
+    instead = runtime.attention_without_flash
     needs_flash = result.attention.startswith("flash") and result.attention != instead
     if result.precision == "fp32" and needs_flash:
         raise InputError(f"attention is {result.attention}, which has no fp32 form: use plain, or a 16-bit precision")

@@ -9,7 +9,7 @@ from loadmaster.errors import InputError
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.models.modules import EXPERTS, adaptable, all_linear, linear_modules, modules_of
-from loadmaster.training.runtime import Recipe, Tuning
+from loadmaster.training.runtime import RuntimeConfig, Tuning
 from loadmaster.units import format_rate, parse_count, shown
 
 OPTIMIZERS = {
@@ -119,22 +119,23 @@ def techniques(tuning: Tuning) -> list[str]:
     return [name for name, is_used in used.items() if is_used]
 
 
-def tuning_in_words(recipe: Recipe, model: Model, measured: Container[str]) -> Iterator[str]:
+def tuning_in_words(runtime: RuntimeConfig, model: Model, measured: Container[str]) -> Iterator[str]:
     """A line for each option in use, and one for the techniques that are not among the `measured`."""
     has_experts = any(layer.experts for layer in model.layer_kinds)
-    if recipe.lora_rank:
-        spared = "; the routed experts have none" if has_experts and EXPERTS not in recipe.lora_targets else ""
-        yield f"only LoRA adapters are trained, of rank {recipe.lora_rank}, on {', '.join(recipe.lora_targets)}{spared}"
-    if recipe.quantization != "none":
-        stored = "4 bits (NF4, with double quantization)" if recipe.quantization == "nf4" else "8 bits"
+    if runtime.lora_rank:
+        spared = "; the routed experts have none" if has_experts and EXPERTS not in runtime.lora_targets else ""
+        targets = ", ".join(runtime.lora_targets)
+        yield f"only LoRA adapters are trained, of rank {runtime.lora_rank}, on {targets}{spared}"
+    if runtime.quantization != "none":
+        stored = "4 bits (NF4, with double quantization)" if runtime.quantization == "nf4" else "8 bits"
         rest = "embeddings, head and routed experts" if has_experts else "embeddings and head"
-        yield f"bitsandbytes holds the linear modules in {stored}, and leaves the {rest} in {recipe.precision}"
-    if frozen := [*recipe.freeze, *[f"the layers below {recipe.freeze_layers}"] * bool(recipe.freeze_layers)]:
-        passed = recipe.freeze_layers and not recipe.lora_rank and "embeddings" not in recipe.freeze
+        yield f"bitsandbytes holds the linear modules in {stored}, and leaves the {rest} in {runtime.precision}"
+    if frozen := [*runtime.freeze, *[f"the layers below {runtime.freeze_layers}"] * bool(runtime.freeze_layers)]:
+        passed = runtime.freeze_layers and not runtime.lora_rank and "embeddings" not in runtime.freeze
         yield f"frozen: {', '.join(frozen)}{'; gradients still pass them, to the embeddings' if passed else ''}"
-    if recipe.host_link_bytes_per_s:
-        held = "the optimizer" if recipe.offload == "optimizer" else "the weights and the optimizer"
-        link = format_rate(recipe.host_link_bytes_per_s)
+    if runtime.host_link_bytes_per_s:
+        held = "the optimizer" if runtime.offload == "optimizer" else "the weights and the optimizer"
+        link = format_rate(runtime.host_link_bytes_per_s)
         yield f"the host holds {held}, over {link} a GPU"
-    if names := [name for name in techniques(recipe) if name not in measured]:
+    if names := [name for name in techniques(runtime) if name not in measured]:
         yield f"not checked against measured runs, so the likely range may be too narrow: {', '.join(names)}"

@@ -128,7 +128,7 @@ def test_its_log_reads_back(reports, name, candidate, tmp_path):
     run, planned = read_run(tmp_path / "log"), plan(name, "0.21")
     assert (run.layout, run.caveats) == (planned.candidates[candidate].layout, ())
     assert (run.model.parameters, run.model.layers) == (planned.model.parameters, planned.model.layers)
-    assert replace(run.framework.recipe, **run.habits).settings in (
+    assert replace(run.framework.runtime, **run.runtime_fields).settings in (
         planned.settings,
         replace(planned.settings, attention="flash3"),  # The log does not name the GPU.
     )

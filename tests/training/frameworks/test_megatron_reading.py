@@ -29,7 +29,11 @@ def test_the_example():
     assert run.model.parameters == lm.Model.load("llama-3.1-70b").parameters
     assert (run.gpus, run.seq_len, run.global_batch, run.caveats) == (64, 8192, 128, ())
     assert str(run.layout) == "dp=2 tp=8 pp=4 micro_batch=1 zero=1 sequence_parallel=True recompute=full"
-    assert (run.habits["loss"], run.habits["overlap_dp"], run.habits["overlap_tp"]) == ("plain", False, False)
+    assert (run.runtime_fields["loss"], run.runtime_fields["overlap_dp"], run.runtime_fields["overlap_tp"]) == (
+        "plain",
+        False,
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -237,7 +241,7 @@ def test_a_log(prefix, encoding, tmp_path):
     (tmp_path / "log").write_bytes(text.encode(encoding))
     run = read_run(tmp_path / "log")
     assert (run.model.parameters, run.gpus, run.caveats) == (lm.Model.load("llama-3.1-70b").parameters, 64, ())
-    assert (run.layout, run.habits) == (read_run(EXAMPLE).layout, read_run(EXAMPLE).habits)
+    assert (run.layout, run.runtime_fields) == (read_run(EXAMPLE).layout, read_run(EXAMPLE).runtime_fields)
     assert run.settings[TP] == "8"
 
 

@@ -38,7 +38,9 @@ def read_back(plan, folder, candidate=0):
     run, estimate = read_run(folder / "run.yaml"), plan.candidates[candidate]
     assert (run.gpus, run.seq_len, run.global_batch) == (plan.cluster.gpus, plan.seq_len, plan.global_batch)
     assert (run.model.parameters, run.model.mtp_layers) == (plan.model.parameters, plan.model.mtp_layers)
-    settings = {name: run.habits[name] for name in ("precision", "grad_precision", "attention", "loss", "dispatcher")}
+    settings = {
+        name: run.runtime_fields[name] for name in ("precision", "grad_precision", "attention", "loss", "dispatcher")
+    }
     job = {"seq_len": run.seq_len, "global_batch": run.global_batch, "framework": "mindformers"}
     again = lm.estimate_training(run.model, plan.cluster, run.layout, **job, **settings)
     assert (again.layout, again.step_s, again.peak_bytes) == (estimate.layout, estimate.step_s, estimate.peak_bytes)

@@ -71,7 +71,11 @@ def test_a_legacy_file(changed):
     assert (run.gpus, run.seq_len, run.global_batch, run.caveats) == (32, 8192, 64, ())
     degrees = {"dp": 2, "tp": 4, "pp": 4, "vpp": 1, "cp": 1, "ep": 1, "micro_batch": 2, "zero": 1}
     assert run.layout == lm.Layout(**degrees, sequence_parallel=True, recompute="none", layer_counts=[20] * 4)
-    assert [run.habits[name] for name in ("precision", "grad_precision", "attention")] == ["bf16", "fp32", "flash2"]
+    assert [run.runtime_fields[name] for name in ("precision", "grad_precision", "attention")] == [
+        "bf16",
+        "fp32",
+        "flash2",
+    ]
 
 
 def test_a_class_fills_in_what_the_file_leaves_out(changed):
@@ -85,7 +89,11 @@ def test_legacy_experts_and_glm(changed):
     mixtral = changed({MODEL: sizes, "moe_config": {"expert_num": 8, "num_experts_chosen": 2}}).model
     assert mixtral.active_parameters == lm.Model.load("mixtral-8x7b").active_parameters
     glm = changed({MODEL: {"type": "ChatGLM2Config", "num_layers": 40, "padded_vocab_size": 151552}})
-    assert (glm.model.parameters, glm.habits["precision"], glm.habits["attention"]) == (9_399_951_360, "fp16", "plain")
+    assert (glm.model.parameters, glm.runtime_fields["precision"], glm.runtime_fields["attention"]) == (
+        9_399_951_360,
+        "fp16",
+        "plain",
+    )
 
 
 def test_a_pretrained_folder_lies_under_the_files_own_settings(changed, tmp_path):

@@ -67,7 +67,7 @@ def calibrate(runs: RunsLike, *, source: str | None = None) -> Calibration:
         with naming(f"{label}, line {run.line}"):
             _check_possible(run, figures)
     if unknown := [run.line for run in measured if framework_of(run).name == "unknown"]:
-        warn(f"{label}: the framework is empty or unknown, first on line {unknown[0]}, so its habits are guessed")
+        warn(f"{label}: the framework is empty or unknown, first on line {unknown[0]}, so its defaults are guessed")
     if len(measured) > _MOST_RUNS:
         warn(f"{label}: of {len(measured):,} measured runs, {_MOST_RUNS} are used, evenly spaced")
         measured = [measured[index * len(measured) // _MOST_RUNS] for index in range(_MOST_RUNS)]

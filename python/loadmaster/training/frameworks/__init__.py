@@ -5,7 +5,7 @@ import re
 from loadmaster.errors import InputError
 from loadmaster.training.frameworks import deepspeed, megatron, mindformers, nanotron, torchtitan, transformers
 from loadmaster.training.frameworks.framework import Framework
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 from loadmaster.units import shown
 from loadmaster.words import parse_choice
 
@@ -31,20 +31,20 @@ def load_framework(text: object, what: str = "framework") -> Framework:
     return known[-1] if known else versions[0]
 
 
-def refuse_missing(framework: Framework, recipe: Recipe) -> None:
+def refuse_missing(framework: Framework, runtime: RuntimeConfig) -> None:
     """Raises InputError, naming a framework that would do, if this one's export cannot fine-tune as asked."""
-    if recipe.offload != "none" and recipe.optimizer != "adamw":
-        raise InputError(f"optimizer is {recipe.optimizer}, but only adamw is offloaded: leave out one of the two")
-    if recipe.offload == "parameters" and recipe.quantization != "none":
+    if runtime.offload != "none" and runtime.optimizer != "adamw":
+        raise InputError(f"optimizer is {runtime.optimizer}, but only adamw is offloaded: leave out one of the two")
+    if runtime.offload == "parameters" and runtime.quantization != "none":
         raise InputError(
-            f"quantization is {recipe.quantization}, whose weights stay on the GPU: leave out it or offload"
+            f"quantization is {runtime.quantization}, whose weights stay on the GPU: leave out it or offload"
         )
-    if not (missing := framework.lacks(recipe)):
+    if not (missing := framework.lacks(runtime)):
         return
     name = framework.name
-    if not (newest := VERSIONS[name][-1]).lacks(recipe):
+    if not (newest := VERSIONS[name][-1]).lacks(runtime):
         raise InputError(f"loadmaster cannot plan {missing} for {framework}: plan with {newest}")
-    if able := [other for other, versions in reversed(VERSIONS.items()) if not versions[-1].lacks(recipe)]:
+    if able := [other for other, versions in reversed(VERSIONS.items()) if not versions[-1].lacks(runtime)]:
         raise InputError(f"loadmaster cannot plan {missing} for {name}: plan with framework {' or '.join(able)}")
     raise InputError(f"loadmaster cannot plan {missing} for {name}, nor all these options for any: leave it out")
 

@@ -9,10 +9,10 @@ from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.record import Record
 from loadmaster.training.layout import Recompute, Schedule
-from loadmaster.training.runtime import Offload, Optimizer, Recipe
+from loadmaster.training.runtime import Offload, Optimizer, RuntimeConfig
 
 
-class Rules(Record, frozen=True, kw_only=True):
+class Constraints(Record, frozen=True, kw_only=True):
     """The layouts that it accepts. `rust/core/src/training/spec/constraints.rs` explains each field."""
 
     tensor: bool = True
@@ -50,12 +50,12 @@ class Rules(Record, frozen=True, kw_only=True):
 
 
 class Framework(Record, frozen=True, kw_only=True):
-    """Its rules, and the recipe that a tuned run of it uses."""
+    """Its constraints, and the runtime config that a tuned run of it uses."""
 
     name: str
     version: str
-    rules: Rules
-    recipe: Recipe
+    constraints: Constraints
+    runtime: RuntimeConfig
     freezes: bool = False
     """Whether its export has adapters, a quantized base and frozen parts."""
     optimizers: tuple[Optimizer, ...] = ()
@@ -64,30 +64,32 @@ class Framework(Record, frozen=True, kw_only=True):
     fsdp_with_tensor_needs_blackwell: bool = False
     packing: Literal["none", "own-loader", "sampler"] = "none"
     """Where an export's packed rows come from, if it can keep their samples apart."""
-    narrowed: Callable[[Rules, Gpu, Model, Recipe, int], Rules] | None = None
+    narrowed: Callable[[Constraints, Gpu, Model, RuntimeConfig, int], Constraints] | None = None
     """For a framework whose parallelism depends on the GPU, the model, the kernels or the length of a row."""
-    exported: Callable[[Recipe, Gpu, Model], Recipe] | None = None
-    """For one whose export does not run every model, on every GPU, with all of `recipe`."""
+    exported: Callable[[RuntimeConfig, Gpu, Model], RuntimeConfig] | None = None
+    """For one whose export does not run every model, on every GPU, with all of `runtime`."""
 
     def __str__(self) -> str:
         return f"{self.name}@{self.version}" if self.version else self.name
 
-    def recipe_for(self, gpu: Gpu, model: Model, *, packs_samples: bool) -> Recipe:
+    def runtime_for(self, gpu: Gpu, model: Model, *, packs_samples: bool) -> RuntimeConfig:
         """How its export runs this model."""
-        recipe = replace(self.recipe, packs_samples=packs_samples)
-        return self.exported(recipe, gpu, model) if self.exported else recipe
+        runtime = replace(self.runtime, packs_samples=packs_samples)
+        return self.exported(runtime, gpu, model) if self.exported else runtime
 
-    def lacks(self, recipe: Recipe) -> str | None:
+    def lacks(self, runtime: RuntimeConfig) -> str | None:
         """The first option of fine-tuning that its export cannot run."""
-        if recipe.has_frozen_weights and not self.freezes:
-            return "LoRA" if recipe.lora_rank else "frozen parts"
-        if recipe.optimizer not in ("adamw", *self.optimizers):
-            return f"optimizer {recipe.optimizer}"
-        return None if recipe.offload in ("none", *self.offloads) else f"offload {recipe.offload}"
+        if runtime.has_frozen_weights and not self.freezes:
+            return "LoRA" if runtime.lora_rank else "frozen parts"
+        if runtime.optimizer not in ("adamw", *self.optimizers):
+            return f"optimizer {runtime.optimizer}"
+        return None if runtime.offload in ("none", *self.offloads) else f"offload {runtime.offload}"
 
-    def rules_for(self, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
-        """The rules that hold for one job."""
-        rules = self.narrowed(self.rules, gpu, model, recipe, seq_len) if self.narrowed else self.rules
+    def constraints_for(self, gpu: Gpu, model: Model, runtime: RuntimeConfig, seq_len: int) -> Constraints:
+        """The constraints that hold for one job."""
+        constraints = (
+            self.narrowed(self.constraints, gpu, model, runtime, seq_len) if self.narrowed else self.constraints
+        )
         if self.fsdp_with_tensor_needs_blackwell and not gpu.architecture.startswith("blackwell"):
-            return replace(rules, zero_with_tensor=1)
-        return rules
+            return replace(constraints, zero_with_tensor=1)
+        return constraints

@@ -10,7 +10,7 @@ from loadmaster.training.data import Cutting
 from loadmaster.training.frameworks.framework import Framework
 from loadmaster.training.layout import Layout
 from loadmaster.training.mixed import RankRun
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 
 Edits: TypeAlias = dict[str, tuple[str, str]]
 """The old and the new value of each flag or dotted key. An empty value is one that is not set."""
@@ -28,7 +28,7 @@ class Launch(Record, frozen=True, kw_only=True):
     global_batch: int
     layout: Layout
     """With every field filled in."""
-    recipe: Recipe
+    runtime: RuntimeConfig
     """As it comes to in this layout."""
     oversize: Cutting | None = None
     """With packed samples, what becomes of one that is longer than a row."""
@@ -57,8 +57,8 @@ class StatedRun(Record, frozen=True, kw_only=True):
     seq_len: int | None
     global_batch: int | None
     layout: Layout
-    habits: dict[str, Any]
-    """The fields of `Recipe`, as the file sets them or as the framework does when the file is silent."""
+    runtime_fields: dict[str, Any]
+    """The fields of `RuntimeConfig`, as the file sets them or as the framework does when the file is silent."""
     caveats: tuple[str, ...] = ()
     """Settings in the file that change the cost, and that the estimate cannot follow."""
     shard_groups: int = 1

@@ -4,24 +4,24 @@ from msgspec.structs import replace
 
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
-from loadmaster.training.frameworks.framework import Framework, Rules
+from loadmaster.training.frameworks.framework import Constraints, Framework
 from loadmaster.training.frameworks.transformers import with_its_kernels
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 
 
-def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed(constraints: Constraints, gpu: Gpu, model: Model, runtime: RuntimeConfig, seq_len: int) -> Constraints:
     """Without ZeRO, gradients stay in the working format. A quantized model cannot be loaded in shards."""
-    stages = {"none": rules.zero, "optimizer": (2, 3), "parameters": (3,)}[recipe.offload]
-    least = int(recipe.grad_precision == "fp32" != recipe.precision)
-    most = 3 if recipe.quantization == "none" else 2
-    return replace(rules, zero=tuple(stage for stage in stages if least <= stage <= most))
+    stages = {"none": constraints.zero, "optimizer": (2, 3), "parameters": (3,)}[runtime.offload]
+    least = int(runtime.grad_precision == "fp32" != runtime.precision)
+    most = 3 if runtime.quantization == "none" else 2
+    return replace(constraints, zero=tuple(stage for stage in stages if least <= stage <= most))
 
 
 VERSIONS = (
     Framework(
         name="deepspeed",
         version="0.20",
-        rules=Rules(
+        constraints=Constraints(
             tensor=False,
             sequence=False,
             context=False,
@@ -30,7 +30,7 @@ VERSIONS = (
             recompute=("none", "full"),
             trains_mtp="never",
         ),
-        recipe=Recipe(grad_precision="bf16", fused_norm=False, overlap_dp_needs_zero=True),
+        runtime=RuntimeConfig(grad_precision="bf16", fused_norm=False, overlap_dp_needs_zero=True),
         freezes=True,
         optimizers=("sgd",),
         offloads=("optimizer", "parameters"),

@@ -7,8 +7,8 @@ from loadmaster.hardware.gpu import Gpu
 from loadmaster.hardware.gpu_fields import BEFORE_AMPERE
 from loadmaster.models import Model
 from loadmaster.training.frameworks.features import has_biased_experts, has_experts, has_sinks, is_latent
-from loadmaster.training.frameworks.framework import Framework, Rules
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.frameworks.framework import Constraints, Framework
+from loadmaster.training.runtime import RuntimeConfig
 
 _PCIE_BYTES_PER_S = 64e9
 
@@ -25,40 +25,44 @@ def has_multicast(gpu: Gpu) -> bool:
     return has_nvlink(gpu) and gpu.architecture != "ampere" and gpu.scale_up_domain >= 8 and not gpu.full_mesh
 
 
-def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed(constraints: Constraints, gpu: Gpu, model: Model, runtime: RuntimeConfig, seq_len: int) -> Constraints:
     """It cannot split experts that have biases. Only its distributed optimizer offloads, and Muon needs no FSDP."""
-    if recipe.offload != "none" and recipe.precision == "fp8":
+    if runtime.offload != "none" and runtime.precision == "fp8":
         raise InputError("megatron offloads fp8 weights only with delayed scaling: plan with precision bf16")
-    rules = replace(rules, two_stages_need_overlap=True)  # Not in the early versions behind logged runs.
-    if recipe.offload != "none" or recipe.optimizer == "muon":
-        rules = replace(rules, zero=(1,) if recipe.offload != "none" else (1, 0), hybrid_from_zero=None)
-    return replace(rules, free_expert_tp=False, splits_experts=False) if has_biased_experts(model) else rules
+    constraints = replace(constraints, two_stages_need_overlap=True)  # Not in the early versions behind logged runs.
+    if runtime.offload != "none" or runtime.optimizer == "muon":
+        constraints = replace(constraints, zero=(1,) if runtime.offload != "none" else (1, 0), hybrid_from_zero=None)
+    return (
+        replace(constraints, free_expert_tp=False, splits_experts=False) if has_biased_experts(model) else constraints
+    )
 
 
-def _narrowed_0_15(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed_0_15(
+    constraints: Constraints, gpu: Gpu, model: Model, runtime: RuntimeConfig, seq_len: int
+) -> Constraints:
     """In fp16 it has no expert parallelism, nor the grouped products that selective recomputation needs."""
-    if recipe.precision == "fp16" and has_experts(model):
-        recompute = ("none", "full") if recipe.attention.startswith("flash") else rules.recompute
-        rules = replace(rules, expert=False, recompute=recompute)
-    return _narrowed(rules, gpu, model, recipe, seq_len)
+    if runtime.precision == "fp16" and has_experts(model):
+        recompute = ("none", "full") if runtime.attention.startswith("flash") else constraints.recompute
+        constraints = replace(constraints, expert=False, recompute=recompute)
+    return _narrowed(constraints, gpu, model, runtime, seq_len)
 
 
-def _exported(recipe: Recipe, gpu: Gpu, model: Model) -> Recipe:
+def _exported(runtime: RuntimeConfig, gpu: Gpu, model: Model) -> RuntimeConfig:
     """Its own fused loss is the one that every version accepts. It turns TP overlap off for latent attention."""
-    recipe = replace(recipe, upcasts_logits=True, overlap_tp=has_nvlink(gpu) and not is_latent(model))
-    recipe = replace(recipe, grouped_experts=gpu.architecture not in BEFORE_AMPERE)
+    runtime = replace(runtime, upcasts_logits=True, overlap_tp=has_nvlink(gpu) and not is_latent(model))
+    runtime = replace(runtime, grouped_experts=gpu.architecture not in BEFORE_AMPERE)
     # Transformer Engine's ring always overlaps, and takes neither sinks nor windows (`attn_forward_func_with_cp`).
-    recipe = replace(recipe, cp_comm_type_without_overlap="all_gather")
+    runtime = replace(runtime, cp_comm_type_without_overlap="all_gather")
     if has_sinks(model):
-        return replace(recipe, cp_comm_type="a2a")
+        return replace(runtime, cp_comm_type="a2a")
     has_windows = any(layer.attention.window for layer in model.layer_kinds)
-    return replace(recipe, cp_comm_type="a2a_or_all_gather") if has_windows else recipe
+    return replace(runtime, cp_comm_type="a2a_or_all_gather") if has_windows else runtime
 
 
 _CURRENT = Framework(
     name="megatron",
     version="0.21",
-    rules=Rules(
+    constraints=Constraints(
         # ZeRO-2 and ZeRO-3 are Megatron-FSDP, whose documented partners are tensor, context and expert parallelism.
         zero_with_pipeline=1,
         hybrid_from_zero=1,
@@ -68,7 +72,7 @@ _CURRENT = Framework(
         experts_need_sequence=True,
         vocab_multiple=128,
     ),
-    recipe=Recipe(
+    runtime=RuntimeConfig(
         attention="flash3", loss="fused", fused_pointwise=True, spares_further_predictions=True, overlap_tp=True
     ),
     optimizers=("muon",),
@@ -87,8 +91,8 @@ VERSIONS = (
         version="0.15",
         optimizers=(),
         packing="none",
-        rules=replace(_CURRENT.rules, copies_kv_heads=False),
-        recipe=replace(_CURRENT.recipe, grouped_experts_need_bf16=True),
+        constraints=replace(_CURRENT.constraints, copies_kv_heads=False),
+        runtime=replace(_CURRENT.runtime, grouped_experts_need_bf16=True),
         narrowed=_narrowed_0_15,
     ),
     replace(_CURRENT, version="0.16", optimizers=(), packing="none"),

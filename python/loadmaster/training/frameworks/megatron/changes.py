@@ -107,6 +107,6 @@ def _legal_meaning(flags: Flags, model: Outline, version: str) -> object:
         is_split and one_connection,
         has_delay and layout.recompute == "selective",
         is_flex and version == "0.15" and flags.on("--moe-enable-deepep"),
-        fsdp and run.habits["grad_precision"] == "fp32" and flags.text("--megatron-fsdp-main-grads-dtype"),
+        fsdp and run.runtime_fields["grad_precision"] == "fp32" and flags.text("--megatron-fsdp-main-grads-dtype"),
     )
     return run, unread

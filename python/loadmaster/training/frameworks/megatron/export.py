@@ -88,12 +88,12 @@ def _environment(launch: Launch) -> str:
         lines = ["# FSDP needs several connections, and refuses to start with one.", f"unset {CONNECTIONS}"]
     elif (layout.tp, layout.cp) != (1, 1) and not launch.gpu.architecture.startswith("blackwell"):
         lines = ["# One connection starts each collective before the product that hides it.", f"export {CONNECTIONS}=1"]
-    if launch.recipe.overlap_tp and not has_multicast(launch.gpu):
+    if launch.runtime.overlap_tp and not has_multicast(launch.gpu):
         lines += [
             "# Without CUDA multicast, the overlap of tensor-parallel traffic needs CUDA IPC.",
             f"export {SKIP_MULTICAST}=1",
         ]
-    if launch.recipe.attention == "plain":
+    if launch.runtime.attention == "plain":
         lines.append("export NVTE_MASKED_SOFTMAX_FUSION=0")
     return "\n".join(lines)
 
@@ -115,7 +115,7 @@ def _data(launch: Launch) -> Wanted:
     return {
         # No kernel reads it, and every worker would build seq_len squared floats for each row.
         NO_DENSE_MASK: True,
-        "--dataloader-inter-document-masking": launch.recipe.packs_samples,
+        "--dataloader-inter-document-masking": launch.runtime.packs_samples,
         "--eval-interval": launch.framework.version == "0.16" and _EVAL_INTERVAL,
     }
 
@@ -137,7 +137,7 @@ def _recompute(launch: Launch) -> Wanted:
     layout = launch.layout
     if layout.recompute == "selective":
         modules = selective_modules(
-            launch.recipe.attention, has_experts=has_experts(launch.model), is_latent=is_latent(launch.model)
+            launch.runtime.attention, has_experts=has_experts(launch.model), is_latent=is_latent(launch.model)
         )
         return {"--recompute-granularity": "selective", "--recompute-modules": " ".join(modules)}
     most = max(map(max, layout.recompute_counts or [[0]]))
@@ -160,9 +160,9 @@ def _sharding(launch: Launch) -> Wanted:
 
 
 def _optimizer(launch: Launch) -> Wanted:
-    offloads = launch.recipe.offload != "none"
+    offloads = launch.runtime.offload != "none"
     return {
-        "--optimizer": launch.recipe.optimizer == "muon" and "muon",
+        "--optimizer": launch.runtime.optimizer == "muon" and "muon",
         "--optimizer-cpu-offload": offloads,
         "--optimizer-offload-fraction": offloads and "1.0",
         "--use-precision-aware-optimizer": offloads,
@@ -170,41 +170,41 @@ def _optimizer(launch: Launch) -> Wanted:
 
 
 def _numbers(launch: Launch) -> Wanted:
-    recipe, is_fp8 = launch.recipe, launch.recipe.precision == "fp8"
+    runtime, is_fp8 = launch.runtime, launch.runtime.precision == "fp8"
     return {
-        "--bf16": recipe.precision in ("bf16", "fp8"),
-        "--fp16": recipe.precision == "fp16",
+        "--bf16": runtime.precision in ("bf16", "fp8"),
+        "--fp16": runtime.precision == "fp16",
         "--fp8-format": is_fp8 and "hybrid",
         # The default, delayed scaling, cannot recompute norms and activations.
         "--fp8-recipe": is_fp8 and "tensorwise",
         "--fp8-param-gather": is_fp8 and launch.layout.zero != 0,
-        "--accumulate-allreduce-grads-in-fp32": recipe.grad_precision == "fp32" and recipe.precision != "fp32",
-        "--grad-reduce-in-bf16": recipe.grad_precision == "bf16",
-        "--megatron-fsdp-main-grads-dtype": _uses_fsdp(launch) and recipe.grad_precision,
+        "--accumulate-allreduce-grads-in-fp32": runtime.grad_precision == "fp32" and runtime.precision != "fp32",
+        "--grad-reduce-in-bf16": runtime.grad_precision == "bf16",
+        "--megatron-fsdp-main-grads-dtype": _uses_fsdp(launch) and runtime.grad_precision,
     }
 
 
 def _kernels(launch: Launch) -> Wanted:
     """Norms, rotary positions and the activation are fused unless a flag says otherwise."""
-    recipe, gpu = launch.recipe, launch.gpu
-    if recipe.attention == "flash1":
+    runtime, gpu = launch.runtime, launch.gpu
+    if runtime.attention == "flash1":
         raise InputError("attention is flash1, which Transformer Engine does not have: use flash2 or flash3")
-    if recipe.loss == "chunked":
+    if runtime.loss == "chunked":
         raise InputError("loss is chunked, which Megatron does not have: use fused or plain")
     # Left to itself, Transformer Engine takes the best kernel that the GPU and the model's attention allow.
-    is_best = recipe.attention == "flash3" or gpu.architecture.startswith(("ampere", "ada", "rtx"))
-    backend = "unfused" if not recipe.attention.startswith("flash") else "auto" if is_best else "flash"
+    is_best = runtime.attention == "flash3" or gpu.architecture.startswith(("ampere", "ada", "rtx"))
+    backend = "unfused" if not runtime.attention.startswith("flash") else "auto" if is_best else "flash"
     if backend == "flash" and has_sinks(launch.model):
         raise InputError(f"attention is flash2, which cannot have the sinks of {launch.model.name}: use flash3")
     return {
         "--transformer-impl": "transformer_engine",
         "--attention-backend": backend,
         "--flash-attention-version": backend == "flash" and 2,
-        "--no-masked-softmax-fusion": recipe.attention == "plain",
+        "--no-masked-softmax-fusion": runtime.attention == "plain",
         "--no-bias-dropout-fusion": has_biased_experts(launch.model),
-        "--cross-entropy-loss-fusion": recipe.loss == "fused",
+        "--cross-entropy-loss-fusion": runtime.loss == "fused",
         # Megatron 0.21 refuses Transformer Engine's own kernel before its version 2.19, as unstable.
-        "--cross-entropy-fusion-impl": recipe.loss == "fused" and "native",
+        "--cross-entropy-fusion-impl": runtime.loss == "fused" and "native",
     }
 
 
@@ -212,25 +212,25 @@ def _dispatch(launch: Launch) -> Wanted:
     if not has_experts(launch.model):
         return {}
     # DeepEP refuses a group of one rank, which has no traffic to speed up.
-    deepep = launch.recipe.dispatcher == "deepep" and (launch.layout.ep, launch.layout.expert_tp) != (1, 1)
+    deepep = launch.runtime.dispatcher == "deepep" and (launch.layout.ep, launch.layout.expert_tp) != (1, 1)
     return {
         "--moe-token-dispatcher-type": "flex" if deepep else "alltoall",
         **(DIALECTS[launch.framework.version].deepep if deepep else {}),
-        "--moe-grouped-gemm": launch.recipe.grouped_experts,
-        "--no-moe-grouped-gemm": not launch.recipe.grouped_experts,
+        "--moe-grouped-gemm": launch.runtime.grouped_experts,
+        "--no-moe-grouped-gemm": not launch.runtime.grouped_experts,
         "--moe-permute-fusion": True,
         "--moe-router-dtype": "fp32",
     }
 
 
 def _overlap(launch: Launch, departures: list[str]) -> Wanted:
-    layout, recipe = launch.layout, launch.recipe
-    if _uses_fsdp(launch) and not recipe.overlap_dp:
+    layout, runtime = launch.layout, launch.runtime
+    if _uses_fsdp(launch) and not runtime.overlap_dp:
         departures.append("Megatron-FSDP always overlaps its traffic")
     return {
-        "--overlap-grad-reduce": recipe.overlap_dp,
-        "--overlap-param-gather": recipe.overlap_dp and layout.zero != 0,
-        "--tp-comm-overlap": recipe.overlap_tp,
-        "--cp-comm-type": layout.cp != 1 and recipe.cp_comm_type,
-        "--no-overlap-p2p-communication": layout.vpp != 1 and not recipe.overlap_pp,
+        "--overlap-grad-reduce": runtime.overlap_dp,
+        "--overlap-param-gather": runtime.overlap_dp and layout.zero != 0,
+        "--tp-comm-overlap": runtime.overlap_tp,
+        "--cp-comm-type": layout.cp != 1 and runtime.cp_comm_type,
+        "--no-overlap-p2p-communication": layout.vpp != 1 and not runtime.overlap_pp,
     }

@@ -98,7 +98,7 @@ def _left_out(model: Model, built: Model) -> Iterator[str]:
 
 
 def _sizes(launch: Launch) -> Wanted:
-    model, multiple = launch.model, launch.framework.rules.vocab_multiple
+    model, multiple = launch.model, launch.framework.constraints.vocab_multiple
     padding = -model.vocab % (multiple * (launch.layout.tp or 1))
     dense = next((layer.mlp_width for layer in model.layers if not layer.experts), None)
     return {

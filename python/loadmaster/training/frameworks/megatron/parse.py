@@ -95,7 +95,7 @@ def _run(found: Found, name: str, model: Model | None, version: str, replaced: C
         seq_len=seq_len,
         global_batch=global_batch,
         layout=layout,
-        habits=run.habits,
+        runtime_fields=run.runtime_fields,
         caveats=tuple(caveats),
         shard_groups=run.shard_groups,
         why_no_model="; ".join([gap, *found.caveats]) if gap else "",

@@ -1,4 +1,4 @@
-"""The layout and the habits that a set of flags gives."""
+"""The layout and the runtime config that a set of flags gives."""
 
 import re
 from typing import Any, NamedTuple
@@ -29,7 +29,7 @@ class Run(NamedTuple):
 
     layout: Layout
     shard_groups: int
-    habits: dict[str, Any]
+    runtime_fields: dict[str, Any]
     caveats: list[str]
 
 
@@ -61,7 +61,7 @@ def run_of(flags: Flags, model: Outline | None) -> Run:
     )
     if layout.vpp != 1 and flags.optional("--microbatch-group-size-per-virtual-pipeline-stage") not in (None, pp):
         caveats.append("micro-batches are priced in rounds of one for each stage, not in the groups that it sets")
-    habits = {
+    runtime_fields = {
         **_numbers(flags),
         "attention": attention,
         "loss": "fused" if flags.on("--cross-entropy-loss-fusion") else "plain",
@@ -72,7 +72,7 @@ def run_of(flags: Flags, model: Outline | None) -> Run:
         "cast_on_gather": flags.on("--use-torch-fsdp2"),
         **_overlaps(flags, layout, model, caveats),
     }
-    return Run(layout, flags.count("--num-distributed-optimizer-instances") if zero else 1, habits, caveats)
+    return Run(layout, flags.count("--num-distributed-optimizer-instances") if zero else 1, runtime_fields, caveats)
 
 
 def not_priced(flags: Flags) -> list[str]:
@@ -206,7 +206,7 @@ def _dispatcher(flags: Flags, layout: Layout, caveats: list[str]) -> str:
 
 
 def _overlaps(flags: Flags, layout: Layout, model: Outline | None, caveats: list[str]) -> dict[str, Any]:
-    """Where the layout has no such traffic, the habit is that of the data-parallel traffic."""
+    """Where the layout has no such traffic, it is taken to overlap as the data-parallel traffic does."""
     fsdp = (layout.zero or 0) >= 2
     dp = fsdp or flags.on("--overlap-grad-reduce")
     if dp and layout.zero == 1 and not flags.on("--overlap-param-gather"):

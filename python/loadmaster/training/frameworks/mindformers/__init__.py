@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from loadmaster.training.frameworks.framework import Framework, Rules
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.frameworks.framework import Constraints, Framework
+from loadmaster.training.runtime import RuntimeConfig
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -11,7 +11,7 @@ VERSIONS = (
     Framework(
         name="mindformers",
         version="2026.7",
-        rules=Rules(
+        constraints=Constraints(
             zero=(1, 0),
             # Its select_recompute repeats the activation function, which is not what `selective` is priced as.
             recompute=("none", "full"),
@@ -24,7 +24,7 @@ VERSIONS = (
             slots_for_the_ends=False,
         ),
         # Its legacy models cannot fuse the rotary embedding, and the configs that it ships for the others do not.
-        recipe=Recipe(),
-        exported=lambda recipe, gpu, model: replace(recipe, attention_without_flash="plain"),
+        runtime=RuntimeConfig(),
+        exported=lambda runtime, gpu, model: replace(runtime, attention_without_flash="plain"),
     ),
 )

@@ -49,9 +49,9 @@ def needed(run: StatedRun, launch: Launch) -> Edits:
         del wanted["parallel.enable_alltoall"]
     unset = _UNSET | {
         "parallel_config.vocab_emb_dp": json.dumps(is_legacy),
-        f"{_MODEL}compute_dtype": DTYPES[run.habits["precision"]],
+        f"{_MODEL}compute_dtype": DTYPES[run.runtime_fields["precision"]],
         f"{_MODEL}seq_length": str(run.seq_len),
-        f"{_MODEL}use_flash_attention": json.dumps(run.habits["attention"] != "plain"),
+        f"{_MODEL}use_flash_attention": json.dumps(run.runtime_fields["attention"] != "plain"),
     }
     changes = {}
     for key, value in wanted.items():

@@ -40,7 +40,7 @@ def without_model(launch: Launch, *, legacy: bool) -> dict[str, Any]:
 
 
 def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:
-    legacy, sizes, recipe = "type" in shape, degrees(launch), launch.recipe
+    legacy, sizes, runtime = "type" in shape, degrees(launch), launch.runtime
     if refusal := next(_refusals(launch, shape), None):
         raise InputError(f"MindFormers {refusal}")
     placement = PipelinePlacement.from_counts(launch.layout.layer_counts, launch.layout.recompute_counts)
@@ -65,7 +65,7 @@ def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:
         },
         "runner_wrapper": {
             "type": "MFTrainOneStepCell",
-            "scale_sense": _LOSS_SCALE if recipe.precision == "fp16" else 1.0,
+            "scale_sense": _LOSS_SCALE if runtime.precision == "fp16" else 1.0,
             "use_clip_grad": True,
         },
         "optimizer": {"type": "AdamW"},
@@ -76,27 +76,27 @@ def _values(launch: Launch, shape: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refusals(launch: Launch, shape: dict[str, Any]) -> Iterator[str]:
-    recipe = launch.recipe
-    if recipe.precision == "fp8":
+    runtime = launch.runtime
+    if runtime.precision == "fp8":
         yield "does not train in precision fp8: plan with bf16"
-    if recipe.loss != "plain":
-        yield f"has no {recipe.loss} loss in graph mode: plan with loss=plain"
-    if recipe.dispatcher != "alltoall" and has_experts(launch.model):
-        yield f"has no dispatcher {recipe.dispatcher}: plan with alltoall"
-    if not recipe.attention.startswith("flash") and "window_size" in shape:
-        yield f"needs flash attention for sliding windows, not {recipe.attention}: plan with flash2"
+    if runtime.loss != "plain":
+        yield f"has no {runtime.loss} loss in graph mode: plan with loss=plain"
+    if runtime.dispatcher != "alltoall" and has_experts(launch.model):
+        yield f"has no dispatcher {runtime.dispatcher}: plan with alltoall"
+    if not runtime.attention.startswith("flash") and "window_size" in shape:
+        yield f"needs flash attention for sliding windows, not {runtime.attention}: plan with flash2"
 
 
 def _departures(launch: Launch, *, legacy: bool) -> Iterator[str]:
-    recipe = launch.recipe
-    if recipe.attention not in ("flash2", "plain"):
-        kernel = "its one flash kernel" if recipe.attention.startswith("flash") else "plain attention"
-        yield f"MindFormers runs {kernel} in place of {recipe.attention}"
-    if recipe.grad_precision != "fp32":
-        yield f"MindFormers has {recipe.grad_precision} gradients only without an fp32 copy of the weights"
-    if not recipe.settings.overlap and launch.gpus > 1:
+    runtime = launch.runtime
+    if runtime.attention not in ("flash2", "plain"):
+        kernel = "its one flash kernel" if runtime.attention.startswith("flash") else "plain attention"
+        yield f"MindFormers runs {kernel} in place of {runtime.attention}"
+    if runtime.grad_precision != "fp32":
+        yield f"MindFormers has {runtime.grad_precision} gradients only without an fp32 copy of the weights"
+    if not runtime.settings.overlap and launch.gpus > 1:
         yield "MindSpore's compiler overlaps traffic with computation, which cannot be turned off here"
-    if legacy and recipe.fused_pointwise:
+    if legacy and runtime.fused_pointwise:
         yield "LlamaConfig does not fuse its rotary embedding or its activation"
 
 
@@ -128,21 +128,21 @@ def _parallelism(launch: Launch) -> dict[str, Any]:
 
 
 def _kernels(launch: Launch, *, legacy: bool) -> dict[str, Any]:
-    recipe, ring = launch.recipe, launch.layout.cp != 1
-    flash = recipe.attention.startswith("flash")
+    runtime, ring = launch.runtime, launch.layout.cp != 1
+    flash = runtime.attention.startswith("flash")
     config = {
         "seq_length": launch.seq_len,
         "input_sliced_sig": True,
-        "compute_dtype": DTYPES[recipe.precision],
-        "param_init_type" if legacy else "params_dtype": DTYPES[recipe.grad_precision],
+        "compute_dtype": DTYPES[runtime.precision],
+        "param_init_type" if legacy else "params_dtype": DTYPES[runtime.grad_precision],
         "use_flash_attention": flash,
         # Otherwise the causal mask is a square tensor, which the estimate has no room for.
         "use_attn_mask_compression": flash and not ring,
         "use_ring_attention": ring,
-        "fused_rms_norm" if legacy else "fused_norm": recipe.fused_norm,
+        "fused_rms_norm" if legacy else "fused_norm": runtime.fused_norm,
     }
     if not legacy:
-        fused = recipe.fused_pointwise
+        fused = runtime.fused_pointwise
         config["max_position_embeddings"] = launch.seq_len
         config |= {"hidden_act": "fusedswiglu" if fused else "silu", "apply_rope_fusion": fused}
     if has_experts(launch.model):

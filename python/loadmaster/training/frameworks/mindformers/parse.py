@@ -58,8 +58,8 @@ def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
         model = None if gap else _model(root, config, file, caveats, legacy=legacy)
     fields, global_batch = _degrees(root, config, caveats)
     fields |= _placement(root, config, model, fields["pp"], fields["vpp"], caveats)
-    layout, habits = Layout(**fields), _habits(config, legacy=legacy)
-    caveats += _unpriced(root, config, layout, habits)
+    layout, runtime_fields = Layout(**fields), _runtime_fields(config, legacy=legacy)
+    caveats += _unpriced(root, config, layout, runtime_fields)
     return StatedRun(
         framework=VERSIONS[-1],
         settings=flattened(root.values),
@@ -68,7 +68,7 @@ def _run(root: Section, file: Path, given: Model | None) -> StatedRun:
         seq_len=_seq_len(root, config),
         global_batch=global_batch,
         layout=layout,
-        habits=habits,
+        runtime_fields=runtime_fields,
         caveats=tuple(caveats),
         why_no_model="" if model else gap,
     )
@@ -185,7 +185,7 @@ def _seq_len(root: Section, config: Section) -> int | None:
     return None
 
 
-def _habits(config: Section, *, legacy: bool) -> dict[str, Any]:
+def _runtime_fields(config: Section, *, legacy: bool) -> dict[str, Any]:
     def number_format(*keys: str, unset: str) -> str:
         return _FORMATS[parse_choice(config.word(*keys, unset=unset), config.name(*keys), _FORMATS)]
 
@@ -204,7 +204,7 @@ def _habits(config: Section, *, legacy: bool) -> dict[str, Any]:
     }
 
 
-def _unpriced(root: Section, config: Section, layout: Layout, habits: dict[str, Any]) -> list[str]:
+def _unpriced(root: Section, config: Section, layout: Layout, runtime_fields: dict[str, Any]) -> list[str]:
     sizes, parallel, optimizer = map(root.section, ("parallel_config", "parallel", "optimizer"))
     sharding, recompute = parallel.section("parallel_optimizer_config"), root.section("recompute_config")
     scheduler = parallel.section("pipeline_config").word("pipeline_scheduler", unset="1f1b")
@@ -222,7 +222,7 @@ def _unpriced(root: Section, config: Section, layout: Layout, habits: dict[str, 
             "adam" not in optimizer.word("type", unset="AdamW").casefold()
         ),
         "pet_config trains only a few parameters, but all are priced as trained": config.get("pet_config"),
-        "its 16-bit parameters have no fp32 copy, but one is priced": habits["grad_precision"] != "fp32",
+        "its 16-bit parameters have no fp32 copy, but one is priced": runtime_fields["grad_precision"] != "fp32",
         f"pipeline_scheduler {shown(scheduler)} is priced as 1F1B": (
             layout.pp != 1 and scheduler not in ("1f1b", "seqpipe")
         ),

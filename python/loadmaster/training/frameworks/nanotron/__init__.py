@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.training.frameworks.features import filled_window
-from loadmaster.training.frameworks.framework import Framework, Rules
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.frameworks.framework import Constraints, Framework
+from loadmaster.training.runtime import RuntimeConfig
 
 
 def biases(model: Model) -> int:
@@ -25,19 +25,19 @@ def needs_qwen2(model: Model, seq_len: int) -> bool:
     return has_qkv_biases(model) or filled_window(model.layers[0], seq_len) is not None
 
 
-def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed(constraints: Constraints, gpu: Gpu, model: Model, runtime: RuntimeConfig, seq_len: int) -> Constraints:
     """Its Qwen2 does not run in a pipeline. The hook that reduces fp32 gradients raises NotImplementedError under ZeRO
     (`optim/gradient_accumulator.py`), and `trainer.py` uses it whenever there are several replicas."""
-    if recipe.grad_precision == "fp32":
-        rules = replace(rules, zero=(0, 1), zero_needs_one_replica=True)
-    return replace(rules, schedules=()) if needs_qwen2(model, seq_len) else rules
+    if runtime.grad_precision == "fp32":
+        constraints = replace(constraints, zero=(0, 1), zero_needs_one_replica=True)
+    return replace(constraints, schedules=()) if needs_qwen2(model, seq_len) else constraints
 
 
 VERSIONS = (
     Framework(
         name="nanotron",
         version="0.4",
-        rules=Rules(
+        constraints=Constraints(
             # Its config has both, but its Llama has no context parallelism, and ep above 1 fails to form its groups.
             context=False,
             expert=False,
@@ -48,7 +48,7 @@ VERSIONS = (
             stage_split="by-size",
             trains_mtp="never",
         ),
-        recipe=Recipe(all_reduces_gradients=True),
+        runtime=RuntimeConfig(all_reduces_gradients=True),
         narrowed=_narrowed,
     ),
 )

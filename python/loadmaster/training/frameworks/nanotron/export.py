@@ -18,7 +18,7 @@ def write(launch: Launch) -> Export:
     """Raises InputError for a model or a setting that nanotron does not have."""
     if lack := next(_lacks(launch), None):
         raise InputError(f"nanotron cannot build {launch.model.name}, because of {lack}: plan it for transformers")
-    layout, recipe, sizes, shape = launch.layout, launch.recipe, degrees(launch), _model_config(launch)
+    layout, runtime, sizes, shape = launch.layout, launch.runtime, degrees(launch), _model_config(launch)
     if refusal := next(_refusals(launch), None):
         raise InputError(f"nanotron {refusal}")
     split = ", ".join(map(str, (layout.layer_counts or ((),))[0]))
@@ -32,8 +32,8 @@ def write(launch: Launch) -> Export:
             "expert_parallel_size": sizes.ep,
             "pp_engine": "afab" if layout.schedule == "gpipe" else "1f1b",
             "tp_mode": "REDUCE_SCATTER" if layout.sequence_parallel or sizes.tp == 1 else "ALL_REDUCE",
-            "tp_linear_async_communication": recipe.overlap_tp,
-            "tp_recompute_allgather": not recipe.holds_gathered_inputs,
+            "tp_linear_async_communication": runtime.overlap_tp,
+            "tp_recompute_allgather": not runtime.holds_gathered_inputs,
             "recompute_layer": layout.recompute == "full",
         },
         "tokens": {
@@ -43,11 +43,11 @@ def write(launch: Launch) -> Export:
             "train_steps": sizes.steps or blank("the length of the run"),
         },
         "model": {
-            "dtype": _DTYPES[recipe.precision],
+            "dtype": _DTYPES[runtime.precision],
             "init_method": {"std": blank("of the first weights; or replace std by the path of a checkpoint")},
             "model_config": shape,
         },
-        "optimizer": {"zero_stage": sizes.zero, "accumulate_grad_in_fp32": recipe.grad_precision == "fp32", **_ADAM},
+        "optimizer": {"zero_stage": sizes.zero, "accumulate_grad_in_fp32": runtime.grad_precision == "fp32", **_ADAM},
         "tokenizer": {"tokenizer_name_or_path": blank("the one that made the data")},
         "data_stages": [{"name": "training", "start_training_step": 1, "data": _DATA}],
         "checkpoints": {"checkpoints_path": blank("a folder"), "checkpoint_interval": blank("in steps")},
@@ -122,24 +122,24 @@ def _model_config(launch: Launch) -> dict[str, Any]:
 
 
 def _refusals(launch: Launch) -> Iterator[str]:
-    recipe = launch.recipe
-    if recipe.precision not in _DTYPES:
-        yield f"does not train in precision {recipe.precision}: plan with bf16"
-    if not recipe.attention.startswith("flash"):
-        yield f"has only flash attention, not {recipe.attention}: plan with flash2"
-    if recipe.loss != "plain":
-        yield f"has no {recipe.loss} loss: plan with loss=plain"
+    runtime = launch.runtime
+    if runtime.precision not in _DTYPES:
+        yield f"does not train in precision {runtime.precision}: plan with bf16"
+    if not runtime.attention.startswith("flash"):
+        yield f"has only flash attention, not {runtime.attention}: plan with flash2"
+    if runtime.loss != "plain":
+        yield f"has no {runtime.loss} loss: plan with loss=plain"
 
 
 def _departures(launch: Launch) -> Iterator[str]:
-    recipe = launch.recipe
-    if recipe.attention != "flash2":
-        yield f"nanotron runs flash2 in place of {recipe.attention}"
-    if recipe.precision == "fp16":
+    runtime = launch.runtime
+    if runtime.attention != "flash2":
+        yield f"nanotron runs flash2 in place of {runtime.attention}"
+    if runtime.precision == "fp16":
         yield "nanotron does not scale the loss, so fp16 gradients may vanish"
-    if recipe.grad_precision != "fp32":
-        yield f"nanotron has {recipe.grad_precision} gradients only without an fp32 copy of the weights"
-    if not recipe.overlap_dp and launch.layout.dp != 1:
+    if runtime.grad_precision != "fp32":
+        yield f"nanotron has {runtime.grad_precision} gradients only without an fp32 copy of the weights"
+    if not runtime.overlap_dp and launch.layout.dp != 1:
         yield "nanotron always reduces gradients beside the backward pass"
     if launch.model.dropout:
         yield "nanotron has no dropout"

@@ -65,15 +65,15 @@ def module_names(layer_counts: SlotCounts) -> list[list[str]]:
 
 
 def _check(launch: Launch) -> None:
-    recipe, cp = launch.recipe, degrees(launch).cp
-    if recipe.precision == "fp16":
+    runtime, cp = launch.runtime, degrees(launch).cp
+    if runtime.precision == "fp16":
         instead = "precision bf16" if launch.gpu.has_bf16 else "precision fp32, or for another framework"
         raise InputError(f"torchtitan has no precision fp16: plan with {instead}")
-    if recipe.grad_precision != "fp32":
-        raise InputError(f"torchtitan has no grad_precision {recipe.grad_precision}: plan with grad_precision fp32")
-    if recipe.loss == "fused":
+    if runtime.grad_precision != "fp32":
+        raise InputError(f"torchtitan has no grad_precision {runtime.grad_precision}: plan with grad_precision fp32")
+    if runtime.loss == "fused":
         raise InputError("torchtitan has no fused loss: plan with loss chunked or plain")
-    if recipe.loss == "chunked" and launch.seq_len % (cp * LOSS_CHUNKS):
+    if runtime.loss == "chunked" and launch.seq_len % (cp * LOSS_CHUNKS):
         raise InputError(
             f"seq_len is {launch.seq_len}, which torchtitan's chunked loss cannot cut into {LOSS_CHUNKS} equal "
             f"pieces at cp={cp}: plan with a multiple of {cp * LOSS_CHUNKS}, or with loss plain"
@@ -81,11 +81,11 @@ def _check(launch: Launch) -> None:
 
 
 def _departures(launch: Launch, found: Match) -> Iterator[str]:
-    model, recipe, sizes = launch.model, launch.recipe, degrees(launch)
+    model, runtime, sizes = launch.model, launch.runtime, degrees(launch)
     yield from design.departures(model, found)
-    if recipe.attention not in ("flash2", "flash3"):
-        yield f"torchtitan has no {recipe.attention} attention, and runs FlexAttention"
-    if not recipe.overlap_dp:
+    if runtime.attention not in ("flash2", "flash3"):
+        yield f"torchtitan has no {runtime.attention} attention, and runs FlexAttention"
+    if not runtime.overlap_dp:
         yield "torchtitan always overlaps its traffic with computation"
     if uses_deepep(launch) and sizes.pp > 1:
         yield f"torchtitan sizes DeepEP's buffer for all {sizes.micro_batches} micro-batches of a pipeline"
@@ -102,9 +102,9 @@ def _config(launch: Launch) -> Code:
         local_batch_size=local_batch,
         **({"steps": sizes.steps} if sizes.steps else {}),
         dtype="float32",
-        mixed_precision_param="float32" if launch.recipe.precision == "fp32" else "bfloat16",
+        mixed_precision_param="float32" if launch.runtime.precision == "fp32" else "bfloat16",
         mixed_precision_reduce="float32",
-        enable_cpu_offload=launch.recipe.offload != "none",
+        enable_cpu_offload=launch.runtime.offload != "none",
         disable_cuda_graphs=True,
     )
     return call(
@@ -149,7 +149,7 @@ def _parallelism(launch: Launch) -> Code:
 def _loss(launch: Launch) -> Code:
     kind = "deepseek_v3.MTPLoss" if launch.model.mtp_layers else "CrossEntropyLoss"
     plain = call(f"{kind}.Config", global_vocab_size=launch.model.vocab)
-    if launch.recipe.loss == "chunked":
+    if launch.runtime.loss == "chunked":
         return call("ChunkedLossWrapper.Config", num_chunks=LOSS_CHUNKS, loss_fn=plain)
     return plain
 

@@ -19,7 +19,7 @@ def state(kind, **fields):
 
 def uses_deepep(launch: Launch) -> bool:
     """torchtitan refuses that dispatcher where no tokens travel."""
-    return launch.recipe.dispatcher == "deepep" and degrees(launch).ep > 1
+    return launch.runtime.dispatcher == "deepep" and degrees(launch).ep > 1
 
 
 def model_spec(launch: Launch, match: Match) -> str:
@@ -33,13 +33,13 @@ def model_spec(launch: Launch, match: Match) -> str:
     if not match.exact:
         lines += _resized(launch, match, kernels)
     lines += [_STATE, *statements(launch.model, match, launch.seq_len)]
-    if launch.recipe.precision == "fp8":
+    if launch.runtime.precision == "fp8":
         lines += [f"spec.model = {config}.build().convert(spec.model)" for config in _converters(launch)]
     return "def model_spec():\n" + indented("\n".join([*lines, "return spec"]))
 
 
 def _attention(launch: Launch) -> str:
-    if launch.recipe.attention != "flash3":
+    if launch.runtime.attention != "flash3":
         return "flex"
     # Both reach the kernel of the GPU's generation, but only FlexAttention splits a row over GPUs.
     return "varlen" if degrees(launch).cp == 1 else "flex_flash"

@@ -6,8 +6,8 @@ from loadmaster import limits
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.training.frameworks.features import filled_window
-from loadmaster.training.frameworks.framework import Framework, Rules
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.frameworks.framework import Constraints, Framework
+from loadmaster.training.runtime import RuntimeConfig
 
 SPLIT_BY_TENSOR = (
     *("apertus", "arcee", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "granite"),
@@ -23,49 +23,49 @@ NEED_FLEX = ("gemma3", "gpt_oss", "llama4", "llama4_text")
 """Their windows are skipped by no other kernel that installs with PyTorch, and flash-attn 2 cannot run them."""
 
 
-def suits_sdpa(model: Model, recipe: Recipe, seq_len: int) -> bool:
+def suits_sdpa(model: Model, runtime: RuntimeConfig, seq_len: int) -> bool:
     """PyTorch's own attention takes a window, or the ends of samples, as a mask, with which it skips no blocks."""
     windowed = any(filled_window(layer, seq_len) for layer in model.layer_kinds)
-    return model.family not in WITHOUT_SDPA and not windowed and not recipe.packs_samples
+    return model.family not in WITHOUT_SDPA and not windowed and not runtime.packs_samples
 
 
-def with_its_kernels(recipe: Recipe, gpu: Gpu, model: Model) -> Recipe:
+def with_its_kernels(runtime: RuntimeConfig, gpu: Gpu, model: Model) -> RuntimeConfig:
     """Without flash attention, `sdpa` runs its memory-efficient kernel, which is priced as the first flash kernel."""
-    has_sdpa = suits_sdpa(model, recipe, limits.SEQ_LEN)
+    has_sdpa = suits_sdpa(model, runtime, limits.SEQ_LEN)
     has_flash = has_sdpa or model.family in NEED_FLEX or model.family not in WITHOUT_FLASH
     return replace(
-        recipe,
-        attention=recipe.attention if has_flash else "plain",
+        runtime,
+        attention=runtime.attention if has_flash else "plain",
         grouped_experts=model.family not in WITHOUT_GROUPED_EXPERTS,
         attention_without_flash="flash1" if has_sdpa else "plain",
     )
 
 
-def _narrowed(rules: Rules, gpu: Gpu, model: Model, recipe: Recipe, seq_len: int) -> Rules:
+def _narrowed(constraints: Constraints, gpu: Gpu, model: Model, runtime: RuntimeConfig, seq_len: int) -> Constraints:
     """Its context parallelism is a ring around that one kernel. Its tensor parallelism has no loss scaling."""
-    context = suits_sdpa(model, recipe, seq_len) and recipe.attention != "flash3"
-    tensor = model.family in SPLIT_BY_TENSOR and recipe.loss != "chunked" and recipe.precision != "fp16"
-    rules = replace(rules, tensor=tensor, context=context)
-    if recipe.has_frozen_weights or recipe.offload != "none":
+    context = suits_sdpa(model, runtime, seq_len) and runtime.attention != "flash3"
+    tensor = model.family in SPLIT_BY_TENSOR and runtime.loss != "chunked" and runtime.precision != "fp16"
+    constraints = replace(constraints, tensor=tensor, context=context)
+    if runtime.has_frozen_weights or runtime.offload != "none":
         # A model that splits itself is sharded as it loads, before anything can be frozen or added.
-        rules = replace(rules, tensor=False)
-    if recipe.offload != "none":
-        return replace(rules, zero=(3,), offloads_only_shards=True)
-    if _needs_whole_tensors(recipe):
-        return replace(rules, zero=(0,), tensor=False, context=False)
-    return rules
+        constraints = replace(constraints, tensor=False)
+    if runtime.offload != "none":
+        return replace(constraints, zero=(3,), offloads_only_shards=True)
+    if _needs_whole_tensors(runtime):
+        return replace(constraints, zero=(0,), tensor=False, context=False)
+    return constraints
 
 
-def _needs_whole_tensors(recipe: Recipe) -> bool:
+def _needs_whole_tensors(runtime: RuntimeConfig) -> bool:
     """FSDP shards no integer weights, and these two optimizers do not take its tensors."""
-    return recipe.quantization == "int8" or recipe.optimizer in ("adamw-8bit", "adafactor")
+    return runtime.quantization == "int8" or runtime.optimizer in ("adamw-8bit", "adafactor")
 
 
 VERSIONS = (
     Framework(
         name="transformers",
         version="1.16",
-        rules=Rules(
+        constraints=Constraints(
             sequence=False,
             expert=False,
             tensor_with_context=False,
@@ -78,7 +78,7 @@ VERSIONS = (
             context_needs_zero=True,
             trains_mtp="never",
         ),
-        recipe=Recipe(fused_norm=False, cast_on_gather=True, stops_recompute_early=True, gathers_logits=True),
+        runtime=RuntimeConfig(fused_norm=False, cast_on_gather=True, stops_recompute_early=True, gathers_logits=True),
         freezes=True,
         optimizers=("adamw-8bit", "sgd", "adafactor"),
         offloads=("parameters",),

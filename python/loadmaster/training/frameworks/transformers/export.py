@@ -21,22 +21,22 @@ _SUM_ONCE = [
 def write(launch: Launch) -> Export:
     """Raises InputError for a layout or a setting that transformers does not have."""
     sizes = degrees(launch)
-    if launch.recipe.grad_precision != "fp32":
+    if launch.runtime.grad_precision != "fp32":
         raise InputError(
-            f"transformers has no grad_precision {launch.recipe.grad_precision}, since its weights are kept in fp32: "
+            f"transformers has no grad_precision {launch.runtime.grad_precision}, since its weights are kept in fp32: "
             "plan with grad_precision fp32"
         )
     spread = _by_tensor if sizes.tp > 1 else _sharded if sizes.dp_shard * sizes.cp > 1 else _replicated
     sharding = spread(launch)
-    if not launch.recipe.overlap_dp and launch.gpus > 1:
+    if not launch.runtime.overlap_dp and launch.gpus > 1:
         sharding.departures.append("PyTorch always overlaps data-parallel traffic with computation")
     return script(launch, sharding)
 
 
 def _formats(launch: Launch) -> dict[str, Any]:
     """Weights are trained in fp32. Frozen ones stay in the working format."""
-    frozen = launch.recipe.has_frozen_weights
-    return {"loading": {"dtype": dtype(launch.recipe.precision if frozen else "fp32")}, "upcasts": frozen}
+    frozen = launch.runtime.has_frozen_weights
+    return {"loading": {"dtype": dtype(launch.runtime.precision if frozen else "fp32")}, "upcasts": frozen}
 
 
 def _replicated(launch: Launch) -> Sharding:
@@ -45,7 +45,7 @@ def _replicated(launch: Launch) -> Sharding:
         # A vision tower gets no gradient from a row without an image.
         arguments=checkpointing(launch) | {"ddp_find_unused_parameters": launch.model.vision is not None},
         **_formats(launch),
-        after_loading=under_autocast(launch.recipe, dtype(launch.recipe.precision)),
+        after_loading=under_autocast(launch.runtime, dtype(launch.runtime.precision)),
         imports=["import torch"],
         setup=["self.accelerator.ddp_handler.gradient_as_bucket_view = True"],
     )
@@ -53,15 +53,15 @@ def _replicated(launch: Launch) -> Sharding:
 
 def _sharded(launch: Launch) -> Sharding:
     """Accelerate's FSDP2, over the data and context ranks."""
-    sizes, precision = degrees(launch), launch.recipe.precision
+    sizes, precision = degrees(launch), launch.runtime.precision
     fsdp = call(
         "dict",
         version=2,
         reshard_after_forward=sizes.zero == 3,
         auto_wrap_policy="TRANSFORMER_BASED_WRAP",
         activation_checkpointing=launch.layout.recompute == "full",
-        cpu_offload=launch.recipe.offload != "none",
-        cpu_ram_efficient_loading=launch.recipe.quantization == "none",
+        cpu_offload=launch.runtime.offload != "none",
+        cpu_ram_efficient_loading=launch.runtime.quantization == "none",
         state_dict_type="SHARDED_STATE_DICT",
     )
     # "alltoall" is the ring; the default gathers all keys and values first.
@@ -104,7 +104,7 @@ def _by_tensor(launch: Launch) -> Sharding:
         tp_plan={"model.embed_tokens": "embedding_rowwise"},
         fsdp_size=sizes.dp_shard,
         dp_replicate_size=sizes.replicas,
-        fsdp_mixed_precision=launch.recipe.precision == "bf16",
+        fsdp_mixed_precision=launch.runtime.precision == "bf16",
         **({"fsdp_plan": {"model.layers.*": "keep_full_weight"}} if sizes.zero == 2 and sizes.dp > 1 else {}),
     )
     return Sharding(

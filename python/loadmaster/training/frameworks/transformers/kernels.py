@@ -11,25 +11,25 @@ from loadmaster.training.frameworks.transformers import NEED_FLEX, WITHOUT_FLASH
 def kernel_arguments(launch: Launch) -> dict[str, object]:
     """Raises InputError if transformers does not have the attention kernel for this model and layout."""
     arguments: dict[str, object] = {"attn_implementation": _attention(launch)}
-    if has_experts(launch.model) and launch.recipe.grouped_experts:
+    if has_experts(launch.model) and launch.runtime.grouped_experts:
         arguments["experts_implementation"] = "grouped_mm"
     return arguments
 
 
 def kernel_departures(launch: Launch) -> Iterator[str]:
     """Where the model will not run as it was priced."""
-    kernel = launch.recipe.attention
-    if kernel in ("fused-softmax", "flash1") and kernel != launch.recipe.attention_without_flash:
+    kernel = launch.runtime.attention
+    if kernel in ("fused-softmax", "flash1") and kernel != launch.runtime.attention_without_flash:
         yield f"transformers has no {kernel} attention, and runs {_attention(launch)}"
 
 
 def _attention(launch: Launch) -> str:
-    name, family, kernel = launch.model.name, launch.model.family, launch.recipe.attention
+    name, family, kernel = launch.model.name, launch.model.family, launch.runtime.attention
     if kernel == "plain":
         return "eager"
     if kernel == "fused-softmax":
         return "eager" if family in WITHOUT_SDPA else "sdpa"
-    if kernel != "flash3" and suits_sdpa(launch.model, launch.recipe, launch.seq_len):
+    if kernel != "flash3" and suits_sdpa(launch.model, launch.runtime, launch.seq_len):
         return "sdpa"
     if kernel != "flash3" and family in NEED_FLEX:
         return "flex_attention"

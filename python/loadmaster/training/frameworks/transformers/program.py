@@ -93,27 +93,27 @@ def script(launch: Launch, sharding: Sharding) -> Export:
 
 def _departures(launch: Launch) -> Iterator[str]:
     yield from kernel_departures(launch)
-    if launch.recipe.loss == "chunked":
+    if launch.runtime.loss == "chunked":
         yield "the chunked loss is Liger Kernel's, which picks its own chunks and leaves some families a plain loss"
 
 
 def _arguments(launch: Launch) -> dict[str, object]:
-    recipe, sizes = launch.recipe, degrees(launch)
-    if recipe.precision == "fp8":
+    runtime, sizes = launch.runtime, degrees(launch)
+    if runtime.precision == "fp8":
         raise InputError("the Trainer of transformers has no precision fp8: plan with precision bf16")
-    if recipe.loss == "fused":
+    if runtime.loss == "fused":
         raise InputError("transformers has no fused loss: plan with loss plain or chunked")
     return {
         "per_device_train_batch_size": sizes.micro_batch,
         "gradient_accumulation_steps": sizes.micro_batches,
         **({"max_steps": sizes.steps} if sizes.steps else {}),
         "dataloader_drop_last": True,
-        "bf16": recipe.precision == "bf16",
-        "fp16": recipe.precision == "fp16",
-        **tuning.OPTIMIZERS[recipe.optimizer],
+        "bf16": runtime.precision == "bf16",
+        "fp16": runtime.precision == "fp16",
+        **tuning.OPTIMIZERS[runtime.optimizer],
         "torch_compile": False,
-        "use_liger_kernel": recipe.loss == "chunked",
-        **({"liger_kernel_config": _LIGER} if recipe.loss == "chunked" else {}),
+        "use_liger_kernel": runtime.loss == "chunked",
+        **({"liger_kernel_config": _LIGER} if runtime.loss == "chunked" else {}),
     }
 
 
@@ -132,12 +132,12 @@ def _program(launch: Launch, sharding: Sharding) -> str:
     )
     run = [f"trainer = {trainer}", "trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)"]
     imports = [*sharding.imports, "from datasets import load_from_disk", f"from transformers import {names}"]
-    imports += tuning.imports(launch.recipe)
+    imports += tuning.imports(launch.runtime)
     imports += ["from loadmaster import PackedTrainerMixin"] if launch.oversize else []
-    quantized = tuning.quantization(launch.recipe, dtype(launch.recipe.precision))
+    quantized = tuning.quantization(launch.runtime, dtype(launch.runtime.precision))
     options = call("dict", **kernel_arguments(launch), **sharding.loading, **quantized)
     loaded = f"{auto}.from_pretrained(name, **options)"
-    changes = [*tuning.statements(launch.recipe, upcasts=sharding.upcasts), *sharding.after_loading]
+    changes = [*tuning.statements(launch.runtime, upcasts=sharding.upcasts), *sharding.after_loading]
     load = [f"model = {loaded}", *changes, "return model"] if changes else [f"return {loaded}"]
     return _PROGRAM.format(
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
@@ -165,7 +165,7 @@ def checkpointing(launch: Launch) -> dict[str, object]:
     if launch.layout.recompute != "full":
         return {"activation_checkpointing": False}
     # Only the non-reentrant form stops before a layer's last product.
-    reentrant = not launch.recipe.stops_recompute_early
+    reentrant = not launch.runtime.stops_recompute_early
     return {"activation_checkpointing": True, "activation_checkpointing_kwargs": call("dict", use_reentrant=reentrant)}
 
 

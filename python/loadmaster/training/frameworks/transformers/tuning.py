@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from loadmaster.models.modules import EXPERTS, ROUTER
 from loadmaster.training.frameworks.python_code import Code, call
-from loadmaster.training.runtime import Recipe
+from loadmaster.training.runtime import RuntimeConfig
 
 OPTIMIZERS: dict[str, dict[str, object]] = {
     "adamw": {"optim": "adamw_torch_fused"},
@@ -53,54 +53,54 @@ for part in model.modules():
         part.register_forward_hook(lambda part, given, output: output.to({working}))"""
 
 
-def imports(recipe: Recipe) -> list[str]:
+def imports(runtime: RuntimeConfig) -> list[str]:
     """Those that the statements and arguments below need."""
-    peft = ["from peft import LoraConfig, get_peft_model"] if recipe.lora_rank else []
-    return peft if recipe.quantization == "none" else [*peft, "from transformers import BitsAndBytesConfig"]
+    peft = ["from peft import LoraConfig, get_peft_model"] if runtime.lora_rank else []
+    return peft if runtime.quantization == "none" else [*peft, "from transformers import BitsAndBytesConfig"]
 
 
-def quantization(recipe: Recipe, working: Code) -> dict[str, object]:
+def quantization(runtime: RuntimeConfig, working: Code) -> dict[str, object]:
     """The arguments of `from_pretrained` that quantize the model. FSDP shards only what is stored as floats."""
     four_bits = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": working, "quant_storage": working}
     options: dict[str, dict[str, object]] = {
         "nf4": {"load_in_4bit": True, **{f"bnb_4bit_{name}": value for name, value in four_bits.items()}},
         "int8": {"load_in_8bit": True},
     }
-    chosen = options.get(recipe.quantization)
+    chosen = options.get(runtime.quantization)
     return {"quantization_config": call("BitsAndBytesConfig", **chosen)} if chosen else {}
 
 
-def statements(recipe: Recipe, *, upcasts: bool) -> Iterator[str]:
+def statements(runtime: RuntimeConfig, *, upcasts: bool) -> Iterator[str]:
     """What turns the loaded `model` into the one that was priced."""
-    if recipe.lora_rank or recipe.freeze_layers:
+    if runtime.lora_rank or runtime.freeze_layers:
         yield _LAYERS
-    if recipe.freeze_layers and recipe.stops_recompute_early:
+    if runtime.freeze_layers and runtime.stops_recompute_early:
         yield _SKIP_BACKWARD
-    if recipe.lora_rank:
-        yield _NAMED.format(rest=f"[{recipe.freeze_layers}:]" if recipe.freeze_layers else "")
-        yield f"adapters = {_adapters(recipe)}"
+    if runtime.lora_rank:
+        yield _NAMED.format(rest=f"[{runtime.freeze_layers}:]" if runtime.freeze_layers else "")
+        yield f"adapters = {_adapters(runtime)}"
         # DeepSpeed keeps the fp32 copy itself.
         yield f"model = get_peft_model(model, adapters, autocast_adapter_dtype={upcasts})"
         yield _SHARE_INPUTS
         return
-    yield from (_FREEZE[part] for part in recipe.freeze)
-    if recipe.freeze_layers:
-        yield f"layers[:{recipe.freeze_layers}].requires_grad_(False)"
+    yield from (_FREEZE[part] for part in runtime.freeze)
+    if runtime.freeze_layers:
+        yield f"layers[:{runtime.freeze_layers}].requires_grad_(False)"
     if upcasts:
         yield _UPCAST
 
 
-def under_autocast(recipe: Recipe, working: Code) -> list[str]:
+def under_autocast(runtime: RuntimeConfig, working: Code) -> list[str]:
     """What makes a model with fp32 weights keep the activations that it would under FSDP. Adapters need nothing."""
-    return [_NARROW.format(working=working)] if not recipe.lora_rank and recipe.precision != "fp32" else []
+    return [_NARROW.format(working=working)] if not runtime.lora_rank and runtime.precision != "fp32" else []
 
 
-def _adapters(recipe: Recipe) -> Code:
+def _adapters(runtime: RuntimeConfig) -> Code:
     def named(parts: str, ends: list[str]) -> Code:
         quoted = ", ".join(f'"{end}"' for end in ends)
         return Code(f"named(model.named_{parts}(), {quoted})" if ends else "[]")
 
-    rank, targets = recipe.lora_rank, recipe.lora_targets
+    rank, targets = runtime.lora_rank, runtime.lora_targets
     options: dict[str, object] = {"target_modules": named("modules", [f".{x}" for x in targets if x not in _TENSORS])}
     if tensors := [end for name in targets for end in _TENSORS.get(name, ())]:
         options["target_parameters"] = named("parameters", tensors)
