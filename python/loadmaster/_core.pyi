@@ -1,7 +1,7 @@
 """The Rust core. Descriptions and results cross as JSON, and whatever has an entry for each sample as an array."""
 
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,16 +32,21 @@ __all__ = [
     "repair_counts",
     "sample_costs",
     "scale_serving",
+    "scan_json",
+    "scan_table",
     "score_loads",
     "serving_frontier",
     "simulate_pipeline",
     "simulate_training",
     "slot_loads",
+    "split_rows",
     "split_work",
     "unbalanced_bins",
 ]
 
 __version__: str
+
+_Rows: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int32], list[NDArray[np.int64]], int]
 
 def count_parameters(model: bytes) -> tuple[int, int, int]: ...
 def estimate_training(job: bytes, budget: bytes, layout: bytes) -> bytes: ...
@@ -90,6 +95,11 @@ def plan_serving(workflow: bytes, request: bytes) -> bytes: ...
 def serving_frontier(workflow: bytes, request: bytes) -> bytes: ...
 def plan_placement(request: bytes) -> bytes: ...
 def scale_serving(kinds: bytes, requests_per_minute: float, utilization: float) -> bytes: ...
+def scan_table(
+    text: bytes, delimiter: int, width: int, columns: bytes
+) -> tuple[_Rows, list[int], list[list[str]], list[bool], int] | int: ...
+def split_rows(text: bytes, delimiter: int) -> list[list[str]]: ...
+def scan_json(text: bytes, columns: bytes, items: int | None) -> _Rows: ...
 def ggml_types() -> list[tuple[str, int, int]]: ...
 
 @final

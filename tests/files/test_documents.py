@@ -52,7 +52,7 @@ def test_json_as_model_configs_have_it(tmp_path):
 
 BROKEN = [
     ("a.json", " \n", "is empty"),
-    ("a.json", b"\x00\x01\x02\x03binary", "is binary"),
+    ("a.json", bytes(range(32)) + b"binary", "is binary"),
     ("a.json", b"\xff\xfe{", "binary or damaged"),
     ("a.json", gzip.compress(b"{}"), "gzip"),
     ("a.json", b"PK\x03\x04", "workbook"),

@@ -1,22 +1,31 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import os
 import random
+import struct
 import sys
 import threading
 import warnings
+import zipfile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from loadmaster import pack
+from loadmaster import load_lengths, pack
 from loadmaster.errors import InputError, LoadmasterWarning
-from loadmaster.files import blocks
-from loadmaster.files.lengths import delimited, load_lengths
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+PACKERS = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd.compress}
 LENGTHS = [3, 1024, 1024, 2000, 7]
 TOKENS = [[9] * length for length in LENGTHS]
 HISTOGRAM = "length,count\n3,1\n1024,2\n5,0\n2000,1\n7,1\n"
@@ -37,6 +46,23 @@ def npy_claiming(shape):
         buffer := io.BytesIO(), {"descr": "<i4", "fortran_order": False, "shape": shape}
     )
     return buffer.getvalue() + bytes(8)
+
+
+def npz(*arrays, **named):
+    np.savez_compressed(buffer := io.BytesIO(), *arrays, **named)
+    return buffer.getvalue()
+
+
+def zipped(name, content):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def idx(lengths, version=1):
+    count = len(lengths)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", version, 4, count, count + 1)
+    return header + np.array(lengths, "<i4").tobytes() + bytes(8 * count) + np.arange(count + 1, dtype="<i8").tobytes()
 
 
 def parquet(**columns):
@@ -76,7 +102,24 @@ def as_columns(rows):
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
+def by_index(values, step=1):
+    return {str(step * index): value for index, value in enumerate(values)}
+
+
 WRITERS = {
+    "orient columns.json": lambda rows: json.dumps(
+        {name: by_index(each, 3) for name, each in as_columns(rows).items()}
+    ),
+    "orient index.json": lambda rows: json.dumps(by_index(rows, 3)),
+    "orient split.json": lambda rows: json.dumps({"columns": [*rows[0]], "data": [[*row.values()] for row in rows]}),
+    "orient table.json": lambda rows: json.dumps({"schema": {}, "data": [{"index": 0} | row for row in rows]}),
+    "a.csv.xz": lambda rows: lzma.compress(as_table(rows).encode()),
+    "csv shards": lambda rows: {
+        f"{n}.csv": as_table([dict(reversed(row.items())) if n % 2 else row]) for n, row in enumerate(rows)
+    },
+    "json shards": lambda rows: {
+        f"{n}.jsonl.gz": gzip.compress(json.dumps(row).encode()) for n, row in enumerate(rows)
+    },
     "a.jsonl": lambda rows: "\n".join(map(json.dumps, rows)),
     "not-a-number.jsonl": lambda rows: "\n".join(json.dumps(row | {"loss": float("nan")}) for row in rows),
     "records.json": lambda rows: json.dumps(rows, indent=1),
@@ -107,6 +150,17 @@ def test_padding_is_not_counted(name, kind, side, tmp_path):
         (tmp_path / str(number)).mkdir()
         content = WRITERS[name]([row | more(n) for row, n in zip(rows, real, strict=True)])
         assert load(tmp_path / str(number), name, content, column).tolist() == [n + (number == 4) for n in real]
+
+
+@pytest.mark.parametrize("kind", [np.uint8, bool, float])
+def test_padding_and_counts_among_arrays(tmp_path, kind):
+    mask = (np.arange(400) < np.array([[400], [5], [300]])).astype(kind)
+    padded = {"input_ids": np.ones((3, 400), int), "attention_mask": mask[:, ::-1]}
+    assert load(tmp_path, "a.npz", npz(**padded)).tolist() == [400, 5, 300]
+    assert load(tmp_path, "a.npz", npz(**padded, length=[400] * 3, count=[1, 2, 0])).tolist() == [400, 5, 5]
+    assert load(tmp_path, "a.npz", npz(length=[8, 2], n=[3, 1], seed=7)).tolist() == [8, 8, 8, 2]
+    with pytest.raises(InputError, match="'weight' could say how many samples"):
+        load(tmp_path, "a.npz", npz(length=[8, 2], weight=[3, 1]))
 
 
 def test_a_mask_that_only_some_samples_have_or_that_does_not_fit(tmp_path):
@@ -145,12 +199,6 @@ def test_what_looks_like_counts_and_is_not_quite(tmp_path):
     for text in "length,n\n8,3\n2,n/a\n", "length,proportion\n8,0.75\n2,0.25\n":
         with pytest.raises(InputError, match="could say how many samples"):
             load(tmp_path, "e.csv", text)
-
-
-@pytest.fixture
-def small_blocks(monkeypatch):
-    for module in (blocks, delimited):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 64)
 
 
 FILES = {
@@ -206,6 +254,33 @@ FILES = {
     "one column.json": json.dumps({"lengths": LENGTHS, "seed": 1}),
     "columns.json": json.dumps(COLUMNS),
     "tokenizer output.json": json.dumps({"input_ids": TOKENS, "attention_mask": TOKENS}),
+    "frame.json": json.dumps({"length": by_index(LENGTHS)}),
+    "unnamed frame.json": json.dumps({"0": by_index(LENGTHS)}),
+    "frame of one column by index.json": json.dumps(by_index({"size": length} for length in LENGTHS)),
+    "frame's values.json": json.dumps([[length] for length in LENGTHS]),
+    "frame's values of ids.json": json.dumps([[ids] for ids in TOKENS]),
+    "series.json": json.dumps(by_index(LENGTHS)),
+    "series of ids.json": json.dumps(by_index(TOKENS, 2)),
+    "split series.json": json.dumps({"name": None, "index": [0, 1, 2, 3, 4], "data": LENGTHS}),
+    "words.jsonl": lines("{}", [json.dumps({"tokens": ["a,]"] * length}) for length in LENGTHS]),
+    "quotes after spaces.csv": lines('1, "a, 5\nb" , {}', head="id, text, length\n"),
+    **{f"histogram.csv{suffix}": compress(HISTOGRAM.encode("utf-16")) for suffix, compress in PACKERS.items()},
+    **{f"joined{suffix}": compress(b"3\n1024\n10") + compress(b"24\n2000\n7") for suffix, compress in PACKERS.items()},
+    "unnamed.npz": npz(LENGTHS),
+    "lengths.npz": npz(labels=np.ones((5, 3)), lengths=LENGTHS),
+    "histogram.npz": npz(**COLUMNS),
+    "text_document.idx": idx(LENGTHS),
+    "multimodal.idx": idx(LENGTHS) + bytes(5),
+    "indices": {"a_10.idx": idx(LENGTHS[2:]), "a_2.idx": idx(LENGTHS[:2]), "a_2.bin": b"", "log.csv": "a"},
+    "text shards": {
+        "part-10.txt.bz2": bz2.compress(lines("{}", LENGTHS[3:]).encode()),
+        "part-9.txt": lines("{}", LENGTHS[:3]),
+        "part-11.txt": "",
+        "README.txt": "5",
+        "_SUCCESS": "",
+    },
+    "shards and notes": {"data.jsonl": lines("{}"), "summary.json": '{"length": 5}'},
+    "one split": {"dataset_dict.json": '{"splits": ["train"]}', "train": {"data.arrow": arrow(length=LENGTHS)}},
     "int64.npy": npy(np.array(LENGTHS)),
     "big-endian column.npy": npy(np.array(LENGTHS, ">u2")[:, None]),
     "floats.npy": npy(np.array(LENGTHS, np.float16)),
@@ -248,6 +323,8 @@ def test_every_form_gives_the_same_lengths(tmp_path, name):
         ("a.jsonl", '{"input_ids": [1], "a\\"b": [1, 2]}', 'a"b', [2]),
         ("a.json", '{"input_ids": [5, 6, 7]}', None, [3]),
         ("a.parquet", parquet(input_ids=[[1]], labels=[[1, 2]]), "labels", [2]),
+        ("a.json", "[[1, 2], [3, 4]]", "2", [2, 4]),
+        ("a.json", "[[1], [3, 4]]", None, [1, 2]),
         ("a.txt", "1,024", None, [1024]),
         ("a.txt", "128,256,512", None, [128, 256, 512]),
         ("a.txt", "2.147483647e+09\n1.5e+03\n1.0e+00\n5.10e+01\n", None, [2**31 - 1, 1500, 1, 51]),
@@ -280,7 +357,7 @@ WRONG = [
     ("a.txt", "words\nalone\n", "no numbers"),
     ("a.txt", " \n", "is empty"),
     ("a.txt", b"5\n\x00\x01\x02\x03 and more\n", "binary"),
-    ("a.txt", b"\x1f\x8b\x08", "gzip"),
+    ("a.txt", b"\x1f\x8b\x08", "cut short or damaged"),
     ("a.csv", "128,512\n256,300\n", "line 1: .*2 columns and no header.*length,count.*--column"),
     ("a.csv", "a,b\n1,2\n", "no column named length.*--column.*'a', 'b'"),
     ("a.csv", ",count\n512,2\n", "'count' but no lengths"),
@@ -339,7 +416,32 @@ WRONG = [
     ("a.parquet", parquet(length=[1])[:-5], "cannot be read as Parquet"),
     ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     ("a.parquet", "5\n", "is text, not Parquet"),
-    ("a", {"train": {}}, "no Parquet or Arrow files.*'train'"),
+    ("a.json", '{"length": {"0": 5, "1": 6}, "count": {"1": 2, "0": 1}}', "count must have the keys of length"),
+    ("a.json", '{"512": 3, "128": 7}', "could be the lengths of a histogram"),
+    ("a.json", '{"lengths": {"0": 1, "512": 3}, "about": {"seed": 1}}', "could be the lengths of a histogram"),
+    ("a.json", '{"count": {"0": 3, "1": 7}}', "'count' but no lengths"),
+    ("a.json", '{"512": {"count": 3}, "128": {"count": 7}}', "'count' but no lengths"),
+    ("a.json", '{"name": "count", "index": [512], "data": [3]}', "'count' but no lengths"),
+    ("a.json", '{"columns": ["a", "length"], "data": [[1, 2], [3]]}', "index 1: length is missing"),
+    *((f"a{suffix}", compress(b"5\n" * 99)[:-6], "cut short or damaged") for suffix, compress in PACKERS.items()),
+    ("a.gz", gzip.compress(b""), "is empty"),
+    ("a.xlsx", zipped("xl/workbook.xml", ""), "workbook"),
+    ("a.npz", npz(length=[1])[:-5], "cut short"),
+    ("a.npz", npz(input_ids=np.array([[1], [2, 3]], object)), "input_ids has shape"),
+    ("a.npz", npz(np.array([[1], [2, 3]], object)), "pickled"),
+    ("a.npz", npz(length=[1, 2], count=[1]), "equally long"),
+    ("a.npz", zipped("length.npy", npy_claiming((2**31,))), "more than 2,147,483,647 rows"),
+    ("a.idx", idx([5, 0]), "index 1: the length is 0"),
+    ("a.idx", idx([5, 6])[:-1], "cut short"),
+    ("a.idx", idx([5], version=2), "version 2"),
+    ("a", {"dataset_dict.json": '{"splits": ["train", "test"]}'}, "splits.*'train', 'test'.*name the folder of one"),
+    ("a", {"dataset_dict.json": '{"splits": [".."]}'}, "lacks '..'"),
+    ("a", {"0.csv": "5", "1.jsonl": "5"}, "mixes .csv and .jsonl"),
+    ("a", {"0.csv": "5", "0.csv.gz": gzip.compress(b"5")}, "'0.csv' both compressed and not"),
+    ("a", {"0.csv": "length\n5", "1.csv": HISTOGRAM}, "1.csv, line 2: this file has 'length, count'"),
+    ("a", {"0.txt": "5", "1.txt": "5\n0"}, "1.txt, line 2: the length is 0"),
+    ("a", {"train.jsonl": "5", "test.jsonl": "5"}, "mixes the splits"),
+    ("a", {"train": {}}, "no Parquet, Arrow, text or .idx files.*'train'"),
     ("a", {"train-0.parquet": b"", "test-0.parquet": b""}, "mixes the splits test, train"),
     ("a", {"train-00000-of-00002.parquet": b""}, "has 1 of the 2 files"),
     ("a", {"0.parquet": parquet(length=[1]), "1.parquet": parquet(size=[1])}, "1.parquet must have one column length"),
@@ -400,12 +502,14 @@ def test_a_pipe(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_agrees_with_the_csv_module_wherever_blocks_end(tmp_path, small_blocks, seed):
+def test_agrees_with_the_csv_module_wherever_blocks_end(tmp_path, seed):
     rng = random.Random(seed)
     rows = [
         ("".join(rng.choices('ab ,;"\n\xe9', k=rng.randrange(12))), rng.randrange(1, 10 ** rng.randint(1, 9)))
         for _ in range(60)
     ]
+    # Files are read 256 KiB at a time, so long cells bring the ends of blocks to every kind of place.
+    rows = [(words * rng.choice([1, 9000]), length) for words, length in rows]
     quoting = rng.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
     writer = csv.writer(text := io.StringIO(), delimiter=rng.choice(",;\t"), quoting=quoting)
     spelling = rng.choice(["{}", "{:,}", "{}.0", " {} ", "{:.18e}"])
@@ -422,11 +526,17 @@ def test_agrees_with_the_csv_module_wherever_blocks_end(tmp_path, small_blocks, 
     ("name", "pattern", "place"),
     [("a.txt", "{}\r\n", "line"), ("a.txt", "{}, ", "item"), ("a.jsonl", '{{"length": {}}}\n', "line")],
 )
-def test_files_of_many_blocks(tmp_path, small_blocks, name, pattern, place):
-    text = "".join(map(pattern.format, range(1, 500)))
-    assert load(tmp_path, name, text).tolist() == list(range(1, 500))
-    with pytest.raises(InputError, match=f"{place} 500: the length is 0"):
+def test_files_of_many_blocks(tmp_path, name, pattern, place):
+    text = "".join(map(pattern.format, range(1, 200_000)))
+    assert load(tmp_path, name, text).tolist() == list(range(1, 200_000))
+    with pytest.raises(InputError, match=f"{place} 200000: the length is 0"):
         load(tmp_path, name, text + pattern.format(0))
+
+
+def test_a_first_accent_far_into_a_file(tmp_path):
+    text = "length,name\n" + "5,a\n" * 200_000 + "1\xa0024,caf\xe9\n"
+    for encoding in "utf-8", "windows-1252":
+        assert load(tmp_path, "a.csv", text.encode(encoding)).tolist() == [5] * 200_000 + [1024]
 
 
 @pytest.mark.parametrize("name", [name for name, content in FILES.items() if not isinstance(content, dict)])

@@ -1,5 +1,6 @@
 """A file past a limit of the reading layer is refused by that limit's name, within 2 GB."""
 
+import gzip
 import json
 import os
 
@@ -41,6 +42,18 @@ def test_each_limit_is_named(tmp_path, monkeypatch):
     assert_refused(expected)
     for name in FILES:
         (tmp_path / name).unlink()  # pytest would keep them.
+
+
+def test_a_small_file_that_unpacks_past_a_limit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {
+        "line.txt.gz": (b"1", b"1", "a line longer than 268,435,456 bytes"),
+        "list.json.gz": (b"[\n", b"1,\n", "one JSON value of over 256 MiB"),
+        "cell.csv.gz": (b'length,text\n1,"', b"a\n", "not closed within 16 MiB"),
+    }
+    for name, (start, piece, _) in files.items():
+        (tmp_path / name).write_bytes(gzip.compress(start) + gzip.compress(piece * 2**20) * 4096)
+    assert_refused({f"lm.load_lengths({name!r})": message for name, (_, _, message) in files.items()})
 
 
 def test_what_was_saved_opens_even_past_those_limits(tmp_path, monkeypatch):

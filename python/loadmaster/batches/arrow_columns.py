@@ -13,8 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from loadmaster.batches.features import positions_in
-from loadmaster.files.arrays import is_list_type, running_total
-from loadmaster.files.lengths.masks import zeros_in
+from loadmaster.files.arrays import is_list_type, running_total, zeros_in
 from loadmaster.files.lengths.names import MASK_NAME
 
 Integers = NDArray[np.int64]

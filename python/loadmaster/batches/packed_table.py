@@ -28,8 +28,7 @@ from loadmaster.batches.options import Effort
 from loadmaster.batches.packing import Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
 from loadmaster.errors import InputError, warn
-from loadmaster.files.arrays import counts, is_list_type, running_total
-from loadmaster.files.lengths.masks import zeros_in
+from loadmaster.files.arrays import counts, is_list_type, running_total, zeros_in
 from loadmaster.files.lengths.names import MASK_NAME
 from loadmaster.units import shown
 from loadmaster.words import nearest

@@ -151,6 +151,15 @@ def is_list_type(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
+def zeros_in(lists: Any) -> NDArray[np.int64]:
+    """How many zeros each list of an Arrow array has."""
+    values = lists.flatten().to_numpy(zero_copy_only=False)
+    if np.count_nonzero(values) == len(values):
+        return np.zeros(len(lists), np.int64)
+    ends = np.cumsum(np.asarray(lists.value_lengths().fill_null(0), np.int64))
+    return np.diff(np.searchsorted(np.flatnonzero(values == 0), ends), prepend=0)
+
+
 def selected_rows(dataset: Any) -> Any:
     """The rows of its table that a shuffled, filtered or selected dataset shows, or None if it shows them all."""
     # No public attribute has them, and reading through the mapping takes a call for each sample.

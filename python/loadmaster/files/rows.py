@@ -51,10 +51,11 @@ class Sheet:
 class Row:
     """Each getter returns None for an empty cell or an absent column, and raises `InputError` for a wrong one."""
 
-    __slots__ = ("_cells", "_sheet", "line")
+    __slots__ = ("_cells", "_says_where", "_sheet", "line")
 
-    def __init__(self, sheet: Sheet, line: int, cells: list[str]) -> None:
+    def __init__(self, sheet: Sheet, line: int, cells: list[str], *, says_where: bool = True) -> None:
         self._sheet = sheet
+        self._says_where = says_where
         self._cells = cells
         self.line = line
 
@@ -62,6 +63,10 @@ class Row:
     def where(self) -> str:
         """Such as `runs.csv, line 7`."""
         return f"{self._sheet.label}, line {self.line}"
+
+    def without_place(self) -> "Row":
+        """The same row, with messages that leave it to the caller to say `where`."""
+        return Row(self._sheet, self.line, self._cells, says_where=False)
 
     def text(self, column: str) -> str | None:
         """The cell without its padding."""
@@ -117,7 +122,7 @@ class Row:
         return parse_choice(cell, self._what(column), choices)
 
     def _what(self, column: str) -> str:
-        return f"{self.where}: {column}"
+        return f"{self.where}: {column}" if self._says_where else column
 
     def _settle(self, column: str, cell: str, found: dict[str, str]) -> str | None:
         """The one of a cell's readings that its file means, or None if it has none."""

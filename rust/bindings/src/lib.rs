@@ -8,6 +8,7 @@
 mod batches;
 mod call;
 mod checkpoint;
+mod lengths;
 mod offsets;
 mod partition;
 mod placement;
@@ -37,6 +38,8 @@ mod _core {
     use super::checkpoint::{TensorTally, ggml_types};
     #[pymodule_export]
     use super::count_parameters;
+    #[pymodule_export]
+    use super::lengths::{scan_json, scan_table, split_rows};
     #[pymodule_export]
     use super::offsets::{adapt_counts, even_counts, repair_counts};
     #[pymodule_export]

@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loadmaster.errors import InputError
 from loadmaster.extras import require_extra
-from loadmaster.files.arrays import is_list_type
-from loadmaster.files.lengths.masks import masks_in_arrow
+from loadmaster.files.arrays import is_list_type, zeros_in
 from loadmaster.files.lengths.names import Choice, choose, expected, may_be_number, may_be_tokens, printable
-from loadmaster.files.lengths.tally import Numbers, Tally, Where, check_rows
+from loadmaster.files.lengths.tally import Batch, Numbers, Where, check_rows, mask_values
 from loadmaster.files.text import file_label, opened
 
 PARQUET_MAGIC, ARROW_FILE_MAGIC, ARROW_STREAM_MAGIC = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
@@ -33,13 +31,12 @@ class _Table(NamedTuple):
     may_hold_zero: Callable[[str], bool] = lambda _: True
 
 
-def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArray[np.int32]:
+def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> Iterator[Batch]:
     """From the rows of each shard in turn. The first shard decides which columns are read."""
     require_extra("data", f"reading {label}")
     with _table(shards[0]) as table:
         choice = choose(table.schema.names, column, file_label(shards[0]))
     check_rows(sum(map(_stated_rows, shards)), label)
-    tally = Tally(label, choice)
     for shard in shards:
         with _table(shard) as table:
             _check_types(table.schema, choice, file_label(shard))
@@ -52,9 +49,8 @@ def read_arrow(shards: Sequence[Path], column: str | None, label: str) -> NDArra
                 where = functools.partial(_row, shard, rows)
                 columns = {name: _numbers(batch.column(name), name, where) for name in names}
                 columns |= {name: _masks(batch.column(name)) for name in masks}
-                tally.add(columns, where, functools.partial(_part, whole, slice(rows, rows + batch.num_rows)))
+                yield Batch(choice, columns, where, functools.partial(_part, whole, slice(rows, rows + batch.num_rows)))
                 rows += batch.num_rows
-    return tally.lengths()
 
 
 def _checked_mask(schema: Any, choice: Choice, column: str | None, label: str) -> str | None:
@@ -72,7 +68,7 @@ def _checked_mask(schema: Any, choice: Choice, column: str | None, label: str) -
 
 def _masks(array: Any) -> Numbers:
     array.validate(full=True)
-    return masks_in_arrow(array)
+    return mask_values(np.asarray(array.value_lengths().fill_null(0)), zeros_in(array))
 
 
 def _whole_column(path: Path, name: str) -> Numbers | None:

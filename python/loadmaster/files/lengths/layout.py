@@ -5,9 +5,9 @@ import re
 from typing import NamedTuple
 
 from loadmaster.errors import InputError
-from loadmaster.files.blocks import Block
 from loadmaster.files.lengths.names import KNOWN_NAMES, UNNAMED, Choice, choose, is_index, numbered, unnamed
 from loadmaster.files.tables import LINES_SEARCHED_FOR_HEADER, Header, find_header, trimmed
+from loadmaster.files.text import Block
 from loadmaster.units import shown
 from loadmaster.words import fold, squeeze
 

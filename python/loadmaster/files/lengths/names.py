@@ -1,7 +1,7 @@
 """Which columns of a file hold the lengths, and which the counts of a histogram."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from loadmaster.errors import InputError
@@ -89,6 +89,12 @@ def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
         None if column is not None and not may_be_tokens(column) else _mask_of(lengths[0], names),
         () if counts or is_settled else tuple(others[:_MOST_LISTED]),
     )
+
+
+def has_lengths(names: Iterable[str], column: str | None) -> bool:
+    """Whether `column`, or else a usual name of lengths or of tokens, is among `names`."""
+    wanted = _LENGTHS | _TOKENS | _EITHER if column is None else {squeeze(column)}
+    return any(name == column or (not name.isdigit() and squeeze(name) in wanted) for name in names)
 
 
 def _mask_of(tokens: str, names: Sequence[str]) -> str | None:

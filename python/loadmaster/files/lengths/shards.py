@@ -8,12 +8,23 @@ from loadmaster.errors import InputError
 from loadmaster.files import file_label, read_json
 from loadmaster.units import shown
 
+ARROW_SUFFIXES = (".parquet", ".pq", ".arrow")
+LINES_SUFFIXES = (".jsonl", ".ndjson")
+
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+_NOTES = re.compile(r"(?i)readme|licen[cs]e|notice|dataset_infos?|meta(data)?|manifest|config|index|stats|checksums?")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9}))")
 
 
+def format_suffix(name: str) -> str:
+    """`.jsonl` for `a.JSONL.gz`."""
+    path = Path(name.lower())
+    return (Path(path.stem) if path.suffix in _COMPRESSED else path).suffix
+
+
 def find_shards(folder: Path) -> list[Path]:
-    """The Parquet or Arrow files directly in `folder`: `part-2` before `part-10`, on any file system."""
+    """The files of one format directly in `folder`: `part-2` before `part-10`, on any file system."""
     label = file_label(folder)
     try:
         entries = [entry for entry in folder.expanduser().iterdir() if not entry.name.startswith((".", "_"))]
@@ -21,13 +32,50 @@ def find_shards(folder: Path) -> list[Path]:
     except OSError as error:
         raise InputError(f"{label} cannot be read: {(error.strerror or str(error)).lower()}") from None
     names = sorted((entry.name for entry in entries), key=_natural)
+    if "dataset_dict.json" in names:
+        return find_shards(folder / _only_split(folder, subfolders))
     shards = [name for name in names if name.lower().endswith((".parquet", ".pq"))]
     shards = shards or _saved_by_datasets(folder, names) or [name for name in names if name.lower().endswith(".arrow")]
+    shards = shards or _other_shards([name for name in names if name not in subfolders], label)
     if not shards:
         advice = f"one of its folders, such as {shown(subfolders[0])}" if subfolders else "a file"
-        raise InputError(f"{label} is a folder with no Parquet or Arrow files: name {advice}")
+        raise InputError(f"{label} is a folder with no Parquet, Arrow, text or .idx files: name {advice}")
     _check_one_whole_split(shards, label)
     return [folder / name for name in shards]
+
+
+def would_be_shard(path: Path) -> bool:
+    """Whether a new table would be read with its folder's shards. Text beside Parquet or Arrow is passed over."""
+    beside = {format_suffix(entry.name) for entry in path.expanduser().parent.iterdir()}
+    return format_suffix(path.name) in ARROW_SUFFIXES or beside.isdisjoint(ARROW_SUFFIXES)
+
+
+def _only_split(folder: Path, subfolders: list[str]) -> str:
+    """That of a saved `DatasetDict`."""
+    saved = read_json(folder / "dataset_dict.json")
+    splits = saved.get("splits") if isinstance(saved, dict) else None
+    if not isinstance(splits, list) or len(splits) != 1:
+        raise InputError(f"{file_label(folder)} has the splits {shown(splits)}: name the folder of one")
+    if splits[0] not in subfolders:
+        raise InputError(f"{file_label(folder)} lacks {shown(splits[0])}, which its dataset_dict.json lists")
+    return str(splits[0])
+
+
+def _other_shards(names: list[str], label: str) -> list[str]:
+    """Text or Megatron's indices. Beside any other kind, `.json` and `.txt` files are taken for notes."""
+    names = [name for name in names if not _NOTES.fullmatch(name.partition(".")[0])]
+    for suffixes in (".idx",), (*LINES_SUFFIXES, ".csv", ".tsv"), (".json", ".txt"):
+        shards = [name for name in names if format_suffix(name) in suffixes]
+        if len(kinds := sorted({format_suffix(name) for name in shards})) > 1:
+            raise InputError(
+                f"{label} mixes {' and '.join(kinds)} files: put those of one kind in a folder of their own"
+            )
+        unpacked = Counter(Path(name).stem if Path(name).suffix.lower() in _COMPRESSED else name for name in shards)
+        if twice := [name for name, copies in unpacked.items() if copies > 1]:
+            raise InputError(f"{label} has {shown(twice[0])} both compressed and not: keep one")
+        if shards:
+            return shards
+    return []
 
 
 def _saved_by_datasets(folder: Path, names: list[str]) -> list[str]:

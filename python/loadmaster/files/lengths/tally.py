@@ -1,17 +1,18 @@
 """The one place where lengths from any format are checked, gathered and, for a histogram, expanded."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster import limits
 from loadmaster.errors import InputError
-from loadmaster.files.lengths.masks import sizes_and_zeros
 from loadmaster.files.lengths.names import HOW_TO_CHOOSE, Choice, is_likely_counts, is_share, may_be_number, printable
 from loadmaster.files.memory import require_memory
 from loadmaster.units import shown
+from loadmaster.words import squeeze
 
 Numbers = NDArray[Any]
 Where = Callable[[int], str]
@@ -20,12 +21,45 @@ Where = Callable[[int], str]
 Other = Callable[[str], Numbers | None]
 """Gives a further column of the same rows, or None unless it holds numbers."""
 
+UNREAD = -(2**62)
+"""The core's value for a cell that it leaves to Python."""
+
+_MASK_SIZE = 2**32
 _ROWS_THAT_SOON_REPEAT = 4096
 
 
-class Tally:
-    """The lengths of one file or folder, taken a batch of rows at a time."""
+class Batch(NamedTuple):
+    """Some rows of a file, as every reader gives them."""
 
+    choice: Choice
+    columns: Mapping[str, Numbers]
+    """Integers or floats for each of the chosen names. Those of a mask are from `mask_values`."""
+    where: Where
+    other: Other = lambda _: None
+
+
+def gather(batches: Iterable[Batch], label: str) -> NDArray[np.int32]:
+    """One length a sample, from all the rows of a file or a folder."""
+    tally = None
+    for batch in batches:
+        tally = tally or _Tally(label, batch.choice)
+        tally.add(batch)
+    if tally is None:
+        raise InputError(f"{label} holds no samples")
+    return tally.lengths()
+
+
+def unread_in(columns: Iterable[Numbers]) -> NDArray[np.bool_]:
+    """Which rows have a cell that the core has left."""
+    return np.asarray(functools.reduce(np.logical_or, (values == UNREAD for values in columns)))
+
+
+def mask_values(sizes: Numbers | int, zeros: Numbers | int) -> Numbers:
+    """One number for each attention mask, as the core has it: its size and its zeros, or 0 if it has no zero."""
+    return np.where(zeros, np.int64(_MASK_SIZE) * np.asarray(sizes, np.int64) + zeros, 0)
+
+
+class _Tally:
     def __init__(self, label: str, choice: Choice) -> None:
         self._label, self._choice = label, choice
         self._lengths: list[NDArray[np.int32]] = []
@@ -34,10 +68,11 @@ class Tally:
         self._others: dict[str, list[Numbers]] | None = {name: [] for name in choice.others} if choice.others else None
         """The columns that may yet be counts. None once a length has come twice."""
 
-    def add(self, columns: Mapping[str, Numbers], where: Where, other: Other = lambda _: None) -> None:
-        """Takes the next rows: an array of integers or floats for each of the chosen names."""
-        columns = self._without_padding(columns, where)
-        first, *rivals = self._choice.lengths
+    def add(self, batch: Batch) -> None:
+        choice, _, where, other = batch
+        self._check_like_the_first(choice, where)
+        columns = _without_padding(batch)
+        first, *rivals = choice.lengths
         lengths = _whole(columns[first], first, limits.SAMPLE_TOKENS, where)
         for rival in rivals:
             if (differs := lengths != columns[rival]).any():
@@ -47,7 +82,7 @@ class Tally:
                     f"of {_plain(columns[rival][row])}: {HOW_TO_CHOOSE}"
                 )
         empty = lengths == 0
-        if (name := self._choice.counts) is None:
+        if (name := choice.counts) is None:
             self._samples += len(lengths)
             check_rows(self._samples, self._label, bytes_each=0)
         else:
@@ -76,21 +111,12 @@ class Tally:
                 if part is not None and part.dtype.kind in "iuf"
             }
 
-    def _without_padding(self, columns: Mapping[str, Numbers], where: Where) -> Mapping[str, Numbers]:
-        """A column of lengths may have been counted with the padding or without it."""
-        if (mask := self._choice.mask) is None or mask not in columns or not columns[mask].any():
-            return columns
-        (sizes, zeros), real = sizes_and_zeros(columns[mask]), dict(columns)
-        for name in self._choice.lengths:
-            is_padded = columns[name] == sizes
-            if not may_be_number(name) and (wrong := ~is_padded & (zeros > 0)).any():
-                row = int(wrong.argmax())
-                raise InputError(
-                    f"{where(row)}: {printable(mask)} has {sizes[row]:,} entries and {printable(name)} has "
-                    f"{_plain(columns[name][row])}: they must have one each for every token"
-                )
-            real[name] = columns[name] - zeros * is_padded
-        return real
+    def _check_like_the_first(self, choice: Choice, where: Where) -> None:
+        """A file among the shards that has other columns is more likely a summary of them, or another dataset."""
+        names = [{squeeze(name) for name in each.lengths} for each in (choice, self._choice)]
+        if names[0] != names[1] or (choice.counts is None) != (self._choice.counts is None):
+            found, first = (", ".join(each._replace(mask=None).names) for each in (choice, self._choice))
+            raise InputError(f"{where(0)}: this file has {shown(found)}, and the first has {shown(first)}: move one")
 
     def lengths(self) -> NDArray[np.int32]:
         """One length a sample."""
@@ -98,9 +124,8 @@ class Tally:
             raise InputError(f"{self._label} holds no samples")
         lengths = np.concatenate(self._lengths)
         if self._others is not None and len(lengths) > 1 and not _repeats(lengths) and (name := self._counted_by()):
-            histogram = Tally(self._label, Choice(("length",), name))
-            histogram.add({"length": lengths, name: np.concatenate(self._others[name])}, lambda _: self._label)
-            return histogram.lengths()
+            columns = {"length": lengths, name: np.concatenate(self._others[name])}
+            return gather([Batch(Choice(("length",), name), columns, lambda _: self._label)], self._label)
         if self._counts:
             require_memory(4 * self._samples, f"the {self._samples:,} samples of {self._label}")
             return np.repeat(lengths, np.concatenate(self._counts))
@@ -129,6 +154,24 @@ class Tally:
         return None
 
 
+def _without_padding(batch: Batch) -> Mapping[str, Numbers]:
+    """A column of lengths may have been counted with the padding or without it."""
+    choice, columns, where, _ = batch
+    if (mask := choice.mask) is None or mask not in columns or not columns[mask].any():
+        return columns
+    (sizes, zeros), real = np.divmod(columns[mask], _MASK_SIZE), dict(columns)
+    for name in choice.lengths:
+        is_padded = columns[name] == sizes
+        if not may_be_number(name) and (wrong := ~is_padded & (zeros > 0)).any():
+            row = int(wrong.argmax())
+            raise InputError(
+                f"{where(row)}: {printable(mask)} has {sizes[row]:,} entries and {printable(name)} has "
+                f"{_plain(columns[name][row])}: they must have one each for every token"
+            )
+        real[name] = columns[name] - zeros * is_padded
+    return real
+
+
 def _repeats(lengths: Numbers) -> bool:
     return not is_rising(np.sort(lengths))
 
@@ -138,6 +181,19 @@ def check_rows(rows: int, label: str, *, bytes_each: int = 8) -> None:
     if rows > limits.SAMPLES:
         raise InputError(f"{label} has more than {limits.SAMPLES:,} rows, the most that can be read: take a part of it")
     require_memory(rows * bytes_each, f"the {rows:,} rows of {label}")
+
+
+def check_sizes(columns: Mapping[str, Numbers], label: str) -> int:
+    """The rows of columns that were stored apart, which must have equally many."""
+    if len(sizes := set(map(len, columns.values()))) > 1:
+        found = " and ".join(f"{len(values):,} in {printable(name)}" for name, values in columns.items())
+        raise InputError(f"{label} must have equally long lists, not {found}")
+    return sizes.pop()
+
+
+def index_in(label: str) -> Where:
+    """Names the entries of a list or an array."""
+    return lambda index: f"{label}, index {index}"
 
 
 def is_rising(values: Numbers) -> bool:

@@ -7,6 +7,7 @@ from loadmaster.errors import InputError
 from loadmaster.files import file_label
 from loadmaster.files.array_documents import read_array_document
 from loadmaster.files.columns import check_columns_path, column_names
+from loadmaster.files.lengths.shards import would_be_shard
 from loadmaster.files.outputs import Kind, check_output, is_same
 from loadmaster.files.writing import whole_file
 from loadmaster.sweeps.columns import FIGURES, Cells, Shape
@@ -26,7 +27,7 @@ def check_table_output(path: Path, sources: Sequence[str]) -> None:
     """Refuses any path but a new one or an earlier table, and those that a sweep of `sources` reads."""
     check_table_path(path)
     check_output(path, Kind("a sweep's table", _is_table), sources)
-    if path.suffix.lower() == ".parquet" and any(is_same(path.parent, source) for source in sources):
+    if any(is_same(path.parent, source) for source in sources) and would_be_shard(path):
         raise InputError(f"cannot write {file_label(path)}: it would be read as a shard, so give another folder")
 
 

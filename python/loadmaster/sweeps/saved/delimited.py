@@ -10,7 +10,6 @@ from typing import BinaryIO, NamedTuple
 
 from loadmaster.errors import InputError, naming
 from loadmaster.files import Row, file_label
-from loadmaster.files.blocks import read_blocks
 from loadmaster.files.numerals import readings
 from loadmaster.files.rows import EMPTY, Sheet
 from loadmaster.files.tables import (
@@ -21,7 +20,7 @@ from loadmaster.files.tables import (
     is_data,
     trimmed,
 )
-from loadmaster.files.text import CONTROL_CHARACTER
+from loadmaster.files.text import CONTROL_CHARACTER, read_blocks
 from loadmaster.sweeps import limits
 from loadmaster.sweeps.columns import FIGURES, STATUSES, Cell, Cells, Shape, as_cell, as_text, kind_of, widest
 from loadmaster.sweeps.rows import in_blocks

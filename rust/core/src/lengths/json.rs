@@ -1,0 +1,156 @@
+//! JSON records, one a sample. Nothing is built of them: each wanted field is read where it lies.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::{Kind, Rows, UNREAD};
+
+/// Where a column is in each record.
+#[derive(Debug, Deserialize, PartialEq, Eq)]
+#[serde(untagged)]
+pub enum Place {
+    /// The record itself.
+    Whole,
+    /// An item of a list.
+    Position(usize),
+    /// A field of an object.
+    Key(String),
+}
+
+/// Reads JSON Lines that each end in a newline. A line that is not JSON is unread, and a blank one left out.
+pub fn scan_lines(text: &str, columns: &[(Place, Kind)]) -> Rows {
+    let mut scanner = Scanner::new(text, columns);
+    let mut start = 0;
+    for end in memchr::memchr_iter(b'\n', text.as_bytes()) {
+        let line = text[start..end].trim_ascii();
+        (start, scanner.rows.lines) = (end + 1, scanner.rows.lines + 1);
+        if !line.is_empty() {
+            scanner.add(line);
+        }
+    }
+    scanner.rows
+}
+
+/// Reads the first `most` items of a list, or values of an object. `text` must be valid JSON.
+pub fn scan_items(text: &str, columns: &[(Place, Kind)], most: usize) -> Rows {
+    if let [(Place::Whole, Kind::Number)] = columns
+        && let Ok(numbers) = serde_json::from_str::<Vec<u32>>(text)
+    {
+        return Rows {
+            columns: vec![numbers.into_iter().take(most).map(i64::from).collect()],
+            ..Rows::default()
+        };
+    }
+    let mut scanner = Scanner::new(text, columns);
+    // The only errors are a stop before the end, and a value that has no items.
+    serde_json::Deserializer::from_str(text).deserialize_any(Items { scanner: &mut scanner, most }).ok();
+    scanner.rows
+}
+
+struct Scanner<'a> {
+    text: &'a str,
+    columns: &'a [(Place, Kind)],
+    /// What the current record has for each column.
+    cells: Vec<&'a str>,
+    rows: Rows,
+}
+
+impl<'a> Scanner<'a> {
+    fn new(text: &'a str, columns: &'a [(Place, Kind)]) -> Self {
+        Self { text, columns, cells: vec![""; columns.len()], rows: Rows::new(columns.len()) }
+    }
+
+    fn add(&mut self, record: &'a str) {
+        let start = record.as_ptr().addr() - self.text.as_ptr().addr();
+        self.rows.push_span(start, start + record.len());
+        let is_whole = matches!(self.columns, [] | [(Place::Whole, _)]);
+        self.cells.fill(if is_whole { record } else { "" });
+        let is_json = is_whole || {
+            let mut parser = serde_json::Deserializer::from_str(record);
+            parser.deserialize_any(&mut *self).and_then(|()| parser.end()).is_ok()
+        };
+        for ((values, cell), &(_, kind)) in self.rows.columns.iter_mut().zip(&self.cells).zip(self.columns) {
+            let value = kind.read(cell.as_bytes()).or_else(|| (kind == Kind::Tokens).then(|| words(cell))?);
+            values.push(value.filter(|_| is_json).unwrap_or(UNREAD));
+        }
+    }
+}
+
+/// The size of a list of tokens that are text, or floats.
+fn words(cell: &str) -> Option<i64> {
+    let items: Vec<&RawValue> = serde_json::from_str(cell).ok()?;
+    let is_flat = items.iter().all(|item| !item.get().starts_with(['[', '{', 't', 'f', 'n']));
+    i64::try_from(items.len()).ok().filter(|_| is_flat)
+}
+
+#[derive(Deserialize)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'a> Visitor<'a> for &mut Scanner<'a> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a record")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut fields: A) -> Result<(), A::Error> {
+        while let Some(Key(key)) = fields.next_key()? {
+            let cell = fields.next_value::<&RawValue>()?;
+            let is_here = |place: &Place| matches!(place, Place::Key(name) if *name == key);
+            if let Some(column) = self.columns.iter().position(|(place, _)| is_here(place)) {
+                self.cells[column] = cell.get();
+            }
+        }
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<(), A::Error> {
+        for position in 0.. {
+            let Some(cell) = items.next_element::<&RawValue>()? else { break };
+            if let Some(column) =
+                self.columns.iter().position(|(place, _)| *place == Place::Position(position))
+            {
+                self.cells[column] = cell.get();
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Items<'s, 'a> {
+    scanner: &'s mut Scanner<'a>,
+    most: usize,
+}
+
+impl<'a> Items<'_, 'a> {
+    fn add<E: Error>(&mut self, item: &'a RawValue) -> Result<(), E> {
+        self.scanner.add(item.get());
+        if self.scanner.rows.starts.len() < self.most { Ok(()) } else { Err(E::custom("enough")) }
+    }
+}
+
+impl<'a> Visitor<'a> for Items<'_, 'a> {
+    type Value = ();
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a list or an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut fields: A) -> Result<(), A::Error> {
+        while let Some((IgnoredAny, item)) = fields.next_entry()? {
+            self.add(item)?;
+        }
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while let Some(item) = items.next_element()? {
+            self.add(item)?;
+        }
+        Ok(())
+    }
+}
