@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias, get_args
 
 from loadmaster import limits
-from loadmaster.errors import InputError, warn
+from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import Row, Table, as_path, file_label
 from loadmaster.files.tables import parse_table
 from loadmaster.files.text import read_text
@@ -88,10 +88,8 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
     for row in table.rows:
         if name := row.text("source"):
             name = sources.setdefault(source_key(name), name)
-        try:
-            runs.append(_read_run(row, name, gpus, models))
-        except InputError as error:
-            raise error if str(error).startswith(row.where) else InputError(f"{row.where}: {error}") from None
+        with naming(row.where):
+            runs.append(_read_run(row.without_place(), name, gpus, models))
     return runs
 
 
