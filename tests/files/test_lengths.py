@@ -1,4 +1,5 @@
 import bz2
+import contextlib
 import csv
 import gzip
 import io
@@ -17,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from loadmaster import load_lengths, pack
+from loadmaster import load_lengths, pack, sweep
 from loadmaster.errors import InputError, LoadmasterWarning
 
 if sys.version_info >= (3, 14):
@@ -568,3 +569,12 @@ def test_a_saved_plan_is_not_taken_for_lengths(tmp_path):
     pack([3, 4], 8).save(tmp_path / "plan.json")
     with pytest.raises(InputError, match="is a plan that loadmaster saved"):
         load_lengths(tmp_path / "plan.json")
+
+
+def test_a_sweep_writes_no_table_among_the_text_shards_that_it_reads(tmp_path):
+    for name, shard in ("text", {"0.csv": HISTOGRAM}), ("parquet", {"0.parquet": parquet(**COLUMNS)}):
+        folder = save(tmp_path / name, shard)
+        spec = {"planner": "batches", "fixed": {"lengths": str(folder)}, "grid": {"capacity": [4096]}}
+        with pytest.raises(InputError, match="read as a shard") if name == "text" else contextlib.nullcontext():
+            sweep(spec, output=folder / "table.csv")
+        assert load_lengths(folder).tolist() == LENGTHS

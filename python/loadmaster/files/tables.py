@@ -3,8 +3,9 @@
 import csv
 import io
 import itertools
+import operator
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
@@ -107,24 +108,34 @@ def find_header(text: str, known: Collection[str]) -> Header:
     return best
 
 
-def _body(text: str, header: Header, label: str) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells, up to the last that is not empty, of each row of data."""
-    lines = text.split("\n")[header.line :]
-    # The reader takes a quote that is never closed to run to the end, so only then does it swallow this line.
-    reader = csv.reader((f"{line}\n" for line in [*lines, ""]), delimiter=header.delimiter, skipinitialspace=True)
+def split_rows(
+    lines: Iterable[str], header: Header, label: str, *, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cells of each row below the header. `strict` refuses text after a closing quote."""
+    # The reader takes a quote that is never closed to run to the end, so only then does it swallow a line after that.
+    end = iter(["\n"])
+    body = itertools.chain(itertools.islice(lines, header.line, None), end)
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=strict)
     line = header.line + 1
     try:
-        for raw in reader:
-            if raw and reader.line_num > len(lines):
-                raise InputError(f"{label}, line {line}: a quote is opened and never closed")
-            cells = trimmed(raw)
-            with naming(f"{label}, line {line}"):
-                is_row = is_data(cells, header)
-            if is_row:
+        for cells in reader:
+            if operator.length_hint(end):
                 yield line, cells
+            elif cells:
+                raise InputError(f"{label}, line {line}: a quote is opened and never closed")
             line = header.line + reader.line_num + 1
     except csv.Error:
         raise InputError(f"{label}, line {line}: a cell is too long, or its quote is never closed") from None
+
+
+def _body(text: str, header: Header, label: str) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cells, up to the last that is not empty, of each row of data."""
+    for line, raw in split_rows((f"{line}\n" for line in text.split("\n")), header, label):
+        cells = trimmed(raw)
+        with naming(f"{label}, line {line}"):
+            is_row = is_data(cells, header)
+        if is_row:
+            yield line, cells
 
 
 def is_data(cells: list[str], header: Header) -> bool:

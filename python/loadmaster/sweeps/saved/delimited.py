@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from loadmaster.errors import InputError, naming
+from loadmaster.errors import naming
 from loadmaster.files import Row, file_label
 from loadmaster.files.numerals import readings
 from loadmaster.files.rows import EMPTY, Sheet
@@ -18,6 +18,7 @@ from loadmaster.files.tables import (
     Header,
     find_header,
     is_data,
+    split_rows,
     trimmed,
 )
 from loadmaster.files.text import CONTROL_CHARACTER, read_blocks
@@ -126,19 +127,13 @@ def _blocks(path: Path, header: Header, places: Places) -> Iterator[_Block]:
 
 def _rows(path: Path, header: Header, status: int) -> Iterator[tuple[int, list[str]]]:
     """The line and the cells of each row. Blank lines, comments, totals and a repeated header are left out."""
-    body, width = itertools.islice(_lines(path), header.line, None), len(header.names)
-    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    line = header.line + 1
-    try:
-        for raw in reader:
-            cells = [cell.strip().removeprefix("'") for cell in raw] + [""] * (width - len(raw))
-            if cells[status] in STATUSES and not any(cells[width:]):
-                yield line, cells[:width]
-            elif cells[status] or not SUMMARY_LABEL.fullmatch(cells[0]):
-                with naming(f"{file_label(path)}, line {line}"):
-                    if is_data(trimmed(raw), header):
-                        cells[status] = parse_choice(cells[status], "status", STATUSES)
-                        yield line, cells[:width]
-            line = header.line + reader.line_num + 1
-    except csv.Error:
-        raise InputError(f"{file_label(path)}, line {line}: a cell is too long, or its quote is never closed") from None
+    label, width = file_label(path), len(header.names)
+    for line, raw in split_rows(_lines(path), header, label, strict=True):
+        cells = [cell.strip().removeprefix("'") for cell in raw] + [""] * (width - len(raw))
+        if cells[status] in STATUSES and not any(cells[width:]):
+            yield line, cells[:width]
+        elif cells[status] or not SUMMARY_LABEL.fullmatch(cells[0]):
+            with naming(f"{label}, line {line}"):
+                if is_data(trimmed(raw), header):
+                    cells[status] = parse_choice(cells[status], "status", STATUSES)
+                    yield line, cells[:width]
