@@ -13,7 +13,7 @@ from loadmaster.batches.bins import Bins
 from loadmaster.batches.packing import Packing, longest_fitting
 from loadmaster.batches.samples import Budgets
 from loadmaster.errors import InputError
-from loadmaster.files.memory import require_memory
+from loadmaster.files.arrays import require_memory
 from loadmaster.record import Record
 from loadmaster.results.document import (
     Bar,

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from loadmaster import limits
 from loadmaster.errors import InputError
-from loadmaster.files.arrays import as_array, counts, running_total, size_of, whole_numbers
-from loadmaster.files.memory import require_memory
+from loadmaster.files.arrays import as_array, counts, require_memory, running_total, size_of, whole_numbers
 from loadmaster.units import shown
 
 IGNORED_LABEL = -100

@@ -11,8 +11,8 @@ from loadmaster import limits
 from loadmaster.batches.array_plan import Floats, Int32s, Int64s
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
+from loadmaster.files.arrays import require_memory
 from loadmaster.files.lengths import load_lengths
-from loadmaster.files.memory import require_memory
 from loadmaster.units import parse_number, shown
 from loadmaster.words import nearest
 

@@ -1,7 +1,13 @@
 """The one layer through which every user's file is read. Whatever is wrong with a file is an `InputError`."""
 
-from loadmaster.files.documents import read_builtin, read_document, read_json
-from loadmaster.files.fields import check_format, is_saved_result, known_fields
+from loadmaster.files.documents import (
+    check_format,
+    is_saved_result,
+    known_fields,
+    read_builtin,
+    read_document,
+    read_json,
+)
 from loadmaster.files.rows import Row
 from loadmaster.files.tables import Table, read_table
 from loadmaster.files.text import as_path, file_label

@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadmaster.errors import InputError
+from loadmaster.files.arrays import require_memory
 from loadmaster.files.documents import parse_json
-from loadmaster.files.memory import require_memory
 from loadmaster.files.text import MAX_FILE_BYTES, clean_text, file_label, likely_encodings, opened
 
 MAX_MARKED_BYTES = 2**36

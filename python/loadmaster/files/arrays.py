@@ -1,4 +1,4 @@
-"""One number for each sample, from a list, an array, a tensor or an Arrow column."""
+"""One number for each sample, from a list, an array, a tensor or an Arrow column, if there is memory for them."""
 
 import itertools
 import numbers
@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from loadmaster import limits
 from loadmaster.errors import InputError
-from loadmaster.files.memory import require_memory
-from loadmaster.units import shown
+from loadmaster.units import format_bytes, shown
 
 Counts = NDArray[np.int32] | NDArray[np.int64]
 Amounts = NDArray[np.float64]
 
 OBJECT_BYTES = 40
 """A Python number, and its place in a list."""
+_WORTH_ASKING = 2**28
 
 
 def whole_numbers(values: object, what: str) -> Counts:
@@ -203,3 +203,14 @@ def _refuse_any(array: NDArray[Any], wrong: NDArray[np.bool_], what: str, expect
     if wrong.any():
         index = wrong.argmax()
         raise InputError(f"{what}[{index}] must be {expected}, not {shown(array[index].item())}")
+
+
+def require_memory(size: int, task: str) -> None:
+    """Raises InputError unless the system would lend `size` more bytes. The core aborts if it is refused any."""
+    if size >= _WORTH_ASKING:
+        try:
+            np.empty(size, np.uint8)  # Pages that are never touched take neither time nor memory.
+        except (MemoryError, ValueError):
+            raise InputError(
+                f"{task} would take about {format_bytes(size)} of memory, more than this process can have"
+            ) from None

@@ -1,16 +1,18 @@
-"""A row of a table, with a typed getter for each kind of cell."""
+"""A row of a table, with a typed getter for each kind of cell. A point or a comma may mark decimals or thousands."""
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 
 from loadmaster.errors import InputError
-from loadmaster.files.numerals import decimal_marks, readings
 from loadmaster.units import parse_count, shown
 from loadmaster.words import Choice, parse_choice, parse_flag
 
 # Not "none", which is a real answer in a column of choices.
 EMPTY = frozenset(("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014"))
 _LARGEST_COUNT = 2**63 - 1
+_SPACERS = "_' \u2019\u00a0\u202f\u2009"
+_FULL_WIDTH = {code + 0xFEE0: code for code in b"0123456789.,+-"}  # As East Asian keyboards type them.
 
 
 class Sheet:
@@ -141,3 +143,34 @@ class Row:
 def _without_unit(cell: str, column: str) -> str:
     unit = column.rpartition("_")[2] if "_" in column and not cell.endswith("%") else "%"
     return cell[: -len(unit)].rstrip() if cell.lower().endswith(unit) else cell
+
+
+def _numeral(decimal_mark: str, thousands_mark: str) -> re.Pattern[str]:
+    # Groups of two before the last are the Indian style: 1,28,000.
+    grouped = rf"[1-9][0-9]{{0,2}}(?:[{thousands_mark}{_SPACERS}][0-9]{{2,3}})*[{thousands_mark}{_SPACERS}][0-9]{{3}}"
+    return re.compile(rf"([-+]?(?:{grouped}|[0-9]*))(?:[{decimal_mark}]([0-9]*))?([eE][-+]?[0-9]{{1,3}})?")
+
+
+_NUMERALS = {".": _numeral(".", ","), ",": _numeral(",", ".")}
+
+
+def readings(cell: str) -> dict[str, str]:
+    """What `cell` says, in Python's spelling, under each decimal mark with which it is a number at all."""
+    if not cell.isascii():
+        cell = cell.translate(_FULL_WIDTH)
+    found = {}
+    for mark, numeral in _NUMERALS.items():
+        parts = numeral.fullmatch(cell)
+        if parts and (parts[1].strip("+-") or parts[2]):
+            whole = re.sub(r"[^-0-9]", "", parts[1])
+            found[mark] = whole + (f".{parts[2]}" if parts[2] else "") + (parts[3] or "")
+    return found
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks that some cell proves to be in use, as `0,5`, `12.25` and `1.000.000` do."""
+    marks: set[str] = set()
+    for cell in set(cells):
+        if len(found := readings(cell)) == 1:
+            marks.update(found)
+    return marks

@@ -14,6 +14,7 @@ import numpy as np
 from loadmaster import _core, limits
 from loadmaster.errors import InputError, naming
 from loadmaster.files import is_saved_result
+from loadmaster.files.arrays import require_memory
 from loadmaster.files.documents import parse_json
 from loadmaster.files.lengths.names import (
     MASK_NAME,
@@ -28,7 +29,6 @@ from loadmaster.files.lengths.names import (
     unnamed,
 )
 from loadmaster.files.lengths.tally import Batch, Numbers, check_sizes, index_in, mask_values, unread_in
-from loadmaster.files.memory import require_memory
 from loadmaster.files.text import MAX_FILE_BYTES, MAX_LINE_BYTES, Block
 from loadmaster.units import parse_count, shown
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from loadmaster.errors import InputError, warn
+from loadmaster.files.arrays import require_memory
 from loadmaster.files.lengths.names import (
     HOW_TO_CHOOSE,
     UNNAMED,
@@ -22,7 +23,6 @@ from loadmaster.files.lengths.names import (
     unnamed,
 )
 from loadmaster.files.lengths.tally import Batch, Numbers, check_rows, check_sizes, index_in, is_rising, mask_values
-from loadmaster.files.memory import require_memory
 from loadmaster.files.text import file_label, opened
 
 NPY_MAGIC, NPZ_MAGIC, IDX_MAGIC = b"\x93NUMPY", b"PK\x03\x04", b"MMIDIDX\0\0"

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from loadmaster import limits
 from loadmaster.errors import InputError
+from loadmaster.files.arrays import require_memory
 from loadmaster.files.lengths.names import HOW_TO_CHOOSE, Choice, is_likely_counts, is_share, may_be_number, printable
-from loadmaster.files.memory import require_memory
 from loadmaster.units import shown
 from loadmaster.words import squeeze
 

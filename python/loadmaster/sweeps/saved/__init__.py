@@ -7,7 +7,7 @@ from loadmaster.errors import InputError
 from loadmaster.files import file_label
 from loadmaster.files.array_documents import read_array_document
 from loadmaster.files.columns import check_columns_path, column_names
-from loadmaster.files.lengths.shards import would_be_shard
+from loadmaster.files.lengths.sources import would_be_shard
 from loadmaster.files.outputs import Kind, check_output, is_same
 from loadmaster.files.writing import whole_file
 from loadmaster.sweeps.columns import FIGURES, Cells, Shape

@@ -10,8 +10,7 @@ from typing import BinaryIO, NamedTuple
 
 from loadmaster.errors import naming
 from loadmaster.files import Row, file_label
-from loadmaster.files.numerals import readings
-from loadmaster.files.rows import EMPTY, Sheet
+from loadmaster.files.rows import EMPTY, Sheet, readings
 from loadmaster.files.tables import (
     LINES_SEARCHED_FOR_HEADER,
     SUMMARY_LABEL,
