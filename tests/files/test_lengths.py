@@ -263,6 +263,7 @@ FILES = {
     "series.json": json.dumps(by_index(LENGTHS)),
     "series of ids.json": json.dumps(by_index(TOKENS, 2)),
     "split series.json": json.dumps({"name": None, "index": [0, 1, 2, 3, 4], "data": LENGTHS}),
+    "lists in text.jsonl": lines("{}", [json.dumps({"text": f"é[{ids}] [1]", "input_ids": ids}) for ids in TOKENS]),
     "words.jsonl": lines("{}", [json.dumps({"tokens": ["a,]"] * length}) for length in LENGTHS]),
     "quotes after spaces.csv": lines('1, "a, 5\nb" , {}', head="id, text, length\n"),
     **{f"histogram.csv{suffix}": compress(HISTOGRAM.encode("utf-16")) for suffix, compress in PACKERS.items()},

@@ -54,7 +54,8 @@ pub fn scan_json<'py>(
     columns: &[u8],
     items: Option<usize>,
 ) -> PyResult<Arrays<'py>> {
-    let (text, columns) = (std::str::from_utf8(text).map_err(input_error)?, decode::<Vec<_>>(columns)?);
+    let (text, columns) =
+        (simdutf8::basic::from_utf8(text).map_err(input_error)?, decode::<Vec<_>>(columns)?);
     let rows = py.detach(|| match items {
         Some(most) => json::scan_items(text, &columns, most),
         None => json::scan_lines(text, &columns),

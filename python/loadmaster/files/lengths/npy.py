@@ -1,11 +1,13 @@
 """Lengths from arrays: NumPy's `.npy` and `.npz`, and Megatron's `.idx`. Nothing is unpickled."""
 
 import contextlib
+import errno
 import struct
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -34,8 +36,13 @@ _IDX_HEADER = struct.Struct("<9sQBQQ")
 def read_npy(path: Path, column: str | None) -> Batch:
     """From an array of lengths, an array with named fields, or rows of length and count."""
     label = file_label(path)
-    with _loading(label):
-        array = np.load(path.expanduser(), mmap_mode="r")
+    try:
+        with _loading(label):
+            array = np.load(path.expanduser(), mmap_mode="r")
+    except MemoryError:  # Under a cap on addresses even a map is refused, and the shape may be the real fault.
+        with opened(path) as file:
+            _check_shape(_shape(file), column, label)
+        raise
     if array.offset + array.nbytes != path.expanduser().stat().st_size:
         raise InputError(f"{label} is damaged or holds several arrays: bytes follow those that its header describes")
     return _read_array(np.asarray(array), column, label)
@@ -52,7 +59,7 @@ def read_npz(path: Path, column: str | None) -> Batch:
     """Each array is a column. Only those that are needed are unpacked, and token ids never are."""
     label = file_label(path)
     with _loading(label), zipfile.ZipFile(path.expanduser()) as archive:
-        shapes = {name.removesuffix(".npy"): _shape(archive, name) for name in archive.namelist()}
+        shapes = {name.removesuffix(".npy"): _shape(archive.open(name)) for name in archive.namelist()}
 
     def load(name: str) -> Numbers:
         check_rows(shapes[name][0] if shapes[name] else 1, label)
@@ -61,6 +68,7 @@ def read_npz(path: Path, column: str | None) -> Batch:
             return np.asarray(arrays[name])
 
     if list(shapes) == ["arr_0"]:  # As `savez` names an array that it is given without a name.
+        _check_shape(shapes["arr_0"], column, label)
         return _read_array(load("arr_0"), column, label)
     return _read_columns(shapes, load, column, label)
 
@@ -90,6 +98,8 @@ def _loading(label: str) -> Iterator[None]:
         raise
     # A header is Python text, and its parser lets errors of many types through.
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+            raise MemoryError from None
         cause = "".join(filter(str.isprintable, str(error)))[:100]
         raise InputError(
             f"{label} is cut short or damaged, or holds pickled objects, which are not safe to load ({cause}): "
@@ -97,30 +107,33 @@ def _loading(label: str) -> Iterator[None]:
         ) from None
 
 
-def _shape(archive: zipfile.ZipFile, name: str) -> tuple[int, ...]:
-    with archive.open(name) as file:
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        return read(file)[0]
+def _shape(file: IO[bytes]) -> tuple[int, ...]:
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+    return read(file)[0]
+
+
+def _check_shape(shape: tuple[int, ...], column: str | None, label: str) -> None:
+    is_table = len(shape) == 2 and (shape[1] == 2 if column is None else numbered(column, shape[1]) is not None)
+    if not (len(shape) == 1 or shape[1:] == (1,) or is_table):
+        raise InputError(
+            f"{label} has shape {shape}: save one length a sample, or give the number of a column, from 1, "
+            "with --column (column= in Python)"
+        )
+    check_rows(shape[0], label)
 
 
 def _read_array(array: Numbers, column: str | None, label: str) -> Batch:
     if not array.nbytes:
         raise InputError(f"{label} holds no samples")
-    if array.ndim == 2 and array.shape[1] == 1:
+    _check_shape(array.shape, column, label)
+    if array.shape[1:] == (1,):
         array = array[:, 0]
-    index = numbered(column, array.shape[1]) if array.ndim == 2 else None
-    if array.ndim != 1 and index is None and (array.shape[1:] != (2,) or column is not None):
-        raise InputError(
-            f"{label} has shape {array.shape}: save one length a sample, or give the number of a column, from 1, "
-            "with --column (column= in Python)"
-        )
-    check_rows(len(array), label)
     if array.ndim == 1 and array.dtype.names:
         return _read_columns({name: array[name].shape for name in array.dtype.names}, array.__getitem__, column, label)
     if array.ndim == 1:
         return Batch(unnamed(column, label), {"length": _numbers(array, label)}, index_in(label))
-    if index is not None:
+    if (index := numbered(column, array.shape[1])) is not None:
         return Batch(UNNAMED, {"length": _numbers(array, label)[:, index]}, index_in(label))
     return Batch(Choice(("length",), "count"), _histogram(_numbers(array, label), label), index_in(label))
 

@@ -2,12 +2,16 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 
 use serde::Deserialize;
 use serde::de::{Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Kind, Rows, UNREAD};
+use super::{Kind, Rows, UNREAD, is_integers};
+
+/// Below this many bytes, a record has too few tokens for their speed to matter.
+const LONG_RECORD: usize = 256;
 
 /// Where a column is in each record.
 #[derive(Debug, Deserialize, PartialEq, Eq)]
@@ -54,30 +58,66 @@ pub fn scan_items(text: &str, columns: &[(Place, Kind)], most: usize) -> Rows {
 struct Scanner<'a> {
     text: &'a str,
     columns: &'a [(Place, Kind)],
-    /// What the current record has for each column.
-    cells: Vec<&'a str>,
+    /// Where the current record has each column.
+    cells: Vec<Range<usize>>,
     rows: Rows,
 }
 
 impl<'a> Scanner<'a> {
     fn new(text: &'a str, columns: &'a [(Place, Kind)]) -> Self {
-        Self { text, columns, cells: vec![""; columns.len()], rows: Rows::new(columns.len()) }
+        Self { text, columns, cells: vec![0..0; columns.len()], rows: Rows::new(columns.len()) }
     }
 
-    fn add(&mut self, record: &'a str) {
-        let start = record.as_ptr().addr() - self.text.as_ptr().addr();
-        self.rows.push_span(start, start + record.len());
-        let is_whole = matches!(self.columns, [] | [(Place::Whole, _)]);
-        self.cells.fill(if is_whole { record } else { "" });
-        let is_json = is_whole || {
-            let mut parser = serde_json::Deserializer::from_str(record);
-            parser.deserialize_any(&mut *self).and_then(|()| parser.end()).is_ok()
+    fn add(&mut self, record: &str) {
+        let span = span_in(self.text, record);
+        self.rows.push_span(span.start, span.end);
+        let is_json = if matches!(self.columns, [] | [(Place::Whole, _)]) {
+            self.cells.fill(0..record.len());
+            true
+        } else {
+            with_lists_quoted(record).is_some_and(|quoted| self.find_cells(&quoted))
+                || self.find_cells(record)
         };
         for ((values, cell), &(_, kind)) in self.rows.columns.iter_mut().zip(&self.cells).zip(self.columns) {
+            let cell = &record[cell.clone()];
             let value = kind.read(cell.as_bytes()).or_else(|| (kind == Kind::Tokens).then(|| words(cell))?);
             values.push(value.filter(|_| is_json).unwrap_or(UNREAD));
         }
     }
+
+    /// False unless the record is a list or an object, in JSON.
+    fn find_cells(&mut self, record: &str) -> bool {
+        self.cells.fill(0..0);
+        let mut parser = serde_json::Deserializer::from_str(record);
+        let finder = Finder { record, columns: self.columns, cells: &mut self.cells };
+        parser.deserialize_any(finder).and_then(|()| parser.end()).is_ok()
+    }
+}
+
+fn span_in(whole: &str, part: &str) -> Range<usize> {
+    let start = part.as_ptr().addr() - whole.as_ptr().addr();
+    start..start + part.len()
+}
+
+/// A long record with quotes for the brackets of its lists of integers, since serde passes over text several times
+/// as fast as over numbers. Where such a list was itself in text, a digit follows a string, which is not JSON.
+fn with_lists_quoted(record: &str) -> Option<String> {
+    if record.len() < LONG_RECORD {
+        return None;
+    }
+    let (mut quoted, mut open) = (None, None);
+    for at in memchr::memchr2_iter(b'[', b']', record.as_bytes()) {
+        if let Some(start) = open
+            && let list @ [_, b'0'..=b'9', .., b']'] = &record.as_bytes()[start..=at]
+            && is_integers(&list[1..list.len() - 1])
+        {
+            let text: &mut String = quoted.get_or_insert_with(|| record.to_owned());
+            text.replace_range(start..=start, "\"");
+            text.replace_range(at..=at, "\"");
+        }
+        open = (record.as_bytes()[at] == b'[').then_some(at);
+    }
+    quoted
 }
 
 /// The size of a list of tokens that are text, or floats.
@@ -90,7 +130,13 @@ fn words(cell: &str) -> Option<i64> {
 #[derive(Deserialize)]
 struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'a> Visitor<'a> for &mut Scanner<'a> {
+struct Finder<'a> {
+    record: &'a str,
+    columns: &'a [(Place, Kind)],
+    cells: &'a mut [Range<usize>],
+}
+
+impl<'a> Visitor<'a> for Finder<'a> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -102,7 +148,7 @@ impl<'a> Visitor<'a> for &mut Scanner<'a> {
             let cell = fields.next_value::<&RawValue>()?;
             let is_here = |place: &Place| matches!(place, Place::Key(name) if *name == key);
             if let Some(column) = self.columns.iter().position(|(place, _)| is_here(place)) {
-                self.cells[column] = cell.get();
+                self.cells[column] = span_in(self.record, cell.get());
             }
         }
         Ok(())
@@ -114,7 +160,7 @@ impl<'a> Visitor<'a> for &mut Scanner<'a> {
             if let Some(column) =
                 self.columns.iter().position(|(place, _)| *place == Place::Position(position))
             {
-                self.cells[column] = cell.get();
+                self.cells[column] = span_in(self.record, cell.get());
             }
         }
         Ok(())

@@ -85,20 +85,26 @@ fn number(cell: &[u8]) -> Option<i64> {
     digits(cell.strip_suffix(b".0").unwrap_or(cell))
 }
 
+/// 1 for a byte of an integer, and else 0. Arithmetic on these has no branch, so loops over them are vectorized.
+#[inline]
+fn in_id(byte: u8) -> u8 {
+    u8::from(byte.wrapping_sub(b'0') < 10) + u8::from(byte == b'-')
+}
+
+/// Whether the inside of a list is integers and nothing else.
+fn is_integers(inside: &[u8]) -> bool {
+    let in_gap = |byte: u8| u8::from(byte == b',') + u8::from(byte == b' ') + u8::from(byte == b'\n');
+    inside.iter().fold(1, |all, &byte| all.min(in_id(byte) + in_gap(byte))) == 1
+}
+
 /// The size of a list of integers as Python prints it, `[1, 2]`, or NumPy, `[1 2]`.
-#[expect(clippy::needless_bitwise_bool, reason = "a branch would keep the loops from being vectorized")]
 fn tokens(cell: &[u8]) -> Option<i64> {
     let inside = cell.strip_prefix(b"[")?.strip_suffix(b"]")?;
-    let is_id = |byte: u8| byte.is_ascii_digit() | (byte == b'-');
-    let is_gap = |byte: u8| (byte == b',') | (byte == b' ') | (byte == b'\n');
     // At most every other byte starts an id, so a chunk counts in bytes.
-    let is_flat = inside.iter().fold(true, |all, &byte| all & (is_id(byte) | is_gap(byte)));
     let starts = |(before, bytes): (&[u8], &[u8])| {
-        i64::from(
-            before.iter().zip(bytes).map(|(&last, &byte)| u8::from(is_id(byte) & !is_id(last))).sum::<u8>(),
-        )
+        i64::from(before.iter().zip(bytes).map(|(&last, &byte)| in_id(byte) & !in_id(last)).sum::<u8>())
     };
-    is_flat.then(|| cell.chunks(256).zip(inside.chunks(256)).map(starts).sum())
+    is_integers(inside).then(|| cell.chunks(256).zip(inside.chunks(256)).map(starts).sum())
 }
 
 fn mask(cell: &[u8]) -> i64 {
