@@ -1,40 +1,37 @@
 """Reads a saved plan of any kind."""
 
-import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from loadmaster.batches import array_plan
-from loadmaster.batches.balancing import Balance
-from loadmaster.batches.epochs import EpochPlan
-from loadmaster.batches.micro import MicroBatches
-from loadmaster.batches.packing import Packing
-from loadmaster.batches.plan import BatchPlan
+import loadmaster
+from loadmaster.batches.array_plan import array_fields
 from loadmaster.errors import InputError, naming
 from loadmaster.files import file_label
 from loadmaster.files.array_documents import read_array_document
-from loadmaster.placement.plan import PlacementPlan
-from loadmaster.placement.quantizations import QuantizationTable
-from loadmaster.results.result import read_result
-from loadmaster.serving.frontier import ServingFrontier
-from loadmaster.serving.plan import ServingPlan
-from loadmaster.serving.scaling import ServingCapacity
-from loadmaster.training import improvement
-from loadmaster.training import plan as training
-from loadmaster.training.predictions import Predictions
-from loadmaster.training.sizing import ClusterSizing
 from loadmaster.units import shown
 
-_ARRAY_PLANS = (Packing, Balance, BatchPlan, MicroBatches, EpochPlan)
-_RESULTS = (ClusterSizing, ServingPlan, ServingFrontier, ServingCapacity, PlacementPlan, QuantizationTable, Predictions)
-_READERS: dict[str, Callable[[Mapping[str, Any]], Any]] = {
-    f"loadmaster.{training.KIND}": training.read_plan,
-    f"loadmaster.{improvement.KIND}": improvement.read_improvement,
-    **{f"loadmaster.{kind._KIND}": functools.partial(array_plan.read_plan, kind) for kind in _ARRAY_PLANS},
-    **{f"loadmaster.{kind._KIND}": functools.partial(read_result, kind) for kind in _RESULTS},
+_ARRAY_PLANS = {
+    "loadmaster.packing": "Packing",
+    "loadmaster.balance": "Balance",
+    "loadmaster.batches": "BatchPlan",
+    "loadmaster.micro_batches": "MicroBatches",
+    "loadmaster.epoch": "EpochPlan",
 }
+_CLASSES = {
+    "loadmaster.training": "TrainingPlan",
+    "loadmaster.improvement": "TrainingImprovement",
+    **_ARRAY_PLANS,
+    "loadmaster.cluster_sizing": "ClusterSizing",
+    "loadmaster.serving": "ServingPlan",
+    "loadmaster.serving_frontier": "ServingFrontier",
+    "loadmaster.serving_capacity": "ServingCapacity",
+    "loadmaster.placement": "PlacementPlan",
+    "loadmaster.quantizations": "QuantizationTable",
+    "loadmaster.predictions": "Predictions",
+}
+"""By their public names, so that a plan loads only its own planner."""
 
 
 def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], /) -> Any:
@@ -60,7 +57,7 @@ def load_plan(source: str | os.PathLike[str] | Mapping[str, Any], /) -> Any:
 
 def read_saved(path: Path) -> object:
     """The JSON of a saved result, with the long arrays of a batch plan as NumPy's."""
-    arrays = {name for kind in _ARRAY_PLANS for name in array_plan.array_fields(kind)}
+    arrays = {name for kind in _ARRAY_PLANS.values() for name in array_fields(getattr(loadmaster, kind))}
     return read_array_document(path, arrays)
 
 
@@ -70,9 +67,8 @@ def _read(saved: object) -> Any:
         raise InputError("not a saved plan: it has no format, such as 'loadmaster.training/1'")
     if written.startswith("loadmaster.sweep/"):
         raise InputError("it is a sweep's table and no plan: open it with Sweep.load")
-    read = _READERS.get(written.partition("/")[0])
-    if read is None:
+    if (name := _CLASSES.get(written.partition("/")[0])) is None:
         raise InputError(
-            f"format {shown(written)} is not a plan that this version reads: it reads {', '.join(_READERS)}"
+            f"format {shown(written)} is not a plan that this version reads: it reads {', '.join(_CLASSES)}"
         )
-    return read(saved)
+    return getattr(loadmaster, name)._read(saved)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+import loadmaster
 from loadmaster.errors import InputError, naming
 from loadmaster.files import as_path, file_label
 from loadmaster.files.outputs import Kind, check_output, head
@@ -48,24 +49,23 @@ def _is_report(path: Path) -> bool:
 
 def _loaded(source: object) -> Result:
     """The result that a path or the mapping of a `to_dict` holds."""
-    # Here, since they load every planner.
-    from loadmaster.plans import load_plan, read_saved
-    from loadmaster.sweeps.result import Sweep
-    from loadmaster.sweeps.saved import SUFFIXES, header
-    from loadmaster.training.calibration.result import Calibration
+    from loadmaster.plans import read_saved  # It loads NumPy.
 
     if isinstance(source, Mapping):
         kind = written.partition("/")[0] if isinstance(written := source.get("format"), str) else ""
-        if kind == f"loadmaster.{header.KIND}":
-            return Sweep.load(source)
-        return Calibration.from_dict(source) if kind == f"loadmaster.{Calibration._KIND}" else load_plan(source)
+        if kind == "loadmaster.sweep":
+            return loadmaster.Sweep.load(source)
+        if kind == "loadmaster.calibration":
+            return loadmaster.Calibration.from_dict(source)
+        plan: Result = loadmaster.load_plan(source)
+        return plan
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"there is no report of {shown(source)}: give a saved plan's path, or a result such as a TrainingPlan"
         )
     path = as_path(source, "result")
-    if path.suffix.lower() in SUFFIXES:
-        return Sweep.load(path)
+    if path.suffix.lower() in (".csv", ".parquet"):
+        return loadmaster.Sweep.load(path)
     try:
         saved = read_saved(path)
     except InputError as error:

@@ -43,7 +43,7 @@ def test_every_kind_has_a_whole_page_that_needs_nothing_else(results, read):
 
 
 def test_all_that_can_be_loaded_has_a_page(read):
-    assert {lm.load_plan(path).to_dict()["format"].partition("/")[0] for path in SAVED} == set(plans._READERS)
+    assert {lm.load_plan(path).to_dict()["format"].partition("/")[0] for path in SAVED} == set(plans._CLASSES)
     for path in SAVED:
         check(read(path))
 

@@ -76,28 +76,28 @@ class ArrayPlan(Result, frozen=True, eq=False, dict=True):
     def _check_rules(self) -> None:
         """Refuses an edited plan whose arrays agree, but which no planner could have made."""
 
-
-def read_plan(kind: type[Plan], saved: Mapping[str, Any]) -> Plan:
-    """The plan that `to_dict` wrote."""
-    check_format(saved["format"], kind._KIND, kind._FORMAT_VERSION)
-    fields = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
-    del fields["format"]
-    try:
-        for field in msgspec.structs.fields(kind):
-            # msgspec would index an array by the names of a record's fields.
-            if hasattr(field.type, "__struct_fields__") and hasattr(value := fields.get(field.name), "__array__"):
-                raise InputError(f"{field.name} must be a mapping, not {shown(value)}")
-        plan = msgspec.convert(fields, kind, dec_hook=_array)
-        for name in kind.__struct_fields__:
-            _check_field(name, getattr(plan, name))
-    except (msgspec.ValidationError, InputError) as error:
-        raise InputError(f"not a whole {kind._KIND} plan: {_shortened(str(error))}") from None
-    except UnicodeError:
-        raise InputError(f"not a whole {kind._KIND} plan: it holds text that is not Unicode") from None
-    if not plan._is_whole():
-        raise InputError(f"not a whole {kind._KIND} plan: its arrays and its counts do not agree")
-    plan._check_rules()
-    return plan
+    @classmethod
+    def _read(cls: type[Plan], saved: Mapping[str, Any]) -> Plan:
+        """The plan that `to_dict` wrote."""
+        check_format(saved["format"], cls._KIND, cls._FORMAT_VERSION)
+        fields = known_fields(saved, ("format", *cls.__struct_fields__), "the plan")
+        del fields["format"]
+        try:
+            for field in msgspec.structs.fields(cls):
+                # msgspec would index an array by the names of a record's fields.
+                if hasattr(field.type, "__struct_fields__") and hasattr(value := fields.get(field.name), "__array__"):
+                    raise InputError(f"{field.name} must be a mapping, not {shown(value)}")
+            plan = msgspec.convert(fields, cls, dec_hook=_array)
+            for name in cls.__struct_fields__:
+                _check_field(name, getattr(plan, name))
+        except (msgspec.ValidationError, InputError) as error:
+            raise InputError(f"not a whole {cls._KIND} plan: {_shortened(str(error))}") from None
+        except UnicodeError:
+            raise InputError(f"not a whole {cls._KIND} plan: it holds text that is not Unicode") from None
+        if not plan._is_whole():
+            raise InputError(f"not a whole {cls._KIND} plan: its arrays and its counts do not agree")
+        plan._check_rules()
+        return plan
 
 
 def plan_json(plan: ArrayPlan) -> str:

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import NoReturn
 
-from loadmaster import __version__
+from loadmaster import __version__, reports
 from loadmaster.cli.outcome import Outcome, check_json_name
 from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 from loadmaster.files import as_path
@@ -100,8 +100,6 @@ def _run(options: argparse.Namespace) -> None:
         return [value for other, value in vars(options).items() if other != name]
 
     if (page := getattr(options, "report", None)) is not None:
-        from loadmaster import reports  # It loads every planner.
-
         reports.check_report_path(as_path(page, "--report"), *others("report"))
     if hasattr(options.command, "SAVES") and options.output is not None:
         check_output(path := as_path(options.output, "-o"), options.command.SAVES, others("output"))

@@ -43,8 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "file",
         metavar="FILE",
         type=lambda name: "/dev/stdin" if name == "-" else name,
-        help="lengths, token ids or a length,count histogram: text, CSV, JSON, JSON Lines, .npy, Parquet or Arrow; "
-        "- reads standard input",
+        help="lengths, token ids or a length,count histogram: text, CSV, JSON or JSON Lines, compressed or not; "
+        ".npy, .npz, Parquet, Arrow or Megatron's .idx; or a folder of shards. - reads standard input",
     )
     parser.add_argument("--column", metavar="NAME", help="the column of lengths or token ids, if its name is unusual")
     parser.add_argument(

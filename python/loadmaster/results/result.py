@@ -15,6 +15,8 @@ from loadmaster.results.document import Document
 from loadmaster.results.text import Printable, as_text
 from loadmaster.units import shown
 
+Saved = TypeVar("Saved", bound="SavedResult")
+
 _FORMAT_VERSION = 1
 _FIGURES = (1e-100, 1e100)
 _DEEPEST = 10
@@ -54,16 +56,13 @@ class SavedResult(Result, frozen=True, kw_only=True):
         """Writes it as JSON, whole or not at all."""
         write_json(path, self.to_dict())
 
-
-Saved = TypeVar("Saved", bound=SavedResult)
-
-
-def read_result(kind: type[Saved], saved: Mapping[str, Any]) -> Saved:
-    """The result that `to_dict` wrote."""
-    check_format(saved["format"], kind._KIND, _FORMAT_VERSION)
-    fields: dict[str, Any] = known_fields(saved, ("format", *kind.__struct_fields__), "the plan")
-    del fields["format"]
-    return result_of(kind, fields, f"not a whole {kind._KIND.replace('_', ' ')} plan")
+    @classmethod
+    def _read(cls: type[Saved], saved: Mapping[str, Any]) -> Saved:
+        """The result that `to_dict` wrote."""
+        check_format(saved["format"], cls._KIND, _FORMAT_VERSION)
+        fields: dict[str, Any] = known_fields(saved, ("format", *cls.__struct_fields__), "the plan")
+        del fields["format"]
+        return result_of(cls, fields, f"not a whole {cls._KIND.replace('_', ' ')} plan")
 
 
 def result_of(kind: type[Saved], fields: dict[str, Any], problem: str, *, strict: bool = True) -> Saved:

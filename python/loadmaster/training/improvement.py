@@ -16,9 +16,9 @@ from loadmaster.results.document import (
     Terms,
     section,
 )
-from loadmaster.results.result import SavedResult, read_result
+from loadmaster.results.result import SavedResult
 from loadmaster.training.estimate import TrainingEstimate, time_ratio, times_compared
-from loadmaster.training.plan import TrainingPlan, read_plan
+from loadmaster.training.plan import TrainingPlan
 from loadmaster.units import format_duration, shown
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _typed(change: Change) -> tuple[str, str]:
 def _read_plan(saved: object) -> TrainingPlan:
     if not isinstance(saved, Mapping) or "format" not in saved:
         raise InputError(f"expected a training plan, not {shown(saved)}")
-    return read_plan(saved)
+    return TrainingPlan._read(saved)
 
 
 class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
@@ -91,6 +91,10 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
     def export(self, candidate: int = 0) -> str:
         """The plan's export."""
         return self.plan.export(candidate)
+
+    @classmethod
+    def _read(cls, saved: Mapping[str, Any]) -> "TrainingImprovement":
+        return super()._read({name: value for name, value in saved.items() if name not in _GAINS})
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
@@ -145,8 +149,3 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
         if self.current.fits and self.current.spare < self.plan.margin:
             reason = f"which leaves only {self.current.spare:.1%} of the memory free. If it runs, it may be kept"
         return f"That takes {1 / self.gain:.2f} times as long as today's run, {reason}."
-
-
-def read_improvement(saved: Mapping[str, Any]) -> TrainingImprovement:
-    """What `to_dict` wrote."""
-    return read_result(TrainingImprovement, {name: value for name, value in saved.items() if name not in _GAINS})

@@ -21,7 +21,7 @@ from loadmaster.results.document import (
     left_out,
     section,
 )
-from loadmaster.results.result import SavedResult, read_result
+from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted, days_text
 from loadmaster.training import gpu_types
 from loadmaster.training.calibration.result import Calibration, load_calibration
@@ -344,11 +344,6 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
             rows.append([f"{sum(each.count for each in rest):,}", "others", ", ".join(each.rule for each in rest)])
         lead = self._searched() + (" Rejected:" if rows else "")
         return section("Why other layouts were rejected", Table((), rows, left=(1, 2)), lead=lead)
-
-
-def read_plan(saved: Mapping[str, Any]) -> TrainingPlan:
-    """The plan that `to_dict` wrote."""
-    return read_result(TrainingPlan, saved)
 
 
 def _stages(stage_gpus: Sequence[str]) -> str:

@@ -22,7 +22,7 @@ from loadmaster.results.document import (
 )
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import between, days_text, money_text
-from loadmaster.training.plan import TrainingPlan, read_plan
+from loadmaster.training.plan import TrainingPlan
 from loadmaster.training.sizing.goals import may_miss, strain_of
 from loadmaster.training.sizing.parts import ClusterSize, GpuSizing, SizingGoal, goal_text
 from loadmaster.units import format_count, shown
@@ -44,7 +44,7 @@ _MOST_FRONTIER_ROWS = 12
 def _read_plans(saved: object) -> tuple[TrainingPlan, ...]:
     if not isinstance(saved, list | tuple) or not all(isinstance(each, Mapping) and "format" in each for each in saved):
         raise InputError(f"expected a list of training plans, not {shown(saved)}")
-    return tuple(map(read_plan, saved))
+    return tuple(map(TrainingPlan._read, saved))
 
 
 class ClusterSizing(SavedResult, frozen=True, kw_only=True):
