@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -157,7 +158,8 @@ def _tested(trainer: Any, model: Any) -> Any:
 def _checked(options: object) -> dict[str, Any]:
     if not isinstance(options, Mapping):
         raise InputError(f"sampler_options must be a mapping, not {shown(options)}")
-    free = [name for name in PackedBatchSampler.__init__.__kwdefaults__ or () if name not in _SET_BY]
+    known = inspect.signature(PackedBatchSampler).parameters.values()
+    free = [each.name for each in known if each.kind is each.KEYWORD_ONLY and each.name not in _SET_BY]
     for name in options:
         if name in _SET_BY:
             raise InputError(f"sampler_options cannot hold {name!r}, which is set by {_SET_BY[name]}")
