@@ -26,6 +26,7 @@ def saved(folder, name, content):
         JSON.replace("\n", "\r\n"),
         JSON.replace("\n", "\r"),
         JSON + "\x1a",
+        '{"name":"Café","size":1e9}\x1a'.encode("windows-1252"),
         f"```json\n{JSON}```\n",
     ],
 )

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from loadmaster.errors import InputError
 from loadmaster.files.arrays import require_memory
 from loadmaster.files.documents import parse_json
-from loadmaster.files.text import MAX_FILE_BYTES, clean_text, file_label, likely_encodings, opened
+from loadmaster.files.text import MAX_FILE_BYTES, clean_text, file_label, likely_encoding, opened
 
 MAX_MARKED_BYTES = 2**36
 
@@ -54,7 +54,7 @@ def _read_utf8(path: Path) -> tuple[bytes | bytearray, bool]:
     label = file_label(path)
     with opened(path) as file:
         data = bytearray(file.read(_BLOCK_BYTES))
-        encoding = likely_encodings(bytes(data), label)[0]
+        encoding = likely_encoding(bytes(data), label)
         is_marked = _MARK in data.decode(encoding, errors="ignore")
         most = MAX_MARKED_BYTES if is_marked else MAX_FILE_BYTES
         size = os.fstat(file.fileno()).st_size  # That of a pipe is 0.

@@ -71,7 +71,7 @@ def clean_text(data: bytes, label: str, *, any_size: bool = False) -> str:
     """`read_text`, for the bytes of the file that `label` names."""
     if len(data) > MAX_FILE_BYTES and not any_size:
         raise InputError(f"{label} is larger than {MAX_FILE_BYTES >> 20} MiB, the most that loadmaster reads as text")
-    encoding = likely_encodings(data, label)[0]
+    encoding = likely_encoding(data, label)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
@@ -106,16 +106,19 @@ def opened(path: Path) -> Iterator[BufferedReader]:
         raise InputError(f"{label} cannot be read: {(error.strerror or str(error)).lower()}") from None
 
 
-def likely_encodings(data: bytes, label: str) -> list[str]:
-    """Those of text with these bytes, the likeliest first. A known format other than text is refused by name."""
+def likely_encoding(data: bytes, label: str) -> str:
+    """That of text with these bytes. A known format other than text is refused by name."""
     _refuse_other_formats(data, label)
-    if _is_ascii(data):  # chardet takes 90 ms to load, which built-in data and most files are spared.
-        return ["utf-8"]
+    if (
+        data.isascii() and b"\0" not in data
+    ):  # chardet takes 90 ms to load, which built-in data and most files are spared.
+        return "utf-8"
     import chardet
 
-    # It has no answer for a log that is dense with colour codes.
-    found = chardet.detect_all(data, max_bytes=len(data), include_encodings=_ENCODINGS, compat_names=False)
-    return [each["encoding"] or "utf-8" for each in found]
+    # It takes colour codes and Ctrl-Z for binary, and the zeros that a crash leaves in a log for UTF-16.
+    data = data.replace(b"\x1b", b" ").replace(b"\x1a", b" ").replace(bytes(8), b"")
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
 
 
 def read_blocks(
@@ -125,9 +128,9 @@ def read_blocks(
     label = file_label(path)
     is_first, is_fenced = True, False
     with opened(path) as file:
-        for text, is_last in _whole_lines(_in_utf8(_unpacked(file, label), label), label, longest_line):
-            if not text.isascii() and ("\ufeff" in (decoded := text.decode(errors="replace")) or "\ufffd" in decoded):
-                text = decoded.replace("\ufeff", "").encode()
+        for text, is_last in _whole_lines(_narrowed(_unpacked(file, label), label), label, longest_line):
+            if not text.isascii():
+                text = _as_utf8(text).replace(codecs.BOM_UTF8, b"")
             head = text[:_BYTES_SEARCHED_FOR_BINARY] if is_first else b""
             if b"\0" in text or CONTROL_CHARACTER.search(head.decode(errors="ignore")):
                 raise InputError(f"{label} is binary, not text")
@@ -148,8 +151,13 @@ def _refuse_other_formats(start: bytes, label: str) -> None:
             raise InputError(f"{label} is {description}")
 
 
-def _is_ascii(data: bytes) -> bool:
-    return data.isascii() and b"\0" not in data
+def _as_utf8(lines: bytes) -> bytes:
+    """Each block is judged alone, since rows may have been added by another program than wrote the first."""
+    try:
+        lines.decode()
+    except UnicodeDecodeError:
+        return lines.decode("cp1252", errors="replace").encode()
+    return lines
 
 
 def _unpacked(file: BufferedReader, label: str) -> Iterator[bytes]:
@@ -165,17 +173,16 @@ def _unpacked(file: BufferedReader, label: str) -> Iterator[bytes]:
             raise InputError(f"{label} is cut short or damaged, and cannot be unpacked: {error}") from None
 
 
-def _in_utf8(pieces: Iterator[bytes], label: str) -> Iterator[tuple[bytes, bool]]:
-    """Each piece, and whether it is the last. The first that is more than ASCII shows the encoding."""
-    piece, encoding, decoder, is_last = next(pieces, b""), None, None, False
+def _narrowed(pieces: Iterator[bytes], label: str) -> Iterator[tuple[bytes, bool]]:
+    """Each piece, with UTF-16 and UTF-32 turned into UTF-8, and whether it is the last."""
+    piece, is_last = next(pieces, b""), False
     _refuse_other_formats(piece, label)
+    is_wide = b"\0" in piece and (encoding := likely_encoding(piece, label)).startswith(("utf-16", "utf-32"))
+    decoder = codecs.getincrementaldecoder(encoding)(errors="replace") if is_wide else None
     while not is_last:
         following = next(pieces, b"")
         if is_last := len(following) < BLOCK_BYTES:
             piece += following
-        if encoding is None and not _is_ascii(piece):
-            encoding = likely_encodings(piece, label)[0]
-            decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)(errors="replace")
         yield decoder.decode(piece, is_last).encode() if decoder else piece, is_last
         piece = following
 

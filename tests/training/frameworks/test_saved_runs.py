@@ -38,6 +38,16 @@ def test_each_reads_the_same_however_it_was_saved(path, variant, tmp_path):
     assert read_run(tmp_path / path.name) == read_run(path)
 
 
+@pytest.mark.parametrize(
+    ("start", "encoding"),
+    [("starting\n" * 40 + "\0" * 5001, "utf-8"), ("\x1b[32mINFO\x1b[0m\n" * 200, "utf-16-le")],
+    ids=["the zeros that a crash leaves", "colour codes"],
+)
+def test_a_log_that_starts_with_more_than_text(tmp_path, start, encoding):
+    (tmp_path / LOG.name).write_bytes(f"{start}\n{LOG.read_text()}".encode(encoding))
+    assert read_run(tmp_path / LOG.name) == read_run(LOG)
+
+
 def test_an_export_keeps_its_version_below_a_header_of_the_users(tmp_path):
     plan = lm.plan_training("gpt2", "12xH100", seq_len=1024, global_batch=48, framework="megatron@0.15")
     (tmp_path / "run.sh").write_text(plan.export().replace("#!/bin/sh\n", "#!/bin/bash\n#SBATCH --time=1:00:00\n\n"))

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from loadmaster.errors import InputError
 from loadmaster.files import file_label, is_saved_result
-from loadmaster.files.text import clean_text, likely_encodings, opened
+from loadmaster.files.text import clean_text, likely_encoding, opened
 from loadmaster.training.frameworks.bash.sources import MAX_SCRIPT_BYTES
 from loadmaster.training.frameworks.megatron.dump import Dump, find_dump
 
@@ -35,7 +35,7 @@ def read_run_file(path: Path) -> Dump | str:
 
 def _pieces(piece: bytes, file: BinaryIO, label: str) -> Iterator[str]:
     # Processes that share a log cut each other's characters in half.
-    decoder, size = codecs.getincrementaldecoder(likely_encodings(piece, label)[0])(errors="replace"), 0
+    decoder, size = codecs.getincrementaldecoder(likely_encoding(piece, label))(errors="replace"), 0
     while piece:
         _check_size(size := size + len(piece), label)  # A pipe has no size to ask for beforehand.
         yield decoder.decode(piece).replace("\r", "\n")
