@@ -192,6 +192,41 @@ def test_counts_under_another_name(name, other, lengths, expected, tmp_path):
     assert load_lengths(path, column=None if expected else "length").tolist() == (expected or lengths)
 
 
+@pytest.mark.parametrize(
+    ("others", "samples"),
+    [
+        ("length_count LenCount seq_len_count length_freq token_length_count samples_with_length n_per_length", 4),
+        ("num_tokens_count class_count split_count num_valid valid silent docs_in_class length_pct length_n", None),
+        ("word_count num_chars nwords n_prompt_tokens promptLen len_a label_1 source_country docid uid sampleID", 2),
+    ],
+)
+def test_whether_a_name_counts_samples_or_describes_one(tmp_path, others, samples):
+    for other in others.split():
+        with contextlib.nullcontext() if samples else pytest.raises(InputError, match=f"'{other}' could say how many"):
+            assert len(load(tmp_path, "a.csv", f"length,{other}\n8,3\n2,1\n")) == samples, other
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_mask_under_another_name(tmp_path, name):
+    def saved(mask, last=0):
+        rows = [{"input_ids": [7] * 4, mask: [1, 1, 1, end]} for end in (1, last)]
+        return save(tmp_path / f"{mask}{last}{name}", WRITERS[name](rows))
+
+    for mask in "attention_masks", "attn_mask":
+        assert load_lengths(saved(mask)).tolist() == [4, 3]
+    assert load_lengths(saved("loss_mask")).tolist() == [4, 4]
+    for mask in "mask", "padding_mask":
+        with pytest.raises(InputError, match=f"zeros of {mask} could be padding"):
+            load_lengths(path := saved(mask))
+        assert load_lengths(path, column="input_ids").tolist() == load_lengths(saved(mask, 1)).tolist() == [4, 4]
+
+
+def test_megatron_data_by_its_prefix_or_its_tokens(tmp_path):
+    folder = save(tmp_path / "data", {"v1.5_text.idx": idx(LENGTHS), "v1.5_text.bin": bytes(8)})
+    for name in "v1.5_text", "v1.5_text.bin":
+        assert load_lengths(folder / name).tolist() == LENGTHS
+
+
 def test_what_looks_like_counts_and_is_not_quite(tmp_path):
     assert len(load(tmp_path, "a.csv", "length;n\n8;9.000\n2;1.700\n5;60\n")) == 10_760
     assert load(tmp_path, "b.csv", "number,length\n1,8\n2,2\n3,5\n").tolist() == [8, 2, 5]
@@ -281,6 +316,14 @@ FILES = {
         "README.txt": "5",
         "_SUCCESS": "",
     },
+    "shards in capitals, with sidecars": {
+        "PART-10.JSONL.GZ": gzip.compress(lines("{}", LENGTHS[3:]).encode()),
+        "PART-9.JSONL": lines("{}", LENGTHS[:3]),
+        "PART-9.JSONL.md5": "5",
+        "PART-9.meta.json": "5",
+        "PART-10.meta.json": "5",
+    },
+    "notes of the shards' kind": {"0.txt": lines("{}"), "README_zh.txt": "5", "sha256sums.txt": "5"},
     "shards and notes": {"data.jsonl": lines("{}"), "summary.json": '{"length": 5}'},
     "one split": {"dataset_dict.json": '{"splits": ["train"]}', "train": {"data.arrow": arrow(length=LENGTHS)}},
     "int64.npy": npy(np.array(LENGTHS)),
@@ -442,6 +485,13 @@ WRONG = [
     ("a", {"0.csv": "5", "0.csv.gz": gzip.compress(b"5")}, "'0.csv' both compressed and not"),
     ("a", {"0.csv": "length\n5", "1.csv": HISTOGRAM}, "1.csv, line 2: this file has 'length, count'"),
     ("a", {"0.txt": "5", "1.txt": "5\n0"}, "1.txt, line 2: the length is 0"),
+    ("a", {"p-0.jsonl": "5", "p-1.json": "5"}, "'p-1.json', which is named like a shard"),
+    ("a", {"p-0.jsonl": "5", "p-1.jsonl.tmp": "5"}, "'p-1.jsonl.tmp', which is named like a shard"),
+    ("a", {"c4.0.json": "5", "c4.1.json": "5", "summary.csv": "5"}, "'c4.0.json', which is named like a shard"),
+    ("a", {"p_0.idx": idx([5]), "p_0.bin": b"", "p_1.bin": b""}, "'p_1.bin', which is named like a shard"),
+    ("a.csv", "tokens,tokens_count\n8,3\n2,1\n", "'tokens_count' could say how many"),
+    ("a.jsonl", "[1, 2, 3]\n[1 2 3]\n", "line 2: not JSON"),
+    ("a.jsonl", '{"input_ids": [1]}\n{"input_ids": [' + "1 " * 200 + "]}", "line 2: not JSON"),
     ("a", {"train.jsonl": "5", "test.jsonl": "5"}, "mixes the splits"),
     ("a", {"train": {}}, "no Parquet, Arrow, text or .idx files.*'train'"),
     ("a", {"train-0.parquet": b"", "test-0.parquet": b""}, "mixes the splits test, train"),
@@ -539,6 +589,17 @@ def test_a_first_accent_far_into_a_file(tmp_path):
     text = "length,name\n" + "5,a\n" * 200_000 + "1\xa0024,caf\xe9\n"
     for encoding in "utf-8", "windows-1252":
         assert load(tmp_path, "a.csv", text.encode(encoding)).tolist() == [5] * 200_000 + [1024]
+
+
+@pytest.mark.parametrize("encodings", [("utf-8", "windows-1252"), ("windows-1252", "utf-8")])
+def test_rows_added_in_another_encoding(tmp_path, encodings):
+    first, last = ("1\xa0024\n".encode(encoding) for encoding in encodings)
+    assert load(tmp_path, "a.txt", first + b"5\n" * 400_000 + last).tolist() == [1024, *[5] * 400_000, 1024]
+
+
+def test_a_first_accent_that_the_end_of_a_block_cuts(tmp_path):
+    text = "name,length\n".ljust(2**18 - 1, "a") + "\xe9,5\n" + "a,1\xa0024\n" * 50_000
+    assert load(tmp_path, "a.csv", text).tolist() == [5] + [1024] * 50_000
 
 
 @pytest.mark.parametrize("name", [name for name, content in FILES.items() if not isinstance(content, dict)])

@@ -32,7 +32,20 @@ _LENGTHS, _TOKENS, _EITHER, _COUNTS = (
 _INDEX = re.compile(r"(unnamed\d+|indexlevel\d+|index|idx|id)?")
 _LIKELY_COUNTS = frozenset(("n", "num", "number", *(f"{each}s" for each in _COUNTED)))
 _SHARES = frozenset(("proportion", "fraction", "share", "percent", "percentage", "pct", "probability"))
-_DESCRIBES_A_SAMPLE = re.compile(r"label|class|split|source|score|year|len|token|char|word|byte|(id|idx|index)$")
+_A_LENGTH = r"(?:(?:seq|sequence|token|input|sample)?len(?:gth)?s?|size|bucket|bin)"
+_OF_A_LENGTH = re.compile(rf"{_A_LENGTH}(?P<after>.+)|(?P<before>.+)(?:with|per|by|at){_A_LENGTH}")
+# These three match a name's words, with a space between them.
+_UNIT = r"(token|char|character|word|byte)s?"
+_A_SIZE = re.compile(rf"{_UNIT} ?(counts?|cnt)$|\b(n|num|number|total) ?(\w+ ){{0,2}}{_UNIT}$")
+_SUGGESTS_COUNTS = re.compile(
+    rf"count(?!r)|cnt|freq|occur|\b(n|num|number|total|times|weight|hist|histogram|dist|({'|'.join(_COUNTED)})s)\b"
+)
+_DESCRIBES_A_SAMPLE = re.compile(
+    rf"(label|class|split|source|score|year|len|length|{_UNIT})(e?s)?\b"
+    rf"|(idx|index|\b(g?u?u|[pq]|user|task|item|{'|'.join(_COUNTED)})?id)$"
+)
+_MASK_ENDING = re.compile(r"(attention|attn|att)masks?$")
+_DOUBTFUL_MASK = re.compile(r"(input|pad|padding|keypadding)?masks?")
 _MOST_LISTED = 12
 
 
@@ -42,7 +55,7 @@ class Choice(NamedTuple):
     lengths: tuple[str, ...]
     counts: str | None = None
     mask: str | None = None
-    """The attention mask, whose zeros are padding."""
+    """The attention mask, whose zeros are padding, or else a column that could be it."""
     others: tuple[str, ...] = ()
     """The columns that would be counts if they held whole numbers and no length came twice."""
 
@@ -79,14 +92,14 @@ def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
         raise InputError(f"{label} has several columns of counts, {_listed(counts)}: keep one")
     if len(set(lengths)) < len(lengths):
         raise InputError(f"{label} has the column {shown(max(lengths, key=lengths.count))} twice")
-    others = [name for name in filled if name not in lengths and _may_be_counts(name, is_chosen=column is not None)]
+    others = [name for name in filled if name not in lengths and _may_be_counts(name, lengths[0], column)]
     # Tokens are a sample's, and to choose a column that would have been found anyway says the same of its lengths.
     is_settled = not all(map(may_be_number, lengths)) or (column is not None and squeeze(column) in _LENGTHS)
     return Choice(
         tuple(lengths),
         counts[0] if counts else None,
         # Whoever chooses a column of lengths is spared the reading of lists.
-        None if column is not None and not may_be_tokens(column) else _mask_of(lengths[0], names),
+        None if column is not None and not may_be_tokens(column) else _mask_of(lengths[0], names, column),
         () if counts or is_settled else tuple(others[:_MOST_LISTED]),
     )
 
@@ -97,31 +110,45 @@ def has_lengths(names: Iterable[str], column: str | None) -> bool:
     return any(name == column or (not name.isdigit() and squeeze(name) in wanted) for name in names)
 
 
-def _mask_of(tokens: str, names: Sequence[str]) -> str | None:
-    """That of `chosen_input_ids` is `chosen_attention_mask`."""
-    own = re.sub("(input|token)?ids$", "", squeeze(tokens)) + squeeze(MASK_NAME)
-    by_spelling = {squeeze(name): name for name in names}
-    return by_spelling.get(own, by_spelling.get(squeeze(MASK_NAME)))
+def _mask_of(tokens: str, names: Sequence[str], column: str | None) -> str | None:
+    """That of `chosen_input_ids` is `chosen_attention_mask`. To choose the tokens says that a bare `mask` is none."""
+    masks = [name for name in sorted(names, key=MASK_NAME.__eq__) if _MASK_ENDING.search(squeeze(name))]
+    by_owner = {_MASK_ENDING.sub("", squeeze(name)): name for name in masks}
+    doubtful = filter(is_doubtful_mask, names if column is None and may_be_tokens(tokens) else ())
+    return by_owner.get(re.sub("(input|token)?ids$", "", squeeze(tokens))) or by_owner.get("") or next(doubtful, None)
 
 
 def is_mask(name: str) -> bool:
     """Whether a column is the attention mask."""
-    return squeeze(name) == squeeze(MASK_NAME)
+    return bool(_MASK_ENDING.match(squeeze(name)))
 
 
-def _may_be_counts(name: str, *, is_chosen: bool) -> bool:
-    """Beside a column of lengths that had to be chosen, only a name that suggests counts raises a doubt."""
-    return is_likely_counts(name) or not (is_chosen or is_mask(name) or _DESCRIBES_A_SAMPLE.search(squeeze(name)))
+def is_doubtful_mask(name: str) -> bool:
+    """Whether the zeros of such a mask are padding in some datasets, and real tokens in others."""
+    return bool(_DOUBTFUL_MASK.fullmatch(squeeze(name)))
+
+
+def _may_be_counts(name: str, lengths: str, column: str | None) -> bool:
+    """Beside a column of lengths that had to be chosen, only a name that means counts raises a doubt."""
+    if is_likely_counts(name) or column is not None:
+        return is_likely_counts(name)
+    # `word_count` and `num_chars` count what is in a sample, and not samples.
+    words = _A_SIZE.sub("length", " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name[:200])).lower())
+    if is_share(name) or _SUGGESTS_COUNTS.search(words) or squeeze(name).removeprefix(squeeze(lengths)) in _COUNTS:
+        return True
+    return not (is_mask(name) or _DESCRIBES_A_SAMPLE.search(words))
 
 
 def is_likely_counts(name: str) -> bool:
-    """Whether a name such as `n` or `samples` means counts, beside lengths that never repeat."""
+    """Whether a name such as `n`, `length_count` or `samples_per_length` means counts, if lengths never repeat."""
+    if found := _OF_A_LENGTH.fullmatch(squeeze(name)):
+        return found["after"] in _COUNTS or found["before"] in _COUNTS | _LIKELY_COUNTS
     return squeeze(name) in _LIKELY_COUNTS
 
 
 def is_share(name: str) -> bool:
     """Whether a column of this name would hold a histogram's counts as parts of the whole."""
-    return squeeze(name) in _SHARES
+    return re.sub(f"^{_A_LENGTH}", "", squeeze(name)) in _SHARES
 
 
 def unnamed(column: str | None, label: str) -> Choice:

@@ -26,7 +26,11 @@ ARROW_SUFFIXES = (".parquet", ".pq", ".arrow")
 LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
-_NOTES = re.compile(r"(?i)readme|licen[cs]e|notice|dataset_infos?|meta(data)?|manifest|config|index|stats|checksums?")
+_NOTES = re.compile(
+    r"(?i)(readme|licen[cs]e)\D*|notice|requirements|dataset_infos?|meta(data)?|manifest|config|index|stats"
+    r"|(check|md5|sha\d*)sums?"
+)
+_SUFFIXES = re.compile(r"(?i)(\.[a-z][a-z0-9]*)+$")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9}))")
 
@@ -50,7 +54,7 @@ def load_lengths(source: str | os.PathLike[str], /, *, column: str | None = None
 
 def _read(path: Path, column: str | None) -> Generator[Batch, None, None]:
     if not os.path.isdir(_expanded(path)):  # noqa: PTH112
-        yield from _read_file(path, column, is_shard=False)
+        yield from _read_file(_index_for(path), column, is_shard=False)
         return
     shards = find_shards(path)
     if shards[0].suffix.lower() in ARROW_SUFFIXES:
@@ -58,6 +62,13 @@ def _read(path: Path, column: str | None) -> Generator[Batch, None, None]:
     else:
         for shard in shards:
             yield from _read_file(shard, column, is_shard=True)
+
+
+def _index_for(path: Path) -> Path:
+    """Megatron's `--data-path` names a dataset by what its `.bin` and its `.idx` start with."""
+    index = Path(f"{str(path).removesuffix('.bin')}.idx")
+    is_prefix = path.suffix == ".bin" or not os.path.exists(_expanded(path))  # noqa: PTH110
+    return index if is_prefix and os.path.isfile(_expanded(index)) else path  # noqa: PTH113
 
 
 def _read_file(path: Path, column: str | None, *, is_shard: bool) -> Generator[Batch, None, None]:
@@ -155,8 +166,23 @@ def _other_shards(names: list[str], label: str) -> list[str]:
         if twice := [name for name, copies in unpacked.items() if copies > 1]:
             raise InputError(f"{label} has {shown(twice[0])} both compressed and not: keep one")
         if shards:
+            _check_none_left_out(shards, names, label)
             return shards
     return []
+
+
+def _check_none_left_out(shards: list[str], names: list[str], label: str) -> None:
+    """A file is no note if it is numbered as the shards are, or if they are one file and it is text in a series."""
+    read = {_SUFFIXES.sub("", name) for name in shards}
+    series = {name: re.sub(r"\d+", "0", stem) for name in names if (stem := _SUFFIXES.sub("", name)) not in read}
+    text = Counter(each for name, each in series.items() if format_suffix(name) in (".json", ".txt"))
+    wanted = {re.sub(r"\d+", "0", stem) for stem in read}
+    wanted |= {each for each, files in text.items() if files > 1 and len(shards) == 1 and "0" in each}
+    if left := next((name for name, each in series.items() if each in wanted), None):
+        raise InputError(
+            f"{label} has {shown(left)}, which is named like a shard and is not of the kind of {shown(shards[0])}: "
+            "put those of one kind in a folder of their own, or name one file"
+        )
 
 
 def _saved_by_datasets(folder: Path, names: list[str]) -> list[str]:

@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 from loadmaster import limits
 from loadmaster.errors import InputError
 from loadmaster.files.arrays import require_memory
-from loadmaster.files.lengths.names import HOW_TO_CHOOSE, Choice, is_likely_counts, is_share, may_be_number, printable
+from loadmaster.files.lengths.names import (
+    HOW_TO_CHOOSE,
+    Choice,
+    is_doubtful_mask,
+    is_likely_counts,
+    is_share,
+    may_be_number,
+    printable,
+)
 from loadmaster.units import shown
 from loadmaster.words import squeeze
 
@@ -162,7 +170,14 @@ def _without_padding(batch: Batch) -> Mapping[str, Numbers]:
     (sizes, zeros), real = np.divmod(columns[mask], _MASK_SIZE), dict(columns)
     for name in choice.lengths:
         is_padded = columns[name] == sizes
-        if not may_be_number(name) and (wrong := ~is_padded & (zeros > 0)).any():
+        if is_doubtful_mask(mask):
+            if (hides := is_padded & (zeros > 0)).any():
+                raise InputError(
+                    f"{where(int(hides.argmax()))}: the zeros of {printable(mask)} could be padding or real tokens: "
+                    f"for padding, name it attention_mask; for tokens, choose {shown(name)} with --column "
+                    "(column= in Python)"
+                )
+        elif not may_be_number(name) and (wrong := ~is_padded & (zeros > 0)).any():
             row = int(wrong.argmax())
             raise InputError(
                 f"{where(row)}: {printable(mask)} has {sizes[row]:,} entries and {printable(name)} has "

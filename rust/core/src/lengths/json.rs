@@ -80,7 +80,10 @@ impl<'a> Scanner<'a> {
         };
         for ((values, cell), &(_, kind)) in self.rows.columns.iter_mut().zip(&self.cells).zip(self.columns) {
             let cell = &record[cell.clone()];
-            let value = kind.read(cell.as_bytes()).or_else(|| (kind == Kind::Tokens).then(|| words(cell))?);
+            let value = match (kind, kind.read(cell.as_bytes())) {
+                (Kind::Tokens, size) => size.filter(|&size| has_commas(cell, size)).or_else(|| words(cell)),
+                (_, value) => value,
+            };
             values.push(value.filter(|_| is_json).unwrap_or(UNREAD));
         }
     }
@@ -118,6 +121,11 @@ fn with_lists_quoted(record: &str) -> Option<String> {
         open = (record.as_bytes()[at] == b'[').then_some(at);
     }
     quoted
+}
+
+/// Whether a list of this size has the commas that JSON needs, and that a table's cell may lack.
+fn has_commas(list: &str, size: i64) -> bool {
+    i64::try_from(memchr::memchr_iter(b',', list.as_bytes()).count()) == Ok((size - 1).max(0))
 }
 
 /// The size of a list of tokens that are text, or floats.
