@@ -1,6 +1,7 @@
 """Packing Arrow tables. Hugging Face datasets are in tests/heavy."""
 
 import itertools
+import json
 import re
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import loadmaster as lm
 from loadmaster.batches import arrow_columns, packed_table
 from loadmaster.batches.packed_dataset import pack_dataset
 from loadmaster.batches.packing import Rules, pack
@@ -276,3 +278,13 @@ def test_other_kinds_of_dataset_are_refused():
 def test_nested_ids_under_another_name_are_flattened():
     packed = pack_dataset(pa.table({"tokens": [[[7] * 300]] * 6}), 1024)
     assert packed["seq_lengths"].to_pylist() == [[300] * 3] * 2
+
+
+@pytest.mark.parametrize("mask", ["attention_mask", "attention_masks", "attn_mask"])
+def test_lengths_rows_and_batches_agree_on_what_is_padding(mask, tmp_path):
+    samples = [{"input_ids": [5, 6, 0], mask: [1, 1, 0]}, {"input_ids": [7, 0, 0], mask: [1, 0, 0]}]
+    (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, samples)))
+    assert lm.load_lengths(tmp_path / "data.jsonl").tolist() == [2, 1]
+    rows = pack_dataset(pa.Table.from_pylist(samples), 3)
+    assert (rows["input_ids"].to_pylist(), mask in rows.column_names) == ([[5, 6, 7]], False)
+    assert lm.PackedCollator(return_tensors="np")(samples)["input_ids"].tolist() == [[5, 6, 7]]

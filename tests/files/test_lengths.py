@@ -227,6 +227,13 @@ def test_megatron_data_by_its_prefix_or_its_tokens(tmp_path):
         assert load_lengths(folder / name).tolist() == LENGTHS
 
 
+def test_megatrons_partitions_count_once_with_or_without_the_file_that_joins_them(tmp_path):
+    parts = {"web_0_text_document.idx": idx([3, 4]), "web_1_text_document.idx": idx([5])}
+    assert load_lengths(save(tmp_path / "parts", parts)).tolist() == [3, 4, 5]
+    joined = parts | {"web_text_document.idx": idx([3, 4, 5])}
+    assert load_lengths(save(tmp_path / "joined", joined)).tolist() == [3, 4, 5]
+
+
 def test_what_looks_like_counts_and_is_not_quite(tmp_path):
     assert len(load(tmp_path, "a.csv", "length;n\n8;9.000\n2;1.700\n5;60\n")) == 10_760
     assert load(tmp_path, "b.csv", "number,length\n1,8\n2,2\n3,5\n").tolist() == [8, 2, 5]

@@ -12,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from loadmaster.batches.features import positions_in
+from loadmaster.batches.features import mask_name, positions_in
 from loadmaster.files.arrays import is_list_type, running_total, zeros_in
-from loadmaster.files.lengths.names import MASK_NAME
 
 Integers = NDArray[np.int64]
 
@@ -45,9 +44,10 @@ def list_lengths(column: Any) -> Integers:
 def real_lengths(table: Any, tokens: str) -> Integers:
     """The length of each list in the column `tokens`, less its padding."""
     lengths = list_lengths(table[tokens])
-    kind = table[MASK_NAME].type if MASK_NAME in table.column_names else pa.null()
+    mask = mask_name(table.column_names)
+    kind = table[mask].type if mask in table.column_names else pa.null()
     if is_list_type(kind) and not pa.types.is_nested(kind.value_type):
-        lengths = lengths - np.concatenate([np.zeros(0, np.int64), *map(zeros_in, table[MASK_NAME].chunks)])
+        lengths = lengths - np.concatenate([np.zeros(0, np.int64), *map(zeros_in, table[mask].chunks)])
     return lengths
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,8 @@ IGNORED_LABEL = -100
 _BYTES_A_TOKEN = 32
 _DEEPEST_ARRAY = 8
 LOSS_MASKS = ("completion_mask", "assistant_masks")
-COLUMNS = ("input_ids", "labels", *LOSS_MASKS, "attention_mask", "seq_lengths", "position_ids")
+_ATTENTION_MASKS = ("attention_mask", "attention_masks", "attn_mask", "attn_masks", "att_mask", "att_masks")
+COLUMNS = ("input_ids", "labels", *LOSS_MASKS, *_ATTENTION_MASKS, "seq_lengths", "position_ids")
 """The columns that the collator understands."""
 RESERVED = frozenset(
     ("input_ids", "labels", "attention_mask", "seq_lengths", "position_ids", "seq_idx", "loss_mask", "tokens")
@@ -76,12 +77,20 @@ def check_tokens(tokens: int) -> None:
     require_memory(_BYTES_A_TOKEN * tokens, f"a batch of {tokens:,} tokens")
 
 
+def mask_name(columns: Container[str]) -> str:
+    """What these columns call the attention mask, which `load_lengths` knows by the same names."""
+    for name in _ATTENTION_MASKS:
+        if name in columns:
+            return name
+    return _ATTENTION_MASKS[0]
+
+
 def unpadded(sample: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     """The sample without the entries at which its `attention_mask` is 0, in each column that has one a token."""
-    mask, size = sample.get("attention_mask"), array_size(sample.get("input_ids"))
+    mask, size = sample.get(column := mask_name(sample)), array_size(sample.get("input_ids"))
     if mask is None or size is None or (isinstance(mask, list) and len(mask) == size == mask.count(1)):
         return sample
-    is_real = as_array(mask, what := f"{name}['attention_mask']")
+    is_real = as_array(mask, what := f"{name}[{column!r}]")
     if is_real.dtype.kind not in "biuf":
         raise InputError(f"{what} must hold numbers, not {shown(mask)}")
     if len(is_real) != size:

@@ -23,13 +23,12 @@ from loadmaster.batches.arrow_columns import (
     real_lengths,
 )
 from loadmaster.batches.cut import warn_of_lost_tokens
-from loadmaster.batches.features import IGNORED_LABEL, LOSS_MASKS
+from loadmaster.batches.features import IGNORED_LABEL, LOSS_MASKS, mask_name
 from loadmaster.batches.options import Effort
 from loadmaster.batches.packing import Packing, Rules, cut_length, pack_checked
 from loadmaster.batches.samples import checked_budgets
 from loadmaster.errors import InputError, warn
 from loadmaster.files.arrays import counts, is_list_type, running_total, zeros_in
-from loadmaster.files.lengths.names import MASK_NAME
 from loadmaster.units import shown
 from loadmaster.words import nearest
 
@@ -64,9 +63,10 @@ class PackedTable:
         cut_at = cut_length(packing)
         self.rows = _rows(packing, selected[filled], lengths[filled], cut_at)
         self._cut_at = cut_at
-        self._mask = (TokenColumn(table[MASK_NAME], None), list_lengths(table[MASK_NAME])) if is_padded else None
+        mask = mask_name(table.column_names)
+        self._mask = (TokenColumn(table[mask], None), list_lengths(table[mask])) if is_padded else None
         # With a mask, even of ones, transformers lets the samples of a row attend to each other.
-        kept = {name: table[name] for name in table.column_names if name not in (MASK_NAME, "position_ids")}
+        kept = {name: table[name] for name in table.column_names if name not in (mask, "position_ids")}
         self._columns = {
             name: TokenColumn(column, None if is_padded else cut_at)
             if is_list_type(column.type)

@@ -32,6 +32,7 @@ _NOTES = re.compile(
 )
 _SUFFIXES = re.compile(r"(?i)(\.[a-z][a-z0-9]*)+$")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_PARTITION = re.compile(r"_\d+(?=_\D+_(document|sentence)\.idx$)")
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9}))")
 
 
@@ -167,8 +168,14 @@ def _other_shards(names: list[str], label: str) -> list[str]:
             raise InputError(f"{label} has {shown(twice[0])} both compressed and not: keep one")
         if shards:
             _check_none_left_out(shards, names, label)
-            return shards
+            return _without_merged_parts(shards) if ".idx" in suffixes else shards
     return []
+
+
+def _without_merged_parts(indices: list[str]) -> list[str]:
+    """With `--partitions`, Megatron leaves `data_0_text_document.idx` and the rest beside the file that joins them."""
+    whole = set(indices)
+    return [name for name in indices if _PARTITION.sub("", name) == name or _PARTITION.sub("", name) not in whole]
 
 
 def _check_none_left_out(shards: list[str], names: list[str], label: str) -> None:
