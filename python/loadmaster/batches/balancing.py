@@ -13,11 +13,7 @@ from loadmaster.batches.samples import Numbers
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
 from loadmaster.options import checked, count, switch
-from loadmaster.results.document import (
-    Document,
-    Profile,
-    section,
-)
+from loadmaster.results.document import Document, Profile, section
 from loadmaster.results.wording import counted
 from loadmaster.units import parse_count
 

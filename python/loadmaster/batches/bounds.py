@@ -3,12 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Figures,
-    Table,
-)
+from loadmaster.results.document import Bar, Bars, Figures, Table
 from loadmaster.units import format_count
 
 GIVEN_COSTS = "Time is in proportion to load, which is the sum of the costs that were given, or else of the tokens."

@@ -15,17 +15,7 @@ from loadmaster.batches.samples import Budgets
 from loadmaster.errors import InputError
 from loadmaster.files.arrays import require_memory
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Block,
-    Document,
-    Finding,
-    Note,
-    Profile,
-    Table,
-    section,
-)
+from loadmaster.results.document import Bar, Bars, Block, Document, Finding, Note, Profile, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.units import parse_count
 from loadmaster.words import parse_flag

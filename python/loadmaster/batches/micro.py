@@ -14,11 +14,7 @@ from loadmaster.batches.samples import NO_BUDGETS, Numbers
 from loadmaster.batches.window import BYTES_A_SAMPLE, Window, fewest_bins
 from loadmaster.errors import warn
 from loadmaster.options import checked, count
-from loadmaster.results.document import (
-    Document,
-    Profile,
-    section,
-)
+from loadmaster.results.document import Document, Profile, section
 from loadmaster.results.wording import counted
 
 _MAX_TOKENS = count("the most tokens in a micro-batch", most=limits.SAMPLE_TOKENS)

@@ -18,16 +18,7 @@ from loadmaster.errors import InputError
 from loadmaster.files import arrays
 from loadmaster.options import checked
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Document,
-    Finding,
-    Histogram,
-    Section,
-    Table,
-    section,
-)
+from loadmaster.results.document import Bar, Bars, Document, Finding, Histogram, Section, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.units import format_count, parse_count
 

@@ -13,15 +13,7 @@ from loadmaster.batches.pricing import PARTS
 from loadmaster.batches.samples import Caps
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Document,
-    Finding,
-    Histogram,
-    Profile,
-    Section,
-    Table,
-    section,
-)
+from loadmaster.results.document import Document, Finding, Histogram, Profile, Section, Table, section
 from loadmaster.results.wording import counted
 
 

@@ -5,16 +5,7 @@ from typing import Any
 
 from loadmaster.errors import InputError
 from loadmaster.hardware.quantities import Range, by_field
-from loadmaster.units import (
-    GIB,
-    parse_bytes,
-    parse_count,
-    parse_flops,
-    parse_number,
-    parse_power,
-    parse_rate,
-    shown,
-)
+from loadmaster.units import GIB, parse_bytes, parse_count, parse_flops, parse_number, parse_power, parse_rate, shown
 from loadmaster.words import parse_choice, parse_flag
 
 MAX_GPUS = 1_000_000

@@ -100,7 +100,8 @@ def _too_small(job: Job, engine: Engine, short: Shortfall) -> str:
     host = short.host
     has_own_vram = engine.places_layers and any(not gpu.unified for gpu in job.gpus)
     needs = {
-        "dense weights" + " that no GPU has room for" * has_own_vram: host["dense_bytes"] + host["copy_bytes"],
+        "dense weights" + (" that no GPU has room for" if has_own_vram else ""): host["dense_bytes"]
+        + host["copy_bytes"],
         "KV cache": host["kv_bytes"],
         "runtime": host["reserve_bytes"],
     }

@@ -25,17 +25,7 @@ from loadmaster.placement.parts import Bottleneck, Speed, format_speed
 from loadmaster.placement.plan import PREDICTED, TIERS, PlacementPlan
 from loadmaster.placement.planner import plan_job
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Document,
-    Figures,
-    Finding,
-    Stack,
-    Stacks,
-    Table,
-    section,
-)
+from loadmaster.results.document import Bar, Bars, Document, Figures, Finding, Stack, Stacks, Table, section
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import gib
 from loadmaster.units import format_bytes, masked

@@ -59,7 +59,7 @@ def _in_ram(tier: Tier, job: Job, devices: Sequence[Device]) -> str:
     is_shared = any(device.dense_bytes for device in devices)
     parts = {
         "the runtime": tier.runtime_bytes,
-        "the dense weights" + " that no GPU has" * is_shared: tier.dense_bytes,
+        "the dense weights" + (" that no GPU has" if is_shared else ""): tier.dense_bytes,
         "a copy of those on the GPUs": tier.copy_bytes,
         "the rest of the KV cache" if any(device.kv_bytes for device in devices) else "the KV cache": tier.kv_bytes,
         _experts(tier, job): tier.expert_count,
@@ -72,7 +72,7 @@ def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], wa
     if not devices:
         return "No GPU is used." if job.machine.gpus else "The machine has no GPU."
     if way == "host_only":
-        shared = ", or the GPU's reserve would leave too little of the RAM for weights" * job.gpus[0].unified
+        shared = ", or the GPU's reserve would leave too little of the RAM for weights" if job.gpus[0].unified else ""
         return f"No GPU is used: the CPU alone is faster{shared}."
     if job.gpus[0].unified and not engine.places_layers:
         return "The GPU shares the RAM, and computes on the weights where they lie."
@@ -82,12 +82,12 @@ def _of_vram(tier: Tier, job: Job, engine: Engine, devices: Sequence[Device], wa
 
 
 def _by_experts(tier: Tier, job: Job, way: Way) -> str:
-    experts = _experts(tier, job) + ", the busiest first" * (tier.expert_count < job.checkpoint.expert_count)
+    experts = _experts(tier, job) + (", the busiest first" if tier.expert_count < job.checkpoint.expert_count else "")
     if way == "plain":
         return f"It holds {experts}, which here is faster than giving the room to the dense weights."
     if not tier.dense_bytes:
         return f"The dense weights do not fit, so it holds {experts}."
-    then = f", and then {experts}" * bool(tier.expert_count)
+    then = f", and then {experts}" if tier.expert_count else ""
     return f"The dense weights come first, since every token reads them{then}."
 
 
@@ -99,13 +99,15 @@ def _by_layers(tier: Tier, job: Job, devices: Sequence[Device], way: Way) -> str
         last = f"the head and the last {offloaded} of {layers} layers"
         if way == "plain" and job.checkpoint.expert_count:
             return f"It holds {last}, whole, which here is faster than every layer's dense weights."
-        lack = " but not their experts" * bool(job.checkpoint.expert_count)
+        lack = " but not their experts" if job.checkpoint.expert_count else ""
         return f"It holds {last}, with their KV cache{lack}."
     if tier.expert_count < job.checkpoint.expert_count:
-        then = f", and then {_experts(tier, job)}, by whole layers" * bool(tier.expert_count)
+        then = f", and then {_experts(tier, job)}, by whole layers" if tier.expert_count else ""
         return f"Each layer's dense weights and KV cache come first, since every token reads them{then}."
     has_spare = not all(device.layer_count for device in devices)
-    return "It holds every layer." + " The GPUs that are left would add only hops, or are slower." * has_spare
+    return "It holds every layer." + (
+        " The GPUs that are left would add only hops, or are slower." if has_spare else ""
+    )
 
 
 def warnings(job: Job, engine: Engine, placed: Placement) -> Iterator[str]:

@@ -10,17 +10,7 @@ from loadmaster import _core
 from loadmaster.errors import InputError
 from loadmaster.options import Option, checked, count
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    MOST_ROWS,
-    Document,
-    Finding,
-    Point,
-    Scatter,
-    Table,
-    left_out,
-    section,
-    spaced,
-)
+from loadmaster.results.document import MOST_ROWS, Document, Finding, Point, Scatter, Table, left_out, section, spaced
 from loadmaster.results.wording import capital
 from loadmaster.serving import goals, variants
 from loadmaster.serving.assumptions import assumptions

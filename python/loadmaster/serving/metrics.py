@@ -4,16 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loadmaster.record import Record, json_values
-from loadmaster.results.document import (
-    Folded,
-    Note,
-    Section,
-    Stack,
-    Stacks,
-    Table,
-    left_out,
-    section,
-)
+from loadmaster.results.document import Folded, Note, Section, Stack, Stacks, Table, left_out, section
 from loadmaster.results.text import Printable, paragraphs
 from loadmaster.results.wording import counted
 from loadmaster.units import format_energy, format_money, format_seconds

@@ -6,17 +6,7 @@ from typing import ClassVar
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Document,
-    Figures,
-    Finding,
-    Note,
-    Section,
-    Table,
-    section,
-)
+from loadmaster.results.document import Bar, Bars, Document, Figures, Finding, Note, Section, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.serving import goals, variants
 from loadmaster.serving.fleet import shorthand

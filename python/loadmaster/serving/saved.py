@@ -51,9 +51,9 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
         """The prices, and then the `assumptions`."""
         listed = self._listed()
         prices = ", ".join(
-            f"{name} {format_money(price)}{f' ({self.pricing})' * (name in listed)}"
+            f"{name} {format_money(price)}" + (f" ({self.pricing})" if name in listed else "")
             for name, price in self._prices().items()
         )
         others = [name for name in self.workflow.variants.get(PRICING, ()) if listed and name != self.pricing]
-        choice = f" The workflow also has {' and '.join(others)} prices." * bool(others)
+        choice = f" The workflow also has {' and '.join(others)} prices." if others else ""
         return (f"A GPU hour costs: {prices}.{choice}", *self.assumptions) if prices else self.assumptions

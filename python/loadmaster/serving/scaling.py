@@ -9,14 +9,7 @@ from loadmaster import _core
 from loadmaster.errors import InputError, naming
 from loadmaster.options import Option, checked, number
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Document,
-    Figures,
-    Stack,
-    Stacks,
-    Table,
-    section,
-)
+from loadmaster.results.document import Document, Figures, Stack, Stacks, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.serving.allocations import GroupLike, core_allocation, listed
 from loadmaster.serving.fleet import shorthand

@@ -53,7 +53,7 @@ def grid_axis(name: str, key: str, written: Any) -> Axis:
     if is_range(written):
         written = read_range(written, what)
     elif isinstance(written, str) and (ends := SPAN.fullmatch(written)):
-        best = ", or put it in fixed to take the fastest batch" * (key == "global_batch")
+        best = ", or put it in fixed to take the fastest batch" if key == "global_batch" else ""
         raise InputError(f"{what} is {shown(written)}: write {{from: {ends[1]}, to: {ends[2]}}} for a row each{best}")
     values = written if isinstance(written, range) else _listed(written, what)
     if not values:

@@ -78,7 +78,7 @@ def as_text(value: object) -> str:
         return os.fsdecode(value or "")
     try:
         if isinstance(value, range):
-            return f"{value.start}..{value.stop - 1}" + f" step {value.step}" * (value.step != 1)
+            return f"{value.start}..{value.stop - 1}" + (f" step {value.step}" if value.step != 1 else "")
         if isinstance(value, bool | Mapping | list | tuple):
             return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
         return str(getattr(value, "name", value))

@@ -4,12 +4,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Histogram,
-    Note,
-    Section,
-    section,
-)
+from loadmaster.results.document import Histogram, Note, Section, section
 from loadmaster.results.wording import counted
 from loadmaster.training.estimate import TrainingEstimate, speeds_compared, time_ratio
 from loadmaster.units import format_count

@@ -7,19 +7,7 @@ from msgspec.structs import asdict
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record, json_values
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Figures,
-    Folded,
-    Note,
-    Section,
-    Stack,
-    Stacks,
-    Table,
-    Terms,
-    section,
-)
+from loadmaster.results.document import Bar, Bars, Figures, Folded, Note, Section, Stack, Stacks, Table, Terms, section
 from loadmaster.results.text import Printable, paragraphs
 from loadmaster.results.wording import between, days_text, money_text
 from loadmaster.training.layout import Layout, SlotCounts, matrix_text

@@ -45,7 +45,7 @@ def named(cluster: Cluster) -> dict[str, GpuGroup]:
     groups = {}
     for group in cluster.groups:
         seen[group.gpu.name] += 1
-        groups[group.gpu.name + f"#{seen[group.gpu.name]}" * (seen[group.gpu.name] > 1)] = group
+        groups[group.gpu.name + (f"#{seen[group.gpu.name]}" if seen[group.gpu.name] > 1 else "")] = group
     return groups
 
 

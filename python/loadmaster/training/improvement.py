@@ -9,13 +9,7 @@ from msgspec.structs import replace
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Document,
-    Finding,
-    Table,
-    Terms,
-    section,
-)
+from loadmaster.results.document import Document, Finding, Table, Terms, section
 from loadmaster.results.result import SavedResult
 from loadmaster.training.estimate import TrainingEstimate, time_ratio, times_compared
 from loadmaster.training.plan import TrainingPlan

@@ -4,17 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Folded,
-    Note,
-    Section,
-    Stack,
-    Stacks,
-    Table,
-    left_out,
-    section,
-    spaced,
-)
+from loadmaster.results.document import Folded, Note, Section, Stack, Stacks, Table, left_out, section, spaced
 from loadmaster.training.layout import Layout
 from loadmaster.units import GIB, format_bytes
 

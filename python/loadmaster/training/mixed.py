@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Bullets,
-    Section,
-    section,
-)
+from loadmaster.results.document import Bullets, Section, section
 from loadmaster.training.estimate import TrainingEstimate, speeds_compared
 
 

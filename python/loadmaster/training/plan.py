@@ -10,29 +10,14 @@ from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import Cluster
 from loadmaster.models import Model
 from loadmaster.record import json_values
-from loadmaster.results.document import (
-    Block,
-    Document,
-    Finding,
-    Note,
-    Section,
-    Table,
-    Terms,
-    left_out,
-    section,
-)
+from loadmaster.results.document import Block, Document, Finding, Note, Section, Table, Terms, left_out, section
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted, days_text
 from loadmaster.training import gpu_types
 from loadmaster.training.calibration.result import Calibration, load_calibration
 from loadmaster.training.choices import read_pins
 from loadmaster.training.data import DataUse, HeldLengths, Samples, data_section
-from loadmaster.training.estimate import (
-    Rejection,
-    StageBalance,
-    TrainingEstimate,
-    time_ratio,
-)
+from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate, time_ratio
 from loadmaster.training.frameworks import load_framework
 from loadmaster.training.frameworks.export import export
 from loadmaster.training.frameworks.launch import Launch

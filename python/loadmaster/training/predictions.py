@@ -6,15 +6,7 @@ from typing import Any, ClassVar
 
 from loadmaster.errors import InputError
 from loadmaster.record import Record
-from loadmaster.results.document import (
-    Document,
-    Point,
-    Scatter,
-    Table,
-    left_out,
-    section,
-    spaced,
-)
+from loadmaster.results.document import Document, Point, Scatter, Table, left_out, section, spaced
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted
 from loadmaster.training.calibration.result import CalibrationLike, load_calibration

@@ -11,11 +11,7 @@ from loadmaster.hardware.gpu_fields import BEFORE_AMPERE
 from loadmaster.models import Model
 from loadmaster.models.modules import modules_of
 from loadmaster.training.options import SettingOptions
-from loadmaster.training.runtime import (
-    OVERLAPS,
-    AttentionKernel,
-    RuntimeConfig,
-)
+from loadmaster.training.runtime import OVERLAPS, AttentionKernel, RuntimeConfig
 from loadmaster.training.tuning import checked_tuning
 
 

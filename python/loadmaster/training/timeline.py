@@ -7,13 +7,7 @@ from numpy.typing import NDArray
 
 from loadmaster import limits
 from loadmaster.errors import InputError
-from loadmaster.results.document import (
-    Block,
-    Lanes,
-    Note,
-    left_out,
-    spaced,
-)
+from loadmaster.results.document import Block, Lanes, Note, left_out, spaced
 from loadmaster.results.text import Printable, table
 from loadmaster.units import format_duration
 

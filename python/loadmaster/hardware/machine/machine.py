@@ -57,7 +57,7 @@ class Machine(Printable, frozen=True, kw_only=True):
         return f"<Machine: {machine_in_words(self)}, {len(self.gpus) or 'no'} GPU{'s' * (len(self.gpus) > 1)}>"
 
     def __str__(self) -> str:
-        cores = _cores(self) + f" in {self.sockets} sockets" * (self.sockets > 1)
+        cores = _cores(self) + (f" in {self.sockets} sockets" if self.sockets > 1 else "")
         ram = f"{format_bytes(self.available_bytes)} available of {format_bytes(self.ram_bytes)}"
         disk = "free space unknown" if self.disk_free_bytes is None else f"{format_bytes(self.disk_free_bytes)} free"
         rows = [

@@ -139,4 +139,4 @@ def _with_suffix(names: Iterable[str], suffix: str | tuple[str, ...]) -> list[st
 
 
 def _listed(names: Sequence[str] | Mapping[str, str]) -> str:
-    return masked(", ".join(list(names)[:_MOST_LISTED])) + ", ..." * (len(names) > _MOST_LISTED)
+    return masked(", ".join(list(names)[:_MOST_LISTED])) + (", ..." if len(names) > _MOST_LISTED else "")

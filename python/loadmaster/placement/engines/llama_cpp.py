@@ -189,7 +189,7 @@ def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
     else:
         split = ",".join(str(counts.get(index, 0)) for index in range(max(counts) + 1))
         yield Setting("-sm", "layer", "each GPU takes a run of layers")
-        uneven = ", and those with no experts on the GPU are small" * bool(on_host)
+        uneven = ", and those with no experts on the GPU are small" if on_host else ""
         yield Setting("-ts", split, f"it counts layers, not bytes{uneven}")
 
 

@@ -14,6 +14,7 @@ from loadmaster.files import file_label, read_document
 from loadmaster.files.writing import write_json
 from loadmaster.record import json_values
 from loadmaster.results.text import Printable, table
+from loadmaster.results.wording import counted
 from loadmaster.serving.workflow import resolved, sources
 from loadmaster.serving.workflow.fields import stated
 from loadmaster.serving.workflow.formulas import plain
@@ -52,7 +53,7 @@ class Workflow(Printable, frozen=True, kw_only=True):
         return f"<Workflow {self.name!r}: {', '.join(stage.name for stage in self.stages)}>"
 
     def __str__(self) -> str:
-        facts = [f"{len(self.stages)} {'overlapping ' * self.overlap}stage{'s' * (len(self.stages) > 1)}"]
+        facts = [counted(len(self.stages), "overlapping stage" if self.overlap else "stage")]
         facts += [f"{format_duration(self.playback_s)} of playback"] if self.playback_s else []
         facts += [f"{self.frames:,} frames"] if self.frames else []
         stages = table([("stage", "units", "replicas", "runs on"), *map(_row, self.stages)], left=(0, 3), indent=2)

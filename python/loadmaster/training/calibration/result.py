@@ -10,17 +10,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import check_format, file_label, known_fields, read_document
-from loadmaster.results.document import (
-    Bar,
-    Bars,
-    Document,
-    Finding,
-    Folded,
-    Note,
-    Section,
-    Table,
-    section,
-)
+from loadmaster.results.document import Bar, Bars, Document, Finding, Folded, Note, Section, Table, section
 from loadmaster.results.result import SavedResult, result_of
 from loadmaster.training.calibration.parts import Count, CrossValidation, MovedConstant, Positive, SuspectRun
 from loadmaster.training.defaults import defaults

@@ -68,4 +68,4 @@ def goal_text(goal: SizingGoal) -> str:
     """Such as `14 days and a budget of 500,000`."""
     limits = [days_text(goal.deadline_days)] if goal.deadline_days else []
     limits += [f"a budget of {money_text(goal.budget)}"] if goal.budget else []
-    return " and ".join(limits) + ", even at the slow end of the likely range" * goal.cautious
+    return " and ".join(limits) + (", even at the slow end of the likely range" if goal.cautious else "")

@@ -144,7 +144,13 @@ def _layer(model: Model, design: Design, departures: list[str]) -> Wanted:
     gated, limit = model.layers[0].gated, design.activation_limit
     # The config of gpt-oss says SiLU, but its code has a steeper sigmoid, and adds 1 to the linear half.
     is_quick = gated and (model.family == "gpt_oss" or design.activation == "quick_gelu")
-    flag = "--quick-geglu" if is_quick else "--swiglu" if gated else "--squared-relu" * (design.activation == "relu2")
+    flag = (
+        "--quick-geglu"
+        if is_quick
+        else "--swiglu"
+        if gated
+        else ("--squared-relu" if design.activation == "relu2" else "")
+    )
     activation = ACTIVATIONS.get(flag, "gelu")
     same = _GELUS if activation == "gelu" else (activation, "silu", "swish") if gated else (activation,)
     if design.activation not in (None, *same):

@@ -97,7 +97,9 @@ def read_model(flags: Flags, name: str, caveats: list[str]) -> Model:
 
 
 def _usual_vocabulary(flags: Flags) -> int | None:
-    return _USUAL_VOCABULARIES.get(flags.text("--tokenizer-type") or "GPT2BPETokenizer" * flags.has("--merge-file"))
+    return _USUAL_VOCABULARIES.get(
+        flags.text("--tokenizer-type") or ("GPT2BPETokenizer" if flags.has("--merge-file") else "")
+    )
 
 
 def _vocabulary(flags: Flags, caveats: list[str]) -> int:

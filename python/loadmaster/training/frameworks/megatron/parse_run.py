@@ -133,7 +133,7 @@ def _recompute(flags: Flags, model: Outline, counts: SlotCounts, attention: str,
     is_old = flags.on("--checkpoint-activations") or flags.on("--activations-checkpoint-method")
     kind, first = "full" if is_old else kind, 0
     if kind == "full":
-        method = flags.choice("--recompute-method", ("uniform", "block")) or "uniform" * is_old
+        method = flags.choice("--recompute-method", ("uniform", "block")) or ("uniform" if is_old else "")
         if not method:
             raise InputError("--recompute-granularity full needs --recompute-method uniform or block")
         # Older versions have a default of one layer.
