@@ -55,7 +55,7 @@ def shown(value: object) -> str:
 
 def masked(name: str) -> str:
     """A name from a user's file, with `?` for each character that cannot be printed."""
-    return "".join(character if character.isprintable() else "?" for character in name)
+    return name if name.isprintable() else "".join(character if character.isprintable() else "?" for character in name)
 
 
 def parse_count(value: object, what: str, *, least: int = 1, most: int) -> int:

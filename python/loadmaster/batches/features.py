@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from loadmaster import limits
 from loadmaster.errors import InputError
 from loadmaster.files.arrays import as_array, counts, require_memory, running_total, size_of, whole_numbers
+from loadmaster.files.lengths.names import MASK_NAME, MASK_NAMES
 from loadmaster.units import shown
 
 IGNORED_LABEL = -100
 _BYTES_A_TOKEN = 32
 _DEEPEST_ARRAY = 8
 LOSS_MASKS = ("completion_mask", "assistant_masks")
-_ATTENTION_MASKS = ("attention_mask", "attention_masks", "attn_mask", "attn_masks", "att_mask", "att_masks")
-COLUMNS = ("input_ids", "labels", *LOSS_MASKS, *_ATTENTION_MASKS, "seq_lengths", "position_ids")
+COLUMNS = ("input_ids", "labels", *LOSS_MASKS, *MASK_NAMES, "seq_lengths", "position_ids")
 """The columns that the collator understands."""
 RESERVED = frozenset(
     ("input_ids", "labels", "attention_mask", "seq_lengths", "position_ids", "seq_idx", "loss_mask", "tokens")
@@ -78,11 +78,11 @@ def check_tokens(tokens: int) -> None:
 
 
 def mask_name(columns: Container[str]) -> str:
-    """What these columns call the attention mask, which `load_lengths` knows by the same names."""
-    for name in _ATTENTION_MASKS:
+    """What these columns call the attention mask."""
+    for name in MASK_NAMES:
         if name in columns:
             return name
-    return _ATTENTION_MASKS[0]
+    return MASK_NAME
 
 
 def unpadded(sample: Mapping[str, Any], name: str) -> Mapping[str, Any]:

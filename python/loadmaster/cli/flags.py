@@ -61,8 +61,7 @@ def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
 def with_flags(function: Callable[..., Result], options: argparse.Namespace, **values: Any) -> Callable[..., Result]:
     """The function with its flags' values, which are checked here under the flags' names. `values` come before them."""
     table = {name: option for name, (option, _) in arguments_of(function).items() if option}
-    for name, typed in given(options, table.keys() - values.keys()).items():
+    for name, typed in given(options, [name for name in table if name not in values]).items():
         text = ",".join(typed) if isinstance(typed, list) else typed
         values[name] = table[name].from_text(text, flag_of(name))
-    in_order = {name: values[name] for name in arguments_of(function) if name in values}
-    return functools.partial(inspect.unwrap(function), **read_arguments(function, in_order, flag_of))
+    return functools.partial(inspect.unwrap(function), **read_arguments(function, values, flag_of))

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from loadmaster._core import __version__
 from loadmaster.results import charts
 from loadmaster.results.document import MOST_ROWS, Block, Document, Finding, Section, Table, left_out
-from loadmaster.results.text import printable
+from loadmaster.units import masked
 
 _LONGEST_UNBROKEN, _PHONE_CHARACTERS = 24, 38
 
@@ -38,7 +38,7 @@ def _macros() -> Any:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
-        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+        finalize=lambda value: value if isinstance(value, Markup) else masked(str(value)),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

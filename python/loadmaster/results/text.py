@@ -22,7 +22,7 @@ class Printable(Record, frozen=True):
 
 def as_text(document: Document) -> str:
     """Its titles, its sections, and then any warnings and assumptions."""
-    title = document.joint.join(map(printable, filter(None, (document.title, document.subtitle))))
+    title = document.joint.join(map(masked, filter(None, (document.title, document.subtitle))))
     notes = {"Warnings:": document.warnings, "Assumed:": document.assumptions}
     closing = (Section("", lines, lead) for lead, lines in notes.items() if lines)
     return "\n\n".join(filter(None, (title, paragraphs(*document.sections, *closing))))
@@ -33,27 +33,22 @@ def paragraphs(*blocks: Block | str | None) -> str:
     return "\n\n".join(filter(None, ("\n".join(_lines(block)) for block in blocks)))
 
 
-def printable(text: str) -> str:
-    """Text that cannot steer a terminal."""
-    return text if text.isprintable() else masked(text)
-
-
 def _lines(block: Block | str | None) -> list[str]:
     match block:
         case str(text) | Finding(text=text):
-            return [printable(text)]
+            return [masked(text)]
         case Section(blocks=blocks, lead=lead):
             lines = [line for each in blocks for line in _lines(each)]
-            return [printable(lead), *(f"  {line}" for line in lines)] if lead else lines
+            return [masked(lead), *(f"  {line}" for line in lines)] if lead else lines
         case Folded(block=inner):
             return _lines(inner)
         case Bullets(lines=texts):
-            return [*map(printable, texts)]
+            return [*map(masked, texts)]
         case Terms(meanings=meanings):
             width = max((len(term) for term, _ in meanings if len(term) <= _LONGEST_ALIGNED), default=0)
-            return [printable(f"{term:{width}}  {meaning}") for term, meaning in meanings]
+            return [masked(f"{term:{width}}  {meaning}") for term, meaning in meanings]
         case Table(header=header, rows=rows, left=left, indent=indent):
-            cells = [[*map(printable, row)] for row in (header, *rows) if row]
+            cells = [[*map(masked, row)] for row in (header, *rows) if row]
             return table(cells, left=left, indent=indent).splitlines()
     return []
 

@@ -22,6 +22,7 @@ COUNT_NAMES = (
     *(name.format(each) for each in _COUNTED for name in ("num_{}s", "n_{}s", "number_of_{}s", "{}_count")),
 )
 MASK_NAME = "attention_mask"
+MASK_NAMES = (MASK_NAME, "attention_masks", "attn_mask", "attn_masks", "att_mask", "att_masks")
 KNOWN_NAMES = (*LENGTH_NAMES, *TOKEN_NAMES, *EITHER_NAMES, *COUNT_NAMES)
 
 HOW_TO_CHOOSE = "choose one with --column (column= in Python)"
@@ -44,7 +45,7 @@ _DESCRIBES_A_SAMPLE = re.compile(
     rf"(label|class|split|source|score|year|len|length|{_UNIT})(e?s)?\b"
     rf"|(idx|index|\b(g?u?u|[pq]|user|task|item|{'|'.join(_COUNTED)})?id)$"
 )
-_MASK_ENDING = re.compile(r"(attention|attn|att)masks?$")
+_MASK_ENDING = re.compile(f"({'|'.join(map(squeeze, MASK_NAMES))})$")
 _DOUBTFUL_MASK = re.compile(r"(input|pad|padding|keypadding)?masks?")
 _MOST_LISTED = 12
 

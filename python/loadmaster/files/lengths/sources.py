@@ -175,7 +175,7 @@ def _other_shards(names: list[str], label: str) -> list[str]:
 def _without_merged_parts(indices: list[str]) -> list[str]:
     """With `--partitions`, Megatron leaves `data_0_text_document.idx` and the rest beside the file that joins them."""
     whole = set(indices)
-    return [name for name in indices if _PARTITION.sub("", name) == name or _PARTITION.sub("", name) not in whole]
+    return [name for name in indices if not (_PARTITION.search(name) and _PARTITION.sub("", name) in whole)]
 
 
 def _check_none_left_out(shards: list[str], names: list[str], label: str) -> None:
