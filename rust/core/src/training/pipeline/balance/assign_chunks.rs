@@ -53,8 +53,8 @@ impl Balancer<'_> {
             .map(|slot| heights[slot % self.stages].saturating_sub(ends[slot]).max(self.fewest_layers(slot)))
             .collect();
         for (stage, &wanted) in layers.iter().enumerate() {
-            let assign_chunks: u64 = self.slots_of(stage).map(|slot| counts[slot]).sum();
-            for _ in assign_chunks..wanted {
+            let assigned: u64 = self.slots_of(stage).map(|slot| counts[slot]).sum();
+            for _ in assigned..wanted {
                 let lightest = self.slots_of(stage).rev().min_by_key(|&slot| counts[slot] + ends[slot]);
                 counts[lightest.unwrap_or(stage)] += 1;
             }
@@ -62,7 +62,7 @@ impl Balancer<'_> {
             let lean = |chunk: u64| {
                 (self.stages + if 2 * chunk < chunks { 2 * (self.stages - stage) } else { 2 * stage }) as u64
             };
-            for _ in wanted..assign_chunks {
+            for _ in wanted..assigned {
                 let givers = (0..)
                     .zip(self.slots_of(stage))
                     .filter(|&(_, slot)| counts[slot] > self.fewest_layers(slot));
