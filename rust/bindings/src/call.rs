@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use loadmaster_core::cancel::Cancel;
+use loadmaster_core::parallel;
 use loadmaster_core::partition::budgets::Budgets;
 use numpy::{PyArray1, PyReadonlyArray1};
 use pyo3::prelude::*;
@@ -60,11 +61,14 @@ pub fn detached<T: Send>(py: Python<'_>, brief: bool, work: impl FnOnce(&Cancel)
 /// Python delivers signals only to the calling thread, so the work gets a thread of its own. That thread ends
 /// with the call, which leaves nothing behind for a later fork to break.
 pub fn interruptible<T: Send>(py: Python<'_>, work: impl FnOnce(&Cancel) -> T + Send) -> PyResult<T> {
-    let cancel = &Cancel::default();
+    let (cancel, limit) = (&Cancel::default(), parallel::limit());
     py.detach(|| {
         std::thread::scope(|scope| {
             let (sender, receiver) = mpsc::channel();
-            std::thread::Builder::new().spawn_scoped(scope, move || drop(sender.send(work(cancel))))?;
+            std::thread::Builder::new().spawn_scoped(scope, move || {
+                parallel::set_limit(limit);
+                drop(sender.send(work(cancel)));
+            })?;
             loop {
                 match receiver.recv_timeout(SIGNAL_POLL) {
                     Ok(result) => return Ok(result),

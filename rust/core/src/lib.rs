@@ -7,6 +7,7 @@ pub mod checkpoint;
 pub mod hardware;
 pub mod lengths;
 pub mod model;
+pub mod parallel;
 pub mod pareto;
 pub mod partition;
 pub mod placement;
