@@ -1,12 +1,15 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+import loadmaster as lm
 
 # The ranks meet through a file and talk on the loopback interface, so no port is open to other machines.
 ENVIRONMENT = {
@@ -67,3 +70,39 @@ class TwoRanks:
 @pytest.fixture(scope="session")
 def two_ranks(tmp_path_factory):
     return TwoRanks(tmp_path_factory)
+
+
+# vLLM and SGLang probe outside addresses. A new network namespace has nothing but loopback.
+APART = ["unshare", "--map-root-user", "--net", "sh", "-euc", 'ip link set lo up; exec "$@"', "-"]
+NO_TELEMETRY = dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY"), "1")
+CALL_APART = """
+import json, pathlib, runpy, socket, sys
+assert [name for _, name in socket.if_nameindex()] == ["lo"]
+file, name, arguments, result = sys.argv[1:]
+pathlib.Path(result).write_text(json.dumps(runpy.run_path(file)[name](*json.loads(arguments))))
+"""
+
+
+@pytest.fixture(scope="session")
+def offline(tmp_path_factory):
+    """`offline(validator, function, *arguments)` calls a test module's function in a process with no network.
+
+    The validator's folder is on that process's path. Values travel as JSON.
+    """
+    if not shutil.which("unshare") or subprocess.run([*APART, "true"], capture_output=True).returncode:
+        pytest.skip("needs `ip`, and the right to `unshare --net`")
+
+    def call(validator, function, *arguments):
+        packages = Path(os.environ["LOADMASTER_VALIDATORS"]).expanduser() / validator
+        assert packages.is_dir(), "`make test-all` installs the validators"
+        folder, tests = tmp_path_factory.mktemp(validator), Path(__file__).parents[1]
+        path = os.pathsep.join(map(str, [packages, Path(lm.__file__).parents[1], tests / "support"]))
+        environment = os.environ | NO_TELEMETRY | {"PYTHONPATH": path, "HOME": str(folder)}
+        environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        where = (function.__code__.co_filename, function.__name__, json.dumps(arguments, default=str))
+        command = [*APART, sys.executable, "-c", CALL_APART, *where, folder / "result.json"]
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, done.stderr
+        return json.loads((folder / "result.json").read_text())
+
+    return call
