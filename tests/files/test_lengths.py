@@ -433,6 +433,8 @@ WRONG = [
     ("a.csv", "id,input_ids\n0,[]\n", "line 2: the length is 0"),
     ("a.jsonl", '{"length": 1}\n\n{"length": 0}\n', "line 3: the length is 0"),
     ("a.jsonl", '{"length": 1}\n{"length": true}\n', "line 2: length must be a whole number, not True"),
+    ("a.jsonl", '{"length": 1}\n{"id": 07, "length": 2}\n', "line 2: not JSON"),
+    ("a.jsonl", '{"length": 1}\n{"length": 2,}\n', "line 2: not JSON"),
     ("a.jsonl", '{"length": 1}\n{"text": "a"}\n', "line 2: length is missing"),
     ("a.jsonl", '{"length": 1}\n{"length": 2, "count": 5}\n', "line 2: .*has a count and the first has none"),
     ("a.jsonl", '{"length": 1}\n{"length": 2} {"length": 3}\n', "line 2: not JSON"),
