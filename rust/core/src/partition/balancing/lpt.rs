@@ -3,6 +3,7 @@
 //!
 //! The cost is O(items log bins). With a padding cost every bin is tried for every item, unless those are too many.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 
 use super::item::Item;
@@ -92,13 +93,32 @@ pub fn earliest_finish(
     cancel: &Cancel,
 ) -> Result<Option<Vec<u32>>, Cancelled> {
     let mut state = Filling::new(problem, vec![0.0; problem.slots]);
-    for item in falling {
-        cancel.check()?;
-        let open = (0..problem.slots).filter(|&slot| state.takes_more(slot));
-        let finish = |&slot: &usize| ((state.loads[slot] + item.cost) / speeds[slot]).to_bits();
-        let Some(slot) = open.min_by_key(finish) else { return Ok(None) };
-        state.place(slot, item);
-        state.loads[slot] += item.cost;
+    let mut by_speed: Vec<usize> = (0..problem.slots).collect();
+    by_speed.sort_by(|&a, &b| speeds[a].total_cmp(&speeds[b]));
+    let (openers, others) = falling.split_at(state.unopened);
+    for items in [openers, others] {
+        // Of the slots of one speed, only the least loaded can be first.
+        let entry = |&slot: &usize| Reverse((state.loads[slot].to_bits(), slot));
+        let alike = by_speed.chunk_by(|&a, &b| speeds[a].total_cmp(&speeds[b]).is_eq());
+        let mut heaps: Vec<BinaryHeap<_>> = alike.map(|slots| slots.iter().map(entry).collect()).collect();
+        for item in items {
+            cancel.check()?;
+            let offers = heaps.iter_mut().filter_map(|heap| {
+                while !state.takes_more(heap.peek()?.0.1) {
+                    heap.pop();
+                }
+                let slot = heap.peek()?.0.1;
+                Some((((state.loads[slot] + item.cost) / speeds[slot]).to_bits(), slot, heap))
+            });
+            let Some((_, slot, heap)) = offers.min_by_key(|offer| (offer.0, offer.1)) else {
+                return Ok(None);
+            };
+            state.place(slot, item);
+            state.loads[slot] += item.cost;
+            if let Some(mut least) = heap.peek_mut() {
+                least.0.0 = state.loads[slot].to_bits();
+            }
+        }
     }
     Ok(Some(state.bin_of))
 }
