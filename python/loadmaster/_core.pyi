@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 __all__ = [
+    "EpochShards",
     "TensorTally",
     "__version__",
     "adapt_counts",
@@ -26,11 +27,12 @@ __all__ = [
     "fewest_gpus",
     "fit_constants",
     "group",
+    "group_lists",
+    "join_integers",
     "join_runs",
     "layer_caches",
     "model_cost",
     "pack",
-    "plan_epoch",
     "plan_placement",
     "plan_serving",
     "plan_training",
@@ -43,6 +45,7 @@ __all__ = [
     "scan_table",
     "score_loads",
     "serving_frontier",
+    "shard_count",
     "simulate_pipeline",
     "simulate_training",
     "size_cluster",
@@ -101,9 +104,19 @@ def unbalanced_bins(job: object) -> tuple[NDArray[np.int32] | None, int]: ...
 def regroup(job: object, settings: bytes, start: NDArray[np.int32]) -> tuple[NDArray[np.int32], float]: ...
 def slot_loads(job: object, bin_of: NDArray[np.int32]) -> NDArray[np.float64]: ...
 def score_loads(objective: bytes, loads: NDArray[np.float64], ranks: int) -> float: ...
+def join_integers(columns: Sequence[object]) -> list[NDArray[np.int64]] | None: ...
 def join_runs(sources: Sequence[NDArray[np.uint8]], runs: NDArray[np.int64], joined: NDArray[np.uint8]) -> None: ...
 def column_lines(prefixed: Sequence[tuple[str, NDArray[np.int32]]], ending: bytes) -> bytes: ...
-def plan_epoch(samples: object, settings: bytes, epoch: int) -> dict[str, Any]: ...
+def shard_count(samples: int, lengths: int, settings: bytes) -> int: ...
+def group_lists(order: Any, offsets: Any, first: int, step: int, count: int) -> list[list[int]]: ...
+
+@final
+class EpochShards:
+    def __new__(cls, samples: object, count: int, epoch: int) -> EpochShards: ...
+    @property
+    def first_rounds(self) -> list[int]: ...
+    def plan(self, samples: object, start: int, stop: int) -> dict[str, Any]: ...
+
 def evaluate_serving(workflow: bytes, allocation: bytes) -> bytes: ...
 def evaluate_serving_many(
     workflow: bytes, columns: Sequence[tuple[int, int]], replicas: NDArray[np.int32], metrics: bytes

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, TypeAlias, TypeVar, get_args, overload
 
@@ -30,7 +30,9 @@ Plan = TypeVar("Plan", bound="ArrayPlan")
 
 GIVEN_COSTS = "Time is in proportion to load, which is the sum of the costs that were given, or else of the tokens."
 _AT_ONCE = 2**14
-"""The entries or the bins that are turned into Python's objects at a time."""
+"""The entries that are turned into Python's objects at a time."""
+_LISTS_AT_ONCE = 256
+"""Many more would set off the garbage collector."""
 
 
 class ArrayPlan(SavedResult, frozen=True, eq=False, dict=True):
@@ -99,7 +101,7 @@ def numbers_below(array: Int32s, bound: int, *, least: int = 0) -> bool:
     return array.ndim == 1 and bool(((array >= least) & (array < bound)).all())
 
 
-def digest(*arrays: np.ndarray[Any, Any]) -> str:
+def digest(arrays: Iterable[np.ndarray[Any, Any]]) -> str:
     """A short name for the contents of arrays, the same on every platform."""
     import hashlib  # It loads OpenSSL, which most callers have no use for.
 
@@ -168,7 +170,7 @@ class Bins(Sequence[list[int]]):
     """Where each bin starts in `order`, and then where the last one ends."""
 
     def __init__(self, order: Int32s, offsets: Int32s) -> None:
-        self.order, self.offsets = read_only(order), read_only(offsets)
+        self.order, self.offsets = read_only(order), read_only(np.ascontiguousarray(offsets))
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -179,7 +181,8 @@ class Bins(Sequence[list[int]]):
     def __getitem__(self, index: slice) -> list[list[int]]: ...
     def __getitem__(self, index: int | slice) -> list[int] | list[list[int]]:
         if isinstance(index, slice):
-            return [self[at] for at in range(len(self))[index]]
+            bins = range(len(self))[index]
+            return _core.group_lists(self.order, self.offsets, bins.start, bins.step if bins[1:] else 1, len(bins))
         if not -len(self) <= (at := operator.index(index)) < len(self):
             raise IndexError(f"bin {at:,} is out of range for {counted(len(self), 'bin')}")
         at %= len(self)
@@ -187,10 +190,11 @@ class Bins(Sequence[list[int]]):
         return samples
 
     def __iter__(self) -> Iterator[list[int]]:
-        for first in range(0, len(self), _AT_ONCE):
-            offsets = self.offsets[first : first + _AT_ONCE + 1]
-            samples = self.order[offsets[0] : offsets[-1]].tolist()
-            yield from (samples[start:end] for start, end in itertools.pairwise((offsets - offsets[0]).tolist()))
+        return self._every(0, 1)
+
+    def _every(self, start: int, step: int) -> Iterator[list[int]]:
+        span = step * _LISTS_AT_ONCE
+        return itertools.chain.from_iterable(self[at : at + span : step] for at in range(start, len(self), span))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Sequence):

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster import limits
+from loadmaster import _core, limits
 from loadmaster.batches.samples import IGNORED_LABEL
 from loadmaster.errors import InputError
 from loadmaster.files import arrays
@@ -21,7 +21,8 @@ Integers = NDArray[np.int64]
 Form = Literal["transformers", "megatron"]
 
 LOSS_MASKS = ("completion_mask", "assistant_masks")
-COLUMNS = ("input_ids", "labels", *LOSS_MASKS, *MASK_NAMES, "seq_lengths", "position_ids")
+_TOKEN_COLUMNS = ("input_ids", "labels", *LOSS_MASKS, *MASK_NAMES)
+COLUMNS = (*_TOKEN_COLUMNS, "seq_lengths", "position_ids")
 """The columns that the collator understands."""
 _RESERVED = frozenset(
     ("input_ids", "labels", "attention_mask", "seq_lengths", "position_ids", "seq_idx", "loss_mask", "tokens")
@@ -98,21 +99,22 @@ class PackedCollator:
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """The batch of these samples."""
-        tokens, columns = _joined_samples(features, self._keep)
+        tokens, batch = _joined_samples(features, self._keep)
         # A segment attends only to itself: a sample, or the padding that ends a row, which has no `tokens`.
         spans = -(-tokens // self._multiple) * self._multiple
         if self._seq_len:
             tokens, spans = _in_rows(tokens, spans, self._seq_len, self._rows)
-        _check_tokens(int(spans.sum()))
+        _check_tokens(total := int(spans.sum()))
         # A sample's padding continues its positions. A fresh 0 would start a segment of the wrong size.
         positions = _positions_in(spans)
-        is_real = positions < np.repeat(tokens, spans)
-        padding, batch = {"input_ids": self._pad_token_id, "labels": IGNORED_LABEL}, {}
-        for name, values in columns.items():
-            batch[name] = np.full(len(positions), padding.get(name, 0), values.dtype)
-            batch[name][is_real] = values
+        if total > len(batch["input_ids"]):
+            is_real = positions < tokens.repeat(spans)
+            padding = {"input_ids": self._pad_token_id, "labels": IGNORED_LABEL}
+            for name, values in batch.items():
+                batch[name] = np.full(total, padding.get(name, 0), values.dtype)
+                batch[name][is_real] = values
         batch["labels"][positions == 0] = IGNORED_LABEL  # Or the sample before would be trained to predict this one.
-        batch |= {"position_ids": positions, "seq_idx": np.repeat(np.arange(len(spans), dtype=np.int32), spans)}
+        batch |= {"position_ids": positions, "seq_idx": np.arange(len(spans), dtype=np.int32).repeat(spans)}
         batch = {name: values[np.newaxis] for name, values in batch.items()}
         formed = _for_megatron(batch, tokens, spans) if self._form == "megatron" else _for_transformers(batch, spans)
         return dict(self._remedy(_as_tensors(formed))) if self._return_tensors == "pt" else formed
@@ -199,10 +201,13 @@ def _joined_samples(features: object, keep: Iterable[str] | None) -> tuple[Integ
     """The tokens in each sample that has any, and their columns end to end, with the masks applied to the labels."""
     if not isinstance(features, Sequence) or isinstance(features, str):
         raise InputError(f"a batch must be a list of samples, not {shown(features)}")
-    mappings = itertools.takewhile(lambda columns: isinstance(columns, Mapping), features)
+    mappings = list(
+        itertools.takewhile(lambda columns: type(columns) is dict or isinstance(columns, Mapping), features)
+    )
     _check_tokens(sum(arrays.size_of(columns.get("input_ids")) or 0 for columns in mappings))
     read = (_item(columns, f"batch[{index}]", is_strict=keep is None) for index, columns in enumerate(features))
-    items = [item for item in read if len(item.input_ids)]
+    whole = _as_one_item(mappings) if len(mappings) == len(features) and not keep else None
+    items = [item for item in ([whole] if whole else read) if len(item.input_ids)]
     if not items:
         raise InputError("a batch needs at least one sample that has tokens")
     present = {name: item for item in items for name, value in item.columns.items() if value is not None}
@@ -219,6 +224,25 @@ def _joined_samples(features: object, keep: Iterable[str] | None) -> tuple[Integ
             labels[_joined(items, mask) == 0] = IGNORED_LABEL
     lengths = np.concatenate([item.lengths for item in items], dtype=np.int64)
     return lengths, {"input_ids": input_ids, "labels": labels, **{name: _kept(items, name) for name in keep or ()}}
+
+
+def _as_one_item(samples: Sequence[Mapping[str, Any]]) -> _Item | None:
+    """The usual batch, read a column at a time. None if any sample has padding, further arrays or a fault."""
+    columns, lengths = {}, None
+    for name in set().union(*samples):
+        values = [sample.get(name) for sample in samples]
+        if name not in _TOKEN_COLUMNS:
+            if name in COLUMNS or not {str, int, float}.issuperset(map(type, values)):
+                return None
+            continue
+        if not (joined := _core.join_integers(values)):
+            return None
+        if (lengths is not None and (joined[1] != lengths).any()) or (name in MASK_NAMES and not joined[0].all()):
+            return None
+        columns[name], lengths = joined
+    if "input_ids" not in columns or lengths is None:
+        return None
+    return _Item("the batch", columns, columns["input_ids"], lengths[lengths > 0])
 
 
 def _check_tokens(tokens: int) -> None:
@@ -284,7 +308,8 @@ def _by_positions(columns: Mapping[str, Any], tokens: int, name: str, *, is_stri
 
 def _positions_in(lengths: NDArray[Any]) -> NDArray[np.int64]:
     """Each token's place in its own sample, for samples that are joined end to end."""
-    return np.arange(lengths.sum(), dtype=np.int64) - np.repeat(running_total(lengths)[:-1], lengths)
+    starts = running_total(lengths)
+    return np.arange(starts[-1], dtype=np.int64) - starts[:-1].repeat(lengths)
 
 
 def _refuse_unread_arrays(present: Mapping[str, _Item]) -> None:

@@ -73,7 +73,7 @@ def _as_dataset(table: "PackedTable", dataset: Any, keep_in_memory: bool) -> Any
     schema = table.between(0, 0).schema
     features = _packed_features(dataset.features, schema)
     # Left to itself, datasets would make a fingerprint by pickling and hashing every token.
-    fingerprint = digest(np.frombuffer(f"{dataset._fingerprint} {schema.names}".encode(), np.uint8), *table.rows)
+    fingerprint = digest([np.frombuffer(f"{dataset._fingerprint} {schema.names}".encode(), np.uint8), *table.rows])
     if dataset.cache_files and len(dataset) and not keep_in_memory:
         # `map` knows where cache files go and when to reuse them. It gets one row for each block, only to count by.
         counter = dataset.select([0] * table.blocks, keep_in_memory=True).with_format("arrow")

@@ -1,5 +1,8 @@
 """Whole epochs of packed and balanced batches, for all ranks."""
 
+import bisect
+import itertools
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, ClassVar
 
@@ -8,7 +11,7 @@ import numpy as np
 
 from loadmaster import _core, limits
 from loadmaster.batches.array_plan import ArrayPlan, Bins, Floats, Int32s, Int64s, numbers_below, read_only
-from loadmaster.batches.cost_model import sample_costs
+from loadmaster.batches.cost_model import CostModel, sample_costs
 from loadmaster.batches.packing import Packing, longest_fitting, pieces_of, room_taken
 from loadmaster.batches.samples import Budgets
 from loadmaster.errors import InputError
@@ -18,7 +21,8 @@ from loadmaster.results.document import Bar, Bars, Block, Document, Finding, Not
 from loadmaster.results.wording import counted
 
 BYTES_A_SAMPLE = 44
-"""About what planning an epoch takes."""
+"""About what planning a whole epoch at once takes."""
+_COSTS_AT_ONCE = 2**18
 
 RowsPerBatch = Annotated[int, count("the rows in one batch, which lists them one after the other", most=limits.BINS)]
 BatchesPerStep = Annotated[int, count("the batches over which a rank accumulates gradients", most=limits.BINS)]
@@ -177,36 +181,101 @@ class Epochs:
         require_memory(BYTES_A_SAMPLE * len(packing.bin_of), f"an epoch of {len(packing.bin_of):,} samples")
         self.packing, self.settings = packing, settings
         self.row_of, self.rows, self.capacity = packing.bin_of, packing.num_bins, packing.capacity
-        sample_of, _, tokens = pieces_of(packing, lengths)
+        self.multiple, tokens, self.budgets = packing.multiple, lengths, budgets
+        if packing.oversized:
+            sample_of, _, tokens = pieces_of(packing, lengths)
+            self.budgets = budgets.of(sample_of)
         # A saved state has a digest of these, in which a dropped sample counts as cut.
         self.tokens = np.minimum(tokens, longest_fitting(packing)) if packing.oversize == "drop" else tokens
-        self.sizes, self.budgets = room_taken(packing, tokens), budgets.of(sample_of)
-        if costs is None:
-            self.costs = self.costs_by(cost_model)
-        else:
-            self.costs = sample_costs(lengths, cost_model, costs)["llm"]
+        self.formula, self.given_costs = msgspec.json.encode(CostModel()), None
+        if costs is not None:
+            self.given_costs = sample_costs(lengths, cost_model, costs)["llm"]
             if packing.oversized:
-                self.costs = self.costs[sample_of] * (self.tokens / lengths[sample_of])
+                self.given_costs = self.given_costs[sample_of] * (self.tokens / lengths[sample_of])
+        elif type(cost_model) is CostModel and not cost_model.block_mask:
+            self.formula = msgspec.json.encode(cost_model)
+        elif cost_model is not None:  # A function is asked once for each length.
+            distinct, at = np.unique(self._costed(self.tokens), return_inverse=True)
+            self.given_costs = sample_costs(distinct, cost_model)["llm"][at]
+
         whole_steps, rows_left = divmod(packing.num_bins, settings._rows_per_step)
         self.steps = whole_steps + (rows_left > 0 and not settings.drop_last)
         if self.steps * settings._rows_per_step > limits.SAMPLES - len(tokens):
             raise InputError(f"an epoch may have at most {limits.SAMPLES:,} samples and rows together")
-
-    def costs_by(self, cost_model: object) -> Floats:
-        """That of each piece. Rounding is work too."""
-        return sample_costs(np.maximum(self.sizes, self.tokens), cost_model)["llm"]
-
-    def plan(self, epoch: int) -> EpochPlan:
-        """The same on every rank and platform."""
-        settings, packing = self.settings, self.packing
         request = msgspec.structs.asdict(settings) | {
             "capacity": longest_fitting(packing),
             "max_samples": packing.max_samples or limits.SAMPLES,
             "rounds": self.steps * settings.batches_per_step,
             "seed": settings.seed if settings.shuffle else None,
         }
-        found = _core.plan_epoch(self, msgspec.json.encode(request), epoch)
-        return EpochPlan(epoch=epoch, steps=self.steps, settings=settings, packing=packing, **found)
+        self.request = msgspec.json.encode(request)
+        lengths_that_fit = int(np.count_nonzero(packing.histogram[:, 0] <= packing.capacity))
+        self.shards = self.usual_shards = _core.shard_count(len(tokens), lengths_that_fit, self.request)
+
+    def _costed(self, tokens: Int32s) -> Int32s:
+        """Rounding is work too."""
+        costed: Int32s = np.maximum(room_taken(self.packing, tokens), tokens)
+        return costed
+
+    def costs(self, formula: bytes) -> Iterator[Floats]:
+        """That of each piece, in parts: as given, or else by the formula."""
+        if self.given_costs is not None:
+            return iter([self.given_costs])
+        model, starts = msgspec.json.decode(formula, type=CostModel), range(0, len(self.tokens), _COSTS_AT_ONCE)
+        return (model(self._costed(self.tokens[start : start + _COSTS_AT_ONCE])) for start in starts)
+
+    def plan(self, epoch: int) -> EpochPlan:
+        """The same on every rank and platform."""
+        return ShardedEpoch(self, epoch).plan
+
+
+class ShardedEpoch:
+    """One epoch, which plans a shard when it is asked for and keeps only the latest."""
+
+    def __init__(self, epochs: Epochs, epoch: int) -> None:
+        self._epochs, self._epoch = epochs, epoch
+        self._dealt = _core.EpochShards(epochs, epochs.shards, epoch)
+        self._first_rounds = self._dealt.first_rounds
+        self._totals: dict[int, Int64s] = {}
+        self._latest: tuple[int, Bins] | None = None
+
+    def __reduce__(self) -> tuple[type["ShardedEpoch"], tuple[Epochs, int]]:
+        return type(self), (self._epochs, self._epoch)
+
+    @cached_property
+    def plan(self) -> EpochPlan:
+        """All of it at once."""
+        found = self._dealt.plan(self._epochs, 0, len(self._first_rounds) - 1)
+        steps, settings, packing = self._epochs.steps, self._epochs.settings, self._epochs.packing
+        return EpochPlan(epoch=self._epoch, steps=steps, settings=settings, packing=packing, **found)
+
+    def _shard(self, shard: int) -> Bins:
+        if self._latest is None or self._latest[0] != shard:
+            found = self._dealt.plan(self._epochs, shard, shard + 1)
+            self._latest = shard, Bins(found["order"], found["offsets"])
+        return self._latest[1]
+
+    def batches(self, start: int, step: int) -> Iterator[list[int]]:
+        """Of all ranks' batches in turn, those from `start` on that are `step` apart. That is 1, or the ranks."""
+        edges = [first * self._epochs.settings.ranks for first in self._first_rounds]
+        return itertools.chain.from_iterable(
+            self._shard(shard)._every(max(start - first, start % step), step)
+            for shard, (first, end) in enumerate(itertools.pairwise(edges))
+            if start < end
+        )
+
+    def totals(self, step: int, loss_tokens: Int32s | None) -> list[int]:
+        """A step's labels and samples. Without `loss_tokens`, every token but a sample's first is a label."""
+        epochs, rounds, firsts = self._epochs, self._epochs.settings.batches_per_step, self._first_rounds
+        shard = bisect.bisect_right(firsts, step * rounds) - 1
+        if shard not in self._totals:
+            batches = self._shard(shard)
+            starts = batches.offsets[:: epochs.settings.ranks * rounds]
+            labels = epochs.tokens[batches.order] - 1 if loss_tokens is None else loss_tokens[batches.order]
+            summed = np.add.reduceat(labels, starts[:-1], dtype=np.int64)
+            self._totals[shard] = np.column_stack([summed, np.diff(starts)])
+        totals: list[int] = self._totals[shard][step - firsts[shard] // rounds].tolist()
+        return totals
 
 
 def as_columns(plan: Packing | EpochPlan, lengths: Int32s) -> dict[str, Int32s]:

@@ -13,10 +13,10 @@ import numpy as np
 from loadmaster import limits
 from loadmaster.batches import epochs
 from loadmaster.batches import samples as arguments
-from loadmaster.batches.array_plan import Int32s, Int64s, digest
+from loadmaster.batches.array_plan import Int32s, digest
 from loadmaster.batches.collator import array_size, unpadded
 from loadmaster.batches.cost_model import CostModel, Costs, CostSource, read_cost_model
-from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
+from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings, ShardedEpoch
 from loadmaster.batches.packing import (
     Packing,
     Rules,
@@ -34,8 +34,8 @@ from loadmaster.record import Record
 from loadmaster.results.wording import counted
 from loadmaster.units import parse_count, shown
 
-ALGORITHM = 1
-"""The way in which batches follow from the arguments. A state names its own, and each that was released stays."""
+ALGORITHMS = (1, 2)
+"""The ways in which batches follow from the arguments: in one shard, or in several. Each that was released stays."""
 _WITH_ACCELERATE = (
     'give rank="all" for a loader that goes through accelerator.prepare, '
     "or rank=accelerator.process_index for one that does not"
@@ -173,8 +173,7 @@ class PackedBatchSampler:
 
         self._awaits_cut = cut_length(packing) is not None
         self._epoch = 0
-        self._plan: EpochPlan | None = None
-        self._step_totals: Int64s | None = None
+        self._sharded: ShardedEpoch | None = None
         self._handed_out = 0
         self._resume_at = 0
         """Where the next pass starts. It holds until that pass is drawn from, since loaders open passes in vain."""
@@ -206,9 +205,12 @@ class PackedBatchSampler:
     @property
     def plan(self) -> EpochPlan:
         """This epoch on all ranks: its batches, its imbalance, and any samples dropped or repeated."""
-        if self._plan is None or self._plan.epoch != self._epoch:
-            self._plan, self._step_totals = self._epochs.plan(self._epoch), None
-        return self._plan
+        return self._current().plan
+
+    def _current(self) -> ShardedEpoch:
+        if self._sharded is None or self._sharded._epoch != self._epoch:
+            self._sharded = ShardedEpoch(self._epochs, self._epoch)
+        return self._sharded
 
     @property
     def sampler(self) -> "PackedBatchSampler":
@@ -248,10 +250,10 @@ class PackedBatchSampler:
         start = self._resume_at
         self._resume_at = start if self._resume_twice else 0
         self._epoch_is_fresh = self._resume_twice = False
-        batches = self.plan.batches
-        own = range(len(batches)) if self._rank == "all" else range(self._rank, len(batches), self._ranks)
-        for self._handed_out, batch in enumerate(own[start:], start + 1):
-            yield batches[batch]
+        rank, ranks = (0, 1) if self._rank == "all" else (self._rank, self._ranks)
+        batches = self._current().batches(rank + start * ranks, ranks)
+        for self._handed_out, batch in enumerate(batches, start + 1):
+            yield batch
 
     def _skip_finished_pass(self) -> None:
         """Forgets a loaded position at an epoch's end, unless `set_epoch` has asked for the rest of that epoch."""
@@ -264,13 +266,7 @@ class PackedBatchSampler:
         if not len(self):
             raise InputError("the sampler has no batches, and so no totals")
         step = parse_count(batch, "batch", least=0, most=len(self) - 1) // self._batches_per_step()
-        plan = self.plan
-        if self._step_totals is None:
-            starts = plan.offsets[:: self._ranks * plan.settings.batches_per_step]
-            labels = self._epochs.tokens - 1 if self._loss_tokens is None else self._loss_tokens
-            loss_tokens = np.add.reduceat(labels[plan.order], starts[:-1], dtype=np.int64)
-            self._step_totals = np.column_stack([loss_tokens, np.diff(starts)])
-        return StepTotals(*self._step_totals[step].tolist())
+        return StepTotals(*self._current().totals(step, self._loss_tokens))
 
     def cut(self, dataset: Any) -> CutDataset:
         """The view of `dataset` to load from when long samples are truncated or split."""
@@ -280,7 +276,8 @@ class PackedBatchSampler:
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the batches handed out in it, as a few plain values that are the same on every rank."""
         position = {"epoch": self._epoch, "position": self._handed_out}
-        return {"format": "loadmaster.sampler/1", "algorithm": ALGORITHM, **position, **self._identity}
+        algorithm = ALGORITHMS[self._epochs.shards > 1]
+        return {"format": "loadmaster.sampler/1", "algorithm": algorithm, **position, **self._identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next pass yield just the batches that were left. Refuses a state saved for another plan.
@@ -311,10 +308,10 @@ class PackedBatchSampler:
             "max_samples": packing.max_samples,
             "oversize": packing.oversize,
             **settings,
-            "lengths": digest(self._epochs.tokens),
-            "budgets": digest(self._epochs.budgets.caps, self._epochs.budgets.footprints),
-            "costs": digest(self._epochs.costs),
-            "packing": digest(packing.bin_of),
+            "lengths": digest([self._epochs.tokens]),
+            "budgets": digest([self._epochs.budgets.caps, self._epochs.budgets.footprints]),
+            "costs": digest(self._epochs.costs(self._epochs.formula)),
+            "packing": digest([packing.bin_of]),
         }
 
     def _read_state(self, state: object) -> tuple[int, int]:
@@ -325,11 +322,12 @@ class PackedBatchSampler:
         fields = known_fields(state, keys := self.state_dict(), "it")
         if missing := [key for key in keys if key not in fields]:
             raise InputError(f"it has no {missing[0]!r}")
-        costs = self._epochs.costs
-        if self._earlier_cost_model and str(fields["costs"]) != self._identity["costs"]:
-            costs = self._epochs.costs_by(self._earlier_cost_model)
-        identity = self._identity if costs is self._epochs.costs else self._identity | {"costs": digest(costs)}
-        for name, ours in {"algorithm": ALGORITHM, **identity}.items():
+        identity, formula = self._identity, self._epochs.formula
+        if self._earlier_cost_model and str(fields["costs"]) != identity["costs"]:
+            formula = msgspec.json.encode(self._earlier_cost_model)
+            identity = identity | {"costs": digest(self._epochs.costs(formula))}
+        algorithm = ALGORITHMS[str(fields["algorithm"]) != "1"]
+        for name, ours in {"algorithm": algorithm, **identity}.items():
             if getattr(theirs := fields[name], "ndim", 0) or theirs != ours:  # An array is compared entry by entry.
                 is_digest = name in ("lengths", "budgets", "costs", "packing")
                 found = f"other {name}" if is_digest else f"{name}={shown(theirs)}, not {ours!r}"
@@ -337,8 +335,10 @@ class PackedBatchSampler:
                 raise InputError(f"it was saved with {found}, so the batches that it had left are not these{advice}")
         position = parse_count(fields["position"], "position", least=0, most=len(self))
         epoch = _EPOCH.read(fields["epoch"], "epoch")
-        if costs is not self._epochs.costs:  # The run keeps the costs that it began with.
-            self._epochs.costs, self._identity, self._plan, self._step_totals = costs, identity, None, None
+        # The run keeps the costs and the algorithm that it began with.
+        began_with = formula, 1 if algorithm == 1 else self._epochs.usual_shards
+        if began_with != (self._epochs.formula, self._epochs.shards):
+            (self._epochs.formula, self._epochs.shards), self._identity, self._sharded = began_with, identity, None
         return epoch, position
 
     def __repr__(self) -> str:

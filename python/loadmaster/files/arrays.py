@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from loadmaster import limits
+from loadmaster import _core, limits
 from loadmaster.errors import InputError
 from loadmaster.units import format_bytes, shown
 
@@ -24,6 +24,8 @@ _WORTH_ASKING = 2**28
 
 def whole_numbers(values: object, what: str) -> Counts:
     """An array that the core can borrow: `values` itself, if it is one. The range is left to be checked."""
+    if type(values) is list and len(values) <= limits.SAMPLES and (joined := _core.join_integers([values])):
+        return joined[0]
     array = _numbers(values, what)
     if array.dtype.kind == "f":
         _refuse_any(array, array != np.floor(array), what, "a whole number")
@@ -120,7 +122,9 @@ def listed(values: Iterable[Any], what: str, *, most: int = limits.SAMPLES) -> l
 
 def running_total(sizes: NDArray[Any]) -> NDArray[np.int64]:
     """Where each of `sizes` starts, and then where the last one ends."""
-    return np.concatenate(([0], np.cumsum(sizes, dtype=np.int64)))
+    totals = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, dtype=np.int64, out=totals[1:])
+    return totals
 
 
 def read_at_once(values: Any) -> Any:

@@ -3,12 +3,16 @@
 use loadmaster_core::batches::audit::audit;
 use loadmaster_core::batches::columns;
 use loadmaster_core::batches::cost::CostModel;
-use loadmaster_core::batches::epoch::{self, Packed, Settings};
+use loadmaster_core::batches::epoch::Settings;
 use loadmaster_core::batches::rounds::{self, Objective};
+use loadmaster_core::batches::shards::{self, Costs, Dataset, Shards};
 use loadmaster_core::partition::balancing::Problem;
 use loadmaster_core::partition::packing::{Effort, Rules, pack};
-use numpy::{PyArray1, PyReadwriteArray1};
+use numpy::{Element, PyArray1, PyArrayMethods, PyReadwriteArray1, PyUntypedArray};
+use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use pyo3::types::{PyInt, PyList};
 
 use crate::call::{
     Array, Borrowed, decode, detached, encode, input_error, interruptible, is_few, signed, unsigned,
@@ -148,15 +152,33 @@ pub fn score_loads(objective: &[u8], loads: Borrowed<'_, f64>, ranks: usize) -> 
     Ok(decode::<Objective>(objective)?.score(loads.as_slice()?, ranks))
 }
 
+/// The samples of every epoch. Without `given_costs`, they cost what `formula` says.
 #[derive(FromPyObject)]
 pub struct PackedSamples<'py> {
     tokens: Borrowed<'py, i32>,
-    sizes: Borrowed<'py, i32>,
-    costs: Borrowed<'py, f64>,
+    multiple: u32,
+    given_costs: Option<Borrowed<'py, f64>>,
+    formula: PyBackedBytes,
     budgets: BorrowedBudgets<'py>,
     row_of: Borrowed<'py, i32>,
     rows: usize,
     capacity: u32,
+    request: PyBackedBytes,
+}
+
+impl PackedSamples<'_> {
+    fn dataset<'a>(&'a self, formula: &'a CostModel) -> PyResult<Dataset<'a>> {
+        let given = self.given_costs.as_ref().map(Borrowed::as_slice).transpose()?;
+        Ok(Dataset {
+            tokens: unsigned(&self.tokens)?,
+            capacity: self.capacity,
+            multiple: self.multiple,
+            costs: given.map_or(Costs::Model(formula), Costs::Given),
+            budgets: self.budgets.get()?,
+            row_of: unsigned(&self.row_of)?,
+            rows: self.rows,
+        })
+    }
 }
 
 #[derive(IntoPyObject)]
@@ -169,34 +191,103 @@ pub struct Epoch<'py> {
     baseline_imbalance: f64,
 }
 
-/// One epoch of batches for every rank.
+/// The shards of an epoch of so many samples, with so many different lengths.
 #[pyfunction]
-pub fn plan_epoch<'py>(
+pub fn shard_count(samples: usize, lengths: usize, settings: &[u8]) -> PyResult<usize> {
+    Ok(shards::shard_count(samples, lengths, &decode(settings)?))
+}
+
+/// One epoch's rows, dealt to shards.
+#[pyclass(frozen)]
+pub struct EpochShards(Shards);
+
+#[pymethods]
+impl EpochShards {
+    #[new]
+    fn new(py: Python<'_>, samples: PackedSamples<'_>, count: usize, epoch: u64) -> PyResult<Self> {
+        let (settings, formula) = (decode(&samples.request)?, decode(&samples.formula)?);
+        let dataset = samples.dataset(&formula)?;
+        Ok(Self(py.detach(|| Shards::new(&dataset, &settings, count, epoch))))
+    }
+
+    /// The first round of each shard, and then where the last one ends.
+    #[getter]
+    fn first_rounds(&self) -> Vec<usize> {
+        self.0.first_rounds.clone()
+    }
+
+    /// Every rank's batches in the shards from `start` up to `stop`.
+    fn plan<'py>(
+        &self,
+        py: Python<'py>,
+        samples: PackedSamples<'py>,
+        start: usize,
+        stop: usize,
+    ) -> PyResult<Epoch<'py>> {
+        let (settings, formula): (Settings, _) = (decode(&samples.request)?, decode(&samples.formula)?);
+        let dataset = samples.dataset(&formula)?;
+        let planned =
+            interruptible(py, |cancel| self.0.plan(&dataset, start..stop, cancel))?.map_err(input_error)?;
+        let rows = (planned.loads.len() * settings.rows_per_batch) as u64;
+        let [imbalance, baseline_imbalance] = planned.imbalances(settings.ranks);
+        Ok(Epoch {
+            efficiency: planned.efficiency(rows, samples.capacity),
+            imbalance,
+            baseline_imbalance,
+            order: signed(py, planned.batches.order),
+            offsets: signed(py, planned.batches.offsets),
+            loads: PyArray1::from_vec(py, planned.loads),
+        })
+    }
+}
+
+/// The items of `count` groups as lists, from group `first` on and `step` apart.
+#[pyfunction]
+pub fn group_lists<'py>(
     py: Python<'py>,
-    samples: PackedSamples<'py>,
-    settings: &[u8],
-    epoch: u64,
-) -> PyResult<Epoch<'py>> {
-    let settings: Settings = decode(settings)?;
-    let packed = Packed {
-        sizes: unsigned(&samples.sizes)?,
-        costs: samples.costs.as_slice()?,
-        budgets: samples.budgets.get()?,
-        row_of: unsigned(&samples.row_of)?,
-        rows: samples.rows,
-    };
-    let planned = interruptible(py, |cancel| epoch::plan_epoch(&packed, &settings, epoch, cancel))?
-        .map_err(input_error)?;
-    let rows = (settings.rounds * settings.ranks * settings.rows_per_batch) as u64;
-    let [imbalance, baseline_imbalance] = planned.imbalances(settings.ranks);
-    Ok(Epoch {
-        efficiency: planned.efficiency(unsigned(&samples.tokens)?, rows, samples.capacity),
-        imbalance,
-        baseline_imbalance,
-        order: signed(py, planned.batches.order),
-        offsets: signed(py, planned.batches.offsets),
-        loads: PyArray1::from_vec(py, planned.loads),
-    })
+    order: Borrowed<'py, i32>,
+    offsets: Borrowed<'py, i32>,
+    first: isize,
+    step: isize,
+    count: isize,
+) -> PyResult<Vec<Bound<'py, PyList>>> {
+    let (order, offsets) = (order.as_slice()?, unsigned(&offsets)?);
+    let list = |group: usize| PyList::new(py, &order[offsets[group] as usize..offsets[group + 1] as usize]);
+    (0..count).map(|at| list((first + at * step).cast_unsigned())).collect()
+}
+
+/// Some columns end to end, and the size of each. None unless all are lists of `int` or flat arrays of whole numbers.
+#[pyfunction]
+pub fn join_integers<'py>(py: Python<'py>, columns: Vec<Bound<'py, PyAny>>) -> Option<[Array<'py, i64>; 2]> {
+    let sizes: Vec<usize> = columns.iter().map(|column| column.len().ok()).collect::<Option<_>>()?;
+    let mut joined = Vec::new();
+    joined.try_reserve_exact(sizes.iter().try_fold(0_usize, |sum, &size| sum.checked_add(size))?).ok()?;
+    for column in &columns {
+        if let Ok(list) = column.cast_exact::<PyList>() {
+            for item in list {
+                joined.push(item.cast_exact::<PyInt>().ok()?.extract().ok()?);
+            }
+        } else if column.is_exact_instance_of::<PyUntypedArray>() {
+            extend_by_array(&mut joined, column)?;
+        } else {
+            extend_by_array(&mut joined, &column.call_method0(intern!(py, "numpy")).ok()?)?; // A tensor.
+        }
+    }
+    Some([
+        PyArray1::from_vec(py, joined),
+        PyArray1::from_iter(py, sizes.iter().map(|&size| size.cast_signed() as i64)),
+    ])
+}
+
+fn extend_by_array(joined: &mut Vec<i64>, array: &Bound<'_, PyAny>) -> Option<()> {
+    fn extend<T: Element + Copy + Into<i64>>(joined: &mut Vec<i64>, array: &Bound<'_, PyAny>) -> Option<()> {
+        let borrowed = array.cast::<PyArray1<T>>().ok()?.try_readonly().ok()?;
+        joined.extend(borrowed.as_slice().ok()?.iter().map(|&value| value.into()));
+        Some(())
+    }
+    [extend::<i64>, extend::<i32>, extend::<u16>, extend::<u32>, extend::<i8>, extend::<u8>]
+        .iter()
+        .find_map(|extend| extend(joined, array))
 }
 
 /// Fills `joined` with runs of `sources`, each given as a source, a start and a stop.

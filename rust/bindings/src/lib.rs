@@ -46,8 +46,8 @@ mod _core {
     const __version__: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]
     use super::batches::{
-        audit_bins, column_lines, fewest_bins, join_runs, model_cost, plan_epoch, regroup, sample_costs,
-        score_loads, slot_loads, unbalanced_bins,
+        EpochShards, audit_bins, column_lines, fewest_bins, group_lists, join_integers, join_runs,
+        model_cost, regroup, sample_costs, score_loads, shard_count, slot_loads, unbalanced_bins,
     };
     #[pymodule_export]
     use super::checkpoint::{TensorTally, estimate_checkpoint};

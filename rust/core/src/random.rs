@@ -12,6 +12,11 @@ impl Random {
         Self(Self(Self(seed).next() ^ stream).next())
     }
 
+    /// One of the unrelated streams that this one has, where it stands.
+    pub fn fork(&self, stream: u64) -> Self {
+        Self::new(self.0, stream)
+    }
+
     fn next(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let z = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

@@ -134,7 +134,7 @@ impl Section {
         rows.split_to(((bins as f64 * split).round() as usize).min(sizes.len()), &sizes);
 
         let (mut row_of, random) = (rows.group_of(sizes.len()), &mut Random::new(0, 0));
-        if mix(&mut row_of, rows.count(), (&sizes, filling.capacity, Budgets::default()), random, cancel)
+        if mix(&mut row_of, rows.count(), (&sizes, filling.capacity, Budgets::default()), 1, random, cancel)
             .is_ok()
         {
             rows = Groups::of(&row_of, rows.count());
@@ -220,6 +220,7 @@ impl Section {
             max_samples: i32::MAX as usize,
             ranks,
             rows_per_batch: batch,
+            batches_per_step: 1,
             rounds: 1,
             window: 1,
             seed: None,

@@ -6,6 +6,7 @@
 
 use crate::cancel::{Cancel, Cancelled};
 use crate::partition::budgets::Budgets;
+use crate::partition::groups::Groups;
 use crate::random::Random;
 
 const TRADES_A_SAMPLE: usize = 8;
@@ -13,7 +14,7 @@ const TRADES_A_SAMPLE: usize = 8;
 const MOST_TRADES: usize = 1 << 21;
 
 struct Mixer<'a> {
-    /// The samples that have a row, by rising size, as the size over the index.
+    /// The samples by rising size, as the size over the index.
     rising: Vec<u64>,
     /// The row of each of those.
     rows: Vec<u32>,
@@ -49,25 +50,34 @@ impl Mixer<'_> {
     }
 }
 
+/// See [`Mixer::rising`].
+fn by_size(sizes: &[u32], capacity: u32) -> Vec<u64> {
+    let key = |sample: u32| u64::from(sizes[sample as usize]) << 32 | u64::from(sample);
+    if (capacity as usize) < 4 * sizes.len() {
+        return Groups::of(sizes, capacity as usize + 1).order.into_iter().map(key).collect();
+    }
+    let mut rising: Vec<u64> = (0..sizes.len() as u32).map(key).collect();
+    rising.sort_unstable();
+    rising
+}
+
 /// Moves samples among `rows` rows. Each row keeps its number of samples, and stays within its limits.
+/// They are one of so many `shards`, which share the trades.
 pub fn mix(
     row_of: &mut [u32],
     rows: usize,
     (sizes, capacity, budgets): (&[u32], u32, Budgets),
+    shards: usize,
     random: &mut Random,
     cancel: &Cancel,
 ) -> Result<(), Cancelled> {
     let (mut rooms, mut used) = (vec![capacity; rows], vec![0.0; rows * budgets.caps.len()]);
-    let mut rising = Vec::with_capacity(sizes.len());
-    for (sample, (&row, &size)) in
-        (0..).zip(row_of.iter().zip(sizes)).filter(|&(_, (&row, _))| (row as usize) < rows)
-    {
-        rising.push(u64::from(size) << 32 | u64::from(sample));
+    for (sample, (&row, &size)) in (0..).zip(row_of.iter().zip(sizes)) {
         rooms[row as usize] -= size;
         let used = used[row as usize * budgets.caps.len()..].iter_mut();
         used.zip(budgets.of(sample)).for_each(|(used, more)| *used += more);
     }
-    rising.sort_unstable();
+    let rising = by_size(sizes, capacity);
     let samples = rising.len();
     let mut mixer = Mixer {
         rows: rising.iter().map(|&key| row_of[key as u32 as usize]).collect(),
@@ -87,7 +97,7 @@ pub fn mix(
             ends.push((mixer.size(at), first));
         }
     }
-    for _ in 0..(TRADES_A_SAMPLE * samples).min(MOST_TRADES) {
+    for _ in 0..(TRADES_A_SAMPLE * samples).min(MOST_TRADES / shards) {
         let shorter = random.below(samples);
         let row = mixer.rows[shorter] as usize;
         if rooms[row] == 0 {

@@ -7,3 +7,4 @@ pub mod epoch;
 pub mod forecast;
 mod mixing;
 pub mod rounds;
+pub mod shards;
