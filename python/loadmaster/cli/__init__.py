@@ -9,26 +9,26 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextvars import copy_context
-from difflib import get_close_matches
 from typing import NoReturn
 
-from loadmaster import __version__, reports
-from loadmaster.cli.command import Command, check_json_name
+from loadmaster import __version__
 from loadmaster.errors import SPELLINGS, InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
-from loadmaster.files import as_path
-from loadmaster.files.writing import check_output, json_text
-from loadmaster.words import nearest
 
 _COMMANDS = {
-    **dict.fromkeys(("train", "size", "predict", "calibrate"), "training"),
-    "pack": "batches",
-    "serve": "serving",
-    **dict.fromkeys(("place", "detect"), "placement"),
-    **dict.fromkeys(("sweep", "report"), "sweeps"),
+    "train": ("training", "Rank the parallel layouts that train a model on a cluster."),
+    "size": ("training", "Find how many GPUs of each type meet a deadline or a budget."),
+    "predict": ("training", "Estimate a table of training runs, and compare with what was measured."),
+    "calibrate": ("training", "Fit the training estimate to your own logged runs."),
+    "pack": ("batches", "Pack samples into the fewest rows, and balance those over ranks."),
+    "serve": ("serving", "Share a mixed GPU fleet among the stages of a multi-model workflow."),
+    "place": ("placement", "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."),
+    "detect": ("placement", "Describe this machine, as a file that can be planned against elsewhere."),
+    "sweep": ("sweeps", "Plan every point of a grid, on all cores or on a Ray cluster."),
+    "report": ("sweeps", "Turn a saved result into one web page that works offline."),
 }
-"""The module of each, which has it in capitals, and is imported only if it is run or listed."""
+"""The module of each, which has it in capitals and is imported only if it is run, and what it does."""
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
@@ -44,28 +44,23 @@ class _Parser(argparse.ArgumentParser):
         for argument in itertools.takewhile(lambda argument: argument != "--", arguments):
             flag = argument.partition("=")[0]
             if re.fullmatch(r"--\S+", flag) and flag not in known:
+                from difflib import get_close_matches
+
                 close = [meant[flag]] if flag in meant else get_close_matches(flag.lower(), known, n=1, cutoff=0.7)
                 hint = f"did you mean {close[0]}?" if close else f"see {self.prog} --help"
                 raise InputError(f"unknown argument {argument!r}: {hint}")
 
 
-def parsers(names: Iterable[str] = _COMMANDS) -> tuple[_Parser, Mapping[str, _Parser]]:
-    """The whole command line's, and each command's."""
+def parsers(names: Container[str] = _COMMANDS) -> tuple[_Parser, Mapping[str, _Parser]]:
+    """The whole command line's, and each command's. Only those in `names` get their arguments."""
     # An abbreviation that works today would become ambiguous with tomorrow's flag.
     parser = _Parser(prog="loadmaster", description="Plan machine-learning work onto hardware.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"loadmaster {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name in names:
-        command: Command = getattr(importlib.import_module(f"{__name__}.{_COMMANDS[name]}"), name.upper())
-        own = commands.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
-        command.add_arguments(own)
-        if command.saves:
-            own.add_argument("-o", "--output", metavar="FILE", help="also save the result as JSON")
-        if command.has_json:
-            own.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
-        if command.has_report:
-            own.add_argument("--report", metavar="PAGE.html", help="also write the result as a web page")
-        own.set_defaults(command=command)
+    for name, (module, summary) in _COMMANDS.items():
+        own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in names:
+            getattr(importlib.import_module(f"{__name__}.{module}"), name.upper()).declare(own)
     return parser, commands.choices
 
 
@@ -89,10 +84,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if spelt[:1] in ([], ["help"]):
         spelt = [*spelt[1:2], "--help"]
     name = spelt[0]
-    parser, commands = parsers([name] if name in _COMMANDS else _COMMANDS)
+    parser, commands = parsers([name])
     if name in commands:
         commands[name].refuse_unknown_flags(spelt[1:], commands[name].get_default("command").meant)
     elif not name.startswith("-"):
+        from loadmaster.words import nearest
+
         raise InputError(f"unknown command {name!r}: {nearest(name, commands)}")
     options, extra = parser.parse_known_args(spelt)
     if extra:
@@ -102,25 +99,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _run(options: argparse.Namespace) -> None:
-    """Runs the command, writes any report and prints the text. Outputs are checked before any work."""
-
-    def others(name: str) -> list[object]:
-        return [value for other, value in vars(options).items() if other != name]
-
-    if (page := getattr(options, "report", None)) is not None:
-        reports.check_report_path(as_path(page, "--report"), *others("report"))
-    if output := options.command.saves and options.output is not None and as_path(options.output, "-o"):
-        check_output(output, options.command.saves, others("output"))
-        check_json_name(output, exports=hasattr(options, "export"))
-    result, text, failure = options.command.run(options)
-    if output:
-        result.save(output)
-    if page is not None:
-        reports.report(result, page)
-    print(text if text is not None else json_text(result.to_dict()) if options.json else result, flush=True)
-    if failure:
-        raise failure
+def _run(arguments: Sequence[str]) -> None:
+    options = _parse(arguments)
+    options.command.execute(options)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -133,7 +114,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             say_once = functools.cache(_say)
             warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
             # In a context of its own, so that the flags' names do not outlive the command.
-            copy_context().run(lambda: _run(_parse(sys.argv[1:] if arguments is None else arguments)))
+            copy_context().run(_run, sys.argv[1:] if arguments is None else arguments)
     except LoadmasterError as error:
         _say(str(error))
         return 1 if isinstance(error, InfeasibleError) else 2

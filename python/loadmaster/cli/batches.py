@@ -96,7 +96,6 @@ def _checked_output(path: Path, source: str) -> Path:
 
 
 PACK = Command(
-    "Pack samples into the fewest rows, and balance those over ranks.",
     _pack_arguments,
     _pack,
     meant={

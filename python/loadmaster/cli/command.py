@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from loadmaster.errors import InputError, LoadmasterError, named
-from loadmaster.files import file_label
-from loadmaster.files.writing import Kind
+from loadmaster.files import as_path, file_label
+from loadmaster.files.writing import Kind, check_output, json_text
 from loadmaster.options import arguments_of, read_arguments
 
 SCRIPT_SUFFIXES = (".sh", ".py", ".toml", ".yaml", ".yml")
@@ -29,7 +29,6 @@ class Outcome(NamedTuple):
 class Command(NamedTuple):
     """One of `loadmaster`'s."""
 
-    help: str
     add_arguments: Callable[[argparse.ArgumentParser], None]
     run: Callable[[argparse.Namespace], Outcome]
     saves: Kind | None = None
@@ -38,6 +37,39 @@ class Command(NamedTuple):
     """Flags that people bring from Python or from other tools, and that no likeness of spelling explains."""
     has_json: bool = True
     has_report: bool = True
+
+    def declare(self, parser: argparse.ArgumentParser) -> None:
+        """Adds its own arguments, and those for its outputs."""
+        self.add_arguments(parser)
+        if self.saves:
+            parser.add_argument("-o", "--output", metavar="FILE", help="also save the result as JSON")
+        if self.has_json:
+            parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+        if self.has_report:
+            parser.add_argument("--report", metavar="PAGE.html", help="also write the result as a web page")
+        parser.set_defaults(command=self)
+
+    def execute(self, options: argparse.Namespace) -> None:
+        """Runs it, writes any report and prints the text. Outputs are checked before any work."""
+
+        def others(name: str) -> list[object]:
+            return [value for other, value in vars(options).items() if other != name]
+
+        if (page := getattr(options, "report", None)) is not None:
+            from loadmaster import reports
+
+            reports.check_report_path(as_path(page, "--report"), *others("report"))
+        if output := self.saves and options.output is not None and as_path(options.output, "-o"):
+            check_output(output, options.command.saves, others("output"))
+            check_json_name(output, exports=hasattr(options, "export"))
+        result, text, failure = self.run(options)
+        if output:
+            result.save(output)
+        if page is not None:
+            reports.report(result, page)
+        print(text if text is not None else json_text(result.to_dict()) if options.json else result, flush=True)
+        if failure:
+            raise failure
 
 
 def check_json_name(path: Path, *, exports: bool) -> None:

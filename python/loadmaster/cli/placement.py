@@ -60,7 +60,6 @@ def _plan(options: argparse.Namespace) -> PlacementPlan:
 
 
 PLACE = Command(
-    "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine.",
     _place_arguments,
     _place,
     saves=saved_json("a placement", "placement", "quantizations"),
@@ -91,7 +90,6 @@ def _detect(options: argparse.Namespace) -> Outcome:
 
 
 DETECT = Command(
-    "Describe this machine, as a file that can be planned against elsewhere.",
     _detect_arguments,
     _detect,
     has_report=False,

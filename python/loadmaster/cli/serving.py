@@ -155,7 +155,6 @@ def _init(options: argparse.Namespace) -> str:
 
 
 SERVE = Command(
-    "Share a mixed GPU fleet among the stages of a multi-model workflow.",
     _serve_arguments,
     _serve,
     saves=saved_json("a serving plan", "serving", "serving_frontier", "serving_capacity"),

@@ -85,7 +85,6 @@ def _saved(options: argparse.Namespace, wanted: dict[str, Any]) -> Sweep:
 
 
 SWEEP = Command(
-    "Plan every point of a grid, on all cores or on a Ray cluster.",
     _sweep_arguments,
     _sweep,
     meant={
@@ -107,7 +106,6 @@ def _report(options: argparse.Namespace) -> Outcome:
 
 
 REPORT = Command(
-    "Turn a saved result into one web page that works offline.",
     _report_arguments,
     _report,
     meant={"--report": "-o"},

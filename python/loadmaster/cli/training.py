@@ -118,7 +118,6 @@ def _kept(model: Model, options: argparse.Namespace) -> dict[str, Any]:
 
 
 TRAIN = Command(
-    "Rank the parallel layouts that train a model on a cluster.",
     _train_arguments,
     _train,
     saves=saved_json("a training plan", "training", "improvement"),
@@ -137,7 +136,6 @@ def _size(options: argparse.Namespace) -> Outcome:
 
 
 SIZE = Command(
-    "Find how many GPUs of each type meet a deadline or a budget.",
     _size_arguments,
     _size,
     saves=saved_json("a sizing", "cluster_sizing"),
@@ -155,7 +153,6 @@ def _predict(options: argparse.Namespace) -> Outcome:
 
 
 PREDICT = Command(
-    "Estimate a table of training runs, and compare with what was measured.",
     _predict_arguments,
     _predict,
     saves=saved_json("a set of predictions", "predictions"),
@@ -172,7 +169,6 @@ def _calibrate(options: argparse.Namespace) -> Outcome:
 
 
 CALIBRATE = Command(
-    "Fit the training estimate to your own logged runs.",
     _calibrate_arguments,
     _calibrate,
     saves=saved_json("a calibration", "calibration"),
