@@ -50,9 +50,14 @@ class Argument(NamedTuple):
     """Or `REQUIRED`."""
     type: Any
 
+    @property
+    def may_be_none(self) -> bool:
+        """Whether its default or its type allows that."""
+        return self.default is None or type(None) in get_args(self.type)
+
     def read(self, value: object, what: str) -> Any:
-        """The value as the option reads it. None stays None, where the default or the type allows it."""
-        if not self.option or (value is None and (self.default is None or type(None) in get_args(self.type))):
+        """The value as the option reads it. None stays None, where it may."""
+        if not self.option or (value is None and self.may_be_none):
             return value
         return self.option.read(value, what)
 
@@ -165,8 +170,17 @@ class Checked(Record, frozen=True):
     """A record whose fields are read by their options whenever one is made, so those must accept what they give."""
 
     def __post_init__(self) -> None:
-        for name, field in arguments_of(type(self)).items():
-            msgspec.structs.force_setattr(self, name, field.read(getattr(self, name), name))
+        for name, read, may_be_none in _readers_of(type(self)):
+            if (value := getattr(self, name)) is None and may_be_none:
+                continue
+            if (parsed := read(value, name)) is not value:
+                msgspec.structs.force_setattr(self, name, parsed)
+
+
+@functools.cache
+def _readers_of(record: type) -> list[tuple[str, Reader, bool]]:
+    fields = arguments_of(record).items()
+    return [(name, field.option.read, field.may_be_none) for name, field in fields if field.option]
 
 
 def arguments_of(owner: Any) -> Mapping[str, Argument]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from numbers import Integral
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from loadmaster.errors import InputError
 from loadmaster.units import parse_count, shown
@@ -41,9 +41,12 @@ def parse_flag(value: object, what: str) -> bool:
 
 def parse_choice(value: object, what: str, choices: Collection[Choice]) -> Choice:
     """One of `choices`, in any letter case and with any of space, hyphen and underscore."""
+    if type(value) is str and value in choices:
+        return cast(Choice, value)
     if isinstance(value, str):
+        folded = fold(value)
         for choice in choices:
-            if choice == value or fold(choice) == fold(value):
+            if fold(choice) == folded:
                 return choice
     raise InputError(f"{what} cannot be {shown(value)}: {nearest(value, choices)}")
 

@@ -1,7 +1,9 @@
 """The command line. Exit status: 0 done, 1 nothing feasible, 2 bad input."""
 
 import argparse
+import atexit
 import functools
+import gc
 import importlib
 import io
 import itertools
@@ -52,12 +54,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parsers(names: Container[str] = _COMMANDS) -> tuple[_Parser, Mapping[str, _Parser]]:
-    """The whole command line's, and each command's. Only those in `names` get their arguments."""
+    """The whole command line's, and those of the named commands. With none named, all are listed and none is loaded."""
     # An abbreviation that works today would become ambiguous with tomorrow's flag.
     parser = _Parser(prog="loadmaster", description="Plan machine-learning work onto hardware.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"loadmaster {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, (module, summary) in _COMMANDS.items():
+    for name in [name for name in _COMMANDS if name in names] or _COMMANDS:
+        module, summary = _COMMANDS[name]
         own = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in names:
             getattr(importlib.import_module(f"{__name__}.{module}"), name.upper()).declare(own)
@@ -106,6 +109,9 @@ def _run(arguments: Sequence[str]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
+    if arguments is None:  # The process is ours. Looking for garbage among modules would be a sixth of a short command.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

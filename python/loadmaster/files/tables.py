@@ -169,6 +169,10 @@ class Table(NamedTuple):
     rows: tuple[Row, ...]
     other_columns: tuple[str, ...]
 
+    def has(self, column: str) -> bool:
+        """Whether the header has one of the columns asked for."""
+        return column in self.rows[0]._sheet.index_of
+
 
 class Header(NamedTuple):
     """The names of a table's columns, and the line that holds them."""

@@ -117,6 +117,7 @@ def _visible_bytes(entry: Entry) -> int:
     return round(parse_bytes(entry["figures"]["memory"], "memory") * share)
 
 
+@functools.lru_cache(256)
 def _matching(name: str) -> list[Entry]:
     """The entries whose `model` is in `name` and whose `words` cover the rest of it.
 

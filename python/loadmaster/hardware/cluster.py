@@ -1,5 +1,6 @@
 """The GPUs that a plan may use, from a shorthand such as `64xH100` or from a cluster file."""
 
+import functools
 import os
 import re
 from collections import Counter
@@ -77,11 +78,7 @@ class Cluster(Checked, Stored, frozen=True):
     def load(cls, source: "ClusterLike", /) -> "Cluster":
         """A cluster from `64xH100`, `32xH100+64xA100`, the path of a YAML or JSON file, or a mapping."""
         if isinstance(source, str) and not names_a_file(source):
-            counts: Counter[Gpu] = Counter()
-            with naming(f"cluster {shown(source)}"):
-                for gpus, name in shorthand_terms(source):
-                    counts[load_gpu(name)] += gpus
-                return cls(tuple(GpuGroup(gpu, gpus) for gpu, gpus in counts.items()))
+            return _of_shorthand(source)
         return super().load(source)
 
     @classmethod
@@ -103,6 +100,15 @@ class Cluster(Checked, Stored, frozen=True):
 
 
 ClusterLike: TypeAlias = Cluster | Mapping[str, object] | str | os.PathLike[str]
+
+
+@functools.lru_cache(256)
+def _of_shorthand(text: str) -> Cluster:
+    counts: Counter[Gpu] = Counter()
+    with naming(f"cluster {shown(text)}"):
+        for gpus, name in shorthand_terms(text):
+            counts[load_gpu(name)] += gpus
+        return Cluster(tuple(GpuGroup(gpu, gpus) for gpu, gpus in counts.items()))
 
 
 def _read_group(entries: dict[str, Any]) -> GpuGroup:

@@ -1,5 +1,6 @@
 """The description of a model that every planner takes."""
 
+import functools
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeAlias
@@ -24,7 +25,7 @@ from loadmaster.models.layers import (
     VisionTower,
     check_at_most,
 )
-from loadmaster.models.sources import builtin_names, find_config
+from loadmaster.models.sources import builtin_config, builtin_names, find_config
 from loadmaster.options import Checked, checked, count, each, switch, text
 from loadmaster.units import format_count, masked
 
@@ -75,7 +76,11 @@ class Model(Checked, Stored, frozen=True):
 
         Raises InputError if it cannot be read or planned for, and warns of anything that had to be guessed.
         """
-        return cls._read(*find_config(source)) if isinstance(source, str | os.PathLike) else super().load(source)
+        if not isinstance(source, str | os.PathLike):
+            return super().load(source)
+        config, name, origin = find_config(source)
+        is_builtin = name in builtin_names() and config is builtin_config(name)
+        return _builtin(name) if is_builtin else cls._read(config, name, origin)
 
     @classmethod
     def from_dict(cls, mapping: Mapping[str, Any], /) -> "Model":
@@ -148,6 +153,11 @@ class Model(Checked, Stored, frozen=True):
 
     # msgspec's own would have rich and IPython list every layer.
     __rich_repr__ = None  # type: ignore[assignment]
+
+
+@functools.cache
+def _builtin(name: str) -> Model:
+    return Model._read(builtin_config(name), name, name)
 
 
 def _is_mixer_alone(layer: Layer) -> bool:

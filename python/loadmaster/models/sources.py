@@ -1,5 +1,6 @@
 """Finding the config that a path, a built-in name or a Hub id refers to."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator
@@ -34,6 +35,8 @@ class Source(NamedTuple):
 def find_config(reference: str | os.PathLike[str]) -> Source:
     """Looks on disk, then among the built-in models, then on the Hub. A path object is only ever a path."""
     text = os.fsdecode(reference)
+    if isinstance(reference, str) and text in _catalogue() and not exists(text):
+        return Source(builtin_config(text), text, text)
     path = Path(expanduser(text))
     if not isinstance(reference, str) or (text and (isfile(path) or isfile(path / CONFIG_FILE))):
         return _from_path(path)
@@ -109,6 +112,7 @@ def builtin_config(name: str) -> dict[str, Any]:
     return config
 
 
+@functools.lru_cache(256)
 def find_builtin(text: str) -> str | None:
     """The built-in model that has this name, here or on the Hub, whatever the case and punctuation."""
     wanted = squeeze(text)

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import cache
 from math import log
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
@@ -228,6 +229,11 @@ def runs_in_words(calibration: Calibration) -> str:
     return masked(words)
 
 
+@cache
+def _shipped() -> Calibration:
+    return Calibration(constants=())
+
+
 def load_calibration(source: CalibrationLike | None) -> Calibration:
     """The user's calibration, or with None the shipped one."""
-    return Calibration(constants=()) if source is None else Calibration.load(source)
+    return _shipped() if source is None else Calibration.load(source)

@@ -1,6 +1,6 @@
 """The shipped constants of the cost model, and how far its predictions have been from published runs."""
 
-from functools import cache
+from functools import cache, cached_property
 
 import msgspec
 
@@ -14,7 +14,7 @@ from loadmaster.training.runtime import Tuning
 _LONG_SEQ_LEN, _MOST_PCIE_BYTES_PER_S = 32_768, 100e9
 
 
-class Defaults(Record, frozen=True, kw_only=True):
+class Defaults(Record, frozen=True, kw_only=True, dict=True):
     """The contents of `data/constants.json`."""
 
     fitted_by: str
@@ -26,9 +26,9 @@ class Defaults(Record, frozen=True, kw_only=True):
     measured_frameworks: tuple[str, ...]
     measured_techniques: tuple[str, ...]
 
-    @property
+    @cached_property
     def values(self) -> dict[str, float]:
-        """The constants as the core takes them."""
+        """The constants as the core takes them. Every caller gets the same object, so none may change it."""
         return {name: constant.value for name, constant in self.constants.items()}
 
 

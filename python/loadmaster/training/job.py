@@ -171,7 +171,7 @@ class Task(Record, frozen=True, kw_only=True):
             default = self.framework.runtime_for(gpu, self.model, packs_samples=options.get("packing", has_samples))
             runtimes.append(with_checked_settings(default, gpu, self.model, options))
         fields = {name: getattr(self, name) for name in Task.__struct_fields__}
-        fields["cluster"] = Cluster(tuple(groups.values()))
+        fields["cluster"] = Cluster(tuple(groups.values())) if self.is_mixed else self.cluster
         gpus = [group.gpu for group in groups.values()]
         runtime = with_tuned_defaults(self.framework, gpus, self.model, shared_runtime(runtimes), options)
         return Job(**fields, names=tuple(groups) if self.is_mixed else (), runtime=runtime)
@@ -286,13 +286,14 @@ class Job(Task, frozen=True, kw_only=True):
 
     def estimate_from(self, figures: dict[str, Any]) -> TrainingEstimate:
         """The record for an estimate that the core returned."""
-        layout = dict(figures["layout"])
-        runs = layout.pop("devices") or [(0, layout["pp"])]
-        stages = [self.names[kind] for kind, count in runs for _ in range(count)] if self.names else None
-        own = {name: value for name, value in figures.items() if name in TrainingEstimate.__struct_fields__}
+        layout = figures["layout"]
+        runs = layout["devices"] or [(0, layout["pp"])]
+        stages = tuple(self.names[kind] for kind, count in runs for _ in range(count)) if self.names else None
         settings = self.runtime.settings(figures["decided"] | ({} if layout["cp"] > 1 else {"cp_comm_type": None}))
-        ours = {"layout": layout | {"stage_gpus": stages}, "settings": settings}
-        return msgspec.convert(own | ours, TrainingEstimate)
+        own = figures | {"layout": Layout._of_core(layout, stages), "settings": settings}
+        for name in own.keys() - TrainingEstimate.__struct_fields__:
+            del own[name]
+        return msgspec.convert(own, TrainingEstimate)
 
 
 def _sources(model: object, samples: Samples | None) -> Sources:
@@ -321,7 +322,7 @@ def _check_grpo(task: Task, options: Mapping[str, Any]) -> None:
 def job_of(task: Task, layout: Layout, options: Mapping[str, object]) -> tuple[Job, Layout]:
     """The job on the types that a user's layout has, and the layout with those in the cluster's spelling."""
     stages = task.types_of(layout)
-    return task.on(stages, options), replace(layout, stage_gpus=layout.stage_gpus and stages)
+    return task.on(stages, options), replace(layout, stage_gpus=stages) if layout.stage_gpus else layout
 
 
 def expert_groups(model: Model) -> tuple[int, int] | None:
@@ -333,6 +334,8 @@ def expert_groups(model: Model) -> tuple[int, int] | None:
 def constants_of(calibration: Calibration) -> dict[str, float]:
     """Every constant of this version's cost model, moved or not."""
     values = defaults().values
+    if not calibration.constants:
+        return values
     inherited = {_SINCE_SPLIT_OFF.get((each.name, each.default)): each.value for each in calibration.constants}
     moved = inherited | {each.name: each.value for each in calibration.constants}
     return {name: moved.get(name, value) for name, value in values.items()}

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping, Set
+from copy import copy
 from functools import partial
 from itertools import groupby, islice
 from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, force_setattr
 
 from loadmaster import limits
 from loadmaster.errors import InputError, named
@@ -130,6 +131,16 @@ class Layout(Checked, frozen=True, kw_only=True):
         super().__post_init__()
         check_virtual_stages(self.pp or 1, self.vpp or 1)
 
+    @staticmethod
+    def _of_core(fields: dict[str, Any], stage_gpus: tuple[str, ...] | None = None) -> "Layout":
+        """One that the core gave. Checking it again would take as long as estimating it did."""
+        layout = copy(_OPEN)
+        matrices = {name: tuple(map(tuple, fields[name])) for name in MATRICES if fields[name]}
+        for name, value in (fields | matrices | {"stage_gpus": stage_gpus}).items():
+            if name != "devices":
+                force_setattr(layout, name, value)
+        return layout
+
     @property
     def recomputes_some(self) -> bool:
         """Whether full recomputation applies to some layers and not to all."""
@@ -155,6 +166,9 @@ class Layout(Checked, frozen=True, kw_only=True):
         if self.recomputes_some:
             fields["recompute"] = "some"
         return {name: value for name, value in fields.items() if value not in (None, plainest.get(name))}
+
+
+_OPEN = Layout()
 
 
 class RankRun(Record, frozen=True, kw_only=True):

@@ -23,6 +23,8 @@ from loadmaster.words import fold
 
 def by_type(cluster: Cluster, price: float | None) -> Cluster:
     """The cluster with one group for each type of GPU and links. `price` takes the place of its prices."""
+    if len(cluster.groups) == 1 and price is None:
+        return cluster
     alike: dict[Gpu, list[GpuGroup]] = {}
     for group in cluster.groups:
         alike.setdefault(group.gpu, []).append(group)

@@ -142,7 +142,7 @@ def predict(runs: Sequence[LoggedRun], constants: dict[str, float]) -> Predictio
             framework=str(run.framework),
             seq_len=run.seq_len,
             global_batch=run.global_batch,
-            layout=Layout(**{name: value for name, value in figures["layout"].items() if name != "devices"}),
+            layout=Layout._of_core(figures["layout"]),
             step_s=figures["step_s"],
             peak_gib=figures["peak_bytes"] / GIB,
             fits=figures["fits"],

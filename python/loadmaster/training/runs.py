@@ -195,9 +195,11 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
         warn(f"{label}: these columns are not read: {', '.join(others)}")
     runs, sources, guessed = [], dict[str, str](), dict[str, int]()
     model_of, gpu_of, known = cache(_model), cache(_gpu), dict[tuple[str, str], object]()
+    present = [{name: field for name, field in arguments_of(group).items() if table.has(name)} for group in _GROUPS]
+    layout_of = cache(Layout)  # It checks its fields whenever it is made.
     for row in table.rows:
         with naming(row.where):
-            shape, own, degrees, settings, tuning = (_cells(row, group, known) for group in _GROUPS)
+            shape, own, degrees, settings, tuning = (_cells(row, fields, known) for fields in present)
             missing = [name for name in _GUESSED if name not in own]
             guessed = dict.fromkeys(missing, row.line) | guessed
             if to_fit and (missing := missing + ([] if "gpus" in own or "dp" in degrees else ["gpus"])):
@@ -219,7 +221,7 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
                 gpus=gpus,
                 seq_len=cells.seq_len or _DEFAULT_SEQ_LEN,
                 global_batch=cells.global_batch or degrees["dp"] * degrees.get("micro_batch", 1) * degrees["pp"],
-                layout=Layout(**degrees),
+                layout=layout_of(**degrees),
                 flash=cells.flash,
                 settings=settings,
                 sample_tokens=_DOCUMENT_TOKENS if cells.packed == "documents" else None,
@@ -263,10 +265,10 @@ def _as_cell(value: object) -> object:
     return cell
 
 
-def _cells(row: Row, group: type, known: dict[tuple[str, str], object]) -> dict[str, Any]:
-    """Those of the group's fields that the row fills in. Most cells repeat, so `known` keeps what each has meant."""
+def _cells(row: Row, fields: Mapping[str, Argument], known: dict[tuple[str, str], object]) -> dict[str, Any]:
+    """Those of the fields that the row fills in. Most cells repeat, so `known` keeps what each has meant."""
     values = {}
-    for name, field in arguments_of(group).items():
+    for name, field in fields.items():
         if text := row.text(name):
             if (name, text) not in known:
                 known[name, text] = _cell(row.without_place(), name, field, text)

@@ -176,7 +176,7 @@ class RuntimeConfig(Settings, frozen=True, kw_only=True):
     def settings(self, decided: Mapping[str, object]) -> TrainingSettings:
         """The part that users see, with what the core `decided` for a layout."""
         names = TrainingSettings.__struct_fields__
-        shared: dict[str, Any] = {name: decided.get(name, getattr(self, name)) for name in names}
+        shared: dict[str, Any] = {name: decided[name] if name in decided else getattr(self, name) for name in names}
         return TrainingSettings(**shared)
 
     @property

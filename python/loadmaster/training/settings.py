@@ -112,7 +112,9 @@ _OF_GRPO = {"generations", "completion_len", "vllm_share", "vllm_mode"}
 
 def checked_tuning(options: Mapping[str, Any], gpu: Gpu, model: Model) -> dict[str, Any]:
     """The fields of `Tuning` for a user's options, with names and defaults resolved."""
-    given = Tuning(**{name: options[name] for name in Tuning.__struct_fields__ if name in options})
+    given = Tuning(**{name: options[name] for name in options.keys() & Tuning.__struct_fields__})
+    if given == Tuning():
+        return asdict(given)
     parse_count(given.freeze_layers, named("freeze_layers"), least=0, most=len(model.layer_order))
     tuning = replace(
         given,
