@@ -15,7 +15,7 @@ from loadmaster.errors import InputError, named
 from loadmaster.files import arrays, as_path, file_label
 from loadmaster.files.lengths import plain_bytes, read_rows
 from loadmaster.files.lengths.columns import gather
-from loadmaster.files.lengths.texts import Texts, Wanted
+from loadmaster.files.lengths.texts import Texts, Wanted, has_sharegpt_turns
 from loadmaster.options import COLUMN, SAMPLE, TOKENIZER, Effort, Option, checked, choice, count
 from loadmaster.results.text import progress
 from loadmaster.units import parse_number, shown
@@ -114,6 +114,7 @@ class Loaded(NamedTuple):
     fields: tuple[tuple[str, str], ...] = ()
     """Those of its first row of text, each with the file's own spelling."""
     is_chat: bool = False
+    is_sharegpt: bool = False
 
 
 def read_lengths(source: object, column: str | None, tokenizer: Any, sample: int | str, model: Any = None) -> Loaded:
@@ -135,9 +136,9 @@ def read_lengths(source: object, column: str | None, tokenizer: Any, sample: int
             row: Any = first[0].record(0)
             fields = tuple((name, key) for name, key in first[0].shape.keys.items() if key in row)
             is_chat = not all(isinstance(row[key], str) for name, key in fields if name in first[0].shape.needed)
-            return Loaded(
-                array if array.shape[1] > 1 else array[:, 0], str(loaded.name_or_path), tokenized, fields, is_chat
-            )
+            is_sharegpt = any(has_sharegpt_turns(row[key]) for _, key in fields)
+            array = array if array.shape[1] > 1 else array[:, 0]
+            return Loaded(array, str(loaded.name_or_path), tokenized, fields, is_chat, is_sharegpt)
     except MemoryError:
         raise InputError(f"reading {label} would take more memory than this process can have") from None
 

@@ -134,6 +134,7 @@ class Task(Record, frozen=True, kw_only=True):
             if task.samples is None or task.tokens is not None:
                 raise InputError(f"{named('epochs')} goes with {named('lengths')}, and in place of {named('tokens')}")
             uses = options.get("generations", Tuning().generations) if options.get("method") == "grpo" else 1
+            uses *= options.get("iterations", 1)
             task = replace(task, epochs=epochs, tokens=math.ceil(epochs * uses * task.samples.tokens))
         if options.get("method") == "grpo":
             _check_grpo(task, options)
@@ -322,7 +323,8 @@ def _check_grpo(task: Task, options: Mapping[str, Any]) -> None:
 def job_of(task: Task, layout: Layout, options: Mapping[str, object]) -> tuple[Job, Layout]:
     """The job on the types that a user's layout has, and the layout with those in the cluster's spelling."""
     stages = task.types_of(layout)
-    return task.on(stages, options), replace(layout, stage_gpus=stages) if layout.stage_gpus else layout
+    job = task.on(stages, {"schedule": (layout.schedule,), **options})
+    return job, replace(layout, stage_gpus=stages) if layout.stage_gpus else layout
 
 
 def expert_groups(model: Model) -> tuple[int, int] | None:

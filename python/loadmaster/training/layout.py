@@ -17,7 +17,9 @@ from loadmaster.record import Record
 from loadmaster.units import parse_count, shown
 
 Recompute = Literal["none", "selective", "full"]
-Schedule = Literal["1f1b", "interleaved", "gpipe"]
+Schedule = Literal["1f1b", "interleaved", "gpipe", "zbv", "dualpipev"]
+V_SCHEDULES: tuple[Schedule, ...] = ("zbv", "dualpipev")
+"""The model runs down the stages in the first of two chunks, and back up in the second."""
 StageCounts: TypeAlias = tuple[tuple[int, ...], ...]
 """As `[chunk][stage]`."""
 

@@ -208,6 +208,7 @@ class TuningOptions(TypedDict, total=False):
     reference: Annotated[bool | None, switch("whether each step runs a reference model (by default for dpo)", "yes|no")]
     generations: Annotated[int | None, count("completions of each prompt (default 8)", least=2, most=2**16)]
     completion_len: Annotated[int | None, count("the most tokens in one (default 512)", most=limits.SEQ_LEN)]
+    iterations: Annotated[int | None, count("steps that learn from each batch of them (default 1)", most=2**10)]
     vllm_share: Annotated[
         float | None, number("vLLM's share of a GPU, or 0 for no vLLM (by default from 0.3)", "SHARE", least=0, most=1)
     ]

@@ -21,7 +21,7 @@ from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstima
 from loadmaster.training.frameworks import exported, load_framework
 from loadmaster.training.frameworks.framework import Launch, Sources
 from loadmaster.training.job import Job, Task
-from loadmaster.training.layout import Layout, RankRun, matrix_text, rank_order
+from loadmaster.training.layout import V_SCHEDULES, Layout, RankRun, matrix_text, rank_order
 from loadmaster.training.mixed import MixedUse, groups_by_name, types_section
 from loadmaster.training.options import EPOCHS, RECOMPUTE_KIND
 from loadmaster.training.pipeline import OFFSET, RECOMPUTE
@@ -54,6 +54,7 @@ _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
     "sp": (lambda e: "yes" if e.layout.sequence_parallel else "no", "no"),
     "recompute": (lambda e: "some" if e.layout.recomputes_some else e.layout.recompute, None),
     "gpipe": (lambda e: "yes" if e.layout.schedule == "gpipe" else "no", "no"),
+    "schedule": (lambda e: e.layout.schedule if e.layout.schedule in V_SCHEDULES else "-", "-"),
     "step s": (lambda e: f"{e.step_s:,.{2 if e.step_s >= 1 else 4}f}", None),
     "fill": (lambda e: f"{e.fill:.1%}", "100.0%"),
     "wait": (lambda e: f"{e.imbalance:.1%}", "0.0%"),

@@ -60,6 +60,8 @@ class Tuning(Record, frozen=True, kw_only=True):
     generations: int = 8
     """Under `grpo`, the completions of each prompt."""
     completion_len: int = 512
+    iterations: int = 1
+    """The steps that learn from each batch of them."""
     vllm_share: float | None = None
     """The share of each GPU that vLLM takes for them. At 0, the model that is trained generates."""
     vllm_mode: VllmMode = "colocate"
@@ -125,8 +127,10 @@ class RuntimeConfig(Settings, frozen=True, kw_only=True):
     """Whether weights that are trained in fp32 and not sharded have no 16-bit copy between steps."""
     packing_window: int = 0
     """The samples that its own loader packs at a time."""
+    packed_padding: Literal["full", "longest", "none"] = "full"
+    """Whether that pads what it has packed to `seq_len`, to the longest sequence of a micro-batch, or not at all."""
     pad_multiple: int = 1
-    """What that rounds the longest sample of a micro-batch up to."""
+    """What it rounds the longest sample of a micro-batch up to."""
     optimizer_copies: bool = False
     """Whether Adam's step makes a copy of one moment, as PyTorch's unfused one does."""
     grouped_experts: bool = True

@@ -123,7 +123,8 @@ def held_lengths(model: object, options: Mapping[str, Any]) -> HeldLengths | Non
 
     source = model if isinstance(model, str | os.PathLike) else getattr(model, "name", None)
     held = read_lengths(lengths, options.get("column"), options.get("tokenizer"), options.get("sample", "auto"), source)
-    text = Sources(data=os.path.expanduser(lengths), fields=held.fields, is_chat=held.is_chat)  # noqa: PTH111
+    path = os.path.expanduser(lengths)  # noqa: PTH111
+    text = Sources(data=path, fields=held.fields, is_chat=held.is_chat, is_sharegpt=held.is_sharegpt)
     array = checked_lengths(held.array.ravel()).reshape(held.array.shape)
     return HeldLengths(array, held.tokenizer, held.tokenized, text if held.fields else None)
 

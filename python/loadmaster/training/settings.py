@@ -107,7 +107,7 @@ _PCIE_BYTES_PER_S = {
     **dict.fromkeys(("hopper", "blackwell", "blackwell-ultra", "rtx-blackwell", "cdna"), 63e9),
 }
 _PCIE_4_BYTES_PER_S = 32e9
-_OF_GRPO = {"generations", "completion_len", "vllm_share", "vllm_mode"}
+_OF_GRPO = {"generations", "completion_len", "iterations", "vllm_share", "vllm_mode"}
 
 
 def checked_tuning(options: Mapping[str, Any], gpu: Gpu, model: Model) -> dict[str, Any]:

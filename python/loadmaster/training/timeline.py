@@ -13,7 +13,7 @@ from loadmaster.options import Option, checked, count, number
 from loadmaster.results.document import Block, Lanes, Note, left_out, spaced
 from loadmaster.results.text import Printable, table
 from loadmaster.training.job import Job
-from loadmaster.training.layout import SCHEDULE, Layout, Schedule, read_matrix
+from loadmaster.training.layout import SCHEDULE, V_SCHEDULES, Layout, Schedule, read_matrix
 from loadmaster.units import format_duration, parse_number
 
 PASS = np.dtype(
@@ -184,7 +184,10 @@ def simulate_pipeline(
     schedule: Annotated[Schedule | None, SCHEDULE] = None,
     delay_s: Annotated[float, number("how long a message between stages takes", "S", least=0, most=_LONGEST_S)] = 0.0,
 ) -> PipelineTimeline:
-    """Every pass of one step, for stages of any times. With several chunks the schedule is `interleaved`."""
+    """Every pass of one step, for stages of any times. With several chunks the schedule is `interleaved`.
+
+    `zbv` and `dualpipev` take two, and halve each backward pass.
+    """
     forward = np.array(forward_s)
     backward = 2 * forward if backward_s is None else np.array(backward_s)
     if forward.shape != backward.shape:
@@ -192,7 +195,9 @@ def simulate_pipeline(
     if not forward.any() and not backward.any():
         raise InputError("forward_s and backward_s are all zero, so there is no step")
     chunks = len(forward)
-    if schedule and (schedule == "interleaved") != (chunks > 1):
+    if schedule in V_SCHEDULES and (chunks != 2 or forward.shape[1] == 1):
+        raise InputError(f"schedule {schedule} takes two rows of times for two stages or more, not {forward.shape}")
+    if schedule not in (None, *V_SCHEDULES) and (schedule == "interleaved") != (chunks > 1):
         raise InputError(f"schedule is {schedule} with {chunks} rows of times: only interleaved has a row a chunk")
     pipeline = {
         "forward_s": forward_s,

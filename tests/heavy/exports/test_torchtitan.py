@@ -10,6 +10,7 @@ from loadmaster.training.frameworks.torchtitan import flavors
 
 VARIABLES = {"HF_ASSETS": ".", "DATASET": "c4", "LEARNING_RATE": "3e-4"}
 SCHEDULES = {"1f1b": "Schedule1F1B", "interleaved": "ScheduleInterleaved1F1B", "gpipe": "ScheduleGPipe"}
+V_SCHEDULES = {"zbv": "ScheduleZBVZeroBubble", "dualpipev": "ScheduleDualPipeV"}
 RECOMPUTE = {"none": "NoneType", "selective": "SelectiveAC.Config", "full": "FullAC.Config"}
 SMALL = {"hidden_size": 256, "num_hidden_layers": 6, "intermediate_size": 512, "vocab_size": 1024}
 SMALL |= {"num_attention_heads": 8, "num_key_value_heads": 4}
@@ -50,6 +51,8 @@ PINNED = {
     "graphs": plan(LLAMA, 8, cuda_graphs="full", state_precision="bf16"),
     "alltoall": plan(QWEN_MOE, 8, ep=4, dispatcher="alltoall"),
     "delta": plan("qwen3.5-35b-a3b", 32, gpu="B200", precision="fp8", pp=2, tp=2, ep=4, top=1),
+    "zbv": plan(LLAMA, 8, schedule="zbv", pp=2, tp=2, micro_batch=2, layer_counts=[[1, 3], [0, 2]]),
+    "dualpipev": plan(QWEN_MOE, 8, batch=16, schedule="dualpipev", pp=2, tp=1, ep=2, micro_batch=1, attention="flash3"),
     "windows": plan(GPT_OSS, 8, pp=2, ep=2),
 }
 SPREAD = TOP | {name: (pinned, 0) for name, pinned in PINNED.items()}
@@ -117,6 +120,8 @@ SPOILT = {
     "CUDA graphs do not support pipeline": ("gpipe", ("disable_cuda_graphs=True", "disable_cuda_graphs=False")),
     "padding (TorchAOTokenDispatcher": ("mxfp8", ('"hybridep"', '"deepep"')),
     "without CPU synchronization": ("hybrid", ("disable_cuda_graphs=True", "disable_cuda_graphs=False")),
+    "assume 2 stages per rank": ("zbv", ('"layers.1", "layers.2", ', '"layers.1"], ["layers.2"], [')),
+    "at least as many microbatches": ("dualpipev", ("microbatch_size=1", "microbatch_size=2")),
     "matched no parameters": ("empty ends", ('["norm", "lm_head"]', "[]")),
 }
 
@@ -154,7 +159,7 @@ def test_it_parses_the_layout_and_builds_our_model(reports, name):
     assert (training["seq_len"], training["global_batch_size"]) == (planned.seq_len, planned.global_batch)
     assert report["recompute"] == RECOMPUTE[layout.recompute]
     assert report["config"]["loss"].get("num_chunks") == (8 if planned.settings.loss == "chunked" else None)
-    assert report["config"]["compile"]["enable"]
+    assert report["config"]["compile"]["enable"] == (layout.schedule not in V_SCHEDULES)
     if layout.pp > 1:  # torchtitan drops a layer that no slot names, and ignores a name that is no module.
         named = list(chain.from_iterable(parallelism["module_fqns_per_model_part"]))
         layers = [module for module in report["modules"] if module.startswith("layers.")]
@@ -166,12 +171,16 @@ def test_it_parses_the_layout_and_builds_our_model(reports, name):
 def test_the_last_rank_gets_what_was_priced(reports, name):
     (planned, candidate), report = SPREAD[name], accepted(reports, name)
     layout, local_batch = planned.candidates[candidate].layout, report["config"]["training"]["local_batch_size"]
-    ends = [0, *accumulate(chain.from_iterable(layout.layer_counts))]
-    own_slots = range(layout.pp - 1, layout.pp * layout.vpp, layout.pp)
+    rows, own_slots = layout.layer_counts, range(layout.pp - 1, layout.pp * layout.vpp, layout.pp)
+    if layout.schedule in V_SCHEDULES:
+        rows, own_slots = (rows[0], rows[1][::-1]), (layout.pp - 1, layout.pp)
+        assert list(map(len, report["own_layers"])) == [row[-1] for row in layout.layer_counts]
+        assert "VarlenAttention" in report["kinds"]
+    ends = [0, *accumulate(chain.from_iterable(rows))]
     assert report["own_layers"] == [list(range(ends[slot], ends[slot + 1])) for slot in own_slots]
     assert local_batch == layout.micro_batch * report["pipelined_micro_batches"]
     if layout.pp > 1:
-        assert report["schedule"] == SCHEDULES[layout.schedule]
+        assert report["schedule"] == (SCHEDULES | V_SCHEDULES)[layout.schedule]
         assert local_batch * layout.dp == planned.global_batch
     assert set(report["recomputed"]) <= {layout.recompute != "none"}
     assert set(report["reshards"]) <= {layout.zero == 3 and layout.pp == 1}
@@ -210,6 +219,20 @@ def test_settings_reach_the_model(reports):
 )
 def test_the_model_keeps_the_constants_of_its_own_config(reports, name, design):
     assert accepted(reports, name)["design"] == design
+
+
+def test_a_step_in_a_v_gives_the_gradients_of_1f1b_unless_its_loss_is_chunked(exports):
+    job = {"seq_len": 32, "batch": 4, "pp": 2, "micro_batch": 1, "zero": 2, "recompute": "none", "attention": "flash3"}
+    plans = {name: plan(LLAMA, 2, **job, schedule=name, loss="plain") for name in ("1f1b", *V_SCHEDULES)}
+    plain = "loss=CrossEntropyLoss.Config(global_vocab_size=1024)"
+    chunked = f'loss=__import__("torchtitan").components.loss.ChunkedLossWrapper.Config(loss_fn={plain[5:]})'
+    edits = {"1f1b": ("enable=True", "enable=False")}
+    cases = {name: exports.case(plans[name], edit=edits.get(name), **VARIABLES) for name in plans}
+    cases["chunked"] = exports.case(plans["zbv"], edit=(plain, chunked), **VARIABLES)
+    reports = exports.run("titan", {name: cases[name] | {"spread": True, "real": True} for name in cases}, "torchtitan")
+    usual, *others, spoilt = (accepted(reports, name)["gradients"] for name in cases)
+    assert others == [pytest.approx(usual, rel=0.02)] * 2
+    assert (spoilt["norm.weight"], min(usual.values()) > 0) == (0, True)
 
 
 @pytest.mark.parametrize("why", SPOILT)

@@ -46,6 +46,12 @@ ROWS = {
     "sharegpt": [{"conversations": [{"from": who, "value": say()} for who in ("human", "gpt")]} for _ in range(40)],
     "alpaca": [{"instruction": say(), "output": say()} for _ in range(40)],
 }
+ROWS["turns from"] = [{"messages": row["conversations"]} for row in ROWS["sharegpt"]]
+ROWS["capitals"] = [{"Prompt": say(), "Completion": f" {say()}"} for _ in range(10)]
+ROWS["sharegpt pairs"] = [
+    {"conversations": [asked], "chosen": answer, "rejected": {"from": "gpt", "value": say()}}
+    for asked, answer in (row["conversations"] for row in ROWS["sharegpt"])
+]
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +117,7 @@ def assert_same(run, trainer):
         ("pairs", {"method": "dpo", "lora_rank": 2}),
         ("pairs", {"method": "dpo", "state_precision": "bf16"}),
         ("prompts", {"method": "grpo", "completion_len": 8, "generations": 4, "reference": True}),
+        ("prompts", {"method": "grpo", "completion_len": 8, "generations": 4, "iterations": 3}),
     ],
 )
 def test_trl_trains_from_the_export_as_planned(folder, rows, options):
@@ -182,6 +189,7 @@ def test_trl_takes_qlora_with_fsdp_and_offload(folder, zero):
 SPREAD = {
     "fsdp": {"zero": 3, "recompute": "full"},
     "qlora with fsdp and offload": {"lora_rank": 2, "quantization": "nf4", "offload": "parameters"},
+    "8-bit adam": {"zero": 3, "optimizer": "adamw-8bit"},
     "deepspeed": {"lora_rank": 2, "deepspeed": True, "zero": 2},
 }
 
@@ -194,17 +202,58 @@ def test_trl_trains_from_the_export_on_two_ranks(folder, exports, name):
     argv = [str(Path(trl.__file__).with_name("scripts") / "sft.py"), "--config", "run.yaml", "--max_steps", "2"]
     environment = {"HF_DATASETS_CACHE": str(own), "HF_HUB_DISABLE_TELEMETRY": "1", "MASTER_ADDR": "127.0.0.1"}
     case = {"folder": str(own), "world": 2, "argv": argv, "environment": environment, "real": True}
-    report = exports.run("trainer", {name: case}, *["deepspeed"] * (name == "deepspeed"))[name]
+    needed = {"deepspeed": ["deepspeed"], "8-bit adam": ["torchtitan"]}.get(name, [])  # That brings torchao.
+    report = exports.run("trainer", {name: case}, *needed)[name]
     assert "error" not in report, report["error"]
     assert (report["rows_a_step"], len(report["steps"]), report["whole_gradients"]) == (8, 2, False)
     assert report["own_share"] == pytest.approx(1 if name == "deepspeed" else 0.5, abs=0.25)
     assert (report["wrapper"] == "DeepSpeedEngine") == (name == "deepspeed")
 
 
-@pytest.mark.parametrize("rows", ["sharegpt", "alpaca"])
-def test_rows_that_trl_would_drop_are_not_exported_to_it(folder, rows):
-    with pytest.raises(lm.InputError, match="convert them to messages"):
-        planned(folder, rows).export()
+def assert_same_lengths(folder, rows, trainer):
+    lengths = lm.load_lengths(folder / f"{rows}.jsonl", tokenizer=folder / "dense").tolist()
+    if "input_ids" in (seen := trainer.train_dataset).column_names:
+        assert [len(row["input_ids"]) for row in seen] == lengths
+    else:
+        assert [
+            [len(row["prompt_ids"] + row[f"{side}_ids"]) for side in ("chosen", "rejected")] for row in seen
+        ] == lengths
+
+
+@pytest.mark.parametrize("rows", ["sharegpt", "alpaca", "turns from", "capitals", "sharegpt pairs"])
+def test_rows_that_trl_would_misread_are_converted_for_it(folder, rows):
+    plan = planned(folder, rows, seq_len=512, packing=False, method="dpo" if "pairs" in rows else "sft")
+    assert_same_lengths(folder, rows, started(plan.settings.method, plan.export(), folder))
+
+
+def test_a_file_with_such_rows_comes_back_with_the_converted_ones(folder):
+    (data := folder / "own.jsonl").write_bytes((folder / "sharegpt.jsonl").read_bytes())
+    (folder / "own.yaml").write_text(
+        f"model_name_or_path: {folder}/dense\ndatasets:\n- path: json\n  data_files: {data}\n"
+    )
+    result = lm.improve_training(folder / "own.yaml", "1xA100", packing=False)
+    assert f"trl misreads {data}: the export has a converted copy" in result.caveats
+    assert "datasets" in [change.name for change in result.changes]
+    assert not (folder / "own.jsonl.loadmaster").exists()
+    assert_same_lengths(folder, "own", started("sft", result.export(), folder))
+
+
+@pytest.mark.parametrize(("packing", "micro_batch"), [(True, 1), (True, 4), (False, 64)])
+@pytest.mark.parametrize("seq_len", [1024, 4096])
+def test_a_short_step_takes_the_time_of_what_trl_puts_in_it(folder, seq_len, packing, micro_batch):
+    job = {"seq_len": seq_len, "global_batch": 64, "packing": packing, "lora_rank": 2, "recompute": "none"}
+    plan = planned(folder, "alpaca", **job, micro_batch=micro_batch)
+    shapes = [batch["input_ids"].shape for batch in started("sft", plan.export(), folder).get_train_dataloader()]
+    assert len(plan.timeline().passes[0]) == 2 * len(shapes)
+
+    def products_s(rows, tokens, **more):  # Of a large model, whose time is that of its products.
+        job = {"seq_len": tokens, "global_batch": rows, "framework": "trl", "lora_rank": 2} | more
+        layout = lm.Layout(micro_batch=micro_batch if more else rows)
+        return lm.estimate_training("llama-3.1-8b", "1xA100", layout, **job).time.compute_s
+
+    lengths = lm.load_lengths(folder / "alpaca.jsonl", tokenizer=folder / "dense")
+    estimated = products_s(64, seq_len, lengths=lengths, packing=packing)
+    assert estimated == pytest.approx(sum(products_s(*shape) for shape in shapes), rel=0.05)
 
 
 QLORA = {"lora_rank": 2, "quantization": "nf4"}
@@ -219,7 +268,8 @@ SHARED = {
     "fsdp": ("chats", QLORA | {"gpus": 2, "offload": "parameters"}),
 }
 CASES = {f"{name} {kind}": (name, *case) for name in ("axolotl", "llamafactory") for kind, case in SHARED.items()}
-CASES["axolotl grpo"] = ("axolotl", "prompts", {"method": "grpo", "completion_len": 8, "lora_rank": 2})
+CASES["axolotl grpo"] = ("axolotl", "prompts", {"method": "grpo", "completion_len": 8, "lora_rank": 2, "iterations": 2})
+CASES["axolotl 8-bit adam"] = ("axolotl", "chats", {"gpus": 2, "zero": 3, "optimizer": "adamw-8bit"})
 CASES["axolotl deepspeed"] = ("axolotl", "chats", {"gpus": 2, "offload": "optimizer"})
 OWN = "base_model: {0}/dense\nlearning_rate: 1.0e-4\nadapter: lora\nlora_r: 4\nlora_alpha: 4\nsdp_attention: true\n"
 OWN += "gradient_accumulation_steps: 4\ndatasets:\n  - path: {0}/chats.jsonl\n    type: chat_template\n"
@@ -236,12 +286,7 @@ def validated(folder, exports):
     texts["spoilt"] = texts["llamafactory qlora"] + "sequence_len: 128\n"
     for name, text in texts.items():
         (own := folder / name).mkdir()
-        if entry := re.search(r'\{"planned":.*\}', " ".join(re.findall(r"^# (.*)", text, re.MULTILINE))):
-            described = json.loads(entry[0])
-            described["planned"]["file_name"] = str(folder / described["planned"]["file_name"])
-            (own / "dataset_info.json").write_text(json.dumps(described))
-            text = re.sub("dataset_dir: .*", f"dataset_dir: '{own}'\ncache_dir: '{own}'", text)
-        (own / "run.yaml").write_text(text)
+        (own / "run.yaml").write_text(text + f"cache_dir: '{own}'\n" * ("dataset_dir" in text))
     return plans, exports.run("tuners", {name: {"folder": str(folder / name)} for name in texts}, "tuners")
 
 

@@ -179,9 +179,8 @@ def test_what_cannot_run_is_refused(options, message):
         ({"model": builtin_config("llama-3.2-1b") | {"rope_theta": None}}, "add --rotary-base"),
         ({"model": "llama-3.2-1b", "framework": "megatron@0.16"}, "stretched 8 times, not 32"),
         ({"model": "gpt-oss-20b", "framework": "megatron@0.16", "expert_tp": 1}, "not stretched"),
-        ({"zero": 3, "overlap": False}, "always overlaps"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_what_runs_otherwise_is_said(options, message):
     with pytest.warns(lm.LoadmasterWarning, match=message):

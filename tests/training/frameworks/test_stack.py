@@ -178,3 +178,18 @@ def test_context_traffic_is_replaced_only_by_faster(kind, kept):
     job = {"seq_len": 4096 if kind == kept else 65_536, "global_batch": 64, "tp": tp, "cp": 4}
     result = run_in(lm.plan_training(model, "64xH100", **job, cp_comm_type=kind).export(), "64xH100", **job)
     assert (result.plan.settings.cp_comm_type, result.gain >= 1) == (kept, True)
+
+
+def test_fsdp_beside_the_experts_overlap_is_estimated_and_exported_without_graphs():
+    layout = {"tp": 1, "cp": 1, "pp": 1, "ep": 8, "micro_batch": 1, "zero": 3, "dp_shard": 32, "recompute": "none"}
+    default, ungraphed = plan("H200", **layout), plan("H200", **layout, cuda_graphs="none")
+    assert (default.settings.cuda_graphs, default.best.settings.overlap_ep) == ("none", True)
+    assert (default.best, default.export()) == (ungraphed.best, ungraphed.export())
+    assert plan("H200", **layout, overlap_ep=False).best.settings.cuda_graphs == "partial"
+
+
+@pytest.mark.parametrize(("zero", "overlaps"), [(1, False), (2, True), (3, True)])
+def test_fsdp_overlaps_its_traffic_whatever_is_asked(zero, overlaps):
+    layout = {"tp": 1, "cp": 1, "pp": 1, "micro_batch": 1, "zero": zero, "dp_shard": 32, "recompute": "none"}
+    off, on = (plan(model="llama-3.1-8b", **layout, overlap=asked) for asked in (False, True))
+    assert (off.best.step_s == on.best.step_s) == ("--overlap-grad-reduce" in off.export()) == overlaps

@@ -27,6 +27,52 @@ def test_virtual_stages_follow_the_model_with_its_ends():
     ]
 
 
+@pytest.mark.parametrize(("schedule", "name"), [("zbv", "ZBVZeroBubble"), ("dualpipev", "DualPipeV")])
+def test_a_v_comes_back_to_the_first_stage_and_is_not_compiled(schedule, name):
+    text = export(SMALL, pp=2, dp_shard=4, schedule=schedule, layer_counts=[[1, 2], [0, 1]])
+    assert ast.literal_eval(re.search(r"per_model_part=(\[.*?\n +\]),", text, re.DOTALL)[1]) == [
+        ["tok_embeddings", "layers.0"],
+        ["layers.1", "layers.2"],
+        ["layers.3"],
+        ["norm", "lm_head"],
+    ]
+    assert all(words in text for words in (f'schedule="{name}"', "enable=False", '"varlen"', "checkpoint=None"))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"recompute": "full"}, "split-recompute"),
+        ({"recompute": "selective"}, "split-recompute"),
+        ({"cp": 2, "dp_shard": 2}, "uncompiled-schedule"),
+        ({"precision": "fp8"}, "uncompiled-schedule"),
+        ({"loss": "chunked"}, "split-loss"),
+        ({"vpp": 3}, "schedule-chunks"),
+        ({"schedule": "dualpipev", "micro_batch": 4}, "paired-micro-batches"),
+        ({"layer_counts": [[1, 2], [1, 0]]}, "empty virtual stage"),
+    ],
+)
+def test_what_a_v_cannot_run_is_refused(options, words):
+    with pytest.raises(lm.InputError, match=words):
+        export(SMALL, **{"pp": 2, "dp_shard": 4, "schedule": "zbv"} | options)
+
+
+def test_a_v_trades_compiling_and_memory_for_its_bubble():
+    job = {"seq_len": 4096, "global_batch": 8, "framework": "torchtitan", "pp": 4, "micro_batch": 1}
+    usual, v = (lm.plan_training("llama-3.1-8b", "4xH200", **job, schedule=name).best for name in ("1f1b", "zbv"))
+    assert v.time.bubble_s < usual.time.bubble_s / 2
+    assert v.memory[-1].activations_bytes > 4 * usual.memory[-1].activations_bytes
+    assert [stage.logits_bytes > 0 for stage in v.memory] == [True, False, False, False]
+    assert sum(s.weights_bytes for s in v.memory) == pytest.approx(sum(s.weights_bytes for s in usual.memory))
+    job = {"seq_len": 4096, "global_batch": 8, "framework": "torchtitan"}
+    assert lm.estimate_training("llama-3.1-8b", "4xH200", v.layout, **job) == v
+    job["loss"] = "plain"
+    even = [lm.Layout(pp=4, vpp=2, schedule=name) for name in ("interleaved", "zbv")]
+    compiled, eager = (lm.estimate_training("llama-3.1-8b", "4xH200", layout, **job) for layout in even)
+    assert eager.time.compute_s > 1.03 * compiled.time.compute_s
+    assert v.step_s < eager.step_s  # The plan gives the stage with the head fewer layers.
+
+
 def test_a_pipeline_takes_the_whole_local_batch_and_keeps_its_weights():
     text = export(pp=2, vpp=2, dp_shard=4, micro_batch=2, layer_counts=[[8, 9], [9, 6]], recompute="selective")
     for line in (

@@ -322,7 +322,57 @@ def test_a_sharded_file_with_an_8_bit_optimizer_stays_sharded(improve):
     result = improve("base_model: llama-3.1-8b\noptimizer: adamw_torch_8bit\nfsdp_config: {version: 2}", "8xH100")
     assert result.plan.best.layout.zero
     assert "optimizer: adamw_torch_8bit" in result.export()
-    assert "its optimizer 'adamw_torch_8bit' is estimated as adamw" in result.caveats
+    wide = improve("base_model: llama-3.1-8b\nfsdp_config: {version: 2}", "8xH100").current
+    saved = wide.memory[0].optimizer_bytes - result.current.memory[0].optimizer_bytes
+    assert saved == pytest.approx((8 - 2) * wide.trainable_parameters / 8, rel=0.02)
+    assert not any("optimizer" in caveat for caveat in result.caveats)
+
+
+@pytest.mark.parametrize("framework", ["trl", "axolotl", "llamafactory"])
+@pytest.mark.parametrize(("zero", "name"), [(0, "adamw_bnb_8bit"), (3, "adamw_torch_8bit")])
+def test_8_bit_adam_is_the_one_that_takes_the_layouts_tensors(framework, zero, name):
+    plan = lm.plan_training(MODEL, "2xH100", **JOB | {"framework": framework}, optimizer="adamw-8bit", zero=zero)
+    assert f": {name}\n" in plan.export()
+
+
+@pytest.mark.parametrize(("framework", "row"), [("trl", 2100), ("axolotl", 4096), ("llamafactory", 4096)])
+@pytest.mark.parametrize("micro_batch", [1, 16])
+def test_samples_that_fill_no_step_cost_their_one_sequence(framework, row, micro_batch):
+    few = estimate(micro_batch, framework=framework, seq_len=4096, lengths=[100] * 21)
+    alone = estimate(framework=framework, seq_len=row, global_batch=1, lengths=[100] * (row // 100))
+    assert (few.step_s, few.peak_bytes, few.fill) == (alone.step_s, alone.peak_bytes, 2100 / 4096)
+    assert few.tokens_per_s == pytest.approx(2100 / few.step_s)
+
+
+@pytest.mark.parametrize(("gpus", "micro_batches"), [(1, 17), (2, 9), (8, 3)])
+@pytest.mark.parametrize("packing", [True, False])
+def test_an_epoch_takes_only_the_micro_batches_of_its_short_last_step(gpus, micro_batches, packing):
+    job = {"cluster": f"{gpus}xA100", "packing": packing}
+    short, whole = (estimate(**job, lengths=[2048] * count) for count in (17, 32))
+    assert short.time.compute_s / whole.time.compute_s == pytest.approx(micro_batches / (32 // gpus))
+    assert short.tokens_per_s * short.step_s == pytest.approx(17 * 2048 / 2)
+
+
+def test_a_micro_batch_of_all_the_samples_is_padded_to_the_longest():
+    few, alike = estimate(16, "1xA100", lengths=[10, 20, 900], packing=False), {"seq_len": 900, "global_batch": 3}
+    assert few.step_s == pytest.approx(estimate(3, "1xA100", **alike).step_s)
+
+
+@pytest.mark.parametrize("framework", ["trl", "transformers"])
+def test_one_gpu_is_given_no_sharding(framework):
+    assert lm.plan_training(MODEL, "1xH100", **JOB | {"global_batch": 1, "framework": framework}).best.layout.zero == 0
+
+
+def test_grpo_generates_and_scores_once_for_all_its_iterations(improve):
+    job = {"method": "grpo", "lengths": [300] * 64, "epochs": 1, "goodput": 1}
+    once, with_reference = estimate(**job), estimate(**job, reference=True)
+    often, forward_s = estimate(**job, iterations=4), with_reference.time.compute_s - once.time.compute_s
+    assert often.time.generation_s == pytest.approx(once.time.generation_s / 4)
+    assert often.time.compute_s == pytest.approx(once.time.compute_s + forward_s / 4)
+    assert often.gpu_hours * 3600 / often.step_s == pytest.approx(4 * 32)
+    result = improve(f"{TRL}use_peft: true\nnum_iterations: 4", seq_len=1024)
+    assert result.current.settings.iterations == result.plan.settings.iterations == 4
+    assert not any("num_iterations" in caveat for caveat in result.caveats)
 
 
 def test_padding_to_the_sequence_length_is_paid_for_and_ended(improve):

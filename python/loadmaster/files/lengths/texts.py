@@ -106,6 +106,20 @@ class Shape(NamedTuple):
             prompt = [{"role": "user", "content": asked}]
         return [_joined(prompt, row[name], eos) for name in answers], options
 
+    def for_trl(self, record: Any) -> dict[str, Any]:
+        """The same row under TRL's names, with any chat as messages."""
+        samples, options = self.samples(record, "")
+        if isinstance(first := samples[0], str):
+            row = {name: record[key] for name, key in self.keys.items() if record.get(key) is not None}
+        elif self.needed[-1] in ("output", "completion"):  # There is then no loss on the prompt.
+            row = {"prompt": first[:-1], "completion": first[-1:]}
+        else:
+            row = dict(zip(["messages"] if "conversations" in self.needed else self.needed, samples, strict=True))
+        row |= {"tools": json.dumps(tools)} if (tools := options.pop("tools")) else {}
+        row |= {"chat_template_kwargs": options} if options else {}
+        for_rewards = {key: record[key] for key in record if self.is_prompt and key not in self.keys.values()}
+        return for_rewards | row
+
 
 class Texts(NamedTuple):
     """Some rows of text, of which only those that are tokenized need be parsed."""
@@ -144,9 +158,15 @@ def _turns(value: object, role: str) -> Turns:
     return [_turn(turn) for turn in (value if isinstance(value, list) else [value])]
 
 
+def has_sharegpt_turns(value: object) -> bool:
+    """Whether it is a turn with `from` and `value`, or starts with one."""
+    turn = value[0] if isinstance(value, list) and value else value
+    return isinstance(turn, dict) and "from" in turn and "value" in turn
+
+
 def _turn(turn: object) -> dict[str, Any]:
     """Many templates pass in silence over a turn whose role or content they do not find."""
-    if isinstance(turn, dict) and "from" in turn and "value" in turn:
+    if isinstance(turn, dict) and has_sharegpt_turns(turn):
         if (role := _SHAREGPT_ROLES.get(str(turn["from"]).lower())) is None:
             raise InputError(f"a turn is from {shown(turn['from'])}, and not from one of {', '.join(_SHAREGPT_ROLES)}")
         turn = {"role": role, "content": turn["value"]}

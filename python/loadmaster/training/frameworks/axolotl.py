@@ -10,7 +10,7 @@ from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
 from loadmaster.training.frameworks.framework import Constraints, Launch, has_experts
 from loadmaster.training.frameworks.trl import GRPO_DEFAULTS, grpo_departures, grpo_keys, grpo_stated, learning_rate
-from loadmaster.training.frameworks.tuner import RUNTIME, Config, Keys, Names, Tuner, data_of, peft_targets, sign
+from loadmaster.training.frameworks.tuner import RUNTIME, Config, Keys, Names, Tuner, peft_targets, sign
 from loadmaster.training.layout import Layout
 from loadmaster.training.runtime import RuntimeConfig
 
@@ -48,7 +48,7 @@ class Axolotl(Tuner, frozen=True):
     UNPRICED: ClassVar = (
         *("peft_use_dora", "lora_modules_to_save", "lora_target_parameters", "unfrozen_parameters", "gptq", "fp8"),
         *("tensor_parallel_size", "context_parallel_size", "dp_replicate_size", "tiled_mlp", "batch_flattening"),
-        *("torch_compile", "pretraining_dataset", "quantize_moe_experts", "batch_size", "trl.num_iterations"),
+        *("torch_compile", "pretraining_dataset", "quantize_moe_experts", "batch_size"),
         *("val_set_size", "expert_parallel_size", "selective_checkpointing"),
     )
     OVERSIZE: ClassVar = ("drop", "truncate")
@@ -95,7 +95,7 @@ class Axolotl(Tuner, frozen=True):
         return keys | (grpo_keys(runtime, "trl.", _SHARE) if runtime.method == "grpo" else {})
 
     def start(self, launch: Launch) -> tuple[Keys, list[str], list[str]]:
-        from loadmaster.training.frameworks.export import blank
+        from loadmaster.training.frameworks.export import blank, data_of
 
         runtime, fields, departures = launch.runtime, dict(launch.sources.fields), grpo_departures(launch)
         turns = next((name for name in ("prompt", "conversations", "messages", "instruction") if name in fields), "")

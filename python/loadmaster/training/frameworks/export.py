@@ -1,15 +1,19 @@
 """What exports are written in: POSIX shell, Python and YAML."""
 
 import json
+import os
 import re
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, groupby
 from math import gcd
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from loadmaster.training.frameworks.framework import Export, Launch
+from loadmaster.files.writing import whole_file
+from loadmaster.training.frameworks.framework import Export, Launch, Sources
 
 WIDTH = 110
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -20,6 +24,21 @@ _OWN_LOADER = (
     "plan.sampler balances the ranks too."
 )
 _PLAIN_YAML = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z]\w*", re.IGNORECASE | re.ASCII)
+
+
+def companion(data: str, name: str, lines: Iterable[str] | None = None) -> Path:
+    """The path of a file that a trainer needs beside its data, which is written if its `lines` are given.
+
+    Its folder is next to the data, or here if that place cannot be written.
+    """
+    path = Path(data) if Path(data).name not in ("", "..") else Path(data).resolve()
+    folder = (path.parent if os.access(path.parent, os.W_OK) else Path()) / f"{path.name}.loadmaster"
+    if lines is not None:
+        with suppress(OSError):  # Writing the file then says why.
+            folder.mkdir(exist_ok=True)
+        with whole_file(folder / name) as file:
+            file.writelines(f"{line}\n".encode() for line in lines)
+    return folder / name
 
 
 def known(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -140,6 +159,11 @@ class Noted(NamedTuple):
 def blank(meaning: str) -> Noted:
     """Stands for a value that only the user knows. It is text, so a number left like this stops the launch."""
     return Noted("FILL_IN", meaning)
+
+
+def data_of(sources: Sources) -> object:
+    """The path of the data, or a blank for it."""
+    return sources.data or blank("the file of chats or text")
 
 
 def yaml_file(launch: Launch, notes: Sequence[str], departures: Sequence[str], values: Mapping[str, object]) -> Export:

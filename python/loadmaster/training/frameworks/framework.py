@@ -71,6 +71,8 @@ class Constraints(Record, frozen=True, kw_only=True):
     masks_sparse_attention: bool = False
     dispatcher_ranks: tuple[int, ...] = ()
     graphs_only_whole_experts: bool = False
+    fsdp_always_overlaps: bool = False
+    fsdp_overlap_excludes_graphs: bool = False
     trains_mtp: Literal["always", "without-pp-and-cp", "never"] = "always"
 
 
@@ -190,6 +192,8 @@ class Sources(Record, frozen=True, kw_only=True):
     """Those of its rows, each with the file's own spelling."""
     is_chat: bool = False
     """Whether they hold turns, and not plain text."""
+    is_sharegpt: bool = False
+    """Whether those have `from` and `value`."""
 
 
 class Launch(Record, frozen=True, kw_only=True):

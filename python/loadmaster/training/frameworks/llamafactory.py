@@ -79,17 +79,17 @@ class LlamaFactory(Tuner, frozen=True):
         }
 
     def start(self, launch: Launch) -> tuple[Keys, list[str], list[str]]:
-        from loadmaster.training.frameworks.export import blank
+        from loadmaster.training.frameworks.export import blank, companion
 
         runtime, sources, departures = launch.runtime, launch.sources, []
         keys: Keys = {"do_train": True, "dataset": blank(f"its name in {_INDEX}"), "output_dir": "outputs"}
         keys |= {"learning_rate": learning_rate(runtime), "lora_alpha": runtime.lora_rank or None}
         notes = [f"Run: {'FORCE_TORCHRUN=1 ' if runtime.deepspeed else ''}llamafactory-cli train FILE"]
         if sources.data:
-            path = Path(sources.data)
-            keys |= {"dataset": "planned", "dataset_dir": str(path.parent)}
-            entry = json.dumps({"planned": {"file_name": path.name, **_entry(sources)}}, ensure_ascii=False)
-            notes.append(f"First put this in {path.parent / _INDEX}: {entry}")
+            entry = {"file_name": str(Path(sources.data).absolute()), **_entry(sources)}
+            index = companion(sources.data, _INDEX, [json.dumps({"planned": entry}, indent=2)])
+            keys |= {"dataset": "planned", "dataset_dir": str(index.parent)}
+            notes.append(f"It finds its data through {index}, which was written with it.")
             if sources.is_chat and "prompt" in dict(sources.fields):
                 departures.append("LLaMA-Factory reads an answer as one turn and not a list, so convert the rows")
         return keys, notes, departures

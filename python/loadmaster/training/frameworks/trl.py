@@ -1,20 +1,22 @@
 """The commands `trl sft`, `trl dpo` and `trl grpo`."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
-from loadmaster.errors import InputError
+from loadmaster.errors import naming
+from loadmaster.files.documents import edited_yaml
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model
-from loadmaster.training.frameworks.framework import Launch
-from loadmaster.training.frameworks.tuner import RUNTIME, Config, Keys, Tuner, data_of, peft_targets, sign
+from loadmaster.training.frameworks.framework import Edits, Launch, Sources, StatedRun, has_recurrent
+from loadmaster.training.frameworks.tuner import RUNTIME, Config, Keys, Tuner, peft_targets, sign
 from loadmaster.training.layout import Layout
 from loadmaster.training.runtime import RuntimeConfig
 
-GRPO_DEFAULTS = {"num_generations": 8, "max_completion_length": 512}
+GRPO_DEFAULTS = {"num_generations": 8, "max_completion_length": 512, "num_iterations": 1}
 _SIGNS = {
     "grpo": (*GRPO_DEFAULTS, "reward_funcs", "reward_model_name_or_path", "use_vllm", "vllm_mode"),
     "dpo": ("beta", "precompute_ref_log_probs", "f_divergence_type", "label_smoothing", "sync_ref_model"),
@@ -38,14 +40,20 @@ class Trl(Tuner, frozen=True):
     UNPRICED: ClassVar = (
         *("use_dora", "lora_modules_to_save", "lora_target_parameters", "padding_free", "use_liger_kernel"),
         *("torch_compile", "parallelism_config", "accelerate_config", "chat_template_path", "torch_dtype"),
-        *("reward_model_name_or_path", "num_iterations", "steps_per_generation", "generation_batch_size"),
+        *("reward_model_name_or_path", "steps_per_generation", "generation_batch_size"),
         *("vllm_tensor_parallel_size", "max_seq_length", "auto_find_batch_size"),
     )
 
     def runtime_for(self, gpu: Gpu, model: Model, *, packs_samples: bool) -> RuntimeConfig:
-        """Where `sdpa` is cuDNN's, it pads to few lengths."""
+        """Where `sdpa` is cuDNN's, it pads to few lengths. A recurrent mixer takes its packed sequences as one."""
         multiple = 128 if gpu.architecture.startswith(("hopper", "blackwell")) else 1
-        return replace(super().runtime_for(gpu, model, packs_samples=packs_samples), pad_multiple=multiple)
+        runtime = super().runtime_for(gpu, model, packs_samples=packs_samples)
+        return replace(runtime, pad_multiple=multiple, packed_padding="none" if has_recurrent(model) else "longest")
+
+    def misreads(self, sources: Sources) -> bool:
+        fields = {name: key for name, key in sources.fields if name != "text"}
+        is_foreign = any(name != key or name in ("conversations", "instruction") for name, key in fields.items())
+        return is_foreign or sources.is_sharegpt
 
     def keys(self, launch: Launch, kernel: str) -> Keys:
         """GRPO has no limit on a sequence."""
@@ -77,16 +85,15 @@ class Trl(Tuner, frozen=True):
         return "GRPO with offloaded activations" if is_lacking else super().lacks(runtime)
 
     def start(self, launch: Launch) -> tuple[Keys, list[str], list[str]]:
-        from loadmaster.training.frameworks.export import blank
+        from loadmaster.training.frameworks.export import blank, data_of
 
-        runtime, sources = launch.runtime, launch.sources
-        fields = dict(sources.fields)
-        text = fields.pop("text", None)
-        if {"conversations", "instruction"} & fields.keys() or any(name != key for name, key in fields.items()):
-            raise InputError(
-                f"TRL would refuse or silently drop the turns in rows of {' and '.join(fields.values())}: convert them "
-                "to messages with role and content, or plan for axolotl or llamafactory, which read them as they are"
+        runtime, sources, notes = launch.runtime, launch.sources, []
+        if sources.data and self.misreads(sources):
+            notes.append(
+                f"TRL would misread {sources.data}, so its data is a converted copy, which was written with it."
             )
+            sources = Sources(data=_converted(sources))
+        text = dict(sources.fields).get("text")
         path = Path(sources.data or "data.json")
         builder = next((kind for kind in ("parquet", "arrow") if f".{kind}" in path.suffixes), "json")
         dataset = {"path": builder, "data_files": data_of(sources)} if path.suffix else {"path": sources.data}
@@ -96,7 +103,7 @@ class Trl(Tuner, frozen=True):
         if runtime.method == "grpo":
             keys["reward_funcs"] = blank("a list of names or import paths, such as [accuracy_reward]")
         processes = f" --nproc_per_node {min(launch.gpus, launch.gpu.gpus_per_node)}"
-        return keys, [f"Run: trl {runtime.method} --config FILE{processes}"], grpo_departures(launch)
+        return keys, [f"Run: trl {runtime.method} --config FILE{processes}", *notes], grpo_departures(launch)
 
     def stated(self, config: Config, method: str | None) -> dict[str, Any]:
         method = method or next((name for name, keys in _SIGNS.items() if any(map(config.has, keys))), None)
@@ -117,6 +124,22 @@ class Trl(Tuner, frozen=True):
             stated |= {"lora_rank": config.count("lora_r"), "lora_targets": config.get("lora_target_modules")}
         return stated | (grpo_stated(config, "", "vllm_gpu_memory_utilization") if method == "grpo" else {})
 
+    def edits(self, run: StatedRun, launch: Launch) -> Edits:
+        if not (own := self._misread_in(run)):
+            return super().edits(run, launch)
+        return super().edits(run, launch) | {"datasets": (str(own.data), _converted(own, writes=False))}
+
+    def edited(self, run: StatedRun, launch: Launch) -> str:
+        text = super().edited(run, launch)
+        if not (own := self._misread_in(run)):
+            return text
+        return edited_yaml(text, {"datasets": [{"path": "json", "data_files": _converted(own)}], "dataset_name": None})
+
+    def _misread_in(self, run: StatedRun) -> Sources | None:
+        """The file's one dataset, if it has to be converted."""
+        own = (held := run.options.get("lengths")) and held.sources
+        return own if own and own.data and self.misreads(own) else None
+
     def data_files(self, config: Config) -> Iterator[tuple[object, object]]:
         for each in config.entries("datasets") or [{"path": config.get("dataset_name")}]:
             files = each.get("data_files") or each.get("path")
@@ -124,6 +147,23 @@ class Trl(Tuner, frozen=True):
             yield from (
                 (path, config.get("dataset_text_field")) for path in (files if isinstance(files, list) else [files])
             )
+
+
+def _converted(sources: Sources, *, writes: bool = True) -> str:
+    """The path of the same rows as TRL reads them. Its own file can rename nothing."""
+    from loadmaster.files.lengths import read_rows
+    from loadmaster.files.lengths.texts import Texts, Wanted
+    from loadmaster.training.frameworks.export import companion
+
+    def lines() -> Iterator[str]:
+        parts = read_rows(Path(str(sources.data)), Wanted(dict(sources.fields).get("messages"), has_tokenizer=True))
+        for part in (part for part in parts if isinstance(part, Texts)):
+            for at in range(len(part.sizes[part.shape.needed[0]])):
+                with naming(part.where(at)):
+                    row = part.shape.for_trl(part.record(at))
+                yield json.dumps(row, default=str)
+
+    return str(companion(str(sources.data), "train.jsonl", lines() if writes else None))
 
 
 def learning_rate(runtime: RuntimeConfig) -> float:
@@ -137,6 +177,7 @@ def grpo_keys(runtime: RuntimeConfig, within: str, share: str) -> Keys:
     keys: Keys = {
         "num_generations": runtime.generations,
         "max_completion_length": runtime.completion_len,
+        "num_iterations": runtime.iterations,
         "beta": 0.001 if runtime.reference else 0.0,  # DeepSeek-R1's.
         "use_vllm": runtime.vllm_share != 0,
     }
@@ -154,6 +195,7 @@ def grpo_stated(config: Config, within: str, share: str) -> dict[str, Any]:
     return {
         "generations": config.count(f"{within}num_generations"),
         "completion_len": config.count(f"{within}max_completion_length"),
+        "iterations": config.count(f"{within}num_iterations"),
         "reference": config.number(f"{within}beta") > 0,
         "vllm_share": config.get(share) if config.flag(f"{within}use_vllm") else 0,
         "vllm_mode": "sleep" if sleeps else mode,

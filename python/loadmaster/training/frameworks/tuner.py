@@ -184,6 +184,10 @@ class Tuner(Trainer, frozen=True, kw_only=True):
         """Each dataset's path, with the field that holds its text if the file names one."""
         raise NotImplementedError
 
+    def misreads(self, sources: Sources) -> bool:
+        """Whether it would refuse such rows, or silently drop their turns."""
+        return False
+
     def with_defaults(
         self, options: Mapping[str, Any], model: Model, gpus: int, *, has_samples: bool
     ) -> Mapping[str, Any]:
@@ -205,7 +209,7 @@ class Tuner(Trainer, frozen=True, kw_only=True):
                     f"on one GPU {self.name} trains the weights as it loads them: "
                     f"plan with {named('state_precision')} {as_loaded}"
                 )
-            shards = gpus > 1 and options.get("optimizer", "adamw") == "adamw"
+            shards = gpus > 1 and options.get("optimizer") != "adafactor"
             defaults["state_precision"] = "mixed" if shards else as_loaded
         return {**defaults, **options}
 
@@ -218,10 +222,10 @@ class Tuner(Trainer, frozen=True, kw_only=True):
         if self.only_advisable:
             stages &= {"none": stages, "optimizer": {2, 3}, "parameters": {3}}[runtime.offload]
             is_full = not runtime.lora_rank
-            # FSDP shards no integer weights, and two optimizers do not take its tensors. Sharded, weights are upcast.
+            # FSDP shards no integer weights, and Adafactor does not take its tensors. Sharded, weights are upcast.
             if runtime.quantization == "int8":
                 stages &= {0, 1, 2} if runtime.deepspeed else {0}
-            if (runtime.optimizer != "adamw" and not runtime.deepspeed) or runtime.state_precision == "bf16":
+            if (runtime.optimizer == "adafactor" and not runtime.deepspeed) or runtime.state_precision == "bf16":
                 stages &= {0}
             elif runtime.deepspeed or (is_full and runtime.state_precision == "mixed" and not self.UPCASTS):
                 stages -= {0}
@@ -266,6 +270,9 @@ class Tuner(Trainer, frozen=True, kw_only=True):
                 "fsdp_config.auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
                 "fsdp_config.reshard_after_forward": layout.zero == 3,
                 SYNC_EACH_BATCH: True,
+                names.optimizer: OPTIMIZERS[runtime.optimizer].replace(
+                    "bnb", "torch"
+                ),  # Only torchao's takes DTensors.
             }
         return keys | self.own_keys(runtime, layout, launch.model, kernel)
 
@@ -291,8 +298,8 @@ class Tuner(Trainer, frozen=True, kw_only=True):
             departures.append(f"transformers has no {runtime.attention} attention, and runs {kernel}")
         if launch.gpus > 1 and not runtime.overlap_dp and not runtime.deepspeed:
             departures.append("PyTorch always overlaps data-parallel traffic with computation")
-        if kernel.startswith("flash"):
-            notes.append("It needs the package flash-attn.")
+        needed = {"flash-attn": kernel.startswith("flash"), "torchao": keys[names.optimizer] == "adamw_torch_8bit"}
+        notes += [f"It needs the package {package}." for package, is_needed in needed.items() if is_needed]
         if packages := mixer_packages(launch.model):
             without = "packed samples leak into each other" if runtime.packing else "it runs far slower"
             notes.append(f"Install {packages}. Without those kernels, {without}.")
@@ -363,13 +370,6 @@ def peft_targets(runtime: RuntimeConfig, model: Model) -> str | list[str]:
     return names
 
 
-def data_of(sources: Sources) -> object:
-    """The path of the data, or a blank for it."""
-    from loadmaster.training.frameworks.export import blank
-
-    return sources.data or blank("the file of chats or text")
-
-
 def _stated_run(file: RunFile, tuner: Tuner, config: Config) -> StatedRun:
     names, given = tuner.NAMES, file.options
     caveats = [f"the estimate does not follow its {key}" for key in tuner.UNPRICED if config.matters(key)]
@@ -386,8 +386,7 @@ def _stated_run(file: RunFile, tuner: Tuner, config: Config) -> StatedRun:
     zero, sharding = _sharding(config, caveats)
     kernel, recomputes, keeps = stated.pop("kernel") or "sdpa", stated.pop("recompute"), stated.pop("keeps")
     stated |= sharding | {"method": stated["method"] or "sft"}
-    only_adamw = stated["offload"] != "none" or (zero > 0 and not stated["deepspeed"])
-    stated["optimizer"] = _optimizer(config.word(names.optimizer) or "adamw", caveats, only_adamw=only_adamw)
+    stated["optimizer"] = _optimizer(config.word(names.optimizer) or "adamw", zero, stated, caveats)
     is_fp16 = config.is_on("fp16") or (config.word("bf16") == "auto" and not _has_bf16(given["cluster"]))
     stated.setdefault("precision", "fp16" if is_fp16 else "bf16" if config.is_on("bf16") else "fp32")
     stated["reference"] &= stated["method"] != "sft"
@@ -464,8 +463,9 @@ def _quantization(config: Config) -> str:
     return "nf4" if config.flag("load_in_4bit") else "int8" if config.flag("load_in_8bit") else "none"
 
 
-def _optimizer(name: str, caveats: list[str], *, only_adamw: bool) -> str:
+def _optimizer(name: str, zero: int, stated: Mapping[str, Any], caveats: list[str]) -> str:
     kind = "adamw-8bit" if "8bit" in name else "adafactor" if "adafactor" in name else "adamw"
+    only_adamw = stated["offload"] != "none" or (kind == "adafactor" and zero > 0 and not stated["deepspeed"])
     if ("adam" not in name and kind != "adafactor") or (only_adamw and kind != "adamw"):
         kind = "adamw" if only_adamw else kind
         caveats.append(f"its optimizer {shown(name)} is estimated as {kind}")
@@ -539,7 +539,10 @@ def _lengths(config: Config, tuner: Tuner, options: Mapping[str, Any], caveats: 
     arrays = [np.asarray(one.array) for one in held]
     if len({array.ndim for array in arrays}) > 1:
         raise InputError("some of its datasets hold preference pairs, and some do not")
-    return HeldLengths(np.concatenate(arrays), held[0].tokenizer, sum(one.tokenized for one in held), held[0].sources)
+    remedy = "convert it to messages with role and content" if held[1:] else "the export has a converted copy"
+    caveats += [f"{tuner.name} misreads {one.sources.data}: {remedy}" for one in held if tuner.misreads(one.sources)]
+    tokenized, sources = sum(one.tokenized for one in held), None if held[1:] else held[0].sources
+    return HeldLengths(np.concatenate(arrays), held[0].tokenizer, tokenized, sources)
 
 
 def _edited(tuner: Tuner, run: StatedRun, launch: Launch) -> tuple[Edits, str]:

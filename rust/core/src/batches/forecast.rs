@@ -29,13 +29,15 @@ const ROUNDING: f64 = 1e-12;
 /// Each length that occurs, rising, with its count. None is longer than a row.
 pub type Histogram = [(u32, u32)];
 
-/// A dataset packed into whole steps.
+/// A dataset packed into steps.
 #[derive(Clone, Copy, Debug)]
 pub struct Filling {
     /// The share of the rows' room that real tokens take.
     pub fill: f64,
     /// The steps of an epoch.
     pub steps: u64,
+    /// The rows that they run.
+    pub rows: u64,
     bins: u64,
     step_rows: u64,
     capacity: u32,
@@ -77,7 +79,7 @@ impl Filling {
         // Rows are split until they make whole steps, and repeated once each has a single sample.
         let distinct_rows = (steps * step_rows).min(samples(histogram));
         let fill = tokens as f64 / (distinct_rows as f64 * f64::from(capacity));
-        Self { fill, steps, bins, step_rows, capacity, multiple }
+        Self { fill, steps, rows: steps * step_rows, bins, step_rows, capacity, multiple }
     }
 
     /// The same for a trainer that packs `window` samples at a time by best fit, and leaves its last step short.
@@ -99,8 +101,8 @@ impl Filling {
         let bins = (found * samples(histogram)).div_ceil(sizes.len() as u64);
         let steps = bins.div_ceil(step_rows);
         let tokens: u64 = histogram.iter().map(|&(length, count)| u64::from(length) * u64::from(count)).sum();
-        let fill = (tokens as f64 / ((steps * step_rows) as f64 * f64::from(capacity))).min(1.0);
-        Self { fill, steps, bins, step_rows, capacity, multiple }
+        let fill = (tokens as f64 / (bins as f64 * f64::from(capacity))).min(1.0);
+        Self { fill, steps, rows: bins, bins, step_rows, capacity, multiple }
     }
 }
 
@@ -130,7 +132,7 @@ impl Section {
             pack(&sizes, &rules(filling.capacity, filling.multiple), Effort::Default, &mut row_of, cancel);
         let bins = packing.map_or(1, |packing| packing.bins as usize);
         let mut rows = Groups::of(&row_of, bins);
-        let split = (filling.steps * filling.step_rows) as f64 / filling.bins as f64;
+        let split = filling.rows as f64 / filling.bins as f64;
         rows.split_to(((bins as f64 * split).round() as usize).min(sizes.len()), &sizes);
 
         let (mut row_of, random) = (rows.group_of(sizes.len()), &mut Random::new(0, 0));

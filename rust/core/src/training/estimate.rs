@@ -72,6 +72,7 @@ pub struct Estimate {
 /// What the runtime config comes to in a layout, which its export must state.
 #[derive(Clone, Copy, Debug, Serialize)]
 struct Decided {
+    overlap_dp: bool,
     overlap_tp: bool,
     overlap_pp: bool,
     overlap_ep: bool,
@@ -94,7 +95,7 @@ pub(super) struct LayoutCost {
 
 impl LayoutCost {
     pub fn new(job: &Job, degrees: &Degrees, counts: &GivenCounts) -> Self {
-        Self::placed(job, degrees, LayerSplit::new(job, degrees.pp, degrees.vpp, counts))
+        Self::placed(job, degrees, LayerSplit::new(job, degrees, counts))
     }
 
     pub fn placed(job: &Job, degrees: &Degrees, layer_split: LayerSplit) -> Self {
@@ -122,7 +123,7 @@ impl LayoutCost {
 /// If the framework would not accept it.
 pub fn estimate(job: &Job, budget: &RunBudget, request: &Request) -> Result<Estimate, Illegal> {
     let degrees = request.legal(job)?;
-    Ok(Estimate::new(job, budget, degrees, LayerSplit::new(job, degrees.pp, degrees.vpp, &request.counts)))
+    Ok(Estimate::new(job, budget, degrees, LayerSplit::new(job, &degrees, &request.counts)))
 }
 
 /// Every pass of a step of that layout, and the time of the traffic, the optimizer's step and any wait for other ranks.
@@ -132,12 +133,12 @@ pub fn estimate(job: &Job, budget: &RunBudget, request: &Request) -> Result<Esti
 pub fn timeline(job: &Job, request: &Request) -> Result<(Timeline, f64), Illegal> {
     let degrees = &request.legal(job)?;
     let (parts, layer_split) =
-        (StageHardware::parts(job, degrees), LayerSplit::new(job, degrees.pp, degrees.vpp, &request.counts));
+        (StageHardware::parts(job, degrees), LayerSplit::new(job, degrees, &request.counts));
     let hardware = StageHardware::new(job, &parts, degrees);
     let stages = hardware.stages(&layer_split, degrees);
     let timing = hardware.timing(&stages);
     let rest_s = timing.closing_s() + timing.step_s() * job.imbalance(degrees);
-    Ok((stages.pipeline().timeline(timing.virtual_stages(), stages.delay_s())?, rest_s))
+    Ok((stages.pipeline().timeline(timing.virtual_stages(), stages.deferred(), stages.delay_s())?, rest_s))
 }
 
 impl Estimate {
@@ -195,6 +196,7 @@ impl Estimate {
             capacity_bytes,
             host_capacity_bytes: (host_bytes > 0).then_some(host_capacity_bytes),
             decided: Decided {
+                overlap_dp: job.overlaps_dp(&degrees),
                 overlap_tp: stages.clone().all(|(_, job)| job.overlaps_tp(&degrees)),
                 overlap_pp: job.overlaps_pp(&degrees),
                 overlap_ep: job.speedups(&degrees).overlap_ep,

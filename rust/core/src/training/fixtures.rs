@@ -47,7 +47,7 @@ pub fn job(gpus: u64, sparse: bool) -> Job {
     });
     let constraints = json!({
         "tensor": true, "sequence": true, "context": true, "expert": true,
-        "schedules": ["1f1b", "interleaved", "gpipe"], "zero": [1, 0, 2, 3], "zero_with_pipeline": 3,
+        "schedules": ["1f1b", "interleaved", "gpipe", "zbv", "dualpipev"], "zero": [1, 0, 2, 3], "zero_with_pipeline": 3,
         "zero_with_tensor": 3, "hybrid_from_zero": 2, "replicates_with_tensor": true,
         "recompute": ["none", "selective", "full"], "recompute_counts": "per-virtual-stage", "copies_kv_heads": true,
         "free_expert_tp": true, "experts_within_shards": false, "experts_need_sequence": false,
@@ -122,11 +122,13 @@ prop_compose! {
     pub fn methods()(
         method in select(vec![Method::Sft, Method::Sft, Method::Dpo, Method::Grpo]),
         reference in any::<bool>(),
+        iterations in 1..3_u64,
         vllm_share in select(vec![None, Some(0.0), Some(0.6)]),
         vllm_mode in select(vec![VllmMode::Colocate, VllmMode::Sleep, VllmMode::Server]),
     ) -> PostTraining {
         let reference = reference && method != Method::Sft;
-        PostTraining { method, reference, generations: 2, completion_len: 32, vllm_share, vllm_mode }
+        let iterations = if method == Method::Grpo { iterations } else { 1 };
+        PostTraining { method, reference, generations: 2, completion_len: 32, iterations, vllm_share, vllm_mode }
     }
 }
 

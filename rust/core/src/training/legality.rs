@@ -5,8 +5,8 @@
 
 use crate::training::spec::constraints::{LeastMicroBatches, Rounds};
 use crate::training::spec::job::Job;
-use crate::training::spec::layout::{Degrees, Schedule};
-use crate::training::spec::runtime::CpCommType;
+use crate::training::spec::layout::{Degrees, Recompute, Schedule};
+use crate::training::spec::runtime::{CpCommType, CudaGraphs, Loss, Precision};
 use crate::training::violation::Violation;
 
 /// The most stages, and the most chunks, that a layout may have.
@@ -140,7 +140,7 @@ pub fn batch(job: &Job, degrees: &Degrees) -> Verdict {
 /// Reads the mesh, `micro_batch`, `vpp` and `schedule`.
 pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
     let &Degrees { pp, vpp, schedule, .. } = degrees;
-    require((vpp > 1) == (schedule == Schedule::Interleaved), Violation::ScheduleChunks)?;
+    require(schedule.takes(vpp), Violation::ScheduleChunks)?;
     if pp == 1 {
         return require(schedule == Schedule::OneForwardOneBackward, Violation::ScheduleNeedsPipeline);
     }
@@ -149,6 +149,18 @@ pub fn chunks(job: &Job, degrees: &Degrees) -> Verdict {
         return Ok(());
     }
     let micro_batches = degrees.micro_batches(job.global_batch);
+    if schedule.is_v() {
+        // `FlexAttention` has to be compiled, and the other kernel takes no `cp`. Uncompiled casts would undo fp8's gain.
+        let runtime = &job.runtime;
+        let has_kernels = runtime.precision == Precision::Bf16 && !runtime.attention.stores_scores();
+        let is_eager = runtime.cuda_graphs == CudaGraphs::None;
+        require(
+            has_kernels && is_eager && degrees.cp == 1 && job.types.is_empty(),
+            Violation::UncompiledSchedule,
+        )?;
+        require(runtime.loss != Loss::Chunked, Violation::SplitLoss)?;
+        return require(schedule == Schedule::Zbv || micro_batches >= 2 * pp, Violation::PairedMicroBatches);
+    }
     let divisor = if job.constraints.rounds == Rounds::OfStages { pp } else { (micro_batches / pp).max(1) };
     require(micro_batches >= pp && micro_batches.is_multiple_of(divisor), Violation::Rounds)
 }
@@ -167,9 +179,10 @@ pub fn virtual_stages(job: &Job, degrees: &Degrees, placed: bool) -> Verdict {
     )
 }
 
-/// Reads `recompute`.
+/// Reads `recompute` and `schedule`.
 pub fn recompute(job: &Job, degrees: &Degrees) -> Verdict {
-    require(job.constraints.recompute.contains(&degrees.recompute), Violation::NoRecompute)
+    require(job.constraints.recompute.contains(&degrees.recompute), Violation::NoRecompute)?;
+    require(!degrees.schedule.is_v() || degrees.recompute == Recompute::None, Violation::SplitRecompute)
 }
 
 /// The `expert_tp` that the framework takes when none is given.

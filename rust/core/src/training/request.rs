@@ -38,7 +38,8 @@ impl Request {
         let (stages, chunks) = self.counts.shape().unwrap_or((1, 1));
         let (tp, cp) = (self.tp.unwrap_or(1), self.cp.unwrap_or(1));
         let stages = if self.devices == StageDevices::ALIKE { stages } else { self.devices.stages() };
-        let (pp, vpp) = (self.pp.unwrap_or(stages), self.vpp.unwrap_or(chunks));
+        let is_v = self.schedule.is_some_and(Schedule::is_v);
+        let (pp, vpp) = (self.pp.unwrap_or(stages), self.vpp.unwrap_or(if is_v { 2 } else { chunks }));
         let widest = self.devices.runs().map(|(kind, stages)| job.types[kind].gpus / stages).min();
         let recomputes = self.counts.recomputes().unwrap_or(false);
         let mut degrees = Degrees {

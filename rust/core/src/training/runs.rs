@@ -128,7 +128,7 @@ impl Run {
     }
 
     pub(super) fn predict_as(&self, degrees: Degrees) -> Prediction {
-        let mut layer_split = LayerSplit::new(&self.job, degrees.pp, degrees.vpp, &self.layout.counts);
+        let mut layer_split = LayerSplit::new(&self.job, &degrees, &self.layout.counts);
         if let Some(most) = self.recompute_layers {
             let counts = layer_split.counts().to_vec();
             let recomputed = counts.iter().map(|&held| held.min(most)).collect();

@@ -64,11 +64,15 @@ constraints! {
     OffloadShards "offload-shards" "this framework offloads only a model that is sharded over several GPUs, but deepspeed can on one",
     ExpertShards "expert-shards" "`ep` x `expert_tp` must divide `dp_shard` x `cp` x `tp`",
     FewMicroBatches "few-micro-batches" "the framework needs enough micro-batches to fill its pipeline",
-    ScheduleChunks "schedule-chunks" "`vpp` above 1 goes with the interleaved schedule, and only with it",
+    ScheduleChunks "schedule-chunks" "`vpp` is above 1 with the interleaved schedule, 2 with zbv and dualpipev, and else 1",
     ScheduleNeedsPipeline "schedule-needs-pp" "`vpp` and schedules need `pp` above 1",
     NoSchedule "no-schedule" "the framework does not have this schedule",
     Rounds "rounds" "interleaving needs the micro-batches of a step to form whole rounds of the stages",
+    UncompiledSchedule "uncompiled-schedule" "zbv and dualpipev run uncompiled, so they need bf16, flash attention, one type of GPU and no `cp`",
+    SplitLoss "split-loss" "zbv and dualpipev need the plain loss, since under the chunked one the last norm loses gradients",
+    PairedMicroBatches "paired-micro-batches" "dualpipev needs two micro-batches for each stage",
     NoRecompute "no-recompute" "the framework does not have this kind of recomputation",
+    SplitRecompute "split-recompute" "zbv and dualpipev go with no recomputation, which PyTorch would refuse or repeat for every weight",
 }
 
 /// A layout that cannot run. The text is one line that names the cause and the values.
@@ -172,7 +176,7 @@ impl Violation {
             Self::ExpertShards => {
                 format!("ep={ep}, expert_tp={expert_tp}, dp_shard={dp_shard}, cp={cp}, tp={tp}")
             }
-            Self::FewMicroBatches | Self::Rounds => {
+            Self::FewMicroBatches | Self::Rounds | Self::PairedMicroBatches => {
                 format!("{} micro-batches, pp={pp}", degrees.micro_batches(*global_batch))
             }
             Self::NoSchedule => {
@@ -183,7 +187,9 @@ impl Violation {
             Self::ScheduleChunks | Self::ScheduleNeedsPipeline => {
                 format!("schedule={schedule}, pp={pp}, vpp={vpp}")
             }
-            Self::NoRecompute => format!("recompute={}", degrees.recompute.name()),
+            Self::SplitLoss => format!("schedule={schedule}"),
+            Self::UncompiledSchedule => format!("schedule={schedule}, cp={cp}"),
+            Self::NoRecompute | Self::SplitRecompute => format!("recompute={}", degrees.recompute.name()),
         }
     }
 }

@@ -1,6 +1,10 @@
-"""Takes torchtitan through the first steps of its trainer, on the meta device, as one rank of the cluster."""
+"""Takes torchtitan through the first steps of its trainer, on the meta device, as one rank of the cluster.
+
+A `real` case runs a step of its pipeline on the CPU.
+"""
 
 import sys
+import zlib
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -19,7 +23,8 @@ import torchtitan.tools.utils
 import torchtitan.trainer
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
 from torchtitan.config import ConfigManager
-from torchtitan.distributed.utils import set_spmd_backend
+from torchtitan.distributed.utils import get_spmd_context, set_spmd_backend
+from torchtitan.models.common.attention import VarlenAttention
 from torchtitan.models.common.token_dispatcher import DeepEPTokenDispatcher, HybridEPTokenDispatcher
 
 # It asks the GPU what it is, and DeepEP and the delta rule's kernels run only on one.
@@ -61,10 +66,10 @@ def check(case):
         },
         "recompute": type(config.activation_checkpoint).__qualname__,
     }
-    return report | (spread(model, config, dims) if case.get("spread") else {})
+    return report | (spread(model, config, dims, steps=case.get("real")) if case.get("spread") else {})
 
 
-def spread(model, config, dims):
+def spread(model, config, dims, *, steps):
     """Splits, wraps and shards the model, and builds the schedule and the optimizers."""
     spec, loss = config.model_spec, config.loss.build(compile_config=config.compile)
     settings = {
@@ -77,9 +82,11 @@ def spread(model, config, dims):
     }
     if dims.pp_enabled:
         pipeline = {"model_config": spec.model, "parallelize_fn": spec.parallelize_fn, "loss_fn": loss}
-        schedule, parts, _, _ = spec.pipelining_fn(model, device=torch.device("cpu"), **pipeline, **settings)
+        schedule, parts, *ends = spec.pipelining_fn(model, device=torch.device("cpu"), **pipeline, **settings)
     else:
         schedule, parts = SimpleNamespace(_n_microbatches=1), [spec.parallelize_fn(model, **settings)]
+    if steps:
+        return stepped(schedule, parts, ends, loss, dims)
     config.optimizer.build(model_parts=parts)
     layers = [layer for part in parts for layer in part.layers.values()]
     dispatchers = [
@@ -97,4 +104,36 @@ def spread(model, config, dims):
     }
 
 
+def causal_attention(self, q_BLNH, k_BLNH, v_BLNH, **options):
+    by_head = (each.transpose(1, 2) for each in (q_BLNH, k_BLNH, v_BLNH))
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+
+def stepped(schedule, parts, ends, loss, dims):
+    """The size of every parameter's gradient, after a step from weights that depend only on their names."""
+    (has_first, has_last), tokens = ends, [torch.arange(start, start + 32)[None] for start in range(4)]
+    for part in parts:
+        part.to_empty(device="cpu")
+        with torch.no_grad():
+            part.init_weights(buffer_device=None)
+            for name, weight in part.named_parameters():
+                weight.to_local().normal_(0, 0.1, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+    if has_last and hasattr(loss, "set_lm_head"):
+        loss.set_lm_head(parts[-1].lm_head)
+        parts[-1]._skip_lm_head = True
+    with get_spmd_context(parallel_dims=dims, spmd_typechecking=False)():
+        schedule.step(
+            arg_mbs=[(each,) for each in tokens] if has_first else None,
+            kwarg_mbs=[{"positions": tokens[0]}] * 4,
+            target_mbs=tokens if has_last else None,
+            loss_kwargs={"global_valid_tokens": torch.tensor(128.0)},
+            return_outputs=False,
+        )
+    weights = [each for part in parts for each in part.named_parameters()]
+    sizes = {name: 0 if weight.grad is None else float(weight.grad.to_local().norm()) for name, weight in weights}
+    torch.distributed.all_gather_object(of_ranks := [None, None], sizes)
+    return {"gradients": of_ranks[0] | of_ranks[1]}
+
+
+VarlenAttention.forward = causal_attention  # Its own kernel needs a GPU.
 forks.run_all(check)

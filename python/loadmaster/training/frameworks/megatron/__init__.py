@@ -83,6 +83,7 @@ class Megatron(Framework, frozen=True):
             raise InputError(f"megatron offloads fp8 weights only with delayed scaling: use {named('precision')} bf16")
         # Not in the early versions and the forks behind logged runs.
         rules = replace(self.constraints, two_stages_need_overlap=True, graphs_only_whole_experts=True)
+        rules = replace(rules, fsdp_always_overlaps=True, fsdp_overlap_excludes_graphs=True)
         if runtime.dispatcher == "deepep":
             rules = replace(rules, dispatcher_ranks=_DEEPEP_RANKS[: 3 if gpu.architecture == "ampere" else None])
         is_early = self.version != _CURRENT.version and (runtime.overlap_ep or runtime.cuda_graphs != "none")

@@ -39,7 +39,7 @@ python -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("fu
 def write(launch: Launch, backend: str, *, has_multicast: bool) -> Export:
     """`backend` is that of attention."""
     departures, entry = list[str](), "pretrain_hybrid.py" if is_hybrid(launch.model) else "pretrain_gpt.py"
-    launch = _as_it_starts(launch, departures)
+    launch = _as_it_starts(launch)
     groups = model_flags(launch, departures)
     if missing := " and ".join(left_out(launch, groups)):
         entry = required(flags.MODEL_SCRIPT, "a training script that builds the whole model")
@@ -47,8 +47,6 @@ def write(launch: Launch, backend: str, *, has_multicast: bool) -> Export:
             f"the flags give {launch.model.name} without {missing}, so set {flags.MODEL_SCRIPT} to a "
             "script like pretrain_gpt.py that builds the rest"
         )
-    if launch.layout.zero in _FSDP and not launch.runtime.overlap_dp:
-        departures.append("Megatron-FSDP always overlaps its traffic")
     groups += (flags.as_text(group, launch.framework.version) for group in _run_flags(launch, backend))
     sections = ["\n".join(_environment(launch, has_multicast=has_multicast)), _WITHOUT_APEX]
     if launch.runtime.has_frozen_weights:
@@ -58,12 +56,9 @@ def write(launch: Launch, backend: str, *, has_multicast: bool) -> Export:
     return script(launch, _usage(launch), departures, sections, [*chain(*map(_lines, groups)), '"$@"'], entry)
 
 
-def _as_it_starts(launch: Launch, departures: list[str]) -> Launch:
+def _as_it_starts(launch: Launch) -> Launch:
     """Without the settings that this layout excludes."""
-    layout, runtime, ranks = launch.layout, launch.runtime, _expert_ranks(launch)
-    if runtime.cuda_graphs == "partial" and runtime.overlap_ep and layout.zero in _FSDP:
-        departures.append("Megatron-FSDP has no CUDA graphs beside the overlap of the experts' traffic")
-        runtime = replace(runtime, cuda_graphs="none")
+    runtime, ranks = launch.runtime, _expert_ranks(launch)
     # A group of one rank has no traffic to speed up, and DeepEP refuses it.
     is_alone = ranks == 1 and not (runtime.cuda_graphs == "full" and has_experts(launch.model))
     return replace(launch, runtime=replace(runtime, dispatcher="alltoall") if is_alone else runtime)

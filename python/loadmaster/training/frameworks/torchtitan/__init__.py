@@ -1,7 +1,7 @@
-"""torchtitan, with `torch.compile`."""
+"""torchtitan, with `torch.compile` wherever its schedule allows."""
 
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from loadmaster.training.frameworks.framework import (
     tuned_for_experts,
 )
 from loadmaster.training.frameworks.torchtitan.flavors import LOSS_CHUNKS, PACKAGES, match
+from loadmaster.training.layout import V_SCHEDULES
 from loadmaster.training.runtime import LOW_PRECISIONS, RuntimeConfig
 
 _NVFP4_BLOCK = 128
@@ -35,6 +36,13 @@ class Torchtitan(Framework, frozen=True):
         "grad_precision": ("fp32",),
         "loss": ("chunked", "plain"),
     }
+
+    def with_defaults(
+        self, options: Mapping[str, Any], model: Model, gpus: int, *, has_samples: bool
+    ) -> Mapping[str, Any]:
+        """Its chunked loss reshards the last norm, which a split backward pass then leaves without a gradient."""
+        own = {"loss": "plain"} if set(options.get("schedule", ())) & set(V_SCHEDULES) else {}
+        return {**own, **super().with_defaults(options, model, gpus, has_samples=has_samples)}
 
     def tuned(self, gpu: Gpu, model: Model, runtime: RuntimeConfig) -> dict[str, tuple[object, ...]]:
         return super().tuned(gpu, model, runtime) | (tuned_for_experts(gpu, runtime) if has_experts(model) else {})
@@ -95,7 +103,7 @@ VERSIONS = (
         name="torchtitan",
         version="0.3",
         constraints=Constraints(
-            schedules=("1f1b", "interleaved", "gpipe"),
+            schedules=("1f1b", "interleaved", "gpipe", *V_SCHEDULES),
             # FSDP that reshards after the forward pass, FSDP that does not, and plain replication.
             zero=(3, 2, 0),
             hybrid_from_zero=2,

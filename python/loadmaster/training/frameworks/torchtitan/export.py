@@ -19,10 +19,12 @@ from loadmaster.training.frameworks.export import (
 )
 from loadmaster.training.frameworks.framework import Export, Launch, has_experts
 from loadmaster.training.frameworks.torchtitan.flavors import LOSS_CHUNKS, Match, match
+from loadmaster.training.layout import V_SCHEDULES
 
 _MODULE = "loadmaster_titan"
 _USAGE = "Run it on every node. Its arguments go to torchtitan, such as --checkpoint.enable."
 _SCHEDULES = {"1f1b": "1F1B", "interleaved": "Interleaved1F1B", "gpipe": "GPipe"}
+_SCHEDULES |= {"zbv": "ZBVZeroBubble", "dualpipev": "DualPipeV"}
 _CHECKPOINTS = {"none": "None", "selective": "SelectiveAC.Config()", "full": "FullAC.Config()"}
 _IMPORTS = {
     "dataclasses": ("replace",),
@@ -33,12 +35,14 @@ _IMPORTS = {
         *("Float8GroupedExpertsConverter", "Float8LinearConverter"),
         *("MXFP8GroupedExpertsConverter", "MXFP8LinearConverter", "NVFP4LinearConverter"),
     ),
+    "torchtitan.components": ("metrics",),
     "torchtitan.config": ("CompileConfig", "ParallelismConfig", "TrainingConfig"),
     "torchtitan.distributed.activation_checkpoint": ("FullAC", "SelectiveAC"),
     "torchtitan.hf_datasets.text_datasets": ("HuggingFaceTextDataLoader",),
     "torchtitan.models": ("deepseek_v3", "gpt_oss", "llama3", "qwen3", "qwen3_5"),
     "torchtitan.models.common": ("RMSNorm", "RoPE"),
     "torchtitan.models.common.moe": ("TokenChoiceTopKRouter",),
+    "torchtitan.tools": ("utils",),
     "torchtitan.trainer": ("Trainer",),
 }
 _SCALINGS = {"llama3": "llama3", "deepseek_v3": "yarn", "gpt_oss": "yarn"}
@@ -68,6 +72,12 @@ _TEXT_ONLY = """\
 # The model asks for these even of a loader that has only text.
 ids = {"image_id": -1, "video_id": -1}
 qwen3_5.Qwen35Model.forward = partialmethod(qwen3_5.Qwen35Model.forward, special_tokens=ids)"""
+_FLASH_2 = """\
+# Otherwise it asks for the newest FlashAttention that the GPU could run.
+utils.get_cuda_flash_attention_impl = lambda: None"""
+_LOG_RANK = """\
+# torchtitan looks for DualPipeV's loss on the last stage, and the first has it.
+metrics._get_metrics_rank = lambda **_: 0"""
 _STATE = """
 def state(kind, **fields):
     for _, config, _, _ in spec.model.traverse(kind):
@@ -115,6 +125,7 @@ def _config(launch: Launch) -> Code:
     loss = call(f"{kind}.Config", global_vocab_size=launch.model.vocab)
     if runtime.loss == "chunked":
         loss = call("ChunkedLossWrapper.Config", num_chunks=LOSS_CHUNKS, loss_fn=loss)
+    compiles = layout.schedule not in V_SCHEDULES  # A compiled layer's backward pass cannot be split.
     return call(
         "Trainer.Config",
         model_spec=Code("model_spec()"),
@@ -124,14 +135,18 @@ def _config(launch: Launch) -> Code:
         training=training,
         parallelism=_parallelism(launch),
         activation_checkpoint=Code(_CHECKPOINTS[layout.recompute or "none"]),
-        compile=call("CompileConfig", enable=True, components=["model", "loss"], enable_async_tensor_parallel=False),
+        compile=call(
+            "CompileConfig", enable=compiles, components=["model", "loss"], enable_async_tensor_parallel=False
+        ),
         loss=loss,
     )
 
 
 def _parallelism(launch: Launch) -> Code:
     layout, layers = launch.layout, (f"layers.{index}" for index in count())
-    modules = [list(islice(layers, size)) for size in chain(*layout.layer_counts or ())]
+    first, *others = layout.layer_counts or [()]
+    counts = chain(first, others[0][::-1]) if layout.schedule in V_SCHEDULES else chain(first, *others)
+    modules = [list(islice(layers, size)) for size in counts]
     modules[0][:0] = ["vision_encoder", "tok_embeddings"] if launch.model.vision else ["tok_embeddings"]
     modules[-1] += ["norm", "lm_head"]
     pipeline = {
@@ -180,6 +195,11 @@ def _model_spec(launch: Launch, found: Match) -> Iterator[str]:
     if launch.runtime.attention == "flash3":
         # Both reach the kernel of the GPU's generation, but only FlexAttention splits a sequence over GPUs.
         kernels["attn_backend"] = "varlen" if launch.layout.cp == 1 else "flex_flash"
+    elif launch.layout.schedule in V_SCHEDULES:  # FlexAttention is always compiled.
+        kernels["attn_backend"] = "varlen"
+        yield _FLASH_2
+    if launch.layout.schedule == "dualpipev":
+        yield _LOG_RANK
     if has_experts(model):
         kernels["moe_comm_backend"] = _dispatcher(launch)
     registry = f"{found.package}.model_registry"

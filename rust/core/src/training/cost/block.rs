@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use super::adapters::AdapterCost;
 use super::kernels::{FwdBwd, Gemm};
-use super::layer_memory::LayerMemory;
+use super::layer_memory::{LayerMemory, output_gradient_bytes};
 use super::layer_time::{LayerTime, TimeBreakdown, linear};
 use super::local_shape::LocalShape;
 use super::weights::Weights;
@@ -144,11 +144,30 @@ impl std::ops::Index<Recompute> for ByRecompute {
     }
 }
 
+/// What a split backward pass leaves to the pass that makes the weights' gradients.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Deferred {
+    pub seconds: f64,
+    /// Held between the two, beside all that the forward pass kept.
+    pub bytes: f64,
+}
+
+impl Deferred {
+    fn layer(shape: &LocalShape, layer: &Block) -> Self {
+        let seconds = LayerTime::new(shape, layer, &AdapterCost::new(shape, layer)).weights_s;
+        Self { seconds, bytes: output_gradient_bytes(shape, layer) }
+    }
+}
+
 /// Every part of a model, for one choice of tensor, context and expert parallelism and micro-batch.
 #[derive(Clone, Debug)]
 pub struct BlockCosts {
     /// One for each kind of layer.
     pub layers: Vec<ByRecompute>,
+    /// The same, under a schedule that splits the backward pass.
+    pub deferred: Vec<Deferred>,
+    /// What the head leaves for later under one.
+    pub deferred_head_s: f64,
     /// The embedding, and the vision tower.
     pub front: ByRecompute,
     /// Multi-token prediction, the head and the loss.
@@ -170,16 +189,16 @@ impl BlockCosts {
         Self::with(job, degrees, job.speedups(degrees))
     }
 
-    /// The same with the most that any pipeline or recomputation leaves of the speedups. Only the times differ.
+    /// The same with the most that any pipeline or recomputation leaves of the speedups.
     pub fn at_best(job: &Job, degrees: &Degrees) -> Self {
         Self::with(job, degrees, job.best_speedups(degrees))
     }
 
     fn with(job: &Job, degrees: &Degrees, speedups: Speedups) -> Self {
-        let (mean, most) = job.row_lens(degrees);
+        let [mean, most] = job.micro_batch_rows(degrees);
         let mut costs = Self::of_shape(&LocalShape::of_rows(job, degrees, speedups, most), degrees);
-        if mean < most {
-            // A padded micro-batch takes the time of the mean one, and must have room for the longest.
+        if mean != most {
+            // A micro-batch takes the time of the mean one, and must have room for the largest.
             let usual = Self::of_shape(&LocalShape::of_rows(job, degrees, speedups, mean), degrees);
             let parts = costs.layers.iter_mut().chain([&mut costs.front, &mut costs.back]);
             for (part, usual) in parts.zip(usual.layers.iter().chain([&usual.front, &usual.back])) {
@@ -216,7 +235,12 @@ impl BlockCosts {
         let own_block: Vec<_> = model.mtp_block.iter().map(|layer| costed((last, layer))).collect();
         let mtp_block = if own_block.is_empty() { &layers[last..=last] } else { &own_block };
         let stream_width = model.layer_kinds[last].stream_width as f64;
+        let deferred =
+            |(kind, layer)| Deferred::layer(&LocalShape { role: job.role_of(kind), ..shape }, layer);
+        let split_kinds = if degrees.schedule.is_v() { &model.layer_kinds[..] } else { &[] };
         Self {
+            deferred: split_kinds.iter().enumerate().map(deferred).collect(),
+            deferred_head_s: if degrees.schedule.is_v() { linear(&shape, head).forward } else { 0.0 },
             front: front(&shape, &embedding),
             back: back(&shape, head, &head_matrix, mtp_block, depths),
             layers,

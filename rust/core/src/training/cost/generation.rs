@@ -21,6 +21,7 @@ const LAYER_LAUNCHES: f64 = 30.0;
 /// What generating costs one GPU.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Generation {
+    /// In the mean step.
     pub seconds: f64,
     /// Held all the time.
     pub resident_bytes: f64,
@@ -45,7 +46,7 @@ impl Generation {
         let head = job.model.vocab * job.model.hidden;
         let weights_bytes = (all + head * if job.model.tied { 1 } else { 2 }) as f64 * element;
         let cache_bytes = |tokens: f64| job.model.cached_values(tokens as u64) as f64 * element;
-        let (typical, longest) = job.row_lens(degrees);
+        let [typical, longest] = job.micro_batch_rows(degrees).map(|rows| rows.len);
         let (sequences, written) = (job.global_batch.div_ceil(degrees.dp) as f64, post.completion_len as f64);
 
         let least_share = (weights_bytes + ENGINE_BYTES + cache_bytes(longest)) / job.card_bytes;
@@ -69,7 +70,7 @@ impl Generation {
             _ => (vllm_bytes, 0.0),
         };
         Self {
-            seconds: prefill_s + (sequences / at_once).ceil() * written * token_s,
+            seconds: (prefill_s + (sequences / at_once).ceil() * written * token_s) / post.reuses() as f64,
             resident_bytes,
             passing_bytes,
             vllm_share: Some(vllm_share),

@@ -51,7 +51,7 @@ impl LayerMemory {
                     let bytes = shape.elements(Tensor::Dispatched(route)) * element;
                     // Fused experts weigh a token inside the activation. Otherwise their output is kept, to be weighed.
                     Saved {
-                        all: if runtime.fused_pointwise { 0.0 } else { bytes },
+                        all: if shape.speedups.fused_pointwise { 0.0 } else { bytes },
                         input: 0.0,
                         by_operators: bytes,
                         backward: bytes,
@@ -120,6 +120,20 @@ impl LayerMemory {
     }
 }
 
+/// The gradients of a layer's products and norms, which wait for the weights' pass when the backward pass is split.
+pub fn output_gradient_bytes(shape: &LocalShape, layer: &Block) -> f64 {
+    let elements = layer.ops.iter().map(|operator| match &operator.op {
+        Op::Linear(linear) => {
+            let tokens =
+                linear.route.map_or(shape.tokens_through(linear.matrix), |route| shape.routed(route));
+            tokens * LocalShape::part(linear.matrix, shape.ways_and_copies(linear).0).1
+        }
+        &Op::Pointwise(Pointwise::LayerNorm | Pointwise::RmsNorm, tensor) => shape.elements(tensor),
+        _ => 0.0,
+    });
+    elements.sum::<f64>() * shape.job.runtime.element_bytes()
+}
+
 /// A product keeps its input for the gradient of its weights, or of an adapter that reads the same.
 fn of_linear(shape: &LocalShape, linear: &Linear) -> Saved {
     let (runtime, Some((tensor, readers))) = (&shape.job.runtime, linear.saves) else {
@@ -182,7 +196,7 @@ fn of_scan(shape: &LocalShape, scan: &Scan) -> Saved {
 }
 
 fn of_pointwise(shape: &LocalShape, kind: Pointwise, elements: f64) -> Saved {
-    let (runtime, bytes) = (&shape.job.runtime, elements * shape.job.runtime.element_bytes());
+    let bytes = elements * shape.job.runtime.element_bytes();
     let keeping = |all| Saved { all, ..Saved::default() };
     let activation =
         |inputs: f64| Saved { all: inputs * bytes, input: 0.0, by_operators: bytes, backward: 3.0 * bytes };
@@ -200,7 +214,7 @@ fn of_pointwise(shape: &LocalShape, kind: Pointwise, elements: f64) -> Saved {
         Pointwise::Residual => Saved { by_operators: bytes, ..Saved::default() },
         Pointwise::Dropout => keeping(elements),
         Pointwise::Gelu => activation(1.0),
-        Pointwise::Swiglu => activation(if runtime.fused_pointwise { 2.0 } else { 3.0 }),
+        Pointwise::Swiglu => activation(if shape.speedups.fused_pointwise { 2.0 } else { 3.0 }),
     }
 }
 

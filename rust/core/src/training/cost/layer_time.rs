@@ -84,6 +84,8 @@ pub struct LayerTime {
     routing: FwdBwd,
     selective_s: f64,
     full_s: f64,
+    /// The part of the backward pass that makes the weights' gradients.
+    pub weights_s: f64,
     has_backward: bool,
     /// Forward passes, recomputation apart.
     forwards: f64,
@@ -160,7 +162,7 @@ impl LayerTime {
         let tp_s = 2.0 * sums.tp_blocks * shape.stream_gather_s();
         let (constants, only_if) = (&job.constants, |value: f64, applies: bool| value * f64::from(applies));
         let each_block =
-            if job.runtime.fused_pointwise { 3.0 } else { 6.0 } + if shape.tp > 1.0 { 4.0 } else { 0.0 };
+            if shape.speedups.fused_pointwise { 3.0 } else { 6.0 } + if shape.tp > 1.0 { 4.0 } else { 0.0 };
         let (launches, reads_counts) = match shape.speedups.cuda_graphs {
             CudaGraphs::None => (sums.launches + sums.residuals * each_block + adapters.launches, true),
             CudaGraphs::Partial => (1.0 + (sums.expert_launches - ROUTER_LAUNCHES).max(0.0), true),
@@ -170,6 +172,7 @@ impl LayerTime {
             if job.runtime.transformer_engine { constants.launch_s } else { constants.launch_eager_s };
         Self {
             compute,
+            weights_s: (products.backward - products.forward).max(0.0),
             full_s: compute.forward - skipped_s,
             tp: FwdBwd::new(tp_s, tp_s).exposed(sums.dense, only_if(constants.overlap_tp, shape.overlaps_tp))
                 + sums.expert_tp,
@@ -284,7 +287,7 @@ impl Sums {
 
     /// The launches of a plain layer's kernels are counted with its blocks, but for those of norms.
     fn add_pointwise(&mut self, shape: &LocalShape, kind: Pointwise, tensor: Tensor) -> FwdBwd {
-        let (traffic, launches) = match (kind, shape.job.runtime.fused_pointwise) {
+        let (traffic, launches) = match (kind, shape.speedups.fused_pointwise) {
             (Pointwise::LayerNorm | Pointwise::RmsNorm, _) if shape.fuses(kind) => (FUSED_NORM, 1.0),
             (Pointwise::LayerNorm | Pointwise::RmsNorm, _) => (UNFUSED_NORM, 4.0),
             (Pointwise::LatentNorm, _) => (FwdBwd::default(), 0.0),

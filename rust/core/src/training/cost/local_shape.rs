@@ -5,7 +5,7 @@ use super::network::Group;
 use crate::model::{
     Attention, Block, Linear, Matrix, Op, Operator, Part, Pointwise, Route, Scan, Split, Tensor, keys_seen,
 };
-use crate::training::spec::job::{Job, Speedups};
+use crate::training::spec::job::{Job, Rows, Speedups};
 use crate::training::spec::layout::Degrees;
 use crate::training::spec::runtime::{CpCommType, Dispatcher, RecomputedModule, RecomputedModules};
 use crate::training::spec::tuning::{Adapter, Role};
@@ -56,13 +56,13 @@ pub struct LocalShape<'a> {
 impl<'a> LocalShape<'a> {
     /// The language model's shape.
     pub fn new(job: &'a Job, degrees: &Degrees, speedups: Speedups) -> Self {
-        Self::of_rows(job, degrees, speedups, job.row_lens(degrees).0)
+        Self::of_rows(job, degrees, speedups, job.micro_batch_rows(degrees)[0])
     }
 
-    /// The same for sequences of `row_len` tokens.
-    pub fn of_rows(job: &'a Job, degrees: &Degrees, speedups: Speedups, row_len: f64) -> Self {
+    /// The same for a micro-batch of these sequences.
+    pub fn of_rows(job: &'a Job, degrees: &Degrees, speedups: Speedups, rows: Rows) -> Self {
         let &Degrees { tp, cp, ep, expert_tp, sequence_parallel, .. } = degrees;
-        let tokens = degrees.micro_batch as f64 * job.runtime.post.sequences() * row_len / cp as f64;
+        let tokens = rows.count * job.runtime.post.sequences() * rows.len / cp as f64;
         let (cp_comm_type, trading) = (job.cp_comm_type(degrees), job.cp_all_to_all(degrees));
         let ring = if cp_comm_type == CpCommType::AllGather { 1 } else { cp / trading };
         Self {
@@ -70,7 +70,7 @@ impl<'a> LocalShape<'a> {
             rates: Rates::new(job),
             role: Role::Trained,
             hidden: job.model.hidden,
-            row_len,
+            row_len: rows.len,
             causal: true,
             sample_multiple: degrees.sample_multiple(),
             tokens,

@@ -122,8 +122,9 @@ impl Reserve {
         let groups = [degrees.dp, degrees.tp, degrees.cp, degrees.pp, degrees.ep, degrees.expert_tp];
         let communicators = groups.iter().filter(|&&size| size > 1).count();
         // Eager code makes temporaries of many sizes, and communication frees them out of order.
-        let scatters = !job.runtime.fused_pointwise && degrees.tp * degrees.pp > 1;
-        let graphs_gib = if job.speedups(degrees).cuda_graphs == CudaGraphs::None { 0.0 } else { GRAPHS_GIB };
+        let speedups = job.speedups(degrees);
+        let scatters = !speedups.fused_pointwise && degrees.tp * degrees.pp > 1;
+        let graphs_gib = if speedups.cuda_graphs == CudaGraphs::None { 0.0 } else { GRAPHS_GIB };
         Self {
             runtime_bytes: (CONTEXT_GIB + graphs_gib + communicators as f64 * constants.communicator_gib)
                 * GIB,
@@ -138,7 +139,7 @@ pub fn least_bytes(job: &Job, parts: &BlockCosts, whole: &BlockCost, degrees: &D
     let sharding = Sharding::new(degrees);
     let states = sharding.states(&job.runtime, &once, 0.0);
     // Every stage holds at least one micro-batch of all its layers, and the mean is no more than the most.
-    let is_one_pass = degrees.pp * degrees.micro_batches(job.global_batch) == 1;
+    let is_one_pass = degrees.pp == 1 && job.mean_micro_batches(degrees) <= 1.0;
     let gradients =
         if is_one_pass && sharding.makes_gradients_late(&job.runtime) { 0.0 } else { states.gradients };
     let mean = (states.weights + gradients + states.optimizer + whole.kept_bytes) / degrees.pp as f64;

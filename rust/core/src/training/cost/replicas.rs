@@ -73,7 +73,7 @@ impl<'a> Replicas<'a> {
             experts: Groups::new(job, sharding.experts),
             chunks: degrees.vpp as f64,
             stages: degrees.pp as f64,
-            overlaps: job.runtime.overlap_dp && (degrees.zero > 0 || !job.runtime.overlap_dp_needs_zero),
+            overlaps: job.overlaps_dp(degrees) && (degrees.zero > 0 || !job.runtime.overlap_dp_needs_zero),
         }
     }
 

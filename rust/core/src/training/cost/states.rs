@@ -116,14 +116,17 @@ impl Sharding {
             + self.frozen_bytes(runtime, stage)
     }
 
+    /// With nothing to shard over, the export runs without FSDP, and autocast copies the weights.
+    pub fn runs_without_fsdp(&self, runtime: &RuntimeConfig) -> bool {
+        runtime.cast_on_gather
+            && self.dense.shards * self.dense.stride == 1
+            && runtime.tuning.offload == Offload::None
+    }
+
     /// The states of a stage that trains `head_parameters` of the head's matrix.
     #[inline]
     pub fn states(&self, runtime: &RuntimeConfig, stage: &BlockCost, head_parameters: f64) -> States {
-        // With nothing to shard over, the export runs without FSDP, and autocast copies the weights.
-        if runtime.cast_on_gather
-            && self.dense.shards * self.dense.stride == 1
-            && runtime.tuning.offload == Offload::None
-        {
+        if self.runs_without_fsdp(runtime) {
             let unsharded = Self { zero: 0, scatters_gradients: false, gathers_weights: false, ..*self };
             return unsharded.states_as_laid_out(runtime, stage, head_parameters);
         }
@@ -165,7 +168,11 @@ impl Sharding {
             };
         let weights = trained + self.frozen_bytes(runtime, stage) + self.reference_bytes(runtime, stage);
         let mut optimizer = masters + owned * moment_bytes(&runtime.tuning);
-        if runtime.tuning.optimizer != Optimizer::Adamw {
+        // FSDP takes torchao's 8-bit Adam, which makes no exception for the embedding.
+        let is_torchao = runtime.tuning.optimizer == Optimizer::Adamw8bit
+            && runtime.cast_on_gather
+            && self.dense.shards > 1;
+        if runtime.tuning.optimizer != Optimizer::Adamw && !is_torchao {
             optimizer += stage.held.extra_moment_bytes / self.dense.shards as f64;
         }
         let (gradients, on_their_way) = if self.scatters_gradients {

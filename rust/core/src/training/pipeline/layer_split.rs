@@ -26,7 +26,7 @@ pub struct Share {
     pub first: bool,
 }
 
-/// The layers of every virtual stage, in model order.
+/// The layers of every virtual stage. They are in model order, except in a V.
 #[derive(Clone, Debug)]
 pub struct LayerSplit {
     stages: usize,
@@ -66,7 +66,8 @@ impl GivenCounts {
             }
         }
         let baseline = default_counts(job, pp, vpp);
-        let counts = self.layer_counts.as_ref().map_or_else(|| baseline.clone(), |rows| rows.concat());
+        let counts =
+            self.layer_counts.as_ref().map_or_else(|| baseline.clone(), |rows| in_model_order(rows, degrees));
         let placed: u64 = counts.iter().sum();
         if placed != job.layers() {
             return refuse(format!(
@@ -88,7 +89,8 @@ impl GivenCounts {
             }
             _ => {}
         }
-        let Some(recomputed) = self.recompute_counts.as_ref().map(|rows| rows.concat()) else {
+        let Some(recomputed) = self.recompute_counts.as_ref().map(|rows| in_model_order(rows, degrees))
+        else {
             return Ok(());
         };
         if let Some((wanted, held)) = recomputed.iter().zip(&counts).find(|(wanted, held)| wanted > held) {
@@ -121,14 +123,42 @@ impl GivenCounts {
 
 impl LayerSplit {
     /// The given counts, which have been checked, or else the default ones.
-    pub fn new(job: &Job, stages: u64, chunks: u64, given: &GivenCounts) -> Self {
-        let counts = given
-            .layer_counts
-            .as_ref()
-            .map_or_else(|| default_counts(job, stages, chunks), |rows| rows.concat());
-        let recomputable =
-            given.recompute_counts.as_ref().map_or_else(|| counts.clone(), |rows| rows.concat());
-        Self::of(job, stages as usize, counts, recomputable)
+    pub fn new(job: &Job, degrees: &Degrees, given: &GivenCounts) -> Self {
+        let (stages, ordered) = (degrees.pp as usize, |rows: &StageCounts| in_model_order(rows, degrees));
+        let counts =
+            given.layer_counts.as_ref().map_or_else(|| default_counts(job, degrees.pp, degrees.vpp), ordered);
+        if degrees.schedule.is_v() {
+            return Self::in_v(job, counts);
+        }
+        let recomputable = given.recompute_counts.as_ref().map_or_else(|| counts.clone(), ordered);
+        Self::of(job, stages, counts, recomputable)
+    }
+
+    /// From `counts` in model order, whose second half runs from the last stage back to the first.
+    pub fn in_v(job: &Job, mut counts: Vec<u64>) -> Self {
+        let (stages, last) = (counts.len() / 2, counts.len() - 1);
+        let mut by_virtual_stage = Self::of(job, stages, counts.clone(), counts.clone()).by_virtual_stage;
+        for share in by_virtual_stage.iter_mut().filter(|share| share.place >= stages) {
+            share.place = stages + last - share.place;
+        }
+        counts[stages..].reverse();
+        Self::with_shares(stages, counts.clone(), counts, by_virtual_stage)
+    }
+
+    /// A V whose stages have about the same work. The first has both ends of the model, and the head weighs most.
+    pub fn level_v(job: &Job, stages: u64) -> Self {
+        let (model, last) = (&job.model, 2 * stages as usize - 1);
+        let layers = model.layers().map(|layer| layer.parameters().1 as f64);
+        let head = (model.vocab * model.hidden * job.layers()) as f64 / layers.sum::<f64>();
+        let mut counts: Vec<u64> = (0..=last).map(|place| u64::from(place % last != 0)).collect();
+        for _ in last as u64 - 1..job.layers() {
+            let work = |place: usize| counts[place] as f64 + if place == last { head } else { 0.0 };
+            let loads =
+                |&place: &usize| ((work(place) + work(last - place)).to_bits(), work(place).to_bits());
+            let lightest = (0..=last).min_by_key(loads).unwrap_or(0);
+            counts[lightest] += 1;
+        }
+        Self::in_v(job, counts)
     }
 
     /// From the layers of each virtual stage, and how many of them full recomputation applies to.
@@ -145,6 +175,15 @@ impl LayerSplit {
                 );
             }
         }
+        Self::with_shares(stages, counts, recomputable, by_virtual_stage)
+    }
+
+    fn with_shares(
+        stages: usize,
+        counts: Vec<u64>,
+        recomputable: Vec<u64>,
+        by_virtual_stage: Vec<Share>,
+    ) -> Self {
         let mut by_stage = Vec::with_capacity(2 * stages);
         let mut in_order: Vec<Share> =
             by_virtual_stage.iter().map(|share| Share { place: share.place % stages, ..*share }).collect();
@@ -203,6 +242,14 @@ impl LayerSplit {
 /// Counts in virtual stage order, as `[chunk][stage]`.
 pub(in crate::training) fn rows(flat: &[u64], stages: u64) -> StageCounts {
     flat.chunks(stages as usize).map(<[u64]>::to_vec).collect()
+}
+
+fn in_model_order(rows: &StageCounts, degrees: &Degrees) -> Vec<u64> {
+    let mut counts = rows.concat();
+    if degrees.schedule.is_v() {
+        counts[degrees.pp as usize..].reverse();
+    }
+    counts
 }
 
 /// The index of each virtual stage's first layer, and then the number of layers.

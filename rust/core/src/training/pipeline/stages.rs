@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::training::cost::block::{BlockCost, BlockCosts};
+use crate::training::cost::block::{BlockCost, BlockCosts, Deferred};
 use crate::training::cost::generation::Generation;
 use crate::training::cost::kernels::FwdBwd;
 use crate::training::cost::layer_time::TimeBreakdown;
@@ -41,7 +41,10 @@ pub struct Stages<'a> {
     job: &'a Job,
     parts: &'a BlockCosts,
     pipeline: Pipeline,
+    /// Those of the mean step. Where that is no whole number, the pipeline has the next, and each takes this share
+    /// of its time.
     micro_batches: f64,
+    share: f64,
     /// Micro-batches whose logits are held at once.
     logits_in_flight: f64,
     reserve: Reserve,
@@ -51,7 +54,11 @@ pub struct Stages<'a> {
     kept_bytes: Vec<f64>,
     /// Each virtual stage's work, with the sending of its result.
     passes: Vec<FwdBwd>,
+    /// Under a V, what each virtual stage's backward pass leaves for later.
+    deferred: Vec<Deferred>,
     stages: Vec<BlockCost>,
+    /// The one with the head.
+    last_stage: usize,
     /// What one message between stages costs its sender, and how much later it arrives.
     send_s: f64,
     delay_s: f64,
@@ -92,7 +99,7 @@ impl<'a> Stages<'a> {
         let spared = degrees.recompute == Recompute::Full
             && job.runtime.spares_further_predictions
             && layer_split.counts() != layer_split.recomputable();
-        let back = &parts_on(layer_split.virtual_stages() - 1).back
+        let back = &parts_on(degrees.last_virtual_stage()).back
             [if spared { Recompute::None } else { degrees.recompute }];
         let mut stages = Self::without_layers(job, parts_on(0), back, degrees);
         for share in &layer_split.by_stage {
@@ -100,6 +107,11 @@ impl<'a> Stages<'a> {
         }
         for share in &layer_split.by_virtual_stage {
             stages.add_to_virtual_stage(share.place, layer(share), share.layers);
+            if let Some(deferred) = stages.deferred.get_mut(share.place) {
+                let each = parts_on(share.place).deferred[share.kind];
+                deferred.seconds += each.seconds * share.layers;
+                deferred.bytes += each.bytes * share.layers;
+            }
         }
         stages
     }
@@ -110,13 +122,14 @@ impl<'a> Stages<'a> {
         let front = &parts.front[degrees.recompute];
         let mut stages = vec![BlockCost::default(); count];
         stages[0] = *front;
-        stages[count - 1] += *back;
+        let last_stage = degrees.last_virtual_stage() % count;
+        stages[last_stage] += *back;
 
         // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
         let (tied, predicts_further) = (job.model.tied, job.mtp_layers(degrees) > 0);
         let copies = if count == 1 { -f64::from(tied) } else { f64::from(predicts_further && !tied) };
         if copies != 0.0 {
-            stages[count - 1] += parts.embedding.times(copies);
+            stages[last_stage] += parts.embedding.times(copies);
         }
 
         let neighbours = Group::of_stages(job, degrees);
@@ -124,25 +137,32 @@ impl<'a> Stages<'a> {
         let hidden = if job.overlaps_pp(degrees) { job.constants.overlap.min(1.0) } else { 0.0 };
         let send_s = message_s * (1.0 - hidden);
         let shared_bytes = parts.embedding.held.dense * job.runtime.gradient_bytes();
-        let micro_batches = degrees.micro_batches(job.global_batch);
+        let mean = job.mean_micro_batches(degrees);
+        let micro_batches = mean.ceil() as u64;
         let mut ends = Self {
             job,
             parts,
             pipeline: Pipeline::new(degrees, micro_batches),
-            micro_batches: micro_batches as f64,
+            micro_batches: mean,
+            share: mean / micro_batches as f64,
             logits_in_flight: if degrees.schedule == Schedule::Gpipe { micro_batches as f64 } else { 1.0 },
             reserve: Reserve::new(job, degrees),
             is_one_pass: degrees.pp * micro_batches == 1,
             generation: Generation::new(job, degrees),
             passes: vec![FwdBwd::new(send_s, send_s); virtual_stages],
             kept_bytes: vec![0.0; virtual_stages],
+            deferred: vec![Deferred::default(); if degrees.schedule.is_v() { virtual_stages } else { 0 }],
             stages,
+            last_stage,
             send_s,
             delay_s: message_s * hidden,
             shared_embedding_s: if tied || predicts_further { neighbours.shift_s(shared_bytes) } else { 0.0 },
         };
+        if let Some(deferred) = ends.deferred.get_mut(degrees.last_virtual_stage()) {
+            deferred.seconds = parts.deferred_head_s;
+        }
         ends.add_to_virtual_stage(0, front, 1.0);
-        ends.add_to_virtual_stage(virtual_stages - 1, back, 1.0);
+        ends.add_to_virtual_stage(degrees.last_virtual_stage(), back, 1.0);
         ends
     }
 
@@ -180,6 +200,10 @@ impl<'a> Stages<'a> {
         &self.passes
     }
 
+    pub fn deferred(&self) -> &[Deferred] {
+        &self.deferred
+    }
+
     /// What a message between stages costs its sender.
     pub fn send_s(&self) -> f64 {
         self.send_s
@@ -204,7 +228,7 @@ impl<'a> Stages<'a> {
 
     /// A time that no ZeRO stage can beat.
     pub fn least_s(&self) -> f64 {
-        self.pipeline.least_s(&self.passes, self.delay_s)
+        self.share * self.pipeline.least_s(&self.passes, self.delay_s)
     }
 
     /// The memory of each stage.
@@ -214,15 +238,19 @@ impl<'a> Stages<'a> {
 
     pub fn memory_of(&self, sharding: &Sharding, index: usize) -> Memory {
         let (count, stage) = (self.stages.len(), &self.stages[index]);
-        let last = f64::from(index + 1 == count);
+        let last = f64::from(index == self.last_stage);
         let states = sharding.states(&self.job.runtime, stage, last * self.parts.head.held.dense);
         let logits =
             last * (self.logits_in_flight * self.parts.logits_kept_bytes + self.parts.loss_working_bytes);
+        let kept = |chunk| self.kept_bytes[chunk * count + index];
         let mut memory = Memory {
             weights: states.weights,
             gradients: states.gradients,
             optimizer: states.optimizer,
-            activations: self.pipeline.peak_held(index, |chunk| self.kept_bytes[chunk * count + index]),
+            activations: match self.pipeline.v() {
+                Some(v) => v.peak_held(index, kept, |chunk| self.deferred[chunk * count + index].bytes),
+                None => self.pipeline.peak_held(index, kept),
+            },
             logits,
             // The logits are gone by the time that the first layer's backward pass starts.
             workspace: states.in_use + states.on_their_way + (stage.working_bytes - logits).max(0.0),
@@ -256,7 +284,8 @@ impl<'a> Stages<'a> {
         };
         if starts_without_gradients {
             // During the loss, only the layer that is fetched ahead has been gathered.
-            let in_use = if sharding.gathers_weights { stage.largest_bytes } else { 0.0 };
+            let gathers = sharding.gathers_weights && !sharding.runs_without_fsdp(runtime);
+            let in_use = if gathers { stage.largest_bytes } else { 0.0 };
             let workspace = states.in_use - in_use + (in_use + backward - logits).max(0.0);
             memory = Memory { gradients: 0.0, workspace, ..memory };
         }
@@ -285,7 +314,7 @@ impl<'a> Stages<'a> {
         Timing {
             stages: self,
             virtual_stages: virtual_stages
-                .map(|(virtual_stage, stage)| *virtual_stage + stage.each_micro_batch)
+                .map(|(virtual_stage, stage)| (*virtual_stage + stage.each_micro_batch) * self.share)
                 .collect(),
             synchronization,
             closing,
@@ -310,7 +339,8 @@ impl Timing<'_> {
     }
 
     pub fn step_s(&self) -> f64 {
-        self.stages.pipeline.step_s(&self.virtual_stages, self.stages.delay_s) + self.closing_s()
+        let Stages { pipeline, deferred, delay_s, .. } = self.stages;
+        pipeline.step_s(&self.virtual_stages, deferred, *delay_s) + self.closing_s()
     }
 
     /// [`Self::step_s`], and how many of each virtual stage's passes it waits for.

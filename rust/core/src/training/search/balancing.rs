@@ -138,10 +138,8 @@ impl<'a> Balancing<'a> {
     }
 
     fn with_balancer<T>(&self, degrees: Degrees, freedom: Freedom, act: impl FnOnce(&Balancer) -> T) -> T {
-        let (parts, baseline) = (
-            StageHardware::parts(self.job, &degrees),
-            self.split_options.baseline(self.job, degrees.pp, degrees.vpp),
-        );
+        let (parts, baseline) =
+            (StageHardware::parts(self.job, &degrees), self.split_options.baseline(self.job, &degrees));
         act(&Balancer::new(
             self.job,
             StageHardware::new(self.job, &parts, &degrees),

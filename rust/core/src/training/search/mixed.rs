@@ -165,12 +165,12 @@ impl<'a> Mixed<'a> {
         if self.pass == Pass::Proof { self.proof.remains() } else { Ok(self.stage_work > 0) }
     }
 
-    fn baseline(&mut self, pp: u64, vpp: u64) -> Rc<LayerSplit> {
+    fn baseline(&mut self, degrees: &Degrees) -> Rc<LayerSplit> {
         if self.layer_splits.len() > MOST_REMEMBERED / 16 {
             self.layer_splits.clear();
         }
-        let place = || Rc::new(self.choices.split_options.baseline(self.job, pp, vpp));
-        Rc::clone(self.layer_splits.entry((pp, vpp)).or_insert_with(place))
+        let place = || Rc::new(self.choices.split_options.baseline(self.job, degrees));
+        Rc::clone(self.layer_splits.entry((degrees.pp, degrees.vpp)).or_insert_with(place))
     }
 
     /// The slowest step that is of interest.
@@ -356,8 +356,7 @@ impl<'a> Mixed<'a> {
         let lesser = (job.speedups(&degrees) != job.best_speedups(&degrees))
             .then(|| StageHardware::parts(job, &degrees));
         let parts = lesser.as_deref().unwrap_or(best_parts);
-        let (baseline, hardware) =
-            (self.baseline(degrees.pp, degrees.vpp), StageHardware::new(job, parts, &degrees));
+        let (baseline, hardware) = (self.baseline(&degrees), StageHardware::new(job, parts, &degrees));
         let stages = hardware.stages(&baseline, &degrees);
         let found =
             |step_s, peak_bytes| Found { step_s, peak_bytes, degrees, layer_split: (*baseline).clone() };

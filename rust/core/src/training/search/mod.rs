@@ -33,7 +33,7 @@ use crate::training::pipeline::balance::Found;
 use crate::training::pipeline::layer_split::{GivenCounts, LayerSplit};
 use crate::training::pipeline::offsets::Tuned;
 use crate::training::spec::job::Job;
-use crate::training::spec::layout::{Degrees, Recompute};
+use crate::training::spec::layout::{Degrees, Recompute, Schedule};
 use crate::training::violation::Illegal;
 
 /// A bound and the cost that it bounds add the same terms in different orders, so they may differ by rounding.
@@ -194,7 +194,7 @@ fn on_one_type(
         least_s = walk.balancing.finish(&mut walk.goal)?;
     }
     let best = &walk.goal.ranked[0];
-    let baseline = |degrees: Degrees| LayerSplit::new(job, degrees.pp, degrees.vpp, &GivenCounts::default());
+    let baseline = |degrees: Degrees| LayerSplit::new(job, &degrees, &GivenCounts::default());
     let balance = Balance {
         per_slot_recompute: walk.balancing.wished(best)?.map(estimate),
         ..Balance::new(whole, budget, choices, best, least_s)
@@ -281,14 +281,13 @@ fn with_headroom(job: &Job, choices: &Choices) -> Job {
 
 /// The even split of a layout whose layers were balanced, with as many recomputed in each virtual stage as in its most.
 fn even(job: &Job, split_options: &SplitOptions, best: &Found) -> Option<LayerSplit> {
-    let Degrees { pp, vpp, .. } = best.degrees;
     split_options
         .freedom(job, &best.degrees, job.constraints.recompute_counts)
         .filter(|freedom| freedom.moves_layers)?;
-    let counts = LayerSplit::new(job, pp, vpp, &GivenCounts::default()).counts().to_vec();
+    let counts = LayerSplit::new(job, &best.degrees, &GivenCounts::default()).counts().to_vec();
     let (held, redone) = (best.layer_split.counts(), best.layer_split.recomputable());
     let most = if held == redone { u64::MAX } else { best.layer_split.most_recomputable() };
-    Some(LayerSplit::recomputing_first(job, pp as usize, counts, most))
+    Some(LayerSplit::recomputing_first(job, best.degrees.pp as usize, counts, most))
 }
 
 /// A small part of the grid that is usually near the best. Walking it first gives the whole walk good bounds.
@@ -324,8 +323,16 @@ fn settled(job: &Job, choices: &Choices) -> Result<Choices, Illegal> {
     }
     (choices.pp, choices.vpp) = (Some(vec![pp]), Some(vec![vpp]));
     let kinds = choices.recompute.take().unwrap_or(Recompute::ALL.to_vec());
+    let schedules = choices.schedule.clone().unwrap_or(vec![Schedule::baseline(vpp)]);
     let verdict = |&recompute: &Recompute| {
-        choices.split_options.counts.check(job, &Degrees { pp, vpp, recompute, ..Degrees::SINGLE })
+        let check = |&schedule: &Schedule| {
+            choices
+                .split_options
+                .counts
+                .check(job, &Degrees { pp, vpp, schedule, recompute, ..Degrees::SINGLE })
+        };
+        let mut taken = schedules.iter().filter(|schedule| schedule.takes(vpp));
+        check(taken.next().unwrap_or(&Schedule::baseline(vpp))).and_then(|()| taken.try_for_each(check))
     };
     let legal: Vec<_> = kinds.iter().copied().filter(|kind| verdict(kind).is_ok()).collect();
     if legal.is_empty() {

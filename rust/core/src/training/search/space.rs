@@ -298,6 +298,21 @@ impl Census {
             }
             passed *= legal as u128;
         }
+        // The one rule that reads two axes.
+        let chunkings = || mesh.batches.legal.iter().flat_map(|(_, chunkings)| chunkings);
+        let recomputing = mesh.recompute.legal.iter().filter(|&&kind| kind != Recompute::None);
+        if let Some(&(vpp, schedule)) = chunkings().find(|(_, schedule)| schedule.is_v())
+            && let Some(&recompute) = recomputing.clone().next()
+        {
+            let pairs = chunkings().filter(|(_, schedule)| schedule.is_v()).count() * recomputing.count();
+            let refused = axes[0].0 as u128 * axes[1].0 as u128 * pairs as u128;
+            *self.refusals.entry(Violation::SplitRecompute).or_default() += refused;
+            if refused == passed && passed > 0 {
+                let example = Degrees { vpp, schedule, recompute, ..mesh.degrees };
+                self.stopped(axes.len(), Violation::SplitRecompute, example);
+            }
+            passed -= refused;
+        }
         self.legal += passed;
     }
 }

@@ -28,14 +28,22 @@ pub struct SplitOptions {
 
 impl SplitOptions {
     /// The layer split that a layout has before it is balanced.
-    pub(super) fn baseline(&self, job: &Job, pp: u64, vpp: u64) -> LayerSplit {
+    pub(super) fn baseline(&self, job: &Job, degrees: &Degrees) -> LayerSplit {
+        let &Degrees { pp, vpp, .. } = degrees;
+        if degrees.schedule.is_v() {
+            return match &self.kept {
+                Some(kept) => LayerSplit::in_v(job, kept.adapted(pp, vpp).layer_counts.concat()),
+                None if self.balanced && self.counts.layer_counts.is_none() => LayerSplit::level_v(job, pp),
+                None => LayerSplit::new(job, degrees, &self.counts),
+            };
+        }
         let Some(kept) = &self.kept else {
-            return self.with_count(job, LayerSplit::new(job, pp, vpp, &self.counts));
+            return self.with_count(job, LayerSplit::new(job, degrees, &self.counts));
         };
         let Tuned { layer_counts, recompute_counts } = kept.adapted(pp, vpp);
         let recompute_counts = recompute_counts.and_then(|wanted| statable(job, wanted, &layer_counts));
         let counts = GivenCounts { layer_counts: Some(layer_counts), recompute_counts };
-        self.with_count(job, LayerSplit::new(job, pp, vpp, &counts))
+        self.with_count(job, LayerSplit::new(job, degrees, &counts))
     }
 
     fn with_count(&self, job: &Job, layer_split: LayerSplit) -> LayerSplit {
@@ -73,7 +81,8 @@ impl SplitOptions {
 
     /// What may be changed in a layout, under a framework that states recomputation this finely. `None` if nothing.
     pub(super) fn freedom(&self, job: &Job, degrees: &Degrees, finely: RecomputeCounts) -> Option<Freedom> {
-        if self.states_recompute_counts() {
+        // The balancer's bounds are for pipelines that run one way.
+        if self.states_recompute_counts() || degrees.schedule.is_v() {
             return None;
         }
         let placed = self.kept.is_some() || self.counts.layer_counts.is_some();

@@ -12,10 +12,12 @@ use crate::training::estimate::LayoutCost;
 use crate::training::fixtures::{hybrid, job, methods, tuned, tunings};
 use crate::training::request::Request;
 use crate::training::spec::constraints::{LeastMicroBatches, RecomputeCounts, Rounds, TrainsMtp};
-use crate::training::spec::layout::Layout;
+use crate::training::spec::layout::{Layout, Schedule};
 use crate::training::spec::method::Method;
 use crate::training::spec::runtime::RecomputedModule::{CoreAttn, Gdn, Layernorm, Mlp, Moe, MoeAct};
-use crate::training::spec::runtime::{CpCommType, CudaGraphs, Dispatcher, Loss, Precision, Selective};
+use crate::training::spec::runtime::{
+    CpCommType, CudaGraphs, Dispatcher, Loss, PackedPadding, Precision, Selective,
+};
 
 fn budget() -> RunBudget {
     RunBudget {
@@ -43,7 +45,11 @@ fn vary<T: Copy>(requests: &mut Vec<Request>, values: impl Fn(&Request) -> Vec<T
 
 /// The time, memory and layout of everything that a single estimate accepts, or `None` where the host's RAM is too
 /// small.
-fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<Option<(f64, u64, Degrees)>> {
+fn every_layout(
+    job: &Job,
+    counts: &GivenCounts,
+    schedules: Option<&Vec<Schedule>>,
+) -> Vec<Option<(f64, u64, Degrees)>> {
     let dividing = |n: u64| (1..=n).filter(|&d| n.is_multiple_of(d)).collect::<Vec<_>>();
     let dp = |r: &Request| r.filled(job).dp;
     let spread = |r: &Request| if job.has_experts() { job.gpus / r.pp.unwrap() } else { 1 };
@@ -52,6 +58,9 @@ fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<Option<(f64, u64, Degree
     vary(&mut all, |r| dividing(job.gpus / r.tp.unwrap()), |r, cp| r.cp = Some(cp));
     vary(&mut all, |r| dividing(job.gpus / r.tp.unwrap() / r.cp.unwrap()), |r, pp| r.pp = Some(pp));
     vary(&mut all, |r| (1..=(job.layers() + 2) / r.pp.unwrap()).collect(), |r, vpp| r.vpp = Some(vpp));
+    if let Some(schedules) = schedules {
+        vary(&mut all, |_| schedules.clone(), |r, schedule| r.schedule = Some(schedule));
+    }
     vary(&mut all, |r| dividing(job.global_batch / dp(r)), |r, size| r.micro_batch = Some(size));
     vary(&mut all, |r| dividing(spread(r)), |r, ep| r.ep = Some(ep));
     vary(&mut all, |r| dividing(spread(r) / r.ep.unwrap()), |r, ways| r.expert_tp = Some(ways));
@@ -71,9 +80,16 @@ fn every_layout(job: &Job, counts: &GivenCounts) -> Vec<Option<(f64, u64, Degree
     all.iter().filter_map(|request| request.legal(job).ok()).map(costed).collect()
 }
 
-fn assert_exact(mut job: Job, counts: &GivenCounts, fitting_share: f64, top: usize) {
-    let every = every_layout(&job, counts);
+fn assert_exact(
+    mut job: Job,
+    counts: &GivenCounts,
+    schedule: Option<Vec<Schedule>>,
+    fitting_share: f64,
+    top: usize,
+) {
+    let every = every_layout(&job, counts, schedule.as_ref());
     let choices = Choices {
+        schedule,
         split_options: SplitOptions { counts: counts.clone(), ..SplitOptions::default() },
         ..Choices::default()
     };
@@ -144,7 +160,8 @@ prop_compose! {
         is_hybrid in prop::bool::weighted(0.3),
         tuning in tunings(),
         post in methods(),
-        [is_padded, tiles_loss, autocasts] in any::<[bool; 3]>(),
+        [is_loaded, packs, tiles_loss, autocasts, has_megatrons_fsdp] in any::<[bool; 5]>(),
+        samples in prop::sample::select(vec![1_u32, 9, 90]),
     ) -> Job {
         let mut switches = switch.into_iter();
         let mut on = || switches.next().unwrap();
@@ -177,9 +194,11 @@ prop_compose! {
         if on() { constraints.hybrid_from_zero = None }
         (runtime.post, runtime.tiles_loss, runtime.autocasts) = (post, tiles_loss, autocasts);
         if tiles_loss && post.method != Method::Sft { runtime.loss = Loss::Chunked }
-        if is_padded && gpus <= 4 {
-            (runtime.packing, runtime.pad_multiple) = (Some(false), 64);
-            job.samples = Some(vec![(40, 500), (200, 90), (seq_len as u32, 3)].into());
+        (constraints.fsdp_always_overlaps, constraints.fsdp_overlap_excludes_graphs) = (has_megatrons_fsdp, has_megatrons_fsdp);
+        if is_loaded && gpus <= 4 {
+            (runtime.packing, runtime.pad_multiple) = (Some(packs && post.method == Method::Sft), 64);
+            (runtime.packing_window, runtime.packed_padding) = (1000, PackedPadding::Longest);
+            job.samples = Some(vec![(40, 5 * samples), (200, samples), (seq_len as u32, 3)].into());
         }
         tuned(job, tuning)
     }
@@ -190,7 +209,17 @@ proptest! {
 
     #[test]
     fn pruning_loses_nothing(job in jobs(), fitting_share in 0.0..1.0_f64, top in 1..50_usize) {
-        assert_exact(job, &GivenCounts::default(), fitting_share.powi(2), top);
+        assert_exact(job, &GivenCounts::default(), None, fitting_share.powi(2), top);
+    }
+
+    #[test]
+    fn pruning_loses_nothing_with_schedules_in_a_v(
+        mut job in jobs(), fitting_share in 0.0..1.0_f64,
+        schedules in prop::sample::subsequence(vec![Schedule::Interleaved, Schedule::Zbv, Schedule::Dualpipev], 1..=3),
+    ) {
+        (job.runtime.precision, job.runtime.loss) = (Precision::Bf16, Loss::Plain);
+        (job.runtime.cuda_graphs, job.gpus) = (CudaGraphs::None, job.gpus.min(8));
+        assert_exact(job, &GivenCounts::default(), Some(schedules), fitting_share, 5);
     }
 
     #[test]
@@ -227,7 +256,7 @@ proptest! {
             layer_counts: Some(vec![vec![first, 12 - first]]),
             recompute_counts: Some(vec![vec![recomputed.min(first), 0]]),
         };
-        assert_exact(job, &counts, fitting_share, 3);
+        assert_exact(job, &counts, None, fitting_share, 3);
     }
 }
 
@@ -241,7 +270,7 @@ fn the_fewest_gpus_are_the_first_count_on_which_anything_fits() {
         };
         let fits = |&gpus: &u64| {
             let job = sized(gpus);
-            every_layout(&job, &GivenCounts::default())
+            every_layout(&job, &GivenCounts::default(), None)
                 .iter()
                 .flatten()
                 .any(|layout| layout.1 <= job.gpu.memory_bytes)

@@ -140,6 +140,12 @@ pub struct Constraints {
     /// Whether experts that `expert_tp` splits are left out of a graph of the whole step.
     #[serde(default)]
     pub graphs_only_whole_experts: bool,
+    /// Whether its FSDP, which is ZeRO from stage 2, overlaps its traffic whatever the runtime config says.
+    #[serde(default)]
+    pub fsdp_always_overlaps: bool,
+    /// Whether that FSDP has no partial CUDA graphs beside the overlap of the experts' traffic.
+    #[serde(default)]
+    pub fsdp_overlap_excludes_graphs: bool,
     /// Where it trains multi-token prediction.
     #[serde(default)]
     pub trains_mtp: TrainsMtp,

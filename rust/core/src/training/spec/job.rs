@@ -7,7 +7,8 @@ use super::constraints::{Constraints, TrainsMtp};
 use super::layout::{Degrees, Recompute};
 use super::method::Method;
 use super::runtime::{
-    CpCommType, CudaGraphs, Dispatcher, Precision, RecomputedModule, RecomputedModules, RuntimeConfig,
+    CpCommType, CudaGraphs, Dispatcher, PackedPadding, Precision, RecomputedModule, RecomputedModules,
+    RuntimeConfig,
 };
 use super::samples::Samples;
 use super::tuning::Role;
@@ -22,13 +23,25 @@ const USABLE_HOST_SHARE: f64 = 0.9;
 /// allowance, not a measurement.
 const IMBALANCE_PER_DOUBLING: f64 = 0.04;
 
-/// The settings that only some layouts can use. None makes a layer slower, so bounds may assume them all.
+/// The settings that only some layouts can use. None makes a layer slower or larger, so bounds may assume them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Speedups {
     /// Whether the experts' traffic runs beside another micro-batch's work.
     pub overlap_ep: bool,
     /// What is graphed.
     pub cuda_graphs: CudaGraphs,
+    /// Whether pointwise operations are fused, which under a V they are not: `torch.compile` makes a layer's backward
+    /// pass one function, which both halves of a split pass would run whole.
+    pub fused_pointwise: bool,
+}
+
+/// The sequences of a micro-batch.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rows {
+    /// How many there are.
+    pub count: f64,
+    /// Their tokens, with any padding.
+    pub len: f64,
 }
 
 /// A model, a cluster, a batch and the software. Every size is positive and bounded by the caller.
@@ -134,6 +147,11 @@ impl Job {
             && self.ranks_sharing_a_domain(degrees.tp, 1) >= degrees.tp
     }
 
+    /// Whether this layout is run with data-parallel traffic beside computation.
+    pub fn overlaps_dp(&self, degrees: &Degrees) -> bool {
+        self.runtime.overlap_dp || degrees.zero >= 2 && self.constraints.fsdp_always_overlaps
+    }
+
     /// Whether this layout's stages send while they compute. Only an interleaved pipeline can.
     pub fn overlaps_pp(&self, degrees: &Degrees) -> bool {
         degrees.vpp > 1
@@ -149,6 +167,7 @@ impl Job {
                 CudaGraphs::Full if leaves_experts => CudaGraphs::Partial,
                 stated => stated,
             },
+            fused_pointwise: self.runtime.fused_pointwise,
         }
     }
 
@@ -162,12 +181,20 @@ impl Job {
     /// forward pass with another's backward pass, which a pipeline does only when it is interleaved.
     #[inline]
     pub fn speedups(&self, degrees: &Degrees) -> Speedups {
-        if degrees.recompute == Recompute::Full {
-            return Speedups { overlap_ep: false, cuda_graphs: CudaGraphs::None };
+        if degrees.recompute == Recompute::Full || degrees.schedule.is_v() {
+            let fused_pointwise = self.runtime.fused_pointwise && !degrees.schedule.is_v();
+            return Speedups { overlap_ep: false, cuda_graphs: CudaGraphs::None, fused_pointwise };
         }
         let best = self.best_speedups(degrees);
         let has_pairs = || degrees.vpp > 1 || degrees.pp == 1 && degrees.micro_batches(self.global_batch) > 1;
-        Speedups { overlap_ep: best.overlap_ep && has_pairs(), ..best }
+        let overlap_ep = best.overlap_ep && has_pairs();
+        let is_fsdp = degrees.zero >= 2 && degrees.pp == 1;
+        let is_excluded = overlap_ep && is_fsdp && self.constraints.fsdp_overlap_excludes_graphs;
+        let cuda_graphs = match best.cuda_graphs {
+            CudaGraphs::Partial if is_excluded => CudaGraphs::None,
+            kept => kept,
+        };
+        Speedups { overlap_ep, cuda_graphs, ..best }
     }
 
     /// Tokens on the busiest of `ep` ranks over the mean.
@@ -322,12 +349,50 @@ impl Job {
         self.samples.as_ref().filter(|_| self.runtime.packing == Some(false))
     }
 
-    /// The length of a micro-batch's sequences: the mean, which sets the time, and the most, which sets the memory.
-    pub(in crate::training) fn row_lens(&self, degrees: &Degrees) -> (f64, f64) {
-        let Some(samples) = self.padded() else { return (self.seq_len as f64, self.seq_len as f64) };
-        // GRPO pads all that it generates at once.
-        let together = self.prompts().unwrap_or(degrees.micro_batch);
-        samples.longest_of(together, self.runtime.pad_multiple)
+    /// The sequences of an epoch, under a trainer's own loader, which leaves the last step short.
+    fn loaded_rows(&self) -> Option<u64> {
+        let samples =
+            self.samples.as_ref().filter(|_| self.runtime.packing.is_some() && self.prompts().is_none())?;
+        Some(self.filling(&Degrees::SINGLE).map_or_else(|| samples.count(), |filling| filling.rows))
+    }
+
+    /// The sequences of the mean step.
+    pub(in crate::training) fn step_rows(&self) -> f64 {
+        let mean = |rows: u64| rows as f64 / rows.div_ceil(self.global_batch) as f64;
+        self.loaded_rows().map_or(self.global_batch as f64, mean)
+    }
+
+    /// The micro-batches of the mean step. A pipeline runs only whole steps.
+    pub(in crate::training) fn mean_micro_batches(&self, degrees: &Degrees) -> f64 {
+        let mean = |rows: u64| degrees.micro_batches(rows) as f64 / rows.div_ceil(self.global_batch) as f64;
+        self.loaded_rows()
+            .filter(|_| degrees.pp == 1)
+            .map_or_else(|| degrees.micro_batches(self.global_batch) as f64, mean)
+    }
+
+    /// The mean micro-batch, which sets the time, and the largest, which sets the memory.
+    pub(in crate::training) fn micro_batch_rows(&self, degrees: &Degrees) -> [Rows; 2] {
+        let (size, seq_len, rows) = (degrees.micro_batch, self.seq_len as f64, self.loaded_rows());
+        // On several GPUs, Accelerate fills the last micro-batches with the epoch's first sequences.
+        let (count, most_count) = match rows.filter(|_| self.gpus == 1) {
+            Some(rows) => (rows as f64 / rows.div_ceil(size) as f64, rows.min(size) as f64),
+            None => (size as f64, size as f64),
+        };
+        let (len, most_len) =
+            match (self.padded(), self.samples.as_ref().zip(rows), self.runtime.packed_padding) {
+                // GRPO pads all that it generates at once.
+                (Some(samples), ..) => {
+                    samples.longest_of(self.prompts().unwrap_or(size), self.runtime.pad_multiple)
+                }
+                (_, None, _) | (.., PackedPadding::Full) => (seq_len, seq_len),
+                (_, Some((samples, rows)), padding) => {
+                    // Best fit leaves its sequences about equally full but for the last, which is padded beside another.
+                    let is_padded = padding == PackedPadding::Longest && size > 1;
+                    let (tokens, sharing) = (samples.tokens(), (rows - u64::from(is_padded)).max(1));
+                    (seq_len.min(tokens / sharing as f64), seq_len.min(tokens))
+                }
+            };
+        [Rows { count, len }, Rows { count: most_count, len: most_len }]
     }
 
     /// Under GRPO, those of a step.
@@ -340,12 +405,15 @@ impl Job {
     pub(in crate::training) fn epoch_steps(&self, degrees: &Degrees) -> Option<u64> {
         let Some(samples) = self.padded() else { return Some(self.filling(degrees)?.steps) };
         let count = samples.count();
-        Some(self.prompts().map_or(count.div_ceil(self.global_batch), |prompts| (count / prompts).max(1)))
+        let of_grpo = |prompts: u64| (count / prompts).max(1) * self.runtime.post.reuses();
+        Some(self.prompts().map_or(count.div_ceil(self.global_batch), of_grpo))
     }
 
-    /// The real tokens in a step.
+    /// The real tokens in the mean step.
     pub(in crate::training) fn real_tokens(&self, degrees: &Degrees) -> f64 {
-        let Some(samples) = self.padded() else { return self.step_tokens() * self.fill(degrees) };
+        let Some(samples) = self.padded() else {
+            return self.step_tokens() * self.fill(degrees) * (self.step_rows() / self.global_batch as f64);
+        };
         let tokens = self.pair_tokens.unwrap_or_else(|| samples.tokens());
         match self.prompts() {
             Some(_) => tokens / samples.count() as f64 * self.global_batch as f64,
@@ -358,8 +426,8 @@ impl Job {
             let longest = |count| samples.longest_of(count, self.runtime.pad_multiple).0;
             let wait = longest(degrees.dp * degrees.micro_batch) / longest(degrees.micro_batch) - 1.0;
             // Unsharded ranks meet only once a step, over which their micro-batches even out.
-            let apart = if degrees.zero < 2 { degrees.micro_batches(self.global_batch) } else { 1 };
-            let wait = if self.prompts().is_some() { 0.0 } else { wait.max(0.0) / (apart as f64).sqrt() };
+            let apart = if degrees.zero < 2 { self.mean_micro_batches(degrees) } else { 1.0 };
+            let wait = if self.prompts().is_some() { 0.0 } else { wait.max(0.0) / apart.sqrt() };
             return Some(Waits { balanced: wait, as_they_come: wait });
         }
         let is_balanced = self.runtime.packing.is_none();
@@ -370,7 +438,7 @@ impl Job {
     pub(in crate::training) fn fill(&self, degrees: &Degrees) -> f64 {
         let Some(samples) = self.padded() else { return self.packed_fill(degrees) };
         let mean = self.pair_tokens.unwrap_or_else(|| samples.tokens()) / samples.count() as f64;
-        (mean / (self.row_lens(degrees).0 * self.runtime.post.sequences())).min(1.0)
+        (mean / (self.micro_batch_rows(degrees)[0].len * self.runtime.post.sequences())).min(1.0)
     }
 
     /// Padding is in the time of a step already, and leaves its real tokens as they are.

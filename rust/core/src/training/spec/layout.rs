@@ -27,6 +27,10 @@ pub enum Schedule {
     Interleaved,
     /// All forwards, then all backwards.
     Gpipe,
+    /// Zero bubble, with two chunks a stage laid in a V, and the weights' gradients in passes of their own.
+    Zbv,
+    /// The same V, with such passes only at the start and the end of a step.
+    Dualpipev,
 }
 
 /// Every choice of a layout except where the layers go. Ranks are numbered with `tp` innermost, then `cp`,
@@ -63,7 +67,8 @@ pub struct Degrees {
     pub devices: StageDevices,
 }
 
-/// A count for each virtual stage, as `[chunk][stage]`. Virtual stages follow the model's order row by row.
+/// A count for each virtual stage, as `[chunk][stage]`. Virtual stages follow the model's order row by row, but for the
+/// second row of a V, which is read backwards.
 pub type StageCounts = Vec<Vec<u64>>;
 
 /// A complete layout.
@@ -91,7 +96,17 @@ impl Recompute {
 impl Schedule {
     /// The name that users write.
     pub fn name(self) -> &'static str {
-        ["1f1b", "interleaved", "gpipe"][self as usize]
+        ["1f1b", "interleaved", "gpipe", "zbv", "dualpipev"][self as usize]
+    }
+
+    /// Whether the model runs down the stages in the first chunk, and back up in the second.
+    pub fn is_v(self) -> bool {
+        matches!(self, Self::Zbv | Self::Dualpipev)
+    }
+
+    /// Whether it can have so many chunks a stage.
+    pub fn takes(self, vpp: u64) -> bool {
+        if self.is_v() { vpp == 2 } else { (vpp > 1) == (self == Self::Interleaved) }
     }
 
     /// The default schedule for a number of chunks.
@@ -122,6 +137,11 @@ impl Degrees {
     /// GPUs in one pipeline stage.
     pub fn stage_gpus(&self) -> u64 {
         self.tp * self.cp * self.dp
+    }
+
+    /// The virtual stage that ends the model, numbered `chunk * pp + stage`.
+    pub fn last_virtual_stage(&self) -> usize {
+        (if self.schedule.is_v() { self.pp } else { self.pp * self.vpp - 1 }) as usize
     }
 
     /// What a packed sample's tokens are rounded up to, so that the context ranks can each take two pieces of it.

@@ -42,6 +42,8 @@ pub struct PostTraining {
     pub generations: u64,
     /// The most tokens in one.
     pub completion_len: u64,
+    /// The steps that learn from each batch of them.
+    pub iterations: u64,
     /// vLLM's share of a GPU, if the user has said. At 0, the model that is trained generates.
     pub vllm_share: Option<f64>,
     /// Where vLLM runs.
@@ -59,8 +61,14 @@ impl PostTraining {
         self.method == Method::Grpo && self.vllm_share != Some(0.0)
     }
 
-    /// Forward passes over each sequence: to train, for the reference, and to correct for vLLM's other numerics.
+    /// The steps that each sample is in, one after another.
+    pub fn reuses(&self) -> u64 {
+        self.iterations.max(1)
+    }
+
+    /// Forward passes over each sequence in the mean step. Those of the reference, and of the policy that wrote a
+    /// completion which is used again, are made only once.
     pub fn forwards(&self) -> f64 {
-        1.0 + f64::from(self.reference) + f64::from(self.uses_vllm())
+        1.0 + (f64::from(self.reference) + f64::from(self.iterations > 1)) / self.reuses() as f64
     }
 }

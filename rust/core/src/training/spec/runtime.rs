@@ -167,6 +167,19 @@ pub enum CpCommType {
     A2aAndP2p,
 }
 
+/// How long a framework's own loader makes the sequences that it has packed.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq)]
+#[serde(rename_all = "lowercase")]
+pub enum PackedPadding {
+    /// As long as they may be.
+    #[default]
+    Full,
+    /// As the longest of their micro-batch.
+    Longest,
+    /// As their samples.
+    None,
+}
+
 /// The settings of one run.
 #[derive(Clone, Copy, Debug, Deserialize)]
 pub struct RuntimeConfig {
@@ -199,6 +212,9 @@ pub struct RuntimeConfig {
     /// The samples that it packs at a time.
     #[serde(default)]
     pub packing_window: u64,
+    /// How it pads what it has packed.
+    #[serde(default)]
+    pub packed_padding: PackedPadding,
     /// What it rounds the longest sample of a micro-batch up to.
     #[serde(default)]
     pub pad_multiple: u64,

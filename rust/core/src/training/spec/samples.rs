@@ -75,14 +75,17 @@ impl Samples {
         self.0.histogram.iter().map(|&(length, count)| f64::from(length) * f64::from(count)).sum()
     }
 
-    /// The longest of so many that are drawn at random, rounded up to `multiple`: its mean, and the most it can be.
+    /// The longest of so many different ones that are drawn at random, rounded up to `multiple`: its mean, and the most it can be.
     pub(in crate::training) fn longest_of(&self, drawn: u64, multiple: u64) -> (f64, f64) {
         let rounded = |length: u32| u64::from(length).next_multiple_of(multiple.max(1)) as f64;
         let mean = self.0.longest.get((drawn, multiple), || {
             let (all, mut passed, mut below, mut mean) = (self.count() as f64, 0.0, 0.0, 0.0);
+            let drawn = all.min(drawn as f64);
+            let log_draws = |among: f64| libm::lgamma(among + 1.0) - libm::lgamma(among + 1.0 - drawn);
+            let log_all = log_draws(all);
             for &(length, count) in &self.0.histogram {
                 passed += f64::from(count);
-                let within = libm::pow(passed / all, drawn as f64);
+                let within = if passed < drawn { 0.0 } else { libm::exp(log_draws(passed) - log_all) };
                 (mean, below) = (mean + rounded(length) * (within - below), within);
             }
             mean

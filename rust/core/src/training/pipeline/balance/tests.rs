@@ -85,7 +85,7 @@ proptest! {
         let optimum_s = fitting.map(|placed| placed.0).fold(f64::INFINITY, f64::min);
 
         let parts = BlockCosts::new(&job, &degrees);
-        let baseline = LayerSplit::new(&job, degrees.pp, degrees.vpp, &GivenCounts::default());
+        let baseline = LayerSplit::new(&job, &degrees, &GivenCounts::default());
         let freedom = Freedom { moves_layers: true, policy };
         let balancer = Balancer::new(&job, StageHardware::alike(&job, &parts, &Replicas::new(&job, &degrees)), degrees, freedom, &baseline);
         let cancel = Cancel::default();

@@ -3,9 +3,13 @@
 //! GPipe, 1F1B and interleaved 1F1B (Narayanan et al., arXiv 2104.04473) are one order with different
 //! warm-ups: a stage runs some forwards, then alternates, then drains. Forwards visit the chunks in rounds
 //! of micro-batches, and backwards visit them in reverse. Virtual stages are numbered `chunk * stages + stage`.
+//! The schedules that lay their chunks in a V have [a module](v) of their own.
 
 pub mod timeline;
+mod v;
 
+use self::v::V;
+use crate::training::cost::block::Deferred;
 use crate::training::cost::kernels::FwdBwd;
 use crate::training::spec::layout::{Degrees, Schedule};
 
@@ -29,9 +33,20 @@ impl Pipeline {
     pub fn new(degrees: &Degrees, micro_batches: u64) -> Self {
         let stages = degrees.pp;
         let rounds = micro_batches / stages;
-        let equal = degrees.vpp > 1 && rounds > 0 && micro_batches.is_multiple_of(rounds);
+        let equal =
+            degrees.schedule == Schedule::Interleaved && rounds > 0 && micro_batches.is_multiple_of(rounds);
         let round = if equal { micro_batches / rounds } else { stages };
         Self { stages, chunks: degrees.vpp, micro_batches, round, schedule: degrees.schedule }
+    }
+
+    /// The same, if it is a V.
+    pub fn v(&self) -> Option<V> {
+        let is_dual = self.schedule == Schedule::Dualpipev;
+        self.schedule.is_v().then_some(V {
+            stages: self.stages as usize,
+            micro_batches: self.micro_batches as usize,
+            is_dual,
+        })
     }
 
     /// Forwards that a stage has run when its first backward starts.
@@ -47,6 +62,9 @@ impl Pipeline {
 
     /// The most that a stage holds at once, when each forward of a chunk keeps `kept(chunk)`.
     pub fn peak_held(&self, stage: usize, kept: impl Fn(usize) -> f64) -> f64 {
+        if let Some(v) = self.v() {
+            return v.peak_held(stage, kept, |_| 0.0);
+        }
         let (warmup, round, chunks) = (self.in_flight(stage), self.round, self.chunks);
         if chunks == 1 {
             return warmup as f64 * kept(0);
@@ -73,21 +91,26 @@ impl Pipeline {
     }
 
     /// A time that [`Self::step_s`] is never below: a stage's own work, after the first micro-batch has
-    /// reached it and before the last has left.
+    /// reached it and before the last has left. In a V, a stage can work until the end.
     pub fn least_s(&self, virtual_stages: &[FwdBwd], delay_s: f64) -> f64 {
         let (mut upstream_s, mut least_s) = (0.0, 0.0_f64);
         for stage in 0..self.stages as usize {
             least_s =
                 least_s.max(upstream_s + self.micro_batches as f64 * self.stage_s(virtual_stages, stage));
-            upstream_s += virtual_stages[stage].total() + 2.0 * delay_s;
+            let own = virtual_stages[stage];
+            upstream_s +=
+                if self.schedule.is_v() { own.forward + delay_s } else { own.total() + 2.0 * delay_s };
         }
         least_s
     }
 
     /// The time of a step, when a message between stages arrives `delay_s` after it is sent.
-    pub fn step_s(&self, virtual_stages: &[FwdBwd], delay_s: f64) -> f64 {
-        let simulated =
-            self.samples().map(|(sample, factor)| factor * sample.simulate(virtual_stages, delay_s, |_| {}));
+    pub fn step_s(&self, virtual_stages: &[FwdBwd], deferred: &[Deferred], delay_s: f64) -> f64 {
+        let end_s = |sample: Self| match sample.v() {
+            Some(v) => v.simulate(virtual_stages, deferred, delay_s, |_, _, _| {}),
+            None => sample.simulate(virtual_stages, delay_s, |_| {}),
+        };
+        let simulated = self.samples().map(|(sample, factor)| factor * end_s(sample));
         simulated.sum::<f64>().max(self.least_s(virtual_stages, delay_s))
     }
 
@@ -106,9 +129,9 @@ impl Pipeline {
         self.samples().map(|(sample, _)| sample.passes()).sum()
     }
 
-    /// The forwards and backwards of a step, on all stages.
+    /// The forwards and backwards of a step, on all stages. In a V, a backward counts as two.
     pub fn passes(&self) -> u64 {
-        2 * self.micro_batches * self.chunks * self.stages
+        (2 + u64::from(self.schedule.is_v())) * self.micro_batches * self.chunks * self.stages
     }
 
     pub fn micro_batches(&self) -> u64 {
@@ -119,7 +142,8 @@ impl Pipeline {
     fn samples(&self) -> impl Iterator<Item = (Self, f64)> {
         let cheap = SIMULATED_PASSES / (2 * self.round * self.chunks * self.stages);
         let long = SIMULATED_ROUNDS.max(cheap.next_multiple_of(2)) * self.round;
-        let whole_rounds = self.chunks == 1 || self.micro_batches.is_multiple_of(self.round);
+        let whole_rounds =
+            self.schedule != Schedule::Interleaved || self.micro_batches.is_multiple_of(self.round);
         let beyond = (self.micro_batches as f64 - long as f64) / (long / 2) as f64;
         let samples = if self.stages == 1 {
             [None, None]

@@ -83,7 +83,8 @@ fn equal_stages_have_the_closed_form_bubble() {
         let ideal_s = (rounds * stages * chunks * 3) as f64;
         let expected_s = ideal_s * (1.0 + (stages - 1) as f64 / (chunks * rounds * stages) as f64);
         for schedule in [Schedule::baseline(chunks), Schedule::Gpipe] {
-            let step_s = pipeline(stages, chunks, rounds * stages, schedule).step_s(&virtual_stages, 0.0);
+            let step_s =
+                pipeline(stages, chunks, rounds * stages, schedule).step_s(&virtual_stages, &[], 0.0);
             assert!(
                 (step_s / expected_s - 1.0).abs() < 1e-12,
                 "{stages} {chunks} {rounds}: {step_s} for {expected_s}"
@@ -110,14 +111,14 @@ proptest! {
         let simulated_s = pipeline.simulate(&virtual_stages, delay_s, |_| ());
         prop_assert!((simulated_s / plain_s - 1.0).abs() < 1e-12);
         prop_assert!(pipeline.least_s(&virtual_stages, delay_s) <= plain_s * (1.0 + 1e-12));
-        let extended = pipeline.step_s(&virtual_stages, delay_s) / plain_s - 1.0;
+        let extended = pipeline.step_s(&virtual_stages, &[], delay_s) / plain_s - 1.0;
         prop_assert!(extended.abs() < 0.025, "{extended}");
 
         let (step_s, path) = pipeline.critical_path(&virtual_stages, 0.0);
         let path_s: f64 = path.iter().zip(&virtual_stages).map(|(n, virtual_stage)| n.forward * virtual_stage.forward + n.backward * virtual_stage.backward).sum();
-        prop_assert!((path_s / step_s - 1.0).abs() < 1e-9 && (step_s / pipeline.step_s(&virtual_stages, 0.0) - 1.0).abs() < 1e-12);
+        prop_assert!((path_s / step_s - 1.0).abs() < 1e-9 && (step_s / pipeline.step_s(&virtual_stages, &[], 0.0) - 1.0).abs() < 1e-12);
 
-        let timeline = pipeline.timeline(&virtual_stages, delay_s).unwrap();
+        let timeline = pipeline.timeline(&virtual_stages, &[], delay_s).unwrap();
         let listed = timeline.passes.chunks(4).map(|pass| (pass[3] == 1, pass[1] as usize * stages + pass[0] as usize, pass[2] as usize));
         prop_assert!(listed.eq(programs.iter().flatten().copied()));
 
@@ -132,7 +133,7 @@ proptest! {
     #[test]
     fn any_number_of_micro_batches_finishes(stages in 1..9_u64, chunks in 1..5_u64, micro_batches in 1..60_u64) {
         let virtual_stages = vec![FwdBwd::new(1.0, 2.0); (stages * chunks) as usize];
-        let step_s = pipeline(stages, chunks, micro_batches, Schedule::baseline(chunks)).step_s(&virtual_stages, 0.0);
+        let step_s = pipeline(stages, chunks, micro_batches, Schedule::baseline(chunks)).step_s(&virtual_stages, &[], 0.0);
         let (own_s, serial_s) = ((3 * chunks * micro_batches) as f64, (3 * chunks * (micro_batches + stages - 1)) as f64);
         prop_assert!((own_s..=serial_s).contains(&step_s), "{step_s}");
     }

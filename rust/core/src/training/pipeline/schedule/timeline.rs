@@ -3,9 +3,11 @@
 use serde::Deserialize;
 
 use super::Pipeline;
+use super::v::Work;
+use crate::training::cost::block::Deferred;
 use crate::training::cost::kernels::FwdBwd;
 use crate::training::spec::layout::{Degrees, Schedule};
-use crate::training::violation::Illegal;
+use crate::training::violation::{Illegal, Violation};
 
 /// A timeline takes 32 bytes a pass.
 const MOST_PASSES: u64 = 1 << 23;
@@ -15,7 +17,7 @@ const MOST_PASSES: u64 = 1 << 23;
 pub struct Timed {
     /// Seconds for each virtual stage, as `[chunk][stage]`, with no row empty.
     pub forward_s: Vec<Vec<f64>>,
-    /// The same shape.
+    /// The same shape. In a V, half of it is for the weights' gradients.
     pub backward_s: Vec<Vec<f64>>,
     /// At least one.
     pub micro_batches: u64,
@@ -49,8 +51,13 @@ impl Timed {
         let times = self.forward_s.iter().flatten().zip(self.backward_s.iter().flatten());
         let virtual_stages: Vec<FwdBwd> =
             times.map(|(&forward, &backward)| FwdBwd::new(forward, backward)).collect();
-        Pipeline::new(&degrees, self.micro_batches)
-            .timeline(&virtual_stages, if pp > 1 { self.delay_s } else { 0.0 })
+        let deferred: Vec<_> =
+            virtual_stages.iter().map(|own| Deferred { seconds: own.backward / 2.0, bytes: 0.0 }).collect();
+        Pipeline::new(&degrees, self.micro_batches).timeline(
+            &virtual_stages,
+            &deferred,
+            if pp > 1 { self.delay_s } else { 0.0 },
+        )
     }
 }
 
@@ -58,10 +65,18 @@ impl Pipeline {
     pub(in crate::training) fn timeline(
         &self,
         virtual_stages: &[FwdBwd],
+        deferred: &[Deferred],
         delay_s: f64,
     ) -> Result<Timeline, Illegal> {
-        let &Self { stages, chunks, micro_batches, round, .. } = self;
-        if chunks > 1 && !micro_batches.is_multiple_of(round) {
+        let &Self { stages, micro_batches, round, .. } = self;
+        if self.schedule == Schedule::Dualpipev && micro_batches < 2 * stages {
+            return Err(Illegal(format!(
+                "{}: {} would do",
+                Violation::PairedMicroBatches.plain_statement(),
+                2 * stages
+            )));
+        }
+        if self.schedule == Schedule::Interleaved && !micro_batches.is_multiple_of(round) {
             return Err(Illegal(format!(
                 "interleaving needs equal rounds of at least one micro-batch a stage, and {micro_batches} on \
                  {stages} stages make none: {} would do",
@@ -78,18 +93,31 @@ impl Pipeline {
         let (all, stages) = (self.passes() as usize, stages as usize);
         let (mut passes, mut times_s) = (vec![0; 4 * all], vec![0.0; 2 * all]);
         let mut next: Vec<usize> = (0..all).step_by(all / stages).collect();
-        let end_s = self.simulate(virtual_stages, delay_s, |pass| {
-            let (at, virtual_stage) = (next[pass.stage], virtual_stages[pass.virtual_stage]);
-            next[pass.stage] += 1;
-            let fields =
-                [pass.stage, pass.virtual_stage / stages, self.micro_batch_of(pass.nth), pass.forward.into()];
+        let mut record = |fields @ [stage, ..]: [usize; 4], span_s: [f64; 2]| {
+            let at = next[stage];
+            next[stage] += 1;
             passes[4 * at..][..4].copy_from_slice(&fields.map(|field| field as u32));
-            let duration_s = if pass.forward { virtual_stage.forward } else { virtual_stage.backward };
-            times_s[2 * at..][..2].copy_from_slice(&[pass.start_s, pass.start_s + duration_s]);
-        });
+            times_s[2 * at..][..2].copy_from_slice(&span_s);
+        };
+        let end_s = match self.v() {
+            Some(v) => v.simulate(virtual_stages, deferred, delay_s, |stage, pass, span_s| {
+                record([stage, pass.chunk, pass.micro_batch, (pass.work == Work::Forward).into()], span_s);
+            }),
+            None => self.simulate(virtual_stages, delay_s, |pass| {
+                let own = virtual_stages[pass.virtual_stage];
+                let duration_s = if pass.forward { own.forward } else { own.backward };
+                let fields = [
+                    pass.stage,
+                    pass.virtual_stage / stages,
+                    self.micro_batch_of(pass.nth),
+                    pass.forward.into(),
+                ];
+                record(fields, [pass.start_s, pass.start_s + duration_s]);
+            }),
+        };
         Ok(Timeline {
             end_s,
-            in_flight: (0..stages).map(|stage| self.in_flight(stage)).collect(),
+            in_flight: (0..stages).map(|stage| self.peak_held(stage, |_| 1.0) as u64).collect(),
             passes,
             times_s,
         })

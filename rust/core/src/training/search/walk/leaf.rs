@@ -133,7 +133,7 @@ impl<G: Goal> Walk<'_, G> {
             self.cancel.check()?;
             // A second walk meets the layouts of the first again.
             if f64::from_bits(least_bits) <= self.goal.most_s_for(&degrees) && self.timed.insert(next) {
-                let baseline = self.choices.split_options.baseline(self.job, degrees.pp, degrees.vpp);
+                let baseline = self.choices.split_options.baseline(self.job, &degrees);
                 let LayoutCost { step_s, layer_split, .. } = LayoutCost::placed(self.job, &degrees, baseline);
                 self.goal.offer(Found { step_s, peak_bytes, degrees, layer_split });
             }

@@ -33,6 +33,7 @@ use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::local_shape::LocalShape;
 use crate::training::cost::memory::least_bytes;
 use crate::training::cost::replicas::Replicas;
+use crate::training::legality;
 use crate::training::pipeline::balance::{balanced_step_s, mean_fit_s};
 use crate::training::pipeline::layer_split::LayerSplit;
 use crate::training::pipeline::stages::Stages;
@@ -60,7 +61,9 @@ pub struct Walk<'a, G> {
     cancel: &'a Cancel,
     /// The layers of each kind.
     kind_counts: Vec<f64>,
-    layer_splits: BTreeMap<(u64, u64), Rc<LayerSplit>>,
+    /// The sequences of the mean step.
+    step_rows: f64,
+    layer_splits: BTreeMap<(u64, u64, Schedule), Rc<LayerSplit>>,
     /// Layouts that fit and await their schedule: the newest, the others, and those that have had it run.
     shortlist: Vec<Listed>,
     waiting: BinaryHeap<Reverse<Listed>>,
@@ -87,17 +90,22 @@ struct Branch<'a> {
 struct Parts {
     /// With every speedup, which bounds them all.
     best: BlockCosts,
-    /// Without any, and with CUDA graphs alone.
-    lesser: [OnceCell<BlockCosts>; 2],
+    /// With fewer: none, the overlap alone, and CUDA graphs alone.
+    lesser: [OnceCell<BlockCosts>; 3],
+    /// Under a V.
+    split: OnceCell<BlockCosts>,
 }
 
 impl Parts {
     fn of(&self, job: &Job, degrees: &Degrees) -> &BlockCosts {
+        if degrees.schedule.is_v() {
+            return self.split.get_or_init(|| BlockCosts::new(job, degrees));
+        }
         let speedups = job.speedups(degrees);
         if speedups == job.best_speedups(degrees) {
             return &self.best;
         }
-        self.lesser[usize::from(speedups.cuda_graphs != CudaGraphs::None)]
+        self.lesser[if speedups.cuda_graphs == CudaGraphs::None { speedups.overlap_ep.into() } else { 2 }]
             .get_or_init(|| BlockCosts::new(job, degrees))
     }
 }
@@ -125,6 +133,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             choices,
             cancel,
             kind_counts,
+            step_rows: job.step_rows(),
             layer_splits,
             shortlist: Vec::new(),
             waiting: BinaryHeap::new(),
@@ -210,9 +219,7 @@ impl<'a, G: Goal> Walk<'a, G> {
     /// for every mesh of a column, since more stages mean as many more micro-batches.
     fn spread_evenly_s(&self, degrees: &Degrees, micro_batch_s: f64) -> f64 {
         let replicas_and_stages = (self.job.gpus / (degrees.tp * degrees.cp)) as f64;
-        self.job.global_batch as f64 / degrees.micro_batch as f64 / replicas_and_stages
-            * micro_batch_s
-            * ROUNDING
+        self.step_rows / degrees.micro_batch as f64 / replicas_and_stages * micro_batch_s * ROUNDING
     }
 
     /// False if even experts that cost only their arithmetic would be too slow, however they are spread.
@@ -227,7 +234,11 @@ impl<'a, G: Goal> Walk<'a, G> {
     }
 
     fn with_parts(&mut self, degrees: &Degrees, kinds: &[Recompute], branches: &[Branch]) {
-        let parts = Parts { best: BlockCosts::at_best(self.job, degrees), lesser: Default::default() };
+        let parts = Parts {
+            best: BlockCosts::at_best(self.job, degrees),
+            lesser: Default::default(),
+            split: OnceCell::new(),
+        };
         self.work += 1;
         let spared = self.whole_model(&parts.best, Recompute::None);
         for &recompute in kinds {
@@ -293,16 +304,18 @@ impl<'a, G: Goal> Walk<'a, G> {
             if self.cancel.check().is_err() {
                 return; // The caller reports it.
             }
-            if !may_rank && !has_hope(least_mean_fit_s) {
+            let is_refused = schedule.is_v() && legality::recompute(job, &degrees).is_err();
+            if is_refused || !may_rank && !has_hope(least_mean_fit_s) {
                 continue;
             }
             if self.layer_splits.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
                 self.layer_splits.clear();
             }
-            let place = || Rc::new(self.choices.split_options.baseline(job, degrees.pp, vpp));
-            let baseline = &Rc::clone(self.layer_splits.entry((degrees.pp, vpp)).or_insert_with(place));
-            let parts = parts.of(job, &degrees);
-            let stages = &Stages::new(job, parts, baseline, &degrees);
+            let place = || Rc::new(self.choices.split_options.baseline(job, &degrees));
+            let baseline =
+                &Rc::clone(self.layer_splits.entry((degrees.pp, vpp, schedule)).or_insert_with(place));
+            let (unsharded, ungraphed) = (parts.of(job, &degrees), OnceCell::new());
+            let stages = &Stages::new(job, unsharded, baseline, &degrees);
             self.work += 1;
             let as_default = may_rank && stages.least_s() <= most_s;
             let sending_s = 2.0 * stages.send_s() * baseline.virtual_stages() as f64;
@@ -310,13 +323,15 @@ impl<'a, G: Goal> Walk<'a, G> {
                 let balanced = has_hope(mean_fit_s.map(|whole_s| whole_s + sending_s));
                 if as_default || balanced {
                     let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
-                    let leaf = Leaf {
-                        degrees: Degrees { vpp, schedule, ..*sharded },
-                        parts,
-                        baseline,
-                        stages,
-                        replicas,
+                    let degrees = Degrees { vpp, schedule, ..*sharded };
+                    // Sharding can take the CUDA graphs away.
+                    let parts = parts.of(job, &degrees);
+                    let stages = if std::ptr::eq(parts, unsharded) {
+                        stages
+                    } else {
+                        ungraphed.get_or_init(|| Stages::new(job, parts, baseline, &degrees))
                     };
+                    let leaf = Leaf { degrees, parts, baseline, stages, replicas };
                     let fits = !as_default || self.as_default(&leaf, most_s);
                     let may_fit = balanced && if G::TIMED { self.hope(&leaf) } else { self.leanest(&leaf) };
                     self.too_large += u128::from(!fits && !may_fit);
