@@ -1,6 +1,10 @@
 """loadmaster inside someone else's process: light, quiet, and safe with threads, forks and signals."""
 
+import itertools
 import os
+import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import jobs
@@ -72,6 +76,30 @@ def test_eight_threads_that_start_at_once_get_the_same_plans(digest):
 def test_one_core_gives_the_same_plans(digest):
     code = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); print(jobs.digest())"
     assert run(IMPORT_JOBS, code) == digest
+
+
+@posix_only
+@pytest.mark.parametrize(
+    ("search", "sign"),
+    [
+        ("serving_frontier('podcast', effort='thorough')", b"/25 ["),
+        (f"plan_training({HUGE}, top=1000)", b"Searching: 00:0"),
+    ],
+    ids=["counted", "timed"],
+)
+def test_long_work_shows_progress_on_a_terminal(search, sign):
+    import fcntl
+    import termios
+
+    ours, theirs = os.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    with subprocess.Popen([sys.executable, "-c", f"from loadmaster import *; {search}"], stderr=theirs) as process:
+        os.close(theirs)
+        try:
+            assert any(sign in shown for shown in itertools.accumulate(iter(lambda: os.read(ours, 1024), b"")))
+        finally:
+            process.kill()
+            os.close(ours)
 
 
 def test_a_sweep_is_the_same_on_one_thread_and_on_many():

@@ -93,6 +93,8 @@ class SweepPlanner(NamedTuple):
     """What is predicted, in a word, and its column with those of the ends of its likely range."""
     gap_of: str = ""
     """In words, what the column `gap` is of."""
+    late: tuple[frozenset[str], Callable[[Arguments, Any], Any]] | None = None
+    """Arguments that have no say in the search, and a function from all arguments and its result to the point's."""
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def batches():
 
 def serving():
     plan = lm.plan_serving("podcast", "12xA100+4xH100")
-    return plan.to_dict(), plan.scale(5).to_dict(), lm.serving_frontier("chat", "8xA100", points=3).to_dict()
+    return plan.to_dict(), plan.scale(5).to_dict(), lm.serving_frontier("chat", "8xA100", points=6).to_dict()
 
 
 def placement():

@@ -41,6 +41,23 @@ def test_training_rows_are_the_single_plans_in_grid_order():
         assert row["days_low"] / row["days"] == pytest.approx(row["step_low_s"] / row["step_s"])
 
 
+@pytest.mark.parametrize("budgets", [{"tokens": ["1B", "3B"]}, {"epochs": [1, 2.5], "lengths": [LENGTHS]}])
+def test_points_that_share_a_search_have_their_own_budgets(budgets):
+    grid = {"price_per_gpu_hour": [1, 2.5], "cluster": ["2xA100", "8xH100"], "goodput": [0.5, 1], **budgets}
+    table = sweep("training", GPT2, grid)
+    for row, values in zip(table, itertools.product(*grid.values()), strict=True):
+        plan = lm.plan_training(**GPT2, **dict(zip(grid, values, strict=True)))
+        assert (row["layout"], row["baseline_step_s"]) == (str(plan.best.layout), plan.baseline.step_s)
+        assert all(row[name] == getattr(plan.best, name) for name in ("step_s", "days", "cost", "energy_j"))
+
+
+def test_points_that_share_a_search_share_its_failure():
+    fixed = {"model": "llama-3.1-70b", "cluster": "2xH100", "seq_len": 4096, "global_batch": 8, "tokens": "1B"}
+    table = sweep("training", fixed, {"price": [1, 2, 3]})
+    assert table.column("status") == ("infeasible",) * 3
+    assert len(set(table.column("reason"))) == 1
+
+
 def test_a_point_that_does_not_fit_names_no_number_of_gpus():
     (row,) = sweep("training", {"model": "llama-3.1-70b", "seq_len": 4096, "global_batch": 8}, {"cluster": ["2xH100"]})
     assert row["reason"].endswith("too much")

@@ -99,6 +99,26 @@ def progress(
                 bar.close()
 
 
+class Meter:
+    """The bar, on a terminal, of a call that the core has been at for a second. Only the core makes one."""
+
+    def __init__(self) -> None:
+        self._bar = _bar(None, "step", 0, True) if sys.stderr is not None and sys.stderr.isatty() else None
+
+    def show(self, done: int, expected: int) -> None:
+        """Work that cannot say how much is left shows its time alone."""
+        if self._bar is not None:
+            self._bar.total, self._bar.bar_format = expected or None, None if expected else "Searching: {elapsed}"
+            with contextlib.suppress(OSError):
+                self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        """Clears its line."""
+        if self._bar is not None:
+            with contextlib.suppress(OSError):
+                self._bar.close()
+
+
 def _bar(total: int | None, unit: str, done: int, is_terminal: bool) -> Any:
     import threading
 

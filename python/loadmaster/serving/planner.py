@@ -34,7 +34,7 @@ from loadmaster.serving.workflow.spec import MAX_VARIANTS
 from loadmaster.units import shown
 from loadmaster.words import parse_choice, parse_flag, parse_pairs
 
-Found = TypeVar("Found")
+Key = TypeVar("Key")
 
 FRONTIER_GPUS = 4096
 """Of each type, for a frontier with no fleet."""
@@ -95,7 +95,7 @@ def plan_serving(
         raise InputError("a plan needs a fleet, such as '64xH100'. serving_frontier suggests what to rent")
     goal, most = factors(objective), cast(Limits, limits or ())
     jobs = _variants(Job.load(workflow, rules, fleet, pricing), search_variants, [*goal, *dict(most)])
-    answers = _with_room(jobs, lambda job: _solve(job, goal, most, solver, _WORK[effort]))
+    answers = _solve(jobs, goal, most, solver, _WORK[effort])
     values = {choices: answer.value for choices, answer in answers.items() if not broken(answer.metrics, most)}
     if not values:
         raise _over_limits([(jobs[choices], answer) for choices, answer in answers.items()], most, solver)
@@ -134,17 +134,19 @@ def serving_frontier(
 ) -> ServingFrontier:
     """The Pareto frontier of two metrics over every fleet, with the servers to rent for each point.
 
-    `fleet` has the most GPUs of each type, by default 4,096. Each point takes about as long as `plan_serving`.
+    `fleet` has the most GPUs of each type, by default 4,096. Points between the two ends get a shorter search
+    than `plan_serving` makes, unless that leaves a wide gap or `effort` is thorough.
     """
     (x, y), loaded, most = axes, Workflow.load(workflow), cast(Limits, limits or ())
     every = {offer.name: FRONTIER_GPUS for offer in loaded.gpus}
     given = Job.load(loaded, rules, every if fleet is None else fleet, pricing)
     request = {"fleet": given.core_fleet, "axes": (x, y), "limits": most, "points": points, "effort": _WORK[effort]}
     jobs = _variants(given, search_variants, [x, y, *dict(most)])
-    traced = _with_room(jobs, lambda job: _search(_core.serving_frontier, job, request))
+    traced = _search(_core.serving_frontier, jobs, lambda _: request)
     plans = [(jobs[choices].metrics(plan), choices) for choices, found in traced.items() for plan in found["plans"]]
     if not plans:
-        raise _over_limits([(jobs[choices], _solve(jobs[choices], [x], most)) for choices in traced], most, "auto")
+        nearest = _solve(jobs, [x], most)
+        raise _over_limits([(jobs[choices], answer) for choices, answer in nearest.items()], most, "auto")
     kept: list[FrontierPoint] = []
     for metrics, choices in sorted(plans, key=lambda plan: (getattr(plan[0], x), getattr(plan[0], y))):
         if not kept or getattr(metrics, y) < getattr(kept[-1].metrics, y):
@@ -217,34 +219,35 @@ class _Answer(NamedTuple):
     baseline: ServingMetrics
 
 
-def _solve(job: Job, goal: Sequence[str], limits: Limits, solver: Solver = "auto", effort: int = 1) -> _Answer:
-    """Raises InfeasibleError if the fleet has no room for the stages."""
-    request = {
-        "fleet": job.core_fleet,
-        "order": [list(job.offers).index(name) for name in job.fleet or ()],
-        "goal": {"factors": goal, "limits": limits},
-        "solver": solver,
-        "effort": effort,
-    }
-    found = _search(_core.plan_serving, job, request)
-    return _Answer(job.metrics(found["plan"]), found["value"], found["lower_bound"], job.metrics(found["naive"]))
+def _solve(
+    jobs: Mapping[Key, Job], goal: Sequence[str], limits: Limits, solver: Solver = "auto", effort: int = 1
+) -> dict[Key, _Answer]:
+    def request(job: Job) -> dict[str, object]:
+        return {
+            "fleet": job.core_fleet,
+            "order": [list(job.offers).index(name) for name in job.fleet or ()],
+            "goal": {"factors": goal, "limits": limits},
+            "solver": solver,
+            "effort": effort,
+        }
+
+    def answer(job: Job, found: dict[str, Any]) -> _Answer:
+        return _Answer(job.metrics(found["plan"]), found["value"], found["lower_bound"], job.metrics(found["naive"]))
+
+    return {key: answer(jobs[key], found) for key, found in _search(_core.plan_serving, jobs, request).items()}
 
 
-def _search(search: Callable[[bytes, bytes], bytes], job: Job, request: Mapping[str, object]) -> Any:
-    decoded = msgspec.json.decode(search(job.core, msgspec.json.encode(request)))
-    if "Err" in decoded:
-        raise _no_room(job, decoded["Err"])
-    return decoded["Ok"]
-
-
-def _with_room(jobs: Mapping[Choices, Job], search: Callable[[Job], Found]) -> dict[Choices, Found]:
-    """What a search finds for each variant that the fleet has room for, of which there must be one."""
+def _search(
+    search: Callable[[list[list[bytes]]], list[bytes]], jobs: Mapping[Key, Job], request: Callable[[Job], object]
+) -> dict[Key, Any]:
+    """What a search finds for each variant that the fleet has room for. Raises InfeasibleError if there is none."""
     found, refusals = {}, []
-    for choices, job in jobs.items():
-        try:
-            found[choices] = search(job)
-        except InfeasibleError as refusal:
-            refusals.append(refusal)
+    answers = search([[job.core, msgspec.json.encode(request(job))] for job in jobs.values()])
+    for (key, job), answer in zip(jobs.items(), map(msgspec.json.decode, answers), strict=True):
+        if "Err" in answer:
+            refusals.append(_no_room(job, answer["Err"]))
+        else:
+            found[key] = answer["Ok"]
     if not found:
         raise min(refusals, key=lambda refusal: refusal.fewest_gpus or math.inf)
     return found
@@ -262,7 +265,7 @@ def _over_limits(tried: Sequence[tuple[Job, _Answer]], limits: Limits, solver: S
         message = f"the {solver} plan does not keep {limits_in_words(limits)}: it has {figures}"
         return InfeasibleError(f"{message}. Try {as_given('solver', 'auto')}", nearest=answer.metrics)
     for name, most in limits:
-        each = [_solve(job, [name], ()) for job, _ in tried]
+        each = _solve(dict(enumerate(job for job, _ in tried)), [name], ()).values()
         alone = min(each, key=lambda one: one.value)
         if alone.value > most:
             bound = min(one.lower_bound or 0.0 for one in each)

@@ -20,7 +20,7 @@ from loadmaster.sweeps.rows import SEPARATOR
 from loadmaster.sweeps.spec import Spec, SpecLike, read_spec
 from loadmaster.sweeps.store import Store, open_store
 from loadmaster.sweeps.table import Sweep, check_table_output, check_table_path, table_of
-from loadmaster.sweeps.work import CHUNK_S, Chunk, Resolver, Work
+from loadmaster.sweeps.work import CHUNK_S, Chunk, Resolver, Searches, Work
 from loadmaster.units import shown
 
 Executor = Literal["threads", "ray"]
@@ -142,16 +142,17 @@ class _Threads:
     """The planners release the GIL, so threads use every core and share the inputs."""
 
     def __init__(self, work: Work, workers: int | None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        self._work, self._workers = work, min(workers or cores, cores)
-        self._executor = futures.ThreadPoolExecutor(self._workers, "loadmaster-sweep")
+        self._work, self._searches, self._workers = work, Searches(), min(workers or 2**16, _core.threads())
+        # Only with fewer points than cores does a point's own search get more than one.
+        each = max(self._workers // work.points, 1)
+        self._executor = futures.ThreadPoolExecutor(self._workers, "loadmaster-sweep", _core.limit_threads, (each,))
         self._stopping = threading.Event()
 
     def workers(self) -> int:
         return self._workers
 
     def submit(self, points: range) -> futures.Future[Chunk]:
-        return self._executor.submit(self._work.chunk, points, self._stopping.is_set)
+        return self._executor.submit(self._work.chunk, points, self._searches, self._stopping.is_set)
 
     def finished(self, tasks: Collection[futures.Future[Chunk]]) -> dict[Any, Chunk]:
         """Those of the tasks that are done, after waiting a little for one."""
@@ -224,7 +225,7 @@ class _Ray:
             ) from None
 
 
-_held: dict[bytes, Work] = {}
+_held: dict[bytes, tuple[Work, Searches]] = {}
 """In a worker's process: the latest work by its fingerprint, so that it is unpickled once and not for every chunk."""
 
 
@@ -235,8 +236,10 @@ def _chunk(version: str, fingerprint: bytes, references: list[Any], points: rang
         raise InputError(f"a node has loadmaster {_core.__version__}, whose plans may differ")
     if fingerprint not in _held:
         _held.clear()
-        _held[fingerprint] = ray.get(references[0])
-    return _held[fingerprint].chunk(points)
+        _held[fingerprint] = ray.get(references[0]), Searches()
+    _core.limit_threads(1)  # The task holds one CPU.
+    work, searches = _held[fingerprint]
+    return work.chunk(points, searches)
 
 
 def _last_line(error: Exception) -> str:

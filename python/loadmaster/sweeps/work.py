@@ -7,8 +7,10 @@ import itertools
 import math
 import operator
 import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +18,7 @@ import msgspec
 import numpy as np
 
 from loadmaster import _core
-from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, collecting
+from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, collecting, warn
 from loadmaster.limits import SAMPLES
 from loadmaster.registry import PLANNERS, Arguments, Loader
 from loadmaster.sweeps.rows import SEPARATOR, Cell, Cells, Shape, as_text
@@ -27,6 +29,7 @@ CHUNK_S = 0.5
 """A chunk ends early after this long, so that a run of slow points is neither lost whole nor left to one core."""
 _MOST_LOADS = 10_000
 """Different values of one input, such as a workflow with its settings. All are in memory at once."""
+_MOST_SEARCHES = 2048
 _MOST_LISTED, _LONGEST_VALUE = 16, 120
 
 
@@ -155,6 +158,36 @@ class Chunk(NamedTuple):
     seconds: float
 
 
+class Searches:
+    """The latest searches of one sweep in this process, which points share if they differ only in late arguments."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._known: dict[Hashable, tuple[Arguments, Future[Any], list[str]]] = {}
+
+    def result(self, plan: Callable[[Arguments], Any], arguments: Arguments) -> Any:
+        """What `plan` gives, raises and warns of. A thread waits for one that has begun the same search."""
+        key = frozenset((name, _identity(value)) for name, value in arguments.items())
+        # The arguments are kept, so that no other object gets the id of one.
+        ours = arguments, Future[Any](), list[str]()
+        with self._lock:
+            _, future, notes = known = self._known.setdefault(key, ours)
+            if len(self._known) > _MOST_SEARCHES:
+                del self._known[next(iter(self._known))]
+        if known is ours:
+            with collecting() as collected:
+                try:
+                    result = plan(dict(arguments))
+                    notes += collected
+                    future.set_result(result)
+                except BaseException as error:
+                    future.set_exception(error)
+        result = future.result()
+        for note in notes:
+            warn(note)
+        return result
+
+
 class Work(NamedTuple):
     """A point is known by its number in grid order, so none exists before it is planned."""
 
@@ -210,12 +243,12 @@ class Work(NamedTuple):
             ) from None
         return build() + digest.digest()
 
-    def chunk(self, points: range, is_stopped: Callable[[], bool] = bool) -> Chunk:
+    def chunk(self, points: range, searches: Searches, is_stopped: Callable[[], bool] = bool) -> Chunk:
         """Plans the first of `points`, and as many more as there is time for."""
         began, rows = time.monotonic(), []
         with collecting() as notes:
             for point in points:
-                rows.append(self._row(point, notes))
+                rows.append(self._row(point, searches, notes))
                 notes.clear()
                 if time.monotonic() - began > CHUNK_S or is_stopped():
                     break
@@ -242,11 +275,11 @@ class Work(NamedTuple):
                 return _joined({**{key: text for key, text in self.stated.items() if key not in more}, **more})
         return self.fixed_text
 
-    def _row(self, point: int, notes: list[str]) -> Cells:
+    def _row(self, point: int, searches: Searches, notes: list[str]) -> Cells:
         steps, labels = self._at(point)
         status, reason = "error", None
         try:
-            status, figures = "ok", self._figures(self._arguments(steps, notes))
+            status, figures = "ok", self._figures(self._arguments(steps, notes), searches)
         except InfeasibleError as error:
             status, reason = "infeasible", str(error)
         except LoadmasterError as error:
@@ -276,10 +309,15 @@ class Work(NamedTuple):
             notes += loaded.notes
         return _nested(arguments) if "." in "".join(arguments) else arguments
 
-    def _figures(self, arguments: Arguments) -> Cells:
-        given = list(arguments)
+    def _figures(self, arguments: Arguments, searches: Searches) -> Cells:
+        given, sweep = list(arguments), self.shape.sweep
         try:
-            result = self.shape.sweep.plan(arguments)
+            if sweep.late and any(column.key in sweep.late[0] for axis in self.axes for column in axis):
+                late, finish = sweep.late
+                early = {name: value for name, value in arguments.items() if name not in late}
+                result = finish(arguments, searches.result(sweep.plan, early))
+            else:
+                result = sweep.plan(arguments)
         except (KeyError, TypeError):  # An empty cell may have left out what is required. Asking first would be slow.
             check_required(self.shape.planner, given, "the point")
             raise

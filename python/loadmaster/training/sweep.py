@@ -15,7 +15,7 @@ from loadmaster.registry import Arguments, Figure, Loader, Measure, SweepPlanner
 from loadmaster.results.wording import days_text, money_text
 from loadmaster.training.calibration import load_calibration
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
-from loadmaster.training.job import Task
+from loadmaster.training.job import Task, job_of
 from loadmaster.training.options import DEFAULT_FRAMEWORK, DEFAULT_TOP, read_batches
 from loadmaster.training.planner import plan_training
 from loadmaster.training.search import Ranking, rank
@@ -43,17 +43,27 @@ def _cluster(arguments: Arguments) -> Cluster:
     return Cluster(tuple(groups))
 
 
+def _read(arguments: Arguments) -> tuple[Callable[[int], Task], Arguments, Cluster]:
+    """The task for any batch, and the other options."""
+    cluster, options = _cluster(arguments), read_arguments(plan_training, arguments)
+    model, seq_len, framework = (
+        options.pop("model"),
+        options.pop("seq_len"),
+        options.pop("framework", DEFAULT_FRAMEWORK),
+    )
+    return lambda batch: Task.read(model, cluster, seq_len, batch, framework, options), options, cluster
+
+
 def _fastest(arguments: Arguments) -> Ranking:
     """Over the batches that are worth trying on this cluster."""
-    cluster, batches = _cluster(arguments), read_batches(arguments.pop("global_batch"), "global_batch")
-    options = read_arguments(plan_training, arguments)
-    model, seq_len = options.pop("model"), options.pop("seq_len")
-    framework, top = options.pop("framework", DEFAULT_FRAMEWORK), options.pop("top", DEFAULT_TOP)
+    batches = read_batches(arguments.pop("global_batch"), "global_batch")
+    task_of, options, cluster = _read(arguments)
+    top = options.pop("top", DEFAULT_TOP)
     rankings: list[Ranking] = []
     errors: list[LoadmasterError] = []
     for batch in batches_for(cluster.gpus, cluster.groups[0].gpu.gpus_per_node, batches):
         try:
-            rankings.append(rank(Task.read(model, cluster, seq_len, batch, framework, options), options, top))
+            rankings.append(rank(task_of(batch), options, top))
         except (InfeasibleError, InputError) as error:
             errors.append(error)
     if not rankings:
@@ -66,6 +76,13 @@ def _fastest(arguments: Arguments) -> Ranking:
 def _plan(arguments: Arguments) -> _Point:
     ranking = _fastest(arguments)
     return _Point(ranking.candidates[0], ranking.job.global_batch, ranking.baseline)
+
+
+def _with_budget(arguments: Arguments, found: _Point) -> _Point:
+    del arguments["global_batch"]
+    task_of, options, _ = _read(arguments)
+    job, layout = job_of(task_of(found.batch), found.best.layout, options)
+    return found._replace(best=job.estimate(layout))
 
 
 def _at_end(name: str, end: int) -> Callable[[_Point], float | None]:
@@ -126,4 +143,5 @@ SWEEP = SweepPlanner(
     aliases={"network": "nic", "price": "price_per_gpu_hour"},
     stand_ins={"cluster": ("gpu", "count")},
     likely=("time", "step_s", "step_low_s", "step_high_s"),
+    late=(frozenset(("price_per_gpu_hour", "tokens", "epochs", "goodput")), _with_budget),
 )

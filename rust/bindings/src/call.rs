@@ -1,7 +1,8 @@
 //! What every binding does around its call into the core.
 
+use std::num::NonZeroUsize;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use loadmaster_core::cancel::Cancel;
 use loadmaster_core::parallel;
@@ -16,6 +17,9 @@ pyo3::import_exception!(loadmaster.errors, LoadmasterError);
 
 /// How often the calling thread looks for Ctrl-C.
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
+
+/// Work that takes longer than this shows its progress.
+const LONG_WORK: Duration = Duration::from_secs(1);
 
 /// Work on fewer samples than this takes well under a second.
 pub const FEW_SAMPLES: usize = 100_000;
@@ -56,13 +60,26 @@ pub fn detached<T: Send>(py: Python<'_>, brief: bool, work: impl FnOnce(&Cancel)
     if brief { Ok(py.detach(|| work(&Cancel::default()))) } else { interruptible(py, work) }
 }
 
-/// Runs `work` without the GIL, and stops it when a signal handler raises.
+/// Runs `work` without the GIL, shows its progress if it is long, and stops it when a signal handler raises.
 ///
 /// Python delivers signals only to the calling thread, so the work gets a thread of its own. That thread ends
 /// with the call, which leaves nothing behind for a later fork to break.
 pub fn interruptible<T: Send>(py: Python<'_>, work: impl FnOnce(&Cancel) -> T + Send) -> PyResult<T> {
     let (cancel, limit) = (&Cancel::default(), parallel::limit());
-    py.detach(|| {
+    let (began, mut meter) = (Instant::now(), None::<Py<PyAny>>);
+    let mut poll = |py: Python<'_>| {
+        py.check_signals()?;
+        // A caller that limits the threads runs many calls, and shows their progress itself.
+        if limit.is_none() && began.elapsed() > LONG_WORK {
+            let meter = match &meter {
+                Some(meter) => meter,
+                None => meter.insert(py.import("loadmaster.results.text")?.call_method0("Meter")?.unbind()),
+            };
+            meter.call_method1(py, "show", cancel.progress())?;
+        }
+        PyResult::Ok(())
+    };
+    let result = py.detach(|| {
         std::thread::scope(|scope| {
             let (sender, receiver) = mpsc::channel();
             std::thread::Builder::new().spawn_scoped(scope, move || {
@@ -76,14 +93,26 @@ pub fn interruptible<T: Send>(py: Python<'_>, work: impl FnOnce(&Cancel) -> T + 
                         return Err(LoadmasterError::new_err("the core stopped"));
                     }
                     Err(RecvTimeoutError::Timeout) => {
-                        #[expect(
-                            clippy::redundant_closure_for_method_calls,
-                            reason = "the method is not general over lifetimes"
-                        )]
-                        Python::attach(|py| py.check_signals()).inspect_err(|_| cancel.set())?;
+                        Python::attach(&mut poll).inspect_err(|_| cancel.set())?;
                     }
                 }
             }
         })
-    })
+    });
+    if let Some(meter) = meter {
+        meter.call_method0(py, "close")?;
+    }
+    result
+}
+
+/// Limits the threads of the work that this thread asks for from now on.
+#[pyfunction]
+pub fn limit_threads(threads: NonZeroUsize) {
+    parallel::set_limit(Some(threads));
+}
+
+/// The threads that work may use.
+#[pyfunction]
+pub fn threads() -> usize {
+    parallel::threads()
 }

@@ -50,6 +50,8 @@ mod _core {
         model_cost, regroup, sample_costs, score_loads, shard_count, slot_loads, unbalanced_bins,
     };
     #[pymodule_export]
+    use super::call::{limit_threads, threads};
+    #[pymodule_export]
     use super::checkpoint::{TensorTally, estimate_checkpoint};
     #[pymodule_export]
     use super::lengths::{scan_json, scan_table, split_rows};

@@ -1,5 +1,6 @@
 //! The serving planner.
 
+use loadmaster_core::parallel;
 use loadmaster_core::serving::frontier::frontier;
 use loadmaster_core::serving::metrics::Metric;
 use loadmaster_core::serving::scaling::{Kind, scale};
@@ -7,6 +8,7 @@ use loadmaster_core::serving::search::search;
 use loadmaster_core::serving::workflow::{Allocation, Workflow};
 use numpy::PyArray1;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
 use crate::call::{
     Array, Borrowed, FEW_SAMPLES, decode, detached, encode, input_error, interruptible, unsigned,
@@ -40,19 +42,26 @@ pub fn evaluate_serving_many<'py>(
     Ok(arrays.into_iter().map(|array| PyArray1::from_vec(py, array)).collect())
 }
 
-/// A plan with its bound and baseline, or why the fleet has no room.
+/// For each workflow with its request: a plan with its bound and baseline, or why the fleet has no room.
 #[pyfunction]
-pub fn plan_serving(py: Python<'_>, workflow: &[u8], request: &[u8]) -> PyResult<Vec<u8>> {
+pub fn plan_serving(py: Python<'_>, variants: Vec<[PyBackedBytes; 2]>) -> PyResult<Vec<Vec<u8>>> {
     interruptible(py, |cancel| {
-        encode(&search(&decode(workflow)?, &decode(request)?, cancel).map_err(input_error)?)
+        cancel.expect(variants.len());
+        parallel::try_map(&variants, |[workflow, request]| {
+            let found = search(&decode(workflow)?, &decode(request)?, cancel).map_err(input_error)?;
+            cancel.advance(1);
+            encode(&found)
+        })
     })?
 }
 
-/// The plans on a frontier, or why the fleet has no room.
+/// For each workflow with its request: the plans on a frontier, or why the fleet has no room.
 #[pyfunction]
-pub fn serving_frontier(py: Python<'_>, workflow: &[u8], request: &[u8]) -> PyResult<Vec<u8>> {
+pub fn serving_frontier(py: Python<'_>, variants: Vec<[PyBackedBytes; 2]>) -> PyResult<Vec<Vec<u8>>> {
     interruptible(py, |cancel| {
-        encode(&frontier(&decode(workflow)?, &decode(request)?, cancel).map_err(input_error)?)
+        parallel::try_map(&variants, |[workflow, request]| {
+            encode(&frontier(&decode(workflow)?, &decode(request)?, cancel).map_err(input_error)?)
+        })
     })?
 }
 

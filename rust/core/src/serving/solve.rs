@@ -12,6 +12,7 @@ use super::metrics::Metric;
 use super::plan::Found;
 use super::problem::Problem;
 use crate::cancel::{Cancel, Cancelled};
+use crate::parallel;
 use crate::search_budget::SearchBudget;
 
 /// How hot the walks start, in turn. On random fleets no one heat was best, and a mix missed least.
@@ -22,6 +23,8 @@ const POLISH: (f64, f64) = (0.002, 0.000_02);
 const BLENDS: usize = 4;
 /// A plan that is this near to its bound is not worth branching for.
 const NEAR: f64 = 0.01;
+/// A frontier's point that is further than this from its bound gets the long search after all.
+const WIDE: f64 = 0.08;
 
 /// The work of one search and one attempt at a proof.
 #[derive(Clone, Copy)]
@@ -32,11 +35,13 @@ struct Round {
     steps: u64,
     proving: u64,
     branching: u64,
+    /// A walk ends once it is this near to the bound.
+    near: f64,
 }
 
 impl Round {
     const SHORT: Self =
-        Self { bounding: 1_000_000, walks: 2, steps: 1_200, proving: 2_000_000, branching: 0 };
+        Self { bounding: 1_000_000, walks: 2, steps: 1_200, proving: 2_000_000, branching: 0, near: 0.0 };
 
     /// Larger plans have more to choose, up to where a default search takes about a second.
     fn long(problem: &Problem, gpus: f64, effort: u64) -> Self {
@@ -50,6 +55,20 @@ impl Round {
             proving: effort * 30_000_000,
             // Small plans have the widest gaps, and the time that their walks leave.
             branching: effort * (560 - size) * 1_000_000,
+            near: 0.0,
+        }
+    }
+
+    /// A fifth of the work of [`Self::long`]. Over the built-in workflows, a frontier is then up to 0.7% higher.
+    fn quick(problem: &Problem, gpus: f64) -> Self {
+        let long = Self::long(problem, gpus, 1);
+        Self {
+            bounding: long.bounding / 4,
+            walks: long.walks / 2,
+            steps: long.steps / 3,
+            proving: long.proving / 30,
+            branching: long.branching / 8,
+            near: NEAR,
         }
     }
 }
@@ -68,9 +87,9 @@ impl Solved {
         Self { lower_bound: if is_met { best.score.value } else { lower_bound }, best }
     }
 
-    fn is_settled(&self) -> bool {
+    fn is_within(&self, gap: f64) -> bool {
         self.lower_bound.is_infinite()
-            || (self.best.score.is_feasible() && self.lower_bound >= self.best.score.value)
+            || (self.best.score.is_feasible() && self.lower_bound >= self.best.score.value * (1.0 - gap))
     }
 }
 
@@ -84,11 +103,23 @@ pub fn bounded(problem: &Problem, best: Found, effort: u64, cancel: &Cancel) -> 
 pub fn solve(problem: &Problem, start: &Found, effort: u64, cancel: &Cancel) -> Result<Solved, Cancelled> {
     let from_start = Solved::new(start.clone(), 0.0);
     let first = run(problem, start, from_start, Round::SHORT, cancel)?;
-    if first.is_settled() {
+    if first.is_within(0.0) {
         return Ok(first);
     }
     let round = Round::long(problem, first.best.metrics.gpus, effort);
     run(problem, start, first, round, cancel)
+}
+
+/// [`solve`] for one of a frontier's many points, which gets the long search only if a quick one leaves a wide gap.
+pub fn solve_quickly(problem: &Problem, start: &Found, cancel: &Cancel) -> Result<Solved, Cancelled> {
+    let mut solved = run(problem, start, Solved::new(start.clone(), 0.0), Round::SHORT, cancel)?;
+    let gpus = solved.best.metrics.gpus;
+    for (round, gap) in [(Round::quick(problem, gpus), 0.0), (Round::long(problem, gpus, 1), WIDE)] {
+        if !solved.is_within(gap) {
+            solved = run(problem, start, solved, round, cancel)?;
+        }
+    }
+    Ok(solved)
 }
 
 /// Of the plans that are as fast as `best`, a cheap one. Where the time rests on only some of the GPUs, as the
@@ -128,9 +159,9 @@ fn run(
 ) -> Result<Solved, Cancelled> {
     let bound = Bound::new(problem, &mut SearchBudget::new(round.bounding, cancel))?;
     let nearest: Vec<&Blend> = bound.blends.iter().rev().take(BLENDS).collect();
-    let best = walk(problem, start, before.best, &nearest, bound.value, round, cancel)?;
+    let best = walk(problem, start, before.best, &nearest, bound.value / (1.0 - round.near), round, cancel)?;
     let searched = Solved::new(best, bound.value.max(before.lower_bound));
-    if searched.is_settled() {
+    if searched.is_within(0.0) {
         return Ok(searched);
     }
     let Solved { best, lower_bound } =
@@ -158,13 +189,16 @@ fn walk(
     cancel: &Cancel,
 ) -> Result<Found, Cancelled> {
     let enough = enough * (1.0 + ROUNDING);
-    for (walk, heat) in (0..round.walks).zip(HEATS.into_iter().cycle()) {
+    let walked = parallel::try_map((0..round.walks).zip(HEATS.into_iter().cycle()), |(walk, heat)| {
         let (mut from, seed) = (start.clone(), round.steps + walk);
         for (blend, draw) in blends.iter().zip(BLENDS as u64 * seed..) {
             from.improve(rounded(problem, blend, draw));
         }
         let schedule = Schedule { steps: round.steps, heat: (heat, 0.003 * heat.sqrt()), seed };
-        best.improve(Some(anneal(problem, &from, schedule, enough, cancel)?));
+        anneal(problem, &from, schedule, enough, cancel)
+    })?;
+    for found in walked {
+        best.improve(Some(found));
     }
     let schedule = Schedule { steps: round.steps * round.walks / 4, heat: POLISH, seed: 0 };
     anneal(problem, &best, schedule, enough, cancel)
