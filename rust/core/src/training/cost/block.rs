@@ -110,11 +110,15 @@ impl AddAssign for BlockCost {
 
 /// A part under each kind of recomputation.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct ByRecompute([BlockCost; 3]);
+pub struct ByRecompute {
+    costs: [BlockCost; 3],
+    /// Under a V, which recomputes nothing.
+    pub deferred: Deferred,
+}
 
 impl ByRecompute {
     fn new(part: impl Fn(Recompute) -> BlockCost) -> Self {
-        Self(Recompute::ALL.map(part))
+        Self { costs: Recompute::ALL.map(part), deferred: Deferred::default() }
     }
 
     fn layer(shape: &LocalShape, layer: &Block) -> Self {
@@ -122,7 +126,8 @@ impl ByRecompute {
         let (time, memory) =
             (LayerTime::new(shape, layer, &adapters), LayerMemory::new(shape, layer, &adapters));
         let expert = layer.route.map_or(0.0, |route| held.experts / (route.experts as f64 / shape.ep));
-        Self::new(|recompute| BlockCost {
+        let bytes = if shape.splits_backward { output_gradient_bytes(shape, layer) } else { 0.0 };
+        let costs = Recompute::ALL.map(|recompute| BlockCost {
             time: time.time(recompute),
             units: 1.0,
             held,
@@ -133,14 +138,15 @@ impl ByRecompute {
             largest_layer: held.trained(),
             largest_shapes: held.dense + expert,
             largest_bytes: held.trained() * shape.job.runtime.element_bytes() + held.frozen_bytes(),
-        })
+        });
+        Self { costs, deferred: Deferred { seconds: time.weights_s, bytes } }
     }
 }
 
 impl std::ops::Index<Recompute> for ByRecompute {
     type Output = BlockCost;
     fn index(&self, recompute: Recompute) -> &BlockCost {
-        &self.0[recompute as usize]
+        &self.costs[recompute as usize]
     }
 }
 
@@ -152,22 +158,11 @@ pub struct Deferred {
     pub bytes: f64,
 }
 
-impl Deferred {
-    fn layer(shape: &LocalShape, layer: &Block) -> Self {
-        let seconds = LayerTime::new(shape, layer, &AdapterCost::new(shape, layer)).weights_s;
-        Self { seconds, bytes: output_gradient_bytes(shape, layer) }
-    }
-}
-
 /// Every part of a model, for one choice of tensor, context and expert parallelism and micro-batch.
 #[derive(Clone, Debug)]
 pub struct BlockCosts {
     /// One for each kind of layer.
     pub layers: Vec<ByRecompute>,
-    /// The same, under a schedule that splits the backward pass.
-    pub deferred: Vec<Deferred>,
-    /// What the head leaves for later under one.
-    pub deferred_head_s: f64,
     /// The embedding, and the vision tower.
     pub front: ByRecompute,
     /// Multi-token prediction, the head and the loss.
@@ -202,7 +197,7 @@ impl BlockCosts {
             let usual = Self::of_shape(&LocalShape::of_rows(job, degrees, speedups, mean), degrees);
             let parts = costs.layers.iter_mut().chain([&mut costs.front, &mut costs.back]);
             for (part, usual) in parts.zip(usual.layers.iter().chain([&usual.front, &usual.back])) {
-                part.0.iter_mut().zip(usual.0).for_each(|(own, usual)| own.time = usual.time);
+                part.costs.iter_mut().zip(usual.costs).for_each(|(own, usual)| own.time = usual.time);
             }
         }
         costs
@@ -235,12 +230,7 @@ impl BlockCosts {
         let own_block: Vec<_> = model.mtp_block.iter().map(|layer| costed((last, layer))).collect();
         let mtp_block = if own_block.is_empty() { &layers[last..=last] } else { &own_block };
         let stream_width = model.layer_kinds[last].stream_width as f64;
-        let deferred =
-            |(kind, layer)| Deferred::layer(&LocalShape { role: job.role_of(kind), ..shape }, layer);
-        let split_kinds = if degrees.schedule.is_v() { &model.layer_kinds[..] } else { &[] };
         Self {
-            deferred: split_kinds.iter().enumerate().map(deferred).collect(),
-            deferred_head_s: if degrees.schedule.is_v() { linear(&shape, head).forward } else { 0.0 },
             front: front(&shape, &embedding),
             back: back(&shape, head, &head_matrix, mtp_block, depths),
             layers,
@@ -305,7 +295,7 @@ fn front(shape: &LocalShape, matrix: &BlockCost) -> ByRecompute {
     let mut embedding = vocab_matrix(shape, matrix, FwdBwd::new(0.0, shape.rates.stream_s(gradient_bytes)));
     let tables = (model.learned_positions * model.hidden + model.lookup_parameters) as f64;
     embedding.held = embedding.held + Weights::vectors(job, tables, job.trains_embeddings());
-    let Some(tower) = &model.vision else { return ByRecompute([embedding; 3]) };
+    let Some(tower) = &model.vision else { return ByRecompute::new(|_| embedding) };
 
     let trained = job.vision_role() == Role::Trained;
     embedding.held = embedding.held + Weights::vectors(job, tower.other_parameters as f64, trained);
@@ -337,8 +327,8 @@ fn back(
     // Each piece reads the matrix again, and adds to its gradient.
     let copies = loss_pieces(shape, head);
     let product = Gemm { tokens: shape.tokens, inputs, outputs, copies, trained: job.trains_head() };
-    let FwdBwd { forward, backward } =
-        shape.rates.linear(product) + traffic * shape.rates.stream_s(2.0 * logits);
+    let products = shape.rates.linear(product);
+    let FwdBwd { forward, backward } = products + traffic * shape.rates.stream_s(2.0 * logits);
     let compute = FwdBwd::new(runtime.post.forwards() * forward, backward + f64::from(is_tiled) * forward);
     let mut prediction = vocab_matrix(shape, matrix, compute);
     if runtime.gathers_logits {
@@ -359,7 +349,7 @@ fn back(
     further +=
         BlockCost { kept_bytes: 2.0 * prediction.kept_bytes, ..BlockCost::computing(linear(shape, join)) };
     prediction.held = prediction.held + Weights::vectors(job, model.other_parameters as f64, trained);
-    ByRecompute::new(|recompute| {
+    let costs = Recompute::ALL.map(|recompute| {
         let mut part = further;
         for layer in mtp_block {
             part += layer[recompute];
@@ -367,7 +357,8 @@ fn back(
         part = part.times(depths);
         part += prediction;
         part
-    })
+    });
+    ByRecompute { costs, deferred: Deferred { seconds: products.backward - products.forward, bytes: 0.0 } }
 }
 
 #[cfg(test)]

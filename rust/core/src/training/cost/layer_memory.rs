@@ -121,6 +121,7 @@ impl LayerMemory {
 }
 
 /// The gradients of a layer's products and norms, which wait for the weights' pass when the backward pass is split.
+#[cold]
 pub fn output_gradient_bytes(shape: &LocalShape, layer: &Block) -> f64 {
     let elements = layer.ops.iter().map(|operator| match &operator.op {
         Op::Linear(linear) => {

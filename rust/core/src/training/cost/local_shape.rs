@@ -39,6 +39,8 @@ pub struct LocalShape<'a> {
     pub expert_tp: f64,
     pub sequence_parallel: bool,
     pub overlaps_tp: bool,
+    /// Whether the weights' gradients can have a pass of their own.
+    pub splits_backward: bool,
     pub speedups: Speedups,
     pub dispatcher: Dispatcher,
     pub recomputed: RecomputedModules,
@@ -80,6 +82,7 @@ impl<'a> LocalShape<'a> {
             ep: ep as f64,
             expert_tp: expert_tp as f64,
             sequence_parallel,
+            splits_backward: degrees.schedule.is_v(),
             overlaps_tp: job.overlaps_tp(degrees),
             speedups,
             dispatcher: job.fallback_dispatcher(degrees).unwrap_or(job.runtime.dispatcher),

@@ -107,11 +107,9 @@ impl<'a> Stages<'a> {
         }
         for share in &layer_split.by_virtual_stage {
             stages.add_to_virtual_stage(share.place, layer(share), share.layers);
-            if let Some(deferred) = stages.deferred.get_mut(share.place) {
-                let each = parts_on(share.place).deferred[share.kind];
-                deferred.seconds += each.seconds * share.layers;
-                deferred.bytes += each.bytes * share.layers;
-            }
+        }
+        if degrees.schedule.is_v() {
+            stages.defer(layer_split, degrees);
         }
         stages
     }
@@ -122,7 +120,7 @@ impl<'a> Stages<'a> {
         let front = &parts.front[degrees.recompute];
         let mut stages = vec![BlockCost::default(); count];
         stages[0] = *front;
-        let last_stage = degrees.last_virtual_stage() % count;
+        let last_stage = if degrees.schedule.is_v() { 0 } else { count - 1 };
         stages[last_stage] += *back;
 
         // One stage holds a tied matrix once. Multi-token prediction needs the embedding on the last stage too.
@@ -151,19 +149,27 @@ impl<'a> Stages<'a> {
             generation: Generation::new(job, degrees),
             passes: vec![FwdBwd::new(send_s, send_s); virtual_stages],
             kept_bytes: vec![0.0; virtual_stages],
-            deferred: vec![Deferred::default(); if degrees.schedule.is_v() { virtual_stages } else { 0 }],
+            deferred: Vec::new(),
             stages,
             last_stage,
             send_s,
             delay_s: message_s * hidden,
             shared_embedding_s: if tied || predicts_further { neighbours.shift_s(shared_bytes) } else { 0.0 },
         };
-        if let Some(deferred) = ends.deferred.get_mut(degrees.last_virtual_stage()) {
-            deferred.seconds = parts.deferred_head_s;
-        }
         ends.add_to_virtual_stage(0, front, 1.0);
         ends.add_to_virtual_stage(degrees.last_virtual_stage(), back, 1.0);
         ends
+    }
+
+    #[cold]
+    fn defer(&mut self, layer_split: &LayerSplit, degrees: &Degrees) {
+        self.deferred = vec![Deferred::default(); self.passes.len()];
+        self.deferred[degrees.last_virtual_stage()] = self.parts.back.deferred;
+        for share in &layer_split.by_virtual_stage {
+            let (sum, each) = (&mut self.deferred[share.place], self.parts.layers[share.kind].deferred);
+            sum.seconds += each.seconds * share.layers;
+            sum.bytes += each.bytes * share.layers;
+        }
     }
 
     fn add_to_virtual_stage(&mut self, virtual_stage: usize, part: &BlockCost, times: f64) {
@@ -247,10 +253,9 @@ impl<'a> Stages<'a> {
             weights: states.weights,
             gradients: states.gradients,
             optimizer: states.optimizer,
-            activations: match self.pipeline.v() {
-                Some(v) => v.peak_held(index, kept, |chunk| self.deferred[chunk * count + index].bytes),
-                None => self.pipeline.peak_held(index, kept),
-            },
+            activations: self
+                .pipeline
+                .peak_held(index, kept, |chunk| self.deferred[chunk * count + index].bytes),
             logits,
             // The logits are gone by the time that the first layer's backward pass starts.
             workspace: states.in_use + states.on_their_way + (stage.working_bytes - logits).max(0.0),
@@ -260,7 +265,7 @@ impl<'a> Stages<'a> {
         };
         if stage.offloaded_bytes > 0.0 {
             let chunks = (self.kept_bytes.len() / count) as f64;
-            memory.host += self.pipeline.peak_held(index, |_| stage.offloaded_bytes / chunks);
+            memory.host += self.pipeline.peak_held(index, |_| stage.offloaded_bytes / chunks, |_| 0.0);
         }
         let with_reserve = |at: Memory| {
             let fragmentation = self.reserve.fragmentation * at.transient();

@@ -149,7 +149,7 @@ impl Job {
 
     /// Whether this layout is run with data-parallel traffic beside computation.
     pub fn overlaps_dp(&self, degrees: &Degrees) -> bool {
-        self.runtime.overlap_dp || degrees.zero >= 2 && self.constraints.fsdp_always_overlaps
+        self.runtime.overlap_dp || degrees.is_fsdp() && self.constraints.fsdp_always_overlaps
     }
 
     /// Whether this layout's stages send while they compute. Only an interleaved pipeline can.
@@ -188,8 +188,7 @@ impl Job {
         let best = self.best_speedups(degrees);
         let has_pairs = || degrees.vpp > 1 || degrees.pp == 1 && degrees.micro_batches(self.global_batch) > 1;
         let overlap_ep = best.overlap_ep && has_pairs();
-        let is_fsdp = degrees.zero >= 2 && degrees.pp == 1;
-        let is_excluded = overlap_ep && is_fsdp && self.constraints.fsdp_overlap_excludes_graphs;
+        let is_excluded = overlap_ep && degrees.is_fsdp() && self.constraints.fsdp_overlap_excludes_graphs;
         let cuda_graphs = match best.cuda_graphs {
             CudaGraphs::Partial if is_excluded => CudaGraphs::None,
             kept => kept,
@@ -350,6 +349,7 @@ impl Job {
     }
 
     /// The sequences of an epoch, under a trainer's own loader, which leaves the last step short.
+    #[inline]
     fn loaded_rows(&self) -> Option<u64> {
         let samples =
             self.samples.as_ref().filter(|_| self.runtime.packing.is_some() && self.prompts().is_none())?;
@@ -363,6 +363,7 @@ impl Job {
     }
 
     /// The micro-batches of the mean step. A pipeline runs only whole steps.
+    #[inline]
     pub(in crate::training) fn mean_micro_batches(&self, degrees: &Degrees) -> f64 {
         let mean = |rows: u64| degrees.micro_batches(rows) as f64 / rows.div_ceil(self.global_batch) as f64;
         self.loaded_rows()

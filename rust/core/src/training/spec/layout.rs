@@ -139,6 +139,11 @@ impl Degrees {
         self.tp * self.cp * self.dp
     }
 
+    /// Whether gradients are sharded as they are made, which a pipeline does not do.
+    pub fn is_fsdp(&self) -> bool {
+        self.zero >= 2 && self.pp == 1
+    }
+
     /// The virtual stage that ends the model, numbered `chunk * pp + stage`.
     pub fn last_virtual_stage(&self) -> usize {
         (if self.schedule.is_v() { self.pp } else { self.pp * self.vpp - 1 }) as usize

@@ -40,7 +40,7 @@ impl Pipeline {
     }
 
     /// The same, if it is a V.
-    pub fn v(&self) -> Option<V> {
+    fn v(&self) -> Option<V> {
         let is_dual = self.schedule == Schedule::Dualpipev;
         self.schedule.is_v().then_some(V {
             stages: self.stages as usize,
@@ -60,10 +60,16 @@ impl Pipeline {
         }
     }
 
-    /// The most that a stage holds at once, when each forward of a chunk keeps `kept(chunk)`.
-    pub fn peak_held(&self, stage: usize, kept: impl Fn(usize) -> f64) -> f64 {
+    /// The most that a stage holds at once, when each forward of a chunk keeps `kept(chunk)`, and a split backward pass
+    /// adds `waiting(chunk)`.
+    pub fn peak_held(
+        &self,
+        stage: usize,
+        kept: impl Fn(usize) -> f64,
+        waiting: impl Fn(usize) -> f64,
+    ) -> f64 {
         if let Some(v) = self.v() {
-            return v.peak_held(stage, kept, |_| 0.0);
+            return v.peak_held(stage, kept, waiting);
         }
         let (warmup, round, chunks) = (self.in_flight(stage), self.round, self.chunks);
         if chunks == 1 {

@@ -125,7 +125,7 @@ proptest! {
         for (stage, program) in programs.iter().enumerate() {
             let changes = program.iter().map(|&(forward, virtual_stage, _)| if forward { 1.0 } else { -1.0 } * virtual_stages[virtual_stage].forward);
             let (_, peak) = changes.fold((0.0, 0.0_f64), |(held, peak), change| (held + change, peak.max(held + change)));
-            prop_assert!((pipeline.peak_held(stage, |chunk| virtual_stages[chunk * stages + stage].forward) - peak).abs() < 1e-9);
+            prop_assert!((pipeline.peak_held(stage, |chunk| virtual_stages[chunk * stages + stage].forward, |_| 0.0) - peak).abs() < 1e-9);
         }
     }
 

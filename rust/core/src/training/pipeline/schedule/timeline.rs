@@ -117,7 +117,7 @@ impl Pipeline {
         };
         Ok(Timeline {
             end_s,
-            in_flight: (0..stages).map(|stage| self.peak_held(stage, |_| 1.0) as u64).collect(),
+            in_flight: (0..stages).map(|stage| self.peak_held(stage, |_| 1.0, |_| 0.0) as u64).collect(),
             passes,
             times_s,
         })

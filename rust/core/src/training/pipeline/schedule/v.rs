@@ -134,6 +134,7 @@ impl V {
 
     /// The most that a stage holds at once. A chunk's forward pass keeps `kept(chunk)` until its weights' pass, and a
     /// split backward pass adds `waiting(chunk)` until then.
+    #[cold]
     pub fn peak_held(self, stage: usize, kept: impl Fn(usize) -> f64, waiting: impl Fn(usize) -> f64) -> f64 {
         // Further micro-batches only repeat the steady state.
         let short = Self { micro_batches: self.micro_batches.min(2 * self.stages + 1), ..self };
@@ -152,6 +153,7 @@ impl V {
     }
 
     /// Runs every pass, and shows `watch` its stage, and its start and end. Returns when the last one ends.
+    #[cold]
     pub fn simulate(
         self,
         virtual_stages: &[FwdBwd],

@@ -324,8 +324,8 @@ impl<'a, G: Goal> Walk<'a, G> {
                 if as_default || balanced {
                     let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
                     let degrees = Degrees { vpp, schedule, ..*sharded };
-                    // Sharding can take the CUDA graphs away.
-                    let parts = parts.of(job, &degrees);
+                    // FSDP can take the CUDA graphs away.
+                    let parts = if degrees.is_fsdp() { parts.of(job, &degrees) } else { unsharded };
                     let stages = if std::ptr::eq(parts, unsharded) {
                         stages
                     } else {
