@@ -14,7 +14,7 @@ VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.read
 
 BENCHES := $(addprefix bench-,training batches serving placement sweeps)
 
-.PHONY: run test test-all lint lint-workflows dist bench bench-growth $(BENCHES)
+.PHONY: run test test-all lint lint-workflows dist bench bench-growth bench-experts $(BENCHES)
 # A benchmark needs the machine to itself.
 .NOTPARALLEL:
 
@@ -44,7 +44,7 @@ dist: $(BIN)/maturin
 	$(BIN)/maturin build --release --locked --interpreter $(BIN)/python --out $(DIST)
 	$(BIN)/maturin sdist --out $(DIST)
 
-bench: $(BENCHES) bench-growth
+bench: $(BENCHES) bench-experts bench-growth
 
 bench-growth: $(VENV)/built
 	$(BIN)/python tools/measure_growth.py --page docs/performance/growth.md
@@ -54,6 +54,13 @@ bench-placement: $(CACHE)/llama.ready
 $(BENCHES): bench-%: $(VENV)/built $(CACHE)/%-peers/ready
 	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-quiet --benchmark-json=$(CACHE)/$*.json
 	$(BIN)/python tools/bench_tables.py $(CACHE)/$*.json --page docs/$(if $(filter batches,$*),performance/batches.md,performance.md)
+
+# Its peers are validators, laid over an environment with torch. They probe outside addresses, so there is no network.
+bench-experts: $(VENV)/built $(CACHE)/batches-peers/ready $(VALIDATORS)
+	PYTHONPATH=$(abspath python):$(CACHE)/validators/vllm:$(CACHE)/validators/sglang:$(CACHE)/validators/megatron-0.21 \
+		VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 unshare --map-root-user --net \
+		$(CACHE)/batches-peers/bin/python -m pytest -q benches/experts -W default --benchmark-quiet --benchmark-json=$(CACHE)/experts.json
+	$(BIN)/python tools/bench_tables.py $(CACHE)/experts.json --page docs/performance.md
 
 $(BIN)/maturin:
 	$(PYTHON) -m venv $(VENV)

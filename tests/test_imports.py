@@ -6,9 +6,9 @@ from pathlib import Path
 import loadmaster
 
 PACKAGE = Path(loadmaster.__file__).parent
-FOLDERS = ("files", "results", "hardware", "models", "batches", "training", "serving", "placement")
+FOLDERS = ("files", "results", "hardware", "models", "batches", "training", "experts", "serving", "placement")
 ORDER = (*FOLDERS, "sweeps", "reports", "cli", "__main__")
-BETWEEN_PLANNERS = {("training", "batches")}
+BETWEEN_PLANNERS = {("training", "batches"), ("experts", "batches")}
 
 
 def imported_parts(path):
@@ -21,7 +21,7 @@ def test_imports_point_up_the_list_and_planners_stand_apart():
     def rank(part):
         return ORDER.index(part) if part in ORDER else -1  # The loose modules come first.
 
-    planners = set(FOLDERS[-4:])
+    planners = set(FOLDERS[FOLDERS.index("batches") :])
     arrows = {
         (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), part)
         for path in PACKAGE.rglob("*.py")

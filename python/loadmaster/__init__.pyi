@@ -8,6 +8,9 @@ from .batches.balancing import count_micro_batches as count_micro_batches
 from .batches.balancing import micro_batches as micro_batches
 from .batches.balancing import split_work as split_work
 from .batches.collator import PackedCollator as PackedCollator
+from .batches.context_groups import ContextGroups as ContextGroups
+from .batches.context_groups import ContextGroupsMixin as ContextGroupsMixin
+from .batches.context_groups import context_groups as context_groups
 from .batches.cost_model import CostModel as CostModel
 from .batches.datasets import pack_dataset as pack_dataset
 from .batches.epochs import EpochPlan as EpochPlan
@@ -22,6 +25,10 @@ from .errors import InfeasibleError as InfeasibleError
 from .errors import InputError as InputError
 from .errors import LoadmasterError as LoadmasterError
 from .errors import LoadmasterWarning as LoadmasterWarning
+from .experts import ExpertPlacement as ExpertPlacement
+from .experts import place_experts as place_experts
+from .experts.eplb import VllmPolicy as VllmPolicy
+from .experts.eplb import rebalance_experts as rebalance_experts
 from .hardware.cluster import Cluster as Cluster
 from .hardware.machine import Machine as Machine
 from .models import Model as Model

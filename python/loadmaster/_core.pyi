@@ -17,6 +17,7 @@ __all__ = [
     "cached_values",
     "calibrate",
     "column_lines",
+    "context_groups",
     "count_parameters",
     "estimate_checkpoint",
     "estimate_training",
@@ -34,6 +35,7 @@ __all__ = [
     "limit_threads",
     "model_cost",
     "pack",
+    "place_experts",
     "plan_placement",
     "plan_serving",
     "plan_training",
@@ -88,6 +90,8 @@ def pack(
 def balance(
     costs: NDArray[np.float64], ranks: int, equal_counts: bool, speeds: NDArray[np.float64]
 ) -> dict[str, Any]: ...
+def context_groups(lengths: NDArray[np.int32], costs: NDArray[np.float64], rules: bytes) -> dict[str, Any] | None: ...
+def place_experts(loads: NDArray[np.float64], previous: NDArray[np.int32], request: bytes) -> dict[str, Any]: ...
 def split_work(units: int, speeds: NDArray[np.float64]) -> list[int]: ...
 def group(group_of: NDArray[np.int32], groups: int) -> list[NDArray[np.int32]]: ...
 def model_cost(model: bytes, passes: float) -> bytes: ...

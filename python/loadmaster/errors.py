@@ -101,6 +101,7 @@ _EXTRAS = {
     "data": ("pyarrow.parquet", "15"),
     "hub": ("huggingface_hub", "0.30"),
     "ray": ("ray", "2.40"),
+    "torch": ("torch", "2.6"),  # Before that, a file could run code in spite of `weights_only`.
 }
 
 

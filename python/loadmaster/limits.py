@@ -35,8 +35,17 @@ COST = 1e150
 BUDGETS = 64
 PADDED_TOKENS = 2**22
 """Tokens in a row with a padding cost, which is worked out for every amount of padding."""
+CONTEXT_SAMPLES = 2**16
+"""In a step of context groups."""
+CONTEXT_RANKS = 2**16
 UNITS = 2**48
 SPEEDS = (1e-50, 1e50)
+
+EXPERT_SLOTS = 4096
+"""In a layer."""
+EXPERT_TABLE = 2**19
+"""Slots in all layers."""
+EXPERT_NODES = 256
 
 BYTES = 2**60 - 1
 """Of a checkpoint, and of a machine's memory."""

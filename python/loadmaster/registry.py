@@ -138,6 +138,10 @@ PLANNERS = {
             "epoch": "EpochPlan",
         },
     ),
+    "context_groups": Planner(
+        "loadmaster:context_groups", "loadmaster.batches.sweep:CONTEXT_GROUPS", {"context_groups": "ContextGroups"}
+    ),
+    "experts": Planner("loadmaster:place_experts", "loadmaster.experts:SWEEP", {"experts": "ExpertPlacement"}),
     "serving": Planner(
         "loadmaster:plan_serving",
         "loadmaster.serving.sweep:SWEEP",

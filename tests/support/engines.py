@@ -1,7 +1,9 @@
-"""Imports vLLM and SGLang on a machine with no GPU. Only for functions that the `offline` fixture calls."""
+"""Imports vLLM, SGLang and Megatron on a machine with no GPU. Only for a process that has no network."""
 
 import argparse
 import sys
+import typing
+import warnings
 from unittest.mock import MagicMock
 
 
@@ -25,3 +27,14 @@ def sglang_parser():
 
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
     return parser
+
+
+def prepare_for_megatron():
+    import torch
+    import typing_extensions
+
+    # Version 0.21 is written for Python 3.12, which has `override` and a further argument of `warn`.
+    typing.override = typing_extensions.override
+    warnings.warn = lambda *_, **__: None
+    if not hasattr(torch.jit, "script"):  # The older versions name it, and then use torch.compile.
+        torch.jit.script = lambda function: function

@@ -94,6 +94,8 @@ def makers(folder):
         "balance": lambda: lm.balance(lengths(100), 16),
         "batches": lambda: lm.BatchPlanner(ranks=16, seq_len=16384).plan(lengths(160), costs=lengths(160) ** 2.0),
         "micro-batches": lambda: lm.micro_batches(lengths(200), 16384, cost_model="llama-3.1-8b"),
+        "context-groups": lambda: lm.context_groups(lengths(200), 16, 4096, cost_model="llama-3.1-8b"),
+        "experts": lambda: lm.place_experts(EXAMPLES / "expert_loads.csv", gpus=8, slots=40, nodes=2, groups=4),
         "serving": lambda: lm.plan_serving("podcast", FLEET, solver="greedy"),
         "named-stages": lambda: lm.plan_serving(named_workflow(folder), {"A100": 16}),
         "frontier": lambda: lm.serving_frontier(own_workflow, {"A100": 32, "H100": 16}),

@@ -1,10 +1,11 @@
-"""A sweep's point of `pack`, which with `ranks` is also balanced as the sampler's first epoch is."""
+"""A sweep's point of `context_groups`; and of `pack`, which with `ranks` is balanced as the sampler's first epoch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loadmaster.batches.array_plan import Int32s
 from loadmaster.batches.chat import load_tokenizer
+from loadmaster.batches.context_groups import context_groups
 from loadmaster.batches.cost_model import CostModel
 from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings
 from loadmaster.batches.packing import Packing, pack
@@ -85,4 +86,26 @@ SWEEP = SweepPlanner(
     aliases={"seq_len": "capacity", "num_replicas": "ranks", "model": "cost_model"},
     nested=("budgets",),
     gap_of="in their number of rows",
+)
+CONTEXT_GROUPS = SweepPlanner(
+    plan=lambda arguments: context_groups(**arguments),
+    figures=(
+        Figure("makespan", is_headline=True),
+        Figure("lower_bound"),
+        Figure("gap", is_headline=True, is_share=True),
+        Figure("baseline_makespan", is_headline=True),
+        Figure("micro_batches", int, lambda plan: plan.count, is_headline=True),
+    ),
+    trades=[
+        (
+            Measure(("makespan",), "step", "{:.4g}".format),
+            Measure(("micro_batches",), "micro-batches", "{:,.0f}".format),
+        )
+    ],
+    loaders=SWEEP.loaders,
+    subjects=("lengths", "cost_model"),
+    builtin_names=Model.builtin_names,
+    keys=dict.fromkeys(_READING, as_is),
+    aliases={"model": "cost_model"},
+    gap_of="in the time of their step",
 )

@@ -1,6 +1,7 @@
 """One number for each sample, from a list, an array, a tensor or an Arrow column, if there is memory for them."""
 
 import itertools
+import math
 import numbers
 import sys
 from collections.abc import Iterable, Mapping, Set, Sized
@@ -50,6 +51,30 @@ def amounts(values: object, what: str) -> Amounts:
     if len(wide) and not 0 <= wide.min() <= wide.max() <= limits.COST:
         _refuse_any(array, ~((wide >= 0) & (wide <= limits.COST)), what, f"a number from 0 to {limits.COST:g}")
     return wide
+
+
+def table(values: Any, what: str, *, most: int, largest: float) -> Amounts:
+    """A copy of at most `most` numbers from 0 to `largest`, in rows of one length. A stack of tables is summed."""
+    shape, inner = list[int](), values
+    while len(shape) < 4 and isinstance(inner, list | tuple | range) and inner:
+        shape, inner = [*shape, size_of(inner) or 0], inner[0]
+    shape += getattr(inner, "shape", ())
+    if len(shape) not in (2, 3) or not all(shape):
+        raise InputError(f"{what} must have a row of numbers for each layer, not be {shown(values)}")
+    check_count(shape[-2] * shape[-1], what, most=most, bytes_each=0)
+    check_count(math.prod(shape), what, most=128 * most, bytes_each=8)
+    try:
+        array = _on_the_host(values)
+    except (ValueError, TypeError, RuntimeError, OverflowError):
+        raise InputError(f"{what} must have equally many numbers in each row") from None
+    if array.dtype.kind not in "iuf":
+        raise InputError(f"{what} must hold only numbers, not be {shown(values)}")
+    if not 0 <= float(array.min()) <= float(array.max()) <= largest:
+        place = tuple(np.argwhere(~((array >= 0) & (array <= np.float64(largest))))[0])
+        entry = what + "".join(f"[{at}]" for at in place)
+        raise InputError(f"{entry} must be a number from 0 to {largest:g}, not {shown(array[place].item())}")
+    summed: Amounts = array.reshape(-1, *shape[-2:]).sum(0, np.float64)
+    return summed
 
 
 def one_each(array: Sized, what: str, samples: int) -> None:

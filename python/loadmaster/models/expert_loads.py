@@ -1,18 +1,21 @@
-"""How often each expert is chosen: from a table, from colibri's own history file, or from Python values."""
+"""How often each expert is chosen: from a table, from an engine's own file, or from Python values."""
 
 import itertools
 import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from loadmaster.errors import InputError
-from loadmaster.files import as_path, file_label
-from loadmaster.files.tables import check_size, parse_table
-from loadmaster.files.text import read_text
+from loadmaster import limits
+from loadmaster.errors import InputError, named, require_extra
+from loadmaster.files import as_path, file_label, read_json
+from loadmaster.files.tables import check_size, find_header, parse_table
+from loadmaster.files.text import opened, read_text
 from loadmaster.models.layers import MAX_LAYERS
 from loadmaster.units import parse_count, parse_number, shown
+from loadmaster.words import fold
 
 Usage: TypeAlias = tuple[tuple[float, ...], ...]
 """For each layer, each expert's share of its choices. Empty where the profile says nothing."""
@@ -23,6 +26,20 @@ _WEIGHTS = ("weight", "count")
 _MOST_NUMBER = 2**32
 _MOST_WEIGHT = 1e30
 _LEAST_SHARE = 1e-30
+_EXPERT_COLUMN = re.compile(r"(?:e|expert)?_?([0-9]{1,9})")
+_ARRAY_SUFFIXES = (".json", ".npy", ".npz", ".pt")
+_COUNTS = ("logical_count", "counts", "loads")
+"""As SGLang's recorder, vLLM's and a saved plan name them."""
+_MOST_UNPACKED = 2**28
+
+
+class LayerTable(NamedTuple):
+    """Numbers that are not negative, for each expert or each slot."""
+
+    rows: Any
+    """An array with a row for each layer."""
+    layers: Any
+    """An array of the layers' numbers, or None if the source does not say."""
 
 
 class _Entry(NamedTuple):
@@ -69,11 +86,17 @@ def _entries(source: object, experts: Sequence[int]) -> Iterator[_Entry]:
     if not any(experts):
         raise InputError("usage is for a mixture of experts, and this checkpoint has none: leave it out")
     if isinstance(source, str | os.PathLike):
-        path = as_path(source, "usage")
-        text, label = read_text(path), file_label(path)
-        is_history = _TRIPLE.fullmatch(text.lstrip().partition("\n")[0])
-        return _history(text, label, experts) if is_history else _table(text, label)
+        if (path := as_path(source, "usage")).suffix.lower() not in _ARRAY_SUFFIXES:
+            return _text(path, experts)
+        rows, layers = read_layer_table(path, "usage", _COUNTS)
+        source = rows.tolist() if layers is None else dict(zip(layers.tolist(), rows.tolist(), strict=True))
     return _values(source if isinstance(source, Mapping) else _by_layer(source, experts), max(experts))
+
+
+def _text(path: Path, experts: Sequence[int] = ()) -> Iterator[_Entry]:
+    text, label = read_text(path), file_label(path)
+    is_history = _TRIPLE.fullmatch(text.lstrip().partition("\n")[0])
+    return _history(text, label, experts) if is_history else _table(text, label)
 
 
 def _values(usage: Mapping[Any, Any], most_experts: int) -> Iterator[_Entry]:
@@ -131,7 +154,7 @@ def _history(text: str, label: str, experts: Sequence[int]) -> Iterator[_Entry]:
             where, (first, second, third) = f"{label}, line {number}", map(int, parts.groups())
             if first >= 0:
                 yield _Entry(where, first, second, float(third))
-            elif first == -1 and (second, third) != (len(experts), max(experts)):
+            elif first == -1 and experts and (second, third) != (len(experts), max(experts)):
                 raise InputError(
                     f"{where}: it is of {second} layers with {third} experts, "
                     f"and the checkpoint has {len(experts)} with {max(experts)}"
@@ -141,6 +164,25 @@ def _history(text: str, label: str, experts: Sequence[int]) -> Iterator[_Entry]:
 
 
 def _table(text: str, label: str) -> Iterator[_Entry]:
+    names = [fold(name) for name in find_header(text, ("layer", "expert", "e0")).names]
+    columns = {name: int(found[1]) for name in names if (found := _EXPERT_COLUMN.fullmatch(name))}
+    return _wide(text, label, columns) if columns and "expert" not in names else _long(text, label)
+
+
+def _wide(text: str, label: str, experts: Mapping[str, int]) -> Iterator[_Entry]:
+    """A row for each layer, with a column for each expert."""
+    if missing := set(range(len(experts))) - set(experts.values()):
+        raise InputError(f"{label} has no column for expert {min(missing)}: give each one, numbered from 0")
+    most_rows = limits.EXPERT_TABLE // len(experts)
+    for row in parse_table(text, label, columns=experts, required=("layer",), most_rows=most_rows).rows:
+        layer = row.count("layer", least=0, most=_MOST_NUMBER)
+        for column, expert in experts.items():
+            if layer is None or (weight := row.number(column, may_be_zero=True)) is None:
+                raise InputError(f"{row.where}: {'layer' if layer is None else column} has no number: give one")
+            yield _Entry(row.where, layer, expert, _weight(weight, f"{row.where}: {column}"))
+
+
+def _long(text: str, label: str) -> Iterator[_Entry]:
     rows = parse_table(text, label, columns=("layer", "expert", *_WEIGHTS), required=("layer", "expert")).rows
     # One column serves every row, since the two need not have one scale.
     column = next((name for name in _WEIGHTS if any(row.text(name) for row in rows)), None)
@@ -152,3 +194,71 @@ def _table(text: str, label: str) -> Iterator[_Entry]:
             blank = ("layer", "expert", column)[cells.index(None)]
             raise InputError(f"{row.where}: {blank} has no number: give one, or remove the row")
         yield _checked(row.where, *cells)
+
+
+def load_expert_loads(source: object) -> LayerTable:
+    """The loads of as many layers and experts as the source has. An expert that a table leaves out has none."""
+    import numpy as np
+
+    what = named("loads")
+    if not isinstance(source, str | os.PathLike) or as_path(source, what).suffix.lower() in _ARRAY_SUFFIXES:
+        return read_layer_table(source, what, _COUNTS)
+    given: dict[tuple[int, int], float] = {}
+    for where, layer, expert, weight in _text(path := as_path(source, what)):
+        if layer >= MAX_LAYERS or expert >= limits.EXPERT_SLOTS:
+            raise InputError(f"{where}: there may be {MAX_LAYERS:,} layers of {limits.EXPERT_SLOTS:,} experts at most")
+        if (layer, expert) in given:
+            raise InputError(f"{where}: expert {expert} of layer {layer} is given twice: give one profile")
+        given[layer, expert] = weight
+    places = np.array(list(given), int).reshape(-1, 2)
+    layers, row_of = np.unique(places[:, 0], return_inverse=True)
+    rows = np.zeros((len(layers), places[:, 1].max(initial=0) + 1))
+    rows[row_of, places[:, 1]] = list(given.values())
+    return read_layer_table(LayerTable(rows, layers), file_label(path), _COUNTS)
+
+
+def read_layer_table(source: Any, what: str, keys: Sequence[str]) -> LayerTable:
+    """From rows, or from a mapping or a file that has them under one of `keys`. Rows for several steps are summed."""
+    import numpy as np
+
+    from loadmaster.files import arrays
+
+    if isinstance(source, str | os.PathLike):
+        what = file_label(path := as_path(source, what))
+        source = _unpacked(path) if path.suffix.lower() in _ARRAY_SUFFIXES[1:] else read_json(path)
+    if isinstance(source, Mapping):
+        if not (key := next((key for key in (*keys, "arr_0") if key in source), None)):
+            raise InputError(f"{what} must have one of {', '.join(keys)}, not only {shown(list(source))}")
+        source = LayerTable(source[key], source.get("layer_ids", source.get("layers")))
+    values, layers = source if isinstance(source, LayerTable) else (source, None)
+    rows = arrays.table(values, what, most=limits.EXPERT_TABLE, largest=_MOST_WEIGHT)
+    if layers is not None:
+        layers = arrays.counts(layers, f"{what}: layer_ids", least=0, most=MAX_LAYERS - 1)
+        if not len(rows) == len(layers) == len(np.unique(layers)):
+            raise InputError(f"{what} must have a different layer number for each of its {len(rows):,} rows")
+    if len(rows) > MAX_LAYERS:
+        raise InputError(f"{what} may have at most {MAX_LAYERS:,} layers, not {len(rows):,}")
+    return LayerTable(rows, layers)
+
+
+def _unpacked(path: Path) -> object:
+    """What NumPy or PyTorch saved. Neither is let run any code of the file's."""
+    import zipfile
+
+    import numpy as np
+
+    from loadmaster.files.lengths.binary import reading
+
+    label, is_torch = file_label(path), path.suffix.lower() == ".pt"
+    if is_torch:
+        require_extra("torch", f"reading {label}")
+    with opened(path) as file, reading(label, "arrays of numbers, with no pickled objects"):
+        parts = zipfile.ZipFile(file).infolist() if zipfile.is_zipfile(file) else []
+        if max(sum(part.file_size for part in parts), file.seek(0, os.SEEK_END)) > _MOST_UNPACKED:
+            raise InputError(f"{label} unpacks to more than {_MOST_UNPACKED >> 20} MiB")
+        file.seek(0)
+        if is_torch:
+            import torch
+
+            return torch.load(file, map_location="cpu", weights_only=True)
+        return dict(found) if isinstance(found := np.load(file), Mapping) else found

@@ -43,6 +43,8 @@ _FRACTIONS = (
     "epochs",
     "expert_imbalance",
     "vllm_share",
+    "max_away",
+    "traffic",
     "limits",
     "settings",
     "budgets",

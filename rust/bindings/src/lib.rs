@@ -8,6 +8,8 @@
 mod batches;
 mod call;
 mod checkpoint;
+mod context_groups;
+mod experts;
 mod lengths;
 mod offsets;
 mod partition;
@@ -53,6 +55,10 @@ mod _core {
     use super::call::{limit_threads, threads};
     #[pymodule_export]
     use super::checkpoint::{TensorTally, estimate_checkpoint};
+    #[pymodule_export]
+    use super::context_groups::context_groups;
+    #[pymodule_export]
+    use super::experts::place_experts;
     #[pymodule_export]
     use super::lengths::{scan_json, scan_table, split_rows};
     #[pymodule_export]

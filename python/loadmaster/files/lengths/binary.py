@@ -41,12 +41,13 @@ def read_binary(path: Path, wanted: Wanted) -> Iterator[Chunk | Texts] | None:
     read = _read_npz if is_npz else {b"\x93NUMPY": _read_npy, b"MMIDID": _read_idx}.get(start[:6])
     if read is None:
         return None
-    with _reading(label := file_label(path), "an array of numbers, with no pickled objects"):
+    with reading(label := file_label(path), "an array of numbers, with no pickled objects"):
         return iter([read(path.expanduser(), wanted.column, label)])
 
 
 @contextlib.contextmanager
-def _reading(label: str, what: str) -> Iterator[None]:
+def reading(label: str, what: str) -> Iterator[None]:
+    """Turns whatever a library raises on a broken file into an `InputError`."""
     try:
         yield
     except (InputError, MemoryError, Warning):
@@ -90,7 +91,7 @@ def _read_npz(path: Path, column: str | None, label: str) -> Chunk:
 
     def load(name: str) -> Numbers:
         check_rows(shapes[name][0] if shapes[name] else 1, label)
-        with _reading(label, "arrays of numbers, with no pickled objects"), np.load(path) as arrays:
+        with reading(label, "arrays of numbers, with no pickled objects"), np.load(path) as arrays:
             require_memory(2 * arrays.zip.getinfo(f"{name}.npy").file_size, f"unpacking {label}")
             return np.asarray(arrays[name])
 
@@ -201,7 +202,7 @@ def _arrow_file(path: Path) -> Iterator[tuple[Any, Any, Any]]:
         magic = file.read(len(_ARROW_FILE))
     is_arrow = magic.startswith((_ARROW_FILE, _ARROW_STREAM))
     opener = pa.memory_map if is_arrow else pa.OSFile  # In a map, other columns are never touched.
-    with _reading(file_label(path), "Parquet or Arrow"), opener(str(path.expanduser())) as source:
+    with reading(file_label(path), "Parquet or Arrow"), opener(str(path.expanduser())) as source:
         if magic == _ARROW_FILE:
             reader = pa.ipc.open_file(source)
             yield reader.schema, None, map(reader.get_batch, range(reader.num_record_batches))

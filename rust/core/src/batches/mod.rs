@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod columns;
+pub mod context_groups;
 pub mod cost;
 pub mod epoch;
 pub mod forecast;

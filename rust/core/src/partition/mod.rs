@@ -4,4 +4,5 @@ pub mod balancing;
 pub mod budgets;
 pub mod groups;
 pub mod packing;
+pub mod replicas;
 pub mod split;
