@@ -121,3 +121,5 @@ def test_a_sweep_has_the_figures_of_single_plans():
     assert [(row["imbalance"], row["moved"]) for row in table] == [(p.imbalance, len(p.moves) / 36) for p in plans]
     assert lm.Sweep.load("table.csv") == table
     assert "share of slots moved" in lm.report(table)
+    fresh = lm.sweep({"planner": "experts", "fixed": {"loads": "loads.csv", "gpus": 4}, "grid": {"slots": [8, 12]}})
+    assert "number of spare slots" in lm.report(fresh)

@@ -258,9 +258,11 @@ def _copies(expert_of: Int32s, experts: int) -> Int32s:
     return np.array([np.bincount(row, minlength=experts) for row in expert_of], np.int32)
 
 
-def _share(name: str, words: str) -> Measure:
-    return Measure((name,), words, "{:.2%}".format, unit="%", scale=0.01)
+def _moved(plan: ExpertPlacement) -> float | None:
+    return None if plan.previous_imbalance is None else len(plan.moves) / plan.expert_of.size
 
+
+_IMBALANCE = Measure(("imbalance",), "imbalance", "{:.2%}".format, unit="%", scale=0.01)
 
 SWEEP = SweepPlanner(
     plan=lambda arguments: place_experts(**arguments),
@@ -269,10 +271,13 @@ SWEEP = SweepPlanner(
         Figure("lower_bound", is_headline=True, is_share=True),
         Figure("baseline_imbalance", is_headline=True, is_share=True),
         Figure("away", is_headline=True, is_share=True),
-        Figure("moved", get=lambda plan: len(plan.moves) / plan.expert_of.size, is_headline=True, is_share=True),
+        Figure("moved", get=_moved, is_headline=True, is_share=True),
         Figure("spare_slots", int, lambda plan: plan.slots - plan.loads.shape[1]),
     ),
-    trades=[(_share("imbalance", "imbalance"), _share("moved", "share of slots moved"))],
+    trades=[
+        (_IMBALANCE, _IMBALANCE._replace(columns=("moved",), name="share of slots moved")),
+        (_IMBALANCE, Measure(("spare_slots",), "number of spare slots", "{:,.0f}".format)),
+    ],
     loaders=(Loader.of("loads", load_expert_loads), Loader.of("previous", load_placement)),
     subjects=("loads",),
     builtin_names=tuple,
