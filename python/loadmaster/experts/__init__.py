@@ -120,7 +120,7 @@ class ExpertPlacement(ArrayPlan, frozen=True, kw_only=True):
         ]
         blocks: list[Table | str] = [Table(["", "imbalance", "slots moved"], rows).filled()]
         if self.nodes > 1:
-            blocks.append(f"{self.away:.1%} of the load is served away from its group's node, of {self.nodes:,}.")
+            blocks.append(f"{self.away:.1%} of the load is served away from its group's node.")
         if self.nodes > 1 and not self.max_away and self.lower_bound > 0.05:
             blocks.append(f"Whole groups leave the nodes uneven: {as_given('max_away', 0.1)} may even them out.")
         baseline = ("EPLB's method", 100 * self.baseline_imbalances)
