@@ -319,7 +319,7 @@ impl Sums {
             Dispatcher::Alltoall if shape.ep > 1.0 => {
                 (shape.ep_group.all_to_all_s(sent_bytes), shape.dispatched(route) + routed)
             }
-            _ => (shape.ep_group.multicast_s(shape.job, sent_bytes / top_k, top_k), routed),
+            _ => (shape.ep_group.multicast_s(shape.job.expert_groups, sent_bytes / top_k, top_k), routed),
         };
         let (there_and_back, own) =
             (FwdBwd::new(2.0, 2.0), shape.rates.pointwise(COPY * (2.0 * sorted * width)));

@@ -1,5 +1,7 @@
 //! A GPU and the system around it.
 
+pub mod links;
+
 use serde::Deserialize;
 
 /// A GPU generation. It decides which kernels exist and how hard the power limit bites.
