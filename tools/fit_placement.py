@@ -6,7 +6,6 @@ predicted by constants that were fitted without it, and those errors give the li
 
 import argparse
 import bisect
-import csv
 import math
 import re
 from collections import Counter, defaultdict
@@ -17,6 +16,7 @@ from statistics import mean, median
 from typing import Any, NamedTuple
 
 import numpy as np
+from fitting import Constants, fit_constants, rows
 from msgspec.structs import replace
 
 import loadmaster
@@ -25,8 +25,6 @@ from loadmaster.files.writing import write_json
 from loadmaster.models.checkpoint import Checkpoint, CheckpointLayer, LayerCache
 from loadmaster.placement.engine import Job, Placement
 from loadmaster.placement.planner import likely_factor, make_job, solve
-
-Constants = dict[str, float]
 
 # Physical cores by the makers' specifications, for rows that leave them out.
 CORES = {
@@ -62,11 +60,6 @@ class Outcome(NamedTuple):
 
     def is_within(self, factors: Constants) -> bool:
         return self.error <= math.log(likely_factor(self.disk_share, factors))
-
-
-def rows(path: Path) -> list[dict[str, str]]:
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
 
 
 def made_up(layers: Sequence[CheckpointLayer], **fields: Any) -> Checkpoint:
@@ -195,22 +188,7 @@ def softened(error: float) -> float:
 
 
 def fit(runs: Sequence[Run]) -> Constants:
-    """Gauss-Newton on the constants' logarithms, each pulled toward its prior."""
-    known = read_builtin("placement.json")["constants"]
-    priors, spreads = (np.array([one[name] for one in known.values()]) for name in ("prior", "spread"))
-
-    def values(point: np.ndarray) -> Constants:
-        return dict(zip(known, (priors * np.exp(spreads * point)).tolist(), strict=True))
-
-    def errors(point: np.ndarray) -> np.ndarray:
-        return np.array([*residuals(runs, values(point)), *point])
-
-    point = np.zeros(len(known))
-    for _ in range(6):
-        here = errors(point)
-        slopes = np.array([(errors(point + step) - here) / 1e-4 for step in np.eye(len(point)) * 1e-4])
-        point -= 0.8 * np.linalg.lstsq(slopes.T, here, rcond=None)[0]
-    return {name: float(f"{value:.3g}") for name, value in values(point).items()}
+    return fit_constants(read_builtin("placement.json")["constants"], lambda values: list(residuals(runs, values)))
 
 
 def outcome(run: Run, constants: Constants) -> Outcome:

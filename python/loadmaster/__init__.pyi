@@ -31,6 +31,11 @@ from .experts.eplb import VllmPolicy as VllmPolicy
 from .experts.eplb import rebalance_experts as rebalance_experts
 from .hardware.cluster import Cluster as Cluster
 from .hardware.machine import Machine as Machine
+from .inference.estimate import InferenceEstimate as InferenceEstimate
+from .inference.estimate import estimate_inference as estimate_inference
+from .inference.plan import InferencePlan as InferencePlan
+from .inference.planner import plan_inference as plan_inference
+from .inference.replica import Replica as Replica
 from .models import Model as Model
 from .models.checkpoint import Checkpoint as Checkpoint
 from .placement.plan import PlacementPlan as PlacementPlan

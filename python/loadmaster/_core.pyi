@@ -14,12 +14,14 @@ __all__ = [
     "audit_bins",
     "balance",
     "batches_for",
+    "bin_requests",
     "cached_values",
     "calibrate",
     "column_lines",
     "context_groups",
     "count_parameters",
     "estimate_checkpoint",
+    "estimate_inference",
     "estimate_training",
     "evaluate_serving",
     "evaluate_serving_many",
@@ -36,6 +38,7 @@ __all__ = [
     "model_cost",
     "pack",
     "place_experts",
+    "plan_inference",
     "plan_placement",
     "plan_serving",
     "plan_training",
@@ -132,6 +135,9 @@ def serving_frontier(variants: Sequence[Sequence[bytes]]) -> list[bytes]: ...
 def threads() -> int: ...
 def limit_threads(threads: int) -> None: ...
 def undominated(scores: NDArray[np.float64], width: int) -> NDArray[np.bool_]: ...
+def estimate_inference(request: bytes) -> bytes: ...
+def plan_inference(request: bytes) -> bytes: ...
+def bin_requests(inputs: NDArray[np.int32], outputs: NDArray[np.int32]) -> bytes: ...
 def plan_placement(request: bytes) -> bytes: ...
 def scale_serving(kinds: bytes, requests_per_minute: float, utilization: float) -> bytes: ...
 def scan_table(

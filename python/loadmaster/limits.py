@@ -46,6 +46,11 @@ EXPERT_SLOTS = 4096
 EXPERT_TABLE = 2**19
 """Slots in all layers."""
 EXPERT_NODES = 256
+REPLICA_WIDTH = 1024
+"""Each of `tp`, `pp`, `dp` and `ep` in inference."""
+PINNED_REPLICAS = 10_000
+"""The product of the numbers of values that a replica's fields are limited to."""
+REQUESTS = 10**9
 
 BYTES = 2**60 - 1
 """Of a checkpoint, and of a machine's memory."""

@@ -7,11 +7,13 @@ and a sweep's keys all come from there.
 import functools
 import inspect
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, get_args
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard, TypeVar, cast, get_args
 
 import msgspec
 
+from loadmaster import limits
 from loadmaster.errors import InputError, named
 from loadmaster.record import Record
 from loadmaster.units import parse_count, parse_number, shown
@@ -22,6 +24,8 @@ Reader: TypeAlias = Callable[[Any, str], Any]
 """Takes a value and the words by which a message names it. Raises InputError if the value is wrong."""
 Effort = Literal["default", "thorough"]
 REQUIRED: Any = inspect.Parameter.empty
+DEFAULT_UTILIZATION = 0.8
+"""A common target for autoscalers. Queues grow without bound as utilization nears 1."""
 
 
 def as_is(value: object, _: str) -> object:
@@ -72,6 +76,17 @@ def number(help: str, metavar: str, *, least: float, most: float) -> Option:
     return Option(help, metavar, functools.partial(parse_number, least=least, most=most))
 
 
+def share(help: str, *, least: float = 1e-3) -> Option:
+    """Up to 1, or a percentage as results print it."""
+
+    def read(value: object, what: str) -> float:
+        if isinstance(value, str) and value.rstrip().endswith("%"):
+            return parse_number(value.rstrip()[:-1], f"{what} in percent", least=100 * least, most=100) / 100
+        return parse_number(value, what, least=least, most=1)
+
+    return Option(help, "SHARE", read)
+
+
 def choice(help: str, literal: object, read: Reader | None = None) -> Option:
     """One of the words of a `Literal`. `read` is for those that have other spellings."""
     words = get_args(literal)
@@ -97,6 +112,31 @@ def each(item: Option, *, least: int = 0, most: int) -> Option:
         return tuple([item.read(value, f"{what}[{index}]") for index, value in enumerate(values)])
 
     return item._replace(read=read)
+
+
+def is_list(value: object) -> TypeGuard[Iterable[object]]:
+    """Whether it is a list, tuple, range, set, iterator or array, and not a single value."""
+    is_single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not is_single
+
+
+def as_list(value: object) -> list[object]:
+    """The items of what `is_list`, or else the one value."""
+    items = list(islice(value, limits.VIRTUAL_STAGES + 1)) if is_list(value) else [value]
+    if len(items) > limits.VIRTUAL_STAGES:
+        raise InputError(f"a list may have at most {limits.VIRTUAL_STAGES:,} values, and {shown(value)} has more")
+    return items
+
+
+def some(item: Option) -> Option:
+    """One value, or a list of the allowed ones, as a sorted tuple."""
+
+    def read(value: object, what: str) -> tuple[Any, ...]:
+        if not (values := as_list(value)):
+            raise InputError(f"{what} is an empty list: give at least one value, or leave it out")
+        return tuple(sorted({item.read(each, what) for each in values}))
+
+    return item._replace(read=read, from_text=lambda text, _: text.split(","))
 
 
 def _column(value: object, what: str) -> str:

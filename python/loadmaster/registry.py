@@ -142,6 +142,11 @@ PLANNERS = {
         "loadmaster:context_groups", "loadmaster.batches.sweep:CONTEXT_GROUPS", {"context_groups": "ContextGroups"}
     ),
     "experts": Planner("loadmaster:place_experts", "loadmaster.experts:SWEEP", {"experts": "ExpertPlacement"}),
+    "inference": Planner(
+        "loadmaster:plan_inference",
+        "loadmaster.inference.planner:SWEEP",
+        {"inference": "InferencePlan", "inference_estimate": "InferenceEstimate"},
+    ),
     "serving": Planner(
         "loadmaster:plan_serving",
         "loadmaster.serving.sweep:SWEEP",

@@ -29,7 +29,8 @@ _PREFIX_POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 _COUNT_SUFFIXES = {"": 1, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _WATTS = {"w": 1, "kw": 1000}
 _MONEY_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
-_SECONDS = {
+_SECONDS: dict[str, int | Fraction] = {
+    "ms": Fraction(1, 1000),
     **dict.fromkeys(("s", "sec", "second"), 1),
     **dict.fromkeys(("min", "minute"), 60),
     **dict.fromkeys(("h", "hr", "hour"), 3_600),
@@ -139,7 +140,7 @@ def parse_duration(value: object, what: str) -> float:
     """Seconds, from `14 days`, `36h`, `2 weeks` or a `timedelta`. A month is 30 days."""
     expected = "a time above zero with its unit, such as 14 days or 36h"
     amount, unit = _split(f"{value.total_seconds()} s" if isinstance(value, timedelta) else value, what, expected)
-    # Only a longer unit has a plural: `ms` is not one.
+    # Only a longer unit has a plural: `ms` is milliseconds.
     scale = _SECONDS.get(unit.lower().removesuffix("s") if len(unit) > 2 else unit.lower())
     if scale is None or not _AMOUNTS[0] <= amount <= _AMOUNTS[1]:
         raise _must_be(what, expected, value)

@@ -25,6 +25,7 @@ _COMMANDS = {
     "calibrate": ("training", "Fit the training estimate to your own logged runs."),
     "pack": ("batches", "Pack samples into the fewest rows, and balance those over ranks."),
     "experts": ("experts", "Place the experts of a served mixture on its GPUs, with few moves."),
+    "infer": ("inference", "Find the cheapest way to serve an LLM within limits on its latency."),
     "serve": ("serving", "Share a mixed GPU fleet among the stages of a multi-model workflow."),
     "place": ("placement", "Fit a checkpoint onto one machine's VRAM, RAM and disk, and set up the engine."),
     "detect": ("placement", "Describe this machine, as a file that can be planned against elsewhere."),

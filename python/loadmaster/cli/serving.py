@@ -13,6 +13,7 @@ from loadmaster.serving.job import ServingResult
 from loadmaster.serving.planner import FRONTIER_GPUS, plan_serving, serving_frontier
 from loadmaster.serving.scaling import scale_serving
 from loadmaster.serving.workflow import Workflow
+from loadmaster.serving.workflow.parse import locate
 from loadmaster.serving.workflow.stages import parse_name
 from loadmaster.units import shown
 from loadmaster.words import fold, parse_pairs
@@ -123,6 +124,7 @@ def _serve(options: argparse.Namespace) -> Outcome:
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:
     if options.workflow is None:
         raise InputError("name a WORKFLOW, such as podcast, or start your own with --init")
+    locate(options.workflow, Path())  # A model's name gets its own advice, whatever else is missing.
     if options.frontier:
         refuse_given(options, _OF_A_PLAN, "is for a single plan, so leave out it or --frontier")
     else:
@@ -160,6 +162,7 @@ SERVE = Command(
     saves=saved_json("a serving plan", "serving", "serving_frontier", "serving_capacity"),
     meant={
         "--cluster": "--fleet",
+        **dict.fromkeys(("--gpu", "--input-tokens", "--output-tokens"), "loadmaster infer, for one LLM"),
         "--settings": "--set",
         **dict.fromkeys(("--rate", "--qpm"), "--requests-per-minute"),
     },

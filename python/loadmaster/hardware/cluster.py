@@ -13,6 +13,7 @@ from loadmaster.files.records import Stored, known_fields, read_fields, record, 
 from loadmaster.hardware.gpu import MAX_GPUS, Gpu, changed_gpu, load_gpu
 from loadmaster.options import Checked, Option, count, each
 from loadmaster.units import parse_count, parse_number, shown
+from loadmaster.words import fold
 
 _LINKS = ("gpus_per_node", "scale_up_bytes_per_s", "nic_bytes_per_s")
 _NODE_KEYS = (*_LINKS, "scale_up_domain", "scale_up", "full_mesh", "nic", "ram", "host_memory_bytes")
@@ -125,6 +126,15 @@ def names_a_file(text: str) -> bool:
     if text.lower().endswith((".yaml", ".yml", ".json")) or "/" in plain or os.sep in plain:
         return True
     return not _TERM.fullmatch(text) and os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a long name)
+
+
+def names_a_cluster(source: object) -> bool:
+    """Whether it is one, and not a single type of GPU."""
+    if isinstance(source, str):
+        return names_a_file(source) or bool(_TERM.match(source.strip()))
+    if isinstance(source, Mapping):
+        return any(fold(str(key)) in ("gpu", "groups") for key in source)
+    return isinstance(source, Cluster | os.PathLike)
 
 
 def check_group_count(count: int) -> None:

@@ -1,6 +1,8 @@
 """From a Hugging Face config to the fields of a model."""
 
+import contextlib
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -33,7 +35,7 @@ from loadmaster.models.mixers import (
 )
 from loadmaster.models.traits import Traits, expert_layers, is_on
 from loadmaster.models.vision import MULTIMODAL, audio_parameters, guess_tower
-from loadmaster.units import shown
+from loadmaster.units import masked, shown
 
 # Classification and summary heads have dropouts of their own, which language modelling never runs.
 _DROPOUT = re.compile(r"(?!classifier|summary).*(dropout|dropout_prob|dropout_rate|pdrop)")
@@ -77,8 +79,28 @@ def read_config(config: Fields) -> tuple[dict[str, Any], list[str]]:
         "mtp_block": mtp_block(text, traits),
         "audio_parameters": audio,
         "encoder": traits.encoder,
+        "quantization": _quantization(config) or _quantization(text),
     }
     return shape, caveats
+
+
+def _quantization(config: Fields) -> str:
+    """By the name that `estimate_inference` has for it, or else by the config's own."""
+    if not isinstance(section := config.get("quantization_config"), Mapping):
+        return ""
+    method = str(section.get("quant_algo") or section.get("quant_method") or "unknown").lower()
+    bits, kind = section.get("bits"), "int"
+    with contextlib.suppress(AttributeError, LookupError, StopIteration, TypeError):  # As compressed-tensors has it.
+        weights = next(iter(section["config_groups"].values()))["weights"]
+        bits, kind = weights["num_bits"], weights["type"]
+        method = "mxfp4" if (bits, kind, weights.get("group_size")) == (4, "float", 32) else method
+    if method == "mxfp4" or config.get("expert_dtype") == "fp4":
+        return "mxfp4"
+    if "fp4" in method or (bits, kind) == (4, "float"):
+        return "nvfp4"
+    if "fp8" in method or (bits, kind) == (8, "float"):
+        return "fp8"
+    return "int4" if bits == 4 else masked(method[:60])
 
 
 def find_language_model(config: Fields) -> tuple[Fields, str]:

@@ -34,7 +34,7 @@ _MAX_PARAMETERS = 10**15
 _KIND_INDEX = count("for each layer in order, its index in `layer_kinds`", least=0, most=MAX_LAYERS)
 _MTP_LAYER = record("the layers of one depth of multi-token prediction, unless it copies the last layer", Layer)
 _AUDIO = count("those of `vision.other_parameters` that encode sound", least=0, most=MAX_VECTOR_PARAMETERS)
-_LATER_FIELDS = ("design", "guessed", "lookup_parameters", "mtp_block", "audio_parameters", "encoder")
+_LATER_FIELDS = ("design", "guessed", "lookup_parameters", "mtp_block", "audio_parameters", "encoder", "quantization")
 
 
 class Model(Checked, Stored, frozen=True):
@@ -60,6 +60,7 @@ class Model(Checked, Stored, frozen=True):
     mtp_block: Annotated[tuple[Layer, ...], each(_MTP_LAYER, least=0, most=MAX_MTP_LAYERS)] = ()
     audio_parameters: Annotated[int, _AUDIO] = 0
     encoder: Annotated[bool, switch("whether it is an encoder, which is counted but not planned for")] = False
+    quantization: Annotated[str, text("the format of its weights, such as fp8 or int4, if its config gives one")] = ""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -59,8 +59,8 @@ def find_config(reference: str | os.PathLike[str]) -> Source:
     raise InputError(f"the model {shown(text)} is not a built-in name, a path or a Hub id such as org/name; {advice}")
 
 
-def find_tokenizer(reference: str | os.PathLike[str]) -> tuple[str, str | None]:
-    """The folder or the Hub id that has a model's tokenizer, and any revision. It looks as `find_config` does."""
+def _find_files(reference: str | os.PathLike[str]) -> tuple[str, str | None] | None:
+    """The folder or the Hub id that has a model's other files, and any revision. It looks as `find_config` does."""
     text = os.fsdecode(reference)
     path = Path(expanduser(text))
     builtin = isinstance(reference, str) and not isfile(path / CONFIG_FILE) and "/" not in text and find_builtin(text)
@@ -72,9 +72,24 @@ def find_tokenizer(reference: str | os.PathLike[str]) -> tuple[str, str | None]:
         return str(path), None
     if isinstance(reference, str) and (hub_id := _HUB_ID.fullmatch(text.strip())):
         return hub_id["repository"], hub_id["revision"]
+    return None
+
+
+def find_tokenizer(reference: str | os.PathLike[str]) -> tuple[str, str | None]:
+    """The folder or the Hub id that has a model's tokenizer, and any revision."""
+    if found := _find_files(reference):
+        return found
     raise InputError(
-        f"no tokenizer is known for {shown(text)}: give {named('tokenizer')} a folder, or a Hub id such as org/name"
+        f"no tokenizer is known for {shown(os.fsdecode(reference))}: "
+        f"give {named('tokenizer')} a folder, or a Hub id such as org/name"
     )
+
+
+def find_checkpoint(reference: str | os.PathLike[str]) -> tuple[str | None, str | None]:
+    """The same for its weights, if they are known. A config under another name says nothing of the files beside it."""
+    is_loose = isfile(expanduser(reference)) and Path(reference).name != CONFIG_FILE
+    place, revision = (not is_loose and _find_files(reference)) or (None, None)
+    return (str(Path(place).resolve()) if place and isdir(place) else place), revision
 
 
 def _from_path(path: Path) -> Source:

@@ -72,7 +72,7 @@ class Job:
 
         def stage_values(stage: Stage) -> dict[str, Any]:
             configs = [asdict(one) | {"gpu": number[one.gpu], "power_w": one.power_w or 0} for one in stage.configs]
-            return asdict(stage) | {"configs": configs}
+            return asdict(stage) | {"configs": configs, "llm": None}
 
         return msgspec.json.encode(
             {

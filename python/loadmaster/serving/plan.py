@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal
 
 from loadmaster.errors import InputError
+from loadmaster.options import DEFAULT_UTILIZATION
 from loadmaster.record import Record
 from loadmaster.results.document import (
     MOST_ROWS,
@@ -43,7 +44,7 @@ from loadmaster.serving.metrics import (
     usage_line,
     value_of,
 )
-from loadmaster.serving.scaling import DEFAULT_UTILIZATION, ServingCapacity, scale_serving
+from loadmaster.serving.scaling import ServingCapacity, scale_serving
 from loadmaster.units import format_energy, format_money, format_seconds
 
 Solver = Literal["auto", "greedy", "naive"]

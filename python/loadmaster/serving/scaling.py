@@ -1,33 +1,37 @@
 """The GPUs that keep up with a stream of requests."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Annotated, ClassVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from loadmaster import _core
 from loadmaster.errors import InputError, named, naming
-from loadmaster.options import Option, checked, number
+from loadmaster.options import DEFAULT_UTILIZATION, Option, checked, number, share
 from loadmaster.record import Record
-from loadmaster.results.document import Document, Figures, Stack, Stacks, Table, section
+from loadmaster.results.document import Document, Figures, Listing, Stack, Stacks, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.serving.evaluation import GroupLike, core_allocation, listed_groups
 from loadmaster.serving.job import FROM_PROFILES, Job, Pricing, RulesChoice, ServingResult
 from loadmaster.serving.metrics import GpuUsage, Servers, gpus_by_stage, rented, servers_section, shorthand, usage_line
 from loadmaster.serving.workflow import WorkflowLike
+from loadmaster.serving.workflow.llm import rented_gpu, sized
 from loadmaster.serving.workflow.spec import MAX_CHOICES, PRICING
-from loadmaster.serving.workflow.stages import FixedStage, mapping_of, parse_name
+from loadmaster.serving.workflow.stages import Config, FixedStage, mapping_of, parse_name
 from loadmaster.units import format_money, format_seconds, parse_number, shown
 from loadmaster.words import fold
 
-DEFAULT_UTILIZATION = 0.8
-"""A common target for autoscalers. Queues grow without bound as utilization nears 1."""
+if TYPE_CHECKING:
+    from loadmaster.inference.plan import InferenceCandidate
 
 _ASSUMED = (
     "Requests arrive evenly, and each runs as the allocation runs one.",
     "No queueing, so nothing is said of waits: leave room for bursts with a lower utilization.",
 )
+_BATCHED = "But a stage that names a model batches and queues requests, which arrive at random."
 
 
 class StageCapacity(Record, frozen=True, kw_only=True):
@@ -44,6 +48,12 @@ class StageCapacity(Record, frozen=True, kw_only=True):
     time_s: float
     """How long one request keeps those busy."""
     utilization: float
+    layout: str | None = None
+    """Of each replica, for a stage that names a model; like the fields that follow."""
+    ttft_s: float | None = None
+    tpot_s: float | None = None
+    launch: str | None = None
+    """The engine's command, if it has an export."""
 
 
 class ServingCapacity(ServingResult, frozen=True, kw_only=True):
@@ -85,6 +95,12 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
         used, servers = sum(held.used for held in self.usage), sum(held.servers for held in self.usage)
         figures: Figures = {"GPUs in use": (f"{used:,}", f"in {counted(servers, 'server')}")}
         totals = [usage_line(self.usage)]
+        totals += [
+            f"{one.stage} runs as {one.layout}: TTFT {format_seconds(one.ttft_s)}, TPOT {format_seconds(one.tpot_s)}."
+            for one in needs
+            if one.ttft_s and one.tpot_s
+        ]
+        launches = [section(f"Launch {need.stage}", Listing(need.launch)) for need in needs if need.launch and detail]
         if hourly is not None and rate:
             an_hour, a_request = format_money(hourly), format_money(hourly / 60 / rate)
             figures["Cost an hour"] = an_hour, f"for all of them{self._at_prices()}"
@@ -112,17 +128,11 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
                     "How busy each stage is", Stacks(["share of the time"], busy, "the target") if detail else None
                 ),
                 servers_section(self.servers, self.usage, [need.stage for need in needs], detail) if detail else None,
+                *launches,
             ],
             assumptions=self._assumed(),
             version=self.version,
         )
-
-
-def _parse_utilization(value: object, what: str) -> float:
-    """A share, or a percentage as the result prints it."""
-    if isinstance(value, str) and value.rstrip().endswith("%"):
-        return parse_number(value.rstrip()[:-1], f"{what} in percent", least=0.1, most=100) / 100
-    return parse_number(value, what, least=1e-3, most=1)
 
 
 def _parse_mix(mix: object, what: str) -> tuple[tuple[str, str, float], ...]:
@@ -150,7 +160,7 @@ def _typed_mix(text: str, what: str) -> dict[str, dict[str, str]]:
 
 
 _RATE = number("the rate that the plan is scaled to keep up with", "N", least=1e-9, most=1e9)
-_UTILIZATION = Option("the largest share of the time for which a stage may be busy", "SHARE", _parse_utilization)
+_UTILIZATION = share("the largest share of the time for which a stage may be busy")
 _MIX = Option("each choice's share, as in quality=high:1,low:3", "VARIANT=CHOICE:SHARE,...", _parse_mix, _typed_mix)
 
 
@@ -176,9 +186,16 @@ def scale_serving(
     job, groups = Job.load(workflow, rules, None, pricing), listed_groups(allocation, "an allocation")
     rate, shares = requests_per_minute, cast(tuple[tuple[str, str, float], ...], mix or ())
     kinds = [(_same_stages(job, name, choice), share) for name, choice, share in shares] or [(job, 1.0)]
+    allocations = [core_allocation(kind, groups) for kind, _ in kinds]
+    planned = {}
+    for index, stage in enumerate(job.stages):
+        if stage.llm:
+            with naming(f"stage {stage.name!r}"):
+                used = {stage.configs[group["config"]].gpu for group in allocations[0][index]}
+                planned[index] = _planned(index, used, kinds, rate / 60, utilization)
     requests = [
-        {"workflow": msgspec.Raw(kind.core), "allocation": core_allocation(kind, groups), "share": share}
-        for kind, share in kinds
+        _core_request(kind, allocation, planned) | {"share": share}
+        for (kind, share), allocation in zip(kinds, allocations, strict=True)
     ]
     found = msgspec.json.decode(_core.scale_serving(msgspec.json.encode(requests), rate, utilization))
     if found is None:
@@ -192,6 +209,8 @@ def scale_serving(
         )
         for need in found["needs"]
     )
+    by_name = {job.stages[index].name: best for index, (_, best) in planned.items()}
+    stages = tuple(_batched(need, by_name[need.stage]) if need.stage in by_name else need for need in stages)
     fixed_price = sum(
         share * stage.price for kind, share in kinds for stage in kind.workflow.stages if isinstance(stage, FixedStage)
     )
@@ -206,8 +225,50 @@ def scale_serving(
         cost_per_hour=found["cost_per_hour"] + 60 * rate * fixed_price if is_priced else None,
         workflow=job.workflow,
         rules=job.rules,
-        assumptions=_ASSUMED,
+        assumptions=(*_ASSUMED, *[_BATCHED] * bool(planned)),
         version=_core.__version__,
+    )
+
+
+def _planned(
+    index: int, used: Collection[str], kinds: Sequence[tuple[Job, float]], requests_per_s: float, utilization: float
+) -> "tuple[str, InferenceCandidate]":
+    """The replicas of a stage that names a model, on the best of the types of GPU that it has, and that type's name."""
+    offers = {rented_gpu(name, offer.server_size): offer for name, offer in kinds[0][0].offers.items() if name in used}
+    own = [(kind.stages[index], share) for kind, share in kinds]
+    rates = [(stage.llm, requests_per_s * share * stage.units[0]) for stage, share in own if stage.llm]
+    best = sized(rates, {gpu: offer.price_per_hour for gpu, offer in offers.items()}, utilization)
+    return next(offer.name for gpu, offer in offers.items() if gpu.name == best.gpu), best
+
+
+def _core_request(
+    job: Job, allocation: list[list[dict[str, int]]], planned: "Mapping[int, tuple[str, InferenceCandidate]]"
+) -> dict[str, Any]:
+    """A stage that is planned already goes in as that many replicas that take no time, to be laid on the servers."""
+    changed = {}
+    for index, (gpu, best) in planned.items():
+        stage = job.stages[index]
+        config = Config(gpu=gpu, devices=best.replica.gpus, unit_s=(1e-30,))
+        changed[stage.name] = replace(stage, configs=(config,), split=True, max_replicas=best.replicas)
+        allocation[index] = [{"config": 0, "replicas": best.replicas}]
+    stages = tuple(changed.get(stage.name, stage) for stage in job.workflow.stages)
+    core = Job(replace(job.workflow, stages=stages), job.rules).core if planned else job.core
+    return {"workflow": msgspec.Raw(core), "allocation": allocation}
+
+
+def _batched(need: StageCapacity, best: "InferenceCandidate") -> StageCapacity:
+    estimate, launch = best.estimate, None
+    with contextlib.suppress(InputError):
+        launch = estimate.export()
+    return replace(
+        need,
+        base_gpus=best.replica.gpus,
+        time_s=best.ttft_s + (estimate.deployment.output_tokens - 1) * best.tpot_s,
+        utilization=estimate.requests_per_s / estimate.max_request_rate,
+        layout=str(best.replica),
+        ttft_s=best.ttft_s,
+        tpot_s=best.tpot_s,
+        launch=launch,
     )
 
 

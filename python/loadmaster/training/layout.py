@@ -1,18 +1,18 @@
 """A parallel layout, its matrices with an entry for each virtual stage, and the order of its ranks."""
 
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Mapping, Set
 from copy import copy
 from functools import partial
-from itertools import groupby, islice
-from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
+from itertools import groupby
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec.structs import asdict, force_setattr
 
 from loadmaster import limits
 from loadmaster.errors import InputError, named
 from loadmaster.hardware.cluster import GpuGroup
-from loadmaster.options import Checked, Option, Reader, choice, count, switch
+from loadmaster.options import Checked, Option, Reader, as_list, choice, count, is_list, switch
 from loadmaster.record import Record
 from loadmaster.units import parse_count, shown
 
@@ -28,20 +28,6 @@ _PIPELINE_LIMITS = (
     f"a pipeline has at most {limits.STAGES} stages, {limits.STAGES} chunks "
     f"and {limits.VIRTUAL_STAGES:,} virtual stages"
 )
-
-
-def is_list(value: object) -> TypeGuard[Iterable[object]]:
-    """Whether it is a list, tuple, range, set, iterator or array, and not a single value."""
-    is_single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", 1) == 0
-    return isinstance(value, Iterable) and not is_single
-
-
-def as_list(value: object) -> list[object]:
-    """The items of what `is_list`, or else the one value."""
-    items = list(islice(value, limits.VIRTUAL_STAGES + 1)) if is_list(value) else [value]
-    if len(items) > limits.VIRTUAL_STAGES:
-        raise InputError(f"a list may have at most {limits.VIRTUAL_STAGES:,} values, and {shown(value)} has more")
-    return items
 
 
 def read_matrix(value: Any, what: str, read: Reader) -> tuple[tuple[Any, ...], ...]:

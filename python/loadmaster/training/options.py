@@ -10,10 +10,23 @@ from msgspec.structs import asdict
 from loadmaster import limits
 from loadmaster.errors import InputError
 from loadmaster.hardware.cluster import parse_price
-from loadmaster.options import COLUMN, SAMPLE, TOKENIZER, Effort, Option, arguments_of, choice, count, number, switch
+from loadmaster.options import (
+    COLUMN,
+    SAMPLE,
+    TOKENIZER,
+    Effort,
+    Option,
+    arguments_of,
+    as_list,
+    choice,
+    count,
+    number,
+    some,
+    switch,
+)
 from loadmaster.training.calibration import CalibrationLike, load_calibration
 from loadmaster.training.frameworks import NAMES, load_framework
-from loadmaster.training.layout import LAYER_COUNTS, RECOMPUTE_COUNTS, STAGE_GPUS, Layout, Schedule, as_list
+from loadmaster.training.layout import LAYER_COUNTS, RECOMPUTE_COUNTS, STAGE_GPUS, Layout, Schedule
 from loadmaster.training.pipeline import PipelinePlacement
 from loadmaster.training.runtime import (
     AttentionKernel,
@@ -87,13 +100,7 @@ def _pin(field: str, option: Option | None = None) -> Option:
     """One value of a layout's field, or a list of allowed ones."""
     option = option or arguments_of(Layout)[field].option
     assert option
-
-    def allowed(value: object, what: str) -> tuple[Any, ...]:
-        if not (values := as_list(value)):
-            raise InputError(f"{what} is an empty list: give at least one value, or leave it out")
-        return tuple(sorted({option.read(each, what) for each in values}))
-
-    return option._replace(read=allowed, from_text=lambda text, _: text.split(","))
+    return some(option)
 
 
 def read_batches(value: object, what: str) -> tuple[int, ...]:

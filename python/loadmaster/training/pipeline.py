@@ -10,7 +10,7 @@ from msgspec.structs import force_setattr
 
 from loadmaster import _core, limits
 from loadmaster.errors import InputError
-from loadmaster.options import Checked, Option, checked, count, switch
+from loadmaster.options import Checked, Option, checked, count, is_list, switch
 from loadmaster.results.text import Printable, table
 from loadmaster.training.layout import (
     LAYER_COUNTS,
@@ -19,7 +19,6 @@ from loadmaster.training.layout import (
     StageCounts,
     check_virtual_stages,
     entry_name,
-    is_list,
     read_counts,
     read_matrix,
 )

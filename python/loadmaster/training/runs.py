@@ -24,12 +24,12 @@ from loadmaster.hardware.gpu import MAX_GPUS, Gpu, changed_gpu, load_gpu
 from loadmaster.models import Model
 from loadmaster.models.layers import MAX_LAYERS, MAX_WIDTH, Attention, Experts, Latent, Layer
 from loadmaster.models.sources import find_builtin
-from loadmaster.options import Argument, Option, arguments_of, choice, count, switch
+from loadmaster.options import Argument, Option, arguments_of, choice, count, is_list, switch
 from loadmaster.record import Record
 from loadmaster.training.frameworks.framework import Framework
 from loadmaster.training.frameworks.logged import logged_framework, logged_runtime
 from loadmaster.training.job import CoreJob, expert_groups
-from loadmaster.training.layout import MATRICES, Layout, is_list
+from loadmaster.training.layout import MATRICES, Layout
 from loadmaster.training.options import GLOBAL_BATCH, SEQ_LEN, SettingOptions, TuningOptions
 from loadmaster.training.runtime import RuntimeConfig
 from loadmaster.training.settings import checked_tuning, with_frozen_kinds

@@ -10,6 +10,7 @@ mod call;
 mod checkpoint;
 mod context_groups;
 mod experts;
+mod inference;
 mod lengths;
 mod offsets;
 mod partition;
@@ -59,6 +60,8 @@ mod _core {
     use super::context_groups::context_groups;
     #[pymodule_export]
     use super::experts::place_experts;
+    #[pymodule_export]
+    use super::inference::{bin_requests, estimate_inference, plan_inference};
     #[pymodule_export]
     use super::lengths::{scan_json, scan_table, split_rows};
     #[pymodule_export]

@@ -5,6 +5,7 @@ pub mod batches;
 pub mod cancel;
 pub mod checkpoint;
 pub mod hardware;
+pub mod inference;
 pub mod lengths;
 pub mod model;
 pub mod parallel;

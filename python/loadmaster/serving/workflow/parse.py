@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import file_label, read_document, read_table
 from loadmaster.files.records import convert, known_fields, without_format
+from loadmaster.models.sources import CONFIG_FILE, find_builtin
 from loadmaster.options import Reader
 from loadmaster.record import json_values
 from loadmaster.serving.workflow import spec, stages
@@ -44,6 +45,10 @@ def locate(source: object, folder: Path) -> str | Path:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a workflow must be a name such as 'podcast', a path or a mapping, not {shown(source)}")
     path = _beside(folder, source)
+    if isinstance(source, str) and _names_a_model(source, path):
+        raise InputError(
+            f"{shown(source)} is a model, not a workflow: plan it with `loadmaster infer` or plan_inference"
+        )
     is_word = isinstance(source, str) and not any(mark in source for mark in ("/", os.sep, "."))
     if is_word and not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long name)
         meant = [f"{source}.yaml"] if os.path.isfile(f"{path}.yaml") else builtin_names()  # noqa: PTH113
@@ -51,6 +56,12 @@ def locate(source: object, folder: Path) -> str | Path:
     if path.suffix.lower() in (".csv", ".tsv"):
         raise InputError(f"{file_label(path)} is a table: give the workflow's YAML file, which names it as profiles")
     return path
+
+
+def _names_a_model(text: str, path: Path) -> bool:
+    if os.path.lexists(path):
+        return path.name == CONFIG_FILE or os.path.isfile(path / CONFIG_FILE)  # noqa: PTH113
+    return bool(find_builtin(text.rpartition("/")[2]))
 
 
 def _beside(folder: Path, written: str | os.PathLike[str]) -> Path:
@@ -77,8 +88,12 @@ def read_description(document: object, path: Path | None, depth: int = 0) -> Des
     keys, folder = (*Description.__struct_fields__, "base", "drop"), path.parent if path else Path()
     entries: dict[str, Any] = known_fields(without_format(document, "workflow"), keys, "the workflow")
     source, drop, profiles = (entries.pop(key, None) for key in ("base", "drop", "profiles"))
-    if source is None and profiles is None:
-        raise InputError("the workflow needs profiles, or a base")
+    listed = entries.get("stages")
+    steps = [_with_model_beside(step, folder) for step in listed] if isinstance(listed, list | tuple) else []
+    if any(isinstance(step, Mapping) and spelling("model", map(str, step)) for step in steps):
+        entries["stages"] = steps
+    elif source is None and profiles is None:
+        raise InputError("the workflow needs profiles, or a base, or a stage that names a model")
     if entries.get("name") is None:  # A base's name is not inherited.
         entries["name"] = (path and masked(path.stem)[: stages.LONGEST_NAME].strip()) or None
     dropped = () if drop is None else spec.parse_names(drop, "drop")
@@ -99,6 +114,18 @@ def read_description(document: object, path: Path | None, depth: int = 0) -> Des
     # Otherwise setting one, such as a base's parameter for a stage that is dropped, would quietly do nothing.
     used = description.parameters_in_use()
     return replace(description, parameters={name: one for name, one in description.parameters.items() if name in used})
+
+
+def _with_model_beside(step: object, folder: Path) -> object:
+    """A model's path starts at the workflow's file, as that of the profiles does."""
+    if not isinstance(step, Mapping):
+        return step
+    names = {key: one for key, one in step.items() if fold(str(key)) == "model" and isinstance(one, str)}
+    return {**step, **{key: path for key, one in names.items() if _has_config(path := _beside(folder, one))}}
+
+
+def _has_config(path: Path) -> bool:
+    return any(map(os.path.isfile, (path, path / CONFIG_FILE)))
 
 
 def _read_base(source: object, folder: Path, depth: int) -> Description:
@@ -198,9 +225,10 @@ def _doubts(
         advice = hint(name, on_gpus) or ": add it to stages, or name it under drop"
         yield f"profiles has rows for {name!r}, which is not a stage on GPUs{advice}"
     measured = dict.fromkeys(row.gpu for row in description.profiles)
+    has_model = any(step.model for step in description.stages)
     listed = [str(name).strip() for name in entries.get("gpus") or ()]
     for name in listed:
-        if not stages.same_gpus(name, measured):
+        if not stages.same_gpus(name, measured) and not (has_model and stages.catalogued(name)):
             yield f"gpus lists {name!r}, which has no row in profiles{hint(name, measured)}"
     priced = [name for name, terms in description.gpus.items() if terms["price_per_hour"] is not None]
     for name in dict.fromkeys(row.gpu for row in rows):

@@ -4,9 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loadmaster.errors import InputError, naming
+from loadmaster.files.records import convert
 from loadmaster.serving.workflow.formulas import Formula, Values, evaluate, evaluate_count
+from loadmaster.serving.workflow.llm import Llm, lone_requests, rented_gpu
 from loadmaster.serving.workflow.spec import Description, Measurement, Step
-from loadmaster.serving.workflow.stages import DERIVED, MAX_UNITS, Config, parse_amount, parse_note, parse_time
+from loadmaster.serving.workflow.stages import (
+    DERIVED,
+    MAX_UNITS,
+    Config,
+    catalogued,
+    parse_amount,
+    parse_note,
+    parse_time,
+)
 
 
 class _Timing(NamedTuple):
@@ -26,6 +36,7 @@ class _Part(NamedTuple):
     units: int
     naive: dict[str, Any]
     timings: list[_Timing]
+    llm: Llm | None = None
 
 
 def resolve(description: Description) -> dict[str, Any]:
@@ -37,7 +48,9 @@ def resolve(description: Description) -> dict[str, Any]:
         if step.uses_gpus:
             rows = [row for row in description.profiles if row.stage == step.name]
             with naming(f"stage {step.name!r}"):
-                parts[step.name] = _part(step, rows, factors[step.name], values)
+                model = _llm(step, values)
+                rows = rows or _estimated_rows(step.name, model, description.gpus)
+                parts[step.name] = _part(step, rows, factors[step.name], values)._replace(llm=model)
     for step in steps:
         with naming(f"stage {step.name!r}"):
             if not step.uses_gpus:
@@ -92,6 +105,29 @@ def _fixed_stage(step: Step, factor: float, values: Values) -> dict[str, Any]:
     return {"name": step.name, **times, "price": evaluate(step.price or 0, "price", values)}
 
 
+def _llm(step: Step, values: Values) -> Llm | None:
+    if not step.model:
+        return None
+    fields = {key: getattr(step, key) for key in Llm.__struct_fields__}
+    tokens = {key: evaluate(fields[key], key, values) for key in ("input_tokens", "output_tokens")}
+    return convert(fields | tokens, Llm, "it")
+
+
+def _estimated_rows(stage: str, llm: Llm | None, gpus: Mapping[str, Mapping[str, Any]]) -> list[Measurement]:
+    if not llm or not (known := [name for name in gpus if catalogued(name)]):
+        raise InputError("it names a model, so gpus must list a GPU of the catalogue, such as H100")
+    rows = [
+        Measurement(stage=stage, gpu=name, devices=devices, latency_s=all_s, first_latency_s=first_s, note="estimated")
+        for name in known
+        for devices, all_s, first_s in lone_requests(llm, rented_gpu(name, gpus[name]["server_size"]))
+    ]
+    if not rows:
+        raise InputError(
+            f"on no number of {' or '.join(known)} does one request to {llm.model.name} fit and keep its limits"
+        )
+    return rows
+
+
 def _part(step: Step, rows: Sequence[Measurement], factor: float, values: Values) -> _Part:
     naive = {key: one if key == "grow" else _count(one, f"naive {key}", values, 0) for key, one in step.naive.items()}
     units = _count(step.units, "units", values) or 1
@@ -134,6 +170,7 @@ def _stage(part: _Part, fused: Sequence[_Part], values: Values) -> dict[str, Any
         "units": [part.units, *(other.units for other in fused)],
         "naive": part.naive,
         "configs": configs,
+        "llm": part.llm,
     }
 
 

@@ -12,9 +12,10 @@ from msgspec.structs import asdict, force_setattr, replace
 from loadmaster.errors import InputError, naming
 from loadmaster.files.records import known_fields, read_fields
 from loadmaster.hardware.cluster import parse_price
+from loadmaster.models import Model
 from loadmaster.options import Option, switch
 from loadmaster.record import Record
-from loadmaster.serving.workflow import stages
+from loadmaster.serving.workflow import llm, stages
 from loadmaster.serving.workflow.formulas import Formula, check_names, evaluate, is_name, names_in, parse_formula
 from loadmaster.serving.workflow.stages import DERIVED, MAX_STAGES, amount, list_of, mapping_of, parse_name, record_of
 from loadmaster.units import shown
@@ -145,8 +146,20 @@ class Step(Record, frozen=True, kw_only=True, omit_defaults=True):
     naive: Annotated[dict[str, Any], Option("its share in the naive baseline", "MAPPING", _parse_naive)] = {}
     time_s: Annotated[Formula | None, _formula("seconds for a request, if it uses no GPU")] = None
     price: Annotated[Formula | None, Option("for a request, if it uses no GPU", "FORMULA", _parse_price)] = None
+    model: Annotated[Model | None, llm.MODEL] = None
+    input_tokens: Annotated[Formula | None, _formula("in a prompt to that model; a unit is one request")] = None
+    output_tokens: Annotated[Formula | None, _formula("in its answer")] = None
+    weights: llm.Weights = None
+    kv_dtype: llm.KvDtype = None
+    engine: llm.EngineName = None
+    limits: llm.Limits = None
 
     def __post_init__(self) -> None:
+        stated = [key for key in llm.Llm.__struct_fields__ if getattr(self, key) is not None]
+        if stated and (missing := [key for key in ("model", "input_tokens", "output_tokens") if key not in stated]):
+            raise InputError(f"it has {stated[0]}, so it also needs {' and '.join(missing)}")
+        if self.model and self.unit_s is not None:
+            raise InputError("unit_s would not reach the estimates of its model: change its tokens or units instead")
         if self.uses_gpus and self.price is not None:
             raise InputError("price is for a stage that uses no GPU: give it a time_s, or price its GPUs under gpus")
         given = (key for key, value in asdict(self).items() if value not in (None, {}))
@@ -286,7 +299,7 @@ class Description(Record, frozen=True, kw_only=True):
         for key in ("playback_s", "frames", "first_chunk_frames"):
             yield key, getattr(self, key) or 0, ()
         for step in self.stages:
-            for key in ("units", "max_replicas", *ROW_NAMES, "time_s", "price"):
+            for key in ("units", "max_replicas", *ROW_NAMES, "time_s", "price", "input_tokens", "output_tokens"):
                 row_names = ROW_NAMES.get(key, ()) if step.uses_gpus else ()
                 yield f"stage {step.name!r}: {key}", getattr(step, key) or 0, row_names
             for key in step.naive.keys() - {"grow"}:
@@ -342,9 +355,10 @@ def _linked_rows(description: Description, base_rows: Sequence[Measurement]) -> 
         kept |= own
     if len(kept) > stages.MAX_ROWS:
         raise InputError(f"the profiles may have at most {stages.MAX_ROWS:,} rows, not {len(kept):,} with the base's")
-    if name := next((name for name in on_gpus if name not in stage_of.values()), None):
+    measured = (step.name for step in description.stages if step.uses_gpus and not step.model)
+    if name := next((name for name in measured if name not in stage_of.values()), None):
         spare = [other for other, stage in stage_of.items() if stage is None]
-        advice = hint(name, spare) or ": add one, or give the stage a time_s if it uses no GPU"
+        advice = hint(name, spare) or ": add one, or give the stage a time_s if it uses no GPU, or a model"
         raise InputError(f"stage {name!r} has no row in profiles{advice}")
     return tuple(replace(row, stage=stage, gpu=gpu) for (stage, gpu, _), row in kept.items())
 
@@ -369,6 +383,9 @@ def _linked_variants(description: Description) -> dict[str, Variant]:
                         for one, host in hosts.items()
                     },
                 )
+                changed = {*choices[label].multiply, *choices[label].fuse, *choices[label].fuse.values()}
+                if llms := [step.name for step in description.stages if step.model and step.name in changed]:
+                    raise InputError(f"{llms[0]!r} names a model, so it cannot be multiplied or fused: set its tokens")
             for parameter in choices[label].set:
                 if (other := setter_of.setdefault(parameter, name)) != name:
                     raise InputError(f"the variants {other!r} and {name!r} both set {parameter}: only one may")

@@ -14,6 +14,7 @@ from loadmaster.hardware.cluster import parse_price
 from loadmaster.hardware.gpu import load_gpu
 from loadmaster.options import Option, Reader, choice, count, switch
 from loadmaster.record import Record
+from loadmaster.serving.workflow.llm import Llm
 from loadmaster.units import masked, parse_count, parse_number, shown
 from loadmaster.words import fold, squeeze
 
@@ -200,6 +201,7 @@ class Stage(Record, frozen=True, kw_only=True):
     naive: Annotated[NaiveShare, _NAIVE] = msgspec.field(default_factory=NaiveShare)
     idle_counts: Annotated[bool, switch("false leaves its idle time out of the energy, as StreamWise may")] = True
     power_per_group: Annotated[bool, switch("true counts one replica's power a group, as StreamWise may")] = False
+    llm: Annotated[Llm | None, Option("its model, by which it is scaled", "MAPPING", record_of(Llm))] = DERIVED
 
     def __post_init__(self) -> None:
         derive(self, max_replicas=1 if self.split is False else self.units[0])

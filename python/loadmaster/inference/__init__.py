@@ -1,0 +1,1 @@
+"""The cheapest way to serve an LLM within limits on its latency."""

@@ -1,0 +1,228 @@
+"""`plan_inference`, and a sweep's point of it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import msgspec
+
+from loadmaster import _core
+from loadmaster import limits as bounds
+from loadmaster.errors import InfeasibleError, InputError, as_given
+from loadmaster.inference import replica
+from loadmaster.inference.estimate import make_estimate
+from loadmaster.inference.job import (
+    INPUT_TOKENS,
+    OUTPUT_TOKENS,
+    REQUEST_RATE,
+    EngineOptions,
+    Gpus,
+    Job,
+    Lengths,
+    Offer,
+    load_job,
+    load_offers,
+    parse_prices,
+)
+from loadmaster.inference.plan import (
+    LIMIT_WORDS,
+    FrontierPoint,
+    InferenceCandidate,
+    InferencePlan,
+    Pool,
+    RejectedReplica,
+)
+from loadmaster.inference.replica import Replica
+from loadmaster.models import Model, ModelLike
+from loadmaster.options import DEFAULT_UTILIZATION, Option, checked, count, share, some, switch
+from loadmaster.registry import Figure, Loader, Measure, SweepPlanner
+from loadmaster.units import format_bytes, format_duration, format_money, parse_duration, parse_number, shown
+from loadmaster.words import fold, parse_choice, parse_pairs
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Pin: TypeAlias = int | Iterable[int] | None
+
+_LIMIT_NAMES = ("ttft_s", "ttft_p99_s", "tpot_s")
+
+
+def parse_limits(limits: object, what: str) -> dict[str, float]:
+    """Seconds, from a mapping such as `{"ttft_s": 2, "tpot": "30ms"}`."""
+    if not isinstance(limits, Mapping):
+        raise InputError(f"{what} must be a mapping such as {{'ttft_s': 2, 'tpot_s': 0.03}}, not {shown(limits)}")
+    parsed: dict[str, float] = {}
+    for written, most in limits.items():
+        stem = fold(str(written)).removesuffix("_s")
+        name = parse_choice(f"{stem}_s" if f"{stem}_s" in _LIMIT_NAMES else written, f"a name in {what}", _LIMIT_NAMES)
+        if name in parsed:
+            raise InputError(f"{what} has {name} twice")
+        # TPOT is spoken of in milliseconds, so a bare number needs the unit in its name.
+        is_seconds = stem != fold(written) and not (isinstance(most, str) and most.strip()[-1:].isalpha())
+        place = f"{what}: {written}"
+        parsed[name] = parse_number(most, place, least=1e-6, most=1e9) if is_seconds else parse_duration(most, place)
+    return parsed
+
+
+class SearchOptions(EngineOptions, total=False):
+    """Each of a replica's fields may be pinned to a value, or limited to several."""
+
+    tp: Annotated[Pin, some(replica.TP)]
+    pp: Annotated[Pin, some(replica.PP)]
+    dp: Annotated[Pin, some(replica.DP)]
+    ep: Annotated[Pin, some(replica.EP)]
+    max_sequences: Annotated[Pin, some(replica.MAX_SEQUENCES)]
+    max_batch_tokens: Annotated[Pin, some(replica.MAX_BATCH_TOKENS)]
+
+
+PINS = tuple(name for name in SearchOptions.__annotations__ if name not in EngineOptions.__annotations__)
+LIMITS = Option(
+    "the most for ttft, ttft_p99 and tpot, as in ttft=2s,tpot=30ms", "NAME=TIME,...", parse_limits, parse_pairs
+)
+_GPUS = Option("types, such as H100,H200; or clusters", "GPU,...", from_text=lambda text, _: text.split(","))
+_PRICES = Option("the rent of a GPU for an hour, as in H100=2.5,H200=3.2", "GPU=PRICE,...", parse_prices, parse_pairs)
+_UTILIZATION = share("the limits hold up to the rate divided by this, which leaves room for peaks")
+
+
+@checked(SearchOptions)
+def plan_inference(
+    model: ModelLike,
+    gpu: Annotated[Gpus, _GPUS],
+    *,
+    input_tokens: Annotated[Lengths, INPUT_TOKENS],
+    output_tokens: Annotated[Lengths, OUTPUT_TOKENS],
+    request_rate: Annotated[float, REQUEST_RATE],
+    limits: Annotated[Mapping[str, float | str] | None, LIMITS] = None,
+    prices: Annotated[Mapping[str, float] | None, _PRICES] = None,
+    utilization: Annotated[float, _UTILIZATION] = DEFAULT_UTILIZATION,
+    disaggregate: Annotated[bool, switch("also try separate prefill and decode workers")] = False,
+    top: Annotated[int, count("how many layouts to rank", most=bounds.CANDIDATES)] = 10,
+    **options: "Unpack[SearchOptions]",
+) -> InferencePlan:
+    """The cheapest replicas that serve a rate of requests within limits on latency, or without prices the fewest GPUs.
+
+    A GPU's name stands for as many as are needed. A cluster brings its own count, links and price.
+
+    Raises:
+        InfeasibleError: If nothing meets the limits. Its `nearest` is the estimate of what came closest.
+    """
+    offers = load_offers(gpu, prices)
+    job = load_job(model, offers, input_tokens, output_tokens, options)
+    pins: dict[str, Any] = {name: value for name, value in options.items() if name in PINS}
+    if (tried := math.prod(map(len, pins.values()))) > bounds.PINNED_REPLICAS:
+        raise InputError(f"the pins allow {tried:,} replicas, but at most {bounds.PINNED_REPLICAS:,} are tried")
+    terms = [job.device(one.gpu) | {"price": one.price_per_gpu_hour or 1, "most_gpus": one.count} for one in offers]
+    most: dict[str, Any] = dict(limits or {})
+    request = {
+        "job": job.core,
+        "offers": terms,
+        "request_rate": request_rate,
+        "utilization": utilization,
+        "limits": most,
+        "pins": pins,
+        "disaggregate": disaggregate,
+        "top": top,
+    }
+    found = msgspec.json.decode(_core.plan_inference(msgspec.json.encode(request)))
+    if not found["candidates"]:
+        raise _infeasible(found["rejected"][0], found["nearest"], job, offers, most)
+
+    def placed(entry: dict[str, Any]) -> dict[str, Any]:
+        return {"gpu": offers[entry["offer"]].gpu.name, "replica": Replica(**entry["replica"])}
+
+    def point(entry: dict[str, Any]) -> FrontierPoint:
+        place, price = placed(entry), offers[entry.pop("offer")].price_per_gpu_hour
+        gpus = entry["replicas"] * place["replica"].gpus
+        return FrontierPoint(**entry | place, gpus=gpus, cost_per_hour=price and price * gpus)
+
+    return InferencePlan(
+        candidates=tuple(_candidate(one, job, offers, request_rate) for one in found["candidates"]),
+        baseline=found["baseline"] and _candidate(found["baseline"], job, offers, request_rate),
+        baseline_tp=found["baseline_tp"],
+        frontier=tuple(map(point, found["frontier"])),
+        searched=found["searched"],
+        rejected=tuple(
+            RejectedReplica(**placed(one), reason=one.get("limit", one["reason"])) for one in found["rejected"]
+        ),
+        request_rate=request_rate,
+        utilization=utilization,
+        limits=most,
+        offers=offers,
+        version=_core.__version__,
+        model=job.model,
+    )
+
+
+def _candidate(found: dict[str, Any], job: Job, offers: tuple[Offer, ...], rate: float) -> InferenceCandidate:
+    offer = offers[found["offer"]]
+
+    def pool(own: dict[str, Any]) -> dict[str, Any]:
+        estimate = make_estimate(own["estimate"], job, offer, {"request_rate": rate / own["replicas"]})
+        return {"replicas": own["replicas"], "limited_by": own["limited_by"], "estimate": estimate}
+
+    pools = [pool(own) for own in (found, found["prefill"]) if own]
+    gpus = sum(own["replicas"] * own["estimate"].replica.gpus for own in pools)
+    hourly = offer.price_per_gpu_hour and offer.price_per_gpu_hour * gpus
+    return InferenceCandidate(
+        **pools[0],
+        prefill=Pool(**pools[1]) if pools[1:] else None,
+        gpus=gpus,
+        cost_per_hour=hourly,
+        cost_per_million_tokens=hourly and hourly / 3600 / (rate * job.deployment.output_tokens) * 1e6,
+    )
+
+
+def _infeasible(
+    rejection: dict[str, Any], found: dict[str, Any], job: Job, offers: tuple[Offer, ...], limits: dict[str, float]
+) -> InfeasibleError:
+    offer = offers[rejection["offer"]]
+    nearest = make_estimate(found, job, offer, {"concurrency": 1})
+    layout = f"{nearest.replica} on {nearest.gpu}"
+    if rejection["reason"] == "memory":
+        narrower = f", or {as_given('weights', 'fp8')}" if job.deployment.weights in ("bf16", "fp16") else ""
+        return InfeasibleError(
+            f"{job.model.name} and one request fit no replica: the nearest, {layout}, is "
+            f"{format_bytes(nearest.short_bytes)} short on each GPU. Try wider replicas or larger GPUs{narrower}",
+            nearest=nearest,
+            overshoot_bytes=nearest.short_bytes,
+        )
+    if rejection["reason"] == "gpus":
+        have = f"the cluster has {offer.count:,}" if offer.count else "too many to count"
+        message = f"this rate takes at least {rejection['gpus']:,} GPUs, as {layout}, but {have}"
+        return InfeasibleError(message, nearest=nearest, fewest_gpus=rejection["gpus"])
+    name = rejection["limit"]
+    return InfeasibleError(
+        f"no replica meets the limit of {format_duration(limits[name])} on {LIMIT_WORDS[name]}: the nearest, "
+        f"{layout}, takes {format_duration(getattr(nearest, name))} even for a lone request",
+        nearest=nearest,
+    )
+
+
+_COST = Measure(("cost_per_hour",), "cost an hour", format_money)
+_TPOT = Measure(("tpot_s",), "TPOT", format_duration, unit="ms", scale=1e-3)
+
+SWEEP = SweepPlanner(
+    plan=lambda arguments: plan_inference(**arguments),
+    figures=(
+        Figure("chosen_gpu", str, lambda plan: plan.best.gpu),
+        Figure("layout", str, lambda plan: str(plan.best), is_headline=True),
+        Figure("chosen_sequences", int, lambda plan: plan.best.replica.max_sequences),
+        Figure("chosen_batch_tokens", int, lambda plan: plan.best.replica.max_batch_tokens),
+        Figure("best.replicas", int),
+        Figure("best.gpus", int, is_headline=True),
+        Figure("best.cost_per_hour", is_headline=True),
+        Figure("best.cost_per_million_tokens"),
+        Figure("best.ttft_s", is_headline=True),
+        Figure("best.tpot_s", is_headline=True),
+        Figure("tpot_low_s", get=lambda plan: plan.best.estimate.likely("tpot_s")[0]),
+        Figure("tpot_high_s", get=lambda plan: plan.best.estimate.likely("tpot_s")[1]),
+        Figure("best.limited_by", str),
+        Figure("baseline_gpus", int, lambda plan: plan.baseline and plan.baseline.gpus),
+    ),
+    trades=[(_TPOT, _COST), (_TPOT, Measure(("gpus",), "number of GPUs", "{:,.0f}".format))],
+    loaders=(Loader.of("model", Model.load), Loader.of("gpu", load_offers)),
+    subjects=("model", "request_rate", "input_tokens", "output_tokens"),
+    builtin_names=Model.builtin_names,
+    nested=("limits", "prices"),
+    likely=("TPOT", "tpot_s", "tpot_low_s", "tpot_high_s"),
+)
