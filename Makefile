@@ -12,7 +12,7 @@ RUNTIME := 'backports.zstd; python_version < "3.14"' chardet jinja2 lazy-loader 
 # environment, which spares it a torch of its own.
 VALIDATORS := $(patsubst tests/heavy/validators/%.txt,$(CACHE)/validators/%.ready,$(wildcard tests/heavy/validators/*.txt))
 
-BENCHES := $(addprefix bench-,training batches serving placement sweeps)
+BENCHES := $(addprefix bench-,training batches inference serving placement sweeps)
 
 .PHONY: run test test-all lint lint-workflows dist bench bench-growth bench-experts $(BENCHES)
 # A benchmark needs the machine to itself.
@@ -78,7 +78,7 @@ $(CACHE)/heavy/ready: PACKAGES := accelerate==1.16.0 bitsandbytes==0.50.2 datase
 $(CACHE)/ray/ready: PACKAGES := ray==2.61.0
 $(CACHE)/training-peers/ready: PACKAGES := llm-analysis==0.2.2 pytest-benchmark
 $(CACHE)/batches-peers/ready: PACKAGES := lightbinpack==0.1.1 seqpacker==0.1.3 trl==1.20.0 verl==0.9.1 pytest-benchmark
-$(CACHE)/serving-peers/ready $(CACHE)/sweeps-peers/ready: PACKAGES := pytest-benchmark
+$(CACHE)/inference-peers/ready $(CACHE)/serving-peers/ready $(CACHE)/sweeps-peers/ready: PACKAGES := pytest-benchmark
 $(CACHE)/placement-peers/ready: PACKAGES := gguf pytest-benchmark
 $(CACHE)/%/ready: Makefile
 	$(PYTHON) -m venv $(@D)

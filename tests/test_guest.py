@@ -42,7 +42,7 @@ def test_training_loads_no_other_planner_and_no_numpy():
         from loadmaster.cli import main
         with contextlib.redirect_stdout(io.StringIO()):
             status = main("train gpt2 --cluster 1xH100 --seq-len 512 --global-batch 8".split())
-        others = {f"loadmaster.{part}" for part in ("batches", "serving", "placement", "sweeps")}
+        others = {f"loadmaster.{part}" for part in ("batches", "inference", "serving", "placement", "sweeps")}
         print(status, {"numpy", *others} & set(sys.modules))
     """
     assert run(code) == "0 set()"

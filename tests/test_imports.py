@@ -6,7 +6,7 @@ from pathlib import Path
 import loadmaster
 
 PACKAGE = Path(loadmaster.__file__).parent
-FOLDERS = ("files", "results", "hardware", "models", "batches", "training", "experts", "serving", "placement")
+FOLDERS = ("files", "results", "hardware", "models", "batches", "training", "inference", "experts", "serving", "placement")
 ORDER = (*FOLDERS, "sweeps", "reports", "cli", "__main__")
 BETWEEN_PLANNERS = {("training", "batches"), ("experts", "batches")}
 

@@ -34,6 +34,7 @@ under smaller headings are those of records that results hold, and cannot be imp
 PARTS = {
     "training": "Training",
     "batches": "Batches",
+    "inference": "Inference",
     "experts": "Experts",
     "serving": "Serving",
     "placement": "Placement",

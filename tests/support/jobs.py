@@ -30,6 +30,12 @@ def batches():
     return [plan.to_dict() for plan in plans], sampler.state_dict(), positions
 
 
+def inference():
+    job = {"input_tokens": LENGTHS, "output_tokens": 200, "limits": {"ttft_p99_s": 1}, "disaggregate": True}
+    plan = lm.plan_inference("qwen3-30b-a3b", ["H100", "L40S"], request_rate=40, **job)
+    return plan.to_dict(), plan.export()
+
+
 def serving():
     plan = lm.plan_serving("podcast", "12xA100+4xH100")
     return plan.to_dict(), plan.scale(5).to_dict(), lm.serving_frontier("chat", "8xA100", points=6).to_dict()
@@ -46,7 +52,7 @@ def sweep(workers=2):
     return lm.sweep({"planner": "training", "fixed": fixed, "grid": grid}, workers=workers).to_dict()
 
 
-JOBS = (training, batches, serving, placement, sweep)
+JOBS = (training, batches, inference, serving, placement, sweep)
 
 
 def digest(*, first=0):

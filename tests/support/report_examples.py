@@ -77,6 +77,7 @@ def makers(folder):
     machine, prices = EXAMPLES / "machine.yaml", {"H100": 2.5, "A100": 1.4}
     own_workflow = EXAMPLES / "workflow/workflow.yaml"
     sizing = {"seq_len": 4096, "global_batch": 512, "tokens": "500B", "deadline": "7 days", "budget": "60k"}
+    traffic = {"input_tokens": 2000, "output_tokens": 400, "request_rate": 10}
     named_gpus = {"gpu": {"base": "H100", "name": NAMES[0] + "x" * 30}, "count": 8}
     return {
         "training": lambda: training(tokens="1T", price_per_gpu_hour=2.5, pp=4, vpp=1, global_batch=32),
@@ -94,6 +95,12 @@ def makers(folder):
         "balance": lambda: lm.balance(lengths(100), 16),
         "batches": lambda: lm.BatchPlanner(ranks=16, seq_len=16384).plan(lengths(160), costs=lengths(160) ** 2.0),
         "micro-batches": lambda: lm.micro_batches(lengths(200), 16384, cost_model="llama-3.1-8b"),
+        "inference": lambda: lm.plan_inference(
+            "qwen3-235b-a22b", [*prices], prices=prices, disaggregate=True, **traffic
+        ),
+        "replica": lambda: lm.estimate_inference("qwen3-8b", named_gpus, lm.Replica(tp=2), **traffic),
+        "rag": lambda: lm.plan_serving(EXAMPLES / "rag.yaml", "16xH100").scale(600),
+        "inference-sweep": lambda: swept("inference", {"model": "qwen3-32b", **traffic}, gpu=[*prices], tp=[1, 2, 8]),
         "context-groups": lambda: lm.context_groups(lengths(200), 16, 4096, cost_model="llama-3.1-8b"),
         "experts": lambda: lm.place_experts(EXAMPLES / "expert_loads.csv", gpus=8, slots=40, nodes=2, groups=4),
         "serving": lambda: lm.plan_serving("podcast", FLEET, solver="greedy"),

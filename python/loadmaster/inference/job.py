@@ -19,7 +19,7 @@ from loadmaster.inference.engines import ENGINES
 from loadmaster.inference.replica import Deployment, EngineName, KvDtype, Weights
 from loadmaster.models.model import Model, ModelLike, decoder, guess_in_words
 from loadmaster.models.sources import find_checkpoint
-from loadmaster.options import Option, as_list, choice, number, share
+from loadmaster.options import Option, Reader, as_list, choice, number, share
 from loadmaster.record import Constant, Record
 from loadmaster.units import parse_number, shown
 from loadmaster.words import parse_choice, squeeze
@@ -37,34 +37,50 @@ _ALIASES = {
 }
 
 
-def _lengths(value: Any, what: str) -> Any:
-    """A mean, or an array with an entry for each request."""
-    if isinstance(value, str) and not os.path.lexists(value) and not Path(value).suffix[1:2].isalpha():
-        return parse_number(value, what, least=1, most=limits.SEQ_LEN)
-    if isinstance(value, Number) or value is None:
-        return parse_number(value, what, least=1, most=limits.SEQ_LEN)
-    # Only a trace pays for NumPy.
+def trace_file(value: object, argument: str) -> tuple[str, str] | None:
+    """The path and the column that `FILE:COLUMN` names. The column is by default named as the argument is."""
+    if not isinstance(value, str | os.PathLike):
+        return None
+    path, colon, column = (text := os.fsdecode(value)).rpartition(":")
+    if colon and not os.path.lexists(text):
+        return path, column
+    is_number = isinstance(value, str) and not os.path.lexists(text) and not Path(text).suffix[1:2].isalpha()
+    return None if is_number else (text, argument)
+
+
+def read_column(path: str, column: str) -> Any:
+    """Only a trace pays for NumPy."""
     from loadmaster.batches.samples import load_lengths
-    from loadmaster.files.arrays import counts
 
-    if isinstance(value, str | os.PathLike):
-        path, colon, column = os.fsdecode(value).rpartition(":")
-        if not colon or os.path.lexists(value):
-            path, column = os.fsdecode(value), what.lstrip("-").replace("-", "_")
-        value = load_lengths(path, column=column)
-    if not len(array := counts(value, what, least=0, most=limits.SEQ_LEN)):
-        raise InputError(f"{what} is an empty trace: give at least one request, or a mean")
-    # A request that failed is logged with no output, but its prompt was read.
-    return array.clip(min=1).astype("int32")
+    return load_lengths(path, column=column)
 
 
-def _spelt(literal: object) -> Any:
-    return lambda word, what: parse_choice(_ALIASES.get(squeeze(str(word)), word), what, get_args(literal))
+def _lengths(argument: str, help: str) -> Option:
+    def read(value: Any, what: str) -> Any:
+        if file := trace_file(value, argument):
+            value = read_column(*file)
+        elif isinstance(value, Number | str | None):
+            return parse_number(value, what, least=1, most=limits.SEQ_LEN)
+        from loadmaster.files.arrays import counts
+
+        if not len(array := counts(value, what, most=limits.SEQ_LEN)):
+            raise InputError(f"{what} is an empty trace: give at least one request, or a mean")
+        return array
+
+    return Option(f"{help}: a mean, or a trace as an array or FILE:COLUMN", "N", read)
 
 
-_TRACE = "a mean, or a trace: an array, or FILE:COLUMN"
-INPUT_TOKENS = Option(f"tokens in a prompt: {_TRACE}", "N", _lengths)
-OUTPUT_TOKENS = Option(f"tokens in an answer: {_TRACE}", "N", _lengths)
+def _spelt(literal: object) -> Reader:
+    def read(word: object, what: str) -> Any:
+        return parse_choice(
+            _ALIASES.get(squeeze(word), word) if isinstance(word, str) else word, what, get_args(literal)
+        )
+
+    return read
+
+
+INPUT_TOKENS = _lengths("input_tokens", "tokens in a prompt")
+OUTPUT_TOKENS = _lengths("output_tokens", "tokens in an answer")
 REQUEST_RATE = number("requests a second, which arrive at random", "N", least=1e-6, most=1e7)
 ENGINE = choice("what serves it, by default vllm", EngineName, _spelt(EngineName))
 WEIGHTS = choice("their format, by default the config's", Weights, _spelt(Weights))

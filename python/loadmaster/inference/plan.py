@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
 
 from loadmaster.inference.estimate import (
     CERTAINTY,
@@ -121,7 +123,7 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
     _KIND: ClassVar[str] = "inference"
     _DESCRIPTIONS: ClassVar[Mapping[str, Any]] = {"model": Model.from_dict}
 
-    candidates: tuple[InferenceCandidate, ...]
+    candidates: Annotated[tuple[InferenceCandidate, ...], msgspec.Meta(min_length=1)]
     """The best batch limits for each layout and type of GPU, cheapest first."""
     baseline: InferenceCandidate | None
     """The usual choice on the best one's GPU: the least `tp` that fits, with default flags. None if that fails."""

@@ -23,6 +23,8 @@ from loadmaster.inference.job import (
     load_job,
     load_offers,
     parse_prices,
+    read_column,
+    trace_file,
 )
 from loadmaster.inference.plan import (
     LIMIT_WORDS,
@@ -35,7 +37,7 @@ from loadmaster.inference.plan import (
 from loadmaster.inference.replica import Replica
 from loadmaster.models import Model, ModelLike
 from loadmaster.options import DEFAULT_UTILIZATION, Option, checked, count, share, some, switch
-from loadmaster.registry import Figure, Loader, Measure, SweepPlanner
+from loadmaster.registry import Arguments, Figure, Loader, Measure, Once, SweepPlanner
 from loadmaster.units import format_bytes, format_duration, format_money, parse_duration, parse_number, shown
 from loadmaster.words import fold, parse_choice, parse_pairs
 
@@ -198,6 +200,14 @@ def _infeasible(
     )
 
 
+def _trace_loader(key: str) -> Loader:
+    def load(given: Arguments, once: Once) -> Arguments:
+        file = trace_file(given[key], key)
+        return {key: once(read_column, file[0], column=file[1]) if file else given[key]}
+
+    return Loader((key,), load)
+
+
 _COST = Measure(("cost_per_hour",), "cost an hour", format_money)
 _TPOT = Measure(("tpot_s",), "TPOT", format_duration, unit="ms", scale=1e-3)
 
@@ -220,7 +230,7 @@ SWEEP = SweepPlanner(
         Figure("baseline_gpus", int, lambda plan: plan.baseline and plan.baseline.gpus),
     ),
     trades=[(_TPOT, _COST), (_TPOT, Measure(("gpus",), "number of GPUs", "{:,.0f}".format))],
-    loaders=(Loader.of("model", Model.load), Loader.of("gpu", load_offers)),
+    loaders=(Loader.of("model", Model.load), Loader.of("gpu", load_offers), *map(_trace_loader, ("input_tokens", "output_tokens"))),
     subjects=("model", "request_rate", "input_tokens", "output_tokens"),
     builtin_names=Model.builtin_names,
     nested=("limits", "prices"),

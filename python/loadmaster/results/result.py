@@ -45,7 +45,7 @@ class SavedResult(Result, frozen=True, kw_only=True):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values, which `load_plan` reads back."""
-        fields = msgspec.structs.asdict(self)
+        fields = dict(zip(self.__struct_encode_fields__, msgspec.structs.astuple(self), strict=True))
         # The descriptions go last, since they are long.
         last = {name: fields.pop(name).to_dict() for name in self._DESCRIPTIONS}
         return {"format": f"loadmaster.{self._KIND}/1", **json_values(fields | last)}
@@ -57,7 +57,7 @@ class SavedResult(Result, frozen=True, kw_only=True):
     @classmethod
     def _read(cls: type[Saved], saved: Mapping[str, Any]) -> Saved:
         """The result that `to_dict` wrote."""
-        fields = known_fields(without_format(saved, cls._KIND), cls.__struct_fields__, "the plan")
+        fields = known_fields(without_format(saved, cls._KIND), cls.__struct_encode_fields__, "the plan")
         return result_of(cls, fields, f"not a whole {cls._KIND.replace('_', ' ')} plan")
 
 

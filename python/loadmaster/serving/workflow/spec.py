@@ -222,7 +222,7 @@ class Variant(Record, frozen=True, kw_only=True):
 WorkflowName = Annotated[str, Option("what plans call it; by default, the file's name", read=parse_name)]
 Overlap = Annotated[bool, switch("whether each stage starts on the first output of the one before")]
 PROFILES = Option(
-    "a CSV file, or its rows", "LIST", list_of(record_of(Measurement), "profiles, row", most=stages.MAX_ROWS)
+    "a CSV file, or its rows", "LIST", list_of(record_of(Measurement), "profiles, row", least=0, most=stages.MAX_ROWS)
 )
 _STAGES = Option("in order", "LIST", list_of(record_of(Step), "stage", most=MAX_STAGES))
 _VARIANTS = Option("by name", "MAPPING", mapping_of(record_of(Variant), "variant", most=MAX_VARIANTS))
