@@ -44,12 +44,9 @@ def as_vllm_reads(commands):
     parser = engines.vllm_parser()
     from vllm.config import CacheConfig, ParallelConfig
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
     def read(model, *flags):
         own = EngineArgs.from_cli_args(parser.parse_args(["--model", model, "--skip-tokenizer-init", *flags]))
-        if own.quantization == "fp8":
-            Fp8Config()
         CacheConfig(cache_dtype=own.kv_cache_dtype, gpu_memory_utilization=own.gpu_memory_utilization)
         names = ("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "nnodes")
         layout = ParallelConfig(**{name: getattr(own, name) for name in names}, distributed_executor_backend="mp")
@@ -81,7 +78,7 @@ def _or_refusal(read, words):
 
 def test_vllm_reads_what_was_estimated(offline, folders):
     estimates, commands = zip(*launched(folders, "vllm"), strict=True)
-    wrong = ["--tensor-parallel-size 3", "--kv-cache-dtype int3", "--enable-expert-parallel", "--quantization fp8"]
+    wrong = ["--tensor-parallel-size 3", "--kv-cache-dtype int3", "--enable-expert-parallel", "--quantization fp9"]
     found = offline("vllm", as_vllm_reads, [*commands, *(commands[0] + flags.split() for flags in wrong)])
     roles = {"prefill": "kv_producer", "decode": "kv_consumer"}
     expected = [

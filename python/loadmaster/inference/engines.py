@@ -88,7 +88,7 @@ class Vllm(Engine):
             "max-model-len": launch.max_tokens,
             "gpu-memory-utilization": own.memory_utilization,
             "dtype": _DTYPES.get(own.weights),
-            "quantization": launch.is_quantized_on_load and "fp8_per_tensor",
+            "quantization": launch.is_quantized_on_load and "fp8_per_tensor",  # Plain `fp8` is only for checkpoints.
             "kv-cache-dtype": own.kv_dtype,
             "enable-chunked-prefill": True,
             "enable-prefix-caching": own.cached_share > 0,

@@ -92,7 +92,9 @@ class InferenceCandidate(Pool, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         pools = (self.prefill, self) if self.prefill else (self,)
-        return " and ".join(f"{pool.replicas:,} x {pool.replica}" for pool in pools) + f" on {self.gpu}"
+        return (
+            " and ".join(f"{counted(pool.replicas, 'replica')} of {pool.replica}" for pool in pools) + f" on {self.gpu}"
+        )
 
 
 class FrontierPoint(Record, frozen=True, kw_only=True):

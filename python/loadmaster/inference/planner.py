@@ -184,9 +184,9 @@ def _infeasible(
         narrower = f", or {as_given('weights', 'fp8')}" if job.deployment.weights in ("bf16", "fp16") else ""
         return InfeasibleError(
             f"{job.model.name} and one request fit no replica: the nearest, {layout}, is "
-            f"{format_bytes(nearest.short_bytes)} short on each GPU. Try wider replicas or larger GPUs{narrower}",
+            f"{format_bytes(rejection['short_bytes'])} short on each GPU. Try wider replicas or larger GPUs{narrower}",
             nearest=nearest,
-            overshoot_bytes=nearest.short_bytes,
+            overshoot_bytes=rejection["short_bytes"],
         )
     if rejection["reason"] == "gpus":
         have = f"the cluster has {offer.count:,}" if offer.count else "too many to count"
@@ -230,7 +230,11 @@ SWEEP = SweepPlanner(
         Figure("baseline_gpus", int, lambda plan: plan.baseline and plan.baseline.gpus),
     ),
     trades=[(_TPOT, _COST), (_TPOT, Measure(("gpus",), "number of GPUs", "{:,.0f}".format))],
-    loaders=(Loader.of("model", Model.load), Loader.of("gpu", load_offers), *map(_trace_loader, ("input_tokens", "output_tokens"))),
+    loaders=(
+        Loader.of("model", Model.load),
+        Loader.of("gpu", load_offers),
+        *map(_trace_loader, ("input_tokens", "output_tokens")),
+    ),
     subjects=("model", "request_rate", "input_tokens", "output_tokens"),
     builtin_names=Model.builtin_names,
     nested=("limits", "prices"),

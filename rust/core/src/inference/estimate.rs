@@ -169,7 +169,7 @@ impl Scheduler<'_> {
         let rate = estimate.requests_per_s;
         let evenness = (2.0 - self.layout.job.traffic.output_spread()).max(0.0);
         let together = if by_slots < by_tokens { wave.max(2.0 * wave - (clients - wave)) } else { wave };
-        let behind_s = (clients - wave + evenness * together) / 2.0 / rate;
+        let behind_s = f64::midpoint(clients - wave, evenness * together) / rate;
         let opening_s = first_s + (1.0 - wave / clients) * behind_s;
         let last_start_s = self.front_s + steps * ramp_step_s + (clients - wave) / rate;
         let opening_p99_s = first_s + (last_start_s - first_s) * (1.0 - 0.02 * requests / clients);

@@ -10,6 +10,8 @@ const MIB: f64 = (1 << 20) as f64;
 /// The CUDA context's workspaces, and those of NCCL. From vLLM's start-up logs.
 const CONTEXT_BYTES: f64 = 150.0 * MIB;
 const COMMUNICATOR_BYTES: f64 = 500.0 * MIB;
+/// Of a GPU's memory. Start-up logs differ from the estimate of the cache by about this much.
+const SAFE_MARGIN: f64 = 0.03;
 /// Engines keep a recurrence's state in fp32.
 pub const STATE_BYTES: f64 = 4.0;
 
@@ -22,6 +24,9 @@ pub struct Memory {
     pub kv_bytes: u64,
     /// How much more the weights and the longest request need.
     pub short_bytes: u64,
+    /// The same with a margin, without which a plan might not start.
+    #[serde(skip)]
+    pub unsafe_bytes: u64,
 }
 
 /// What the widths of a replica decide, whatever its batch limits.
@@ -82,8 +87,8 @@ impl Footprint {
                 let near = cache.window.map_or(tokens, |window| tokens.min(window as f64));
                 let values = near * share * (cache.keys + cache.values) as f64
                     + tokens / cache.stride as f64 * cache.extra as f64;
-                let state = STATE_BYTES * cache.state as f64 + 2.0 * (cache.taps * cache.channels) as f64;
-                count * (values * job.kv_bytes + state / tp)
+                let recurrent = STATE_BYTES * cache.state as f64 + 2.0 * (cache.taps * cache.channels) as f64;
+                count * (values * job.kv_bytes + recurrent / tp)
             });
             stage * of_kind.sum::<f64>()
         };
@@ -116,6 +121,7 @@ impl Footprint {
             reserve_bytes: reserve_bytes as u64,
             kv_bytes: room as u64,
             short_bytes: (self.longest_bytes - room).ceil() as u64,
+            unsafe_bytes: (self.longest_bytes + SAFE_MARGIN * total - room).ceil() as u64,
         }
     }
 }

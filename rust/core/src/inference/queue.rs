@@ -96,13 +96,13 @@ impl Latency {
             if scheduler.prompt == 0.0 {
                 return Prompt { share: bin.share, own_s: 0.0, work_s: 0.0 };
             }
-            let tokens = traffic.fresh_tokens(bin);
-            let whole = ((tokens / budget).ceil() - 1.0) * budget;
-            let last = tokens - whole + soft_min(budget - (tokens - whole), company);
+            let fresh = traffic.fresh_tokens(bin);
+            let whole = ((fresh / budget).ceil() - 1.0) * budget;
+            let last = fresh - whole + soft_min(budget - (fresh - whole), company);
             let last_s = scheduler.chunk_s(flow, last, attention_s);
             let each_s = token_s + attention_s - scheduler.attention_s;
             let own_s = whole * each_s + last_s + elsewhere * (flow.chunk_s - last_s).max(0.0);
-            Prompt { share: bin.share, own_s, work_s: tokens * each_s }
+            Prompt { share: bin.share, own_s, work_s: fresh * each_s }
         };
         Self {
             front_s: scheduler.front_s,

@@ -329,7 +329,7 @@ impl Request {
         let cost = |point: &Point| self.cost(point.offer, point.replicas * point.replica.gpus());
         let mut points = Vec::<Point>::new();
         for (&Choice { offer, ref layout, .. }, replica) in replicas {
-            if self.cost(offer, replica.gpus()) > dearest || layout.memory(&replica).short_bytes > 0 {
+            if self.cost(offer, replica.gpus()) > dearest || layout.memory(&replica).unsafe_bytes > 0 {
                 continue;
             }
             let scheduler = Scheduler::new(layout, replica);

@@ -172,7 +172,7 @@ impl Demand<'_> {
         let room = |replica: &Replica| {
             let memory = layout.memory(replica);
             (
-                memory.short_bytes,
+                memory.unsafe_bytes,
                 -layout.cached_requests(&memory, replica.role).floor().min(replica.max_sequences as f64),
             )
         };
@@ -185,7 +185,7 @@ impl Demand<'_> {
         replica: Replica,
         most: u64,
     ) -> Result<Option<Fleet<'a>>, Reason> {
-        let short_bytes = layout.memory(&replica).short_bytes;
+        let short_bytes = layout.memory(&replica).unsafe_bytes;
         if short_bytes > 0 {
             return Err(Reason::Memory { short_bytes });
         } else if most == 0 {
