@@ -6,9 +6,20 @@ from pathlib import Path
 import loadmaster
 
 PACKAGE = Path(loadmaster.__file__).parent
-FOLDERS = ("files", "results", "hardware", "models", "batches", "training", "inference", "experts", "serving", "placement")
+FOLDERS = (
+    "files",
+    "results",
+    "hardware",
+    "models",
+    "batches",
+    "training",
+    "inference",
+    "experts",
+    "serving",
+    "placement",
+)
 ORDER = (*FOLDERS, "sweeps", "reports", "cli", "__main__")
-BETWEEN_PLANNERS = {("training", "batches"), ("experts", "batches")}
+BETWEEN_PLANNERS = {("training", "batches"), ("experts", "batches"), ("serving", "inference")}
 
 
 def imported_parts(path):

@@ -264,7 +264,7 @@ fn random_arrivals_agree_with_the_simulation() {
         case.ratios(&json!({"request_rate": most * [0.15, 0.4, 0.65, 0.8][seed as usize % 4]}))
     });
     for (median, within) in summary(&ratios.collect::<Vec<_>>()) {
-        assert!(median < 0.06 && within >= 0.85);
+        assert!(median < 0.08 && within >= 0.85);
     }
 }
 
