@@ -19,7 +19,7 @@ FOLDERS = (
     "placement",
 )
 ORDER = (*FOLDERS, "sweeps", "reports", "cli", "__main__")
-BETWEEN_PLANNERS = {("training", "batches"), ("experts", "batches"), ("serving", "inference")}
+BETWEEN_PLANNERS = {("training", "batches"), ("experts", "batches"), ("inference", "batches"), ("serving", "inference")}
 
 
 def imported_parts(path):
