@@ -31,6 +31,8 @@ _COMMANDS = {
     "detect": ("placement", "Describe this machine, as a file that can be planned against elsewhere."),
     "sweep": ("sweeps", "Plan every point of a grid, on all cores or on a Ray cluster."),
     "report": ("sweeps", "Turn a saved result into one web page that works offline."),
+    "list": ("builtins", "Show the built-in models, gpus, frameworks or workflows."),
+    "examples": ("builtins", "Write the manual's example files into a folder."),
 }
 """The module of each, which has it in capitals and is imported only if it is run, and what it does."""
 _INTERRUPTED, _PIPE_CLOSED = 130, 141

@@ -1,4 +1,4 @@
-# A short from two hours of input: a script for each ten seconds, and no image or video stage.
+# A short from two hours of input. It has a script for each ten seconds, and no image or video stage.
 base: podcast
 parameters:
   duration_s: 7200

@@ -1,4 +1,4 @@
-# Slides, whose video is made at a low resolution and never upscaled.
+# Slides. Their video is made at a low resolution and never upscaled.
 base: podcast
 parameters: {output_pixels: 1/4}
 drop: [upscaler]

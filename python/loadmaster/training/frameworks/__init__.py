@@ -16,11 +16,17 @@ NAMES = ("megatron", "torchtitan", "deepspeed", *TUNERS, "transformers", "mindfo
 _OTHER_NAMES = {"megatron-lm": "megatron", "megatron-core": "megatron", "accelerate": "transformers"}
 
 
+def versions_of(name: str) -> tuple[Framework, ...]:
+    """Of one of `NAMES`, oldest first."""
+    versions: tuple[Framework, ...] = import_module(f"{__name__}.{name}").VERSIONS
+    return versions
+
+
 def load_framework(text: object, what: str = "framework") -> Framework:
     """`megatron` is the newest version known; `megatron@0.17.1` is the newest known that is not above it."""
     written, at, version = text.partition("@") if isinstance(text, str) else (text, "", "")
     name = parse_choice(written, what, [*NAMES, *_OTHER_NAMES])
-    versions: tuple[Framework, ...] = import_module(f"{__name__}.{_OTHER_NAMES.get(name, name)}").VERSIONS
+    versions = versions_of(_OTHER_NAMES.get(name, name))
     if not at:
         return versions[-1]
     if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,9}){1,3}", version):
