@@ -23,7 +23,7 @@ run: $(VENV)/built
 
 test: $(VENV)/built $(VENV)/tools
 	cargo test --locked --quiet
-	$(BIN)/pytest -q -rs --ignore tests/heavy
+	$(BIN)/pytest -q -rs -n auto --dist loadfile --ignore tests/heavy
 
 test-all: test $(CACHE)/heavy/ready $(VALIDATORS) $(CACHE)/llama.ready $(CACHE)/ray/ready
 	$(FROM_CHECKOUT) LOADMASTER_VALIDATORS=$(CACHE)/validators LOADMASTER_RAY_PYTHON=$(CACHE)/ray/bin/python \

@@ -108,3 +108,38 @@ def test_flags_are_named_only_while_a_command_runs(capsys):
     assert "--seq-len must be" in capsys.readouterr().err
     with pytest.raises(lm.InputError, match=r"^seq_len must be"):
         lm.plan_training("gpt2", "1xH100", seq_len=0, global_batch=1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "load"),
+    [("models", lm.Model.load), ("GPUs", lambda name: lm.Cluster.load(f"1x{name}")), ("workflows", lm.Workflow.load)],
+)
+def test_every_listed_name_loads(run, kind, load):
+    status, printed, _ = run(f"list {kind}")
+    names = [row["name"] for row in json.loads(run(f"list {kind} --json")[1])]
+    assert (status, [line.split()[0] for line in printed.splitlines()[1:]]) == (0, names)
+    assert len({load(name) for name in names}) == len(names) > 8
+    assert max(map(len, printed.splitlines())) <= 80
+
+
+def test_frameworks_are_listed_with_the_flag_that_takes_them(run):
+    rows = {row["name"]: row["for"] for row in json.loads(run("list frameworks --json")[1])}
+    assert [rows[name] for name in ("trl", "sglang", "llama.cpp")] == [
+        "train --framework",
+        "infer --engine",
+        "place --engine",
+    ]
+    assert "did you mean 'models'" in run("list model")[2]
+
+
+def test_the_examples_are_written_but_never_over_an_edited_one(run):
+    def contents(folder):
+        return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*") if path.suffix != ".pyc"}
+
+    assert [run("examples a/b")[0] for _ in range(2)] == [0, 0]
+    assert contents(Path("a/b")) == contents(EXAMPLES)
+    Path("a/b/sweep.yaml").write_text("mine")
+    status, _, message = run("examples a/b")
+    assert (status, Path("a/b/sweep.yaml").read_text()) == (2, "mine")
+    assert "sweep.yaml" in message
+    assert run("examples a/b/sweep.yaml")[0] == 2

@@ -1,6 +1,7 @@
 """Each way of installing, into a clean environment outside the checkout, gives the plans of the checkout."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -44,6 +45,24 @@ def assert_plans_as_the_checkout_does(run):
     assert run(f"python {shlex.quote(jobs.__file__)}").strip() == jobs.digest()
 
 
+def first_commands(page):
+    """The page's first block that needs no extra, after the files that it shows before it."""
+    for language, marks, text in manual.blocks(page):
+        if "title" in marks:
+            yield f"printf %s {shlex.quote(text)} > {marks['title']}" * (not marks["title"].startswith("examples/"))
+        elif not marks and language in ("sh", "console", "python"):
+            typed = "\n".join(re.findall(r"^\$ (.*)", text, re.MULTILINE)) if language == "console" else text
+            yield f"python -c {shlex.quote(text)}" if language == "python" else typed
+            return
+
+
+def assert_each_guide_starts(run):
+    run("loadmaster examples")
+    for page in manual.PAGES:
+        if not manual.needs_torch(page):
+            run("\n".join(first_commands(page)))
+
+
 @pytest.fixture(scope="module")
 def from_wheel(shell, dist, tmp_path_factory):
     return installed(shell, tmp_path_factory.mktemp("wheel"), f"pip install {shlex.quote(str(dist))}/*.whl")
@@ -51,6 +70,7 @@ def from_wheel(shell, dist, tmp_path_factory):
 
 def test_the_wheel(from_wheel):
     assert_plans_as_the_checkout_does(from_wheel)
+    assert_each_guide_starts(from_wheel)
     package = Path(from_wheel("python -c 'import loadmaster; print(*loadmaster.__path__)'").strip())
     assert all((package / name).exists() for name in ("py.typed", "__init__.pyi", "_core.pyi"))
 
@@ -77,14 +97,14 @@ def test_the_sdist(shell, dist, tmp_path):
 
 
 def test_the_repository(shell, tmp_path):
-    assert_plans_as_the_checkout_does(installed(shell, tmp_path, f"pip install git+{manual.ROOT.as_uri()}"))
+    run = installed(shell, tmp_path, f"pip install git+{manual.ROOT.as_uri()}")
+    assert_plans_as_the_checkout_does(run)
+    assert_each_guide_starts(run)
 
 
 def test_the_commands_of_the_readme(shell, tmp_path):
     (commands,) = manual.left_to(__file__, "README.md")
-    # These tests are themselves what `make test` runs.
-    commands = commands.replace("make test", "make --dry-run test")
+    command, shown = MAIN_JOB.removeprefix("$ ").split("\n", 1)
     clone = f"git clone -q {shlex.quote(str(manual.ROOT))} clone; cd clone"
-    run = installed(shell, tmp_path, f"{clone}; {{\n{commands}}} > ../printed.txt")
-    assert "Best: dp=" in run("cat printed.txt")
-    assert_plans_as_the_checkout_does(run)
+    manual.assert_shows(shown, shell(f"{clone}; {{\n{commands}}} > made.txt; {command}", tmp_path))
+    assert shown.splitlines()[0] in (tmp_path / "clone/made.txt").read_text()

@@ -29,7 +29,7 @@ CASES = {
     "flow(stages=65)": "from 1 to 64 items",
     "flow(gpus=33)": "at most 32 types of GPU",
     "flow(gpus=2, widths=513)": "from 1 to 1,024 items",
-    "flow(profiles=rows() * 10**7)": "from 1 to 4,096 items",
+    "flow(profiles=rows() * 10**7)": "to 4,096 items",
     "flow(profiles='many.csv')": "at most 4,096 rows",
     "flow(stages=4, widths=1024, base='podcast')": "at most 4,096 rows",
     "resolved(64)": "at most 4,096 configs",

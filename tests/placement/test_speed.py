@@ -45,7 +45,8 @@ def test_what_a_machine_leaves_out_is_stated(moe, machine):
     assert "GB/s" not in " ".join(lm.plan_placement(moe, known).assumptions)
 
 
-def test_the_range_covers_four_in_five_published_runs(shared):
+def test_the_range_covers_four_in_five_published_runs(shared, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "tools")
     tool = runpy.run_path(str(Path(__file__).parents[2] / "tools/fit_placement.py"))
     folder = shared / "placement"
     runs = [*tool["streamed"](folder / "streamed_decode.csv"), *tool["resident"](folder / "resident_decode.csv")]

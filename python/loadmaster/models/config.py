@@ -88,13 +88,15 @@ def _quantization(config: Fields) -> str:
     """By the name that `estimate_inference` has for it, or else by the config's own."""
     if not isinstance(section := config.get("quantization_config"), Mapping):
         return ""
-    method = str(section.get("quant_algo") or section.get("quant_method") or "unknown").lower()
-    bits, kind = section.get("bits"), "int"
+    names = (section.get("quant_algo"), section.get("quant_method"), "unknown")
+    method = next(name for name in names if isinstance(name, str) and name).lower()
+    bits, kind, group = section.get("bits"), "int", None
     with contextlib.suppress(AttributeError, LookupError, StopIteration, TypeError):  # As compressed-tensors has it.
         weights = next(iter(section["config_groups"].values()))["weights"]
-        bits, kind = weights["num_bits"], weights["type"]
-        method = "mxfp4" if (bits, kind, weights.get("group_size")) == (4, "float", 32) else method
-    if method == "mxfp4" or config.get("expert_dtype") == "fp4":
+        bits, kind, group = weights["num_bits"], weights["type"], weights.get("group_size")
+    experts = config.get("expert_dtype")
+    bits, kind, group, experts = (one if isinstance(one, int | str) else None for one in (bits, kind, group, experts))
+    if method == "mxfp4" or experts == "fp4" or (bits, kind, group) == (4, "float", 32):
         return "mxfp4"
     if "fp4" in method or (bits, kind) == (4, "float"):
         return "nvfp4"
