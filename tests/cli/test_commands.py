@@ -117,7 +117,7 @@ def test_flags_are_named_only_while_a_command_runs(capsys):
 def test_every_listed_name_loads(run, kind, load):
     status, printed, _ = run(f"list {kind}")
     names = [row["name"] for row in json.loads(run(f"list {kind} --json")[1])]
-    assert (status, [line.split()[0] for line in printed.splitlines()[1:]]) == (0, names)
+    assert (status, [line.split("  ")[0] for line in printed.splitlines()[1:]]) == (0, names)
     assert len({load(name) for name in names}) == len(names) > 8
     assert max(map(len, printed.splitlines())) <= 80
 

@@ -90,7 +90,8 @@ def _quantization(config: Fields) -> str:
         return ""
     names = (section.get("quant_algo"), section.get("quant_method"), "unknown")
     method = next(name for name in names if isinstance(name, str) and name).lower()
-    bits, kind, group = section.get("bits"), "int", None
+    kind: object = "int"
+    bits, group = section.get("bits"), None
     with contextlib.suppress(AttributeError, LookupError, StopIteration, TypeError):  # As compressed-tensors has it.
         weights = next(iter(section["config_groups"].values()))["weights"]
         bits, kind, group = weights["num_bits"], weights["type"], weights.get("group_size")

@@ -170,7 +170,7 @@ def _stage(part: _Part, fused: Sequence[_Part], values: Values) -> dict[str, Any
         "units": [part.units, *(other.units for other in fused)],
         "naive": part.naive,
         "configs": configs,
-        "llm": part.llm,
+        **({"llm": part.llm} if part.llm else {}),
     }
 
 

@@ -201,7 +201,7 @@ class Stage(Record, frozen=True, kw_only=True):
     naive: Annotated[NaiveShare, _NAIVE] = msgspec.field(default_factory=NaiveShare)
     idle_counts: Annotated[bool, switch("false leaves its idle time out of the energy, as StreamWise may")] = True
     power_per_group: Annotated[bool, switch("true counts one replica's power a group, as StreamWise may")] = False
-    llm: Annotated[Llm | None, Option("its model, by which it is scaled", "MAPPING", record_of(Llm))] = None
+    llm: Annotated[Llm | None, Option("its model, by which it is scaled", "MAPPING", record_of(Llm))] = DERIVED
 
     def __post_init__(self) -> None:
         derive(self, max_replicas=1 if self.split is False else self.units[0])
