@@ -22,7 +22,9 @@ from loadmaster.models.families import FAMILIES
 from loadmaster.models.vision import MULTIMODAL
 from loadmaster.options import REQUIRED, Argument, Option, arguments_of
 from loadmaster.record import Record
+from loadmaster.registry import PLANNERS, SweepPlanner
 from loadmaster.results.wording import capital
+from loadmaster.serving.workflow.spec import Choice, Description, Measurement, Step, Variant
 from loadmaster.units import format_count
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
@@ -237,6 +239,30 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {line} |" for line in lines) if len(lines) > 2 else ""
 
 
+def workflow_keys() -> Iterator[str]:
+    parts = {
+        "The file": Description,
+        "A stage": Step,
+        "A variant": Variant,
+        "A choice": Choice,
+        "A row of profiles": Measurement,
+    }
+    yield "## Keys of a workflow"
+    for title, kind in parts.items():
+        yield f"### {title}"
+        fields = arguments_of(kind).items()
+        yield table(["Key", "Meaning"], ([f"`{key}`", meaning(one.option)] for key, one in fields if one.option))
+
+
+def sweep_columns() -> Iterator[str]:
+    def row(name: str, sweep: SweepPlanner) -> list[str]:
+        trades = ", or else ".join(f"{first.name} against {second.name}" for first, second in sweep.trades)
+        return [f"`{name}`", listed(figure.name for figure in sweep.figures), sentence(trades)]
+
+    yield "## Columns of a sweep"
+    yield table(["Planner", "Figures", "Its page's frontier"], (row(name, one.sweep) for name, one in PLANNERS.items()))
+
+
 def built_in() -> Iterator[str]:
     models: Mapping[str, Any] = read_builtin("models.json")
     loaded = {name: loadmaster.Model.load(name) for name in models}
@@ -271,7 +297,8 @@ def page() -> str:
         # The planner first, then the other functions, then the classes.
         for name in sorted(PUBLIC, key=lambda name: (inspect.isclass(PUBLIC[name]), not name.startswith("plan_"))):
             blocks += reference.entry(name, PUBLIC[name]) if parts[name] == part else ()
-    return "\n\n".join(filter(None, [*blocks, "## Commands", *reference.commands(), *built_in()])) + "\n"
+    blocks += ["## Commands", *reference.commands(), *workflow_keys(), *sweep_columns(), *built_in()]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 if __name__ == "__main__":

@@ -140,10 +140,10 @@ class Step(Record, frozen=True, kw_only=True, omit_defaults=True):
     units: Annotated[Formula | None, _formula("pieces of work in a request, which replicas share; by default 1")] = None
     split: Annotated[bool | None, stages.SPLIT] = None
     max_replicas: Annotated[Formula | None, _formula("the most on any one row; by default, units")] = None
-    unit_s: Annotated[Formula | None, _formula("seconds for a unit; by default, latency_s")] = None
+    unit_s: Annotated[Formula | None, _formula("seconds for a unit, from a row's devices and latency_s")] = None
     first_s: Annotated[Formula | None, _formula("seconds to its first output; by default, to its first unit")] = None
     weight_s: Annotated[Formula | None, _formula("the inverse of a replica's share; by default, its time")] = None
-    naive: Annotated[dict[str, Any], Option("its share in the naive baseline", "MAPPING", _parse_naive)] = {}
+    naive: Annotated[dict[str, Any], Option("its share in the baseline: see NaiveShare", "MAPPING", _parse_naive)] = {}
     time_s: Annotated[Formula | None, _formula("seconds for a request, if it uses no GPU")] = None
     price: Annotated[Formula | None, Option("for a request, if it uses no GPU", "FORMULA", _parse_price)] = None
     model: Annotated[Model | None, llm.MODEL] = None
