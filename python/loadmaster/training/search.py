@@ -29,6 +29,14 @@ Types: TypeAlias = tuple[str, ...]
 _SLOWER = "slower", "is not faster than the ranked layouts, whether or not it fits"
 
 
+class Attempt(NamedTuple):
+    """One search, among those that the core runs side by side."""
+
+    types: Types
+    options: Options
+    is_baseline: bool = False
+
+
 class Ranking(NamedTuple):
     """The fastest layouts, and what is known of the first."""
 
@@ -52,7 +60,7 @@ def rank(task: Task, options: Options, top: int) -> Ranking:
     if task.is_mixed and "stage_gpus" not in options:
         ranking = _on_any_types(task, options, top)
     else:
-        (found,) = _search(task, [task.types_of(Layout(stage_gpus=options.get("stage_gpus")))], options, top).values()
+        (found,) = _search(task, [Attempt(task.types_of(Layout(stage_gpus=options.get("stage_gpus"))), options)], top)
         if isinstance(found, LoadmasterError):
             raise found
         ranking = found
@@ -134,13 +142,11 @@ def _check_kept(job: Job, placement: PipelinePlacement, pins: Pins) -> None:
         raise InputError(f"{job.framework} splits the layers itself, so leave the placement out")
 
 
-def _search(
-    task: Task, type_sets: Sequence[Types], options: Options, top: int, *, is_baseline: bool = False
-) -> dict[Types, Ranking | LoadmasterError]:
+def _search(task: Task, attempts: Sequence[Attempt], top: int) -> list[Ranking | LoadmasterError]:
     """On each set of types, every one of which takes at least one stage. All keep the same margin."""
-    found: dict[Types, Ranking | LoadmasterError] = {}
-    asked, attempts = [], []
-    for types in type_sets:
+    found: dict[int, Ranking | LoadmasterError] = {}
+    asked, requests = [], []
+    for index, (types, options, is_baseline) in enumerate(attempts):
         try:
             job = task.on(types, options)
             pins, choices = read_choices(job, options)
@@ -152,14 +158,14 @@ def _search(
             if task.needs_export:
                 job.framework.check(job.gpu, job.model, job.runtime, job.seq_len)
         except InputError as error:  # A setting such as fp8 may suit only some of the types.
-            found[types] = error
+            found[index] = error
         else:
-            asked.append((types, job, pins))
-            attempts.append((*for_core, msgspec.json.encode(choices | {"is_baseline": is_baseline})))
-    margin, outcomes = msgspec.json.decode(_core.plan_training(attempts, task.margins, top))
-    for (types, job, pins), outcome in zip(asked, outcomes, strict=True):
-        found[types] = _read_outcome(replace(job, margins=(margin,)), pins, outcome)
-    return {types: found[types] for types in type_sets}
+            asked.append((index, job, pins))
+            requests.append((*for_core, msgspec.json.encode(choices | {"is_baseline": is_baseline})))
+    margin, outcomes = msgspec.json.decode(_core.plan_training(requests, task.margins, top))
+    for (index, job, pins), outcome in zip(asked, outcomes, strict=True):
+        found[index] = _read_outcome(replace(job, margins=(margin,)), pins, outcome)
+    return [found[index] for index in range(len(attempts))]
 
 
 def _check_stages(job: Job, stages: Types, allowed_pp: Sequence[int] | None) -> None:
@@ -223,7 +229,10 @@ def _nothing_fits(job: Job, nearest: TrainingEstimate, headroom: int) -> Infeasi
 def _on_any_types(task: Task, options: Options, top: int) -> Ranking:
     groups = groups_by_name(task.cluster)
     type_sets = [types for size in range(len(groups)) for types in combinations(groups, size + 1)]
-    found = _search(task, type_sets, options, top)
+    even = {name: value for name, value in options.items() if name not in MATRICES} | {"placement": "even"}
+    baselines = [Attempt(types, even, is_baseline=True) for types in type_sets[len(groups) :]]
+    outcomes = _search(task, [*(Attempt(types, options) for types in type_sets), *baselines], top)
+    found = dict(zip(type_sets, outcomes, strict=False))
     rankings = sorted((each for each in found.values() if isinstance(each, Ranking)), key=_slowness)
     if not rankings:
         raise _no_types(task, [error for error in found.values() if isinstance(error, LoadmasterError)])
@@ -237,9 +246,7 @@ def _on_any_types(task: Task, options: Options, top: int) -> Ranking:
         return TypeAlone(gpu=name, gpus=groups[name].count, best=best, why_none=why)
 
     together = [ranking for ranking in rankings if ranking.job.is_mixed]
-    even = {name: value for name, value in options.items() if name not in MATRICES} | {"placement": "even"}
-    task = replace(task, margins=rankings[0].job.margins)
-    evenly = _search(task, [ranking.job.names for ranking in together], even, 1, is_baseline=True).values()
+    evenly = [each for each in outcomes[len(type_sets) :] if isinstance(each, Ranking)]
     return rankings[0]._replace(
         candidates=tuple(sorted(candidates, key=lambda candidate: -candidate.tokens_per_s)[:top]),
         baseline=_fastest(ranking.baseline for ranking in rankings),
@@ -247,7 +254,7 @@ def _on_any_types(task: Task, options: Options, top: int) -> Ranking:
         rejected=tuple(Rejection(rule=rule, count=n, reason=why) for (rule, why), n in rejected.most_common() if n),
         mixed=MixedUse(
             together=together[0].candidates[0] if together else None,
-            evenly=_fastest(ranking.candidates[0] for ranking in evenly if isinstance(ranking, Ranking)),
+            evenly=_fastest(each.candidates[0] for each in evenly if isinstance(found[each.job.names], Ranking)),
             alone=tuple(alone(name, found[name,]) for name in groups),
             optimal=bool(together) and all(ranking.is_proved for ranking in together),
             why_apart=None if together else str(found[type_sets[-1]]),
@@ -318,7 +325,7 @@ def _led_by(leader: TrainingEstimate, ranking: Ranking, task: Task, options: Opt
         allowed = ranking.pins.get("recompute", EVERY_RECOMPUTE)
         pins["recompute"] = [kind for kind in allowed if ("full" if kind == "some" else kind) == layout.recompute]
     # This says how well such a layout can be balanced, and may improve on it.
-    (own,) = _search(task, [task.types_of(layout)], {**options, **pins}, 1).values()
+    (own,) = _search(task, [Attempt(task.types_of(layout), {**options, **pins})], 1)
     if not isinstance(own, Ranking):
         return ranking
     best, mixed = _fastest((own.candidates[0], leader)) or leader, ranking.mixed

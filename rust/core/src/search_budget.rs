@@ -20,6 +20,11 @@ impl<'a> SearchBudget<'a> {
         self.left = self.left.saturating_sub(steps as u64);
     }
 
+    /// The steps that are left.
+    pub fn left(&self) -> u64 {
+        self.left
+    }
+
     /// Whether to go on.
     ///
     /// # Errors

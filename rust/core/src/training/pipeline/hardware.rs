@@ -23,14 +23,21 @@ pub(in crate::training) struct StageHardware<'a> {
     /// The job of the type with the slowest network, over which every message between stages is taken to go.
     linked: &'a Job,
     first: Hardware<'a>,
-    /// One for each stage, unless all are like the first.
-    each: Vec<Hardware<'a>>,
+    /// One for each run of stages of a type, unless all are like the first.
+    runs: Vec<Hardware<'a>>,
+    /// The run of each stage.
+    run_of: Vec<u8>,
 }
 
 impl<'a> StageHardware<'a> {
     /// For a job on one type of GPU.
     pub fn alike(job: &'a Job, parts: &'a BlockCosts, &replicas: &Replicas<'a>) -> Self {
-        Self { linked: job, first: Hardware { parts, replicas, lacking_bytes: 0 }, each: Vec::new() }
+        Self {
+            linked: job,
+            first: Hardware { parts, replicas, lacking_bytes: 0 },
+            runs: Vec::new(),
+            run_of: Vec::new(),
+        }
     }
 
     /// The parts that [`Self::new`] takes.
@@ -39,27 +46,32 @@ impl<'a> StageHardware<'a> {
     }
 
     pub fn new(job: &'a Job, parts: &'a [BlockCosts], degrees: &Degrees) -> Self {
-        let (jobs, mut each) = (job.on_each_type(), Vec::new());
+        let (jobs, mut runs, mut run_of) = (job.on_each_type(), Vec::new(), Vec::new());
         let host = |kind: usize| Hardware {
             parts: &parts[kind],
             replicas: Replicas::new(&jobs[kind], degrees),
             lacking_bytes: job.gpu.memory_bytes - jobs[kind].gpu.memory_bytes,
         };
         for (kind, stages) in degrees.devices.runs() {
-            each.extend(std::iter::repeat_n(host(kind), stages as usize));
+            run_of.extend(std::iter::repeat_n(runs.len() as u8, stages as usize));
+            runs.push(host(kind));
         }
         let linked =
             jobs.iter().min_by(|a, b| a.gpu.nic_bytes_per_s.total_cmp(&b.gpu.nic_bytes_per_s)).unwrap_or(job);
-        Self { linked, first: each.first().copied().unwrap_or_else(|| host(0)), each }
+        Self { linked, first: runs.first().copied().unwrap_or_else(|| host(0)), runs, run_of }
     }
 
     pub fn are_alike(&self) -> bool {
-        self.each.is_empty()
+        self.runs.is_empty()
     }
 
     /// The host of a virtual stage, of which the first are the stages.
     pub fn of(&self, virtual_stage: usize) -> &Hardware<'a> {
-        if self.are_alike() { &self.first } else { &self.each[virtual_stage % self.each.len()] }
+        if self.are_alike() {
+            &self.first
+        } else {
+            &self.runs[usize::from(self.run_of[virtual_stage % self.run_of.len()])]
+        }
     }
 
     pub fn job(&self) -> &'a Job {

@@ -164,15 +164,20 @@ impl LayerSplit {
     /// From the layers of each virtual stage, and how many of them full recomputation applies to.
     pub fn of(job: &Job, stages: usize, counts: Vec<u64>, recomputable: Vec<u64>) -> Self {
         let mut by_virtual_stage = Vec::with_capacity(2 * counts.len());
-        let mut kinds = job.model.layer_order.iter();
+        let mut kinds = &job.model.layer_order[..];
         for (place, (&count, &recomputed)) in counts.iter().zip(&recomputable).enumerate() {
             let own = by_virtual_stage.len();
-            for (index, &kind) in (0..count).zip(kinds.by_ref()) {
-                tally(
-                    &mut by_virtual_stage,
-                    own,
-                    Share { place, kind, layers: 1.0, first: index < recomputed },
-                );
+            for (layers, first) in [(count.min(recomputed), true), (count.saturating_sub(recomputed), false)]
+            {
+                let (held, later) = kinds.split_at(kinds.len().min(layers as usize));
+                for run in held.chunk_by(usize::eq) {
+                    tally(
+                        &mut by_virtual_stage,
+                        own,
+                        Share { place, kind: run[0], layers: run.len() as f64, first },
+                    );
+                }
+                kinds = later;
             }
         }
         Self::with_shares(stages, counts, recomputable, by_virtual_stage)

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use super::goals::{Fastest, Goal};
 use super::split_options::SplitOptions;
 use crate::cancel::{Cancel, Cancelled};
+use crate::parallel;
 use crate::search_budget::SearchBudget;
 use crate::training::pipeline::balance::{Balancer, Found, Freedom, Shares};
 use crate::training::pipeline::hardware::StageHardware;
@@ -24,6 +25,8 @@ const FEW_VIRTUAL_STAGES: u64 = 8;
 const WISHES: usize = 4;
 /// Less than this may be no more than the luck of a descent.
 const LEAST_WISHED_GAIN: f64 = 0.002;
+/// A thorough search improves so many layouts at a time for each thread.
+const IMPROVED_AT_ONCE: usize = 8;
 const PLACED_AT_ONCE: usize = 4;
 const MOST_WAITING: usize = 1 << 14;
 
@@ -239,19 +242,57 @@ impl<'a> Balancing<'a> {
         layouts
     }
 
+    /// Only a thorough search has enough work on each layout to pay for threads.
+    fn side_by_side<T: Send, R: Send>(&self, items: Vec<T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+        if self.effort == Effort::Thorough {
+            parallel::map(items, work)
+        } else {
+            items.into_iter().map(work).collect()
+        }
+    }
+
+    /// With threads, layouts are improved ahead of their turn. A result counts only if that turn would have given it.
     fn improve(&mut self, goal: &mut Fastest) -> Result<(), Cancelled> {
         let work = &mut SearchBudget::new(self.work(), self.cancel);
-        for (degrees, freedom, found) in self.in_turn(goal) {
-            let near =
-                |found: &Found| found.step_s <= goal.most_s_for(&degrees) * self.effort.margin().powi(2);
-            if let Some(found) = found.filter(near).filter(|_| work.remains() == Ok(true)) {
-                work.spend(3000);
-                let improved =
-                    self.with_balancer(degrees, freedom, |balancer| balancer.improved(found, work))?;
-                self.record(degrees, freedom, Some(improved), goal);
+        let threads = if self.effort == Effort::Thorough { parallel::threads() } else { 1 };
+        let margin = self.effort.margin().powi(2);
+        let is_near =
+            |found: &Found, goal: &Fastest| found.step_s <= goal.most_s_for(&found.degrees) * margin;
+        let mut layouts =
+            self.in_turn(goal).into_iter().filter_map(|(_, freedom, found)| Some((freedom, found?)));
+        while work.remains()? {
+            let near = layouts.by_ref().filter(|(_, found)| is_near(found, goal));
+            let wave: Vec<_> = near.take(if threads > 1 { IMPROVED_AT_ONCE * threads } else { 1 }).collect();
+            if wave.is_empty() {
+                break;
+            }
+            let offered = work.left();
+            let improved = self.side_by_side(wave.iter().collect(), |(freedom, found)| {
+                self.improved(*freedom, found, offered)
+            });
+            for ((freedom, found), mut improved) in wave.into_iter().zip(improved) {
+                if is_near(&found, goal) && work.remains()? {
+                    if work.left() < offered
+                        && improved.as_ref().is_ok_and(|&(_, spent)| spent >= work.left())
+                    {
+                        improved = self.improved(freedom, &found, work.left());
+                    }
+                    let (improved, spent) = improved?;
+                    work.spend(spent as usize);
+                    self.record(found.degrees, freedom, Some(improved), goal);
+                }
             }
         }
-        self.cancel.check()
+        Ok(())
+    }
+
+    /// The best that so much work makes of a layer split, and how much of the work that took.
+    fn improved(&self, freedom: Freedom, found: &Found, steps: u64) -> Result<(Found, u64), Cancelled> {
+        let work = &mut SearchBudget::new(steps, self.cancel);
+        work.spend(3000);
+        let improved =
+            self.with_balancer(found.degrees, freedom, |balancer| balancer.improved(found.clone(), work))?;
+        Ok((improved, steps - work.left()))
     }
 
     fn prove(&mut self, goal: &mut Fastest) -> Result<Option<f64>, Cancelled> {
@@ -261,15 +302,17 @@ impl<'a> Balancing<'a> {
             layouts.truncate(if self.effort == Effort::Default { 1 } else { FEW_LAYOUTS });
         }
         let allowance = self.work() / layouts.len().max(2) as u64;
-        for (degrees, freedom, found) in layouts {
+        let settled = self.side_by_side(layouts, |(degrees, freedom, found)| {
             // Many chunks have too many layer splits for the default effort to get through, so it only takes the bound.
             let hopeless = self.effort == Effort::Default
                 && degrees.vpp > 1
                 && degrees.pp * degrees.vpp > FEW_VIRTUAL_STAGES;
             let allowance = if hopeless { 0 } else { allowance };
             let work = &mut SearchBudget::new(allowance, self.cancel);
-            let (found, least_s) =
-                self.with_balancer(degrees, freedom, |balancer| balancer.settled(found, work))?;
+            (degrees, freedom, self.with_balancer(degrees, freedom, |balancer| balancer.settled(found, work)))
+        });
+        for (degrees, freedom, settled) in settled {
+            let (found, least_s) = settled?;
             bounds.insert(degrees, least_s);
             self.record(degrees, freedom, found, goal);
         }

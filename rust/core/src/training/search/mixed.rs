@@ -11,12 +11,13 @@ use std::rc::Rc;
 use super::ROUNDING;
 use super::balancing::{Balancing, Hope};
 use super::goals::{Fastest, Goal};
+use super::parts::{Parts, in_one_piece};
 use super::space::{Census, Choices, Mesh, Space, allows};
-use super::throughput_bound::{Layers, Speeds, ThroughputBound};
+use super::throughput_bound::{Layers, ModelRates, Speeds, ThroughputBound};
 use crate::arithmetic::divisors;
 use crate::cancel::{Cancel, Cancelled};
 use crate::search_budget::SearchBudget;
-use crate::training::cost::block::{BlockCost, BlockCosts};
+use crate::training::cost::block::BlockCost;
 use crate::training::cost::memory::least_bytes;
 use crate::training::legality::MOST_STAGES;
 use crate::training::pipeline::balance::{Balancer, Found, balanced_step_s, mean_fit_s};
@@ -24,7 +25,7 @@ use crate::training::pipeline::hardware::StageHardware;
 use crate::training::pipeline::layer_split::LayerSplit;
 use crate::training::spec::devices::StageDevices;
 use crate::training::spec::job::Job;
-use crate::training::spec::layout::{Degrees, Recompute};
+use crate::training::spec::layout::{Degrees, Recompute, Schedule};
 
 /// With less work than this for each legal layout, a proof is not begun.
 const LEAST_PROOF_WORK: u64 = 1000;
@@ -39,6 +40,15 @@ const HOPES_AT_ONCE: usize = 64;
 const MOST_REMEMBERED: usize = 4096;
 
 type Bounded<'a> = (Degrees, Rc<ThroughputBound<'a>>);
+
+/// The layouts of one arrangement that share their parts.
+struct Branch<'a> {
+    parts: &'a Parts,
+    shardings: &'a [(u64, u64)],
+    chunkings: &'a [(u64, Schedule)],
+    /// The orders of its types.
+    teams: &'a [StageDevices],
+}
 
 /// What a walk does with a layout that the bound leaves.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,11 +70,17 @@ pub struct Mixed<'a> {
     /// The job on the GPUs of the arrangement in hand, for the rules.
     sized: Job,
     bounds: BTreeMap<Degrees, Rc<ThroughputBound<'a>>>,
+    /// The rates of the whole batch as one micro-batch, by `tp`, `cp`, `ep`, `expert_tp` and sequence parallelism.
+    in_one_piece: BTreeMap<[u64; 5], ModelRates>,
     layer_splits: BTreeMap<(u64, u64), Rc<LayerSplit>>,
     pass: Pass,
     proof: SearchBudget<'a>,
     /// What the size of stage in hand may still spend on forecasts.
     stage_work: u64,
+    /// The most stages of that size that each type has GPUs for.
+    most_stages: Vec<u64>,
+    /// Whether the first walk had the work for all of its arrangements, so that the second can pass over them.
+    has_fullest: bool,
     pub goal: Fastest<'a>,
     pub balancing: Balancing<'a>,
     /// Of the arrangements that were not ruled out whole.
@@ -89,10 +105,13 @@ impl<'a> Mixed<'a> {
             cancel,
             sized: job.clone(),
             bounds: BTreeMap::new(),
+            in_one_piece: BTreeMap::new(),
             layer_splits: BTreeMap::new(),
             pass: Pass::Fullest,
             proof: SearchBudget::new(choices.effort.proof_work(), cancel),
             stage_work: 0,
+            most_stages: Vec::new(),
+            has_fullest: true,
             goal,
             balancing: Balancing::new(job, &choices.split_options, choices.effort, cancel),
             census: Census::default(),
@@ -131,6 +150,7 @@ impl<'a> Mixed<'a> {
                     let allowance = (work / STAGE_SHARE).max(LEAST_STAGE_WORK);
                     self.stage_work = allowance;
                     self.with_stage(Degrees { tp, cp, dp, ..Degrees::SINGLE })?;
+                    self.has_fullest &= pass != Pass::Fullest || self.stage_work > 0;
                     work = work.saturating_sub(allowance - self.stage_work);
                     if pass == Pass::Proof && !self.proof.remains()? {
                         return Ok(());
@@ -192,25 +212,57 @@ impl<'a> Mixed<'a> {
         // One stage has every way to split its work that a pipeline has.
         let single = Choices { vpp: None, schedule: None, ..self.choices.clone() };
         let Some(mesh) = self.mesh(stage, &single) else { return Ok(()) };
+        let mut variants = Vec::new();
+        for &sequence_parallel in &mesh.sequence.legal {
+            let spread =
+                |&((ep, expert_tp), _): &(_, _)| Degrees { ep, expert_tp, sequence_parallel, ..stage };
+            variants.extend(mesh.experts.legal.iter().map(spread));
+        }
+        variants.retain(|degrees| self.may_rank_in_one_piece(degrees, &most));
         let mut bounds = Vec::new();
         for &(micro_batch, _) in &mesh.batches.legal {
             self.cancel.check()?;
-            for &sequence_parallel in &mesh.sequence.legal {
+            let may_pay = [false, true].map(|sequence_parallel| {
                 let batch = Degrees { micro_batch, sequence_parallel, ..stage };
-                let bare = self.layers.with_bare_experts(self.job, &batch);
-                if bare.is_some_and(|speeds| !self.may_rank(&speeds, &most, &batch)) {
-                    continue;
+                let bare = || self.layers.with_bare_experts(self.job, &batch);
+                variants.iter().any(|degrees| degrees.sequence_parallel == sequence_parallel)
+                    && bare().is_none_or(|speeds| self.may_rank(&speeds, &most, &batch))
+            });
+            variants.retain(|&degrees| {
+                if !may_pay[usize::from(degrees.sequence_parallel)] {
+                    return true;
                 }
-                for &((ep, expert_tp), _) in &mesh.experts.legal {
-                    let degrees = Degrees { ep, expert_tp, ..batch };
-                    let bound = self.bound(&degrees);
-                    if self.may_rank(bound.speeds(Recompute::None), &most, &degrees) {
-                        bounds.push((degrees, bound));
-                    }
+                let degrees = Degrees { micro_batch, ..degrees };
+                let bound = self.bound(&degrees);
+                // Larger micro-batches come later, and need more memory still.
+                let may_fit = self.may_fit(&degrees, &bound, most.iter().sum());
+                if may_fit && self.may_rank(bound.speeds(Recompute::None), &most, &degrees) {
+                    bounds.push((degrees, bound));
                 }
-            }
+                may_fit
+            });
         }
+        self.most_stages.clone_from(&most);
         self.with_counts(&mut most.clone(), 0, &bounds.iter().collect::<Vec<_>>())
+    }
+
+    /// False if these parts are too slow on so many stages of each type, whatever their micro-batch.
+    fn may_rank_in_one_piece(&mut self, degrees: &Degrees, counts: &[u64]) -> bool {
+        let Some(whole) = in_one_piece(self.job, degrees) else { return true };
+        let key = [whole.tp, whole.cp, whole.ep, whole.expert_tp, whole.sequence_parallel.into()];
+        let rates = || ThroughputBound::new(self.job, self.layers, &whole).speeds(Recompute::None).models;
+        let least_s = self.in_one_piece.entry(key).or_insert_with(rates).shared_s(counts) / degrees.dp as f64;
+        least_s <= self.goal.most_s()
+    }
+
+    /// False if no forecast is expected to fit, on up to `pp` of the largest GPUs with all recomputed. Until a layout
+    /// has been ranked all are gone through, so that the census can tell why none is.
+    fn may_fit(&self, degrees: &Degrees, bound: &ThroughputBound, pp: u64) -> bool {
+        let leanest = Degrees { pp, zero: 1, dp_shard: degrees.dp, recompute: Recompute::Full, ..*degrees };
+        let whole = bound.whole(Recompute::Full);
+        self.pass == Pass::Proof
+            || self.goal.ranked.is_empty()
+            || mean_fit_s(self.job, &leanest, self.job.gpu.memory_bytes, &whole, &whole).is_some()
     }
 
     fn bound(&mut self, degrees: &Degrees) -> Rc<ThroughputBound<'a>> {
@@ -265,12 +317,39 @@ impl<'a> Mixed<'a> {
         let Some(mesh) = self.mesh(Degrees { tp, cp, pp, dp, ..Degrees::SINGLE }, choices) else {
             return Ok(());
         };
+        let is_fullest = counts.iter().zip(&self.most_stages).all(|(count, most)| count + 1 >= *most);
+        if self.pass == Pass::All && is_fullest && self.has_fullest {
+            return Ok(());
+        }
         for (degrees, bound) in bounds {
             self.cancel.check()?;
-            let plain = bound.on(teams[0], Recompute::None);
-            for &recompute in &mesh.recompute.legal {
-                let degrees = Degrees { pp, recompute, devices: teams[0], ..*degrees };
-                self.with_pace(&degrees, bound, plain, &mesh, &teams)?;
+            let degrees = Degrees { pp, devices: teams[0], ..*degrees };
+            let shardings =
+                mesh.experts.legal.iter().find(|(spread, _)| *spread == (degrees.ep, degrees.expert_tp));
+            let chunkings = mesh.batches.legal.iter().find(|(size, _)| *size == degrees.micro_batch);
+            let (Some((_, shardings)), Some((_, chunkings))) = (shardings, chunkings) else { continue };
+            // Recomputation only adds time, and the most chunks leave the least bubble.
+            let vpp = chunkings.iter().map(|&(vpp, _)| vpp).max().unwrap_or(1);
+            let speeds = bound.speeds(Recompute::None);
+            let has_hope = |stage_s: f64| self.has_hope(&Degrees { vpp, ..degrees }, stage_s * pp as f64);
+            if self.pass == Pass::Proof
+                || has_hope(speeds.shared_s(counts)) && has_hope(speeds.stage_s(counts))
+            {
+                let plain = bound.on(counts, Recompute::None);
+                for &recompute in &mesh.recompute.legal {
+                    let recomputed =
+                        if recompute == Recompute::None { plain } else { bound.on(counts, recompute) };
+                    let is_in_vain = recompute == Recompute::Selective && !recomputed.keeps_less_than(&plain);
+                    if !(is_in_vain && mesh.recompute.legal.contains(&Recompute::None)) {
+                        let branch = Branch { parts: &bound.parts, shardings, chunkings, teams: &teams };
+                        self.with_recomputation(
+                            &Degrees { recompute, ..degrees },
+                            &plain,
+                            &recomputed,
+                            &branch,
+                        )?;
+                    }
+                }
             }
             if self.balancing.newest() >= HOPES_AT_ONCE {
                 self.balancing.place_the_best(&mut self.goal)?;
@@ -279,28 +358,22 @@ impl<'a> Mixed<'a> {
         self.balancing.place_the_best(&mut self.goal)
     }
 
-    /// `plain` is the model on this arrangement with nothing recomputed.
-    fn with_pace(
+    /// Whether a layout is worth a forecast, if a micro-batch takes `whole_s` through the whole model.
+    fn has_hope(&self, degrees: &Degrees, whole_s: f64) -> bool {
+        balanced_step_s(self.job, degrees, whole_s) <= self.most_s(degrees) * self.choices.effort.margin()
+    }
+
+    /// The whole model on this arrangement is `plain` with nothing recomputed, and else `recomputed`.
+    fn with_recomputation(
         &mut self,
         degrees: &Degrees,
-        bound: &ThroughputBound,
-        plain: BlockCost,
-        mesh: &Mesh,
-        teams: &[StageDevices],
+        plain: &BlockCost,
+        &recomputed: &BlockCost,
+        &Branch { parts, shardings, chunkings, teams }: &Branch,
     ) -> Result<(), Cancelled> {
         let (job, devices) = (self.job, degrees.devices);
-        let shardings =
-            mesh.experts.legal.iter().find(|(spread, _)| *spread == (degrees.ep, degrees.expert_tp));
-        let chunkings = mesh.batches.legal.iter().find(|(size, _)| *size == degrees.micro_batch);
-        let (Some((_, shardings)), Some((_, chunkings))) = (shardings, chunkings) else { return Ok(()) };
-        let recomputed =
-            if degrees.recompute == Recompute::None { plain } else { bound.on(devices, degrees.recompute) };
         let may_spare = degrees.recompute == Recompute::Full && self.choices.split_options.spares_layers();
-        let is_in_vain = degrees.recompute == Recompute::Selective && !recomputed.keeps_less_than(&plain);
-        if is_in_vain && mesh.recompute.legal.contains(&Recompute::None) {
-            return Ok(());
-        }
-        let spared = if may_spare { plain } else { recomputed };
+        let spared = if may_spare { *plain } else { recomputed };
         let least = BlockCost {
             time: spared.time,
             working_bytes: spared.working_bytes.min(recomputed.working_bytes),
@@ -323,20 +396,18 @@ impl<'a> Mixed<'a> {
             let whole_s =
                 if is_outdone { None } else { mean_fit_s(job, &degrees, mean_bytes, &spared, &recomputed) };
             if whole_s.is_none() && self.pass != Pass::Proof
-                || least_bytes(job, &bound.parts[0], &least, &degrees) * ROUNDING
-                    > job.gpu.memory_bytes as f64
+                || least_bytes(job, &parts.best[0], &least, &degrees) * ROUNDING > job.gpu.memory_bytes as f64
             {
                 continue;
             }
             for &(vpp, schedule) in chunkings {
                 let degrees = Degrees { vpp, schedule, ..degrees };
-                let most_s = self.most_s(&degrees);
-                let has_hope = |whole_s| {
-                    balanced_step_s(job, &degrees, whole_s) <= most_s * self.choices.effort.margin()
-                };
-                if least_s <= most_s && (self.pass == Pass::Proof || whole_s.is_some_and(has_hope)) {
+                let has_hope = |whole_s| self.has_hope(&degrees, whole_s);
+                if (self.pass == Pass::Proof || whole_s.is_some_and(has_hope))
+                    && least_s <= self.most_s(&degrees)
+                {
                     for &devices in teams {
-                        if !self.with_layout(Degrees { devices, ..degrees }, &bound.parts)? {
+                        if !self.with_layout(Degrees { devices, ..degrees }, parts)? {
                             break;
                         }
                     }
@@ -347,15 +418,13 @@ impl<'a> Mixed<'a> {
     }
 
     /// Returns whether the other orders of its arrangement are worth trying.
-    fn with_layout(&mut self, degrees: Degrees, best_parts: &[BlockCosts]) -> Result<bool, Cancelled> {
+    fn with_layout(&mut self, degrees: Degrees, parts: &Parts) -> Result<bool, Cancelled> {
         if !self.has_work()? {
             return Ok(false);
         }
         self.spend_on_forecasts(2000 + degrees.pp * (400 + 40 * degrees.vpp));
         let (job, most_s) = (self.job, self.most_s(&degrees));
-        let lesser = (job.speedups(&degrees) != job.best_speedups(&degrees))
-            .then(|| StageHardware::parts(job, &degrees));
-        let parts = lesser.as_deref().unwrap_or(best_parts);
+        let parts = parts.of(job, &degrees);
         let (baseline, hardware) = (self.baseline(&degrees), StageHardware::new(job, parts, &degrees));
         let stages = hardware.stages(&baseline, &degrees);
         let found =

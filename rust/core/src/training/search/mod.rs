@@ -9,6 +9,7 @@ mod goals;
 mod mixed;
 #[cfg(test)]
 mod mixed_tests;
+mod parts;
 mod shortfall;
 mod space;
 mod split_options;
@@ -16,6 +17,8 @@ mod split_options;
 mod tests;
 mod throughput_bound;
 mod walk;
+
+use std::cmp::Reverse;
 
 use serde::Serialize;
 
@@ -28,6 +31,7 @@ use self::space::{Census, allows};
 pub use self::split_options::SplitOptions;
 use self::walk::Walk;
 use crate::cancel::{Cancel, Cancelled};
+use crate::parallel;
 use crate::training::estimate::{Estimate, LayoutCost, RunBudget};
 use crate::training::pipeline::balance::Found;
 use crate::training::pipeline::layer_split::{GivenCounts, LayerSplit};
@@ -112,16 +116,24 @@ pub fn search_each(
     cancel: &Cancel,
 ) -> Result<(f64, Vec<Outcome>), Cancelled> {
     let leaving = |&headroom_share: &f64| {
-        let outcomes = attempts.iter().map(|(job, budget, choices)| {
-            search(job, budget, &Choices { headroom_share, ..choices.clone() }, top, cancel)
-        });
-        Ok((headroom_share, outcomes.collect::<Result<Vec<_>, _>>()?))
+        // Sets of several types take longest, so they are begun first.
+        let mut in_turn: Vec<_> = attempts.iter().enumerate().collect();
+        in_turn.sort_by_key(|(_, (job, _, choices))| Reverse((job.types.len(), !choices.is_baseline)));
+        let mut outcomes = parallel::try_map(in_turn, |(at, (job, budget, choices))| {
+            let top = if choices.is_baseline { 1 } else { top };
+            Ok((at, search(job, budget, &Choices { headroom_share, ..choices.clone() }, top, cancel)?))
+        })?;
+        outcomes.sort_by_key(|&(at, _)| at);
+        Ok((headroom_share, outcomes.into_iter().map(|(_, outcome)| outcome).collect::<Vec<_>>()))
     };
-    let has_plan =
-        |found: &(f64, Vec<Outcome>)| found.1.iter().any(|each| matches!(each, Outcome::Ranked { .. }));
+    // A baseline has no say in the margin.
+    let any = |found: &(f64, Vec<Outcome>), test: fn(&Outcome) -> bool| {
+        found.1.iter().zip(attempts).any(|(outcome, (.., choices))| !choices.is_baseline && test(outcome))
+    };
+    let has_plan = |found: &(f64, Vec<Outcome>)| any(found, |each| matches!(each, Outcome::Ranked { .. }));
     let widest = leaving(&margins[0])?;
     let [_, between @ .., narrowest] = margins else { return Ok(widest) };
-    if has_plan(&widest) || !widest.1.iter().any(|each| matches!(each, Outcome::Infeasible { .. })) {
+    if has_plan(&widest) || !any(&widest, |each| matches!(each, Outcome::Infeasible { .. })) {
         return Ok(widest);
     }
     // A job that misses the widest margin seldom fits at all, so that is settled before the others are tried.
@@ -374,6 +386,6 @@ fn rejections(census: &Census, unranked: u128, too_large: u128) -> Vec<Rejection
         .filter(|&(_, count, _)| count > 0)
         .map(|(rule, count, reason)| Rejection { rule, count, reason })
         .collect();
-    rejections.sort_by_key(|rejection| std::cmp::Reverse(rejection.count));
+    rejections.sort_by_key(|rejection| Reverse(rejection.count));
     rejections
 }

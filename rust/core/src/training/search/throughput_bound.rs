@@ -3,12 +3,13 @@
 use std::cell::OnceCell;
 
 use super::ROUNDING;
+use super::parts::Parts;
 use crate::partition::split::{Team as Workers, split_among_teams};
 use crate::training::cost::block::{BlockCost, BlockCosts};
 use crate::training::cost::layer_time::TimeBreakdown;
 use crate::training::cost::layer_time::least_routed_s;
 use crate::training::cost::local_shape::LocalShape;
-use crate::training::spec::devices::{MOST_TYPES, StageDevices};
+use crate::training::spec::devices::MOST_TYPES;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::{Degrees, Recompute};
 
@@ -65,13 +66,23 @@ fn times(parts: &BlockCosts, recompute: Recompute, time_s: impl Fn(&TimeBreakdow
     parts.layers.iter().chain([&parts.front, &parts.back]).map(|part| time_s(&part[recompute].time)).collect()
 }
 
+/// The most micro-batches that a stage of each type takes through the whole model in a second.
+#[derive(Clone, Copy)]
+pub struct ModelRates([f64; MOST_TYPES]);
+
+impl ModelRates {
+    /// See [`Speeds::shared_s`].
+    pub fn shared_s(&self, counts: &[u64]) -> f64 {
+        ROUNDING / counts.iter().zip(self.0).map(|(&count, speed)| count as f64 * speed).sum::<f64>()
+    }
+}
+
 /// How fast each type is.
 pub struct Speeds<'a> {
     layers: &'a Layers,
     /// For each type, what [`times`] gives.
     times: Vec<Vec<f64>>,
-    /// The most models that each does in a second.
-    models: [f64; MOST_TYPES],
+    pub models: ModelRates,
     /// The layers that take at least as long as the common one, on every type.
     costly: u64,
 }
@@ -88,7 +99,7 @@ impl<'a> Speeds<'a> {
         let shares: f64 = counts().map(|(at, count)| count * least_share(at)).sum();
         let is_costly = |kind: &usize| times.iter().all(|own| own[*kind] >= own[layers.common]);
         let costly = (0..layers.counts.len()).filter(is_costly).map(|kind| layers.counts[kind]).sum();
-        Self { layers, models: whole_s.map(|all_s| 1.0 / (all_s * shares)), costly, times }
+        Self { layers, models: ModelRates(whole_s.map(|all_s| 1.0 / (all_s * shares))), costly, times }
     }
 
     /// With so many stages of each type, the busiest takes no less than this for a micro-batch.
@@ -99,7 +110,7 @@ impl<'a> Speeds<'a> {
 
     /// The same if layers could be cut, which is a weaker bound and far quicker to find.
     pub fn shared_s(&self, counts: &[u64]) -> f64 {
-        ROUNDING / counts.iter().zip(self.models).map(|(&count, speed)| count as f64 * speed).sum::<f64>()
+        self.models.shared_s(counts)
     }
 
     /// Whole layers, each to the stage that would finish it first.
@@ -129,34 +140,36 @@ impl<'a> Speeds<'a> {
 /// One way to split a stage's work, on each type of GPU.
 pub struct ThroughputBound<'a> {
     layers: &'a Layers,
-    /// With every speedup.
-    pub parts: Vec<BlockCosts>,
+    pub parts: Parts,
     /// For each kind of recomputation.
     speeds: [OnceCell<Speeds<'a>>; 3],
 }
 
 impl<'a> ThroughputBound<'a> {
     pub fn new(job: &Job, layers: &'a Layers, degrees: &Degrees) -> Self {
-        let parts = job.on_each_type().iter().map(|own| BlockCosts::at_best(own, degrees)).collect();
-        Self { layers, parts, speeds: Default::default() }
+        Self { layers, parts: Parts::new(job, degrees), speeds: Default::default() }
     }
 
     pub fn speeds(&self, recompute: Recompute) -> &Speeds<'a> {
-        let times = || self.parts.iter().map(|own| times(own, recompute, TimeBreakdown::total_s)).collect();
+        let times =
+            || self.parts.best.iter().map(|own| times(own, recompute, TimeBreakdown::total_s)).collect();
         self.speeds[recompute as usize].get_or_init(|| Speeds::new(self.layers, times()))
     }
 
-    /// The whole model, with the time that it takes if every stage of the arrangement is as busy as the busiest must
-    /// be.
-    pub fn on(&self, devices: StageDevices, recompute: Recompute) -> BlockCost {
-        let (parts, mut counts) = (&self.parts[0], [0; MOST_TYPES]);
-        devices.runs().for_each(|(kind, stages)| counts[kind] = stages);
+    /// The whole model on the first type.
+    pub fn whole(&self, recompute: Recompute) -> BlockCost {
+        let parts = &self.parts.best[0];
         let mut whole = parts.front[recompute];
         whole += parts.back[recompute];
         for (layer, &count) in parts.layers.iter().zip(&self.layers.counts) {
             whole += layer[recompute].times(count as f64);
         }
-        let compute_s = self.speeds(recompute).stage_s(&counts[..self.parts.len()]) * devices.stages() as f64;
-        BlockCost { time: TimeBreakdown { compute_s, ..TimeBreakdown::default() }, ..whole }
+        whole
+    }
+
+    /// The same, with the time that it takes if each of so many stages of each type is as busy as the busiest must be.
+    pub fn on(&self, counts: &[u64], recompute: Recompute) -> BlockCost {
+        let compute_s = self.speeds(recompute).stage_s(counts) * counts.iter().sum::<u64>() as f64;
+        BlockCost { time: TimeBreakdown { compute_s, ..TimeBreakdown::default() }, ..self.whole(recompute) }
     }
 }

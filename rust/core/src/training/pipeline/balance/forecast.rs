@@ -164,6 +164,7 @@ impl Forecast {
             let over = line.bytes + layers as f64 * line.layer_bytes - most_bytes;
             let recomputed = match policy {
                 Recomputed::First(count) => layers.min(count.saturating_mul(self.chunks)) as f64,
+                _ if over <= 0.0 => 0.0,
                 _ => (over / line.saved_bytes).ceil().max(0.0).min(layers as f64),
             };
             let fits = over <= recomputed * line.saved_bytes;
@@ -204,24 +205,29 @@ impl Forecast {
             return None;
         }
         let mut layers: Vec<u64> = lines.iter().map(|line| line.baseline).collect();
+        // Each stage's cost, the same if it has a layer to give, and its cost with one more.
+        let costs_of = |line: &Line, count: u64| {
+            let now = cost(line, count);
+            [now, if count > line.fewest { now } else { f64::NEG_INFINITY }, cost(line, count + 1)]
+        };
+        let mut costs: Vec<[f64; 3]> = lines.iter().map(|line| costs_of(line, line.baseline)).collect();
         loop {
             // Of equals, an early stage gives and a late one takes, since it holds fewer activations.
-            let (mut most, mut giver, mut taker) = (0.0_f64, (f64::NEG_INFINITY, 0), (f64::INFINITY, 0));
-            for (stage, (line, &count)) in lines.iter().zip(&layers).enumerate() {
-                let (now, with_more) = (cost(line, count), cost(line, count + 1));
-                most = most.max(now);
-                if count > line.fewest && now > giver.0 {
-                    giver = (now, stage);
-                }
-                if with_more <= taker.0 {
-                    taker = (with_more, stage);
-                }
+            let (mut giver, mut taker) = ((f64::NEG_INFINITY, 0), (f64::INFINITY, 0));
+            for (stage, &[_, giving, with_more]) in costs.iter().enumerate() {
+                giver = if giving > giver.0 { (giving, stage) } else { giver };
+                taker = if with_more <= taker.0 { (with_more, stage) } else { taker };
             }
             if !self.moves_layers || taker.0 >= giver.0 * (1.0 - 1e-9) || taker.1 == giver.1 {
+                let most: f64 =
+                    costs.iter().fold(0.0, |most, &[now, ..]| if now > most { now } else { most });
                 return most.is_finite().then_some((most, layers));
             }
             layers[giver.1] -= 1;
             layers[taker.1] += 1;
+            for stage in [giver.1, taker.1] {
+                costs[stage] = costs_of(&lines[stage], layers[stage]);
+            }
         }
     }
 }

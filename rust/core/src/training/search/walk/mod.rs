@@ -5,13 +5,14 @@
 //!
 //! | Known | Time is at least | Memory is at least |
 //! |---|---|---|
+//! | all but the micro-batch | all work in one piece, spread evenly | |
 //! | the dense parts | their work and the experts' bare arithmetic, spread evenly over the stages | |
 //! | all parts | all work, spread evenly | |
 //! | the mesh and sharding | | all states and one micro-batch, spread evenly; one layer's backward pass |
 //! | the stages | any stage's work and its wait for the first micro-batch | exact |
 //! | the data-parallel traffic | the same, with that traffic | |
 //!
-//! Only what survives them all has its schedule run, with the layers where they usually lie. The first three bounds
+//! Only what survives them all has its schedule run, with the layers where they usually lie. The first four bounds
 //! hold for any layer split, and a layout that passes them is also forecast, to see whether balancing could make it
 //! rank.
 
@@ -26,6 +27,7 @@ use self::leaf::Leaf;
 use super::ROUNDING;
 use super::balancing::Balancing;
 use super::goals::Goal;
+use super::parts::{Parts, in_one_piece};
 use super::space::{Census, Choices, Mesh, Space};
 use crate::cancel::{Cancel, Cancelled};
 use crate::training::cost::block::{BlockCost, BlockCosts};
@@ -39,7 +41,6 @@ use crate::training::pipeline::layer_split::LayerSplit;
 use crate::training::pipeline::stages::Stages;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::{Degrees, Recompute, Schedule};
-use crate::training::spec::runtime::CudaGraphs;
 
 /// A longer shortlist is better sorted, but delays the bounds that it gives.
 const SHORTLIST: usize = 128;
@@ -64,6 +65,8 @@ pub struct Walk<'a, G> {
     /// The sequences of the mean step.
     step_rows: f64,
     layer_splits: BTreeMap<(u64, u64, Schedule), Rc<LayerSplit>>,
+    /// What [`Self::least_in_one_piece_s`] has given, which a second walk asks for again.
+    in_one_piece_s: BTreeMap<[u64; 6], f64>,
     /// Layouts that fit and await their schedule: the newest, the others, and those that have had it run.
     shortlist: Vec<Listed>,
     waiting: BinaryHeap<Reverse<Listed>>,
@@ -84,30 +87,6 @@ struct Branch<'a> {
     mesh: &'a Mesh,
     shardings: &'a [(u64, u64)],
     chunkings: &'a [(u64, Schedule)],
-}
-
-/// The parts of layouts that differ only in their pipeline, sharding and recomputation.
-struct Parts {
-    /// With every speedup, which bounds them all.
-    best: BlockCosts,
-    /// With fewer: none, the overlap alone, and CUDA graphs alone.
-    lesser: [OnceCell<BlockCosts>; 3],
-    /// Under a V.
-    split: OnceCell<BlockCosts>,
-}
-
-impl Parts {
-    fn of(&self, job: &Job, degrees: &Degrees) -> &BlockCosts {
-        if degrees.schedule.is_v() {
-            return self.split.get_or_init(|| BlockCosts::new(job, degrees));
-        }
-        let speedups = job.speedups(degrees);
-        if speedups == job.best_speedups(degrees) {
-            return &self.best;
-        }
-        self.lesser[if speedups.cuda_graphs == CudaGraphs::None { speedups.overlap_ep.into() } else { 2 }]
-            .get_or_init(|| BlockCosts::new(job, degrees))
-    }
 }
 
 /// The whole model as one part.
@@ -135,6 +114,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             kind_counts,
             step_rows: job.step_rows(),
             layer_splits,
+            in_one_piece_s: BTreeMap::new(),
             shortlist: Vec::new(),
             waiting: BinaryHeap::new(),
             timed: BTreeSet::new(),
@@ -180,29 +160,40 @@ impl<'a, G: Goal> Walk<'a, G> {
         let sizes = union(meshes.iter().flat_map(|mesh| mesh.batches.legal.iter().map(|(size, _)| *size)));
         let spreads =
             union(meshes.iter().flat_map(|mesh| mesh.experts.legal.iter().map(|(spread, _)| *spread)));
+        let mut variants = Vec::new();
+        for &sequence_parallel in &first.sequence.legal {
+            let dense = Degrees { sequence_parallel, ..first.degrees };
+            if in_one_piece(self.job, &dense).is_none_or(|whole| self.experts_may_pay(&whole)) {
+                for &(ep, expert_tp) in &spreads {
+                    let degrees = Degrees { ep, expert_tp, ..dense };
+                    variants.push((degrees, self.least_in_one_piece_s(&degrees)));
+                }
+            }
+        }
+        variants.sort_by_key(|(degrees, _)| (degrees.ep, degrees.expert_tp));
         let mut branches = Vec::new();
         for &micro_batch in &sizes {
-            let with_sequence =
-                |&sequence_parallel| Degrees { micro_batch, sequence_parallel, ..first.degrees };
-            let batches: Vec<_> = first
-                .sequence
-                .legal
-                .iter()
-                .map(with_sequence)
-                .filter(|degrees| self.experts_may_pay(degrees))
-                .collect();
-            if batches.is_empty() {
-                continue;
-            }
-            for &(ep, expert_tp) in &spreads {
+            variants.retain(|&(_, least_s)| least_s <= self.goal.most_s());
+            let may_pay = [false, true].map(|sequence_parallel| {
+                variants.iter().any(|(degrees, _)| degrees.sequence_parallel == sequence_parallel)
+                    && self.experts_may_pay(&Degrees { micro_batch, sequence_parallel, ..first.degrees })
+            });
+            for alike in variants.chunk_by(|a, b| (a.0.ep, a.0.expert_tp) == (b.0.ep, b.0.expert_tp)) {
+                let Degrees { ep, expert_tp, .. } = alike[0].0;
                 self.cancel.check()?;
                 branches.clear();
                 branches.extend(meshes.iter().filter_map(|mesh| {
                     let shardings = under(&mesh.experts.legal, (ep, expert_tp))?;
                     Some(Branch { mesh, shardings, chunkings: under(&mesh.batches.legal, micro_batch)? })
                 }));
-                for &batch in batches.iter().filter(|_| !branches.is_empty()) {
-                    self.with_parts(&Degrees { ep, expert_tp, ..batch }, &first.recompute.legal, &branches);
+                for &(degrees, _) in alike.iter().filter(|_| !branches.is_empty()) {
+                    if may_pay[usize::from(degrees.sequence_parallel)] {
+                        self.with_parts(
+                            &Degrees { micro_batch, ..degrees },
+                            &first.recompute.legal,
+                            &branches,
+                        );
+                    }
                 }
                 if self.shortlist.len().max(self.balancing.newest()) >= SHORTLIST {
                     self.settle(TIMED_AT_ONCE)?;
@@ -222,6 +213,20 @@ impl<'a, G: Goal> Walk<'a, G> {
         self.step_rows / degrees.micro_batch as f64 / replicas_and_stages * micro_batch_s * ROUNDING
     }
 
+    /// A time that no micro-batch of these parts beats.
+    fn least_in_one_piece_s(&mut self, degrees: &Degrees) -> f64 {
+        let Some(whole) = in_one_piece(self.job, degrees).filter(|_| G::TIMED) else { return 0.0 };
+        let Degrees { tp, cp, pp, ep, expert_tp, sequence_parallel, .. } = whole;
+        let key = [tp, cp, pp, ep, expert_tp, sequence_parallel.into()];
+        if let Some(&known_s) = self.in_one_piece_s.get(&key) {
+            return known_s;
+        }
+        let time = self.whole_model(&BlockCosts::at_best(self.job, &whole), Recompute::None).time;
+        let least_s = self.spread_evenly_s(&whole, time.total_s());
+        self.in_one_piece_s.insert(key, least_s);
+        least_s
+    }
+
     /// False if even experts that cost only their arithmetic would be too slow, however they are spread.
     fn experts_may_pay(&self, degrees: &Degrees) -> bool {
         let Some(dense_job) = &self.without_experts else { return true };
@@ -234,30 +239,29 @@ impl<'a, G: Goal> Walk<'a, G> {
     }
 
     fn with_parts(&mut self, degrees: &Degrees, kinds: &[Recompute], branches: &[Branch]) {
-        let parts = Parts {
-            best: BlockCosts::at_best(self.job, degrees),
-            lesser: Default::default(),
-            split: OnceCell::new(),
-        };
+        let parts = Parts::new(self.job, degrees);
         self.work += 1;
-        let spared = self.whole_model(&parts.best, Recompute::None);
+        let spared = self.whole_model(&parts.best[0], Recompute::None);
+        if self.spread_evenly_s(degrees, spared.time.total_s()) > self.goal.most_s() {
+            return;
+        }
         for &recompute in kinds {
-            let recomputed = self.whole_model(&parts.best, recompute);
+            let recomputed = self.whole_model(&parts.best[0], recompute);
             let in_vain = recompute == Recompute::Selective && !recomputed.keeps_less_than(&spared);
             if G::TIMED && in_vain && kinds.contains(&Recompute::None) {
                 continue; // It saves nothing, so the same layout without it fits as well, and is no slower.
             }
-            // Where only some layers are recomputed, each cost is at least the less of the two.
-            let least = BlockCost { time: spared.time, working_bytes: spared.working_bytes, ..recomputed };
-            let (split_options, full) = (&self.choices.split_options, recompute == Recompute::Full);
-            let wholes = Wholes {
-                least: if full && split_options.spares_layers() { least } else { recomputed },
-                default_s: if full && split_options.even_split_spares_layers() { least } else { recomputed }
-                    .time
-                    .total_s(),
-                spared,
-                recomputed,
-            };
+            let mut wholes = self.wholes(recompute, &spared, &recomputed);
+            if self.spread_evenly_s(degrees, wholes.least.time.total_s()) > self.goal.most_s() {
+                continue;
+            }
+            if G::TIMED && recompute == Recompute::Full {
+                // It takes the speedups away, whatever the pipeline.
+                let own = &parts.of(self.job, &Degrees { recompute, ..*degrees })[0];
+                let [spared, recomputed] =
+                    [Recompute::None, recompute].map(|kind| self.whole_model(own, kind));
+                wholes = self.wholes(recompute, &spared, &recomputed);
+            }
             let least_s = self.spread_evenly_s(degrees, wholes.least.time.total_s());
             for branch in branches {
                 let Degrees { pp, dp, .. } = branch.mesh.degrees;
@@ -266,6 +270,19 @@ impl<'a, G: Goal> Walk<'a, G> {
                     self.with_mesh(&degrees, &parts, &wholes, branch);
                 }
             }
+        }
+    }
+
+    fn wholes(&self, recompute: Recompute, &spared: &BlockCost, &recomputed: &BlockCost) -> Wholes {
+        // Where only some layers are recomputed, each cost is at least the less of the two.
+        let least = BlockCost { time: spared.time, working_bytes: spared.working_bytes, ..recomputed };
+        let (split_options, full) = (&self.choices.split_options, recompute == Recompute::Full);
+        let default = if full && split_options.even_split_spares_layers() { &least } else { &recomputed };
+        Wholes {
+            default_s: default.time.total_s(),
+            least: if full && split_options.spares_layers() { least } else { recomputed },
+            spared,
+            recomputed,
         }
     }
 
@@ -283,7 +300,8 @@ impl<'a, G: Goal> Walk<'a, G> {
         self.work += branch.shardings.len() as u64 / SHARDINGS_IN_A_STEP;
         let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
         let may_fit = |degrees: &Degrees| {
-            least_bytes(job, &parts.best, &wholes.least, degrees) * ROUNDING <= self.goal.most_bytes() as f64
+            least_bytes(job, &parts.best[0], &wholes.least, degrees) * ROUNDING
+                <= self.goal.most_bytes() as f64
         };
         let sharded: Vec<_> = sharded
             .filter(may_fit)
@@ -314,7 +332,7 @@ impl<'a, G: Goal> Walk<'a, G> {
             let place = || Rc::new(self.choices.split_options.baseline(job, &degrees));
             let baseline =
                 &Rc::clone(self.layer_splits.entry((degrees.pp, vpp, schedule)).or_insert_with(place));
-            let (unsharded, ungraphed) = (parts.of(job, &degrees), OnceCell::new());
+            let (unsharded, ungraphed) = (&parts.of(job, &degrees)[0], OnceCell::new());
             let stages = &Stages::new(job, unsharded, baseline, &degrees);
             self.work += 1;
             let as_default = may_rank && stages.least_s() <= most_s;
@@ -325,7 +343,7 @@ impl<'a, G: Goal> Walk<'a, G> {
                     let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
                     let degrees = Degrees { vpp, schedule, ..*sharded };
                     // FSDP can take the CUDA graphs away.
-                    let parts = if degrees.is_fsdp() { parts.of(job, &degrees) } else { unsharded };
+                    let parts = if degrees.is_fsdp() { &parts.of(job, &degrees)[0] } else { unsharded };
                     let stages = if std::ptr::eq(parts, unsharded) {
                         stages
                     } else {
