@@ -53,10 +53,10 @@ pub fn fewest_gpus(py: Python<'_>, job: &[u8], choices: &[u8]) -> PyResult<Vec<u
     })?
 }
 
-/// The best count of one type of GPU. `plan` takes a count and a batch, and gives a `Trial`.
+/// The best count of one type of GPU. `plan` takes counts with their batches, and gives the `Trial` of the first.
 #[pyfunction]
 pub fn size_cluster(request: &[u8], plan: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
-    encode(&sizing::size(&decode(request)?, |gpus, batch| decode(plan.call1((gpus, batch))?.extract()?))?)
+    encode(&sizing::size(&decode(request)?, |trials| decode(plan.call1((trials,))?.extract()?))?)
 }
 
 /// Those of the allowed batches that are worth trying on so many GPUs.

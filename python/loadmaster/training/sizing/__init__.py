@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import copy_context
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -15,6 +17,7 @@ from loadmaster.hardware.cluster import Cluster, ClusterLike, GpuGroup, check_gr
 from loadmaster.hardware.gpu import MAX_GPUS, Gpu, load_gpu
 from loadmaster.models import Model, ModelLike
 from loadmaster.options import Option, checked, choice, count, switch
+from loadmaster.results.text import progress
 from loadmaster.results.wording import days_text, money_text
 from loadmaster.training.estimate import SAFE_MARGIN, TrainingEstimate
 from loadmaster.training.job import Task, job_of
@@ -27,6 +30,8 @@ from loadmaster.training.sizing.result import ClusterSize, ClusterSizing, GpuSiz
 from loadmaster.units import format_count, parse_duration, parse_money, shown
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
     from typing_extensions import Unpack
 
 OffersLike: TypeAlias = ClusterLike | Mapping[str, float | None] | Sequence[str]
@@ -108,8 +113,13 @@ def size_cluster(
 
     # A size that only just fits is the answer only if no other meets the goal.
     for least_margin in (0.0,) if "headroom" in given else (SAFE_MARGIN, 0.0):
-        sizer = _Sizer(task, given, global_batch, goal, least_margin, max_searches, top)
-        with ThreadPoolExecutor() as pool:  # The types side by side, since planning releases the GIL.
+        with (
+            progress(None, "search", is_shown=None, after_s=1) as advance,
+            # Planning releases the GIL. Each type has a thread that asks for plans, and each core one that makes them.
+            ThreadPoolExecutor(_core.threads(), initializer=_core.limit_threads, initargs=(1,)) as planners,
+            ThreadPoolExecutor() as pool,
+        ):
+            sizer = _Sizer(task, given, global_batch, goal, least_margin, max_searches, top, planners, advance)
             try:
                 found = list((pool.map if len(offers) > 1 else map)(sizer.search, offers))
             except BaseException:
@@ -153,24 +163,36 @@ class _Sizer(NamedTuple):
     least_margin: float
     most_searches: int
     top: int
+    planners: "Executor"
+    advance: Callable[[int], None]
+
+    def _plan(self, offer: Offer, gpus: int, batch: int) -> TrainingPlan:
+        task = self.task(offer.cluster(gpus), batch)
+        task = replace(task, margins=tuple(margin for margin in task.margins if margin >= self.least_margin))
+        return plan_of(task, self.options, self.top)
 
     def search(self, offer: Offer) -> _Searched:
         goal, plans = self.goal, dict[tuple[int, int], TrainingPlan]()
         refusal: InfeasibleError | InputError | None = None
 
-        def plan(gpus: int, batch: int) -> bytes:
+        begun, ahead = dict[tuple[int, int], "Future[TrainingPlan]"](), 2 * _core.threads() - 1
+
+        def plan(trials: list[tuple[int, int]]) -> bytes:
             nonlocal refusal
-            task = self.task(offer.cluster(gpus), batch)
-            task = replace(task, margins=tuple(margin for margin in task.margins if margin >= self.least_margin))
+            for stale in [trial for trial in begun if trial not in trials and begun[trial].cancel()]:
+                del begun[stale]
+            for trial in (trial for trial in trials[:ahead] if trial not in begun):
+                begun[trial] = self.planners.submit(copy_context().run, partial(self._plan, offer, *trial))
+            self.advance(1)
             try:
-                plans[gpus, batch] = plan_of(task, self.options, self.top)
+                plans[trials[0]] = begun.pop(trials[0]).result()
             except InfeasibleError as error:
                 refusal = error
                 return msgspec.json.encode({"too_few": error.fewest_gpus})
             except NoLegalLayoutError as error:
                 refusal = refusal or error
                 return b'"illegal"'
-            size = _size_of(plans[gpus, batch])
+            size = _size_of(plans[trials[0]])
             return msgspec.json.encode({"planned": msgspec.structs.asdict(size) | {"strain": goal._strain(size)}})
 
         named_type: dict[str, Any] = {"gpu": offer.gpu.name, "price_per_gpu_hour": offer.price}
@@ -188,6 +210,9 @@ class _Sizer(NamedTuple):
             found = msgspec.json.decode(_core.size_cluster(msgspec.json.encode(request), plan))
         except InputError as error:
             return _Searched(GpuSizing(**named_type, reason=str(error)), refusal=error)
+        finally:
+            for future in begun.values():
+                future.cancel()
         sizes = [_size_of(plans[run["gpus"], run["global_batch"]]) for run in found.pop("runs")]
         if run := found.pop("best"):
             best = plans[run["gpus"], run["global_batch"]]

@@ -25,6 +25,8 @@ const FORECAST_SHARE: f64 = 0.97;
 const PROOF_COUNTS: f64 = 8.0;
 /// So many allowed batches are all tried.
 const FEW_BATCHES: usize = 4;
+/// The next trials are foreseen among so many counts.
+const FORESEEN: usize = 64;
 
 /// What makes one count better than another.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
@@ -89,11 +91,12 @@ pub struct Sizing {
     lower_bound: Option<f64>,
 }
 
-/// Searches until no count could be better, or the work is spent. `plan` takes a count and a batch.
+/// Searches until no count could be better, or the work is spent. `plan` takes counts with their batches, of which it
+/// answers for the first. The others are likely to be asked for next, so it may begin on them.
 ///
 /// # Errors
 /// Those of `plan`.
-pub fn size<E>(request: &Request, plan: impl FnMut(u64, u64) -> Result<Trial, E>) -> Result<Sizing, E> {
+pub fn size<E>(request: &Request, plan: impl FnMut(&[(u64, u64)]) -> Result<Trial, E>) -> Result<Sizing, E> {
     let most = request.most_gpus.unwrap_or(MOST_UNLIMITED_GPUS);
     let (tried, fewest_that_fit) = (HashSet::new(), BTreeMap::new());
     let mut search =
@@ -107,21 +110,13 @@ pub fn size<E>(request: &Request, plan: impl FnMut(u64, u64) -> Result<Trial, E>
     }
     let mut counts = ladders.concat();
     if let Some(&largest) = request.most_gpus.and(counts.iter().max()) {
-        search.attempt(largest)?;
+        search.attempt(largest, &[])?;
     }
     counts.retain(|&count| count <= search.most);
-    for &count in &counts {
-        if search.work_left() > 0.0 && search.is_promising(count) {
-            search.attempt(count)?;
-        }
-    }
+    search.attempt_each(&counts, Search::is_promising)?;
     counts.retain(|&count| search.may_be_better(count, 0.0));
     if counts.len() as f64 <= PROOF_COUNTS * search.work_left() {
-        for &count in &counts {
-            if search.work_left() > 0.0 && search.may_be_better(count, 0.0) {
-                search.attempt(count)?;
-            }
-        }
+        search.attempt_each(&counts, |search, count| search.may_be_better(count, 0.0))?;
     }
     counts.retain(|&count| search.may_be_better(count, 0.0));
     let bounds = counts.iter().map(|&count| request.objective.of(&request.ideal(count, 0.0)));
@@ -198,7 +193,7 @@ struct Search<'a, Plan> {
     best: Option<Run>,
 }
 
-impl<E, Plan: FnMut(u64, u64) -> Result<Trial, E>> Search<'_, Plan> {
+impl<E, Plan: FnMut(&[(u64, u64)]) -> Result<Trial, E>> Search<'_, Plan> {
     fn work_left(&self) -> f64 {
         self.request.most_searches - self.work
     }
@@ -206,8 +201,8 @@ impl<E, Plan: FnMut(u64, u64) -> Result<Trial, E>> Search<'_, Plan> {
     /// Tries each doubling, for the frontier. With no limit from the user, it also finds where to stop.
     fn climb(&mut self, ladder: &[u64]) -> Result<(), E> {
         let (mut stalls, mut least_days) = (0, f64::INFINITY);
-        for &count in ladder {
-            let run = self.attempt(count)?;
+        for (rung, &count) in ladder.iter().enumerate() {
+            let run = self.attempt(count, &ladder[rung + 1..])?;
             if self.request.most_gpus.is_some() || self.runs.is_empty() {
                 continue;
             }
@@ -254,17 +249,35 @@ impl<E, Plan: FnMut(u64, u64) -> Result<Trial, E>> Search<'_, Plan> {
         self.fewest_that_fit.get(&batch).is_none_or(|&fewest| count >= fewest)
     }
 
+    /// Tries those that are wanted when their turn comes, while the work lasts.
+    fn attempt_each(&mut self, counts: &[u64], is_wanted: impl Fn(&Self, u64) -> bool) -> Result<(), E> {
+        for (at, &count) in counts.iter().enumerate() {
+            if self.work_left() > 0.0 && is_wanted(self, count) {
+                let later = counts[at + 1..].iter().take(FORESEEN).copied();
+                let next: Vec<u64> = later.filter(|&count| is_wanted(self, count)).collect();
+                self.attempt(count, &next)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The batches of a count that may fit.
+    fn trials(&self, count: u64) -> impl Iterator<Item = (u64, u64)> {
+        let batches = batches_for(count, self.request.gpus_per_node, &self.request.batches);
+        batches.into_iter().filter(move |&batch| self.may_fit(count, batch)).map(move |batch| (count, batch))
+    }
+
     /// The fastest run on this count, over its batches. Nothing also if it was tried before.
-    fn attempt(&mut self, count: u64) -> Result<Option<Run>, E> {
+    fn attempt(&mut self, count: u64, next: &[u64]) -> Result<Option<Run>, E> {
         if !self.tried.insert(count) {
             return Ok(None);
         }
         let mut fastest: Option<Run> = None;
-        for batch in batches_for(count, self.request.gpus_per_node, &self.request.batches) {
-            if !self.may_fit(count, batch) {
-                continue;
-            }
-            self.work += match (self.plan)(count, batch)? {
+        let mut trials: Vec<_> = self.trials(count).collect();
+        let own = trials.len();
+        trials.extend(next.iter().flat_map(|&count| self.trials(count)));
+        for (at, &(_, batch)) in trials[..own].iter().enumerate() {
+            self.work += match (self.plan)(&trials[at..])? {
                 Trial::Planned(run) => {
                     fastest = fastest.filter(|other| other.days <= run.days).or(Some(run));
                     1.0
