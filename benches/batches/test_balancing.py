@@ -100,3 +100,25 @@ def test_an_epoch(benchmark, case, titles, draw, note, name, samples, seq_len, r
     plan = benchmark.pedantic(lambda: lm.PackedBatchSampler(lengths, seq_len, **options).plan, rounds=2)
     assert plan.imbalance <= plan.baseline_imbalance
     note(f"{plan.efficiency:.2%} full, imbalance {plan.imbalance:.2%}, from {plan.baseline_imbalance:.2%}")
+
+
+@pytest.mark.parametrize("runner", ["loadmaster", "a NumPy shuffle"])
+def test_first_batch(benchmark, case, draw, runner):
+    case("The first batch of ten million", runner)
+    lengths = draw("wikipedia_bert_512", 10**7)
+    if runner == "loadmaster":
+        batch = benchmark(lambda: next(iter(lm.PackedBatchSampler(lengths, 512, num_replicas=8, rank=0))))
+        assert 0 < lengths[batch].sum() <= 512
+    else:
+        benchmark.pedantic(lambda: lengths[np.random.default_rng(0).permutation(len(lengths))], rounds=2)
+
+
+@pytest.mark.parametrize("runner", ["loadmaster", "transformers"])
+def test_collating(benchmark, case, draw, runner):
+    from transformers import DataCollatorWithFlattening
+
+    case("`PackedCollator`: 32 lists", runner)
+    samples = [{"input_ids": list(range(1000, 1000 + length))} for length in draw("wikipedia_bert_512", 32)]
+    peer = DataCollatorWithFlattening(return_tensors="np", return_flash_attn_kwargs=True, return_seq_idx=True)
+    batch = benchmark(lm.PackedCollator(return_tensors="np") if runner == "loadmaster" else peer, samples)
+    assert all(np.array_equal(batch[key], values) for key, values in peer(samples).items())

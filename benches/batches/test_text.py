@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import msgspec
 import numpy as np
 import pytest
 import transformers
@@ -84,3 +85,15 @@ def test_a_plan_from_a_gigabyte(benchmark, case, note, chats, tokenizer):
     large.unlink()
     true = copies * int(lm.load_lengths(chats, tokenizer=tokenizer).sum())
     note(f"sampled: tokens within {abs(tokens / true - 1):.2%}, {extra_bytes / 1e6:.0f} MB beyond the tokenizer")
+
+
+@pytest.mark.parametrize("runner", ["loadmaster", "msgspec"])
+def test_lengths_from_json_lines(benchmark, case, draw, tmp_path, runner):
+    case("`load_lengths`: 300,000 JSON lines", runner)
+    lengths, path = draw("wikipedia_bert_512", 300_000), tmp_path / "lengths.jsonl"
+    path.write_text("".join(f'{{"id": {index}, "length": {length}}}\n' for index, length in enumerate(lengths)))
+
+    def by_line(path):
+        return [msgspec.json.decode(line)["length"] for line in path.read_bytes().splitlines()]
+
+    assert list(benchmark(lm.load_lengths if runner == "loadmaster" else by_line, path)) == list(lengths)

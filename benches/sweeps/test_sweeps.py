@@ -1,4 +1,4 @@
-"""What a sweep adds to the bare planner calls, what a second core gains, and how memory grows with the points."""
+"""What a sweep adds to the bare calls, what a second core gains, and how memory grows with the points."""
 
 import itertools
 import json
@@ -42,6 +42,14 @@ CASES = {
         {"context": range(1024, 32769, 16)},
     ),
 }
+BATCH = {"seq_len": 4096, "global_batch": 1536}
+THREADED = {
+    "Mixed search": lambda: lm.plan_training("deepseek-v3", "512xH100+1024xA100", **BATCH),
+    "Thorough search": lambda: lm.plan_training("llama-3.1-70b", "64xH100", **BATCH, effort="thorough"),
+    "Sizing": lambda: lm.size_cluster("llama-3.1-70b", "H100", **BATCH, tokens="1T", deadline="30 days"),
+    "Frontier": lambda: lm.serving_frontier("podcast"),
+    "Variants": lambda: lm.plan_serving("podcast", "64xA100+64xH100", search_variants=True),
+}
 # Not ru_maxrss, which starts from the peak of the parent process.
 PEAK = """
 import pathlib, sys
@@ -70,7 +78,7 @@ def swept(planner, folder, workers):
     return table
 
 
-def against(benchmark, ours, other):
+def against(benchmark, ours, other, rounds=ROUNDS):
     """The least time of `ours` over that of `other`. They take turns, so that both meet the same machine."""
     others_s = []
 
@@ -79,12 +87,13 @@ def against(benchmark, ours, other):
         other()
         others_s.append(time.perf_counter() - began)
 
-    table = benchmark.pedantic(ours, setup=time_other, rounds=ROUNDS)
+    table = benchmark.pedantic(ours, setup=time_other, rounds=rounds)
     return table, benchmark.stats.stats.min / min(others_s)
 
 
 @pytest.mark.parametrize("planner", CASES)
-def test_overhead(benchmark, case, note, planner, tmp_path):
+def test_overhead(benchmark, case, note, planner, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADMASTER_THREADS", "1")
     case(f"{points(planner):,} {planner} points to CSV, one core")
     _, ratio = against(benchmark, lambda: swept(planner, tmp_path, 1), lambda: bare_calls(planner))
     note(f"{ratio:.2f} times the bare calls")
@@ -96,9 +105,31 @@ def test_overhead(benchmark, case, note, planner, tmp_path):
 def test_two_cores(benchmark, case, note, planner, tmp_path):
     case(f"{points(planner):,} {planner} points to CSV, two cores")
     table, ratio = against(benchmark, lambda: swept(planner, tmp_path, 2), lambda: swept(planner, tmp_path, 1))
-    note(f"{1 / ratio:.2f} times as fast as one")
+    note(f"{1 / ratio:.2f} times one")
     assert table == swept(planner, tmp_path, 1)
     assert 1 / ratio >= LEAST_GAIN
+
+
+def test_prices(benchmark, case, note):
+    case("50 prices")
+    job = {"model": "llama-3.1-70b", "cluster": "64xH100", "seq_len": 8192, "global_batch": 128, "tokens": "1T"}
+    spec = {"planner": "training", "fixed": job, "grid": {"price": [1 + step / 20 for step in range(50)]}}
+    table, ratio = against(benchmark, lambda: lm.sweep(spec), lambda: lm.plan_training(**job))
+    assert table.column("cost")[0] == lm.plan_training(**job, price_per_gpu_hour=1).best.cost
+    note(f"{ratio:.1f} times one search")
+
+
+@pytest.mark.skipif(psutil.cpu_count() < 2, reason="needs two cores")
+@pytest.mark.parametrize("name", THREADED)
+def test_one_call_on_two_cores(benchmark, case, note, name, monkeypatch):
+    def on(threads):
+        monkeypatch.setenv("LOADMASTER_THREADS", str(threads))
+        return THREADED[name]()
+
+    case(f"{name}, two cores")
+    plan, ratio = against(benchmark, lambda: on(2), lambda: on(1), rounds=2)
+    note(f"{1 / ratio:.2f} times one")
+    assert plan == on(1)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")

@@ -1,4 +1,4 @@
-"""Whole searches, beside one estimate of llm-analysis or beside the same search without what it adds."""
+"""Estimates beside llm-analysis, and whole searches beside the same search without what it adds."""
 
 import json
 
@@ -19,15 +19,29 @@ def checked(plan, job):
     return plan
 
 
-def test_llm_analysis_one_estimate(benchmark, case, note, tmp_path):
-    case("llama-3.1-70b on 64", "llm-analysis")
+def test_llm_analysis_one_estimate(benchmark, case, tmp_path):
+    case("`estimate_training`", "llm-analysis")
     path = tmp_path / "l70.json"
     path.write_text(json.dumps(PEER_MODEL | {"max_seq_len": 8192}))
     job = {"model_name": str(path), "gpu_name": "h100-sxm-80gb", "total_num_gpus": 64, "seq_len": 8192}
     layout = {"tp_size": 8, "pp_size": 8, "batch_size_per_gpu": 1, "ds_zero": 1, "activation_recomputation": 2}
     options = {"global_batch_size": 128, "mlp_gated_linear_units": True, "flops_efficiency": 0.5}
     assert benchmark(train, log_level="CRITICAL", **job, **layout, **options)["latency_per_iter"] > 0
-    note("one layout")
+
+
+RUN = {"seq_len": 8192, "global_batch": 128}
+LAYOUT = {"tp": 8, "pp": 8, "vpp": 1, "micro_batch": 1, "zero": 1, "recompute": "full"}
+
+
+def test_one_estimate(benchmark, case):
+    case("`estimate_training`")
+    assert benchmark(lm.estimate_training, "llama-3.1-70b", "64xH100", lm.Layout(**LAYOUT), **RUN).fits
+
+
+def test_many_estimates(benchmark, case):
+    case("`predict_runs`: 1,000")
+    run = {"model": "llama-3.1-70b", "gpu": "H100", "gpus": 64, "framework": "megatron", **RUN, **LAYOUT}
+    assert len(benchmark(lm.predict_runs, [run | {"seq_len": 8 * k} for k in range(1, 1001)]).runs) == 1000
 
 
 @pytest.mark.benchmark(min_rounds=10)
