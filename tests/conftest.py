@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import sparse_checkpoints
 
 pytest.register_assert_rewrite("manual", "processes")
 
+os.environ["COLUMNS"] = "80"  # Whatever terminal the tests run in.
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 

@@ -11,6 +11,8 @@ from typing import Any
 
 SPELLINGS: ContextVar[Mapping[str, str]] = ContextVar("spellings")
 """Set by the command line: the flag of each argument."""
+COMMAND: ContextVar[str] = ContextVar("command", default="")
+"""Set by the command line too: what was typed, for a page to state."""
 _COLLECTED: ContextVar[list[str]] = ContextVar("collected")
 
 

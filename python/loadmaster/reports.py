@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import loadmaster
-from loadmaster.errors import InputError, naming
+from loadmaster.errors import COMMAND, InputError, naming
 from loadmaster.files import as_path, file_label
 from loadmaster.files.documents import read_saved
 from loadmaster.files.writing import Kind, check_output, head, write_whole
@@ -46,7 +46,7 @@ def report(result: object, path: str | os.PathLike[str] | None = None) -> str:
 
     if path is not None:
         check_report_path(as_path(path, "path"), result)
-    html = as_html(_result(result)._view(detail=True))
+    html = as_html(_result(result)._view(detail=True), COMMAND.get())
     if path is not None:
         write_whole(path, html.encode())
     return html

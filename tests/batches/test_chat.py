@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from printed import in_full
 from word_tokenizer import WordTokenizer
 
 import loadmaster as lm
@@ -203,7 +204,7 @@ def test_a_plan_samples_only_a_large_file_and_says_so():
 
     large = lm.plan_training("gpt2", "1xH100", lengths=written(rows * 20), **job)
     assert (large.data.samples, large.data.tokens) == (20_000, pytest.approx(20 * true.sum(), rel=0.005))
-    assert "scaled by their bytes" in str(large)
+    assert "scaled by their bytes" in in_full(large)
     with pytest.raises(lm.InputError, match="the plan estimated most: plan with sample='all'"):
         large.sampler(0)
     assert lm.plan_training("gpt2", "1xH100", lengths="a.jsonl", sample="all", **job).data.tokens == 20 * true.sum()
@@ -227,7 +228,7 @@ def test_the_tokenizer_is_the_models_and_no_remote_code_may_run(asked_for):
 def test_the_commands_and_a_sweep(asked_for, capsys):
     written([CHAT] * 40)
     train = "train gpt2 --cluster 1xH100 --seq-len 64 --global-batch 2 --lengths a.jsonl --sample 10"
-    assert main(train.split()) == 0
+    assert main([*train.split(), "--verbose"]) == 0
     assert "40 samples, 360 tokens" in capsys.readouterr().out
     assert main(["pack", "a.jsonl", "--capacity", "18", "--tokenizer", "gpt2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["num_bins"] == 20

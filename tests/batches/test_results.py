@@ -5,6 +5,7 @@ import re
 
 import pytest
 import report_examples
+from printed import in_full
 
 import loadmaster as lm
 
@@ -53,15 +54,15 @@ def test_one_of_anything_is_singular():
 
 def test_the_decision_names_no_gain_of_zero():
     planner = lm.BatchPlanner(2, 8)
-    assert str(planner.plan([4, 4])).endswith("No reference was given, so the new layout is used.")
+    assert "No reference was given, so the new layout is used." in in_full(planner.plan([4, 4]))
     slight = planner.plan([1] * 3, costs=[1e6, 1, 1], reference=[[0, 1], [2]])
-    assert str(slight).endswith("The gain of under 0.01% is used.")
+    assert "The gain of under 0.01% is used." in in_full(slight)
 
 
 def test_the_report_and_the_warning_count_the_same_repeats():
     with pytest.warns(lm.LoadmasterWarning, match="5 repeats"):
         sampler = lm.PackedBatchSampler([3, 4, 5], 8, num_replicas=8, rank=0)
-    assert str(sampler.plan).endswith("5 repeats of 3 samples, to fill the last step.")
+    assert "5 repeats of 3 samples, to fill the last step." in in_full(sampler.plan)
 
 
 @pytest.mark.parametrize("index", [2, -3])

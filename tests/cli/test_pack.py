@@ -50,12 +50,16 @@ def epoch(seq_len=128, **options):
     return lm.PackedBatchSampler(LENGTHS, seq_len, rank="all", **options).plan
 
 
-@pytest.mark.parametrize(("flags", "ranks"), [("", 8), ("--ranks 3", 3), ("-o plan.json", 8)])
-def test_the_report_has_efficiency_bound_and_imbalance(run, flags, ranks):
-    status, out, err = run(f"{PACK} {flags}")
+def test_the_report_has_efficiency_bound_and_imbalance(run):
+    status, out, err = run(f"{PACK} --ranks 3 --verbose")
     assert (status, err) == (0, "")
-    assert out.startswith(str(epoch(num_replicas=ranks)))
-    assert all(word in out for word in ("efficiency", "lower bound", "imbalance", "rows as they come", "balanced"))
+    assert out.rstrip().split("\n\n")[2:] == epoch(num_replicas=3).details().split("\n\n")[2:]
+    assert all(word in out for word in ("fill", "lower bound", "imbalance", "rows as they come", "balanced"))
+
+
+def test_without_ranks_none_are_made_up(run):
+    assert run(f"{PACK} --verbose --report page.html") == (0, f"{lm.pack(LENGTHS, 128).details()}\n", "")
+    assert "rank" not in Path("page.html").read_text()
 
 
 def test_without_ranks_the_plan_is_the_packing(run):

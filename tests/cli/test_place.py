@@ -30,7 +30,7 @@ def planned(**options):
 
 
 def test_it_prints_the_plan(run):
-    assert run(PLACE) == (0, f"{planned()}\n", "")
+    assert run(f"{PLACE} --verbose") == (0, f"{planned().details()}\n", "")
     assert run(f"{PLACE} --export") == (0, planned().export(), "")
 
 
@@ -54,7 +54,11 @@ def test_json_is_the_plan_and_warnings_go_to_standard_error(run, flags, options)
 @pytest.mark.parametrize("flags", ["", "--quantization all"])
 def test_a_model_s_name_gives_the_table_of_quantizations(run, flags):
     expected = lm.compare_quantizations("qwen3-8b", "machine.yaml", context=100)
-    assert run(f"place qwen3-8b --machine machine.yaml --context 100 {flags}") == (0, f"{expected}\n", "")
+    assert run(f"place qwen3-8b --machine machine.yaml --context 100 {flags} --verbose") == (
+        0,
+        f"{expected.details()}\n",
+        "",
+    )
 
 
 def test_an_export_warns_of_a_twin(run, monkeypatch):
@@ -66,7 +70,7 @@ def test_an_export_warns_of_a_twin(run, monkeypatch):
     ("line", "status", "message"),
     [
         (f"{PLACE} --ram-cap 100MB", 1, "short of RAM"),
-        (f"{PLACE} --json --export", 2, "leave out one"),
+        (f"{PLACE} --json --export", 2, "give one"),
         (f"{PLACE} --ram 8GB", 2, "did you mean --ram-cap"),
         (f"{PLACE} -o machine.yaml", 2, "it is an input"),
         (f"{PLACE} -o model-00002-of-00002.gguf", 2, "end its name in .json"),
@@ -97,7 +101,7 @@ def test_the_manual_s_ways_to_start_the_server(sparse, tmp_path, monkeypatch):
         Path(name).write_text(f"#!/bin/sh\n{line}\n")
         Path(name).chmod(0o755)
     commands, code = manual.left_to(__file__, "docs/placement.md")
-    assert "tokens/s" in manual.shell(commands)
+    assert "tokens a second" in manual.shell(commands)
     exec(code, {})
     from_shell, from_python = Path("started").read_text().splitlines()
     assert all(line.startswith(f"-m {model} -c 4096 ") for line in (from_shell, from_python))

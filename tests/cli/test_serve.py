@@ -23,9 +23,16 @@ def chat(**options):
 
 
 def test_it_prints_the_allocation_the_gap_the_baseline_and_what_is_left_out(run):
-    status, out, err = run(CHAT)
-    assert (status, out, err) == (0, f"{chat()}\n", "")
-    for words in ("each on", "time to first frame", "Optimal. The naive plan's", "Servers:", "No model loading"):
+    status, out, err = run(f"{CHAT} --verbose")
+    assert (status, out, err) == (0, f"{chat().details()}\n", "")
+    for words in (
+        "each on",
+        "time to first frame",
+        "no plan is better",
+        "The naive plan's",
+        "Servers:",
+        "No model loading",
+    ):
         assert words in out
 
 
@@ -57,8 +64,12 @@ def test_json_and_the_saved_file_are_what_python_gives(run, flags, expected):
     assert json.loads(out) == expected().to_dict() == lm.load_plan("plan.json").to_dict()
 
 
-def test_a_rate_prints_the_plan_and_then_its_fleet(run):
-    assert run(f"{CHAT} --requests-per-minute 3") == (0, f"{chat()}\n\n{chat().scale(3)}\n", "")
+def test_a_rate_prints_the_fleet_and_the_plan_behind_it(run):
+    status, out, err = run(f"{CHAT} --requests-per-minute 3 --verbose")
+    assert (status, err) == (0, "")
+    assert all(
+        part in out for part in (*chat().scale(3).details().split("\n\n")[2:], *chat().details().split("\n\n")[2:5])
+    )
 
 
 @pytest.mark.parametrize("name", ["", "'my film.yaml'"])

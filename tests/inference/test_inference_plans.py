@@ -163,8 +163,8 @@ def test_the_command_line_mirrors_python(capsys):
     flags = "--request-rate 20 --limits ttft=2s,tpot=30ms --prices H100=2.5 --prices H200=3.2"
     assert (json.loads(printed(f"{flags} --json")), printed(f"{flags} --export")) == (found.to_dict(), found.export())
     one = lm.estimate_inference("llama-3.1-70b", "H200", lm.Replica(tp=2), concurrency=32, **JOB)
-    assert main(shlex.split(f"{INFER.replace('H100,', '')} --tp 2 --concurrency 32")) == 0
-    assert capsys.readouterr().out == f"{one}\n"
+    assert main(shlex.split(f"{INFER.replace('H100,', '')} --tp 2 --concurrency 32 --verbose")) == 0
+    assert capsys.readouterr().out == f"{one.details()}\n"
     assert main(["serve", "llama-3.1-70b"]) == 2
     assert "loadmaster infer" in capsys.readouterr().err
 

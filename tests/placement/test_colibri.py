@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from printed import in_full
 from processes import posix_only
 
 import loadmaster as lm
@@ -116,7 +117,7 @@ def test_policies_change_no_budget(moe, machine, policy, preserving, repin):
     assert (settings(plan)["COLI_POLICY"], settings(plan).get("REPIN")) == (policy, repin)
     assert plan.quality_preserving == (preserving == "yes")
     for words in (f"quality-preserving {preserving}", "0:card0", "hit rate", "auto-tune", "Warnings:"):
-        assert words in str(plan)
+        assert words in in_full(plan)
 
 
 def test_an_unknown_policy(toy, machine):

@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 
@@ -31,15 +32,15 @@ def test_a_worked_example(small):
     assert plan.layer_experts == ((0, 2, 2), (0, 1, 3), (0, 0, 4))
     assert (plan.resident_share, plan.hit_rate) == (0.25, pytest.approx((7 / 8 + 9 / 11) / 3))
     assert plan.likely_hit_rate == plan.hit_rate
-    assert "by the profile" in str(plan)
-    assert "1 missing layer" in str(plan)
+    assert "by the profile" in in_full(plan)
+    assert "1 missing layer" in in_full(plan)
     assert lm.load_plan(plan.to_dict()) == plan == with_room(small, 3 * SLOT, plan.usage)
 
 
 def test_with_no_profile_the_hit_rate_is_the_share_and_more_is_an_estimate(moe, machine):
     plan = lm.plan_placement(moe, machine(16))
     assert plan.hit_rate == plan.resident_share < plan.likely_hit_rate < 1
-    assert "an estimated" in str(plan)
+    assert "an estimated" in in_full(plan)
 
 
 @pytest.mark.parametrize("seed", range(10))

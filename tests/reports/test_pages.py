@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.units import format_bytes, format_duration
@@ -85,8 +86,8 @@ def test_a_name_can_neither_end_an_attribute_nor_steer_a_terminal(examples, read
     assert masked in page.texts
     assert masked in [attributes.get("data-label") for _, attributes in page.tags]
     assert "b" not in dict(page.tags)
-    assert f"row 2: {masked}" in str(sweep)
-    assert not {"\x1b", "\x00"} & {*page.html, *str(sweep)}
+    assert f"1  {masked}" in in_full(sweep)
+    assert not {"\x1b", "\x00"} & {*page.html, *str(sweep), *sweep.details()}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +100,7 @@ def test_a_name_can_neither_end_an_attribute_nor_steer_a_terminal(examples, read
     ],
 )
 def test_a_printed_verdict_stands_once_on_the_page_before_the_evidence(results, read, name, start):
-    verdict = next(line for line in str(results[name]).splitlines() if line.startswith(start))
+    verdict = next(line for line in map(str.strip, in_full(results[name]).splitlines()) if line.startswith(start))
     page = read(results[name])
     assert page.texts.count(verdict) == 1
     assert page.html.index(start) < page.html.index("<section>")

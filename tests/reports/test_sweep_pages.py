@@ -37,7 +37,7 @@ def test_columns_that_go_in_step_are_not_both_sides(results, read):
 
 def test_the_page_says_what_the_spec_fixed(results, read):
     page = read(results["training-sweep"])
-    assert "10 points over gpu, count" in page.text
+    assert "10 training points over gpu, count" in page.text
     assert "Fixed: model=llama-3.1-8b | global_batch=384..512 | tokens=500B" in page.text
 
 

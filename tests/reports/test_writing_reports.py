@@ -1,6 +1,7 @@
 """`lm.report`, `loadmaster report` and `--report`: which files they write, and which they refuse to."""
 
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -13,6 +14,11 @@ from loadmaster.cli import main
 ROOT = Path(__file__).parents[2]
 TRAIN = "train gpt2 --cluster 8xA100 --seq-len 1024 --global-batch 64"
 SERVE = "serve examples/workflow/workflow.yaml --fleet 8xA100"
+
+
+def without_its_origin(page):
+    """Nor the flags in its advice, which a page made in Python spells as arguments."""
+    return re.sub(r'<p class="command">.*?</p>|, by report\(\) in Python[^<]*|`[\w-]+`', "", page)
 
 
 @pytest.fixture
@@ -44,11 +50,14 @@ def test_the_flag_writes_the_page_of_what_is_saved_and_changes_no_output(run, li
     plain = run(f"{line} -o saved.json")
     assert run(f"{line} --report now.html") == plain
     assert run("report saved.json -o later.html") == (0, "Wrote later.html.\n", "")
-    assert Path("now.html").read_bytes() == Path("later.html").read_bytes()
+    assert without_its_origin(Path("now.html").read_text("utf-8")) == without_its_origin(
+        Path("later.html").read_text("utf-8")
+    )
 
 
 @pytest.mark.parametrize(
-    ("line", "heading"), [("predict examples/runs.csv", "Each run"), ("pack lengths.txt --capacity 256", "Waiting")]
+    ("line", "heading"),
+    [("predict examples/runs.csv", "Each run"), ("pack lengths.txt --capacity 256 --ranks 8", "Waiting")],
 )
 def test_the_page_has_what_was_printed(run, line, heading):
     assert run(f"{line} --report page.html")[0] == 0
@@ -85,7 +94,7 @@ def test_a_refusal_writes_nothing(run, line, status, message):
 
 def test_a_sweep_has_the_page_of_its_saved_table(run):
     assert run("sweep examples/sweep.yaml -o table.parquet --report now.html")[0] == 0
-    assert lm.report("table.parquet") == Path("now.html").read_text(encoding="utf-8")
+    assert without_its_origin(lm.report("table.parquet")) == without_its_origin(Path("now.html").read_text("utf-8"))
 
 
 def test_the_function_returns_what_it_writes(tmp_path):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 
@@ -115,7 +116,7 @@ def test_a_metric_that_cannot_be_told_is_never_taken_for_zero(film, options, mes
     with pytest.raises(lm.InputError, match=message):
         lm.plan_serving(film, "8xA100+8xH100", **options)
     assert lm.plan_serving(film, "8xA100", objective="energy_cost").value > 0
-    assert "cost" not in str(lm.plan_serving(film, "8xH100", objective="time"))
+    assert "cost" not in in_full(lm.plan_serving(film, "8xH100", objective="time"))
 
 
 @pytest.mark.parametrize("search", [lm.plan_serving, lm.serving_frontier])
@@ -145,4 +146,6 @@ def test_no_plan_comes_with_the_stage_or_the_limit(film, search, without, fleet,
 def test_a_baseline_that_breaks_a_limit_says_so(film):
     with pytest.raises(lm.InfeasibleError, match=r"the naive plan does not keep gpus within 4: .* Try solver=auto"):
         lm.plan_serving(film, "16xA100", limits={"gpus": 4}, solver="naive")
-    assert "The naive plan does not keep gpus within 4." in str(lm.plan_serving(film, "16xA100", limits={"gpus": 4}))
+    assert "The naive plan does not keep gpus within 4." in in_full(
+        lm.plan_serving(film, "16xA100", limits={"gpus": 4})
+    )

@@ -7,6 +7,7 @@ import operator
 import pickle
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 
@@ -39,7 +40,7 @@ def test_a_result_repeats_and_comes_back_equal(film, kind, tmp_path):
 def test_a_result_prints_with_its_assumptions_and_its_names_escaped(film, kind):
     result = MAKERS[kind](film | {"name": "<b>ours</b>"})
     assert str(result).startswith("<b>ours</b>")
-    assert str(result).endswith("\n  ".join(result.assumptions))
+    assert in_full(result).endswith("\n  ".join(result.assumptions))
     assert "&lt;b&gt;ours" in result._repr_html_()
     assert len(repr(result).splitlines()) == 1
 
@@ -55,16 +56,16 @@ def test_a_result_prints_with_its_assumptions_and_its_names_escaped(film, kind):
 def test_a_result_names_its_price_list(film, kind, pricing, words):
     result = MAKERS[kind](film | {"pricing": pricing})
     assert result.pricing == result.to_dict()["pricing"] == pricing
-    assert words in str(result)
+    assert words in in_full(result)
     assert words in lm.report(result)
 
 
 def test_a_clusters_own_price_is_in_no_list(film):
     own = {"gpu": "A100", "count": 8, "price_per_gpu_hour": 2}
     plan = lm.plan_serving(film, own)
-    assert (plan.pricing, "spot" in str(plan).replace("spot eviction", "")) == (None, False)
+    assert (plan.pricing, "spot" in in_full(plan).replace("spot eviction", "")) == (None, False)
     mixed = lm.plan_serving(film, {"groups": [own, {"gpu": "H100", "count": 8}]})
-    assert "A100 2.00, H100 3.00 (spot)." in str(mixed)
+    assert "A100 2.00, H100 3.00 (spot)." in in_full(mixed)
 
 
 def test_a_plan_repeats_the_notes_on_the_rows_that_it_uses(film):

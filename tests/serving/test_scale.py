@@ -1,6 +1,7 @@
 """From one request's allocation to a rate of requests."""
 
 import random
+import re
 
 import pytest
 
@@ -18,7 +19,7 @@ def test_a_worked_example(film):
     ]
     assert capacity.rented == {"A100": 216, "H100": 16}
     assert capacity.cost_per_hour == pytest.approx(216 * 1.5 + 16 * 3 + 600 * 0.01)
-    assert "Costs 378.00 an hour, or 0.630 a request." in str(capacity)
+    assert re.search(r"Cost an hour +378.00 .*\n +Cost a request +0.630 ", str(capacity))
 
 
 def test_each_group_gets_the_fewest_whole_replicas_that_keep_up(model):

@@ -5,6 +5,7 @@ import math
 import random
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 
@@ -168,7 +169,7 @@ def test_a_variant_with_fewer_stages_can_be_the_only_one_that_fits(film):
         ((("upscaler", "off"),), plan.value),
         ((("upscaler", "on"),), None),
     ]
-    assert "no plan" in str(plan)
+    assert "no plan" in in_full(plan)
     assert {point.choices for point in lm.serving_frontier(film, "2xA100", search_variants=True).points} == {
         (("upscaler", "off"),)
     }

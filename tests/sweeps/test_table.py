@@ -24,7 +24,7 @@ def test_it_is_immutable_picklable_and_printable(table):
         table.rows[0]["status"] = "ok"
     with pytest.raises(AttributeError):
         table.planner = "serving"
-    assert str(table).startswith("16 batches points: 14 ok, 2 error")
+    assert all(words in str(table) for words in ("16 batches points", "14 can be planned", "2 points had an error"))
     assert "<script>" not in table._repr_html_()
     assert json.loads(json.dumps(table.to_dict()))["rows"][-1] == table.rows[-1]
 

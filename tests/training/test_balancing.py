@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -41,7 +42,7 @@ def test_the_head_gets_a_lighter_stage():
     plan = lm.plan_training("llama-3.1-8b", "8xH200", **JOB, **PINS, pp=8, vpp=1, recompute="none")
     assert plan.best.layout.layer_counts[0][-1] < 4
     assert plan.balance.even == lm.estimate_training("llama-3.1-8b", "8xH200", lm.Layout(**PINS, pp=8), **JOB)
-    assert f"would take {plan.balance.even.step_s / plan.best.step_s - 1:.1%} longer. No placement is" in str(plan)
+    assert f"would take {plan.balance.even.step_s / plan.best.step_s - 1:.1%} longer. No placement is" in in_full(plan)
 
 
 def test_a_vision_tower_stays_on_the_first_stage_and_displaces_layers():
@@ -59,7 +60,7 @@ def test_a_model_that_fits_only_when_balanced():
     assert even.value.nearest.layout.layer_counts == ((8, 8, 8, 8),)
     plan = lm.plan_training("llama-3.1-8b", "4xH100", **job)
     assert plan.best.layout.layer_counts[0][0] < 8
-    assert "and not fit" in str(plan)
+    assert "and not fit" in in_full(plan)
 
 
 @pytest.mark.parametrize("framework", ["megatron", "torchtitan", "mindformers", "nanotron", "deepspeed"])
@@ -80,7 +81,7 @@ def test_it_says_what_a_count_for_each_slot_would_gain():
     wished = plan.balance.per_slot_recompute
     assert wished.fits
     assert wished.step_s < 0.97 * plan.best.step_s
-    assert f"cannot state, would save {1 - wished.step_s / plan.best.step_s:.1%}" in str(plan)
+    assert f"cannot state, would save {1 - wished.step_s / plan.best.step_s:.1%}" in in_full(plan)
     with pytest.raises(lm.InputError, match="all layers or none"):
         lm.estimate_training(
             "llama-3.1-8b", "4xH100", wished.layout, seq_len=16384, global_batch=64, framework="torchtitan"
@@ -120,7 +121,7 @@ def test_headroom_is_left_free():
 def test_an_even_split_that_eats_the_headroom_is_not_called_faster():
     plan = lm.plan_training("qwen3-0.6b", "2xH100", seq_len=32768, global_batch=16, pp=2, headroom="43GiB")
     assert plan.balance.even.step_s < plan.best.step_s
-    assert "and leave too little headroom" in str(plan)
+    assert "and leave too little headroom" in in_full(plan)
 
 
 def test_a_kept_placement_may_have_empty_slots_in_its_own_shape():
@@ -170,14 +171,15 @@ TRAIN = "train llama-3.1-8b --cluster 8xH100 --seq-len 8192 --global-batch 64"
 @pytest.mark.parametrize(
     ("flags", "options", "shown"),
     [
-        ("--placement even --recompute-layers 1", {"placement": "even", "recompute_layers": 1}, str),
-        ("--offset [1,-1] --offset-recompute 2,0", {"placement": lm.PipelinePlacement(32, [1, -1], [2, 0])}, str),
+        ("--placement even --recompute-layers 1", {"placement": "even", "recompute_layers": 1}, in_full),
+        ("--offset [1,-1] --offset-recompute 2,0", {"placement": lm.PipelinePlacement(32, [1, -1], [2, 0])}, in_full),
         ("--export --candidate 2", {}, lambda plan: plan.export(1).rstrip("\n")),
         ("--pp 4 --timeline", {"pp": 4}, lambda plan: f"{plan.best.layout}\n{plan.timeline()}"),
     ],
 )
-def test_the_command_mirrors_it(flags, options, shown, capsys):
-    assert main(f"{TRAIN} {flags}".split()) == 0
+def test_the_command_mirrors_it(flags, options, shown, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "10000" if shown is in_full else "80")
+    assert main(f"{TRAIN} {flags} --verbose".split()) == 0
     assert capsys.readouterr().out == shown(lm.plan_training("llama-3.1-8b", "8xH100", **JOB, **options)) + "\n"
 
 

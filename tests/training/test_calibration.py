@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -107,7 +108,7 @@ def test_every_planner_takes_it_and_a_plan_keeps_it(calibration, tmp_path):
     assert lm.estimate_training(*arguments, **JOB, calibration=calibration.to_dict()) == plan.best
     assert lm.estimate_training(*arguments, **JOB).step_s < plan.best.step_s / 1.1
     assert lm.load_plan(plan.to_dict()).calibration == calibration
-    assert "a calibration to 5 runs of megatron on 8 to 64 H100-SXM" in str(plan)
+    assert "a calibration to 5 runs of megatron on 8 to 64 H100-SXM" in in_full(plan)
 
 
 def outlook(model, cluster, calibration):

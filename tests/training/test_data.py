@@ -6,6 +6,7 @@ import pickle
 
 import numpy as np
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -115,7 +116,7 @@ def test_it_shows_the_gains():
     unbalanced = plan.best.tokens_per_s * (1 + plan.best.imbalance) / data.unbalanced_tokens_per_s - 1
     assert unbalanced == pytest.approx(plan.sampler(0).plan.baseline_imbalance, abs=0.02)
     assert all(
-        words in str(plan) for words in ("5,000 samples", "one sample a sequence, padded", "packed and balanced")
+        words in in_full(plan) for words in ("5,000 samples", "one sample a sequence, padded", "packed and balanced")
     )
 
 

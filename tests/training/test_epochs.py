@@ -70,5 +70,5 @@ def test_the_commands(flags, status, words, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.txt").write_text("100\n200\n")
     command, *rest = flags.split()
-    assert main([command, "gpt2", "--seq-len", "512", "--global-batch", "2", *rest]) == status
+    assert main([command, "gpt2", "--seq-len", "512", "--global-batch", "2", *rest, "--verbose"]) == status
     assert words in "".join(capsys.readouterr())

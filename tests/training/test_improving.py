@@ -186,7 +186,7 @@ def test_the_command(example, tmp_path, capsys):
         assert main(["train", "--from", str(EXAMPLE), "--cluster", "H100", *flags]) == 0
         return capsys.readouterr().out
 
-    assert printed() == f"{example}\n"
+    assert printed("--verbose") == f"{example.details()}\n"
     assert printed("--export", "-o", str(tmp_path / "out.json")) == example.export()
     assert json.loads(printed("--json")) == json.loads((tmp_path / "out.json").read_text()) == example.to_dict()
 
@@ -198,7 +198,7 @@ def test_a_script_in_place_of_the_model_is_sent_to_the_flag(capsys):
 
 def test_a_layout_is_printed_with_the_quotes_that_a_script_needs(example):
     (layout,) = (change.new for change in example.changes if change.name.endswith("layout"))
-    assert f"->  '{layout}'" in str(example)
+    assert f"(not set)  '{layout}'" in str(example)
 
 
 def test_a_terminal_escape_in_the_file_is_not_printed_or_saved(saved):

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 
@@ -30,7 +31,7 @@ def test_every_listed_layout_leaves_eight_percent_of_each_gpu(framework, cluster
         gpus = each.layout.stage_gpus or ["H100-SXM"] * each.layout.pp
         assert all(stage.total_bytes <= 0.92 * memory[gpu] for stage, gpu in zip(each.memory, gpus, strict=True))
     assert plan.margin == 0.08
-    assert "only just" not in str(plan)
+    assert "only just" not in in_full(plan)
 
 
 def test_it_is_the_fastest_layout_that_does():

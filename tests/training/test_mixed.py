@@ -8,6 +8,7 @@ import re
 import subprocess
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -40,7 +41,9 @@ def test_layers_follow_speed_and_it_beats_the_plain_ways(plan):
         (A, planned("16xA100").best.step_s),
     ]
     assert any("mixed GPUs has been checked" in line for line in plan.assumptions)
-    assert all(words in str(plan) for words in ("layers split evenly", f"8 {H} alone", "Rank order:"))
+    assert all(
+        words in in_full(plan) for words in ("layers split evenly", f"8 {H} alone", "Number the nodes in this order:")
+    )
 
 
 def test_every_candidate_is_what_a_single_estimate_gives(plan):
@@ -89,7 +92,7 @@ def test_adding_a_type_never_slows_the_plan(framework):
 def test_it_says_when_slow_gpus_are_better_left_out():
     plan = planned("32xB200+2xL4")
     assert (plan.best.gpus, set(plan.best.layout.stage_gpus)) == (32, {"B200"})
-    assert "It is better to leave the L4 out." in str(plan)
+    assert "It is better to leave the L4 out." in in_full(plan)
     assert "does not fit" in plan.mixed.alone[1].why_none
     assert plan.export().split("set -eu")[1] == planned("32xB200").export().split("set -eu")[1]
 
@@ -186,7 +189,9 @@ def test_each_type_is_said_to_run_its_own_kernel(plan):
 
 
 def test_pinned_stages_still_show_their_rank_order():
-    assert f"Rank order:\n  stage 0 on {A}: ranks 0-7" in str(planned("8xH100+8xA100", stage_gpus=[A, H], top=1))
+    assert f"in this order:\n    stage 0 on {A}: ranks 0-7" in in_full(
+        planned("8xH100+8xA100", stage_gpus=[A, H], top=1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -194,7 +199,7 @@ def test_pinned_stages_still_show_their_rank_order():
     [({"framework": "deepspeed"}, "deepspeed@0.20 has no legal pipeline"), ({"precision": "fp8"}, "precision is fp8")],
 )
 def test_it_says_why_the_types_cannot_work_together(options, why):
-    assert f"The types cannot work together: {why}" in str(planned("8xH100+8xA100", **options))
+    assert f"The types cannot work together: {why}" in in_full(planned("8xH100+8xA100", **options))
 
 
 def test_a_generator_of_values_serves_every_search():

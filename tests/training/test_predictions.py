@@ -5,6 +5,7 @@ import itertools
 from statistics import mean
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -152,7 +153,7 @@ def test_errors_are_reported_by_source(table):
         (0.2, -0.1, 0.05)
     )
     assert (errors.runs, errors.fit_calls, errors.fit_calls_right, errors.false_fits) == (5, 4, 3, 1)
-    assert "3 of 4" in str(predictions)
+    assert "3 of 4" in in_full(predictions)
 
 
 @pytest.mark.parametrize(

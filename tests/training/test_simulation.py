@@ -57,7 +57,8 @@ def test_a_plans_timeline_is_the_step_that_it_reports():
     assert (alone.passes == pickle.loads(pickle.dumps(plan.timeline())).passes).all()
 
 
-def test_the_chart_and_the_trace():
+def test_the_chart_and_the_trace(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "106")  # It leaves 80 for the chart.
     timeline = lm.simulate_pipeline([1, 1], [1, 1], micro_batches=1)
     assert f"{'F' * 20}{'.' * 40}{'B' * 20}  50.0%" in str(timeline)
     events = json.loads(json.dumps(timeline.to_trace()))["traceEvents"]

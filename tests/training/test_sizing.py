@@ -8,6 +8,7 @@ import re
 from datetime import timedelta
 
 import pytest
+from printed import in_full
 
 import loadmaster as lm
 from loadmaster.cli import main
@@ -132,14 +133,14 @@ def test_with_little_work_it_says_what_it_left():
     full = lm.size_cluster("llama-3.1-8b", "H100", **JOB, global_batch=960, deadline="3h")
     assert outcome.promising_counts
     assert outcome.lower_bound <= full.best.gpus < sizing.best.gpus
-    assert "raise `max_searches`" in str(sizing)
+    assert "raise `max_searches`" in in_full(sizing)
 
 
 def test_a_type_that_cannot_do_it_is_listed_with_its_reason():
     sizing = lm.size_cluster("llama-3.1-8b", "64xA100+8xH200+64xH100", **SMALL, deadline="15h", precision="fp8")
     assert [each.size is None for each in sizing.types] == [False, True, True]
-    assert "the nearest, 8xH200, takes" in str(sizing)
-    assert "precision is fp8, which the A100" in str(sizing)
+    assert "the nearest, 8xH200, takes" in in_full(sizing)
+    assert "precision is fp8, which the A100" in in_full(sizing)
 
 
 @pytest.mark.parametrize(

@@ -168,7 +168,7 @@ def test_each_option_moves_the_time_the_way_that_it_should():
 def test_offloading_moves_states_to_the_host(framework, zero, offload, each):
     result = estimate(cluster="2xH100", layout={"zero": zero}, framework=framework, offload=offload)
     assert states(result) == tuple(ALL * size for size in each)
-    assert "total  host" in re.sub(" {3,}", "  ", str(result))
+    assert re.search(r"total .*\n +host ", str(result))
 
 
 def test_offloading_pays_for_the_link_and_the_hosts_step():

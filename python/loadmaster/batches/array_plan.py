@@ -255,7 +255,6 @@ def score_figures(name: str, before: float, after: float, bound: float | None) -
     """The score, what balancing saved, and the gap."""
     return {
         name: (format_count(after), f"{format_count(before)} before"),
-        "Saved": (saving(before, after), "by balancing"),
         "Gap": (f"{after / bound - 1:.3%}", "over the lower bound") if bound else None,
     }
 

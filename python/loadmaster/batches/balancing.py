@@ -103,7 +103,7 @@ class Balance(ArrayPlan, _Makespan, frozen=True, kw_only=True):
                 section("The slowest rank, before and after", scores),
                 section("Load of each rank", self._profile()) if detail and len(self.loads) else None,
             ],
-            assumptions=[GIVEN_COSTS, speeds, counts] if detail else (),
+            assumptions=[GIVEN_COSTS, speeds, counts],
             version=self.version,
         )
 
@@ -248,7 +248,7 @@ class MicroBatches(ArrayPlan, _Makespan, frozen=True, kw_only=True):
             figures=score_figures("Heaviest load", before, self.makespan, bound),
             certainty=[gap_in_words(self.optimal, self.gap), "The bound is for this number of micro-batches."],
             sections=sections,
-            assumptions=[GIVEN_COSTS] if detail else (),
+            assumptions=[GIVEN_COSTS],
             version=self.version,
         )
 

@@ -87,18 +87,25 @@ class ContextGroups(ArrayPlan, frozen=True, kw_only=True):
         for batch in range(min(self.count, shown)):
             sizes, times = self.sizes[batch_of == batch], self.times[batch_of == batch]
             waiting = 1 - times @ sizes / self.ranks / times.max() if times.any() else 0
-            groups = ", ".join(f"{len(list(alike))} of {size}" for size, alike in itertools.groupby(sizes))
-            rows.append([str(batch), f"{times.max():.4g}", f"{max(waiting, 0):.1%}", groups])
-        table = Table(["micro-batch", "time", "waiting", "groups, and their ranks"], rows, left=(0, 3))
+            groups = ", ".join(
+                f"{len(list(alike))} of {counted(size, 'rank')}" for size, alike in itertools.groupby(sizes)
+            )
+            rows.append([str(batch), format_count(times.max()), f"{max(waiting, 0):.1%}", groups])
+        table = Table(["micro-batch", "load", "waiting", "groups"], rows, left=(0, 3))
         traffic = f"A token costs {self.traffic:.4g} more for each further rank of its group."
         return Document(
             kind="Context groups",
             title=self._heading(),
             answer=f"{answer} {baseline}",
-            figures={"Step": (format_count(self.makespan), f"{format_count(self.baseline_makespan)} with one size")},
+            figures={
+                "Load of the step": (
+                    format_count(self.makespan),
+                    f"{format_count(self.baseline_makespan)} with one size",
+                )
+            },
+            brief=[table],
             certainty=[gap_in_words(self.makespan <= self.lower_bound, self.gap)],
             sections=[
-                None if detail else section("", answer, baseline),
                 section("Micro-batches", table, f"and {self.count - shown:,} more" if self.count > shown else None),
             ],
             assumptions=[traffic, "A micro-batch has no fixed cost."],

@@ -17,7 +17,7 @@ from loadmaster.batches.samples import Budgets
 from loadmaster.errors import InputError
 from loadmaster.files.arrays import require_memory
 from loadmaster.options import Checked, count, switch
-from loadmaster.results.document import Bar, Bars, Block, Document, Finding, Note, Profile, Table, section
+from loadmaster.results.document import Bar, Bars, Block, Document, Note, Profile, Table, section
 from loadmaster.results.wording import counted
 
 BYTES_A_SAMPLE = 44
@@ -134,22 +134,24 @@ class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
             f"This is epoch {self.epoch}, " + (f"with seed {settings.seed}." if settings.shuffle else "unshuffled."),
             "A batch's time is in proportion to its load: its tokens, or the costs that the plan was made with.",
         ]
-        spread = f"on {counted(settings.ranks, 'rank')}, with rows {self.efficiency:.2%} full"
+        spread = f"on {counted(settings.ranks, 'rank')}, {self.efficiency:.2%} full with the last step's rows"
         waiting = section(
             "Waiting, before and after balancing",
             Bars(bars) if detail else Table(["", "imbalance"], [[bar.label, bar.text] for bar in bars]),
             "Imbalance is the time that waiting for the slowest rank adds.",
-            *([Finding("answer", answer), *self._charts()] if detail else ()),
-            *(Finding("warnings", warning) for warning in warnings),
+            *(self._charts() if detail else ()),
         )
         return msgspec.structs.replace(
             packed,
             kind="Packed and balanced epoch",
+            answer=f"{packed.answer} {answer}" if self.steps else packed.answer,
             figures=packed.figures
             | {"Steps": (f"{self.steps:,}", spread), "Waiting": (after, f"{before} before balancing")},
-            certainty=[f"Even perfect balance would save no more than the {after} of waiting."],
-            sections=[*packed.sections, section("", lead=f"{counted(self.steps, 'step')} {spread}"), waiting],
-            assumptions=[*packed.assumptions, *rules] if detail else (),
+            warnings=[*packed.warnings, *warnings],
+            certainty=[packed.certainty[0], f"Even perfect balance would save no more than the {after} of waiting."],
+            sections=[*packed.sections, waiting],
+            assumptions=[*packed.assumptions, *rules],
+            next_step=("-o saves each sample's step and rank", ""),
         )
 
     def _charts(self) -> list[Block]:

@@ -14,7 +14,7 @@ from loadmaster.batches.samples import Budgets, Caps, Oversize
 from loadmaster.errors import InputError, named, warn
 from loadmaster.files.arrays import Counts
 from loadmaster.options import Effort, checked
-from loadmaster.results.document import Bar, Bars, Document, Finding, Histogram, Section, Table, section
+from loadmaster.results.document import Bar, Bars, Document, Histogram, Section, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.units import format_count, parse_count, shown
 
@@ -101,10 +101,14 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
         return f"<Packing {samples} in {rows} of {self.capacity:,}, {self._quality()}>"
 
     def _quality(self) -> str:
-        return "optimal" if self.optimal else f"at most {self.num_bins - self.lower_bound:,} over the optimum"
+        return (
+            "optimal"
+            if self.optimal
+            else f"at most {counted(self.num_bins - self.lower_bound, 'row')} over the optimum"
+        )
 
     def _view(self, detail: bool) -> Document:
-        title, too_long, rule = "No samples, and so no rows.", "", "No sample is longer than a row."
+        title, too_long, rule = "No samples", "", "No sample is longer than a row."
         if self.samples:
             shortest, longest = self.histogram[[0, -1], 0]
             span = f"{shortest:,} to " if shortest < longest else ""
@@ -122,21 +126,30 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
             *(f"A row has at most {cap:,g} of {name}." for name, cap in self.budgets),
             f"The search had {self.effort} effort.",
         ]
+        answer = "No sample is left, and so there are no rows."
+        if self.num_bins:
+            answer = (
+                f"The samples fit in {counted(self.num_bins, 'row')}, which are {self.efficiency:.2%} full. "
+                f"One sample a row would take {np.count_nonzero(self.bin_of >= 0) / self.num_bins:,.1f} times as many."
+            )
+        hint = "" if self.optimal or self.effort == "thorough" else "; thorough effort may use fewer rows"
         return Document(
             kind="Packing",
             title=title,
-            joint="\n",
-            subtitle=too_long if self.oversized else "",
-            answer="" if self.num_bins else "No sample is left, and so there are no rows.",
+            answer=answer,
             figures={
                 "Rows": (f"{self.num_bins:,}", f"{self.gap:.3%} over the lower bound of {self.lower_bound:,}"),
                 "Fill": (f"{self.efficiency:.2%}", "real tokens, and not padding"),
-                "Tokens": (format_count(self.tokens), f"{self.tokens_lost:,} lost"),
+                "Tokens": (
+                    format_count(self.tokens),
+                    f"and {self.tokens_lost:,} lost" if self.tokens_lost else "none lost",
+                ),
             },
-            certainty=["The figures are counted from the plan, so they have no error."],
+            certainty=[f"The packing is {self._quality()}{hint}.", "Its figures are counted, so they have no error."],
             sections=self._sections(detail) if self.num_bins and self.samples else (),
-            warnings=[too_long] if detail and self.tokens_lost else (),
-            assumptions=rules if detail else (),
+            warnings=[too_long] if self.oversized else (),
+            assumptions=rules,
+            next_step=("-o saves each sample's row, and --ranks balances", ".bin_of has each sample's row"),
             version=self.version,
         )
 
@@ -148,21 +161,15 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
             (name, count, f"{self.tokens / max(room + (count - self.num_bins) * self.capacity, 1):.2%}")
             for name, count in counts.items()
         ]
-        hint = "" if self.optimal or self.effort == "thorough" else "; thorough effort may use fewer rows"
-        verdict = Finding("certainty", f"The packing is {self._quality()}{hint}.")
         if not detail:
             cells = [[name, f"{count:,}", fill] for name, count, fill in rows]
-            return [section("", Table(["", "rows", "efficiency"], cells), verdict)]
-        answer = (
-            f"The samples fit in {counted(self.num_bins, 'row')}, which are {self.efficiency:.2%} full. "
-            f"One sample a row would take {padded / self.num_bins:,.1f} times as many."
-        )
+            return [section("Rows needed", Table(["", "rows", "fill"], cells))]
         bars = [
             Bar(name, count, f"{counted(count, 'row')}, {fill} full", name != "packed") for name, count, fill in rows
         ]
         lengths, samples = self.histogram.T
         return [
-            section("Rows needed", Bars(bars), Finding("answer", answer), verdict),
+            section("Rows needed", Bars(bars)),
             section("Lengths of the samples", Histogram(lengths, samples, "Tokens in a sample, as given", "Samples")),
             section("How full the rows are", self._bands()),
         ]

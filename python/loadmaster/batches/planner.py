@@ -32,7 +32,7 @@ from loadmaster.errors import InfeasibleError, InputError, naming
 from loadmaster.files import arrays
 from loadmaster.options import Option, checked, choice, count, number
 from loadmaster.record import Record
-from loadmaster.results.document import Document, Finding, Histogram, Profile, Section, Table, section
+from loadmaster.results.document import Document, Histogram, Profile, Section, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.units import parse_count, parse_number, shown
 from loadmaster.words import parse_choice
@@ -248,7 +248,7 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
         rounds = len(self.loads) // self.ranks
         scores = {"reference": self.reference_score, self.algorithm: self.candidate_score}
         compared = against_bound(self.objective, scores, self.lower_bound, detail)
-        sections = [section("The score, before and after", compared, Finding("answer", self._decision()))]
+        sections = [section("The score, before and after", compared)]
         if len(self.parts) > 1 and rounds:
             figures = zip(self.parts, self.part_loads.mean(axis=1), self.part_loads.max(axis=1), strict=True)
             rows = [[part, f"{mean:,.7g}", f"{largest:,.7g}"] for part, mean, largest in figures]
@@ -267,12 +267,12 @@ class BatchPlan(ArrayPlan, Regrouping, frozen=True, kw_only=True):
             title=f"{counted(len(self.lengths), 'sample')} in {counted(len(self.bins), 'bin')} "
             f"of {counted(self.seq_len, 'token')}",
             subtitle=f"on {counted(self.ranks, 'rank')}{f' for {rounds:,} rounds' if rounds != 1 else ''}",
-            answer="The samples are regrouped to lower the score." if self.accepted else "",
+            answer="The samples are regrouped to lower the score. " * self.accepted + self._decision(),
             figures=score_figures("Score", self.reference_score, self.score, self.lower_bound),
             certainty=[gap_in_words(self.optimal, self.gap)],
             sections=sections + self._charts() if detail and rounds else sections,
-            warnings=[too_long] if detail and self.oversized else (),
-            assumptions=rules if detail else (),
+            warnings=[too_long] if self.oversized else (),
+            assumptions=rules,
             version=self.version,
         )
 

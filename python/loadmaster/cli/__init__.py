@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import re
+import shlex
 import sys
 import warnings
 from collections.abc import Container, Mapping, Sequence
@@ -16,7 +17,7 @@ from contextvars import copy_context
 from typing import NoReturn
 
 from loadmaster import __version__
-from loadmaster.errors import SPELLINGS, InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
+from loadmaster.errors import COMMAND, SPELLINGS, InfeasibleError, InputError, LoadmasterError, LoadmasterWarning
 
 _COMMANDS = {
     "train": ("training", "Rank the parallel layouts that train a model on a cluster."),
@@ -35,6 +36,8 @@ _COMMANDS = {
     "examples": ("builtins", "Write the manual's example files into a folder."),
 }
 """The module of each, which has it in capitals and is imported only if it is run, and what it does."""
+_PRIVATE = ("--script-args", "--script-var", "--address")
+"""Their values may hold a token, so no page repeats them."""
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
@@ -103,7 +106,16 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         commands.get(name, parser).error(f"unexpected argument {extra[0]!r}")
     flags = (each for each in commands[name]._actions if each.option_strings and each.help != argparse.SUPPRESS)
     SPELLINGS.set({each.dest: each.option_strings[-1] for each in flags})
+    COMMAND.set(_as_typed(spelt))
     return options
+
+
+def _as_typed(arguments: Sequence[str]) -> str:
+    words = ["loadmaster"]
+    for argument in arguments:
+        flag, equals, _ = argument.partition("=")
+        words.append("..." if words[-1] in _PRIVATE else f"{flag}=..." if equals and flag in _PRIVATE else argument)
+    return shlex.join(words)
 
 
 def _run(arguments: Sequence[str]) -> None:

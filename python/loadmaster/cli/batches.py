@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from loadmaster.batches.cost_model import CostModel
 from loadmaster.batches.epochs import EpochPlan, Epochs, EpochSettings, as_columns
 from loadmaster.batches.packing import Packing, pack
@@ -19,7 +21,6 @@ _COLUMNS = re.compile("sample (start )?length row( step rank)?")
 _TABLE = writing.Kind(
     "a table of packed rows", lambda path: bool(_COLUMNS.fullmatch(" ".join(writing.column_names(path))))
 )
-_STEPPING, _DEFAULT_RANKS = ("ranks", "seed"), 8
 
 
 def _pack_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,9 +42,7 @@ def _pack_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser.add_argument_group("packing"), pack, without=["lengths", "budgets", "footprints"])
     steps = parser.add_argument_group("balancing")
     steps.add_argument(
-        "--ranks",
-        metavar="N",
-        help=f"data-parallel ranks (default {_DEFAULT_RANKS}). If given, --json and -o have the steps and ranks too",
+        "--ranks", metavar="N", help="also balance the rows of an epoch over this many data-parallel ranks"
     )
     steps.add_argument(
         "--cost-model",
@@ -55,7 +54,7 @@ def _pack_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _pack(options: argparse.Namespace) -> Outcome:
     packed = with_flags(pack, options)
-    settings = EpochSettings(**read_arguments(EpochSettings, {"ranks": _DEFAULT_RANKS} | given(options, _STEPPING)))
+    settings = EpochSettings(**read_arguments(EpochSettings, {"ranks": 1} | given(options, ("ranks", "seed"))))
     output = None if options.output is None else _checked_output(Path(options.output), options.file)
     with naming("--cost-model"):
         cost_model = None if options.cost_model is None else CostModel.for_model(options.cost_model)
@@ -64,11 +63,10 @@ def _pack(options: argparse.Namespace) -> Outcome:
     with naming(file_label(Path(options.file))):
         packing = packed(lengths)
     plan: Packing | EpochPlan = packing
-    if options.ranks is not None or not options.json:
-        epoch = Epochs(lengths, packing, NO_BUDGETS, settings, cost_model=cost_model).plan(0)
-        plan = packing if options.ranks is None else epoch
-    if options.ranks is None and (options.json or output) and (cost_model or settings.seed):
-        warn("--cost-model and --seed change the plan that is written only when --ranks is given")
+    if options.ranks is not None:
+        plan = Epochs(lengths, packing, NO_BUDGETS, settings, cost_model=cost_model).plan(0)
+    elif cost_model or settings.seed:
+        warn("--cost-model and --seed change the plan only when --ranks is given")
 
     if output and output.suffix.lower() == ".json":
         plan.save(output)
@@ -76,10 +74,11 @@ def _pack(options: argparse.Namespace) -> Outcome:
         writing.write_columns(output, as_columns(plan, lengths))
     if options.json:
         return Outcome(plan, b"".join(plan._json()).decode())
-    if not epoch.steps:
-        return Outcome(epoch, f"{packing}\nNo sample is left, and so there are no rows.")
+    if options.ranks is None:
+        return Outcome(plan)
     work = "the model's FLOPs" if cost_model else "tokens; --cost-model counts attention too"
-    return Outcome(epoch, f"{epoch}\nWork is counted in {work}.")
+    view = plan._view(detail=False)
+    return Outcome(plan, view=replace(view, answer=f"{view.answer} Work is counted in {work}."))
 
 
 def _checked_output(path: Path, source: str) -> Path:

@@ -8,7 +8,8 @@ from loadmaster.cli.command import Command, Outcome
 from loadmaster.errors import InputError
 from loadmaster.files import as_path, file_label
 from loadmaster.files.writing import json_text, write_whole
-from loadmaster.results.text import table
+from loadmaster.results.document import Table
+from loadmaster.results.text import paragraphs
 from loadmaster.units import format_bytes, format_count, format_rate
 from loadmaster.words import parse_choice
 
@@ -70,8 +71,8 @@ def _list_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _list(options: argparse.Namespace) -> Outcome:
     rows = [*_LISTS[parse_choice(options.kind, "the kind of name", _LISTS)]()]
-    cells = [[*rows[0]], *([*row.values()] for row in rows)]
-    return Outcome(None, json_text(rows) if options.json else table(cells, left=(0, 1)))
+    table = Table([*rows[0]], [[*row.values()] for row in rows], left=(0, 1))
+    return Outcome(None, json_text(rows) if options.json else paragraphs(table))
 
 
 LIST = Command(_list_arguments, _list, has_report=False)

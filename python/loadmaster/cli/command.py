@@ -11,6 +11,8 @@ from loadmaster.errors import InputError, LoadmasterError, named
 from loadmaster.files import as_path, file_label
 from loadmaster.files.writing import Kind, check_output, json_text
 from loadmaster.options import arguments_of, read_arguments
+from loadmaster.results.document import Document
+from loadmaster.results.text import as_text
 
 SCRIPT_SUFFIXES = (".sh", ".py", ".toml", ".yaml", ".yml")
 _DATA_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gguf", ".safetensors")
@@ -24,6 +26,8 @@ class Outcome(NamedTuple):
     """What is printed, if not the result in words or as JSON."""
     failure: LoadmasterError | None = None
     """Raised once that is printed."""
+    view: Document | None = None
+    """The result in words, if the command has more to say than the result knows."""
 
 
 class Command(NamedTuple):
@@ -46,6 +50,7 @@ class Command(NamedTuple):
         if self.has_json:
             parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
         if self.has_report:
+            parser.add_argument("--verbose", action="store_true", help="print the breakdowns and assumptions too")
             parser.add_argument("--report", metavar="PAGE.html", help="also write the result as a web page")
         parser.set_defaults(command=self)
 
@@ -55,6 +60,8 @@ class Command(NamedTuple):
         def others(name: str) -> list[object]:
             return [value for other, value in vars(options).items() if other != name]
 
+        if getattr(options, "export", None) is True and options.json:
+            raise InputError("--export and --json each take the place of the text: give one, and -o to save the result")
         if (page := getattr(options, "report", None)) is not None:
             from loadmaster import reports
 
@@ -62,12 +69,16 @@ class Command(NamedTuple):
         if output := self.saves and options.output is not None and as_path(options.output, "-o"):
             check_output(output, options.command.saves, others("output"))
             check_json_name(output, exports=hasattr(options, "export"))
-        result, text, failure = self.run(options)
+        result, text, failure, view = self.run(options)
         if output:
             result.save(output)
         if page is not None:
             reports.report(result, page)
-        print(text if text is not None else json_text(result.to_dict()) if options.json else result, flush=True)
+        if text is None and options.json:
+            text = json_text(result.to_dict())
+        elif text is None and self.has_report:
+            text = as_text(view or result._view(detail=False), verbose=options.verbose)
+        print(result if text is None else text, flush=True)
         if failure:
             raise failure
 

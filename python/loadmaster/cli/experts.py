@@ -2,10 +2,13 @@
 
 import argparse
 
+from msgspec.structs import replace
+
 from loadmaster.cli.command import Command, Outcome, add_flags, with_flags
 from loadmaster.experts import engine_of, place_experts
 from loadmaster.files import as_path
 from loadmaster.files.writing import Kind, check_output, head, saved_json
+from loadmaster.results.document import ShellCommand, section
 
 _EXPORTS = Kind(
     "an engine's placement",
@@ -25,8 +28,12 @@ def _run(options: argparse.Namespace) -> Outcome:
     engine = engine_of(path := as_path(options.export, "--export"))
     check_output(path, _EXPORTS, (options.loads, options.previous, options.output, options.report))
     plan = with_flags(place_experts, options)()
-    flags = plan.export(path).replace("eplb --", "eplb \\\n  --", 1)
-    return Outcome(plan, None if options.json else f"{plan}\n\nStart {engine} with:\n  {flags}")
+    plan.export(path)
+    start = section(f"Start {engine} with", ShellCommand(plan._flags(path)))
+    view = plan._view(detail=False)
+    return Outcome(
+        plan, view=replace(view, brief=[*view.brief, start], sections=[*view.sections, start], next_step=("", ""))
+    )
 
 
 EXPERTS = Command(

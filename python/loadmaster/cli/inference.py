@@ -27,8 +27,6 @@ def _arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace) -> Outcome:
-    if options.export and options.json:
-        raise InputError("--export and --json each print one thing alone, so leave out one")
     result: InferenceEstimate | InferencePlan
     if given(options, ("concurrency", "requests")):
         of_a_plan = ("request_rate", "limits", "prices", "utilization", "disaggregate", "top")

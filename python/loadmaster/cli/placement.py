@@ -28,8 +28,6 @@ def _place_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _place(options: argparse.Namespace) -> Outcome:
-    if options.export and options.json:
-        raise InputError("--export and --json each print one thing alone, so leave out one")
     result = _table(options) if _wants_table(options) else _plan(options)
     for message in result.warnings if options.json or options.export else ():
         warn(message)

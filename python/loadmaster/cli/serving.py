@@ -5,11 +5,13 @@ import json
 import shlex
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from loadmaster.cli.command import Command, Outcome, add_flags, refuse_given, with_flags
 from loadmaster.errors import InputError, named
 from loadmaster.files import file_label
 from loadmaster.files.writing import check_writable, saved_json, write_whole
-from loadmaster.serving.job import ServingResult
+from loadmaster.results.document import section
 from loadmaster.serving.planner import FRONTIER_GPUS, plan_serving, serving_frontier
 from loadmaster.serving.scaling import scale_serving
 from loadmaster.serving.workflow import Workflow
@@ -109,16 +111,17 @@ def _serve(options: argparse.Namespace) -> Outcome:
     if options.pricing is not None and "pricing" in map(fold, settings):
         raise InputError("--pricing and --set both give the price list, so leave out one")
     workflow = Workflow.load(options.workflow, **settings)
-    results: list[ServingResult]
     if options.frontier:
-        results = [with_flags(serving_frontier, options)(workflow)]
-    else:
-        plan = with_flags(plan_serving, options)(workflow)
-        results = [plan]
-        if options.requests_per_minute is not None:
-            # The plan's workflow has its price list, and any prices of the fleet's own.
-            results.append(with_flags(scale_serving, options, pricing=None)(plan.workflow, plan.allocation))
-    return Outcome(results[-1], None if options.json else "\n\n".join(map(str, results)))
+        return Outcome(with_flags(serving_frontier, options)(workflow))
+    plan = with_flags(plan_serving, options)(workflow)
+    if options.requests_per_minute is None:
+        return Outcome(plan)
+    # The plan's workflow has its price list, and any prices of the fleet's own.
+    capacity = with_flags(scale_serving, options, pricing=None)(plan.workflow, plan.allocation)
+    one, many = plan._view(detail=False), capacity._view(detail=False)
+    sections = [*many.sections, section(f"One request, {one.title}", one.answer), *one.sections]
+    time = {name: one.figures[name] for name in ("Total time", "Time to first frame")}
+    return Outcome(capacity, view=replace(many, figures=many.figures | time, sections=sections))
 
 
 def _refuse_gaps_and_clashes(options: argparse.Namespace) -> None:

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from loadmaster.cli.command import Command, Outcome, add_flags, refuse_given, with_flags
 from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.files import as_path, file_label
@@ -40,8 +42,10 @@ def _sweep_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _sweep(options: argparse.Namespace) -> Outcome:
     table, failure = _table(options)
-    is_filtered = (options.minimize or options.maximize) and not options.json
-    return Outcome(table, f"On the Pareto frontier, {table}" if is_filtered else None, failure)
+    if options.json or not (options.minimize or options.maximize):
+        return Outcome(table, failure=failure)
+    view = table._view(detail=False)
+    return Outcome(table, None, failure, replace(view, title=f"On the Pareto frontier, {view.title}"))
 
 
 def _table(options: argparse.Namespace) -> tuple[Sweep, LoadmasterError | None]:

@@ -129,10 +129,12 @@ def _size_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL --gpus TYPES --seq-len N --global-batch N --tokens N --deadline TIME [options]"
     parser.add_argument("model", metavar="MODEL", help=_model_help())
     add_flags(parser, loadmaster.size_cluster, groups=GROUPS)
+    parser.add_argument("--export", action="store_true", help="print what the framework needs to run the best size")
 
 
 def _size(options: argparse.Namespace) -> Outcome:
-    return Outcome(with_flags(loadmaster.size_cluster, options)(options.model))
+    sizing = with_flags(loadmaster.size_cluster, options)(options.model)
+    return Outcome(sizing, sizing.plan.export().removesuffix("\n") if options.export else None)
 
 
 SIZE = Command(

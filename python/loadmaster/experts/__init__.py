@@ -16,7 +16,7 @@ from loadmaster.models.expert_loads import LayerTable, load_expert_loads, read_l
 from loadmaster.models.layers import MAX_LAYERS
 from loadmaster.options import Option, checked, count, number
 from loadmaster.registry import Figure, Loader, Measure, SweepPlanner
-from loadmaster.results.document import Document, Profile, Table, section
+from loadmaster.results.document import Document, Profile, Section, ShellCommand, Table, section
 from loadmaster.results.wording import counted
 
 
@@ -73,18 +73,27 @@ class ExpertPlacement(ArrayPlan, frozen=True, kw_only=True):
 
     def export(self, path: str | os.PathLike[str]) -> str:
         """Writes the file that an engine starts from, `.npz` for vLLM or `.json` for SGLang, and returns its flags."""
-        path, experts = as_path(path), self.loads.shape[1]
-        is_for_vllm, name = engine_of(path) == "vLLM", str(path.expanduser())
-        with whole_file(path) as file:
-            if is_for_vllm:
+        with whole_file(path := as_path(path)) as file:
+            if engine_of(path) == "vLLM":
                 np.savez(file, phys2log=self.expert_of, layer_ids=self.layers, world_size=self.gpus)
-                config = json.dumps({"initial_placement": name})
-                return quote("--enable-expert-parallel", "--enable-eplb", "--eplb-config", config)
-            # SGLang has a row for a dense layer too.
-            rows = np.tile(np.arange(self.slots) % experts, (self.layers.max() + 1, 1))
-            rows[self.layers] = self.expert_of
-            file.write(json.dumps({"physical_to_logical_map": rows.tolist()}).encode())
-            return quote("--init-expert-location", name, "--ep-num-redundant-experts", self.slots - experts)
+            else:  # SGLang has a row for a dense layer too.
+                rows = np.tile(np.arange(self.slots) % self.loads.shape[1], (self.layers.max() + 1, 1))
+                rows[self.layers] = self.expert_of
+                file.write(json.dumps({"physical_to_logical_map": rows.tolist()}).encode())
+        return " ".join(self._flags(path))
+
+    def _flags(self, path: Path) -> list[str]:
+        name, spare = str(path.expanduser()), self.slots - self.loads.shape[1]
+        if engine_of(path) == "vLLM":
+            config = json.dumps({"initial_placement": name})
+            return ["--enable-expert-parallel", "--enable-eplb", quote("--eplb-config", config)]
+        return [quote("--init-expert-location", name), quote("--ep-num-redundant-experts", spare)]
+
+    def _launch(self) -> Section:
+        blocks: list[ShellCommand | str] = []
+        for path in map(Path, ("start.npz", "start.json")):
+            blocks += [f"Export the plan as {path}, and start {engine_of(path)} with:", ShellCommand(self._flags(path))]
+        return section("Launch", *blocks)
 
     def _is_whole(self) -> bool:
         rows = self.loads.shape[:-1]
@@ -118,7 +127,7 @@ class ExpertPlacement(ArrayPlan, frozen=True, kw_only=True):
             for name, imbalance, moved in plans
             if imbalance is not None
         ]
-        blocks: list[Table | str] = [Table(["", "imbalance", "slots moved"], rows).filled()]
+        blocks: list[Table | str] = [Table(["", "imbalance", "slots moved"], rows)]
         if self.nodes > 1:
             blocks.append(f"{self.away:.1%} of the load is served away from its group's node.")
         if self.nodes > 1 and not self.max_away and self.lower_bound > 0.05:
@@ -133,13 +142,15 @@ class ExpertPlacement(ArrayPlan, frozen=True, kw_only=True):
                 "Moves": None if before is None else (f"{moves:,}", f"{moves / slots:.1%} of the slots"),
             },
             answer=answer,
+            brief=blocks,
             certainty=[f"No placement under the same rules has an imbalance below {self.lower_bound:.2%}."],
             sections=[
-                None if detail else section("", answer),
                 section("Beside other placements", *blocks),
                 section("Each layer", profile) if detail else None,
             ],
             assumptions=["An expert's load is split equally over its replicas, and traffic is free."],
+            launch=self._launch() if detail else None,
+            next_step=("--export start.npz writes it for vLLM", '.export("start.npz") writes it for vLLM'),
             version=self.version,
         )
 

@@ -20,7 +20,8 @@ from loadmaster.hardware import catalogue
 from loadmaster.hardware.catalogue import Vendor
 from loadmaster.hardware.gpu import quantity
 from loadmaster.options import Checked, Option, checked, choice, count, each, read_arguments, switch
-from loadmaster.results.text import Printable, table
+from loadmaster.results.document import Table
+from loadmaster.results.text import Printable, paragraphs
 from loadmaster.results.wording import counted
 from loadmaster.units import format_bytes, format_rate, parse_bytes, parse_count, parse_rate, shown
 from loadmaster.words import fold, parse_choice, parse_name
@@ -150,7 +151,7 @@ class Machine(Checked, Stored, Printable, frozen=True, kw_only=True):
             *([(f"GPU {gpu.index}", _gpu_summary(gpu)) for gpu in self.gpus] or [("GPU", "none")]),
             *(("Needs", f"{name}={value}") for name, value in self.environment),
         ]
-        return table(rows, left=(0, 1))
+        return paragraphs(Table((), rows, left=(0, 1)))
 
     @classmethod
     def load(cls, source: "MachineLike", /) -> "Machine":

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from loadmaster import _core, limits
-from loadmaster.errors import InfeasibleError, InputError, LoadmasterError, named
+from loadmaster.errors import InfeasibleError, InputError, named
 from loadmaster.hardware.cluster import ClusterLike
 from loadmaster.hardware.gpu import Gpu
 from loadmaster.inference.engines import ENGINES, Launch
@@ -28,7 +28,7 @@ from loadmaster.inference.replica import Deployment, Replica
 from loadmaster.models import ModelLike
 from loadmaster.options import Option, checked, count
 from loadmaster.record import Record
-from loadmaster.results.document import Document, Figures, Listing, Section, Stack, Stacks, Table, section
+from loadmaster.results.document import Document, Figures, Section, Stack, Stacks, Table, launch_of, section
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import between, counted
 from loadmaster.units import format_bytes, format_count, format_duration, shown
@@ -145,21 +145,16 @@ class InferenceEstimate(SavedResult, frozen=True, kw_only=True):
             answer=answer,
             figures=figures(self) if self.fits else {},
             certainty=[CERTAINTY],
-            sections=[
-                None
-                if detail
-                else section("", answer, Table((), rows, left=(0, 1, 2)) if (rows := self._rows()) else None),
-                *breakdowns(self, detail),
-                launch_section(self) if detail else None,
-            ],
+            warnings=[*doubts(self)],
+            sections=[*breakdowns(self, detail)],
             assumptions=[*assumed(self)],
+            launch=launch_of(self.export, "The command that starts it.") if detail else None,
+            next_step=NEXT_STEP if self.fits else ("", ""),
             version=self.version,
         )
 
-    def _rows(self) -> list[list[str]]:
-        return [[label, *words] for label, words in figures(self).items() if words and self.fits]
 
-
+NEXT_STEP = ("--export prints the engine's command", ".export() gives the engine's command")
 CERTAINTY = "Four in five published runs lie within the likely ranges, when their source is left out of the fit."
 
 
@@ -195,26 +190,23 @@ def breakdowns(estimate: InferenceEstimate, detail: bool) -> Iterator[Section]:
     tpot = Stacks([*times], [Stack("TPOT", [*times.values()], format_duration(estimate.tpot_s))])
     memory = Stacks([*sizes], [Stack(estimate.gpu, [*sizes.values()], used, estimate.memory_bytes)], "its memory")
     rows = [[name, format_duration(time_s)] for name, time_s in times.items()]
-    yield section("The time for a token", tpot if detail else None, Table((), rows), lead="A token takes:")
+    yield section("The time for a token", tpot if detail else None, Table((), rows))
     rows = [[name, format_bytes(size)] for name, size in sizes.items()]
-    yield section("The memory of a GPU", memory if detail else None, Table((), rows), lead="A GPU holds:")
-
-
-def launch_section(source: Any) -> Section | None:
-    """The export of an estimate or a plan, if it has one."""
-    try:
-        return section("Launch", Listing(source.export()))
-    except LoadmasterError:
-        return None
+    yield section("The memory of a GPU", memory if detail else None, Table((), rows))
 
 
 def assumed(estimate: InferenceEstimate) -> Iterator[str]:
-    """Also what no measured run stands behind."""
-    own, replica = estimate.deployment, estimate.replica
+    """About its requests."""
+    own = estimate.deployment
     lengths = f"{own.input_tokens:,.0f} tokens in and {own.output_tokens:,.0f} out"
     yield f"a trace with means of {lengths}" if own.traced_requests else f"every request has {lengths}"
     if own.cached_share:
         yield f"{own.cached_share:.0%} of each prompt is cached, in a copy of its own"
+
+
+def doubts(estimate: InferenceEstimate) -> Iterator[str]:
+    """What no measured run stands behind, and what the estimate cannot follow."""
+    own, replica = estimate.deployment, estimate.replica
     unmeasured = {
         "pipelines": replica.pp > 1,
         "recurrent layers": own.has_state,

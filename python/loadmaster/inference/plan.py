@@ -8,10 +8,11 @@ import msgspec
 
 from loadmaster.inference.estimate import (
     CERTAINTY,
+    NEXT_STEP,
     InferenceEstimate,
     assumed,
     breakdowns,
-    launch_section,
+    doubts,
     likely_words,
     served,
 )
@@ -19,7 +20,7 @@ from loadmaster.inference.job import Offer
 from loadmaster.inference.replica import Replica
 from loadmaster.models import Model
 from loadmaster.record import Record
-from loadmaster.results.document import MOST_SERIES, Document, Point, Scatter, Section, Table, section
+from loadmaster.results.document import MOST_SERIES, Document, Point, Scatter, Section, Table, launch_of, section
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted
 from loadmaster.units import format_duration, format_money
@@ -35,7 +36,6 @@ LIMIT_WORDS = {
     "memory": "memory",
     "gpus": "too few GPUs",
 }
-_PRINTED_CANDIDATES = 5
 
 
 class Pool(Record, frozen=True, kw_only=True):
@@ -164,10 +164,7 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
         costs = hourly and million and (format_money(hourly), format_money(million))
         within = ", ".join(f"{LIMIT_WORDS[name]} {format_duration(most)}" for name, most in self.limits.items())
         answer = f"Run {best}: {counted(best.gpus, 'GPU')}."
-        summary = [
-            f"That costs {costs[0]} an hour, or {costs[1]} for a million output tokens." if costs else None,
-            "TTFT {} ({}), TPOT {} ({}).".format(*ttft, *tpot),
-        ]
+        table, baseline = self._table(), self._baseline_words()
         peak = f"{self.request_rate / self.utilization:,.3g} requests a second"
         return Document(
             kind="Inference plan",
@@ -175,52 +172,50 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
             subtitle=f"{self.request_rate:,g} requests a second",
             answer=answer,
             figures={
-                "GPUs": (f"{best.gpus:,}", best.gpu),
+                "GPUs": (f"{best.gpus:,}", best.gpu) if detail else None,
                 "Cost an hour": (costs[0], f"{costs[1]} for a million output tokens") if costs else None,
-                "TTFT": ttft,
-                "TPOT": tpot,
+                "First token (TTFT)": ttft,
+                "Each later token (TPOT)": tpot,
             },
             certainty=[CERTAINTY, f"Of {counted(self.searched, 'layout')}, none is estimated to be cheaper."],
-            sections=[
-                None if detail else section("", answer, *summary),
-                section("Ranked layouts", self._table(detail), self._baseline_words()),
-                *(self._details() if detail else ()),
-            ],
+            brief=[table, baseline],
+            warnings=[*doubts(estimate)],
+            sections=[section("Ranked layouts", table, baseline), *self._evidence(detail)],
             assumptions=[
                 f"{within} hold up to {peak}" if within else f"it keeps up to {peak}, with no limit on latency",
                 *assumed(estimate),
             ],
+            launch=launch_of(self.export, f"For {best}.") if detail else None,
+            next_step=NEXT_STEP,
             version=self.version,
         )
 
-    def _table(self, detail: bool) -> Table:
+    def _table(self) -> Table:
         rows = []
-        for one in self.candidates[: None if detail else _PRINTED_CANDIDATES]:
+        for one in self.candidates:
             cost = format_money(one.cost_per_hour) if one.cost_per_hour else ""
             totals = [f"{one.gpus:,}", cost, format_duration(one.ttft_s), format_duration(one.tpot_s)]
             for pool in (one, one.prefill) if one.prefill else (one,):
-                batch = (
-                    [f"{pool.replica.max_sequences:,}", f"{pool.replica.max_batch_tokens:,}"] if detail else ["", ""]
-                )
+                batch = [f"{pool.replica.max_sequences:,}", f"{pool.replica.max_batch_tokens:,}"]
                 gpu, own = (one.gpu, totals) if pool is one else ("", [""] * 4)
                 rows.append([gpu, f"{pool.replicas:,} x {pool.replica}", *batch, *own, LIMIT_WORDS[pool.limited_by]])
-        header = ["GPU", "replicas", "max sequences", "batch tokens", "GPUs", "an hour", "TTFT", "TPOT", "limited by"]
-        return Table(header, rows, left=(0, 1, 8), chosen=0).filled()
+        header = ["GPU", "replicas", "max sequences", "batch tokens", "GPUs", "cost/h", "TTFT", "TPOT", "limited by"]
+        return Table(header, rows, left=(0, 1, 8), chosen=0, optional=["batch tokens", "max sequences", "limited by"])
 
     def _baseline_words(self) -> str | None:
-        usual = f"The least tp that fits, {self.baseline_tp}, with default flags,"
+        usual = f"The usual choice (tp={self.baseline_tp}, the least that fits, with default flags)"
         if self.baseline:
             return f"{usual} takes {counted(self.baseline.gpus, 'GPU')}."
         return f"{usual} cannot meet the limits." if self.baseline_tp else None
 
-    def _details(self) -> list[Section | None]:
+    def _evidence(self, detail: bool) -> list[Section | None]:
         series: dict[str, list[Point]] = {}
         places = [(point.cost_per_hour or point.gpus, point.latency_s) for point in self.frontier]
         for point, (cost, latency_s) in zip(self.frontier, places, strict=True):
             name = point.gpu if point.gpu in series or len(series) < MOST_SERIES - 2 else "other GPUs"
             times = f"TTFT {format_duration(point.ttft_s)}, TPOT {format_duration(point.tpot_s)}"
-            detail = f"{point.replicas:,} x {point.replica} on {point.gpu}: {times}"
-            series.setdefault(name, []).append(Point(cost, latency_s, detail, str(point.replica)))
+            words = f"{point.replicas:,} x {point.replica} on {point.gpu}: {times}"
+            series.setdefault(name, []).append(Point(cost, latency_s, words, str(point.replica)))
         best = self.best
         latency_s = best.ttft_s + (best.estimate.deployment.output_tokens - 1) * best.tpot_s
         series["this plan"] = [Point(best.cost_per_hour or best.gpus, latency_s, str(best), chosen=True)]
@@ -229,7 +224,6 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
         rejected = Table(["ruled out by", "layouts"], [[reason, f"{count:,}"] for reason, count in reasons.items()])
         return [
             section("Latency against cost", chart),
-            *breakdowns(best.estimate, detail=True),
+            *breakdowns(best.estimate, detail),
             section("Layouts that cannot serve it", rejected) if reasons else None,
-            launch_section(self),
         ]

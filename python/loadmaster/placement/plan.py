@@ -31,15 +31,15 @@ from loadmaster.results.document import (
     Bullets,
     Document,
     Figures,
-    Finding,
     Folded,
-    Listing,
     Note,
     Section,
+    ShellCommand,
     Stack,
     Stacks,
     Table,
     Terms,
+    launch_of,
     section,
 )
 from loadmaster.results.result import SavedResult
@@ -49,8 +49,11 @@ from loadmaster.words import parse_flag
 
 ENGINES: dict[str, Engine] = {engine.name: engine for engine in (Colibri(), LlamaCpp())}
 
+UNMEASURED = "No measured run covers"
+"""An assumption that starts so is shown as a warning."""
+
 _TIERS = ("VRAM", "RAM", "Disk")
-_PREDICTED = "Speeds are predicted by a model that was fitted to published runs, and were not measured on this machine."
+_PREDICTED = "Speeds are predicted from published runs, not measured on this machine."
 _PARTS = ("dense weights", "experts", "second copies", "KV cache", "runtime")
 _LIMITS = {
     "disk": "reading experts from disk",
@@ -141,30 +144,49 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
         where = ", ".join(f"{format_bytes(tier.weight_bytes)} {place}" for place, tier in places if tier.weight_bytes)
         hit_rate = f"{min(self.likely_hit_rate, 0.99 if self.tiers.disk.expert_count else 1):.0%}"
         reasons = [(name, tier.reason) for name, tier in zip(_TIERS, self.tiers.values(), strict=True)]
+        settings, devices = (
+            self._settings(),
+            [f"{name}={quote(text)}" for name, text in self._device_variables().items()],
+        )
+        lossy = (
+            ""
+            if self.quality_preserving
+            else f"Policy {self.policy} is not quality-preserving: it changes quantization or routing."
+        )
         return Document(
             kind="Placement",
             title=f"{checkpoint.name} ({stored}, {size}) on {machine_in_words(self.machine)}",
-            joint="\n",
-            subtitle=f"{self.engine}, context {self.context:,}, KV cache {self.kv_type}, policy {self.policy}, "
-            f"quality-preserving {'yes' if self.quality_preserving else 'no'}",
+            subtitle="".join(f"{gpu}, " for gpu in self.devices)
+            + f"{self.engine}, context {self.context:,}, KV cache {self.kv_type}",
             answer=f"It runs under {self.engine} at about {format_speed(speed.tokens_per_s)} tokens a second. "
             f"The weights go: {where}.",
             figures={
-                "Tokens a second": (format_speed(speed.tokens_per_s), f"likely {speed._likely()}"),
+                "Tokens a second": (
+                    format_speed(speed.tokens_per_s),
+                    f"likely {speed._likely()}; limited by {_LIMITS[self.bottleneck]}",
+                ),
                 "Weights": (size, stored),
                 "Context": (f"{self.context:,}", f"up to {self.largest_context_as_placed:,} as placed"),
                 "Hit rate": (hit_rate, "of a token's experts are in memory") if checkpoint.expert_count else None,
             },
-            certainty=[f"{_PREDICTED} This one is likely to be {speed._likely()} tokens a second."],
+            brief=[ShellCommand([*devices, *self.command[:1], *settings])],
+            certainty=[_PREDICTED],
             sections=[
                 self._tiers(detail),
                 self._speed(detail),
                 section("Why each tier holds what it does", Table((), reasons, left=(0, 1))),
                 self._layers() if detail and checkpoint.expert_count else None,
-                self._settings(detail),
+                section(
+                    f"Settings for {self.engine} (auto-tune)",
+                    f"Policy {self.policy}, quality-preserving {'yes' if self.quality_preserving else 'no'}.",
+                    Terms([*settings.items()]),
+                    Bullets(self.hints) if self.hints else None,
+                ),
             ],
-            warnings=self.warnings,
+            warnings=[*self.warnings, *(line for line in self.assumptions if line.startswith(UNMEASURED)), lossy],
             assumptions=self.assumptions,
+            launch=launch_of(self.export, "For `eval` in a shell.") if detail else None,
+            next_step=("--export prints the settings for a shell", ".export() gives the settings for a shell"),
             version=self.version,
         )
 
@@ -226,17 +248,10 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
                 rows.append(Stack(f"Layers {first}-{rest[-1]}" if rest else f"Layer {first}", counts, text))
         return section("Where each layer's experts are", Stacks(_TIERS, rows))
 
-    def _settings(self, detail: bool) -> Section:
+    def _settings(self) -> dict[str, str]:
+        """Each as it is typed, with its reason."""
         joint = " " if self.command else "="
-        terms = [(x.name if x.value is None else f"{x.name}{joint}{quote(x.value)}", x.reason) for x in self.settings]
-        return section(
-            f"Settings for {self.engine}",
-            Listing(self.export()) if detail else None,
-            Folded("Why each is set", Terms(terms)),
-            Bullets(self.hints) if self.hints else None,
-            Note("A policy is quality-preserving if it keeps the checkpoint's quantization and routing."),
-            lead="Settings (auto-tune):",
-        )
+        return {x.name if x.value is None else f"{x.name}{joint}{quote(x.value)}": x.reason for x in self.settings}
 
 
 class QuantizationFit(Record, frozen=True, kw_only=True):
@@ -296,10 +311,12 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
         if best and best.speed:
             figures["Largest in memory"] = best.quantization, format_bytes(best.model_bytes)
             figures["Tokens a second"] = format_speed(best.speed.tokens_per_s), f"likely {best.speed._likely()}"
-        header = ["", "GiB", "VRAM", "RAM", "disk", "runs", "tokens/s", "context up to"]
-        fits = Table(header, [*map(_cells, self.rows)], (0, 5), self.rows.index(best) if best else None)
+        header = ["", "GiB", "in VRAM", "in RAM", "on disk", "runs", "tokens/s", "context up to"]
+        fits = Table(
+            header, [*map(_cells, self.rows)], (0, 5), self.rows.index(best) if best else None, ["context up to"]
+        )
         verdict = f"{best.quantization} is the largest that fits in memory." if best else "None fits in memory."
-        sections = [section("What fits", fits, Finding("answer", verdict))]
+        sections = [section("What fits", fits)]
         if detail and running:
             sizes, speeds = [], []
             for row, speed in running:
@@ -312,16 +329,18 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
         return Document(
             kind="Quantizations",
             title=f"{self.model.name} on {machine_in_words(self.machine)}{gpus}",
-            joint=": ",
             subtitle=f"{self.engine}, context {self.context:,}",
+            answer=verdict,
             figures=figures,
+            brief=[fits],
             certainty=[
-                f"{_PREDICTED} Each is given as its likely range.",
+                _PREDICTED,
                 "Nothing here measures the quality of answers.",
             ],
             sections=sections,
             warnings=self.warnings,
-            assumptions=[f"The KV cache is {self.kv_type}.", *self.assumptions] if detail else self.assumptions,
+            assumptions=[f"The KV cache is {self.kv_type}.", *self.assumptions],
+            next_step=("--quantization plans one of them", "plan_placement() plans one of them"),
             version=self.version,
         )
 

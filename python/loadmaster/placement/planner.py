@@ -20,7 +20,7 @@ from loadmaster.models.checkpoint import QUANTIZATIONS, Checkpoint, CheckpointLi
 from loadmaster.models.expert_loads import UsageLike, load_usage
 from loadmaster.options import Option, checked, choice, count
 from loadmaster.placement.engine import Device, Job, Placement, Policy, Speed, Tier, Tiers
-from loadmaster.placement.plan import ENGINES, PlacementPlan, QuantizationFit, QuantizationTable
+from loadmaster.placement.plan import ENGINES, UNMEASURED, PlacementPlan, QuantizationFit, QuantizationTable
 from loadmaster.record import Record
 from loadmaster.results.wording import counted
 from loadmaster.units import GIB, format_bytes, format_rate, masked, parse_bytes, parse_count, parse_number, shown
@@ -468,7 +468,7 @@ def _assumptions(job: Job, placed: Placement) -> Iterator[str]:
             yield f"All experts are used alike in its {counted(missing, 'missing layer')}."
     elif placed.likely_hit_rate > placed.hit_rate:
         yield "The cache has learnt which experts are busy. A usage profile would replace that estimate."
-    unmeasured = "No measured run covers {}, so the speed may be outside its range."
+    unmeasured = UNMEASURED + " {}, so the speed may be outside its range."
     if not job.checkpoint.expert_count:
         yield unmeasured.format("a model without experts")
     elif engine.places_layers and (speed.disk_s or not speed.ram_s):

@@ -1,8 +1,9 @@
 """What a result has to say, as plain data. `text` and `html` render it, and every string in it is only ever text."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
+from loadmaster.errors import LoadmasterError, collecting
 from loadmaster.record import Record
 
 if TYPE_CHECKING:
@@ -23,56 +24,64 @@ class Block(Record, frozen=True):
 
 
 class Section(Block, frozen=True):
-    """A paragraph in the terminal, and a part of the page. One inside another follows on without a blank line."""
+    """A part of the page, and a paragraph of the verbose text."""
 
     heading: str
-    """On the page."""
     blocks: Sequence[Block | str]
-    lead: str = ""
-    """In the terminal, a line under which the blocks are indented."""
 
 
 class Document(Record, frozen=True, kw_only=True):
-    """A page has all of it. The terminal has the titles, the sections, the warnings and the assumptions."""
+    """A page and the verbose text have all but `brief`, which on the first screen stands in for the sections."""
 
     kind: str
     title: str
     subtitle: str = ""
-    joint: str = ", "
-    """What the terminal puts between the two."""
-    answer: str = ""
+    answer: str
     figures: Figures
-    certainty: Sequence[str] = ()
-    """The gap or the error."""
-    sections: Sequence[Section | None]
+    brief: Sequence[Block | str | None] = ()
+    """Its tables lose rows until the screen is full."""
     warnings: Sequence[str] = ()
+    certainty: Sequence[str]
+    """The gap or the error. The first screen has the first two."""
+    sections: Sequence[Section | None]
     assumptions: Sequence[str]
+    launch: Section | None = None
+    """What a page ends with."""
+    next_step: tuple[str, str] = ("", "")
+    """Under a command, and in Python."""
     version: str = ""
     """The loadmaster that made the result, if that says."""
 
-
-class Finding(Block, frozen=True):
-    """A sentence that the terminal prints where it stands, and a page moves to that part of the document."""
-
-    part: Literal["answer", "certainty", "warnings", "assumptions"]
-    text: str
+    def other_assumptions(self) -> list[str]:
+        """Those that are not warnings too."""
+        return [line for line in self.assumptions if line and line not in self.warnings]
 
 
 class Table(Block, frozen=True):
-    """Figures, but for the columns in `left`. The header may be empty. A page leaves out empty columns."""
+    """Figures, but for the columns in `left`. The header may be empty. Empty columns are left out."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     left: Collection[int] = (0,)
     chosen: int | None = None
-    """The row that a page highlights."""
-    indent: int = 0
+    """The row that a page highlights, and that the first screen always has."""
+    optional: Sequence[str] = ()
+    """The columns that a narrow first screen goes without, the least useful first."""
+
+    def only(self, kept: Sequence[int]) -> "Table":
+        """With these of its columns."""
+        header, *rows = ([row[at] for at in kept] if row else [] for row in (self.header, *self.rows))
+        return Table(header, rows, [new for new, at in enumerate(kept) if at in self.left], self.chosen, self.optional)
 
     def filled(self) -> "Table":
         """Without its empty columns."""
-        kept = [at for at, column in enumerate(zip(*self.rows, strict=True)) if any(column)]
-        header, *rows = ([row[at] for at in kept] if row else [] for row in (self.header, *self.rows))
-        return Table(header, rows, [new for new, at in enumerate(kept) if at in self.left], self.chosen, self.indent)
+        return self.only([at for at, column in enumerate(zip(*self.rows, strict=True)) if any(column)])
+
+
+class ShellCommand(Block, frozen=True):
+    """Its words are quoted already, and each may be a flag with its value."""
+
+    words: Sequence[str]
 
 
 class Terms(Block, frozen=True):
@@ -211,9 +220,19 @@ class HeatMap(Block, frozen=True):
     sign: int
 
 
-def section(heading: str, *blocks: Block | str | None, lead: str = "") -> Section:
+def section(heading: str, *blocks: Block | str | None) -> Section:
     """A section of the blocks that are there. A string is a sentence or several."""
-    return Section(heading, [block for block in blocks if block], lead)
+    return Section(heading, [block for block in blocks if block])
+
+
+def launch_of(export: Callable[[], str], about: str) -> Section:
+    """An export with its warnings, or else why there is none. `export` must write no file."""
+    with collecting() as warnings:
+        try:
+            listing = Listing(export())
+        except LoadmasterError as error:
+            return section("Launch", f"There is none: {error}.")
+    return section("Launch", about, Bullets(warnings) if warnings else None, listing)
 
 
 def spaced(items: Sequence[Item], most: int) -> list[Item]:

@@ -1,6 +1,5 @@
 """A document as one web page that needs nothing else."""
 
-from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,28 +8,15 @@ from markupsafe import Markup
 
 from loadmaster._core import __version__
 from loadmaster.results import charts
-from loadmaster.results.document import MOST_ROWS, Block, Document, Finding, Section, Table, left_out
+from loadmaster.results.document import MOST_ROWS, Block, Document, Table, left_out
 from loadmaster.units import masked
 
 _LONGEST_UNBROKEN, _PHONE_CHARACTERS = 24, 38
 
 
-def as_html(document: Document) -> str:
-    """The whole page. The same document gives the same bytes."""
-    parts = {part: list(getattr(document, part)) for part in ("certainty", "warnings", "assumptions")}
-    parts["answer"] = [document.answer]
-    for finding in _findings(document.sections):
-        parts[finding.part].append(finding.text)
-    lines = {part: [*filter(None, texts)] for part, texts in parts.items()}
-    return str(_macros().page(document, document.version or __version__, **lines))
-
-
-def _findings(blocks: Sequence[Block | str | None]) -> Iterator[Finding]:
-    for block in blocks:
-        if isinstance(block, Finding):
-            yield block
-        elif isinstance(block, Section):
-            yield from _findings(block.blocks)
+def as_html(document: Document, command: str) -> str:
+    """The whole page, with the command that made it, if one did. The same of each give the same bytes."""
+    return str(_macros().page(document, document.version or __version__, command))
 
 
 @cache
@@ -50,7 +36,7 @@ def _macros() -> Any:
 
 def _markup(block: Block | str | None) -> Markup:
     """Each kind of block has the macro of its name, except for those that share the macro of a plot."""
-    if block is None or isinstance(block, Finding):
+    if block is None:
         return Markup()
     drawn = charts.PLOTS[type(block)](block) if type(block) in charts.PLOTS else block
     markup: Markup = getattr(_macros(), type(drawn).__name__)(drawn)

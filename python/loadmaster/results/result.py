@@ -30,6 +30,10 @@ class Result(Printable, frozen=True):
         """What it has to say. `detail` is for a page, which has room for charts and longer tables."""
         raise NotImplementedError
 
+    def details(self) -> str:
+        """What `--verbose` prints: the answer, with the breakdowns and assumptions that `print` leaves out."""
+        return as_text(self._view(detail=False), verbose=True)
+
     def __str__(self) -> str:
         return as_text(self._view(detail=False))
 

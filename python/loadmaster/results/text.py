@@ -2,16 +2,22 @@
 
 import contextlib
 import html
+import re
 import sys
+import textwrap
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from loadmaster.errors import SPELLINGS
 from loadmaster.record import Record
-from loadmaster.results.document import Block, Bullets, Document, Finding, Folded, Section, Table, Terms
+from loadmaster.results.document import Block, Bullets, Document, Folded, Section, ShellCommand, Table, Terms, section
 from loadmaster.units import masked
 
-_LONGEST_ALIGNED = 32
+_SCREEN_LINES, _NARROWEST, _NARROWEST_PROSE, _LONGEST_ALIGNED = 25, 60, 24, 32
+_BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:m?s|[KMGT]i?B|days)\b)")
 _LOG_S = 10.0
 
 
@@ -25,48 +31,119 @@ class Printable(Record, frozen=True):
     __rich_repr__ = None  # type: ignore[assignment]
 
 
-def as_text(document: Document) -> str:
-    """Its titles, its sections, and then any warnings and assumptions."""
-    title = document.joint.join(map(masked, filter(None, (document.title, document.subtitle))))
-    notes = {"Warnings:": document.warnings, "Assumed:": document.assumptions}
-    closing = (Section("", lines, lead) for lead, lines in notes.items() if lines)
-    return "\n\n".join(filter(None, (title, paragraphs(*document.sections, *closing))))
+def terminal_width() -> int:
+    """That of the terminal or of `COLUMNS`, and otherwise 80."""
+    import shutil  # It loads three compressors.
+
+    return max(shutil.get_terminal_size().columns, _NARROWEST)
+
+
+def as_text(document: Document, *, verbose: bool = False) -> str:
+    """One screen with the answer first, or all that a terminal can show."""
+    titles = [*filter(None, (document.title, document.subtitle))]
+    title = section("", *([", ".join(titles)] if len(", ".join(titles)) <= terminal_width() else titles))
+    figures = Table((), [(label, *figure) for label, figure in document.figures.items() if figure], left=(0, 1, 2))
+    head = paragraphs(title, section("", document.answer, section("", figures)))
+    warnings, certainty = ([*filter(None, lines)] for lines in (document.warnings, document.certainty))
+    if verbose:
+        notes = {"Warnings": warnings, "How sure this is": certainty, "Assumed": document.other_assumptions()}
+        closing = (section(heading, Bullets(lines)) for heading, lines in notes.items())
+        return f"{head}\n\n{paragraphs(*document.sections, *closing)}"
+
+    in_python = SPELLINGS.get(None) is None
+    more = f"{'.details()' if in_python else '--verbose'} has the rest."
+    next_step = f"Next: {step}. {more}" if (step := document.next_step[in_python]) else more
+    # Tables give way first, down to their chosen rows, since a warning may mean that the plan is wrong.
+    budgets = [(rows, len(warnings)) for rows in range(_SCREEN_LINES, 0, -1)]
+    budgets += [(1, kept) for kept in range(min(len(warnings), _SCREEN_LINES) - 1, 0, -1)]
+    for rows, kept in budgets:
+        blocks = (_shortened(each, rows) if isinstance(each, Table) else each for each in document.brief)
+        said = [f"Warning: {warning}" for warning in warnings[:kept]]
+        said += [f"Further warnings: {len(warnings) - kept:,}."] * (kept < len(warnings))
+        rest = paragraphs(section("", *blocks), section("", Bullets(said), " ".join(certainty[:2]), next_step))
+        if (text := f"{head}\n\n{rest}").count("\n") < _SCREEN_LINES:
+            break
+    return text
+
+
+def _shortened(table: Table, most_rows: int) -> Table:
+    """With its first, chosen and last rows, and as many of its optional columns as fit."""
+    if (count := len(table.rows)) > most_rows:
+        ends = [*range(most_rows - 2), count - 1] if most_rows > 2 else []
+        rows: list[Sequence[str]] = []
+        for at in (kept := sorted({*ends, table.chosen or 0})):
+            rows.append(table.rows[at])
+            if at + 1 not in (*kept, count):
+                rows.append(["...", *[""] * (len(table.rows[0]) - 1)])
+        table = replace(table, rows=rows)
+    table = table.filled()
+    for name in table.optional:
+        if sum(width + 2 for width in _widths(table)) - 2 > terminal_width():
+            table = table.only([at for at, own in enumerate(table.header) if own != name])
+    return table
 
 
 def paragraphs(*blocks: Block | str | None) -> str:
     """Each block that has text, with blank lines between."""
-    return "\n\n".join(filter(None, ("\n".join(_lines(block)) for block in blocks)))
+    width = terminal_width()
+    return "\n\n".join(filter(None, ("\n".join(_lines(block, width)) for block in blocks)))
 
 
-def _lines(block: Block | str | None) -> list[str]:
+def _lines(block: Block | str | None, width: int) -> list[str]:
     match block:
-        case str(text) | Finding(text=text):
-            return [masked(text)]
-        case Section(blocks=blocks, lead=lead):
-            lines = [line for each in blocks for line in _lines(each)]
-            return [masked(lead), *(f"  {line}" for line in lines)] if lead else lines
+        case str(text):
+            return _wrapped(text, width)
+        case Section(heading=heading, blocks=blocks):
+            # Blocks are indented under their heading, and a section that has none under what comes before it.
+            lines = []
+            for each in blocks:
+                indent = "  " * bool(heading or (isinstance(each, Section) and not each.heading))
+                lines += [indent + line for line in _lines(each, width - len(indent))]
+            return [*_wrapped(f"{heading}:", width), *lines] if heading and lines else lines
         case Folded(block=inner):
-            return _lines(inner)
+            return _lines(inner, width)
         case Bullets(lines=texts):
-            return [*map(masked, texts)]
+            return [line for text in texts for line in _wrapped(text, width, 2)]
         case Terms(meanings=meanings):
-            width = max((len(term) for term, _ in meanings if len(term) <= _LONGEST_ALIGNED), default=0)
-            return [masked(f"{term:{width}}  {meaning}") for term, meaning in meanings]
-        case Table(header=header, rows=rows, left=left, indent=indent):
-            cells = [[*map(masked, row)] for row in (header, *rows) if row]
-            return table(cells, left=left, indent=indent).splitlines()
+            room = max((len(term) for term, _ in meanings if len(term) <= _LONGEST_ALIGNED), default=0)
+            return [line for term, text in meanings for line in _wrapped(f"{term:{room}}  {text}", width, room + 2)]
+        case ShellCommand(words=words):
+            lines = [*words[:1]]
+            for word in words[1:]:
+                fits = len(f"{lines[-1]} {word} \\") <= width
+                lines[-1:] = [f"{lines[-1]} {word}"] if fits else [f"{lines[-1]} \\", f"  {word}"]
+            return [*map(masked, lines)]
+        case Table(rows=rows) if rows:
+            return _table_lines(block.filled(), width)
     return []
 
 
-def table(rows: Sequence[Sequence[str]], *, left: Collection[int] = (), indent: int = 0) -> str:
-    """Aligns the columns: to the right, except those numbered in `left`."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+def _wrapped(text: str, width: int, indent: int = 0) -> list[str]:
+    """Lines after the first have the indent. A figure stays with its unit."""
+    joined = _BEFORE_A_UNIT.sub("\0", masked(text))
+    lines = textwrap.wrap(joined, width, subsequent_indent=" " * indent, break_on_hyphens=False)
+    return [line.replace("\0", " ") for line in lines]
 
-    def line(row: Sequence[str]) -> str:
-        cells = (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(row))
-        return (" " * indent + "  ".join(cells)).rstrip()
 
-    return "\n".join(map(line, rows))
+def _widths(table: Table) -> list[int]:
+    return [max(map(len, column)) for column in zip(*filter(None, (table.header, *table.rows)), strict=True)]
+
+
+def _table_lines(table: Table, width: int) -> list[str]:
+    """If it is too wide, a last column of text wraps, or else the last columns follow below."""
+    widths = _widths(table)
+    starts, last = [sum(widths[:at]) + 2 * at for at in range(len(widths) + 1)], len(widths) - 1
+    wraps = last in table.left and starts[last] <= width - _NARROWEST_PROSE
+    if starts[-1] - 2 > width and not wraps and last > 1:
+        count = max(sum(start - 2 <= width for start in starts[1:]), 2)
+        parts = (table.only(kept) for kept in (range(count), [0, *range(count, last + 1)]))
+        return [line for part in parts for line in _table_lines(part, width)]
+    lines = []
+    for row in filter(None, (table.header, *table.rows)):
+        cells = (cell.ljust(widths[i]) if i in table.left else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        line = masked("  ".join(cells).rstrip())
+        lines += [line] if len(line) <= width else _wrapped(line, width, starts[last] if wraps else 2)
+    return lines
 
 
 @contextlib.contextmanager

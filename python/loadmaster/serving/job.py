@@ -18,7 +18,7 @@ from loadmaster.serving.metrics import COSTS, GpuUsage, GroupMetrics, Servers, S
 from loadmaster.serving.workflow import Workflow, WorkflowLike
 from loadmaster.serving.workflow.spec import PRICING
 from loadmaster.serving.workflow.stages import MAX_DEVICES, Config, FixedStage, GpuOffer, Stage, catalogued, same_gpus
-from loadmaster.units import format_money, parse_count, shown
+from loadmaster.units import format_duration, format_money, parse_count, shown
 from loadmaster.words import nearest
 
 Rules = Literal["deployable", "streamwise"]
@@ -276,6 +276,11 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
 
     def _at_prices(self) -> str:
         return f" at {self.pricing} prices" if self.pricing else ""
+
+    def _terms(self) -> str:
+        """The length of the output and the price list, as far as there are any, to follow other words."""
+        output = f", for {format_duration(length)} of output" if (length := self.workflow.playback_s) else ""
+        return output + self._at_prices()
 
     def _assumed(self) -> tuple[str, ...]:
         """The prices, and then the `assumptions`."""

@@ -278,6 +278,13 @@ def gpus_by_stage(held: Sequence[tuple[str, str, int]]) -> Stacks:
     return Stacks(types, [Stack(stage, [*own.values()], _counts_in_words(own)) for stage, own in counts.items()])
 
 
+def stage_table(held: Sequence[tuple[str, str, int]], stages: Sequence[StageMetrics] = ()) -> Table:
+    """A line for each stage, from each (stage, type of GPU, count), and with the times of any `stages`."""
+    gpus, times = {bar.label: bar.text for bar in gpus_by_stage(held).rows}, {x.name: x.time_s for x in stages}
+    rows = [[name, gpus.get(name, "no GPU"), format_seconds(times[name]) if times else ""] for name in times or gpus]
+    return Table(["stage", "GPUs", "time"], rows, left=(0, 1))
+
+
 def servers_section(
     servers: Sequence[Servers], usage: Sequence[GpuUsage], stages: Sequence[str], detail: bool
 ) -> Section:
@@ -299,7 +306,6 @@ def servers_section(
         _server_bars(kept, usage, stages) if detail else None,
         left_out(sum(run.count for run in kept), sum(run.count for run in servers), "servers"),
         Folded("The replicas on each", Table((), rows, left=(0, 2))),
-        lead="Servers:",
     )
 
 

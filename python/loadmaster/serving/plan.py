@@ -13,7 +13,6 @@ from loadmaster.results.document import (
     Bars,
     Document,
     Figures,
-    Finding,
     Note,
     Point,
     Scatter,
@@ -41,6 +40,7 @@ from loadmaster.serving.metrics import (
     limits_in_words,
     servers_section,
     shorthand,
+    stage_table,
     usage_line,
     value_of,
 )
@@ -134,36 +134,46 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
     def _view(self, detail: bool) -> Document:
         metrics, groups = self.metrics, self.allocation
         within = f" with {limits_in_words(self.limits)}" if self.limits else ""
-        names = " \N{MULTIPLICATION SIGN} ".join(METRICS[name][0] for name in factors(self.objective))
-        aim = names if detail else self.objective
+        aim = (" \N{MULTIPLICATION SIGN} " if detail else " x ").join(
+            METRICS[name][0] for name in factors(self.objective)
+        )
+        held = [(group.stage, group.gpu, group.gpus) for group in groups]
+        chosen = f" The best variant is {_in_words(self.variants[0].choices)}." if self.variants else ""
+        verdict = "It is proved that no plan is better."
+        if not self.optimal:
+            verdict = f"No plan is more than {max(self.gap, 1e-3):.1%} better."
         priced = "" if metrics.cost is None else f" and costs {format_money(metrics.cost)}"
         times = (
             Bar(stage.name, stage.time_s, format_seconds(stage.time_s) + ("" if stage.gpus else ", with no GPU"))
             for stage in metrics.stages
         )
         choices = [[_in_words(x.choices), "no plan" if x.value is None else _number(x.value)] for x in self.variants]
-        variants = section(f"Variants, by {aim}", Table((), choices, chosen=0), lead=f"Variants, by {aim}:")
+        variants = section(f"Variants, by {aim}", Table((), choices, chosen=0))
         return Document(
             kind="Serving plan",
             title=f"{self.workflow.name} on {shorthand(self.fleet)}",
-            joint=": ",
-            subtitle=(f"least {aim}" if self.solver == "auto" else f"{self.solver} plan for {aim}") + within,
-            answer=f"On {counted(metrics.gpus, 'GPU')}, one request takes {format_seconds(metrics.time_s)}{priced}.",
+            subtitle=(f"least {aim}" if self.solver == "auto" else f"{self.solver} plan for {aim}")
+            + within
+            + self._terms(),
+            answer=f"On {counted(metrics.gpus, 'GPU')}, one request takes {format_seconds(metrics.time_s)}{priced}."
+            + chosen,
             figures=self._figures(),
-            certainty=[FROM_PROFILES],
+            brief=[stage_table(held, metrics.stages)],
+            certainty=[verdict, FROM_PROFILES],
             sections=[
                 section(
                     "GPUs of each stage",
-                    gpus_by_stage([(group.stage, group.gpu, group.gpus) for group in groups]) if detail else None,
+                    gpus_by_stage(held) if detail else None,
                     allocation_table(metrics),
                     usage_line(metrics.usage),
                 ),
                 section("Time of each stage", Bars([*times])) if detail else None,
-                self._comparison(aim, detail),
+                self._comparison(aim),
                 variants if choices else None,
                 servers_section(metrics.servers, metrics.usage, [group.stage for group in groups], detail),
             ],
             assumptions=self._assumed(),
+            next_step=("--requests-per-minute scales it up", ".scale() sizes it for many requests"),
             version=self.version,
         )
 
@@ -178,7 +188,7 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
             "GPUs": (f"{metrics.gpus:,}", f"in {counted(sum(held.servers for held in metrics.usage), 'server')}"),
         }
 
-    def _comparison(self, aim: str, detail: bool) -> Section:
+    def _comparison(self, aim: str) -> Section:
         ours, naive = figures_in_words(self.metrics), figures_in_words(self.baseline)
         naive_value = value_of(self.baseline, self.objective)
         if not self.workflow.playback_s:
@@ -188,20 +198,17 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         ]
         if len(factors(self.objective)) > 1:
             rows.append([aim, _number(self.value), _number(naive_value)])
-        proved = "It is proved that no plan is better." if detail else "Optimal."
-        verdict = proved if self.optimal else f"No plan is more than {max(self.gap, 1e-3):.1%} better."
         if self.solver == "naive":
-            return section("Its figures", Table(["", "plan"], [row[:2] for row in rows]), Finding("certainty", verdict))
+            return section("Its figures", Table(["", "plan"], [row[:2] for row in rows]))
+        verdict = ""
         if over := broken(self.baseline, self.limits):
-            verdict += f" The naive plan does not keep {limits_in_words(over)}."
+            verdict = f"The naive plan does not keep {limits_in_words(over)}."
         elif self.value:
-            verdict += f" The naive plan's {aim} is {_number(naive_value / self.value, 3)} times as high."
+            verdict = f"The naive plan's {aim} is {_number(naive_value / self.value, 3)} times as high."
         note = Note(
             "The naive plan shares out the whole fleet by a fixed rule, and heeds neither the aim nor the limits."
         )
-        return section(
-            "Against the naive plan", Table(["", "plan", "naive"], rows), note, Finding("certainty", verdict)
-        )
+        return section("Against the naive plan", Table(["", "plan", "naive"], rows), note, verdict)
 
 
 class FrontierPoint(Record, frozen=True, kw_only=True):
@@ -249,7 +256,7 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
 
     def _view(self, detail: bool) -> Document:
         (x, y), ends = self.axes, (self.points[0].metrics, self.points[-1].metrics)
-        names = {name: METRICS[name][0] if detail else name for name in (x, y, "time_s")}
+        names = {name: METRICS[name][0] for name in (x, y, "time_s")}
 
         def figure(metrics: ServingMetrics, name: str) -> str:
             return format_metric(name, getattr(metrics, name))
@@ -259,18 +266,19 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
         for at in spaced(range(len(gaps)), MOST_ROWS if detail else len(gaps)):
             metrics, rent = self.points[at].metrics, shorthand(self.points[at].metrics.rented)
             figures, choices = [figure(metrics, name) for name in names], _in_words(self.points[at].choices)
-            rows.append([str(at + 1) if detail else "", *figures, f"{gaps[at]:.1%}", rent, choices])
+            rows.append([str(at + 1), *figures, f"{gaps[at]:.1%}", rent, choices])
             marks.append(Point(getattr(metrics, x), getattr(metrics, y), rent, str(at + 1)))
         x_title, y_title = (capital(names[name]) + _UNITS.get(name[-2:], "") for name in (x, y))
         plot = Scatter({"plans": marks}, x_title, y_title, lines=[[mark[:2] for mark in marks]])
         better = "No plan that was found beats one of these on both axes. Lower and further left is better."
-        plans = Table(["plan", *names.values(), "gap", "rent", "variants"], rows, left=(len(names) + 2, len(names) + 3))
+        header, texts = ["plan", *names.values(), "gap", "rent", "variants"], (len(names) + 2, len(names) + 3)
+        plans = Table(header, rows, texts, optional=["variants", *[*names.values()][2:]])
         first, last = (f"{names[x]} {figure(end, x)} and {names[y]} {figure(end, y)}" for end in ends)
         within = f", with {limits_in_words(self.limits)}" if self.limits else ""
         return Document(
             kind="Serving frontier",
             title=f"{self.workflow.name}: {names[y]} against {names[x]}",
-            subtitle=f"on up to {shorthand(self.fleet)}{within}",
+            subtitle=f"on up to {shorthand(self.fleet)}{within}{self._terms()}",
             answer=f"{len(gaps):,} plans are worth choosing among. The first has {first}; the last has {last}."
             if len(gaps) > 1
             else f"One plan is the best that was found on both counts: {first}.",
@@ -278,15 +286,14 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
                 f"Least {names[name]}": (figure(end, name), f"on {shorthand(end.rented) or 'no GPU'}")
                 for name, end in zip((x, y), ends, strict=True)
             },
-            certainty=[FROM_PROFILES, f"The largest gap is {max(gaps):.1%}."],
+            brief=[plans],
+            certainty=[
+                f"The gap is the most by which {names[y]} could be lower at that {names[x]}: {max(gaps):.1%} at worst.",
+                FROM_PROFILES,
+            ],
             sections=[
                 section("The frontier", better, plot) if detail else None,
-                section(
-                    "What to rent for each plan",
-                    plans.filled(),
-                    left_out(len(rows), len(gaps), "plans"),
-                    Finding("certainty", f"The gap is the most by which {names[y]} could be lower at that {names[x]}."),
-                ),
+                section("What to rent for each plan", plans, left_out(len(rows), len(gaps), "plans")),
             ],
             assumptions=self._assumed(),
             version=self.version,

@@ -16,7 +16,16 @@ from loadmaster.results.document import Document, Figures, Listing, Stack, Stack
 from loadmaster.results.wording import counted
 from loadmaster.serving.evaluation import GroupLike, core_allocation, listed_groups
 from loadmaster.serving.job import FROM_PROFILES, Job, Pricing, RulesChoice, ServingResult
-from loadmaster.serving.metrics import GpuUsage, Servers, gpus_by_stage, rented, servers_section, shorthand, usage_line
+from loadmaster.serving.metrics import (
+    GpuUsage,
+    Servers,
+    gpus_by_stage,
+    rented,
+    servers_section,
+    shorthand,
+    stage_table,
+    usage_line,
+)
 from loadmaster.serving.workflow import WorkflowLike
 from loadmaster.serving.workflow.llm import rented_gpu, sized
 from loadmaster.serving.workflow.spec import MAX_CHOICES, PRICING
@@ -94,25 +103,28 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
             busy.append(Stack(f"{need.stage} on {each_on}", [need.utilization], share, self.utilization))
         used, servers = sum(held.used for held in self.usage), sum(held.servers for held in self.usage)
         figures: Figures = {"GPUs in use": (f"{used:,}", f"in {counted(servers, 'server')}")}
-        totals = [usage_line(self.usage)]
-        totals += [
+        llms = [
             f"{one.stage} runs as {one.layout}: TTFT {format_seconds(one.ttft_s)}, TPOT {format_seconds(one.tpot_s)}."
             for one in needs
             if one.ttft_s and one.tpot_s
         ]
-        launches = [section(f"Launch {need.stage}", Listing(need.launch)) for need in needs if need.launch and detail]
+        launches = [
+            section("", f"Each replica of {need.stage}:", Listing(need.launch)) for need in needs if need.launch
+        ]
         if hourly is not None and rate:
             an_hour, a_request = format_money(hourly), format_money(hourly / 60 / rate)
             figures["Cost an hour"] = an_hour, f"for all of them{self._at_prices()}"
             figures["Cost a request"] = a_request, "at this rate"
-            totals.append(f"Costs {an_hour} an hour, or {a_request} a request.")
         mix = "".join(f"{share:.0%} at {name}={choice}, " for name, choice, share in self.mix)
+        held = [(need.stage, need.gpu, need.gpus) for need in needs]
+        table = Table(["stage", "replicas", "each on", "GPUs", "busy a request", "utilization"], rows, left=(0, 2))
         return Document(
             kind="Serving capacity",
             title=f"{self.workflow.name} at {rate:,g} a minute",
-            subtitle=f"{mix}at most {self.utilization:.0%} busy",
+            subtitle=f"{mix}at most {self.utilization:.0%} busy{self._terms()}",
             answer=f"Rent {shorthand(self.rented) or 'no GPU'} to keep up.",
             figures=figures,
+            brief=[stage_table(held), *llms],
             certainty=[
                 "This scales one allocation up to the rate. It has no bound: another allocation may need fewer GPUs.",
                 FROM_PROFILES,
@@ -120,17 +132,18 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
             sections=[
                 section(
                     "GPUs of each stage",
-                    gpus_by_stage([(need.stage, need.gpu, need.gpus) for need in needs]) if detail else None,
-                    Table(["stage", "replicas", "each on", "GPUs", "busy a request", "utilization"], rows, left=(0, 2)),
-                    *totals,
+                    gpus_by_stage(held) if detail else None,
+                    table,
+                    usage_line(self.usage),
+                    *llms,
                 ),
                 section(
                     "How busy each stage is", Stacks(["share of the time"], busy, "the target") if detail else None
                 ),
                 servers_section(self.servers, self.usage, [need.stage for need in needs], detail) if detail else None,
-                *launches,
             ],
             assumptions=self._assumed(),
+            launch=section("Launch", *launches),
             version=self.version,
         )
 

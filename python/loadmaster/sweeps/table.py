@@ -38,7 +38,7 @@ from loadmaster.sweeps.rows import (
     in_blocks,
     kind_of,
 )
-from loadmaster.sweeps.view import in_brief, in_detail
+from loadmaster.sweeps.view import view_of
 from loadmaster.units import parse_count, parse_number, shown
 from loadmaster.words import fold, parse_choice
 
@@ -131,7 +131,7 @@ class Sweep(Result, frozen=True, kw_only=True):
         return f"<Sweep of {self.planner}: {counted(len(self), 'row')} over {', '.join(self.grid)}>"
 
     def _view(self, detail: bool) -> Document:
-        return in_detail(self._shape, self.rows) if detail else in_brief(self._shape, self.rows, self.counts)
+        return view_of(self._shape, self.rows, detail)
 
 
 def table_of(shape: Shape, rows: Iterable[Cells]) -> Sweep:

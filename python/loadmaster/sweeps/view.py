@@ -1,4 +1,4 @@
-"""A sweep's first rows, or in detail its frontier and a heat map of each of the two figures that are traded."""
+"""A sweep's best points, with its first rows, or on a page with its frontier and a heat map of each traded figure."""
 
 import itertools
 import re
@@ -31,39 +31,22 @@ from loadmaster.results.wording import capital, counted
 from loadmaster.sweeps.rows import Cell, Rows, Shape, as_text, in_blocks
 from loadmaster.units import format_bytes
 
-_MOST_IN_BRIEF, _MOST_REASONS, _WIDEST_CELL = 24, 3, 40
+_WIDEST_CELL = 40
 _MOST_ON_A_FRONTIER, _MOST_IN_THE_CLOUD = 20, 3000
 _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 16, 8
 _MOST_MESSAGES, _MOST_KINDS, _BLOCK_ROWS = 8, 1000, 4096
 
 
-def in_brief(shape: Shape, rows: Rows, counts: Mapping[str, int]) -> Document:
-    """The counts, the first rows with their main figures, and the first reasons for having no plan."""
-    first, sections = rows[:_MOST_IN_BRIEF], []
-    figures = [
-        one for one in shape.sweep.figures if one.is_headline and any(row[one.name] is not None for row in first)
-    ]
-    columns: dict[str, Figure | None] = dict.fromkeys((*shape.grid, "status")) | {one.name: one for one in figures}
-    if first:
-        lines = [[_shown(row[name], figure) for name, figure in columns.items()] for row in first]
-        table = Table([*columns], lines, left=[at for at, name in enumerate(columns) if shape.kinds[name] is str])
-        sections.append(section("", table, f"and {len(rows) - len(first):,} more" if len(rows) > len(first) else None))
-        sections.append(section("", *_fixed_lines(row["fixed"] for row in first)))
-    for status in filter(counts.get, ("error", "infeasible")):
-        failed = (f"row {at:,}: {row['reason'] or ''}" for at, row in enumerate(rows, 1) if row["status"] == status)
-        listed = list(itertools.islice(failed, min(counts[status], _MOST_REASONS)))
-        if more := counts[status] - len(listed):
-            listed.append(f"and {more:,} more, in the column reason")
-        sections.append(section("", *listed, lead=f"{status.capitalize()}:"))
-    return Document(
-        kind=f"Sweep of {shape.planner}",
-        title=counted(len(rows), f"{shape.planner} point"),
-        joint=": ",
-        subtitle=", ".join(f"{count:,} {status}" for status, count in counts.items() if count),
-        figures={},
-        sections=sections,
-        assumptions=(),
-    )
+def _first_rows(shape: Shape, rows: Rows, traded: Sequence[str]) -> Table:
+    """With their main figures, and the last row after them."""
+    first = rows[:MOST_ROWS] if len(rows) <= MOST_ROWS else [*rows[:MOST_ROWS], rows[-1]]
+    figures = {one.name: one for one in shape.sweep.figures if one.is_headline}
+    columns = [*shape.grid, "status", *figures]
+    lines = [[_shown(row[name], figures.get(name)) for name in columns] for row in first]
+    if len(rows) > len(first):
+        lines.insert(-1, ["...", *[""] * (len(columns) - 1)])
+    left = [at for at, name in enumerate(columns) if shape.kinds[name] is str]
+    return Table(columns, lines, left, optional=[name for name in reversed(figures) if name not in traded])
 
 
 def _shown(cell: Cell, figure: Figure | None) -> str:
@@ -182,37 +165,48 @@ class _Data:
         return ", ".join(f"{key.name} {_label(key.values[key.codes[row]])}" for key in self.keys)
 
 
-def in_detail(shape: Shape, rows: Rows) -> Document:
+def view_of(shape: Shape, rows: Rows, detail: bool) -> Document:
     """The best points, and how the figures move over the grid."""
     data = _Data(shape, rows)
     planned, failed, varied = data.statuses["ok"], data.statuses["error"], [key.name for key in data.keys]
-    figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(rows):,}")}
+    figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(rows):,}") if detail else None}
     answer = f"Of {counted(len(rows), 'point')}, {planned:,} can be planned."
     for measure, other in zip(data.trade, reversed(data.trade), strict=True):
         best = int(np.lexsort((data.scores(other), data.scores(measure)))[0])
         figure, most = data.words(measure, best), "lowest" if measure.sign > 0 else "highest"
         figures[f"{most.capitalize()} {measure.name}"] = figure, data.point(best)
-        answer += f" The {most} {measure.name} is {figure}" + (f", at {data.point(best)}." if varied else ".")
-    sections = [_frontier(data, *data.trade), *_heat_maps(data)] if data.trade else []
+        if detail:
+            answer += f" The {most} {measure.name} is {figure}" + (f", at {data.point(best)}." if varied else ".")
+    first = _first_rows(shape, rows, [name for measure in data.trade for name in measure.columns])
+    sections = [section("", first)]
+    if detail:
+        sections = [_frontier(data, *data.trade), *_heat_maps(data)] if data.trade else []
     if planned < len(rows):
         common = data.reasons.commonest()
         table = Table(["Points", "Reason, for the first of them"], [[f"{n:,}", text] for text, n in common], left=[1])
         rest = left_out(sum(count for _, count in common), len(rows) - planned, "such points")
         sections.append(section("Why points have no plan", table, rest))
-    if len(rows) <= MOST_ROWS:
+    if detail and len(rows) <= MOST_ROWS:
         statuses = {at: row["status"] for at, row in enumerate(rows)}
         sections.append(section("Every point", _listed(data, statuses, "Status")))
+    error = next(row["reason"] for row in rows if row["status"] == "error") if failed else ""
     return Document(
         kind=f"Sweep of {shape.planner}",
-        title=counted(len(rows), "point") + (f" over {', '.join(varied)}" if varied else ""),
+        title=counted(len(rows), f"{shape.planner} point") + (f" over {', '.join(varied)}" if varied else ""),
         subtitle="".join(filter(None, data.fixed)) if len(data.fixed) == 1 else "",
         answer=answer,
         figures=figures,
+        brief=[first],
         certainty=[*_certainty(data), "Only the grid's points were planned, so a better one may lie between them."],
         sections=sections,
         warnings=[
-            f"{counted(failed, 'point')} had an error, and may hide a better plan." if failed else "",
-            *(f"In {counted(count, 'row')}, such as: {text}" for text, count in data.warnings.commonest()),
+            f"{counted(failed, 'point')} had an error, and may hide a better plan. The first: {error}"
+            if failed
+            else "",
+            *(
+                f"In {counted(count, 'row')}{', such as' * (count > 1)}: {text}"
+                for text, count in data.warnings.commonest()
+            ),
         ],
         assumptions=[
             *_fixed_lines(data.fixed),
@@ -223,6 +217,7 @@ def in_detail(shape: Shape, rows: Rows) -> Document:
             ),
             "Each point is planned by itself, and has the assumptions that its own plan states.",
         ],
+        next_step=("-o saves every row, and --report draws them", ".save() writes every row"),
     )
 
 

@@ -19,6 +19,9 @@ _MEASURED_LAYERS = ("gated DeltaNet layers", "Mamba-2 layers", "layers of one pa
 _BY_LAYOUT = ("dispatcher", "overlap_ep", "cuda_graphs")
 # Only six of the measured runs have longer sequences.
 _WELL_MEASURED_SEQ_LEN = 131_072
+_STALE = "the calibration was made for other defaults: calibrate again"
+_MIXED = "no prediction for mixed GPUs has been checked against a measured run yet"
+_PACKED = "no measured run covers packed samples"
 
 
 def assumptions(job: Job, best: TrainingEstimate, *, has_headroom: bool) -> tuple[str, ...]:
@@ -27,6 +30,15 @@ def assumptions(job: Job, best: TrainingEstimate, *, has_headroom: bool) -> tupl
     decided: dict[str, Any] = {name: getattr(best.settings, name) for name in _BY_LAYOUT}
     as_run = replace(job, runtime=replace(job.runtime, **decided))
     return (*margin, *_of_the_prediction_layers(job, best), *_of_each_type(as_run), *_of_the_samples(job))
+
+
+def doubts(job: Job, best: TrainingEstimate) -> list[str]:
+    """Those of the assumptions under which the plan may well be wrong."""
+    lines = [_of_the_margin(0, best)] if best.spare < SAFE_MARGIN else []
+    lines += [*guess_in_words(job.model), *[_STALE] * job.calibration.is_stale]
+    lines += (line for group in job.cluster.groups for line in _of_the_evidence(_on_one(job, group)))
+    lines += [_MIXED] * job.is_mixed + [_PACKED] * (job.samples is not None and job.runtime.packing is not False)
+    return [*dict.fromkeys(lines)]
 
 
 def _of_the_margin(margin: float, best: TrainingEstimate) -> str:
@@ -55,7 +67,7 @@ def _of_each_type(job: Job) -> Iterator[str]:
         apart = (line for line in own if not all(line in lines for lines in each))
         yield from (line if name in line else f"{name}: {line}" for line in apart)
     yield "all types share one network, and stages send at the rate of its slowest cards"
-    yield "no prediction for mixed GPUs has been checked against a measured run yet"
+    yield _MIXED
 
 
 def _on_one(job: Job, group: GpuGroup) -> Job:
@@ -73,7 +85,7 @@ def _of_the_samples(job: Job) -> Iterator[str]:
     if job.runtime.packing is not None:
         how = "packs the samples" if job.runtime.packing else "pads each micro-batch, and memory is for the longest"
         yield f"{job.framework.name}'s own loader {how}"
-        yield from ["no measured run covers packed samples"] * job.runtime.packing
+        yield from [_PACKED] * job.runtime.packing
         return
     if job.runtime.attention.startswith("flash"):
         yield "sequences come from plan.sampler, and the attention kernel is told where each sample ends"
@@ -85,7 +97,7 @@ def _of_the_samples(job: Job) -> Iterator[str]:
         yield f"with {job.framework.name}'s own loader, which the export uses, sequences are packed but not balanced"
     if job.cluster.gpus > 1:
         yield "ranks wait for each other after every micro-batch, and a pipeline's micro-batches all take the mean time"
-    yield "no measured run covers packed samples"
+    yield _PACKED
 
 
 def _of_one_type(job: Job) -> tuple[str, ...]:
@@ -160,7 +172,7 @@ def _of_the_calibration(calibration: Calibration) -> Iterator[str]:
         checked = "" if error is None else f", whose times it predicts within {error:.1%}"
         yield f"a calibration to {runs_in_words(calibration)}{checked}"
     if calibration.is_stale:
-        yield "that calibration was made for other defaults: calibrate again"
+        yield _STALE
 
 
 def _of_the_evidence(job: Job) -> Iterator[str]:

@@ -14,7 +14,7 @@ from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import file_label, known_fields, read_document
 from loadmaster.files.records import without_format
 from loadmaster.record import Record
-from loadmaster.results.document import Bar, Bars, Document, Finding, Folded, Note, Section, Table, section
+from loadmaster.results.document import Bar, Bars, Document, Folded, Note, Section, Table, section
 from loadmaster.results.result import SavedResult, result_of
 from loadmaster.results.wording import counted
 from loadmaster.training.constants import defaults
@@ -146,28 +146,33 @@ class Calibration(SavedResult, frozen=True, kw_only=True):
         helped = " and ".join(name for name, error in errors.items() if error.helps)
         spans = {"dense models": self.dense_range, "models with experts": self.experts_range}
         ranges = [
-            f"A step of {name} is likely to take {span[0]:.2f} to {span[1]:.2f} times its prediction."
+            f"A step of {name} is now likely to take {span[0]:.2f} to {span[1]:.2f} times its prediction."
             for name, span in spans.items()
             if span
         ]
         afters = {name: "unknown" if error.after is None else f"{error.after:.1%}" for name, error in errors.items()}
-        stale = Finding("warnings", "It was made for other defaults than this version's: calibrate again.")
+        stale = "It was made for other defaults than this version's: calibrate again."
+        suspects = [
+            f"line {run.line}: {run.column} is {run.measured:g}, where the other runs suggest {run.expected:.3g}"
+            for run in self.suspects[:_MOST_SUSPECTS_SHOWN]
+        ]
+        if rest := len(self.suspects) - len(suspects):
+            suspects.append(f"{rest:,} more runs may be faulty or wrongly logged")
         return Document(
             kind="Calibration",
             title=f"Calibration to {runs_in_words(self)}",
             answer=f"Calibrating lowers the error in {helped} by a tenth or more."
             if helped
             else "These runs do not show that calibrating helps.",
-            figures={f"Error in {name}": (afters[name], f"{errors[name].before:.1%} before") for name in errors},
-            certainty=["Each run was predicted by constants that were fitted to the others."],
-            sections=[
-                _errors_section(errors, detail) if errors else None,
-                self._moves(detail),
-                self._suspects() if self.suspects else None,
-                section("", *(Finding("certainty", line) for line in ranges)),
-                section("", stale) if self.is_stale else None,
-            ],
-            assumptions=["Later runs are like those that were logged."] if detail else (),
+            figures={
+                f"Error in {name}": (afters[name], f"{errors[name].before:.1%} before: {_VERDICTS[errors[name].helps]}")
+                for name in errors
+            },
+            warnings=[stale if self.is_stale else "", *suspects],
+            certainty=["Each run was predicted by constants that were fitted to the others.", *ranges],
+            sections=[_errors_section(errors, detail) if errors else None, self._moves(detail)],
+            assumptions=["Later runs are like those that were logged."],
+            next_step=("save it with -o, and give that to --calibration", "give it to a planner as `calibration`"),
             version=self.version,
         )
 
@@ -184,18 +189,8 @@ class Calibration(SavedResult, frozen=True, kw_only=True):
                 "Constants that moved",
                 f"No constant moved by as much as {least}." if self.constants else "No constant moved.",
             )
-        table = Table(["", "default", "fitted", "", ""], rows, left=(0, 4))
-        return section("Constants that moved", table, lead=f"Constants that moved by {least} or more:")
-
-    def _suspects(self) -> Section:
-        lines = [
-            f"line {run.line}: {run.column} is {run.measured:g}, where the other runs suggest {run.expected:.3g}"
-            for run in self.suspects[:_MOST_SUSPECTS_SHOWN]
-        ]
-        if rest := len(self.suspects) - len(lines):
-            lines.append(f"and {rest:,} more")
-        lead = "Check these runs, which may be faulty or wrongly logged:"
-        return section("", *(Finding("warnings", line) for line in lines), lead=lead)
+        table = Table(["constant", "default", "fitted", "change", "meaning"], rows, left=(0, 4))
+        return section("Constants that moved" + f" by {least} or more" * (not detail), table)
 
 
 CalibrationLike: TypeAlias = Calibration | Mapping[str, object] | str | os.PathLike[str]
@@ -214,7 +209,6 @@ def _errors_section(errors: Mapping[str, CrossValidation], detail: bool) -> Sect
         Bars(bars) if detail else None,
         Note("The median error, or the share of wrong fit calls."),
         Folded("The figures", Table(["", "runs", "before", "after", ""], rows, left=(0, 4))),
-        lead="Median errors, each run predicted from the others:",
     )
 
 

@@ -89,12 +89,14 @@ def memory_section(
     if is_alone:
         header, rows, holder = terms, [rows[0][-len(terms) :]], "the GPU"
         bars = [replace(bars[0], label="GPU")]
+    elif not detail:  # A column for each stage is narrower than one for each part.
+        header, *rows = map(list, zip(header, *rows, strict=True))
     return section(
         heading,
         Note(f"What {holder} holds at its peak. The reserve is for CUDA, communication and fragmentation."),
         Stacks(_PARTS, bars, "the GPU's capacity") if detail else None,
         left_out(sum(len(run) for run in runs if run in shown), len(memory), "stages, with the fullest,"),
-        Folded("The figures", Table(header, rows, left=(), indent=8)),
+        Folded("The figures", Table(header, rows, left=() if detail or is_alone else [0])),
     )
 
 
@@ -209,16 +211,19 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
         return f"<TrainingEstimate {self.layout}: {self.step_s:.3g} s a step, {self._verdict()}>"
 
     def __str__(self) -> str:
-        return paragraphs(self._summary(""))
+        return paragraphs(self._summary("Layout"))
 
     def _summary(self, label: str) -> Section:
         """All of it in a few lines of the terminal."""
         layers, (low, high) = self.layout.layer_counts or (), map(format_duration, self.step_range_s)
         is_even, is_full = len({count for row in layers for count in row}) <= 1, (self.fill, self.imbalance) == (1, 0)
         waiting = f", with {self.imbalance:.2%} imbalance between ranks" if self.gpus > 1 else ""
+        chunks = ", with / between chunks" if len(layers) > 1 else ""
         facts = {
-            "Layers": "" if is_even else matrix_text(layers),
-            "Recomputed": matrix_text(self.layout.recompute_counts) if self.layout.recomputes_some else "",
+            "Layers": "" if is_even else f"{matrix_text(layers)} (on each stage{chunks})",
+            "Recomputed": f"{matrix_text(self.layout.recompute_counts)} of those layers"
+            if self.layout.recomputes_some
+            else "",
             "Step": f"{format_duration(self.step_s)} (likely {low} to {high}), "
             f"{format_count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}",
             "Time": ", ".join(f"{name} {seconds / self.step_s:.1%}" for seconds, name in self._times()),
@@ -229,7 +234,7 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
             "Memory": f"{self._verdict()}; GiB on each GPU:",
         }
         known = Terms([fact for fact in facts.items() if fact[1]])
-        return section("", known, self._memory("", {}, detail=False), lead=f"{label}{self.layout}")
+        return section(label, str(self.layout), known, self._memory("", {}, detail=False))
 
     def _run(self) -> str:
         if self.days is None or self.gpu_hours is None:
@@ -241,16 +246,25 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
     def _likely(self) -> str:
         return between(*map(format_duration, self.step_range_s))
 
+    def _error(self) -> str:
+        """Of its time and of its memory."""
+        line = "Four in five measured runs take a time within the likely range"
+        if not (self.peak_range_bytes and self.peak_bytes):
+            return f"{line}."
+        low, high = (end / self.peak_bytes for end in self.peak_range_bytes)
+        return f"{line}, and {low:.2f} to {high:.2f} times the estimated memory."
+
     def _figures(self) -> Figures:
         days, cost, hours = self.days, self.cost, f"{format_count(self.gpu_hours or 0)} GPU hours"
-        peaks = f", likely {between(*map(format_bytes, self.peak_range_bytes))}" if self.peak_range_bytes else ""
         return {
             "One step": (format_duration(self.step_s), f"likely {self._likely()}"),
-            "Throughput": (format_count(self.tokens_per_s), "tokens a second, over the whole cluster"),
-            "Use of the GPUs": (f"{self.mfu:.1%}", "of their peak arithmetic (MFU)"),
+            "Tokens a second": (
+                format_count(self.tokens_per_s),
+                f"at {self.mfu:.1%} of the GPUs' peak arithmetic (MFU)",
+            ),
             "Memory": (
                 format_bytes(self.peak_bytes),
-                f"of {format_bytes(self.capacity_bytes)} on the fullest GPU{peaks}",
+                f"of {format_bytes(self.capacity_bytes)} on the fullest GPU",
             ),
             "Whole run": None if days is None else (days_text(days), hours),
             "Cost": None if cost is None else (money_text(cost), "in the prices' currency"),

@@ -17,8 +17,9 @@ from loadmaster.hardware.gpu import MAX_GPUS, load_gpu
 from loadmaster.models import Model, ModelLike
 from loadmaster.options import Option, checked, read_arguments
 from loadmaster.record import Record
-from loadmaster.results.document import Document, Finding, Table, Terms, section
+from loadmaster.results.document import Document, Section, Table, Terms, launch_of, section
 from loadmaster.results.result import SavedResult
+from loadmaster.results.wording import counted
 from loadmaster.training.estimate import TrainingEstimate, time_ratio, times_compared
 from loadmaster.training.frameworks import load_framework, refuse_missing
 from loadmaster.training.frameworks.framework import Edits, StatedRun
@@ -152,7 +153,12 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
     def _view(self, detail: bool) -> Document:
         plan, today, planned = self.plan, self.current, self.plan._view(detail)
         edits = [(each.name, _typed(each.name, each.old), _typed(each.name, each.new)) for each in self.changes]
-        caveats = [Finding("warnings", caveat) for caveat in self.caveats]
+        table = Table(["change", "from", "to"], edits, left=range(3))
+        sections: list[Section | None] = [
+            section("", table),
+            today._summary("Today"),
+            plan.best._summary("The best layout"),
+        ]
         if detail:
             changes = Terms([(name, f"{old} \N{RIGHTWARDS ARROW} {new}") for name, old, new in edits])
             steps = {"Today": today, "With better settings": self.tuned, "And the best layout": plan.best}
@@ -166,20 +172,22 @@ class TrainingImprovement(SavedResult, frozen=True, kw_only=True):
                 today._memory("Memory of each stage today", plan._capacities(), detail),
                 *planned.sections,
             ]
-        else:
-            rows = [[name, old, "->", new] for name, old, new in edits]
-            verdict = section("", Table((), rows, left=range(4)), lead=self._verdict() + (" Change:" if rows else ""))
-            sections = [today._summary("Today: "), plan.best._summary("Best: "), verdict]
         times = f"from {format_duration(today.step_s)} to {format_duration(plan.best.step_s)}"
         too_large = "" if today.fits else " By this estimate, today's run does not fit in memory."
         split = f"{self.settings_gain:.2f} from settings, {self.layout_gain:.2f} from the layout"
+        speed_up = (f"{self.gain:.2f}\N{MULTIPLICATION SIGN}", split) if detail else None
+        about = f"The best layout from scratch, without the other settings of {self.source}."
         return replace(
             planned,
             kind="Training improvement",
-            answer=f"With the changes below, a step of {self.source} goes {times}. {self._verdict()}{too_large}",
-            figures={"Speed-up": (f"{self.gain:.2f}\N{MULTIPLICATION SIGN}", split), **planned.figures},
-            certainty=["Today's time is predicted from the file, and was not measured.", *planned.certainty],
-            sections=[*sections, section("", *caveats, lead=f"About {self.source}:") if caveats else None],
+            answer=f"With {counted(len(edits), 'change')}, a step of {self.source} goes {times}. "
+            f"{self._verdict()}{too_large}",
+            figures={"Speed-up": speed_up, **planned.figures} | ({} if detail else {"Tokens a second": None}),
+            brief=[table],
+            warnings=[*self.caveats, *planned.warnings],
+            certainty=["Today's time is predicted, not measured.", *planned.certainty],
+            sections=sections,
+            launch=launch_of(plan.export, about) if detail else None,
         )
 
     def _verdict(self) -> str:

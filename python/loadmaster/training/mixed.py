@@ -126,11 +126,7 @@ def types_section(best: TrainingEstimate, mixed: MixedUse | None, order: Sequenc
     """The use of a mixed cluster, which is empty if there is nothing to say."""
     heading = "The types of GPU, together and alone"
     is_ordered = len(order) > 1 or (detail and mixed is not None)
-    ranks = (
-        section("Number the nodes in this order", Bullets([*map(str, order)]), lead="Rank order:")
-        if is_ordered
-        else None
-    )
+    ranks = section("Number the nodes in this order", Bullets([*map(str, order)])) if is_ordered else None
     if not mixed:
         return section(heading, ranks)
     named = {"together, layers by speed": mixed.together, "together, layers split evenly": mixed.evenly}

@@ -11,7 +11,8 @@ from msgspec.structs import force_setattr
 from loadmaster import _core, limits
 from loadmaster.errors import InputError
 from loadmaster.options import Checked, Option, checked, count, is_list, switch
-from loadmaster.results.text import Printable, table
+from loadmaster.results.document import Table
+from loadmaster.results.text import Printable, paragraphs
 from loadmaster.training.layout import (
     LAYER_COUNTS,
     PP,
@@ -154,7 +155,9 @@ class PipelinePlacement(Printable, Checked, frozen=True):
             for chunk, row in enumerate(matrix):
                 lines.append(["" if chunk else name, f"chunk {chunk}" if self.vpp > 1 else "", *map(str, row)])
         notation = [f"offset: {json.dumps(self.offset)}", f"recompute: {json.dumps(self.recompute)}"]
-        return "\n".join([f"{self.layers} layers at pp={self.pp} vpp={self.vpp}", *notation, table(lines, left=(0,))])
+        return "\n".join(
+            [f"{self.layers} layers at pp={self.pp} vpp={self.vpp}", *notation, paragraphs(Table((), lines))]
+        )
 
 
 @checked()

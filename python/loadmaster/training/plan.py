@@ -13,9 +13,10 @@ from loadmaster.hardware.cluster import Cluster
 from loadmaster.models import Model
 from loadmaster.options import arguments_of, choice, count, each
 from loadmaster.record import json_values
-from loadmaster.results.document import Block, Document, Finding, Note, Section, Table, Terms, left_out, section
+from loadmaster.results.document import Block, Document, Note, Section, Table, Terms, launch_of, left_out, section
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted, days_text
+from loadmaster.training.assumptions import doubts
 from loadmaster.training.calibration import Calibration, load_calibration
 from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate, time_ratio
 from loadmaster.training.frameworks import exported, load_framework
@@ -36,7 +37,8 @@ if TYPE_CHECKING:  # These load NumPy, which takes longer than a plan does to ma
 
 KIND, _FORMAT_VERSION = "training", 1
 _AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "epochs", "goodput")
-_MOST_REJECTIONS, _MOST_RANKED_ON_A_PAGE = 6, 20
+_MOST_RANKED_ON_A_PAGE = 20
+_OPTIONAL = ("seq. parallel", "waiting", "fill", "tokens/s", "stages", "MFU", "cost", "days", "GiB", "ZeRO group")
 
 # A column with a plain value is left out when every row has it.
 _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
@@ -47,17 +49,16 @@ _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
     "vpp": (lambda e: e.layout.vpp, 1),
     "cp": (lambda e: e.layout.cp, 1),
     "ep": (lambda e: e.layout.ep, 1),
-    "etp": (lambda e: e.layout.expert_tp, 1),
-    "micro": (lambda e: e.layout.micro_batch, None),
-    "zero": (lambda e: e.layout.zero, None),
-    "shard": (lambda e: e.layout.dp_shard if e.layout.zero and e.layout.dp_shard != e.layout.dp else "-", "-"),
-    "sp": (lambda e: "yes" if e.layout.sequence_parallel else "no", "no"),
-    "recompute": (lambda e: "some" if e.layout.recomputes_some else e.layout.recompute, None),
-    "gpipe": (lambda e: "yes" if e.layout.schedule == "gpipe" else "no", "no"),
-    "schedule": (lambda e: e.layout.schedule if e.layout.schedule in V_SCHEDULES else "-", "-"),
+    "expert tp": (lambda e: e.layout.expert_tp, 1),
+    "micro-batch": (lambda e: e.layout.micro_batch, None),
+    "ZeRO": (lambda e: e.layout.zero, None),
+    "ZeRO group": (lambda e: e.layout.dp_shard if e.layout.zero and e.layout.dp_shard != e.layout.dp else "-", "-"),
+    "seq. parallel": (lambda e: "yes" if e.layout.sequence_parallel else "no", "no"),
+    "recompute": (lambda e: _recomputed(e.layout), None),
+    "schedule": (lambda e: e.layout.schedule if e.layout.schedule in (*V_SCHEDULES, "gpipe") else "-", "-"),
     "step s": (lambda e: f"{e.step_s:,.{2 if e.step_s >= 1 else 4}f}", None),
     "fill": (lambda e: f"{e.fill:.1%}", "100.0%"),
-    "wait": (lambda e: f"{e.imbalance:.1%}", "0.0%"),
+    "waiting": (lambda e: f"{e.imbalance:.1%}", "0.0%"),
     "tokens/s": (lambda e: f"{e.tokens_per_s:,.0f}", None),
     "MFU": (lambda e: f"{e.mfu:.1%}", None),
     "GiB": (lambda e: f"{e.peak_bytes / GIB:.1f}", None),
@@ -238,71 +239,86 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
         if model.active_parameters != model.parameters:
             size += f", {format_count(model.active_parameters)} active"
         batch = f"{self.global_batch:,} {self.settings._batch_of} {self.seq_len:,} tokens"
-        is_mixed = len(set(best.layout.stage_gpus or ())) > 1
-        sections = [
-            self._ranking(detail),
-            types_section(best, self.mixed, self.rank_order(), detail),
-            data_section(best, self.data, detail) if self.data else None,
-            *(self._best_in_detail() if detail else [best._summary("Best: ")]),
-            self._placement(),
-            self._search(detail),
-        ]
+        ranking, baseline = self._ranking(detail)
+        evenly = " with evenly split layers" * (best.gpus > 1)
+        lost, epoch = 0, None
+        if data := self.data:
+            lost, epoch = (
+                data.tokens_lost,
+                (counted(data.epoch_steps, "step"), f"for {counted(data.samples, 'sample')}"),
+            )
         return Document(
             kind="Training plan",
             title=f"{model.name} ({size}) on {self.cluster}",
             subtitle=f"{batch} a step, {self.framework}",
-            answer=self._answer(),
-            figures=best._figures(),
+            answer=self._answer() + f" {baseline}" * detail,
+            figures=best._figures() | {"One epoch": epoch},
+            brief=[ranking, baseline],
+            warnings=[*self._doubts(), f"samples are too long, and lose {counted(lost, 'token')}" if lost else ""],
             certainty=[
-                f"Times are predictions. A step is likely to take {best._likely()}: "
-                "four in five measured runs that were left out of the fit lie within such a range.",
-                f"{self._searched()} None that fits is faster{' with its layers split evenly' * (best.gpus > 1)}.",
-                "No prediction for mixed GPUs has been checked against a measured run." if is_mixed else "",
-                "No measured run covers the time of packed sequences."
-                if self.data and self.settings.packing is not False
-                else "",
+                best._error(),
+                f"Of {counted(self.legal_layouts, 'legal layout')}{evenly}, none that fits is faster.",
+                self._placement(),
             ],
-            sections=sections,
+            sections=[
+                section(
+                    "Ranked layouts", ranking, left_out(len(self._ranked(detail)), len(self.candidates), "layouts")
+                ),
+                None if detail else section("", baseline),
+                types_section(best, self.mixed, self.rank_order(), detail),
+                data_section(best, self.data, detail) if self.data else None,
+                *(self._best_in_detail() if detail else [best._summary("The best layout")]),
+                self._wished(),
+                self._search(),
+            ],
             assumptions=self.assumptions,
+            launch=launch_of(self.export, f"What {self.framework} needs to run the best layout.") if detail else None,
+            next_step=("--export prints the launch", ".export() gives the launch"),
             version=self.version,
         )
 
+    def _doubts(self) -> list[str]:
+        try:
+            return doubts(self._job(0), self.best)
+        except InputError as error:  # The file was edited.
+            return [str(error)]
+
     def _answer(self) -> str:
         best, layout = self.best, self.best.layout
-        degrees = {"data": layout.dp, "tensor": layout.tp, "context": layout.cp, "pipeline": layout.pp}
-        pinned = ", within the settings that were fixed," if self.pins else ""
+        degrees = {
+            "data": layout.dp,
+            "tensor": layout.tp,
+            "context": layout.cp,
+            "pipeline": layout.pp,
+            "expert": layout.ep,
+        }
+        pinned = ", within your pins," if self.pins else ""
         ways = ", ".join(f"{degree}-way {name}" for name, degree in degrees.items() if degree != 1)
-        subject = f"The fastest layout that fits{pinned} is {ways} parallel. It" if ways else "On one GPU, training"
+        subject = f"The fastest layout that fits{pinned} is {ways} parallel" if ways else "It fits on one GPU"
+        if len(self.cluster.groups) > 1:
+            subject += ", on " + " and then ".join(f"{run.ranks:,} {run.gpu}" for run in self.rank_order())
         run = "" if best.days is None else f", and {days_text(best.days)} for {format_count(self.tokens or 0)} tokens"
-        step = format_duration(best.step_s)
-        return f"{subject} takes {step} a step{run}. The baseline {self._baseline_outcome()}."
+        return f"{subject}. It takes {format_duration(best.step_s)} a step{run}."
 
-    def _baseline_outcome(self) -> str:
-        if not self.baseline:
-            return "finds nothing that fits"
-        return f"takes {time_ratio(self.baseline, self.best):.2f} times as long"
+    def _ranked(self, detail: bool) -> Sequence[TrainingEstimate]:
+        return self.candidates[: _MOST_RANKED_ON_A_PAGE if detail else None]
 
-    def _ranking(self, detail: bool) -> Section:
-        """The candidates, and the baseline under them."""
-        ranked = self.candidates[:_MOST_RANKED_ON_A_PAGE] if detail else self.candidates
-        named = {str(rank): each for rank, each in enumerate(ranked, start=1)}
+    def _ranking(self, detail: bool) -> tuple[Table, str]:
+        """The candidates with the baseline under them, and what that is."""
+        named = {str(rank): each for rank, each in enumerate(self._ranked(detail), start=1)}
         named |= {"baseline": self.baseline} if self.baseline else {}
         shown = {
             name: cell for name, (cell, plain) in _COLUMNS.items() if any(cell(e) != plain for e in named.values())
         }
         if is_alone := self.cluster.gpus == 1:
-            shown = {name: cell for name, cell in shown.items() if name not in ("dp", "tp", "pp", "zero")}
+            shown = {name: cell for name, cell in shown.items() if name not in ("dp", "tp", "pp", "ZeRO")}
         if detail:
             shown["slower"] = lambda e: "" if e is self.best else f"{time_ratio(e, self.best) - 1:+.1%}"
         rows = [[label, *(str(cell(each)) for cell in shown.values())] for label, each in named.items()]
         rule = "the plainest that fits" if is_alone else "tp within a node, then pp until it fits"
         rule += "; it ignores your pins" if self.pins else ""
-        return section(
-            "Ranked layouts",
-            Table(["", *shown], rows, left=(), chosen=0),
-            left_out(len(ranked), len(self.candidates), "layouts"),
-            f"The baseline ({rule}) {self._baseline_outcome()}.",
-        )
+        outcome = f"takes {time_ratio(self.baseline, self.best):.2f} times as long" if self.baseline else "never fits"
+        return Table(["", *shown], rows, (), 0, _OPTIONAL), f"The baseline ({rule}) {outcome}."
 
     def _capacities(self) -> dict[str, int]:
         return {name: group.gpu.memory_bytes for name, group in groups_by_name(self.cluster).items()}
@@ -333,48 +349,53 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
             section("The pipeline during one step", *pipeline),
         ]
 
-    def _placement(self) -> Section:
+    def _placement(self) -> str:
         """How well the layers are placed, which is empty if there is nothing to say."""
-        best, blocks = self.best, list[Block | str]()
-        if even := self.balance.even:
-            if even.layout.layer_counts == best.layout.layer_counts:
-                line = "The even split of the layers is the best that was found."
-            elif even.peak_bytes + self._headroom_bytes() <= even.capacity_bytes:
-                line = f"With its layers split evenly, it would take {even.step_s / best.step_s - 1:.1%} longer."
-            else:
-                verdict = "leave too little headroom" if even.fits else "not fit"
-                line = f"With its layers split evenly, it would need {format_bytes(even.peak_bytes)} and {verdict}."
-            gap = 1 - self.balance.lower_bound_s / best.step_s
-            line += f" No placement saves more than {max(gap, 0.001):.1%}." if gap > 0 else " No placement is faster."
-            blocks.append(Finding("certainty", line))
-        if (wished := self.balance.per_slot_recompute) and self.cluster.gpus > 1:
-            layout, saved = wished.layout, 1 - time_ratio(wished, best)
-            line = (
-                f"A recompute count for each virtual stage, which {self.framework} cannot state, would save {saved:.1%}"
-            )
-            counts = [
-                ("Layers", matrix_text(layout.layer_counts)),
-                ("Recomputed", matrix_text(layout.recompute_counts)),
-            ]
-            blocks.append(section(line, str(layout), Terms(counts), lead=f"{line}:"))
-        return section("", *blocks)
+        if not (even := self.balance.even):
+            return ""
+        if even.layout.layer_counts == self.best.layout.layer_counts:
+            line = "The even split of the layers is the best that was found."
+        elif even.peak_bytes + self._headroom_bytes() <= even.capacity_bytes:
+            line = f"With its layers split evenly, it would take {even.step_s / self.best.step_s - 1:.1%} longer."
+        else:
+            verdict = "leave too little headroom" if even.fits else "not fit"
+            line = f"With its layers split evenly, it would need {format_bytes(even.peak_bytes)} and {verdict}."
+        gap = 1 - self.balance.lower_bound_s / self.best.step_s
+        return (
+            f"{line} No placement {f'beats the chosen one by over {max(gap, 0.001):.1%}' if gap > 0 else 'is faster'}."
+        )
 
-    def _searched(self) -> str:
-        limited = ", ".join(
+    def _wished(self) -> Section | None:
+        if not (wished := self.balance.per_slot_recompute) or self.cluster.gpus == 1:
+            return None
+        layout, saved = wished.layout, 1 - time_ratio(wished, self.best)
+        line = f"A recompute count for each virtual stage, which {self.framework} cannot state, would save {saved:.1%}"
+        counts = [("Layers", matrix_text(layout.layer_counts)), ("Recomputed", matrix_text(layout.recompute_counts))]
+        return section(line, str(layout), Terms(counts))
+
+    def _search(self) -> Section:
+        """What became of the legal layouts, and what kept others from being legal."""
+        pins = ", ".join(
             f"{name}={' or '.join(map(format_bytes if name == 'headroom' else str, values))}"
             for name, values in self.pins
         )
-        return f"Searched {counted(self.legal_layouts, 'legal layout')}{f' with {limited}' if limited else ''}."
+        legal, illegal = list[list[str]](), list[list[str]]()
+        for one in self.rejected:
+            (legal if one.rule in ("memory", "slower") else illegal).append([f"{one.count:,}", one.reason])
+        blocks: list[Table | str] = [
+            f"Searched {counted(self.legal_layouts, 'legal layout')}{f' with {pins}' if pins else ''}. "
+            + "Each that is not ranked:" * bool(legal),
+            Table((), legal, left=[1]),
+        ]
+        if illegal and self.cluster.gpus > 1:
+            blocks += ["Other combinations are not legal, and were not searched:", Table((), illegal, left=[1])]
+        return section("Why other layouts were rejected", *blocks)
 
-    def _search(self, detail: bool) -> Section:
-        """How much was searched, and what became of it."""
-        rejected = [each for each in self.rejected if self.cluster.gpus > 1 or each.rule in ("memory", "slower")]
-        listed = rejected if detail else rejected[:_MOST_REJECTIONS]
-        rows = [[f"{each.count:,}", each.rule, each.reason] for each in listed]
-        if rest := rejected[len(listed) :]:
-            rows.append([f"{sum(each.count for each in rest):,}", "others", ", ".join(each.rule for each in rest)])
-        lead = self._searched() + (" Rejected:" if rows else "")
-        return section("Why other layouts were rejected", Table((), rows, left=(1, 2)), lead=lead)
+
+def _recomputed(layout: Layout) -> str | None:
+    return (
+        counted(sum(map(sum, layout.recompute_counts or ())), "layer") if layout.recomputes_some else layout.recompute
+    )
 
 
 def _stages(stage_gpus: Sequence[str]) -> str:

@@ -17,7 +17,6 @@ from loadmaster.training.options import CALIBRATION
 from loadmaster.training.runs import LoggedRun, RunsLike, estimated, read_runs
 from loadmaster.units import GIB
 
-_MOST_ROWS_BESIDE_ERRORS = 40
 _MOST_POINTS = 400
 
 
@@ -92,14 +91,17 @@ class Predictions(SavedResult, frozen=True, kw_only=True):
         }
         kept = spaced(timed, _MOST_POINTS)
         plot = Scatter({"a run": kept}, "Predicted seconds a step", "Error, in %", y_limit=("as measured", 0))
-        is_listed = detail or not self.errors or len(runs) <= _MOST_ROWS_BESIDE_ERRORS
+        each_run, by_source = _runs_table(runs), _errors_table(self.errors)
         assumptions = ["An empty cell takes what the run's framework would do.", "No framework's rules refuse a row."]
         return Document(
             kind="Predictions",
-            title=counted(len(runs), "training run") if detail else "",
-            answer=f"By the estimate, {fitting:,} of {len(runs):,} fit in memory."
-            + "".join(f" The median {name.lower()} is {figure}." for name, (figure, _) in medians.items()),
-            figures={"Fit in memory": (f"{fitting:,}", f"of {counted(len(runs), 'run')}"), **medians},
+            title=counted(len(runs), "training run"),
+            answer=f"By the estimate, {fitting:,} of {len(runs):,} fit in memory.",
+            figures={
+                "Fit in memory": (f"{fitting:,}", f"of {counted(len(runs), 'run')}") if detail else None,
+                **medians,
+            },
+            brief=[by_source if len(self.errors) > 1 else each_run],
             certainty=[
                 "An error is the prediction over the measurement, less one. "
                 "It flatters runs that the model was fitted to."
@@ -110,13 +112,13 @@ class Predictions(SavedResult, frozen=True, kw_only=True):
                 section("Predicted against measured time", plot, left_out(len(kept), len(timed), "runs"))
                 if detail and timed
                 else None,
-                section("Each run", _runs_table(runs)) if is_listed else None,
-                section("By source", "Median errors against what was measured:", _errors_table(self.errors))
-                if self.errors
-                else None,
-                None if is_listed else section("", f"The JSON form has each of the {len(runs):,} runs."),
+                section("Each run", each_run),
+                section("Median errors, by source", by_source) if self.errors else None,
             ],
-            assumptions=assumptions if detail else (),
+            assumptions=assumptions,
+            next_step=("`loadmaster calibrate` fits these runs", "calibrate() fits these runs")
+            if medians
+            else ("", ""),
         )
 
 
@@ -186,9 +188,9 @@ def _runs_table(runs: Sequence[RunPrediction]) -> Table:
     for run in runs:
         time = f"{run.step_s:,.3f}", _percent(run.step_error, "+")
         memory = f"{run.peak_gib:.1f}", _percent(run.peak_error, "+"), words[run.fits], words[run.ran]
-        rows.append([str(run.line), run.framework, str(run.layout), *time, *memory])
-    header = ["line", "framework", "layout", "step s", "error", "GiB", "error", "fits", "ran"]
-    return Table(header, rows, left=(1, 2)).filled()
+        rows.append([str(run.line), run.framework, *time, *memory, str(run.layout)])
+    header = ["line", "framework", "step s", "error", "GiB", "error", "fits", "ran", "layout"]
+    return Table(header, rows, left=(1, 8), optional=["layout"])
 
 
 def _errors_table(errors: Sequence[SourceErrors]) -> Table:
@@ -197,5 +199,5 @@ def _errors_table(errors: Sequence[SourceErrors]) -> Table:
         time = _percent(each.median_step_error), _percent(each.median_step_bias, "+")
         calls = [f"{each.fit_calls_right} of {each.fit_calls}", str(each.false_fits)] if each.fit_calls else ["", ""]
         rows.append([each.source or "(no source)", str(each.runs), *time, _percent(each.median_peak_error), *calls])
-    header = ["source", "runs", "time error", "time bias", "memory error", "fit calls right", "false fits"]
-    return Table(header, rows).filled()
+    header = ["source", "runs", "time error", "time bias", "memory error", "fits or not: right", "wrongly fits"]
+    return Table(header, rows, optional=["fits or not: right", "time bias"])

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from loadmaster import _core, limits
 from loadmaster.errors import InputError
 from loadmaster.options import Option, checked, count, number
-from loadmaster.results.document import Block, Lanes, Note, left_out, spaced
-from loadmaster.results.text import Printable, table
+from loadmaster.results.document import Block, Lanes, Note, Table, left_out, section, spaced
+from loadmaster.results.text import Printable, paragraphs, terminal_width
 from loadmaster.training.job import Job
 from loadmaster.training.layout import SCHEDULE, V_SCHEDULES, Layout, Schedule, read_matrix
 from loadmaster.units import format_duration, parse_number
@@ -19,8 +19,8 @@ from loadmaster.units import format_duration, parse_number
 PASS = np.dtype(
     [("stage", "i4"), ("chunk", "i4"), ("micro_batch", "i4"), ("forward", "?"), ("start_s", "f8"), ("end_s", "f8")]
 )
-_COLUMNS = 80
-_MOST_STAGE_ROWS, _MOST_LANES = 32, 16
+_BESIDE_THE_CHART = len("stage    100.0%  in flight")
+_MOST_STAGE_ROWS, _MOST_LANES = 18, 16
 _MOST_PASSES = 96
 """On one lane. More would blur on a phone."""
 _LEAST_GAP = 1 / 400
@@ -98,17 +98,16 @@ class PipelineTimeline(Printable, frozen=True, kw_only=True, eq=False):
         return f"<PipelineTimeline {self.passes.size:,} passes on {len(self.passes)} stages, {self.step_s:.3g} s>"
 
     def __str__(self) -> str:
-        stages = range(len(self.passes))
-        shown = stages if len(stages) <= _MOST_STAGE_ROWS else [*stages[:: len(stages) // 16][:-1], stages[-1]]
+        shown, columns = spaced(range(len(self.passes)), _MOST_STAGE_ROWS), terminal_width() - _BESIDE_THE_CHART
         busy = self.busy_s / self.step_s
-        rows = [[str(at), self._chart(at), f"{busy[at]:.1%}", f"{self.in_flight[at]:,}"] for at in shown]
+        rows = [[str(at), self._chart(at, columns), f"{busy[at]:.1%}", f"{self.in_flight[at]:,}"] for at in shown]
         heading = f"A step takes {format_duration(self.step_s)}, with a bubble of {self.bubble_s / self.step_s:.1%}."
         legend = "F forward, B backward, # both, . idle" + (", = traffic and optimizer" if self.closing_s else "")
-        return f"{heading}\n{table([['stage', legend, 'busy', 'in flight'], *rows], left=[1])}"
+        return paragraphs(section("", heading, legend, Table(["stage", "time", "busy", "in flight"], rows, left=[1])))
 
-    def _chart(self, stage: int) -> str:
+    def _chart(self, stage: int, columns: int) -> str:
         """Each character is what the stage mostly does in that part of the step."""
-        passes, edges = self.passes[stage], np.linspace(0, self.step_s, _COLUMNS + 1)
+        passes, edges = self.passes[stage], np.linspace(0, self.step_s, columns + 1)
 
         def share(forward: bool) -> NDArray[np.float64]:
             own = passes[passes["forward"] == forward]
@@ -121,7 +120,7 @@ class PipelineTimeline(Printable, frozen=True, kw_only=True, eq=False):
         forward, backward = share(True), share(False)
         is_idle, is_closing = forward + backward < 0.5, edges[:-1] + edges[1] / 2 > self.step_s - self.closing_s
         marks = [is_closing, is_idle, forward > 3 * backward, backward > 3 * forward]
-        if len(passes) > _COLUMNS:  # Passes are narrower than a character, so only a long run of one kind is shown.
+        if len(passes) > columns:  # Passes are narrower than a character, so only a long run of one kind is shown.
             marks[2:] = [backward < 1e-9, forward < 1e-9]
         return "".join(np.select(marks, ["=", ".", "F", "B"], "#"))
 

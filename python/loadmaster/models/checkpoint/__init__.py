@@ -155,8 +155,8 @@ class Checkpoint(Printable, Checked, Stored, frozen=True, kw_only=True):
         sizes = Table((), [(label, format_bytes(amount), note) for label, amount, note in rows], left=(0, 2))
         kinds = Counter(_cached(layer.cache) for layer in self.layers)
         caches = (f"Cache in {counted(count, 'layer')}: {kind}" for kind, count in kinds.items() if kind)
-        contents = section("", sizes, *caches, lead=f"{self.name}: {title}")
-        return paragraphs(section("", contents, *(f"Warning: {warning}" for warning in self.warnings)))
+        warnings = (f"Warning: {warning}" for warning in self.warnings)
+        return paragraphs(section("", f"{self.name}: {title}", section("", sizes, *caches), *warnings))
 
     def __repr__(self) -> str:
         parts = (self.file_format, self.quantization, f"{len(self.layers)} layers", format_bytes(self.model_bytes))

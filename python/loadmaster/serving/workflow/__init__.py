@@ -6,7 +6,6 @@ resolved form. That is read, like a saved one, into a `Workflow` and its parts (
 
 import functools
 import os
-import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeAlias
@@ -18,7 +17,8 @@ from loadmaster.errors import InputError, naming
 from loadmaster.files import file_label, read_document
 from loadmaster.files.records import Stored, convert, without_format
 from loadmaster.options import Option, count
-from loadmaster.results.text import Printable, table
+from loadmaster.results.document import Bullets, Table, section
+from loadmaster.results.text import Printable, paragraphs
 from loadmaster.results.wording import counted
 from loadmaster.serving.workflow import parse
 from loadmaster.serving.workflow import stages as parts
@@ -28,7 +28,6 @@ from loadmaster.serving.workflow.spec import Description, Overlap, WorkflowName
 from loadmaster.serving.workflow.stages import MAX_UNITS, FixedStage, GpuOffer, Stage, amount, parse_time
 from loadmaster.units import format_duration, shown
 
-_WIDTH = 100
 _LABELS = ("workflow", "variant")  # Keys that only say where a resolved workflow came from.
 
 
@@ -60,14 +59,14 @@ class Workflow(Stored, Printable, frozen=True, kw_only=True):
         facts = [counted(len(self.stages), "overlapping stage" if self.overlap else "stage")]
         facts += [f"{format_duration(self.playback_s)} of playback"] if self.playback_s else []
         facts += [f"{self.frames:,} frames"] if self.frames else []
-        stages = table([("stage", "units", "replicas", "runs on"), *map(_row, self.stages)], left=(0, 3), indent=2)
-        lines, settings, variants = [f"{self.name}: {', '.join(facts)}", stages], self.settings, self.variants
+        stages = section("", Table(("stage", "units", "replicas", "runs on"), [*map(_row, self.stages)], left=(0, 3)))
+        lines, settings, variants = list[str](), self.settings, self.variants
         if parameters := [f"{name}={value:.12g}" for name, value in settings.items() if name not in variants]:
-            lines += textwrap.wrap(f"parameters: {', '.join(parameters)}", _WIDTH, subsequent_indent="  ")
+            lines.append(f"parameters: {', '.join(parameters)}")
         for name, choices in variants.items():
             others = ", ".join(choice for choice in choices if choice != settings[name])
             lines.append(f"{name}={settings[name]}" + (f" (or {others})" if others else ""))
-        return "\n".join(lines)
+        return paragraphs(section("", f"{self.name}: {', '.join(facts)}", stages, Bullets(lines)))
 
     @property
     def settings(self) -> dict[str, float | str]:

@@ -5,19 +5,20 @@ from math import inf
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import msgspec
+from msgspec.structs import replace
 
-from loadmaster.errors import InputError
+from loadmaster.errors import InputError, named
 from loadmaster.record import Record, json_values
 from loadmaster.results.document import (
     MOST_ROWS,
     Document,
-    Finding,
     Folded,
     Note,
     Point,
     Scatter,
     Section,
     Table,
+    Terms,
     section,
     spaced,
 )
@@ -163,30 +164,35 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
         best, goal, plan, planned = self.best, self.goal, self.plan, self.plan._view(detail)
         sought, superlative, _ = _OBJECTIVES[goal.objective]
         tokens, sizes = format_count(plan.tokens or 0), [each.size for each in self.types if each.size]
-        missed = f"At the slow end of its likely range {best} misses the goal: `cautious` allows for that."
-        answers = section(
-            "The best size of each type",
-            self._table(sizes, "layout", [str(size.layout) for size in sizes], indent=2),
-            *(Finding("certainty", f"{each.gpu}: {self._verdict(each, detail)}.") for each in self.types),
-            Finding("warnings", missed) if max(goal._shares(best, slowly=True)) > 1 else None,
-        )
-        assumed = section("", *(Finding("assumptions", line) for line in plan.assumptions), lead=f"Assumed for {best}:")
-        return Document(
+        missed = f"At the slow end of its likely range {best} misses the goal: `{named('cautious')}` allows for that."
+        table = self._table(sizes, "layout", [str(size.layout) for size in sizes])
+        unable = " or ".join(each.gpu for each in self.types if not each.size)
+        first, *others = (f"{each.gpu}: {self._verdict(each, detail)}." for each in self.types)
+        return replace(
+            planned,
             kind="Cluster sizing",
             title=f"{sought} to train {plan.model.name} within {goal}",
-            joint=" ",
-            subtitle=f"({tokens} tokens in sequences of {plan.seq_len:,}, {plan.framework})",
+            subtitle=f"{tokens} tokens in sequences of {plan.seq_len:,}, {plan.framework}",
             answer=f"The {superlative} cluster that was found to meet the goal is {best.gpus:,} {best.gpu}. "
             f"It trains {tokens} tokens in {days_text(best.days)}.",
             figures={
                 "GPUs": (f"{best.gpus:,}", best.gpu),
                 "Whole run": (days_text(best.days), f"likely {_likely(best)}"),
-                **{name: planned.figures[name] for name in ("Cost", "One step", "Use of the GPUs", "Memory")},
+                **{name: planned.figures[name] for name in ("Cost", "One step", "Memory")},
             },
-            certainty=planned.certainty,
-            sections=[answers, self._frontier(detail), *(planned.sections if detail else ()), assumed],
-            assumptions=[f"{planned.title}, {planned.subtitle}"] if detail else (),
-            version=plan.version,
+            brief=[
+                table,
+                f"No size of {unable} was found that meets it." if unable else None,
+                Terms([("Layout:", str(best.layout))]),
+            ],
+            warnings=[missed if max(goal._shares(best, slowly=True)) > 1 else "", *planned.warnings],
+            certainty=[first, planned.certainty[0], *others, *planned.certainty[1:]],
+            sections=[
+                section("The best size of each type", table),
+                self._frontier(detail),
+                *(planned.sections if detail else [plan.best._summary(f"The best layout on {best}")]),
+            ],
+            assumptions=[f"{planned.title}, {planned.subtitle}", *plan.assumptions],
         )
 
     def _verdict(self, sizing: GpuSizing, detail: bool) -> str:
@@ -196,12 +202,13 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
         within = "" if self.goal.objective == "fewest" and not detail else f" up to {sizing.most_gpus:,}"
         if sizing.optimal:
             return f"no {better} count{within} would do"
-        untried = f"{sizing.untried_counts:,} less round counts{within} were not tried"
+        untried = f"{sizing.untried_counts:,} other counts{within} were not tried"
         if sizing.promising_counts:
-            return f"{untried}, of which {sizing.promising_counts:,} may be a little better: raise `max_searches`"
+            better = f"{sizing.promising_counts:,} may be a little better"
+            return f"{untried}, of which {better}: raise `{named('max_searches')}`"
         return f"no {better} count is likely to do, but {untried}"
 
-    def _table(self, sizes: Sequence[ClusterSize], last: str, last_cells: Sequence[str], indent: int = 0) -> Table:
+    def _table(self, sizes: Sequence[ClusterSize], last: str, last_cells: Sequence[str]) -> Table:
         rows = [
             [
                 str(size),
@@ -216,7 +223,8 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
             for size, last_cell in zip(sizes, last_cells, strict=True)
         ]
         header = ["GPUs", "batch", "time", "likely", "GPU hours", "cost", "MFU", last]
-        return Table(header, rows, (0, 7), sizes.index(self.best) if self.best in sizes else None, indent).filled()
+        chosen = sizes.index(self.best) if self.best in sizes else None
+        return Table(header, rows, (0, 7), chosen, ("layout", "MFU", "GPU hours"))
 
     def _frontier(self, detail: bool) -> Section:
         """The frontier, or evenly spaced points of a long one."""
@@ -228,8 +236,7 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
             Note("The sizes that no other beats on both, and each type's best. Lower and further left is better."),
             self._plot(kept) if detail else None,
             Note("Each number is a count of GPUs, and the ring marks the answer."),
-            Folded("The figures", self._table(kept, "meets", meets)),
-            lead=f"Time against cost{some}:",
+            Folded("The figures", self._table(kept, "meets the goal", meets)),
         )
 
     def _plot(self, frontier: Sequence[ClusterSize]) -> Scatter:
