@@ -62,7 +62,7 @@ def runs_in(folder: Path) -> Iterator[Run]:
         model, offers = load_model(folder / "models" / f"{row['model']}.json"), load_offers(row["gpu"])
         options: Any = {"engine": ENGINES.get(row["engine"]), "weights": row["weights"], "kv_dtype": row["kv_dtype"]}
         options["cached_share"] = 0.9 * ("prefix_cached" in row["flag"])
-        job = load_job(model, offers, float(row["input_tokens"]), float(row["output_tokens"]), options)
+        job = load_job(model, float(row["input_tokens"]), float(row["output_tokens"]), options)
         widths = {name: int(row[name]) for name in ("tp", "pp", "dp", "ep")}
         replica = loadmaster.Replica(**widths, role="decode" if row["load"] == "decode" else "both")
         measured = {name: float(row[name]) for name in FIGURES if row[name]}

@@ -4,6 +4,7 @@ Each run has a process of its own, so that none finds memory that another has fr
 """
 
 import argparse
+import json
 import os
 import re
 import subprocess
@@ -79,6 +80,39 @@ def placement(layers: int = 94, gpus: int = 2, engine: str = "llama.cpp") -> Cal
     return partial(lm.plan_placement, checkpoint, {"ram": f"{layers}GiB", "gpus": f"{gpus}x RTX 3090"}, engine=engine)
 
 
+def inference(requests: int = 1, types: int = 3) -> Call:
+    trace = {"input_tokens": lengths(requests), "output_tokens": lengths(requests, 2048)[::-1].copy()}
+    gpus = [{"base": "H100", "name": f"g{number}", "memory": f"{80 + number} GiB"} for number in range(types)]
+    return partial(lm.plan_inference, "qwen3-235b-a22b", gpus, request_rate=100, limits={"tpot_s": 0.05}, **trace)
+
+
+def experts(layers: int = 58, scale: int = 1, *, is_replan: bool = False) -> Call:
+    random, shape = np.random.default_rng(0), {"gpus": 32 * scale, "slots": 288 * scale}
+    loads = random.lognormal(8, 0.7, (layers, 256 * scale))
+    previous = lm.place_experts(loads * random.lognormal(0, 0.1, loads.shape), **shape) if is_replan else None
+    return partial(lm.place_experts, loads, previous=previous, **shape)
+
+
+class Words:
+    """Stands for a tokenizer, whose own time is in `docs/performance/batches.md`."""
+
+    name_or_path, eos_token = "words", ""
+
+    def __call__(self, texts: list[str], **_: object) -> dict[str, list[list[str]]]:
+        return {"input_ids": [text.split() for text in texts]}
+
+    def apply_chat_template(self, turns: list[dict[str, str]], **_: object) -> str:
+        return " ".join(turn["content"] for turn in turns)
+
+
+def chats(rows: int) -> Call:
+    with Path("chats.jsonl").open("w") as file:
+        for words in lengths(rows, 1024).tolist():
+            turns = [{"role": role, "content": "word " * words} for role in ("user", "assistant")]
+            print(json.dumps({"messages": turns}), file=file)
+    return partial(lm.load_lengths, "chats.jsonl", tokenizer=Words())
+
+
 def sweep(points: int) -> Call:
     spec = {"planner": "batches", "fixed": {"lengths": [3, 5]}, "grid": {"capacity": range(8, 8 + points)}}
     return partial(lm.sweep, spec, output="results.csv", workers=1, progress=False)
@@ -95,6 +129,7 @@ JOBS: dict[str, tuple[int, Callable[[int], Call]]] = {
     "`calibrate`: runs": (10, lambda n: partial(lm.calibrate, runs(n))),
     "`simulate_pipeline`: micro-batches": (1000, lambda n: partial(lm.simulate_pipeline, [1] * 16, micro_batches=n)),
     "`load_lengths`: lines of CSV": (10**6, file_of_lengths),
+    "`load_lengths`: chats, less the tokenizer": (10_000, chats),
     "`pack`: samples": (10**7, lambda n: partial(lm.pack, lengths(n), 8192)),
     "`pack`: tokens in a row, and in each sample": (2**17, lambda n: partial(lm.pack, lengths(10**6, n), n)),
     "`save` and `load_plan`: samples": (10**6, saved_packing),
@@ -105,6 +140,15 @@ JOBS: dict[str, tuple[int, Callable[[int], Call]]] = {
         10**6,
         lambda n: partial(lambda given: lm.PackedBatchSampler(given, 8192, num_replicas=64, rank=0).plan, lengths(n)),
     ),
+    "`context_groups`: ranks, with 8 samples each": (
+        64,
+        lambda n: partial(lm.context_groups, lengths(8 * n, 65536), n, 16384),
+    ),
+    "`plan_inference`: requests in a trace": (10**6, inference),
+    "`plan_inference`: types of GPU": (3, lambda n: inference(1000, n)),
+    "`place_experts`: layers": (58, experts),
+    "`place_experts`: experts, and GPUs with them": (256, lambda n: experts(scale=n // 256)),
+    "`place_experts`: the same, in a replan": (256, lambda n: experts(scale=n // 256, is_replan=True)),
     "`plan_serving`: GPUs": (320, lambda n: partial(lm.plan_serving, "podcast", {"A100": n * 4 // 5, "H100": n // 5})),
     "`plan_serving`: stages": (6, lambda n: partial(lm.plan_serving, workflow(n), "256xA100+64xH100")),
     "`plan_placement`: layers, for llama.cpp": (94, placement),

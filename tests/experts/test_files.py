@@ -33,6 +33,9 @@ def folder(tmp_path, monkeypatch):
         ("excel.csv", lambda path: path.write_text("Loads\r\n" + WIDE.replace(",", ";").upper(), "utf-16")),
         ("bare.tsv", lambda path: path.write_text(WIDE.replace(",e", ",").replace(",", "\t"))),
         ("long.csv", lambda path: np.savetxt(path, ENTRIES[::-1], "%d", ",", header="layer,expert,count")),
+        ("named.csv", lambda path: path.write_text(WIDE.replace(",e", ",Expert ").replace("layer", "layer_id"))),
+        ("ids.csv", lambda path: np.savetxt(path, ENTRIES, "%d", ",", header="layer_idx,expert_id,tokens")),
+        ("layers.json", lambda path: path.write_text(json.dumps(dict(zip(LAYERS, LOADS.tolist(), strict=True))))),
         ("a.coli_usage", lambda path: np.savetxt(path, [(-1, 5, 8), *ENTRIES], "%d")),
         ("vllm.npz", lambda path: np.savez(path, counts=LOADS, layer_ids=LAYERS, topk=2)),
         ("loads.npy", lambda path: np.save(path, LOADS)),
@@ -43,6 +46,11 @@ def folder(tmp_path, monkeypatch):
 def test_every_kind_of_file_gives_the_same_plan(name, write):
     write(Path(name))
     assert lm.place_experts(name, first_layer=2, **SHAPE) == lm.place_experts(LOADS, first_layer=2, **SHAPE)
+
+
+def test_an_experts_number_is_no_unit_of_its_load():
+    Path("a.csv").write_text("layer,expert_0,expert_1\n0,5610,151\n1,0,1\n")
+    assert lm.place_experts("a.csv", gpus=1, slots=2).loads.tolist() == [[5610, 151], [0, 1]]
 
 
 def test_the_placement_planner_reads_the_same_files():
@@ -63,6 +71,9 @@ def test_the_placement_planner_reads_the_same_files():
         ("a.csv", lambda path: path.write_text("layer,e0\n0,1\n0,2\n"), "line 3: expert 0 of layer 0 is given twice"),
         ("a.csv", lambda path: path.write_text("layer,e1,e2\n0,1,2\n"), "has no column for expert 0"),
         ("a.csv", lambda path: path.write_text("e0,e1\n1,2\n"), "has no column 'layer'"),
+        ("a.csv", lambda path: path.write_text("5,1\n2,2\n"), "give it the header layer,e0,e1"),
+        ("a.json", lambda path: path.write_text("[[1, 2], [3, null]]"), r"\[1\]\[1\] must be a number .* not None"),
+        ("a.json", lambda path: path.write_text('[[1, "n/a"]]'), r"\[0\]\[1\] must be a number .* not 'n/a'"),
         ("a.csv", lambda path: path.write_text("layer,expert,count\n0,99999,1\n"), "4,096 experts at most"),
         ("a.json", lambda path: path.write_text('{"count": 1}'), "must have one of logical_count, counts"),
         ("a.npz", lambda path: np.savez(path, counts=LOADS, layer_ids=[1, 1, 2]), "a different layer number"),

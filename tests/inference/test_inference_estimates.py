@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import loadmaster as lm
+from loadmaster.models.sources import builtin_config
 
 H100 = lm.Cluster.load("1xH100").groups[0].gpu
 LLAMA = lm.Model.load("llama-3.1-8b")
@@ -75,8 +76,8 @@ def test_the_weights_are_the_configs(stated, weights):
 
 
 def test_defaults_follow_the_checkpoint_and_the_gpu():
-    found = [estimate(*job).deployment.weights for job in (("gpt-oss-20b",), ("deepseek-v3",), ("qwen3-0.6b", "T4"))]
-    assert found == ["mxfp4", "fp8", "fp16"]
+    found = [estimate(*job).deployment.weights for job in (("gpt-oss-20b",), ("deepseek-v3",), ("qwen3-0.6b",))]
+    assert found == ["mxfp4", "fp8", "bf16"]
     limits = [estimate(gpu=gpu).replica for gpu in ("L40S", "A100", "H100", "B200")]
     assert [(one.max_sequences, one.max_batch_tokens) for one in limits] == [
         *[(256, 2048)] * 2,
@@ -147,10 +148,8 @@ def test_a_trace_is_read_from_a_files_columns(tmp_path, name, text):
         ({"request_rate": 1, "concurrency": 1}, "either as request_rate"),
         ({"replica": lm.Replica(tp=3)}, "does not divide the model's 32 heads"),
         ({"replica": lm.Replica(tp=2, ep=2)}, "has no experts"),
-        ({"replica": lm.Replica(tp=4, ep=2), "model": "mixtral-8x7b"}, "takes only 1 or tp x dp = 4"),
         ({"replica": lm.Replica(max_sequences=512, max_batch_tokens=256)}, "room for only 256 tokens"),
         ({"replica": lm.Replica(tp=4), "gpu": "2xH100"}, "takes 4 GPUs, but the cluster has 2"),
-        ({"gpu": "T4", "weights": "bf16"}, "T4 has no bf16"),
     ],
 )
 def test_bad_input_gets_its_cause(options, words):
@@ -158,9 +157,51 @@ def test_bad_input_gets_its_cause(options, words):
         estimate(**options)
 
 
-def test_a_request_beyond_the_context_only_warns():
+def test_a_request_beyond_the_context_is_estimated_but_not_exported():
     with pytest.warns(lm.LoadmasterWarning, match="context is 131,072"):
-        assert estimate(input_tokens=200_000).fits
+        one = estimate(input_tokens=200_000)
+    assert one.fits
+    with pytest.raises(lm.InputError, match=r"200,200 tokens while llama-3.1-8b's context is 131,072"):
+        one.export()
+    stretched = builtin_config("llama-3.1-8b") | {"rope_scaling": {"rope_type": "linear", "factor": 2}}
+    assert "--max-model-len 262144" in estimate(stretched, input_tokens=200_000).export()
+
+
+@pytest.mark.parametrize("weights", [None, "bf16"])
+def test_without_bf16_the_weights_run_as_fp16(weights):
+    with pytest.warns(lm.LoadmasterWarning, match="T4 has no bf16, so the weights run as fp16"):
+        one = estimate("qwen3-0.6b", "T4", weights=weights)
+    assert one == estimate("qwen3-0.6b", "T4", weights="fp16")
+    assert "--dtype float16" in one.export()
+
+
+def test_a_cache_has_the_names_that_engines_give_it():
+    for own, names in (("auto", "bf16 bfloat16 fp16 float16"), ("fp8", "fp8_e4m3 fp8_e5m2 FP8")):
+        assert all(estimate(kv_dtype=name) == estimate(kv_dtype=own) for name in names.split())
+
+
+def test_any_spread_of_experts_is_estimated_and_only_vllms_export_refuses_it():
+    ones = [estimate("mixtral-8x7b", replica=lm.Replica(tp=4, ep=2), engine=engine) for engine in ("vllm", "sglang")]
+    assert ones[0].tpot_s == ones[1].tpot_s
+    assert "--ep-size 2" in ones[1].export()
+    with pytest.raises(lm.InputError, match="vLLM takes only 1 or tp x dp = 4"):
+        ones[0].export()
+
+
+@pytest.mark.parametrize("prompt", [1, 20, 100])
+def test_short_prompts_wait_for_a_step_or_two_at_worst(prompt):
+    lone, busy = (estimate(input_tokens=prompt, output_tokens=1, request_rate=rate) for rate in (1e-3, 50))
+    assert lone.ttft_s < busy.ttft_p99_s < lone.ttft_s + 3 * estimate().tpot_s
+
+
+def test_a_trace_may_be_bare_numbers_but_not_text(tmp_path):
+    (path := tmp_path / "trace.txt").write_text("700\n3000\n")
+    assert estimate(input_tokens=path) == estimate(input_tokens=[700, 3000])
+    path.write_text('{"messages": [{"role": "user", "content": "Hello"}]}\n' * 2)
+    with pytest.raises(lm.InputError, match=r"input_tokens, as FILE:COLUMN: .* choose from messages"):
+        estimate(input_tokens=path)
+    with pytest.raises(lm.InputError, match="holds text: a trace has numbers of tokens"):
+        estimate(input_tokens=f"{path}:messages")
 
 
 def test_published_runs(shared):

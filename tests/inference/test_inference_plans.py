@@ -11,6 +11,7 @@ import pytest
 
 import loadmaster as lm
 from loadmaster.cli import main
+from loadmaster.models.sources import builtin_config
 
 PRICES = {"H100": 2.5, "H200": 3.2, "L40S": 0.9}
 JOB = {"input_tokens": 4000, "output_tokens": 500, "weights": "fp8"}
@@ -82,6 +83,77 @@ def test_pins_and_a_clusters_price_apply():
     assert found.best.cost_per_hour == 2 * found.best.gpus
 
 
+@pytest.mark.parametrize("pins", [{}, {"max_batch_tokens": [512, 8192]}])
+def test_a_step_has_room_for_pinned_sequences(pins):
+    found = plan("llama-3.1-8b", max_sequences=3000, **pins)
+    assert {one.replica.max_sequences for one in (*found.candidates, *found.frontier)} == {3000}
+
+
+def test_limits_have_the_names_that_benchmarks_give_them():
+    assert plan(limits={"p99_ttft": "3s", "ITL (ms)": 30}).limits == {"ttft_p99_s": 3, "tpot_s": 0.03}
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "rate", "gpus"),
+    [("llama-3.1-70b", "3xA100", 0.2, 3), ("llama-3.1-70b", "6xRTX-5090", 0.01, 6), ("glm-5", "H100", 0.1, 24)],
+)
+def test_a_pipeline_need_not_be_a_power_of_two(model, gpu, rate, gpus):
+    best = plan(model, gpu, request_rate=rate, limits=None, weights="bf16").best
+    assert (best.gpus, best.replica.pp % 3) == (gpus, 0)
+
+
+def test_a_gpu_without_bf16_does_not_change_the_others():
+    best = plan("llama-3.1-8b", ["H100", "T4"], weights=None).best
+    assert (best.gpu, best.estimate.deployment.weights) == ("H100-SXM", "bf16")
+
+
+@pytest.mark.parametrize(
+    ("model", "gpu", "options", "words"),
+    [
+        ("gpt-oss-20b", "T4", {"weights": None}, "vLLM cannot run mxfp4 weights on T4"),
+        ("qwen3-0.6b", "V100", {}, "vLLM cannot run fp8 weights on V100"),
+        ("qwen3-0.6b", "T4", {"kv_dtype": "fp8"}, "vLLM cannot run an fp8 cache on T4"),
+        ("qwen3-0.6b", "V100", {"engine": "sglang", "weights": "fp16"}, "SGLang does not run on V100"),
+        ("gemma-3-4b", "T4", {"weights": "int4"}, "vLLM refuses fp16 for gemma-3-4b, and T4 has no bf16"),
+    ],
+)
+def test_what_an_engine_would_not_start_is_estimated_but_neither_planned_nor_exported(model, gpu, options, words):
+    job = JOB | {"input_tokens": 100} | options
+    one = lm.estimate_inference(model, gpu, lm.Replica(tp=2), concurrency=1, **job)
+    assert words in " ".join(str(one).split())
+    for refused in (one.export, lambda: plan(model, gpu, **job)):
+        with pytest.raises(lm.InputError, match=words):
+            refused()
+    with pytest.warns(lm.LoadmasterWarning, match=f"{words}.* left out"):
+        assert {one.gpu for one in plan(model, [gpu, "L40S"], **job).candidates} == {"L40S"}
+    with pytest.warns(lm.LoadmasterWarning, match=f"{words}.* left out"):
+        lm.Workflow.load(workflow(model=model, **job) | {"gpus": {gpu: {}, "H100": {}}})
+
+
+def test_slices_keep_a_checkpoints_blocks_whole():
+    config = builtin_config("qwen3-235b-a22b") | {"quantization_config": {"quant_method": "fp8"}}
+
+    def slices(model, **options):  # Of experts that are 12 blocks wide.
+        ones = plan(model, "H200", limits=None, top=1000, **options).candidates
+        return max(one.replica.tp * one.replica.dp // one.replica.ep for one in ones)
+
+    assert [slices(config, engine="sglang"), slices(config), slices("qwen3-235b-a22b")] == [4, 16, 64]
+    assert slices(config, engine="sglang", tp=8, ep=1) >= 8
+
+
+def test_vllm_gets_batch_limits_that_it_starts_with():
+    assert min(one.replica.max_batch_tokens for one in plan("gemma-4-31b", "A100", limits=None).candidates) > 2496
+    assert "--max-num-batched-tokens 2496" in exported("gemma-4-31b", gpu="A100")
+    one = lm.estimate_inference("qwen3.5-27b", "H100", lm.Replica(), concurrency=1000, **JOB | {"weights": "bf16"})
+    flags = one.export().split()
+    states = one.kv_bytes / (48 * 48 * 128 * 128 * 4)  # Layers, heads, and a square matrix in fp32.
+    assert one.batch_size < int(flags[flags.index("--max-num-seqs") + 1]) <= states < one.replica.max_sequences
+
+
+def test_nodes_share_a_replica_equally():
+    assert "--nnodes 4 " in exported(replica={"tp": 2, "pp": 8}, gpu={"base": "H200", "gpus_per_node": 6})
+
+
 def test_separate_workers_share_the_limit_on_ttft():
     best = plan(disaggregate=True, request_rate=100).best
     assert best.gpus < plan(request_rate=100).best.gpus
@@ -100,7 +172,8 @@ def test_separate_workers_share_the_limit_on_ttft():
     [
         ({"model": "deepseek-v3", "gpu": "T4", "tp": 8, "pp": 1, "dp": 1}, r"fit no replica: .* short on each GPU"),
         ({"limits": {"tpot": "2ms"}}, r"limit of 2 ms on TPOT: the nearest, tp=8 on H100-SXM, takes [\d.]+ ms"),
-        ({"gpu": "8xH100"}, r"takes at least 48 GPUs, as tp=\d on H100-SXM, but the cluster has 8"),
+        ({"gpu": "8xH100"}, r"within these limits takes at least 48 GPUs, as tp=\d on H100-SXM, but the cluster has 8"),
+        ({"gpu": "2xL40S", "weights": "bf16", "limits": None}, r"take 4 L40S at any rate, .* weights=fp8"),
     ],
 )
 def test_when_nothing_will_do_it_names_what_came_nearest(options, words):
@@ -116,6 +189,8 @@ def test_when_nothing_will_do_it_names_what_came_nearest(options, words):
         ({"limits": {"ttff_s": 1}}, "did you mean 'ttft_s'"),
         ({"gpu": ["H100", "H200"], "prices": {"H100": 2}}, "prices has none for H200"),
         ({"prices": {"A100": 2}}, "A100-SXM-80GB is not among the GPUs"),
+        ({"model": "mixtral-8x7b", "tp": 4, "dp": 1, "ep": 2}, "takes only 1 or tp x dp = 4"),
+        ({"max_sequences": 512, "max_batch_tokens": 256}, "room for only 256 tokens"),
         ({"tp": 3}, "does not divide the model's 64 heads"),
         ({"tp": range(1, 200), "pp": range(1, 80)}, "at most 10,000 are tried"),
     ],
@@ -125,9 +200,9 @@ def test_bad_input_gets_its_cause(options, words):
         plan(**options)
 
 
-def exported(model="mixtral-8x7b", replica=(), **options):
+def exported(model="mixtral-8x7b", replica=(), gpu="H200", **options):
     layout = lm.Replica(**{"tp": 4} | dict(replica))
-    return lm.estimate_inference(model, "H200", layout, concurrency=1, **JOB | options).export()
+    return lm.estimate_inference(model, gpu, layout, concurrency=1, **JOB | options).export()
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])

@@ -117,8 +117,10 @@ class Loaded(NamedTuple):
     is_sharegpt: bool = False
 
 
-def read_lengths(source: object, column: str | None, tokenizer: Any, sample: int | str, model: Any = None) -> Loaded:
-    """`load_lengths`, with a `model` whose tokenizer is the default."""
+def read_lengths(
+    source: object, column: str | None, tokenizer: Any, sample: int | str, model: Any = None, for_text: str = ""
+) -> Loaded:
+    """`load_lengths`, with a `model` whose tokenizer is the default. `for_text` is the advice of a caller with none."""
     label = file_label(path := as_path(source, "the lengths' path"))
     try:
         with contextlib.closing(read_rows(path, Wanted(column, tokenizer is not None))) as rows:
@@ -127,7 +129,8 @@ def read_lengths(source: object, column: str | None, tokenizer: Any, sample: int
             if not (first and isinstance(first[0], Texts)):
                 return Loaded(gather(parts, label))
             if tokenizer is None and model is None:
-                raise InputError(f"{label} holds text: to count its tokens, give a model as {named('tokenizer')}")
+                advice = f"to count its tokens, give a model as {named('tokenizer')}"
+                raise InputError(f"{label} holds text: {for_text or advice}")
             from loadmaster.batches.chat import count_tokens, load_tokenizer  # It loads the readers of models.
 
             loaded = load_tokenizer(model if tokenizer is None else tokenizer)

@@ -67,12 +67,16 @@ def table(values: Any, what: str, *, most: int, largest: float) -> Amounts:
         array = _on_the_host(values)
     except (ValueError, TypeError, RuntimeError, OverflowError):
         raise InputError(f"{what} must have equally many numbers in each row") from None
+    place: tuple[int, ...] = ()
     if array.dtype.kind not in "iuf":
-        raise InputError(f"{what} must hold only numbers, not be {shown(values)}")
-    if not 0 <= float(array.min()) <= float(array.max()) <= largest:
+        array = np.array(values, object) if isinstance(values, list | tuple) else array
+        wrong = (place for place, one in np.ndenumerate(array) if type(one) not in (int, float) or one > 2**63)
+        place = next(wrong, (0,) * array.ndim)
+    elif not 0 <= float(array.min()) <= float(array.max()) <= largest:
         place = tuple(np.argwhere(~((array >= 0) & (array <= np.float64(largest))))[0])
+    if place:
         entry = what + "".join(f"[{at}]" for at in place)
-        raise InputError(f"{entry} must be a number from 0 to {largest:g}, not {shown(array[place].item())}")
+        raise InputError(f"{entry} must be a number from 0 to {largest:g}, not {shown(array.item(place))}")
     summed: Amounts = array.reshape(-1, *shape[-2:]).sum(0, np.float64)
     return summed
 

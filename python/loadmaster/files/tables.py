@@ -52,7 +52,8 @@ def readings(cell: str) -> dict[str, str]:
 
 def _without_unit(cell: str, column: str) -> str:
     unit = column.rpartition("_")[2] if "_" in column and not cell.endswith("%") else "%"
-    return cell[: -len(unit)].rstrip() if cell.lower().endswith(unit) else cell
+    # The 1 of `expert_1` is no unit.
+    return cell[: -len(unit)].rstrip() if cell.lower().endswith(unit) and not unit[-1:].isdigit() else cell
 
 
 class Sheet:

@@ -1,5 +1,6 @@
 """What one replica does under a load."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -89,6 +90,8 @@ class InferenceEstimate(SavedResult, frozen=True, kw_only=True):
     likely_ranges: dict[str, tuple[float, float]]
     """The factors behind `likely`."""
     version: str
+    refusal: str | None = None
+    """Why the engine would not start on this GPU, if it would not."""
 
     @property
     def fits(self) -> bool:
@@ -115,10 +118,17 @@ class InferenceEstimate(SavedResult, frozen=True, kw_only=True):
         if not self.fits:
             raise InfeasibleError(f"{self.replica} is {format_bytes(self.short_bytes)} short on each {self.gpu}")
         own = self.deployment
+        if self.refusal:
+            raise InputError(self.refusal)
+        if own.longest_tokens > (own.context or math.inf):
+            raise InputError(
+                f"no engine takes a request of {own.longest_tokens:,} tokens while {own.model}'s context is "
+                f"{own.context:,}: plan for shorter ones, or from a config with a longer context"
+            )
         room = self.kv_tokens // self.replica.dp * 9 // 10  # An engine refuses to start with less than one request's.
         tokens = max(own.longest_tokens, min(own.context or 0, room))
         static_share = math.floor(1000 * (self.weight_bytes + self.kv_bytes) / self.memory_bytes) / 1000
-        lines = ENGINES[own.engine].command(Launch(own, self.replica, self.nodes, tokens, static_share))
+        lines = ENGINES[own.engine].command(Launch(own, self.replica, self.nodes, tokens, static_share, self.kv_bytes))
         notes = [f"# Run it on each of {self.nodes} nodes, with NODE_RANK and MASTER_ADDR set.\n"] * (self.nodes > 1)
         return "".join(notes) + " \\\n  ".join(lines) + "\n"
 
@@ -214,7 +224,7 @@ def doubts(estimate: InferenceEstimate) -> Iterator[str]:
     }
     if names := [name for name, applies in unmeasured.items() if applies]:
         yield f"no measured run checks {', '.join(names)}"
-    yield from own.caveats
+    yield from filter(None, (estimate.refusal, *own.caveats))
 
 
 def make_estimate(found: dict[str, Any], job: Job, offer: Offer, load: Mapping[str, float]) -> InferenceEstimate:
@@ -222,13 +232,16 @@ def make_estimate(found: dict[str, Any], job: Job, offer: Offer, load: Mapping[s
     fields, replica = dict(found), Replica(**found["replica"])
     fields |= {"replica": replica, "step": StepBreakdown(**found["step"])}
     fields |= {f"_{name}": fields.pop(name) for name in ("ttft_s", "ttft_p99_s")}
+    # Engines give each node equally many of a replica's GPUs.
+    nodes = next(n for n in itertools.count(-(-replica.gpus // offer.gpu.gpus_per_node)) if not replica.gpus % n)
     return InferenceEstimate(
         **fields,
         gpu=offer.gpu.name,
         memory_bytes=offer.gpu.memory_bytes,
-        nodes=-(-replica.gpus // offer.gpu.gpus_per_node),
+        nodes=nodes,
         load=dict(load),
-        deployment=job.deployment,
+        deployment=job.on(offer.gpu),
+        refusal=job.refusal(offer.gpu, replica.max_batch_tokens or math.inf),
         likely_ranges=fitted().likely_ranges,
         version=_core.__version__,
     )
@@ -266,11 +279,13 @@ def estimate_inference(
     if (request_rate is None) == (concurrency is None and requests is None):
         clients = f"{named('concurrency')} and {named('requests')}"
         raise InputError(f"give the load either as {named('request_rate')}, or as one or both of {clients}")
-    job = load_job(model, [offer], input_tokens, output_tokens, options)
+    job = load_job(model, input_tokens, output_tokens, options)
     given = {"request_rate": request_rate, "concurrency": concurrency, "requests": requests}
     load = {name: value for name, value in given.items() if value}
     found = _core.estimate_inference(msgspec.json.encode(core_request(job, offer, replica, load)))
-    return make_estimate(msgspec.json.decode(found), job, offer, load)
+    estimate = make_estimate(msgspec.json.decode(found), job, offer, load)
+    job.warn_if_recast(estimate.deployment, estimate.gpu)
+    return estimate
 
 
 def core_request(job: Job, offer: Offer, replica: Replica, load: Mapping[str, float]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeAlias, TypedDict, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from loadmaster import _core, limits
 from loadmaster.errors import InputError, named, naming, warn
@@ -30,11 +31,12 @@ Gpus: TypeAlias = ClusterLike | Iterable[ClusterLike]
 _ALIASES = {
     "tensorrtllm": "trtllm",
     "bfloat16": "bf16",
-    "float16": "fp16",
-    "fp8e4m3": "fp8",
-    "awq": "int4",
-    "gptq": "int4",
+    **dict.fromkeys(("float16", "half"), "fp16"),
+    **dict.fromkeys(("fp8e4m3", "fp8e5m2", "e4m3", "e5m2"), "fp8"),
+    **dict.fromkeys(("awq", "gptq", "w4a16"), "int4"),
 }
+_CACHE_ALIASES = _ALIASES | dict.fromkeys(("bf16", "bfloat16", "fp16", "float16", "half"), "auto")
+_TEXT_ADVICE = "a trace has numbers of tokens, which load_lengths can count"
 
 
 def trace_file(value: object, argument: str) -> tuple[str, str] | None:
@@ -50,19 +52,21 @@ def trace_file(value: object, argument: str) -> tuple[str, str] | None:
 
 def read_column(path: str, column: str) -> Any:
     """Only a trace pays for NumPy."""
-    from loadmaster.batches.samples import load_lengths
+    from loadmaster.batches.samples import read_lengths
 
-    return load_lengths(path, column=column)
+    return read_lengths(path, column, None, "all", for_text=_TEXT_ADVICE).array
 
 
 def _lengths(argument: str, help: str) -> Option:
     def read(value: Any, what: str) -> Any:
         if file := trace_file(value, argument):
-            value = read_column(*file)
+            with naming(f"{what}, as FILE:COLUMN"):
+                value = read_column(*file)
         elif isinstance(value, Number | str | None):
             return parse_number(value, what, least=1, most=limits.SEQ_LEN)
-        from loadmaster.files.arrays import counts
+        from loadmaster.files.arrays import check_size, counts
 
+        check_size(value, what, bytes_each=16)
         if not len(array := counts(value, what, most=limits.SEQ_LEN)):
             raise InputError(f"{what} is an empty trace: give at least one request, or a mean")
         return array
@@ -70,10 +74,10 @@ def _lengths(argument: str, help: str) -> Option:
     return Option(f"{help}: a mean, or a trace as an array or FILE:COLUMN", "N", read)
 
 
-def _spelt(literal: object) -> Reader:
+def _spelt(literal: object, aliases: Mapping[str, str] = _ALIASES) -> Reader:
     def read(word: object, what: str) -> Any:
         return parse_choice(
-            _ALIASES.get(squeeze(word), word) if isinstance(word, str) else word, what, get_args(literal)
+            aliases.get(squeeze(word), word) if isinstance(word, str) else word, what, get_args(literal)
         )
 
     return read
@@ -84,7 +88,7 @@ OUTPUT_TOKENS = _lengths("output_tokens", "tokens in an answer")
 REQUEST_RATE = number("requests a second, which arrive at random", "N", least=1e-6, most=1e7)
 ENGINE = choice("what serves it, by default vllm", EngineName, _spelt(EngineName))
 WEIGHTS = choice("their format, by default the config's", Weights, _spelt(Weights))
-KV_DTYPE = choice("the KV cache's format, where auto is 16 bits", KvDtype, _spelt(KvDtype))
+KV_DTYPE = choice("the KV cache's format, where auto is 16 bits", KvDtype, _spelt(KvDtype, _CACHE_ALIASES))
 
 
 class EngineOptions(TypedDict, total=False):
@@ -149,6 +153,8 @@ def parse_prices(prices: object, what: str) -> dict[str, float]:
     """By the GPUs' names."""
     if not isinstance(prices, Mapping):
         raise InputError(f"{what} must be a mapping such as {{'H100': 2.5}}, not {shown(prices)}")
+    if len(prices) > limits.SIZED_TYPES:
+        raise InputError(f"{what} may have at most {limits.SIZED_TYPES} types of GPU, not {len(prices):,}")
     return {name: parse_price(price, f"{what}: {shown(name)}") for name, price in prices.items()}
 
 
@@ -161,22 +167,38 @@ class Job(NamedTuple):
 
     def device(self, gpu: Gpu) -> dict[str, Any]:
         """A GPU with the engine's defaults on it."""
-        if self.deployment.weights == "bf16" and not gpu.has_bf16:
-            raise InputError(f"{gpu.name} has no bf16: give {named('weights')} fp16")
-        sequences, tokens = ENGINES[self.deployment.engine].batch_limits(gpu)
+        sequences, tokens = (engine := ENGINES[self.deployment.engine]).batch_limits(gpu)
+        tokens = max(tokens, engine.least_batch_tokens(self.model))
         return {"gpu": gpu, "max_sequences": sequences, "max_batch_tokens": tokens}
 
+    def on(self, gpu: Gpu) -> Deployment:
+        """Without bf16, weights in it run as fp16."""
+        is_recast = self.deployment.weights == "bf16" and not gpu.has_bf16
+        return replace(self.deployment, weights="fp16") if is_recast else self.deployment
 
-def load_job(source: ModelLike, offers: Iterable[Offer], inputs: Any, outputs: Any, options: EngineOptions) -> Job:
+    def refusal(self, gpu: Gpu, max_batch_tokens: float = math.inf) -> str | None:
+        """Why the engine would not start, if it would not."""
+        engine = ENGINES[self.deployment.engine]
+        if max_batch_tokens < (least := engine.least_batch_tokens(self.model)):
+            return f"{engine.title} needs {named('max_batch_tokens')} of at least {least:,} for {self.model.name}"
+        return engine.refusal(self.model, self.on(gpu), gpu)
+
+    def warn_if_recast(self, chosen: Deployment, gpu: str) -> None:
+        """Of what the caller is given, and not of every GPU that was tried."""
+        if chosen.weights != self.deployment.weights:
+            warn(f"{gpu} has no bf16, so the weights run as fp16, in which some models overflow")
+
+
+def load_job(source: ModelLike, inputs: Any, outputs: Any, options: EngineOptions) -> Job:
     """`inputs` and `outputs` are as their options read them."""
     model = decoder(Model.load(source))
-    unquantized = "bf16" if all(offer.gpu.has_bf16 for offer in offers) else "fp16"
-    if (weights := options.get("weights") or model.quantization or unquantized) not in get_args(Weights):
+    if (weights := options.get("weights") or model.quantization or "bf16") not in get_args(Weights):
         raise InputError(
             f"{model.name} is quantized as {shown(weights)}: give the nearest format as {named('weights')}"
         )
     traffic, requests = _traffic(inputs, outputs)
     checkpoint, revision = find_checkpoint(source if isinstance(source, str | os.PathLike) else model.name)
+    has_state = any(layer.recurrent for layer in model.layer_kinds)
     deployment = Deployment(
         model=model.name,
         checkpoint=checkpoint,
@@ -191,9 +213,10 @@ def load_job(source: ModelLike, offers: Iterable[Offer], inputs: Any, outputs: A
         longest_tokens=traffic["longest_tokens"],
         traced_requests=requests,
         cached_share=options.get("cached_share") or 0.0,
-        context=model.design.max_positions if model.design else None,
+        context=_context(model),
         has_experts=any(layer.experts for layer in model.layer_kinds),
-        has_state=any(layer.recurrent for layer in model.layer_kinds),
+        has_state=has_state,
+        state_bytes=2 * model.cache_bytes(0) if has_state else 0,  # Engines keep it in fp32.
         caveats=tuple(guess_in_words(model)),
     )
     if deployment.context and deployment.longest_tokens > deployment.context:
@@ -201,7 +224,7 @@ def load_job(source: ModelLike, offers: Iterable[Offer], inputs: Any, outputs: A
             f"a request has {deployment.longest_tokens:,} tokens, and {model.name}'s context is {deployment.context:,}"
         )
     engine = ENGINES[deployment.engine]
-    traits = ("mixes_steps", "reserves_output", "shares_what_is_free", "logit_bytes", "is_compiled", "any_ep")
+    traits = ("mixes_steps", "reserves_output", "shares_what_is_free", "logit_bytes", "is_compiled")
     core = {
         "model": model,
         "traffic": traffic | {"cached_share": deployment.cached_share},
@@ -212,6 +235,15 @@ def load_job(source: ModelLike, offers: Iterable[Offer], inputs: Any, outputs: A
         "constants": {name: constant.value for name, constant in fitted().constants.items()},
     }
     return Job(model, deployment, core)
+
+
+def _context(model: Model) -> int | None:
+    """Linear and dynamic scaling stretch the config's positions. With the other kinds, those are stretched already."""
+    if not (design := model.design) or not design.max_positions:
+        return None
+    rotary = design.rotary
+    is_stretched = rotary and rotary.scaling in ("linear", "dynamic") and not model.family.startswith("gemma3")
+    return int(design.max_positions * ((rotary and is_stretched and rotary.factor) or 1))
 
 
 def _traffic(inputs: Any, outputs: Any) -> tuple[dict[str, Any], int]:

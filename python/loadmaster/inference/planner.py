@@ -1,15 +1,18 @@
 """`plan_inference`, and a sweep's point of it."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import msgspec
 
 from loadmaster import _core
 from loadmaster import limits as bounds
-from loadmaster.errors import InfeasibleError, InputError, as_given
+from loadmaster.errors import InfeasibleError, InputError, as_given, named, warn
 from loadmaster.inference import replica
+from loadmaster.inference.engines import ENGINES
 from loadmaster.inference.estimate import make_estimate
 from loadmaster.inference.job import (
     INPUT_TOKENS,
@@ -46,7 +49,8 @@ if TYPE_CHECKING:
 
 Pin: TypeAlias = int | Iterable[int] | None
 
-_LIMIT_NAMES = ("ttft_s", "ttft_p99_s", "tpot_s")
+_LIMIT_NAMES = {"ttft": "ttft_s", "ttft_p99": "ttft_p99_s", "p99_ttft": "ttft_p99_s", "tpot": "tpot_s", "itl": "tpot_s"}
+_LARGE_STEPS = (4096, 8192, 16384)
 
 
 def parse_limits(limits: object, what: str) -> dict[str, float]:
@@ -55,14 +59,17 @@ def parse_limits(limits: object, what: str) -> dict[str, float]:
         raise InputError(f"{what} must be a mapping such as {{'ttft_s': 2, 'tpot_s': 0.03}}, not {shown(limits)}")
     parsed: dict[str, float] = {}
     for written, most in limits.items():
-        stem = fold(str(written)).removesuffix("_s")
-        name = parse_choice(f"{stem}_s" if f"{stem}_s" in _LIMIT_NAMES else written, f"a name in {what}", _LIMIT_NAMES)
+        stem, unit = re.split(r"(?:_(m?s))?$", fold(str(written)), maxsplit=1)[:2]
+        name = _LIMIT_NAMES.get(stem) or parse_choice(written, f"a name in {what}", _LIMIT_NAMES.values())
         if name in parsed:
             raise InputError(f"{what} has {name} twice")
-        # TPOT is spoken of in milliseconds, so a bare number needs the unit in its name.
-        is_seconds = stem != fold(written) and not (isinstance(most, str) and most.strip()[-1:].isalpha())
         place = f"{what}: {written}"
-        parsed[name] = parse_number(most, place, least=1e-6, most=1e9) if is_seconds else parse_duration(most, place)
+        if isinstance(most, timedelta) or (isinstance(most, str) and most.strip()[-1:].isalpha()):
+            parsed[name] = parse_duration(most, place)
+        elif unit:
+            parsed[name] = parse_number(most, place, least=1e-6, most=1e9) / (1000 if unit == "ms" else 1)
+        else:  # TTFT is spoken of in seconds, and TPOT in milliseconds.
+            raise InputError(f"{place} must be a time with its unit, such as 2s or 30ms, not {shown(most)}")
     return parsed
 
 
@@ -109,10 +116,15 @@ def plan_inference(
         InfeasibleError: If nothing meets the limits. Its `nearest` is the estimate of what came closest.
     """
     offers = load_offers(gpu, prices)
-    job = load_job(model, offers, input_tokens, output_tokens, options)
-    pins: dict[str, Any] = {name: value for name, value in options.items() if name in PINS}
-    if (tried := math.prod(map(len, pins.values()))) > bounds.PINNED_REPLICAS:
-        raise InputError(f"the pins allow {tried:,} replicas, but at most {bounds.PINNED_REPLICAS:,} are tried")
+    job = load_job(model, input_tokens, output_tokens, options)
+    pins, engine = _pins(options, job), ENGINES[job.deployment.engine]
+    refusals = {
+        one: words for one in offers if (words := job.refusal(one.gpu, max(pins.get("max_batch_tokens", [math.inf]))))
+    }
+    if not (offers := tuple(one for one in offers if one not in refusals)):
+        raise InputError(next(iter(refusals.values())))
+    for words in refusals.values():
+        warn(f"{words}, so that GPU is left out")
     terms = [job.device(one.gpu) | {"price": one.price_per_gpu_hour or 1, "most_gpus": one.count} for one in offers]
     most: dict[str, Any] = dict(limits or {})
     request = {
@@ -122,12 +134,14 @@ def plan_inference(
         "utilization": utilization,
         "limits": most,
         "pins": pins,
+        "any_ep": engine.any_ep,
+        "blocks": engine.fp8_blocks if job.deployment.weights == job.deployment.stored_weights == "fp8" else None,
         "disaggregate": disaggregate,
         "top": top,
     }
     found = msgspec.json.decode(_core.plan_inference(msgspec.json.encode(request)))
     if not found["candidates"]:
-        raise _infeasible(found["rejected"][0], found["nearest"], job, offers, most)
+        raise _infeasible(found["rejected"], found["nearest"], job, offers, most)
 
     def placed(entry: dict[str, Any]) -> dict[str, Any]:
         return {"gpu": offers[entry["offer"]].gpu.name, "replica": Replica(**entry["replica"])}
@@ -137,8 +151,10 @@ def plan_inference(
         gpus = entry["replicas"] * place["replica"].gpus
         return FrontierPoint(**entry | place, gpus=gpus, cost_per_hour=price and price * gpus)
 
+    candidates = tuple(_candidate(one, job, offers, request_rate) for one in found["candidates"])
+    job.warn_if_recast(candidates[0].estimate.deployment, candidates[0].gpu)
     return InferencePlan(
-        candidates=tuple(_candidate(one, job, offers, request_rate) for one in found["candidates"]),
+        candidates=candidates,
         baseline=found["baseline"] and _candidate(found["baseline"], job, offers, request_rate),
         baseline_tp=found["baseline_tp"],
         frontier=tuple(map(point, found["frontier"])),
@@ -153,6 +169,21 @@ def plan_inference(
         version=_core.__version__,
         model=job.model,
     )
+
+
+def _pins(options: Mapping[str, Any], job: Job) -> dict[str, Any]:
+    """Less the steps that are too small for the sequences, or for the engine to start."""
+    pins = {name: value for name, value in options.items() if name in PINS}
+    if (tried := math.prod(map(len, pins.values()))) > bounds.PINNED_REPLICAS:
+        raise InputError(f"the pins allow {tried:,} replicas, but at most {bounds.PINNED_REPLICAS:,} are tried")
+    least = ENGINES[job.deployment.engine].least_batch_tokens(job.model)
+    if steps := pins.get("max_batch_tokens", _LARGE_STEPS if least > 1 else ()):
+        if (sequences := min(pins.get("max_sequences", [1]))) > max(steps):
+            raise InputError(
+                f"{named('max_sequences')} is {sequences:,}, but a step has room for only {max(steps):,} tokens"
+            )
+        pins["max_batch_tokens"] = [tokens for tokens in steps if tokens >= max(least, sequences)] or steps
+    return pins
 
 
 def _candidate(found: dict[str, Any], job: Job, offers: tuple[Offer, ...], rate: float) -> InferenceCandidate:
@@ -175,13 +206,13 @@ def _candidate(found: dict[str, Any], job: Job, offers: tuple[Offer, ...], rate:
 
 
 def _infeasible(
-    rejection: dict[str, Any], found: dict[str, Any], job: Job, offers: tuple[Offer, ...], limits: dict[str, float]
+    rejected: list[dict[str, Any]], found: dict[str, Any], job: Job, offers: tuple[Offer, ...], limits: dict[str, float]
 ) -> InfeasibleError:
-    offer = offers[rejection["offer"]]
+    offer = offers[(rejection := rejected[0])["offer"]]
+    narrower = f", or {as_given('weights', 'fp8')}" if job.deployment.weights in ("bf16", "fp16") else ""
     nearest = make_estimate(found, job, offer, {"concurrency": 1})
     layout = f"{nearest.replica} on {nearest.gpu}"
     if rejection["reason"] == "memory":
-        narrower = f", or {as_given('weights', 'fp8')}" if job.deployment.weights in ("bf16", "fp16") else ""
         return InfeasibleError(
             f"{job.model.name} and one request fit no replica: the nearest, {layout}, is "
             f"{format_bytes(rejection['short_bytes'])} short on each GPU. Try wider replicas or larger GPUs{narrower}",
@@ -190,7 +221,14 @@ def _infeasible(
         )
     if rejection["reason"] == "gpus":
         have = f"the cluster has {offer.count:,}" if offer.count else "too many to count"
-        message = f"this rate takes at least {rejection['gpus']:,} GPUs, as {layout}, but {have}"
+        within = " within these limits" if limits else ""
+        message = f"this rate{within} takes at least {rejection['gpus']:,} GPUs, as {layout}, but {have}"
+        fitting = (one for one in rejected if one["reason"] != "memory" and one["offer"] == rejection["offer"])
+        if (fewest := min(Replica(**one["replica"]).gpus for one in fitting)) > (offer.count or math.inf):
+            message = (
+                f"{job.model.name} and one request take {fewest:,} {offer.gpu.name} at any rate, but {have}. "
+                f"Try more or larger GPUs{narrower}"
+            )
         return InfeasibleError(message, nearest=nearest, fewest_gpus=rejection["gpus"])
     name = rejection["limit"]
     return InfeasibleError(

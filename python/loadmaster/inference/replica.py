@@ -68,3 +68,5 @@ class Deployment(Record, frozen=True, kw_only=True):
     has_state: bool
     """Whether some layers are recurrent."""
     caveats: tuple[str, ...]
+    state_bytes: int = 0
+    """What those hold for each request, on all GPUs."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 from loadmaster import limits
 from loadmaster.errors import InputError, named, require_extra
 from loadmaster.files import as_path, file_label, read_json
-from loadmaster.files.tables import check_size, find_header, parse_table
+from loadmaster.files.tables import LINES_SEARCHED_FOR_HEADER, check_size, find_header, parse_table
 from loadmaster.files.text import opened, read_text
 from loadmaster.models.layers import MAX_LAYERS
 from loadmaster.units import parse_count, parse_number, shown
@@ -22,12 +22,13 @@ Usage: TypeAlias = tuple[tuple[float, ...], ...]
 UsageLike: TypeAlias = str | os.PathLike[str] | Mapping[Any, Any] | Iterable[Iterable[float]]
 
 _TRIPLE = re.compile(r"\s*(-?[0-9]{1,9})\s+([0-9]{1,10})\s+([0-9]{1,20})\s*")
-_WEIGHTS = ("weight", "count")
+_WEIGHTS = ("weight", "count", "load", "tokens")
+_ID_ENDS = ("", "_id", "_idx", "_index")
 _MOST_NUMBER = 2**32
 _MOST_WEIGHT = 1e30
 _LEAST_SHARE = 1e-30
 _EXPERT_COLUMN = re.compile(r"(?:e|expert)?_?([0-9]{1,9})")
-_ARRAY_SUFFIXES = (".json", ".npy", ".npz", ".pt")
+_ARRAY_SUFFIXES = (".json", ".npy", ".npz", ".pt", ".pth")
 _COUNTS = ("logical_count", "counts", "loads")
 """As SGLang's recorder, vLLM's and a saved plan name them."""
 _MOST_UNPACKED = 2**28
@@ -95,6 +96,8 @@ def _entries(source: object, experts: Sequence[int]) -> Iterator[_Entry]:
 
 def _text(path: Path, experts: Sequence[int] = ()) -> Iterator[_Entry]:
     text, label = read_text(path), file_label(path)
+    if not experts and text.count("\n") > limits.EXPERT_TABLE + LINES_SEARCHED_FOR_HEADER:
+        raise InputError(f"{label} has more than {limits.EXPERT_TABLE:,} lines: give one for each expert of a layer")
     is_history = _TRIPLE.fullmatch(text.lstrip().partition("\n")[0])
     return _history(text, label, experts) if is_history else _table(text, label)
 
@@ -164,34 +167,45 @@ def _history(text: str, label: str, experts: Sequence[int]) -> Iterator[_Entry]:
 
 
 def _table(text: str, label: str) -> Iterator[_Entry]:
-    names = [fold(name) for name in find_header(text, ("layer", "expert", "e0")).names]
+    header = find_header(text, [f"{key}{end}" for key in ("layer", "expert") for end in (*_ID_ENDS, "_0")] + ["e0"])
+    names = [fold(name) for name in header.names]
+    layer, expert = (next((key + end for end in _ID_ENDS if key + end in names), "") for key in ("layer", "expert"))
     columns = {name: int(found[1]) for name in names if (found := _EXPERT_COLUMN.fullmatch(name))}
-    return _wide(text, label, columns) if columns and "expert" not in names else _long(text, label)
+    if not layer:
+        raise InputError(
+            f"{label} has no column 'layer': give it the header layer,e0,e1,... for a row for each layer, "
+            "or layer,expert,count"
+        )
+    return (
+        _wide(text, label, layer, columns) if columns and not expert else _long(text, label, layer, expert or "expert")
+    )
 
 
-def _wide(text: str, label: str, experts: Mapping[str, int]) -> Iterator[_Entry]:
+def _wide(text: str, label: str, key: str, experts: Mapping[str, int]) -> Iterator[_Entry]:
     """A row for each layer, with a column for each expert."""
+    if len(experts) > limits.EXPERT_SLOTS:
+        raise InputError(f"{label} may have at most {limits.EXPERT_SLOTS:,} columns of experts, not {len(experts):,}")
     if missing := set(range(len(experts))) - set(experts.values()):
         raise InputError(f"{label} has no column for expert {min(missing)}: give each one, numbered from 0")
     most_rows = limits.EXPERT_TABLE // len(experts)
-    for row in parse_table(text, label, columns=experts, required=("layer",), most_rows=most_rows).rows:
-        layer = row.count("layer", least=0, most=_MOST_NUMBER)
+    for row in parse_table(text, label, columns=experts, required=(key,), most_rows=most_rows).rows:
+        layer = row.count(key, least=0, most=_MOST_NUMBER)
         for column, expert in experts.items():
             if layer is None or (weight := row.number(column, may_be_zero=True)) is None:
-                raise InputError(f"{row.where}: {'layer' if layer is None else column} has no number: give one")
+                raise InputError(f"{row.where}: {key if layer is None else column} has no number: give one")
             yield _Entry(row.where, layer, expert, _weight(weight, f"{row.where}: {column}"))
 
 
-def _long(text: str, label: str) -> Iterator[_Entry]:
-    rows = parse_table(text, label, columns=("layer", "expert", *_WEIGHTS), required=("layer", "expert")).rows
+def _long(text: str, label: str, layer: str, expert: str) -> Iterator[_Entry]:
+    rows = parse_table(text, label, columns=_WEIGHTS, required=(layer, expert)).rows
     # One column serves every row, since the two need not have one scale.
     column = next((name for name in _WEIGHTS if any(row.text(name) for row in rows)), None)
     if column is None:
         raise InputError(f"{label} has no figures in a column named 'weight' or 'count'")
     for row in rows:
-        cells = (row.count("layer", least=0), row.count("expert", least=0), row.number(column, may_be_zero=True))
+        cells = (row.count(layer, least=0), row.count(expert, least=0), row.number(column, may_be_zero=True))
         if None in cells:
-            blank = ("layer", "expert", column)[cells.index(None)]
+            blank = (layer, expert, column)[cells.index(None)]
             raise InputError(f"{row.where}: {blank} has no number: give one, or remove the row")
         yield _checked(row.where, *cells)
 
@@ -226,7 +240,11 @@ def read_layer_table(source: Any, what: str, keys: Sequence[str]) -> LayerTable:
     if isinstance(source, str | os.PathLike):
         what = file_label(path := as_path(source, what))
         source = _unpacked(path) if path.suffix.lower() in _ARRAY_SUFFIXES[1:] else read_json(path)
-    if isinstance(source, Mapping):
+    if isinstance(source, Mapping) and source and all(str(key).isdecimal() for key in source):
+        source = LayerTable(
+            [*source.values()], [parse_count(key, f"{what}: a layer", least=0, most=_MOST_NUMBER) for key in source]
+        )
+    elif isinstance(source, Mapping):
         if not (key := next((key for key in (*keys, "arr_0") if key in source), None)):
             raise InputError(f"{what} must have one of {', '.join(keys)}, not only {shown(list(source))}")
         source = LayerTable(source[key], source.get("layer_ids", source.get("layers")))
@@ -249,7 +267,7 @@ def _unpacked(path: Path) -> object:
 
     from loadmaster.files.lengths.binary import reading
 
-    label, is_torch = file_label(path), path.suffix.lower() == ".pt"
+    label, is_torch = file_label(path), path.suffix.lower().startswith(".pt")
     if is_torch:
         require_extra("torch", f"reading {label}")
     with opened(path) as file, reading(label, "arrays of numbers, with no pickled objects"):

@@ -52,6 +52,7 @@ _DESCRIBES_A_SAMPLE = re.compile(
     rf"(label|class|split|source|score|year|len|length|{_UNIT})(e?s)?\b"
     rf"|(idx|index|\b(g?u?u|[pq]|user|task|item|{'|'.join(_SAMPLE)})?id)$"
 )
+_TEXT_NAMES = frozenset(("text", "messages", "conversations", "prompt", "instruction", "chosen"))
 _MOST_LISTED = 12
 
 
@@ -95,7 +96,10 @@ def choose(names: Sequence[str], column: str | None, label: str) -> Choice:
     if column is None:
         lengths = [name for name in names if gives_lengths(name, None)]
         if not lengths and len(filled) != 1:
-            raise InputError(f"{label} has no column named length or input_ids: choose from {listed} {with_column()}")
+            fix = f"choose from {listed} {with_column()}"
+            if _TEXT_NAMES.intersection(map(squeeze, names)):
+                fix += ", or to tokenize its text, save it as JSON Lines with that text in every row"
+            raise InputError(f"{label} has no column named length or input_ids: {fix}")
         if not lengths and len(names) > 1 and squeeze(filled[0]) in _COUNTS:
             raise InputError(f"{label} has {shown(filled[0])} but no lengths: name their column length")
         lengths = lengths or filled
@@ -146,8 +150,8 @@ def gives_lengths(name: str, column: str | None) -> bool:
 
 
 def unnamed(column: str | None, label: str) -> Choice:
-    """The choice for a file that is nothing but lengths."""
-    if column is not None and squeeze(column) not in _LENGTHS:
+    """The choice for a file that is nothing but lengths, such as half of a trace."""
+    if column is not None and squeeze(column) not in (*_LENGTHS, "inputtokens", "outputtokens"):
         raise InputError(f"{label} has no named columns, so none is {shown(column)}: leave the column out")
     return Choice()
 

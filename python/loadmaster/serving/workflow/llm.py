@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 from loadmaster import limits
-from loadmaster.errors import NoLegalLayoutError
+from loadmaster.errors import NoLegalLayoutError, warn
 from loadmaster.hardware.gpu import Gpu, changed_gpu, load_gpu
 from loadmaster.models import Model
 from loadmaster.options import Option, number, read_arguments
@@ -82,6 +82,9 @@ def lone_requests(llm: Llm, gpu: Gpu) -> Iterator[tuple[int, float, float]]:
             one = estimate_inference(llm.model, gpu, replica, concurrency=1, **llm._arguments())
         except NoLegalLayoutError:
             continue
+        if one.refusal:
+            warn(f"{one.refusal}, so that GPU is left out")
+            return
         if one.fits and all(getattr(one, name) < most for name, most in (llm.limits or {}).items()):
             has_any = True
             yield devices, one.ttft_s + (llm.output_tokens - 1) * one.tpot_s, one.ttft_s

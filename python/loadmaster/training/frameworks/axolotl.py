@@ -13,6 +13,7 @@ from loadmaster.training.frameworks.trl import GRPO_DEFAULTS, grpo_departures, g
 from loadmaster.training.frameworks.tuner import RUNTIME, Config, Keys, Names, Tuner, peft_targets, sign
 from loadmaster.training.layout import Layout
 from loadmaster.training.runtime import RuntimeConfig
+from loadmaster.units import shown
 
 _LIGER, _FUSED_LOSS = "axolotl.integrations.liger.LigerPlugin", "liger_fused_linear_cross_entropy"
 _KERNELS = {
@@ -152,7 +153,9 @@ class Axolotl(Tuner, frozen=True):
             "keeps": {"loss": any(map(config.matters, _NO_LIGER)), "packing": config.has("processor_type")},
             "oversize": {"raise": "error"}.get(word := config.word("excess_length_strategy") or "drop", word),
         }
-        if config.get("adapter"):
+        if (adapter := config.word("adapter") or "") not in ("", "lora", "qlora"):
+            raise InputError(f"its adapter is {shown(adapter)}, and only lora and qlora are estimated")
+        if adapter:
             targets = "all" if config.flag("lora_target_linear") else config.get("lora_target_modules")
             stated |= {"lora_rank": config.count("lora_r"), "lora_targets": targets}
         if not (config.is_on("bf16") or config.is_on("fp16")):  # These load 16 bits without autocast.

@@ -393,6 +393,8 @@ def _stated_run(file: RunFile, tuner: Tuner, config: Config) -> StatedRun:
     stated["packing"] &= stated["method"] == "sft"
     if is_adapted := "lora_rank" in stated:
         stated["lora_targets"] = _targets(stated["lora_targets"], model, caveats)
+    elif stated["quantization"] != "none" and not given.get("lora_rank"):
+        raise InputError("it loads quantized weights, which cannot be trained, and has no adapters: turn LoRA on")
     if stated["state_precision"] == "bf16" and (is_adapted or zero or stated["precision"] != "bf16"):
         stated["state_precision"] = "mixed"  # Adapters are in fp32, and so is whatever is sharded.
     if "eager" in kernel or stated["precision"] == "fp32":

@@ -75,7 +75,7 @@ impl Request {
     /// # Errors
     /// If the replica's widths do not divide the model.
     pub fn estimate(&self) -> Result<Estimate, Illegal> {
-        self.replica.check(&self.job)?;
+        self.replica.check(&self.job.model)?;
         let layout = Layout::new(&self.job, &self.gpu, self.replica);
         let mut scheduler = Scheduler::new(&layout, self.replica);
         Ok(match self.load {

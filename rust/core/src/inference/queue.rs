@@ -39,6 +39,8 @@ pub struct Latency {
     load: f64,
     /// How much wider the tail is, since steps are slow when a burst has filled the batch.
     swell: f64,
+    /// A step with others' prompts in it.
+    step_s: f64,
     slot: Wait,
     pub tpot_s: f64,
 }
@@ -111,6 +113,7 @@ impl Latency {
             queue_s: 0.0,
             load: 0.0,
             swell: 1.0,
+            step_s: flow.chunk_s,
             slot: Wait::default(),
             tpot_s: if scheduler.answer > 0.0 { flow.tpot_s } else { 0.0 },
         }
@@ -128,7 +131,11 @@ impl Latency {
         let prefilling = flow.chunks * flow.chunk_s / flow.tpot_s;
         let running_s =
             (1.0 - prefilling) * scheduler.busy_share(flow) * flow.plain.total_s() + prefilling * met_s;
-        let mut own = Self { load, ..Self::unqueued(scheduler, flow, token_s, tokens_per_s * running_s) };
+        let mut own = Self {
+            load,
+            step_s: met_s,
+            ..Self::unqueued(scheduler, flow, token_s, tokens_per_s * running_s)
+        };
         let backlog_s = (own.poisson_wait_s() - load * met * token_s / 2.0).max(0.0);
         own.queue_s = (running_s / 2.0 - own.residual_s).max(0.0) + backlog_s;
 
@@ -207,7 +214,8 @@ impl Latency {
             }
             decay -= libm::log(grown / decay) / (slope / grown - 1.0 / decay);
         }
-        let length_s = self.swell * self.queue_s / plain_s / decay;
+        // Short prompts wait for a step and not for work, and that wait ends with the step.
+        let length_s = self.swell * (self.queue_s / plain_s / decay).min(1.0 / decay + self.step_s / 2.0);
         Wait { chance: ((1.0 - load) / (slope - 1.0)).clamp(0.0, 1.0), length_s }
     }
 

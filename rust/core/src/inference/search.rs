@@ -10,6 +10,7 @@ use super::scheduler::{Layout, Scheduler};
 use super::sizing::{Demand, Fleet, Limits, MOST_GPUS, Reason, least_by};
 use super::spec::{Device, Illegal, Job, Replica, Role, has_experts};
 use crate::arithmetic::divisors;
+use crate::hardware::Gpu;
 use crate::pareto::undominated;
 
 /// The widest replica that is tried unasked: what a rack holds.
@@ -52,6 +53,11 @@ pub struct Request {
     utilization: f64,
     limits: Limits,
     pins: Pins,
+    /// Whether the engine lets `ep` lie between 1 and all of a stage's GPUs.
+    any_ep: bool,
+    /// If the checkpoint may have a scale for each block of a matrix, the narrowest block that the engine can cut from
+    /// an MLP, and from an expert.
+    blocks: Option<(u64, u64)>,
     disaggregate: bool,
     top: usize,
 }
@@ -220,12 +226,29 @@ impl Request {
         gpus <= self.offers[offer].most_gpus.unwrap_or(MOST_GPUS)
     }
 
+    fn check(&self, replica: &Replica) -> Result<(), Illegal> {
+        replica.check(&self.job.model)?;
+        let (ep, stage) = (replica.ep, replica.tp * replica.dp);
+        if self.any_ep || ep == 1 || ep == stage { Ok(()) } else { Err(Illegal::PartlySpread(ep, stage)) }
+    }
+
+    fn keeps_blocks(&self, &Replica { tp, dp, ep, .. }: &Replica) -> bool {
+        let Some((of_mlp, of_expert)) = self.blocks else { return true };
+        // A matrix that is not whole blocks to begin with has none.
+        let keeps =
+            |width: u64, slices, block| !width.is_multiple_of(of_mlp) || width.is_multiple_of(slices * block);
+        self.job.model.layer_kinds.iter().all(|layer| {
+            keeps(layer.mlp_width, tp, of_mlp)
+                && layer.route.is_none_or(|route| keeps(route.expert_width, tp * dp / ep, of_expert))
+        })
+    }
+
     /// Cheapest replica first.
     fn choices(&self) -> Result<Vec<Choice<'_>>, Illegal> {
         let (mut choices, mut illegal) = (Vec::new(), None);
-        for (offer, Offer { device, .. }) in self.offers.iter().enumerate() {
-            for widths in self.widths(device) {
-                match widths.check(&self.job) {
+        for (offer, Offer { device, most_gpus, .. }) in self.offers.iter().enumerate() {
+            for widths in self.widths(device, *most_gpus) {
+                match self.check(&widths) {
                     Ok(()) => choices.push(Choice {
                         offer,
                         widths,
@@ -235,12 +258,16 @@ impl Request {
                 }
             }
         }
+        // Not every checkpoint has blocks, so pins that leave nothing else are taken at their word.
+        if choices.iter().any(|choice| self.keeps_blocks(&choice.widths)) {
+            choices.retain(|choice| self.keeps_blocks(&choice.widths));
+        }
         sort_by(&mut choices, |choice| self.cost(choice.offer, choice.widths.gpus()));
         illegal.filter(|_| choices.is_empty()).map_or(Ok(choices), Err)
     }
 
     /// Tensor parallelism stays on the fast links. A dense model gains nothing from `dp` that more replicas do not give.
-    fn widths(&self, device: &Device) -> Vec<Replica> {
+    fn widths(&self, device: &Device, most_gpus: Option<u64>) -> Vec<Replica> {
         let (pins, is_sparse) = (&self.pins, has_experts(&self.job.model));
         let Device { max_sequences, max_batch_tokens, .. } = *device;
         let mut all = Vec::new();
@@ -252,23 +279,36 @@ impl Request {
             for dp in pinned(&pins.dp, || powers_of_two(if is_sparse { WIDEST / tp } else { 1 })) {
                 let spreads =
                     pinned(&pins.ep, || if is_sparse && tp * dp > 1 { vec![1, tp * dp] } else { vec![1] });
-                for pp in
-                    pinned(&pins.pp, || powers_of_two(if dp > 1 { 1 } else { MOST_STAGES.min(WIDEST / tp) }))
-                {
-                    let role = Role::Both;
-                    all.extend(spreads.iter().map(|&ep| Replica {
-                        tp,
-                        pp,
-                        dp,
-                        ep,
-                        max_sequences,
-                        max_batch_tokens,
-                        role,
-                    }));
+                let stage =
+                    Replica { tp, pp: 1, dp, ep: 1, max_sequences, max_batch_tokens, role: Role::Both };
+                for pp in pinned(&pins.pp, || self.depths(stage, &device.gpu, most_gpus)) {
+                    all.extend(spreads.iter().map(|&ep| Replica { pp, ep, ..stage }));
                 }
             }
         }
         all
+    }
+
+    /// Powers of two, and the two others that people run: the fewest stages that hold the model, and a whole cluster.
+    fn depths(&self, stage: Replica, gpu: &Gpu, most_gpus: Option<u64>) -> Vec<u64> {
+        let most = if stage.dp > 1 { 1 } else { MOST_STAGES.min(WIDEST / stage.tp) };
+        let fills_nodes = |pp: &u64| {
+            stage.tp * pp <= gpu.gpus_per_node || (stage.tp * pp).is_multiple_of(gpu.gpus_per_node)
+        };
+        let fits = |&pp: &u64| {
+            let lightest = Replica { pp, max_sequences: 1, max_batch_tokens: 1, ..stage };
+            Layout::new(&self.job, gpu, lightest).memory(&lightest).unsafe_bytes == 0
+        };
+        let mut depths = powers_of_two(most);
+        if most > 2 {
+            depths.extend((1..most).filter(fills_nodes).find(fits));
+            depths.extend(
+                most_gpus.map(|gpus| gpus / stage.tp).filter(|pp| (1..most).contains(pp)).filter(fills_nodes),
+            );
+            depths.sort_unstable();
+            depths.dedup();
+        }
+        depths
     }
 
     /// The best decode workers on one type of GPU, and the best prefill workers for the time that those leave.
@@ -306,8 +346,7 @@ impl Request {
             (self.offers[offer].device, self.demand());
         let with =
             |tp| Replica { tp, pp: 1, dp: 1, ep: 1, max_sequences, max_batch_tokens, role: Role::Both };
-        for replica in powers_of_two(WIDEST).into_iter().map(with).filter(|own| own.check(&self.job).is_ok())
-        {
+        for replica in powers_of_two(WIDEST).into_iter().map(with).filter(|own| self.check(own).is_ok()) {
             match demand.fewest_replicas(&Layout::new(&self.job, gpu, replica), replica, MOST_GPUS) {
                 Err(Reason::Memory { .. }) => {}
                 found => {

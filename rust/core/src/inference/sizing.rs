@@ -164,11 +164,15 @@ impl Demand<'_> {
 
     /// With the `max_sequences` that lets most requests run, given that the sampler takes its memory from the cache.
     pub fn roomiest(&self, layout: &Layout, replica: Replica) -> Replica {
-        let with = |most: u64| Replica { max_sequences: most.min(replica.max_batch_tokens), ..replica };
+        // A step needs a token for each sequence.
+        let tokens = replica.max_batch_tokens.max(self.max_sequences.iter().copied().min().unwrap_or(0));
+        let with =
+            |most: u64| Replica { max_sequences: most.min(tokens), max_batch_tokens: tokens, ..replica };
+        let pinned = self.max_sequences.iter().copied().filter(|&most| most <= tokens);
         let fewer = (0..)
             .map(|halvings| replica.max_sequences >> halvings)
             .take_while(|&most| most >= FEWEST_SEQUENCES);
-        let tried = self.max_sequences.iter().copied().chain(fewer.filter(|_| self.max_sequences.is_empty()));
+        let tried = pinned.chain(fewer.filter(|_| self.max_sequences.is_empty()));
         let room = |replica: &Replica| {
             let memory = layout.memory(replica);
             (

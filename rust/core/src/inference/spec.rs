@@ -49,8 +49,6 @@ pub struct Engine {
     pub logit_bytes: f64,
     /// Whether its scheduler and launches are compiled code.
     pub is_compiled: bool,
-    /// Whether `ep` may lie between 1 and all of a stage's GPUs.
-    pub any_ep: bool,
 }
 
 /// The formats of weights.
@@ -163,14 +161,13 @@ impl Replica {
 
     /// # Errors
     /// If its widths do not divide the model.
-    pub fn check(&self, Job { model, engine, .. }: &Job) -> Result<(), Illegal> {
+    pub fn check(&self, model: &Model) -> Result<(), Illegal> {
         let &Self { tp, pp, dp, ep, .. } = self;
         let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
         let layers = model.layer_order.len() as u64;
         require(pp <= layers, Illegal::Stages(pp, layers))?;
         require(ep == 1 || has_experts(model), Illegal::NoExperts(ep))?;
         require((tp * dp).is_multiple_of(ep), Illegal::ExpertRanks(ep, tp * dp))?;
-        require(engine.any_ep || ep == 1 || ep == tp * dp, Illegal::PartlySpread(ep, tp * dp))?;
         for block in &model.layer_kinds {
             let of_attention = block.attention.map(|own| (own.heads, own.kv_heads));
             for (heads, shared) in

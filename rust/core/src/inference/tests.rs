@@ -134,7 +134,7 @@ impl Case {
                 "weights": "bf16", "kv_bytes": 2, "memory_utilization": pick(random, &[0.5, 0.9]),
                 "engine": {
                     "mixes_steps": random.below(3) > 0, "reserves_output": false, "shares_what_is_free": false,
-                    "logit_bytes": 8, "is_compiled": false, "any_ep": true,
+                    "logit_bytes": 8, "is_compiled": false,
                 },
                 "constants": constants.collect::<serde_json::Map<_, _>>(),
             },
