@@ -117,6 +117,8 @@ def test_a_fork_can_plan_after_its_parent_has(digest):
     [
         f"plan_training({HUGE}, top=1000)",
         "pack(lengths, 100_000, effort='thorough')",
+        "plan_inference('qwen3-30b-a3b', 'GB200', input_tokens=lengths // 9, output_tokens=99, request_rate=9999, "
+        "limits={'ttft_p99_s': 9}, max_batch_tokens=range(1024, 1824), disaggregate=True, top=1000)",
         "plan_serving(podcast, '1024xA100+1024xH100', effort='thorough')",
         "serving_frontier(podcast, '1024xA100+1024xH100', effort='thorough')",
     ],

@@ -124,6 +124,12 @@ def test_files_as_people_save_them():
         assert counted("a.jsonl") == [9] * 3
 
 
+def test_text_in_a_table_is_told_where_to_go():
+    Path("a.csv").write_text("prompt,completion\nHello,Hi there\n")
+    with pytest.raises(lm.InputError, match="to tokenize its text, save it as JSON Lines"):
+        counted("a.csv")
+
+
 def test_a_folder_has_shards_of_one_shape():
     Path("data").mkdir()
     written([CHAT], "data/part-10.jsonl"), written([{"messages": ASKED}], "data/part-2.jsonl")

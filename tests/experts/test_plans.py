@@ -134,6 +134,14 @@ def test_at_full_size_replicas_are_apart_and_a_replan_moves_little(shape, most):
     assert len(replan.moves) < replan.baseline_moves / 2
 
 
+def test_a_replan_moves_little_far_beyond_any_models_size():
+    loads, shape = skewed_loads(2, 2048, spread=0.8), {"gpus": 256, "slots": 2304}
+    plan = lm.place_experts(later := drifted(loads), previous=lm.place_experts(loads, **shape), **shape)
+    validate(plan, later, **shape)
+    assert plan.imbalance <= plan.baseline_imbalance + NEAR
+    assert len(plan.moves) < plan.baseline_moves / 4
+
+
 def test_a_replan_moves_little_even_where_eplb_s_plan_is_all_but_perfect():
     loads = skewed_loads(8, 512)
     plan = lm.place_experts(drifted(loads), gpus=2, slots=512, previous=eplb_plan(loads, 2, 512))

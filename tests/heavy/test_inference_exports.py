@@ -10,7 +10,11 @@ import pytest
 import loadmaster as lm
 from loadmaster.models.sources import builtin_config
 
-ARCHITECTURES = {"llama-3.1-70b": "LlamaForCausalLM", "qwen3-30b-a3b": "Qwen3MoeForCausalLM"}
+ARCHITECTURES = {
+    "llama-3.1-70b": "LlamaForCausalLM",
+    "qwen3-30b-a3b": "Qwen3MoeForCausalLM",
+    "gemma-3-4b": "Gemma3ForConditionalGeneration",
+}
 CASES = [
     ("llama-3.1-70b", {"tp": 4}, {"weights": "fp8", "kv_dtype": "fp8", "cached_share": 0.5}),
     ("llama-3.1-70b", {"tp": 8, "pp": 2}, {"weights": "fp16", "memory_utilization": 0.8}),
@@ -18,6 +22,8 @@ CASES = [
     ("llama-3.1-70b", {"tp": 4, "dp": 2, "max_sequences": 48}, {"weights": "int4"}),
     ("qwen3-30b-a3b", {"tp": 2, "dp": 8, "ep": 16, "role": "decode", "max_batch_tokens": 2048}, {}),
     ("qwen3-30b-a3b", {"tp": 2}, {}),
+    ("gemma-3-4b", {"tp": 4}, {}),
+    ("llama-3.1-70b", {"tp": 8, "pp": 3}, {"kv_dtype": "fp8_e5m2"}),
 ]
 
 
@@ -79,6 +85,7 @@ def _or_refusal(read, words):
 def test_vllm_reads_what_was_estimated(offline, folders):
     estimates, commands = zip(*launched(folders, "vllm"), strict=True)
     wrong = ["--tensor-parallel-size 3", "--kv-cache-dtype int3", "--enable-expert-parallel", "--quantization fp9"]
+    wrong += ["--max-model-len 131073", f"--model {folders['gemma-3-4b']} --dtype float16"]
     found = offline("vllm", as_vllm_reads, [*commands, *(commands[0] + flags.split() for flags in wrong)])
     roles = {"prefill": "kv_producer", "decode": "kv_consumer"}
     expected = [

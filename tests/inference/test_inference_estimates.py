@@ -175,6 +175,12 @@ def test_without_bf16_the_weights_run_as_fp16(weights):
     assert "--dtype float16" in one.export()
 
 
+def test_one_that_does_not_fit_says_whether_smaller_batches_would():
+    ones = [estimate("llama-3.1-70b", weights=weights) for weights in ("fp8", "bf16")]
+    assert ["Smaller batch limits" in str(one) for one in ones] == [True, False]
+    assert estimate("llama-3.1-70b", replica=lm.Replica(max_sequences=8, max_batch_tokens=512), weights="fp8").fits
+
+
 def test_a_cache_has_the_names_that_engines_give_it():
     for own, names in (("auto", "bf16 bfloat16 fp16 float16"), ("fp8", "fp8_e4m3 fp8_e5m2 FP8")):
         assert all(estimate(kv_dtype=name) == estimate(kv_dtype=own) for name in names.split())

@@ -163,6 +163,7 @@ def test_separate_workers_share_the_limit_on_ttft():
     )
     assert prefill.ttft_s + decode.ttft_s <= 2
     assert decode.tpot_s <= 0.03
+    assert best.replica.max_batch_tokens == 1024  # vLLM's default number of sequences, each with one token.
     assert best.gpus == best.replicas * best.replica.gpus + best.prefill.replicas * best.prefill.replica.gpus
     assert best.export().index("kv_producer") < best.export().index("kv_consumer")
 

@@ -32,7 +32,7 @@ from loadmaster.record import Record
 from loadmaster.results.document import Document, Figures, Section, Stack, Stacks, Table, launch_of, section
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import between, counted
-from loadmaster.units import format_bytes, format_count, format_duration, shown
+from loadmaster.units import GIB, format_bytes, format_count, format_duration, shown
 from loadmaster.words import parse_choice
 
 if TYPE_CHECKING:
@@ -137,29 +137,30 @@ class InferenceEstimate(SavedResult, frozen=True, kw_only=True):
 
     def _view(self, detail: bool) -> Document:
         words = {
-            "request_rate": "{:,g} requests a second",
-            "concurrency": "{:,.0f} clients",
-            "requests": "{:,.0f} requests",
+            "request_rate": "{:,g} request{} a second",
+            "concurrency": "{:,.0f} client{}",
+            "requests": "{:,.0f} request{}",
         }
         answer = (
             f"It writes {format_count(self.output_tokens_per_s)} tokens a second, in batches of {self.batch_size:,.0f}."
         )
         if not self.fits:
             answer = f"It does not fit: each GPU is {format_bytes(self.short_bytes)} short."
+            answer += " Smaller batch limits would make room." * (self.short_bytes < self.reserve_bytes - GIB)
         elif self.saturated:
             answer = f"It cannot keep up: it saturates at {self.max_request_rate:,.3g} requests a second."
         return Document(
             kind="Inference estimate",
             title=f"{served(self.deployment)}, {self.replica} on {self.gpu}",
-            subtitle=", ".join(words[name].format(value) for name, value in self.load.items()),
+            subtitle=", ".join(words[name].format(value, "s" * (value != 1)) for name, value in self.load.items()),
             answer=answer,
             figures=figures(self) if self.fits else {},
-            certainty=[CERTAINTY],
+            certainty=[CERTAINTY] * self.fits,
             warnings=[*doubts(self)],
             sections=[*breakdowns(self, detail)],
             assumptions=[*assumed(self)],
             launch=launch_of(self.export, "The command that starts it.") if detail else None,
-            next_step=NEXT_STEP if self.fits else ("", ""),
+            next_step=NEXT_STEP if self.fits and not self.refusal else ("", ""),
             version=self.version,
         )
 
@@ -293,7 +294,7 @@ def core_request(job: Job, offer: Offer, replica: Replica, load: Mapping[str, fl
     device = job.device(offer.gpu)
     tokens = replica.max_batch_tokens or max(device["max_batch_tokens"], replica.max_sequences or 0)
     if (sequences := replica.max_sequences or min(device["max_sequences"], tokens)) > tokens:
-        raise InputError(f"max_sequences is {sequences:,}, but a step has room for only {tokens:,} tokens")
+        raise InputError(f"{named('max_sequences')} is {sequences:,}, but a step has room for only {tokens:,} tokens")
     return {
         "job": job.core,
         "gpu": offer.gpu,

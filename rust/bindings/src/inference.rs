@@ -4,7 +4,7 @@ use loadmaster_core::inference::spec::Illegal;
 use loadmaster_core::inference::{estimate, search, traffic};
 use pyo3::prelude::*;
 
-use crate::call::{Borrowed, decode, encode, unsigned};
+use crate::call::{Borrowed, decode, detached, encode, unsigned};
 
 pyo3::import_exception!(loadmaster.errors, NoLegalLayoutError);
 
@@ -21,7 +21,8 @@ pub fn estimate_inference(py: Python<'_>, request: &[u8]) -> PyResult<Vec<u8>> {
 /// The cheapest replicas for a rate, or what came nearest.
 #[pyfunction]
 pub fn plan_inference(py: Python<'_>, request: &[u8]) -> PyResult<Vec<u8>> {
-    py.detach(|| encode(&decode::<search::Request>(request)?.plan().map_err(illegal)?))
+    let request: search::Request = py.detach(|| decode(request))?;
+    detached(py, request.is_brief(), |cancel| encode(&request.plan(cancel).map_err(illegal)?))?
 }
 
 /// The histogram of a trace's lengths.

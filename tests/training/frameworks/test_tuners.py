@@ -259,6 +259,8 @@ def test_options_and_lengths_given_beside_a_file_are_written_into_it(improve):
         (f"{TRL}num_generations: 8", "does not give seq_len"),
         (f"{TRL}stage: ppo", "it runs 'ppo'"),
         ("base_model: llama-3.1-8b\nadapter: lora", "lora_r must be"),
+        ("base_model: llama-3.1-8b\nadapter: llama-adapter", "only lora and qlora are estimated"),
+        ("base_model: llama-3.1-8b\nload_in_4bit: true", "run.yaml: it loads quantized weights.* no adapters"),
         (f"{TRL}finetuning_type: freeze", "only lora and full are estimated"),
         (f"{AXOLOTL}reward_model: true", "it runs 'reward_model'"),
         (f"{TRL}max_length: null", "does not give seq_len"),

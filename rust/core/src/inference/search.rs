@@ -10,6 +10,7 @@ use super::scheduler::{Layout, Scheduler};
 use super::sizing::{Demand, Fleet, Limits, MOST_GPUS, Reason, least_by};
 use super::spec::{Device, Illegal, Job, Replica, Role, has_experts};
 use crate::arithmetic::divisors;
+use crate::cancel::Cancel;
 use crate::hardware::Gpu;
 use crate::pareto::undominated;
 
@@ -153,13 +154,23 @@ impl Candidate {
 }
 
 impl Request {
+    /// Whether it has so few GPUs and pins that it takes well under a second.
+    pub fn is_brief(&self) -> bool {
+        let Pins { tp, pp, dp, ep, max_sequences, max_batch_tokens } = &self.pins;
+        let pinned = [tp, pp, dp, ep, max_sequences, max_batch_tokens].map(|values| values.len().max(1));
+        self.offers.len() * pinned.iter().product::<usize>() <= 8
+    }
+
+    /// Once cancelled, it gives what it has found so far.
+    ///
     /// # Errors
     /// If no layout that the pins allow divides the model.
-    pub fn plan(&self) -> Result<Plan, Illegal> {
+    pub fn plan(&self, cancel: &Cancel) -> Result<Plan, Illegal> {
         let (choices, demand) = (self.choices()?, self.demand());
         let mut plan = Plan { searched: choices.len(), ..Plan::default() };
         let mut ranked = Vec::<(f64, &Choice, Fleet)>::new();
-        for choice in &choices {
+        let remaining = || choices.iter().take_while(|_| cancel.check().is_ok());
+        for choice in remaining() {
             let &Choice { offer, widths, ref layout } = choice;
             let dearest = ranked.get(self.top - 1).map_or(f64::INFINITY, |last| last.0);
             let most = (dearest / self.cost(offer, widths.gpus()) * (1.0 + 1e-6)) as u64;
@@ -186,7 +197,8 @@ impl Request {
             });
         }
         if self.disaggregate {
-            plan.candidates.extend((0..self.offers.len()).filter_map(|offer| self.split(offer, &choices)));
+            plan.candidates
+                .extend((0..self.offers.len()).filter_map(|offer| self.split(offer, &remaining())));
             sort_by(&mut plan.candidates, |candidate| self.cost(candidate.offer, candidate.gpus()));
             plan.candidates.truncate(self.top);
         }
@@ -194,7 +206,7 @@ impl Request {
             (plan.baseline_tp, plan.baseline) = self.baseline(best.offer);
             let dearest = FRONTIER_SPAN * self.cost(best.offer, best.gpus());
             let sized = ranked.iter().map(|(_, choice, fleet)| (*choice, fleet.scheduler.replica));
-            let others = choices.iter().map(|choice| {
+            let others = remaining().map(|choice| {
                 let max_batch_tokens =
                     self.pins.max_batch_tokens.last().copied().unwrap_or(choice.widths.max_batch_tokens);
                 (choice, demand.roomiest(&choice.layout, Replica { max_batch_tokens, ..choice.widths }))
@@ -312,10 +324,14 @@ impl Request {
     }
 
     /// The best decode workers on one type of GPU, and the best prefill workers for the time that those leave.
-    fn split(&self, offer: usize, choices: &[Choice]) -> Option<Candidate> {
+    fn split<'a>(
+        &self,
+        offer: usize,
+        choices: &(impl Iterator<Item = &'a Choice<'a>> + Clone),
+    ) -> Option<Candidate> {
         let best = |role, limits| {
             let (demand, mut best) = (Demand { limits, ..self.demand() }, None::<Fleet>);
-            for choice in choices.iter().filter(|choice| choice.offer == offer && choice.widths.pp == 1) {
+            for choice in choices.clone().filter(|choice| choice.offer == offer && choice.widths.pp == 1) {
                 let most = best.as_ref().map_or(u64::MAX, |best| best.gpus() / choice.widths.gpus());
                 let found =
                     demand.fleet(&choice.layout, Replica { role, ..choice.widths }, most).ok().flatten();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::estimate::Limit;
 use super::queue::Latency;
 use super::scheduler::{Flow, Layout, Scheduler};
-use super::spec::Replica;
+use super::spec::{Replica, Role};
 
 /// Smaller budgets starve prefill, and larger ones gain nothing.
 const BATCH_TOKENS: [u64; 5] = [1024, 2048, 4096, 8192, 16384];
@@ -138,7 +138,11 @@ impl Demand<'_> {
         most: u64,
     ) -> Result<Option<Fleet<'a>>, (Replica, Reason)> {
         let (mut fewest, mut failures, mut most) = (Vec::<Fleet>::new(), Vec::new(), most);
-        let budgets = if self.max_batch_tokens.is_empty() { &BATCH_TOKENS } else { self.max_batch_tokens };
+        let budgets = match (self.max_batch_tokens, widths.role) {
+            ([], Role::Decode) => &[widths.max_sequences][..], // A token for each is all that it needs.
+            ([], _) => &BATCH_TOKENS,
+            (pinned, _) => pinned,
+        };
         for &max_batch_tokens in budgets.iter().rev() {
             let replica = self.roomiest(layout, Replica { max_batch_tokens, ..widths });
             match self.fewest_replicas(layout, replica, most) {

@@ -20,6 +20,9 @@ const SLACK_WEIGHT: f64 = 0.1;
 /// On DeepSeek-V3's loads, half or twice as much does about as well.
 const MOVE_COST: f64 = 20.0;
 const AWAY_COST: f64 = 10.0;
+/// The steps grow with the GPUs. So beyond four times this many slots, which no model has yet, each first looks only
+/// at this many around its GPU. That takes about a seventh more moves.
+const NEAR_SLOTS: usize = 384;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
@@ -83,9 +86,11 @@ impl Descent<'_> {
             if self.max_away.is_some() { 0..shape.gpus } else { shape.gpus_in(busiest / shape.node_gpus()) };
         let max_away = self.max_away.unwrap_or(0.0).max(away);
         let replica_pairs: usize = layer.copies.iter().map(|&copies| (copies as usize).pow(2)).sum();
-        let mut undone = Vec::new();
+        let (mut undone, reach) = (Vec::new(), (NEAR_SLOTS / shape.gpu_slots()).max(8));
+        let start = busiest.saturating_sub(reach / 2).min(gpus.end.saturating_sub(reach)).max(gpus.start);
+        let mut near = (gpus.len() > 4 * reach).then_some(start..start + reach);
         while undone.len() < MOST_UNDONE && layer.gpu_loads[busiest] > self.level && work.remains()? {
-            let (gpus, away_left) = (gpus.clone(), max_away - away);
+            let (gpus, away_left) = (near.clone().unwrap_or(gpus.clone()), max_away - away);
             work.spend(2 * (shape.gpu_slots() + 8) * shape.gpu_slots() * gpus.len() + 4 * replica_pairs);
             let mut scan = Scan {
                 rules: self,
@@ -101,7 +106,11 @@ impl Descent<'_> {
             if self.may_recount {
                 scan.reassignments();
             }
-            let Some(step) = scan.best else { break };
+            let step = match scan.best {
+                Some(step) => step,
+                None if near.take().is_some() => continue,
+                None => break,
+            };
             let undo = step.take(layer);
             if self.total_penalty(layer) < before - self.level * self.level * ROUNDING
                 && (shape.nodes == 1 || layer.away() <= max_away && layer.home_of() == self.home_of)
