@@ -69,4 +69,4 @@ class Deployment(Record, frozen=True, kw_only=True):
     """Whether some layers are recurrent."""
     caveats: tuple[str, ...]
     state_bytes: int = 0
-    """What those hold for each request, on all GPUs."""
+    """The recurrent state of one request, on all GPUs."""
