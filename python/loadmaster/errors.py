@@ -11,8 +11,8 @@ from typing import Any
 
 SPELLINGS: ContextVar[Mapping[str, str]] = ContextVar("spellings")
 """Set by the command line: the flag of each argument."""
-COMMAND: ContextVar[str] = ContextVar("command", default="")
-"""Set by the command line too: what was typed, for a page to state."""
+COMMAND: ContextVar[tuple[str, ...]] = ContextVar("command", default=())
+"""Set by the command line too: what was typed, quoted, with each flag beside its value. A private value is `...`."""
 _COLLECTED: ContextVar[list[str]] = ContextVar("collected")
 
 

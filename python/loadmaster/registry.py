@@ -3,12 +3,14 @@
 A new planner takes one entry in `PLANNERS`, and a `SweepPlanner` beside its function.
 """
 
+import contextlib
 import functools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from loadmaster.errors import LoadmasterError
 from loadmaster.options import Argument, Reader, arguments_of
 
 Arguments: TypeAlias = dict[str, Any]
@@ -27,6 +29,8 @@ class Figure(NamedTuple):
     is_headline: bool = False
     """Whether the terminal shows it."""
     is_share: bool = False
+    launches: str = ""
+    """For the column from which a row is launched: how."""
 
     @property
     def name(self) -> str:
@@ -158,6 +162,17 @@ PLANNERS = {
         {"placement": "PlacementPlan", "quantizations": "QuantizationTable"},
     ),
 }
+
+
+def launch_figure() -> Figure:
+    """The column with each plan's export, which is empty where there is none."""
+
+    def get(plan: Any) -> str | None:
+        with contextlib.suppress(LoadmasterError):
+            return str(plan.export()).replace(" \\\n  ", " ").strip()
+        return None
+
+    return Figure("launch", str, get, launches="Run this in a shell.")
 
 
 def taken(arguments: Arguments, *keys: str) -> Arguments:

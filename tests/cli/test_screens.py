@@ -34,8 +34,17 @@ JOBS = {
     "experts expert_loads.csv --gpus 8 --slots 40 --nodes 2 --groups 4 --export start.npz": "The busiest GPU",
     "place deepseek-v3:Q4_K_M --machine machine.yaml": "It runs under",
     "place qwen3-235b-a22b --machine machine.yaml": "Q4_K_M is the largest",
-    "sweep sweep.yaml --workers 1 --minimize days,cost": "Of ",
+    "sweep sweep.yaml --workers 1 --minimize days,cost": "The Pareto frontier has 2",
 }
+INFER = "infer qwen3-8b --gpu H100 --request-rate 20 --input-tokens 1000 --output-tokens 200"
+MORE_JOBS = [
+    *(f"{TRAIN} --framework {name}" for name in ("torchtitan", "deepspeed", "axolotl", "mindformers", "nanotron")),
+    *(f"{INFER} {flags}" for flags in ("--engine sglang", "--engine trtllm", "--disaggregate")),
+    "serve rag.yaml --fleet 16xH100",
+    "serve podcast --fleet 16xH100 --rules streamwise --solver greedy",
+    "experts expert_loads.csv --gpus 8 --slots 40",
+    "place kimi-k2 --machine machine.yaml",
+]
 
 
 @pytest.fixture
@@ -51,6 +60,51 @@ def run(capsys, tmp_path, monkeypatch):
     return printed
 
 
+def command_on(page):
+    return html.unescape(re.sub("</?span>", "", re.search("<code>(.*)</code>", page)[1]))
+
+
+@pytest.mark.parametrize("line", [*JOBS, *MORE_JOBS])
+def test_the_next_command_runs_as_it_is_printed(run, line):
+    before = set(Path().iterdir())
+    printed = run(line)
+    assert {path.name for path in set(Path().iterdir()) - before} == {*re.findall(r"start\.npz", line)}
+    assert "Next, for" in printed
+    while pasted := printed.partition("Next, for")[2].partition(":\n  loadmaster ")[2]:
+        assert pasted != line
+        line, printed = pasted, run(pasted.replace("\\\n", ""))
+        if "--calibration" in line:  # From here it would offer to fit again.
+            break
+
+
+def test_the_next_command_repeats_no_private_value_and_names_no_file_that_is_in_use(run):
+    printed = run("train --from megatron.sh --cluster H100 --script-var KEY=hush")
+    assert printed.endswith("Next, for the launch, add --export\n")
+    run("sweep sweep.yaml --workers 1 -o results.csv")
+    assert run("sweep results.csv").endswith("loadmaster sweep results.csv --report page.html\n")
+
+
+def test_stages_say_what_they_do(run):
+    assert re.search("^ft .* syncs the lips$", run("serve podcast --fleet 16xH100 --solver greedy"), re.MULTILINE)
+    for flags in ("", "--frontier --points 2", "--requests-per-minute 5"):
+        run(f"serve rag.yaml --fleet 16xH100 {flags} --report page.html")
+        assert "llama-3.1-70b, 3,900 tokens in, 400 out" in Path("page.html").read_text()
+    assert "frame" not in run("serve rag.yaml --fleet 16xH100")
+
+
+def test_uneven_stages_are_a_table():
+    layout = lm.Layout(pp=4, vpp=2, layer_counts="3,4,4,4/5,4,4,4", recompute_counts="2,1,1,0/0,0,0,0")
+    job = {"seq_len": 1024, "global_batch": 8, "framework": "mindformers"}
+    lines = str(lm.estimate_training("llama-3.1-8b", "4xH100", layout, **job)).splitlines()
+    assert lines[1].endswith("recompute=4-layers")
+    assert [re.split("  +", line.strip()) for line in lines[2:6]] == [
+        ["stage", "layers in each chunk", "of which recomputed"],
+        ["0", "3 + 5", "2 + 0"],
+        ["1-2", "4 + 4", "1 + 0"],
+        ["3", "4 + 4", "0 + 0"],
+    ]
+
+
 @pytest.mark.parametrize("line", JOBS)
 def test_the_answer_comes_first_on_one_screen_and_the_page_states_the_command(run, line):
     before = set(Path().iterdir())
@@ -58,8 +112,7 @@ def test_the_answer_comes_first_on_one_screen_and_the_page_states_the_command(ru
     assert len(lines) <= 25
     assert max(map(len, lines)) <= 80
     assert re.match(JOBS[line], lines[lines.index("") + 1])
-    assert lines[-1].endswith("--verbose has the rest.")
-    assert f"<code>loadmaster {line} --report page.html</code>" in Path("page.html").read_text()
+    assert command_on(Path("page.html").read_text()) == f"loadmaster {line} --report page.html"
     assert {path.name for path in set(Path().iterdir()) - before} == {"page.html", *re.findall(r"start\.npz", line)}
 
 
@@ -98,7 +151,7 @@ def test_a_page_repeats_no_value_that_may_be_a_token_and_keeps_the_command_as_te
     run("train --from '<b>.sh' --cluster H100 --script-var KEY=hush --script_args '--key hush' --report page.html")
     page = Path("page.html").read_text()
     typed = "loadmaster train --from '<b>.sh' --cluster H100 --script-var ... --script-args ... --report page.html"
-    assert html.unescape(re.search("<code>(.*)</code>", page)[1]) == typed
+    assert command_on(page) == typed
     assert "hush" not in page
     assert "<b>" not in page
     assert "by report() in Python" in lm.report(lm.pack([1], 1))

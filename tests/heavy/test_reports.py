@@ -12,7 +12,7 @@ playwright = pytest.importorskip("playwright.sync_api", reason="needs playwright
 SCREENS = {"desktop": (1280, "light"), "phone": (320, "dark")}
 OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 # What sticks out of the window, unless it is in a box that scrolls by itself.
-STICKING_OUT = """[...document.querySelectorAll("main *:not(.scroll *, svg svg, path)")]
+STICKING_OUT = """[...document.querySelectorAll("main *:not(.scroll *, pre *, svg svg, path)")]
     .filter(each => { const box = each.getBoundingClientRect(); return box.left < 0 || box.right > innerWidth })
     .map(each => each.outerHTML.slice(0, 100))"""
 

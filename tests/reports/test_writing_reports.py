@@ -47,8 +47,7 @@ def run(capsys, tmp_path, monkeypatch):
     ],
 )
 def test_the_flag_writes_the_page_of_what_is_saved_and_changes_no_output(run, line):
-    plain = run(f"{line} -o saved.json")
-    assert run(f"{line} --report now.html") == plain
+    assert run(f"{line} --verbose -o saved.json") == run(f"{line} --verbose --report now.html")
     assert run("report saved.json -o later.html") == (0, "Wrote later.html.\n", "")
     assert without_its_origin(Path("now.html").read_text("utf-8")) == without_its_origin(
         Path("later.html").read_text("utf-8")

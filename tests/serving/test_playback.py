@@ -91,10 +91,10 @@ def test_plans_and_bounds_agree_with_every_allocation_where_early_units_decide(s
 
 
 def test_only_a_plan_whose_units_were_checked_says_that_none_is_late(film):
-    assert "no unit late" in lm.report(lm.plan_serving(film, "8xA100"))
+    assert "never stalls" in lm.report(lm.plan_serving(film, "8xA100"))
     for plan in (lm.plan_serving(film, "8xA100", rules="streamwise"), lm.load_plan(SAVED / "serving-1.json")):
         page = lm.report(plan)
-        assert ("no unit late" in page, "no stall" in page, "may stall" in page) == (False, False, True)
+        assert ("never stalls" in page, "no stall" in page, "may stall" in page) == (False, False, True)
 
 
 def start_of_a_pipeline_s(plan):

@@ -133,7 +133,7 @@ def test_with_little_work_it_says_what_it_left():
     full = lm.size_cluster("llama-3.1-8b", "H100", **JOB, global_batch=960, deadline="3h")
     assert outcome.promising_counts
     assert outcome.lower_bound <= full.best.gpus < sizing.best.gpus
-    assert "raise `max_searches`" in in_full(sizing)
+    assert "raise max_searches" in in_full(sizing)
 
 
 def test_a_type_that_cannot_do_it_is_listed_with_its_reason():

@@ -17,7 +17,7 @@ from loadmaster.batches.samples import Budgets
 from loadmaster.errors import InputError
 from loadmaster.files.arrays import require_memory
 from loadmaster.options import Checked, count, switch
-from loadmaster.results.document import Bar, Bars, Block, Document, Note, Profile, Table, section
+from loadmaster.results.document import Bar, Bars, Block, Document, NextStep, Note, Profile, Table, section
 from loadmaster.results.wording import counted
 
 BYTES_A_SAMPLE = 44
@@ -151,7 +151,7 @@ class EpochPlan(ArrayPlan, frozen=True, kw_only=True):
             certainty=[packed.certainty[0], f"Even perfect balance would save no more than the {after} of waiting."],
             sections=[*packed.sections, waiting],
             assumptions=[*packed.assumptions, *rules],
-            next_step=("-o saves each sample's step and rank", ""),
+            next_step=NextStep("each sample's step and rank", ["-o steps.csv"]),
         )
 
     def _charts(self) -> list[Block]:

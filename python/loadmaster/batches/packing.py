@@ -11,10 +11,10 @@ from loadmaster import _core, limits
 from loadmaster.batches import samples as arguments
 from loadmaster.batches.array_plan import ArrayPlan, Bins, Flags, Int32s, Int64s, grouped, numbers_below, read_only
 from loadmaster.batches.samples import Budgets, Caps, Oversize
-from loadmaster.errors import InputError, named, warn
+from loadmaster.errors import InputError, as_given, named, warn
 from loadmaster.files.arrays import Counts
 from loadmaster.options import Effort, checked
-from loadmaster.results.document import Bar, Bars, Document, Histogram, Section, Table, section
+from loadmaster.results.document import Bar, Bars, Document, Histogram, NextStep, Section, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.units import format_count, parse_count, shown
 
@@ -132,7 +132,7 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
                 f"The samples fit in {counted(self.num_bins, 'row')}, which are {self.efficiency:.2%} full. "
                 f"One sample a row would take {np.count_nonzero(self.bin_of >= 0) / self.num_bins:,.1f} times as many."
             )
-        hint = "" if self.optimal or self.effort == "thorough" else "; thorough effort may use fewer rows"
+        hint = "" if self.optimal or self.effort == "thorough" else f"; {as_given('effort', 'thorough')} may use fewer"
         return Document(
             kind="Packing",
             title=title,
@@ -149,7 +149,7 @@ class Packing(ArrayPlan, frozen=True, kw_only=True):
             sections=self._sections(detail) if self.num_bins and self.samples else (),
             warnings=[too_long] if self.oversized else (),
             assumptions=rules,
-            next_step=("-o saves each sample's row, and --ranks balances", ".bin_of has each sample's row"),
+            next_step=NextStep("each sample's row", ["-o rows.csv"], ".bin_of"),
             version=self.version,
         )
 

@@ -110,12 +110,15 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return options
 
 
-def _as_typed(arguments: Sequence[str]) -> str:
+def _as_typed(arguments: Sequence[str]) -> tuple[str, ...]:
     words = ["loadmaster"]
     for argument in arguments:
-        flag, equals, _ = argument.partition("=")
-        words.append("..." if words[-1] in _PRIVATE else f"{flag}=..." if equals and flag in _PRIVATE else argument)
-    return shlex.join(words)
+        if words[-1] in _PRIVATE or (re.fullmatch(r"-[\w-]+", words[-1]) and not argument.startswith("-")):
+            words[-1] += f" {'...' if words[-1] in _PRIVATE else shlex.quote(argument)}"
+        else:
+            flag, equals, _ = argument.partition("=")
+            words.append(f"{flag} ..." if equals and flag in _PRIVATE else shlex.quote(argument))
+    return tuple(words)
 
 
 def _run(arguments: Sequence[str]) -> None:
@@ -161,4 +164,9 @@ def _drop_output() -> None:
 
 
 def _say(message: str) -> None:
-    print("loadmaster:", " ".join(message.splitlines()), file=sys.stderr)
+    line = f"loadmaster: {' '.join(message.splitlines())}"
+    if sys.stderr is not None and sys.stderr.isatty():  # In a log, one line is easier to search for.
+        from loadmaster.results.text import paragraphs
+
+        line = paragraphs(line)
+    print(line, file=sys.stderr)

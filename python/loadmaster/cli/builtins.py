@@ -1,6 +1,7 @@
 """`loadmaster list` and `examples`: what comes with the package."""
 
 import argparse
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -66,7 +67,7 @@ _LISTS = {"models": _models, "gpus": _gpus, "frameworks": _frameworks, "workflow
 
 
 def _list_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("kind", metavar="KIND", help=f"one of {', '.join(_LISTS)}")
+    parser.add_argument("kind", metavar="|".join(_LISTS), help="the kind of name")
 
 
 def _list(options: argparse.Namespace) -> Outcome:
@@ -83,7 +84,8 @@ def _examples_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _examples(options: argparse.Namespace) -> Outcome:
-    folder, source = as_path(options.folder, "the folder").expanduser(), _DATA / "examples"
+    folder, source = as_path(options.folder, "the folder"), _DATA / "examples"
+    folder = Path(os.path.expanduser(folder))  # noqa: PTH111 (It never raises.)
     paths = (path for path in sorted(source.rglob("*.*")) if "__pycache__" not in path.parts)
     files = {folder / path.relative_to(source): path.read_bytes() for path in paths}
     try:

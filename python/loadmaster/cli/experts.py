@@ -31,9 +31,7 @@ def _run(options: argparse.Namespace) -> Outcome:
     plan.export(path)
     start = section(f"Start {engine} with", ShellCommand(plan._flags(path)))
     view = plan._view(detail=False)
-    return Outcome(
-        plan, view=replace(view, brief=[*view.brief, start], sections=[*view.sections, start], next_step=("", ""))
-    )
+    return Outcome(plan, view=replace(view, brief=[*view.brief, start], sections=[*view.sections, start]))
 
 
 EXPERTS = Command(

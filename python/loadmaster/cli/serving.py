@@ -49,6 +49,7 @@ gpus:
 # In order. A stage's units are shared among its replicas.
 stages:
   - name: script
+    about: writes the script  # Plans repeat this.
     units: 1
   # A stage that uses none of your GPUs has a fixed time, and a price for each request.
   # - name: speech
@@ -119,7 +120,11 @@ def _serve(options: argparse.Namespace) -> Outcome:
     # The plan's workflow has its price list, and any prices of the fleet's own.
     capacity = with_flags(scale_serving, options, pricing=None)(plan.workflow, plan.allocation)
     one, many = plan._view(detail=False), capacity._view(detail=False)
-    sections = [*many.sections, section(f"One request, {one.title}", one.answer), *one.sections]
+    sections = [
+        *many.sections,
+        section(f"One request, {one.title}", one.answer),
+        *one.sections[1:],
+    ]  # Both start with the stages.
     time = {name: one.figures[name] for name in ("Total time", "Time to first frame")}
     return Outcome(capacity, view=replace(many, figures=many.figures | time, sections=sections))
 

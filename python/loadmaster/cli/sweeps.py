@@ -11,6 +11,7 @@ from loadmaster.cli.command import Command, Outcome, add_flags, refuse_given, wi
 from loadmaster.errors import InfeasibleError, InputError, LoadmasterError
 from loadmaster.files import as_path, file_label
 from loadmaster.reports import report
+from loadmaster.results.wording import counted
 from loadmaster.sweeps.runner import sweep
 from loadmaster.sweeps.spec import read_spec
 from loadmaster.sweeps.table import SUFFIXES, Sweep, check_table_output, goals
@@ -45,7 +46,8 @@ def _sweep(options: argparse.Namespace) -> Outcome:
     if options.json or not (options.minimize or options.maximize):
         return Outcome(table, failure=failure)
     view = table._view(detail=False)
-    return Outcome(table, None, failure, replace(view, title=f"On the Pareto frontier, {view.title}"))
+    answer = f"The Pareto frontier has {counted(len(table), 'point')}."
+    return Outcome(table, None, failure, replace(view, answer=answer))
 
 
 def _table(options: argparse.Namespace) -> tuple[Sweep, LoadmasterError | None]:

@@ -2,7 +2,10 @@
 
 import argparse
 from pathlib import Path
+from shlex import quote
 from typing import Any
+
+from msgspec.structs import replace
 
 import loadmaster
 from loadmaster import limits
@@ -10,6 +13,7 @@ from loadmaster.cli.command import SCRIPT_SUFFIXES, Command, Outcome, add_flags,
 from loadmaster.errors import InputError
 from loadmaster.files.writing import saved_json
 from loadmaster.models import Model
+from loadmaster.results.document import NextStep
 from loadmaster.training.improve import TrainingImprovement, improve_training
 from loadmaster.training.options import EVERY_RECOMPUTE, GROUPS
 from loadmaster.training.pipeline import OFFSET, RECOMPUTE, PipelinePlacement, parse_offset, parse_recompute
@@ -151,7 +155,10 @@ def _predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _predict(options: argparse.Namespace) -> Outcome:
-    return Outcome(loadmaster.predict_runs(options.runs, calibration=options.calibration))
+    predictions = loadmaster.predict_runs(options.runs, calibration=options.calibration)
+    view = predictions._view(detail=False)
+    words = ["loadmaster", "calibrate", quote(options.runs), "-o calibration.json"]
+    return Outcome(predictions, view=replace(view, next_step=view.next_step and view.next_step._replace(words=words)))
 
 
 PREDICT = Command(
@@ -167,7 +174,12 @@ def _calibrate_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _calibrate(options: argparse.Namespace) -> Outcome:
-    return Outcome(loadmaster.calibrate(options.runs, source=options.source))
+    calibration = loadmaster.calibrate(options.runs, source=options.source)
+    if options.output is None:
+        return Outcome(calibration)
+    words = ["loadmaster", "predict", quote(options.runs), f"--calibration {quote(options.output)}"]
+    step = NextStep("estimates with it (train and size take it too)", words)
+    return Outcome(calibration, view=replace(calibration._view(detail=False), next_step=step))
 
 
 CALIBRATE = Command(

@@ -16,7 +16,7 @@ from loadmaster.models.expert_loads import LayerTable, load_expert_loads, read_l
 from loadmaster.models.layers import MAX_LAYERS
 from loadmaster.options import Option, checked, count, number
 from loadmaster.registry import Figure, Loader, Measure, SweepPlanner
-from loadmaster.results.document import Document, Profile, Section, ShellCommand, Table, section
+from loadmaster.results.document import Document, NextStep, Profile, Section, ShellCommand, Table, section
 from loadmaster.results.wording import counted
 
 
@@ -150,7 +150,7 @@ class ExpertPlacement(ArrayPlan, frozen=True, kw_only=True):
             ],
             assumptions=["An expert's load is split equally over its replicas, and traffic is free."],
             launch=self._launch() if detail else None,
-            next_step=("--export start.npz writes it for vLLM", '.export("start.npz") writes it for vLLM'),
+            next_step=NextStep("vLLM's file and flags", ["--export start.npz"], '.export("start.npz")'),
             version=self.version,
         )
 

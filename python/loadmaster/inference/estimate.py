@@ -29,7 +29,18 @@ from loadmaster.inference.replica import Deployment, Replica
 from loadmaster.models import ModelLike
 from loadmaster.options import Option, checked, count
 from loadmaster.record import Record
-from loadmaster.results.document import Document, Figures, Section, Stack, Stacks, Table, launch_of, section
+from loadmaster.results.document import (
+    Document,
+    Figures,
+    Note,
+    Section,
+    Stack,
+    Stacks,
+    Table,
+    export_step,
+    launch_of,
+    section,
+)
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import between, counted
 from loadmaster.units import GIB, format_bytes, format_count, format_duration, shown
@@ -160,12 +171,11 @@ class InferenceEstimate(SavedResult, frozen=True, kw_only=True):
             sections=[*breakdowns(self, detail)],
             assumptions=[*assumed(self)],
             launch=launch_of(self.export, "The command that starts it.") if detail else None,
-            next_step=NEXT_STEP if self.fits and not self.refusal else ("", ""),
+            next_step=export_step(self.export),
             version=self.version,
         )
 
 
-NEXT_STEP = ("--export prints the engine's command", ".export() gives the engine's command")
 CERTAINTY = "Four in five published runs lie within the likely ranges, when their source is left out of the fit."
 
 
@@ -183,10 +193,10 @@ def figures(estimate: InferenceEstimate) -> Figures:
     """Its latencies and its cache."""
     tail = "" if estimate.saturated else f"; p99 {format_duration(estimate.ttft_p99_s)}"
     return {
-        "TTFT": None
+        "First token (TTFT)": None
         if estimate.saturated
         else (format_duration(estimate.ttft_s), likely_words(estimate, "ttft_s") + tail),
-        "TPOT": (format_duration(estimate.tpot_s), likely_words(estimate, "tpot_s")),
+        "Each later token (TPOT)": (format_duration(estimate.tpot_s), likely_words(estimate, "tpot_s")),
         "KV cache": (f"{format_count(estimate.kv_tokens)} tokens", f"{format_bytes(estimate.kv_bytes)} on each GPU"),
     }
 
@@ -201,7 +211,8 @@ def breakdowns(estimate: InferenceEstimate, detail: bool) -> Iterator[Section]:
     tpot = Stacks([*times], [Stack("TPOT", [*times.values()], format_duration(estimate.tpot_s))])
     memory = Stacks([*sizes], [Stack(estimate.gpu, [*sizes.values()], used, estimate.memory_bytes)], "its memory")
     rows = [[name, format_duration(time_s)] for name, time_s in times.items()]
-    yield section("The time for a token", tpot if detail else None, Table((), rows))
+    others = "Overhead is the engine's own work. Others' prompts are the prefills that share its steps."
+    yield section("The time for a token", tpot if detail else None, Note(others), Table((), rows))
     rows = [[name, format_bytes(size)] for name, size in sizes.items()]
     yield section("The memory of a GPU", memory if detail else None, Table((), rows))
 

@@ -8,7 +8,6 @@ import msgspec
 
 from loadmaster.inference.estimate import (
     CERTAINTY,
-    NEXT_STEP,
     InferenceEstimate,
     assumed,
     breakdowns,
@@ -20,7 +19,17 @@ from loadmaster.inference.job import Offer
 from loadmaster.inference.replica import Replica
 from loadmaster.models import Model
 from loadmaster.record import Record
-from loadmaster.results.document import MOST_SERIES, Document, Point, Scatter, Section, Table, launch_of, section
+from loadmaster.results.document import (
+    MOST_SERIES,
+    Document,
+    Point,
+    Scatter,
+    Section,
+    Table,
+    export_step,
+    launch_of,
+    section,
+)
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted
 from loadmaster.units import format_duration, format_money
@@ -169,7 +178,7 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
         return Document(
             kind="Inference plan",
             title=served(estimate.deployment),
-            subtitle=f"{self.request_rate:,g} requests a second",
+            subtitle=f"{self.request_rate:,g} requests a second" + f" within {within}" * bool(within),
             answer=answer,
             figures={
                 "GPUs": (f"{best.gpus:,}", best.gpu) if detail else None,
@@ -182,31 +191,31 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
             warnings=[*doubts(estimate)],
             sections=[section("Ranked layouts", table, baseline), *self._evidence(detail)],
             assumptions=[
-                f"{within} hold up to {peak}" if within else f"it keeps up to {peak}, with no limit on latency",
+                f"the limits hold up to {peak}" if within else f"it keeps up to {peak}, with no limit on latency",
                 *assumed(estimate),
             ],
             launch=launch_of(self.export, f"For {best}.") if detail else None,
-            next_step=NEXT_STEP,
+            next_step=export_step(self.export),
             version=self.version,
         )
 
     def _table(self) -> Table:
         rows = []
-        for one in self.candidates:
+        for rank, one in enumerate(self.candidates, start=1):
             cost = format_money(one.cost_per_hour) if one.cost_per_hour else ""
             totals = [f"{one.gpus:,}", cost, format_duration(one.ttft_s), format_duration(one.tpot_s)]
             for pool in (one, one.prefill) if one.prefill else (one,):
                 batch = [f"{pool.replica.max_sequences:,}", f"{pool.replica.max_batch_tokens:,}"]
-                gpu, own = (one.gpu, totals) if pool is one else ("", [""] * 4)
-                rows.append([gpu, f"{pool.replicas:,} x {pool.replica}", *batch, *own, LIMIT_WORDS[pool.limited_by]])
+                first, own = ([str(rank), one.gpu], totals) if pool is one else (["", ""], [""] * 4)
+                rows.append([*first, f"{pool.replicas:,} x {pool.replica}", *batch, *own, LIMIT_WORDS[pool.limited_by]])
         header = ["GPU", "replicas", "max sequences", "batch tokens", "GPUs", "cost/h", "TTFT", "TPOT", "limited by"]
-        return Table(header, rows, left=(0, 1, 8), chosen=0, optional=["batch tokens", "max sequences", "limited by"])
+        return Table(["", *header], rows, (1, 2, 9), 0, optional=["batch tokens", "max sequences", "limited by"])
 
     def _baseline_words(self) -> str | None:
-        usual = f"The usual choice (tp={self.baseline_tp}, the least that fits, with default flags)"
+        baseline = f"The baseline (tp={self.baseline_tp}, the least that fits, with default flags)"
         if self.baseline:
-            return f"{usual} takes {counted(self.baseline.gpus, 'GPU')}."
-        return f"{usual} cannot meet the limits." if self.baseline_tp else None
+            return f"{baseline} takes {counted(self.baseline.gpus, 'GPU')}."
+        return f"{baseline} cannot meet the limits." if self.baseline_tp else None
 
     def _evidence(self, detail: bool) -> list[Section | None]:
         series: dict[str, list[Point]] = {}
@@ -215,11 +224,11 @@ class InferencePlan(SavedResult, frozen=True, kw_only=True):
             name = point.gpu if point.gpu in series or len(series) < MOST_SERIES - 2 else "other GPUs"
             times = f"TTFT {format_duration(point.ttft_s)}, TPOT {format_duration(point.tpot_s)}"
             words = f"{point.replicas:,} x {point.replica} on {point.gpu}: {times}"
-            series.setdefault(name, []).append(Point(cost, latency_s, words, str(point.replica)))
+            series.setdefault(name, []).append(Point(cost, latency_s, words, f"{point.replicas:,} x {point.replica}"))
         best = self.best
         latency_s = best.ttft_s + (best.estimate.deployment.output_tokens - 1) * best.tpot_s
         series["this plan"] = [Point(best.cost_per_hour or best.gpus, latency_s, str(best), chosen=True)]
-        chart = Scatter(series, "cost an hour" if best.cost_per_hour else "GPUs", "seconds for a request", [places])
+        chart = Scatter(series, "Cost an hour" if best.cost_per_hour else "GPUs", "Seconds for a request", [places])
         reasons = Counter(LIMIT_WORDS[one.reason] for one in self.rejected)
         rejected = Table(["ruled out by", "layouts"], [[reason, f"{count:,}"] for reason, count in reasons.items()])
         return [

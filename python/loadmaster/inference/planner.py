@@ -40,7 +40,7 @@ from loadmaster.inference.plan import (
 from loadmaster.inference.replica import Replica
 from loadmaster.models import Model, ModelLike
 from loadmaster.options import DEFAULT_UTILIZATION, Option, checked, count, share, some, switch
-from loadmaster.registry import Arguments, Figure, Loader, Measure, Once, SweepPlanner
+from loadmaster.registry import Arguments, Figure, Loader, Measure, Once, SweepPlanner, launch_figure
 from loadmaster.units import format_bytes, format_duration, format_money, parse_duration, parse_number, shown
 from loadmaster.words import fold, parse_choice, parse_pairs
 
@@ -266,6 +266,7 @@ SWEEP = SweepPlanner(
         Figure("tpot_high_s", get=lambda plan: plan.best.estimate.likely("tpot_s")[1]),
         Figure("best.limited_by", str),
         Figure("baseline_gpus", int, lambda plan: plan.baseline and plan.baseline.gpus),
+        launch_figure(),
     ),
     trades=[(_TPOT, _COST), (_TPOT, Measure(("gpus",), "number of GPUs", "{:,.0f}".format))],
     loaders=(

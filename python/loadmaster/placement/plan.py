@@ -26,12 +26,14 @@ from loadmaster.placement.engine import (
 from loadmaster.placement.llama_cpp import LlamaCpp
 from loadmaster.record import Record
 from loadmaster.results.document import (
+    EXPORT,
     Bar,
     Bars,
     Bullets,
     Document,
     Figures,
     Folded,
+    NextStep,
     Note,
     Section,
     ShellCommand,
@@ -185,8 +187,8 @@ class PlacementPlan(Placement, SavedResult, frozen=True, kw_only=True):
             ],
             warnings=[*self.warnings, *(line for line in self.assumptions if line.startswith(UNMEASURED)), lossy],
             assumptions=self.assumptions,
-            launch=launch_of(self.export, "For `eval` in a shell.") if detail else None,
-            next_step=("--export prints the settings for a shell", ".export() gives the settings for a shell"),
+            launch=launch_of(self.export, "For a shell.") if detail else None,
+            next_step=EXPORT,
             version=self.version,
         )
 
@@ -317,6 +319,8 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
         )
         verdict = f"{best.quantization} is the largest that fits in memory." if best else "None fits in memory."
         sections = [section("What fits", fits)]
+        name = best.quantization if best else running[-1][0].quantization if running else ""
+        planned = f"plan_placement(..., quantization={name!r})"
         if detail and running:
             sizes, speeds = [], []
             for row, speed in running:
@@ -340,7 +344,7 @@ class QuantizationTable(SavedResult, frozen=True, kw_only=True):
             sections=sections,
             warnings=self.warnings,
             assumptions=[f"The KV cache is {self.kv_type}.", *self.assumptions],
-            next_step=("--quantization plans one of them", "plan_placement() plans one of them"),
+            next_step=NextStep(f"the settings of {name}", [f"--quantization {quote(name)}"], planned) if name else None,
             version=self.version,
         )
 

@@ -8,7 +8,7 @@ from loadmaster.models.expert_loads import load_usage
 from loadmaster.placement.engine import format_speed
 from loadmaster.placement.plan import PlacementPlan
 from loadmaster.placement.planner import plan_placement
-from loadmaster.registry import Arguments, Figure, Loader, Measure, Once, SweepPlanner
+from loadmaster.registry import Arguments, Figure, Loader, Measure, Once, SweepPlanner, launch_figure
 from loadmaster.units import GIB, format_bytes
 
 
@@ -43,6 +43,7 @@ SWEEP = SweepPlanner(
         Figure("ram_bytes", int, lambda plan: plan.tiers.ram.weight_bytes, is_headline=True),
         Figure("disk_bytes", int, lambda plan: plan.tiers.disk.weight_bytes, is_headline=True),
         Figure("largest_context", int),
+        launch_figure(),
     ),
     trades=[(_SPEED, _MEMORY)],
     loaders=(Loader(("checkpoint", "quantization", "usage"), _load_checkpoint), Loader.of("machine", Machine.load)),

@@ -30,6 +30,18 @@ class Section(Block, frozen=True):
     blocks: Sequence[Block | str]
 
 
+class NextStep(NamedTuple):
+    """What to run next, to get its `purpose`."""
+
+    purpose: str
+    words: Sequence[str]
+    """Flags to add to the command that was typed, or a whole command. They are as in a `ShellCommand`."""
+    in_python: str = ""
+
+
+EXPORT = NextStep("the launch", ["--export"], ".export()")
+
+
 class Document(Record, frozen=True, kw_only=True):
     """A page and the verbose text have all but `brief`, which on the first screen stands in for the sections."""
 
@@ -47,8 +59,7 @@ class Document(Record, frozen=True, kw_only=True):
     assumptions: Sequence[str]
     launch: Section | None = None
     """What a page ends with."""
-    next_step: tuple[str, str] = ("", "")
-    """Under a command, and in Python."""
+    next_step: NextStep | None = None
     version: str = ""
     """The loadmaster that made the result, if that says."""
 
@@ -233,6 +244,11 @@ def launch_of(export: Callable[[], str], about: str) -> Section:
         except LoadmasterError as error:
             return section("Launch", f"There is none: {error}.")
     return section("Launch", about, Bullets(warnings) if warnings else None, listing)
+
+
+def export_step(export: Callable[[], str]) -> NextStep | None:
+    """For an export that may be refused."""
+    return EXPORT if isinstance(launch_of(export, "").blocks[-1], Listing) else None
 
 
 def spaced(items: Sequence[Item], most: int) -> list[Item]:

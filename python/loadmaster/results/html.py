@@ -1,5 +1,6 @@
 """A document as one web page that needs nothing else."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +15,7 @@ from loadmaster.units import masked
 _LONGEST_UNBROKEN, _PHONE_CHARACTERS = 24, 38
 
 
-def as_html(document: Document, command: str) -> str:
+def as_html(document: Document, command: Sequence[str]) -> str:
     """The whole page, with the command that made it, if one did. The same of each give the same bytes."""
     return str(_macros().page(document, document.version or __version__, command))
 

@@ -11,14 +11,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loadmaster.errors import SPELLINGS
+from loadmaster.errors import COMMAND
 from loadmaster.record import Record
-from loadmaster.results.document import Block, Bullets, Document, Folded, Section, ShellCommand, Table, Terms, section
+from loadmaster.results.document import (
+    Block,
+    Bullets,
+    Document,
+    Folded,
+    NextStep,
+    Section,
+    ShellCommand,
+    Table,
+    Terms,
+    section,
+)
 from loadmaster.units import masked
 
 _SCREEN_LINES, _NARROWEST, _NARROWEST_PROSE, _LONGEST_ALIGNED = 25, 60, 24, 32
 _BEFORE_A_UNIT = re.compile(r"(?<=\d) (?=(?:m?s|[KMGT]i?B|days)\b)")
-_LOG_S = 10.0
+_LOG_S, _MOST_COMMAND_LINES = 10.0, 3
+_PAGE = NextStep("a web page", ["--report page.html"])
 
 
 class Printable(Record, frozen=True):
@@ -50,9 +62,7 @@ def as_text(document: Document, *, verbose: bool = False) -> str:
         closing = (section(heading, Bullets(lines)) for heading, lines in notes.items())
         return f"{head}\n\n{paragraphs(*document.sections, *closing)}"
 
-    in_python = SPELLINGS.get(None) is None
-    more = f"{'.details()' if in_python else '--verbose'} has the rest."
-    next_step = f"Next: {step}. {more}" if (step := document.next_step[in_python]) else more
+    next_step = _next_step(document.next_step)
     # Tables give way first, down to their chosen rows, since a warning may mean that the plan is wrong.
     budgets = [(rows, len(warnings)) for rows in range(_SCREEN_LINES, 0, -1)]
     budgets += [(1, kept) for kept in range(min(len(warnings), _SCREEN_LINES) - 1, 0, -1)]
@@ -60,10 +70,27 @@ def as_text(document: Document, *, verbose: bool = False) -> str:
         blocks = (_shortened(each, rows) if isinstance(each, Table) else each for each in document.brief)
         said = [f"Warning: {warning}" for warning in warnings[:kept]]
         said += [f"Further warnings: {len(warnings) - kept:,}."] * (kept < len(warnings))
-        rest = paragraphs(section("", *blocks), section("", Bullets(said), " ".join(certainty[:2]), next_step))
+        rest = paragraphs(section("", *blocks), section("", Bullets(said), " ".join(certainty[:2]), *next_step))
         if (text := f"{head}\n\n{rest}").count("\n") < _SCREEN_LINES:
             break
     return text
+
+
+def _next_step(own: NextStep | None) -> list[Block | str]:
+    """A command to paste, which repeats no step that was taken and names no file that is in use."""
+    if not (typed := COMMAND.get()):
+        step = f" Next, for {own.purpose}: {own.in_python}" if own and own.in_python else ""
+        return [f".details() has the rest.{step}"]
+    taken = {"-o" if word == "--output" else word for word in re.split("[ =]", " ".join(typed))}
+    for purpose, words, _ in filter(None, (own, _PAGE)):
+        is_whole = words[0] == typed[0]
+        if is_whole or taken.isdisjoint(" ".join(words).split()):
+            command = section("", ShellCommand(words if is_whole else [*typed, *words]))
+            is_short = len(_lines(command, terminal_width() - 2)) <= _MOST_COMMAND_LINES
+            if is_whole or (is_short and taken.isdisjoint(("...", "--"))):  # A private value, or the end of the flags.
+                return [f"--verbose has the rest. Next, for {purpose}:", command]
+            return [f"--verbose has the rest. Next, for {purpose}, add {' '.join(words)}"]
+    return ["--verbose has the rest."]
 
 
 def _shortened(table: Table, most_rows: int) -> Table:

@@ -13,9 +13,11 @@ from loadmaster.errors import InputError, naming
 from loadmaster.hardware.cluster import Cluster, GpuGroup, names_a_file, shorthand_terms
 from loadmaster.hardware.gpu import MAX_GPUS, load_gpu
 from loadmaster.options import Option, choice
+from loadmaster.results.document import Section, Table, section
 from loadmaster.results.result import SavedResult
 from loadmaster.serving.metrics import COSTS, GpuUsage, GroupMetrics, Servers, ServingMetrics, StageMetrics, Tenant
 from loadmaster.serving.workflow import Workflow, WorkflowLike
+from loadmaster.serving.workflow.resolve import ESTIMATED
 from loadmaster.serving.workflow.spec import PRICING
 from loadmaster.serving.workflow.stages import MAX_DEVICES, Config, FixedStage, GpuOffer, Stage, catalogued, same_gpus
 from loadmaster.units import format_duration, format_money, parse_count, shown
@@ -26,7 +28,6 @@ FleetLike: TypeAlias = Mapping[str, int] | Cluster | str | os.PathLike[str]
 RulesChoice = Annotated[Rules, choice("whole units on whole servers, or the reference model", Rules)]
 Pricing = Annotated[str | None, Option("the workflow's price list, such as spot or reserved")]
 
-FROM_PROFILES = "Times come from the workflow's profiles, and are only as right as those."
 _PLAYBACK = {
     True: "Every unit is checked against playback. Once a stage has begun, it never waits for its input.",
     False: "Only the first and last frames are checked against playback, so it may stall in between.",
@@ -273,6 +274,29 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
         """The GPUs whose price is the list's. A cluster's own price takes the place of that."""
         listed = self.workflow._description.listed_prices if self.workflow._description else {}
         return {name for name, price in self._prices().items() if listed.get(name) == price}
+
+    def _about(self) -> dict[str, str]:
+        """What each stage does, as far as the workflow says."""
+        steps = self.workflow._description.stages if self.workflow._description else ()
+        stated, about = {step.name: step.about for step in steps}, {}
+        for stage in self.workflow.stages:
+            llm = stage.llm if isinstance(stage, Stage) else None
+            model = f"{llm.model.name}, {llm.input_tokens:,.0f} tokens in, {llm.output_tokens:,.0f} out" if llm else ""
+            about[stage.name] = ": ".join(filter(None, (stated.get(stage.name), model)))
+        return about
+
+    def _stages(self) -> Section:
+        rows = [[name, about] for name, about in self._about().items() if about]
+        units = "A request passes through the stages in order. A stage's work is in units, such as clips or frames, "
+        return section("The stages", f"{units}which its replicas share.", Table((), rows, left=(0, 1)))
+
+    def _evidence(self) -> str:
+        """Where the times are from."""
+        on_gpus = [stage for stage in self.workflow.stages if isinstance(stage, Stage)]
+        estimated = [any(config.note == ESTIMATED for config in stage.configs) for stage in on_gpus]
+        llms = "LLMs' times are estimated, as by the inference planner."
+        profiled = "come from the workflow's profiles, and are only as right as those."
+        return llms if all(estimated) else f"{llms} Others {profiled}" if any(estimated) else f"Times {profiled}"
 
     def _at_prices(self) -> str:
         return f" at {self.pricing} prices" if self.pricing else ""

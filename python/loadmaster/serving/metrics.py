@@ -278,11 +278,16 @@ def gpus_by_stage(held: Sequence[tuple[str, str, int]]) -> Stacks:
     return Stacks(types, [Stack(stage, [*own.values()], _counts_in_words(own)) for stage, own in counts.items()])
 
 
-def stage_table(held: Sequence[tuple[str, str, int]], stages: Sequence[StageMetrics] = ()) -> Table:
+def stage_table(
+    held: Sequence[tuple[str, str, int]], about: Mapping[str, str], stages: Sequence[StageMetrics] = ()
+) -> Table:
     """A line for each stage, from each (stage, type of GPU, count), and with the times of any `stages`."""
     gpus, times = {bar.label: bar.text for bar in gpus_by_stage(held).rows}, {x.name: x.time_s for x in stages}
-    rows = [[name, gpus.get(name, "no GPU"), format_seconds(times[name]) if times else ""] for name in times or gpus]
-    return Table(["stage", "GPUs", "time"], rows, left=(0, 1))
+    rows = [
+        [name, gpus.get(name, "no GPU"), format_seconds(times[name]) if times else "", about.get(name, "")]
+        for name in times or gpus
+    ]
+    return Table(["stage", "GPUs", "time", "what it does"], rows, left=(0, 1, 3), optional=["what it does"])
 
 
 def servers_section(

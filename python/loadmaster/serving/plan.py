@@ -13,6 +13,7 @@ from loadmaster.results.document import (
     Bars,
     Document,
     Figures,
+    NextStep,
     Note,
     Point,
     Scatter,
@@ -23,7 +24,7 @@ from loadmaster.results.document import (
     spaced,
 )
 from loadmaster.results.wording import capital, counted
-from loadmaster.serving.job import FROM_PROFILES, ServingResult
+from loadmaster.serving.job import ServingResult
 from loadmaster.serving.metrics import (
     METRICS,
     GpuUsage,
@@ -135,7 +136,8 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
         metrics, groups = self.metrics, self.allocation
         within = f" with {limits_in_words(self.limits)}" if self.limits else ""
         aim = (" \N{MULTIPLICATION SIGN} " if detail else " x ").join(
-            METRICS[name][0] for name in factors(self.objective)
+            METRICS["time_s" if name == "ttff_s" and not self.workflow.playback_s else name][0]
+            for name in factors(self.objective)
         )
         held = [(group.stage, group.gpu, group.gpus) for group in groups]
         chosen = f" The best variant is {_in_words(self.variants[0].choices)}." if self.variants else ""
@@ -158,9 +160,10 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
             answer=f"On {counted(metrics.gpus, 'GPU')}, one request takes {format_seconds(metrics.time_s)}{priced}."
             + chosen,
             figures=self._figures(),
-            brief=[stage_table(held, metrics.stages)],
-            certainty=[verdict, FROM_PROFILES],
+            brief=[stage_table(held, self._about(), metrics.stages)],
+            certainty=[verdict, self._evidence()],
             sections=[
+                self._stages(),
                 section(
                     "GPUs of each stage",
                     gpus_by_stage(held) if detail else None,
@@ -173,13 +176,13 @@ class ServingPlan(ServingResult, frozen=True, kw_only=True):
                 servers_section(metrics.servers, metrics.usage, [group.stage for group in groups], detail),
             ],
             assumptions=self._assumed(),
-            next_step=("--requests-per-minute scales it up", ".scale() sizes it for many requests"),
+            next_step=NextStep("the GPUs that keep up with a rate", ["--requests-per-minute 1"], ".scale(1)"),
             version=self.version,
         )
 
     def _figures(self) -> Figures:
         metrics, cost = self.metrics, self.metrics.cost
-        after = "with no unit late after it" if self.units_checked else "but playback may stall after it"
+        after = "and playback never stalls after it" if self.units_checked else "but playback may stall after it"
         return {
             "Total time": (format_seconds(metrics.time_s), "for one request"),
             "Time to first frame": (format_seconds(metrics.ttff_s), after) if self.workflow.playback_s else None,
@@ -289,11 +292,12 @@ class ServingFrontier(ServingResult, frozen=True, kw_only=True):
             brief=[plans],
             certainty=[
                 f"The gap is the most by which {names[y]} could be lower at that {names[x]}: {max(gaps):.1%} at worst.",
-                FROM_PROFILES,
+                self._evidence(),
             ],
             sections=[
                 section("The frontier", better, plot) if detail else None,
                 section("What to rent for each plan", plans, left_out(len(rows), len(gaps), "plans")),
+                self._stages(),
             ],
             assumptions=self._assumed(),
             version=self.version,

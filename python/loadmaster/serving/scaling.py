@@ -15,7 +15,7 @@ from loadmaster.record import Record
 from loadmaster.results.document import Document, Figures, Listing, Stack, Stacks, Table, section
 from loadmaster.results.wording import counted
 from loadmaster.serving.evaluation import GroupLike, core_allocation, listed_groups
-from loadmaster.serving.job import FROM_PROFILES, Job, Pricing, RulesChoice, ServingResult
+from loadmaster.serving.job import Job, Pricing, RulesChoice, ServingResult
 from loadmaster.serving.metrics import (
     GpuUsage,
     Servers,
@@ -124,12 +124,13 @@ class ServingCapacity(ServingResult, frozen=True, kw_only=True):
             subtitle=f"{mix}at most {self.utilization:.0%} busy{self._terms()}",
             answer=f"Rent {shorthand(self.rented) or 'no GPU'} to keep up.",
             figures=figures,
-            brief=[stage_table(held), *llms],
+            brief=[stage_table(held, self._about()), *llms],
             certainty=[
                 "This scales one allocation up to the rate. It has no bound: another allocation may need fewer GPUs.",
-                FROM_PROFILES,
+                self._evidence(),
             ],
             sections=[
+                self._stages(),
                 section(
                     "GPUs of each stage",
                     gpus_by_stage(held) if detail else None,

@@ -45,7 +45,8 @@ def _price_list(arguments: Arguments) -> dict[str, str]:
 
 
 def _allocation(plan: ServingPlan) -> str:
-    return ", ".join(f"{each.stage}: {each.replicas} of {each.devices}x{each.gpu}" for each in plan.allocation)
+    groups = ", ".join(f"{each.stage}: {each.replicas} of {each.devices}x{each.gpu}" for each in plan.allocation)
+    return groups + "".join(f"; {name}={choice}" for best in plan.variants[:1] for name, choice in best.choices)
 
 
 _TTFF = Measure(("ttff_s",), *METRICS["ttff_s"], unit="seconds")

@@ -56,7 +56,7 @@ class Sweep(Result, frozen=True, kw_only=True):
     """One row for each point, in grid order: its values, `status`, figures, `fixed`, `reason` and `warnings`."""
 
     planner: str
-    """training, batches, serving or placement."""
+    """As in the spec."""
     grid: tuple[str, ...]
     """The columns that tell the points apart."""
     columns: tuple[str, ...]
@@ -208,7 +208,8 @@ def _find_places(names: Sequence[str], label: str) -> _Places:
         name = fold(written) if fold(written) in own else written
         if name not in _UNNAMED and index_of.setdefault(name, index) != index:
             raise InputError(f"{label} has the column {shown(name)} twice")
-    if missing := [name for name in own if name not in index_of]:
+    launches = {one.name for one in PLANNERS[planner].sweep.figures if one.launches}  # The first tables had none.
+    if missing := [name for name in own if name not in index_of and name not in launches]:
         warn(f"{label} has no {' and no '.join(missing)}, so that is left empty")
     return _Places(planner, tuple(name for name in index_of if name not in own), index_of)
 

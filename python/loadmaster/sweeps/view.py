@@ -14,9 +14,12 @@ from loadmaster.registry import Figure, Measure
 from loadmaster.results.document import (
     MOST_ROWS,
     MOST_SERIES,
+    Block,
     Document,
     Figures,
     HeatMap,
+    Listing,
+    NextStep,
     Note,
     Point,
     Scatter,
@@ -171,8 +174,10 @@ def view_of(shape: Shape, rows: Rows, detail: bool) -> Document:
     planned, failed, varied = data.statuses["ok"], data.statuses["error"], [key.name for key in data.keys]
     figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(rows):,}") if detail else None}
     answer = f"Of {counted(len(rows), 'point')}, {planned:,} can be planned."
+    bests = []
     for measure, other in zip(data.trade, reversed(data.trade), strict=True):
         best = int(np.lexsort((data.scores(other), data.scores(measure)))[0])
+        bests.append(best)
         figure, most = data.words(measure, best), "lowest" if measure.sign > 0 else "highest"
         figures[f"{most.capitalize()} {measure.name}"] = figure, data.point(best)
         if detail:
@@ -217,8 +222,19 @@ def view_of(shape: Shape, rows: Rows, detail: bool) -> Document:
             ),
             "Each point is planned by itself, and has the assumptions that its own plan states.",
         ],
-        next_step=("-o saves every row, and --report draws them", ".save() writes every row"),
+        launch=_launch(data, bests) if detail else None,
+        next_step=NextStep("every row in full", ["-o results.csv"], '.save("results.csv")'),
     )
+
+
+def _launch(data: _Data, rows: Sequence[int]) -> Section:
+    """Of these rows, as far as the table has that."""
+    blocks: list[Block | str] = []
+    for figure, row in itertools.product(data.sweep.figures, dict.fromkeys(rows)):
+        if figure.launches and (text := data.rows[row][figure.name]):
+            blocks += [] if blocks else [f"{figure.launches} The table's column {figure.name} has each row's."]
+            blocks += [f"At {data.point(row) or 'the best point'}:", Listing(text)]
+    return section("Launch", *blocks)
 
 
 def _certainty(data: _Data) -> Iterator[str]:
@@ -283,7 +299,10 @@ def _frontier(data: _Data, x: Measure, y: Measure) -> Section:
 
 def _listed(data: _Data, names: Mapping[int, str], heading: str) -> Table:
     """A line for each of these rows, with its name, and last the figures that are text."""
-    keys, texts = [key.name for key in data.keys], [one.name for one in data.sweep.figures if one.kind is str]
+    keys, texts = (
+        [key.name for key in data.keys],
+        [one.name for one in data.sweep.figures if one.kind is str and not one.launches],
+    )
     header = [heading, *keys, *(capital(each.name) for each in data.trade), *map(capital, texts)]
     lines = []
     for at, name in names.items():

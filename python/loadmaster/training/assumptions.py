@@ -42,7 +42,7 @@ def doubts(job: Job, best: TrainingEstimate) -> list[str]:
 
 
 def _of_the_margin(margin: float, best: TrainingEstimate) -> str:
-    why = f"the estimate of memory can be {MARGINS[0]:.0%} out"
+    why = "the estimate of memory can be too low"
     if margin == MARGINS[0]:
         return f"{margin:.0%} of each GPU's memory is kept free, since {why} (see headroom)"
     verdict = "fits with little to spare" if margin >= SAFE_MARGIN else "only just fits, and may run out of memory"

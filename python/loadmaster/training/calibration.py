@@ -14,7 +14,7 @@ from loadmaster.errors import InputError, naming, warn
 from loadmaster.files import file_label, known_fields, read_document
 from loadmaster.files.records import without_format
 from loadmaster.record import Record
-from loadmaster.results.document import Bar, Bars, Document, Folded, Note, Section, Table, section
+from loadmaster.results.document import Bar, Bars, Document, Folded, NextStep, Note, Section, Table, section
 from loadmaster.results.result import SavedResult, result_of
 from loadmaster.results.wording import counted
 from loadmaster.training.constants import defaults
@@ -172,7 +172,9 @@ class Calibration(SavedResult, frozen=True, kw_only=True):
             certainty=["Each run was predicted by constants that were fitted to the others.", *ranges],
             sections=[_errors_section(errors, detail) if errors else None, self._moves(detail)],
             assumptions=["Later runs are like those that were logged."],
-            next_step=("save it with -o, and give that to --calibration", "give it to a planner as `calibration`"),
+            next_step=NextStep(
+                "a file to give as the calibration", ["-o calibration.json"], '.save("calibration.json")'
+            ),
             version=self.version,
         )
 

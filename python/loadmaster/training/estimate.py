@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -26,7 +27,7 @@ from loadmaster.results.document import (
 )
 from loadmaster.results.text import Printable, paragraphs
 from loadmaster.results.wording import between, capital, days_text, money_text
-from loadmaster.training.layout import Layout, StageCounts, matrix_text
+from loadmaster.training.layout import Layout
 from loadmaster.training.runtime import TrainingSettings
 from loadmaster.units import GIB, format_bytes, format_count, format_duration
 
@@ -83,7 +84,7 @@ def memory_section(
             label = ", ".join([f"{word} {numbers}", *gpus[run[0] : run[0] + 1]])
             bars.append(Stack(label, [getattr(stage, f"{name}_bytes") for name in _PARTS], text, capacity))
         elif rows[-1][0] != "...":
-            rows.append(["...", *[""] * len(cells[0])])
+            rows.append(["..."] * (1 + len(cells[0])))
     is_alone = (layout.dp, layout.tp, layout.pp, layout.cp) == (1, 1, 1, 1)
     header, holder = ["stage", *(["GPU"] if gpus else []), "layers", *terms], "one GPU of each stage"
     if is_alone:
@@ -105,7 +106,6 @@ SAFE_MARGIN = 0.05
 
 _LEAST_SHARE = 0.0005
 """A smaller one would print as nothing."""
-_LONGEST_COUNTS = 160
 _TIME_LABELS = {
     "compute_s": "compute",
     "recompute_s": "recompute",
@@ -215,16 +215,10 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
 
     def _summary(self, label: str) -> Section:
         """All of it in a few lines of the terminal."""
-        layers, (low, high) = self.layout.layer_counts or (), map(format_duration, self.step_range_s)
-        is_even, is_full = len({count for row in layers for count in row}) <= 1, (self.fill, self.imbalance) == (1, 0)
+        is_full = (self.fill, self.imbalance) == (1, 0)
         waiting = f", with {self.imbalance:.2%} imbalance between ranks" if self.gpus > 1 else ""
-        chunks = ", with / between chunks" if len(layers) > 1 else ""
         facts = {
-            "Layers": "" if is_even else f"{matrix_text(layers)} (on each stage{chunks})",
-            "Recomputed": f"{matrix_text(self.layout.recompute_counts)} of those layers"
-            if self.layout.recomputes_some
-            else "",
-            "Step": f"{format_duration(self.step_s)} (likely {low} to {high}), "
+            "Step": f"{format_duration(self.step_s)} (likely {self._likely()}), "
             f"{format_count(self.tokens_per_s)} tokens/s, MFU {self.mfu:.1%}",
             "Time": ", ".join(f"{name} {seconds / self.step_s:.1%}" for seconds, name in self._times()),
             "Sequences" if self.settings.packing is False else "Packing": ""
@@ -234,7 +228,7 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
             "Memory": f"{self._verdict()}; GiB on each GPU:",
         }
         known = Terms([fact for fact in facts.items() if fact[1]])
-        return section(label, str(self.layout), known, self._memory("", {}, detail=False))
+        return section(label, str(self.layout), layers_table(self.layout), known, self._memory("", {}, detail=False))
 
     def _run(self) -> str:
         if self.days is None or self.gpu_hours is None:
@@ -264,7 +258,7 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
             ),
             "Memory": (
                 format_bytes(self.peak_bytes),
-                f"of {format_bytes(self.capacity_bytes)} on the fullest GPU",
+                f"of {format_bytes(self.capacity_bytes)}" + " on the fullest GPU" * (self.gpus > 1),
             ),
             "Whole run": None if days is None else (days_text(days), hours),
             "Cost": None if cost is None else (money_text(cost), "in the prices' currency"),
@@ -272,11 +266,7 @@ class TrainingEstimate(Printable, frozen=True, kw_only=True):
 
     def _layout_explained(self) -> Terms:
         """Each field that the layout's short form has."""
-        own, values = self.layout, self.layout._notable()
-        if own.pp != 1:
-            values["layer_counts"] = _counts(own.layer_counts)
-        if own.recomputes_some:
-            values["recompute_counts"] = _counts(own.recompute_counts)
+        values = self.layout._notable()
         meanings = {name: field.option.help for name, field in arguments_of(Layout).items() if field.option}
         return Terms([(f"{name} = {value}", capital(meanings[name])) for name, value in values.items()])
 
@@ -321,9 +311,18 @@ def _format_energy(joules: float) -> str:
     return f"{kwh / 1000:,.1f} MWh" if kwh >= 1000 else f"{kwh:.3g} kWh"
 
 
-def _counts(counts: StageCounts | None) -> str:
-    text = matrix_text(counts)
-    return text if len(text) <= _LONGEST_COUNTS else f"{text[:_LONGEST_COUNTS]}... (the saved plan has all)"
+def layers_table(layout: Layout) -> Table | None:
+    """A row for each run of equal stages, unless every virtual stage is alike or there is only one."""
+    layers, recomputed = layout.layer_counts or (), layout.recompute_counts if layout.recomputes_some else None
+    if len({count for row in layers for count in row}) <= 1 and not (recomputed and (layout.pp or 1) > 1):
+        return None
+    columns = [[" + ".join(map(str, stage)) for stage in zip(*own, strict=True)] for own in (layers, recomputed) if own]
+    rows = []
+    for cells, run in groupby(enumerate(zip(*columns, strict=True)), key=itemgetter(1)):
+        first, *rest = (at for at, _ in run)
+        rows.append([f"{first}-{rest[-1]}" if rest else str(first), *cells])
+    header = ["stage", "layers in each chunk" if len(layers) > 1 else "layers", "of which recomputed"]
+    return Table(header[: len(rows[0])], rows, left=range(3))
 
 
 def time_ratio(one: TrainingEstimate, other: TrainingEstimate) -> float:

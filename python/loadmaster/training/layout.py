@@ -5,6 +5,7 @@ from collections.abc import Mapping, Set
 from copy import copy
 from functools import partial
 from itertools import groupby
+from shlex import quote
 from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec.structs import asdict, force_setattr
@@ -14,6 +15,7 @@ from loadmaster.errors import InputError, named
 from loadmaster.hardware.cluster import GpuGroup
 from loadmaster.options import Checked, Option, Reader, as_list, choice, count, is_list, switch
 from loadmaster.record import Record
+from loadmaster.results.wording import counted
 from loadmaster.units import parse_count, shown
 
 Recompute = Literal["none", "selective", "full"]
@@ -140,6 +142,16 @@ class Layout(Checked, frozen=True, kw_only=True):
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in self._notable().items())
 
+    def _flags(self) -> str:
+        """The flags of `loadmaster train` that pin every field."""
+        fields = asdict(self) | {name: matrix_text(getattr(self, name)) for name in MATRICES}
+        fields |= {"sequence_parallel": "yes" if self.sequence_parallel else "no"}
+        fields |= {"stage_gpus": ",".join(self.stage_gpus or ())}
+        fields |= {"recompute": ""} if self.recomputes_some else {"recompute_counts": ""}
+        return " ".join(
+            f"--{name.replace('_', '-')} {quote(str(value))}" for name, value in fields.items() if value != ""
+        )
+
     def _notable(self) -> dict[str, object]:
         """Without the matrices, and without what is at its plainest."""
         plainest = {"vpp": 1, "cp": 1, "ep": 1, "expert_tp": 1, "sequence_parallel": False, "recompute": "none"} | {
@@ -152,7 +164,7 @@ class Layout(Checked, frozen=True, kw_only=True):
         if self.stage_gpus:
             fields["stage_gpus"] = ",".join(f"{name}*{len(list(run))}" for name, run in groupby(self.stage_gpus))
         if self.recomputes_some:
-            fields["recompute"] = "some"
+            fields["recompute"] = counted(sum(map(sum, self.recompute_counts or ())), "layer").replace(" ", "-")
         return {name: value for name, value in fields.items() if value not in (None, plainest.get(name))}
 
 

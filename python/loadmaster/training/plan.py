@@ -13,16 +13,27 @@ from loadmaster.hardware.cluster import Cluster
 from loadmaster.models import Model
 from loadmaster.options import arguments_of, choice, count, each
 from loadmaster.record import json_values
-from loadmaster.results.document import Block, Document, Note, Section, Table, Terms, launch_of, left_out, section
+from loadmaster.results.document import (
+    EXPORT,
+    Block,
+    Bullets,
+    Document,
+    Note,
+    Section,
+    Table,
+    launch_of,
+    left_out,
+    section,
+)
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted, days_text
 from loadmaster.training.assumptions import doubts
 from loadmaster.training.calibration import Calibration, load_calibration
-from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate, time_ratio
+from loadmaster.training.estimate import Rejection, StageBalance, TrainingEstimate, layers_table, time_ratio
 from loadmaster.training.frameworks import exported, load_framework
 from loadmaster.training.frameworks.framework import Launch, Sources
 from loadmaster.training.job import Job, Task
-from loadmaster.training.layout import V_SCHEDULES, Layout, RankRun, matrix_text, rank_order
+from loadmaster.training.layout import V_SCHEDULES, Layout, RankRun, rank_order
 from loadmaster.training.mixed import MixedUse, groups_by_name, types_section
 from loadmaster.training.options import EPOCHS, RECOMPUTE_KIND
 from loadmaster.training.pipeline import OFFSET, RECOMPUTE
@@ -38,6 +49,7 @@ if TYPE_CHECKING:  # These load NumPy, which takes longer than a plan does to ma
 KIND, _FORMAT_VERSION = "training", 1
 _AS_IN_A_TASK = ("model", "cluster", "seq_len", "global_batch", "image_patches", "tokens", "epochs", "goodput")
 _MOST_RANKED_ON_A_PAGE = 20
+_OF_LEGAL_LAYOUTS = ("memory", "slower")
 _OPTIONAL = ("seq. parallel", "waiting", "fill", "tokens/s", "stages", "MFU", "cost", "days", "GiB", "ZeRO group")
 
 # A column with a plain value is left out when every row has it.
@@ -269,11 +281,11 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
                 data_section(best, self.data, detail) if self.data else None,
                 *(self._best_in_detail() if detail else [best._summary("The best layout")]),
                 self._wished(),
-                self._search(),
+                *self._search(),
             ],
             assumptions=self.assumptions,
             launch=launch_of(self.export, f"What {self.framework} needs to run the best layout.") if detail else None,
-            next_step=("--export prints the launch", ".export() gives the launch"),
+            next_step=EXPORT,
             version=self.version,
         )
 
@@ -317,7 +329,8 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
         rows = [[label, *(str(cell(each)) for cell in shown.values())] for label, each in named.items()]
         rule = "the plainest that fits" if is_alone else "tp within a node, then pp until it fits"
         rule += "; it ignores your pins" if self.pins else ""
-        outcome = f"takes {time_ratio(self.baseline, self.best):.2f} times as long" if self.baseline else "never fits"
+        ratio = self.baseline and round(time_ratio(self.baseline, self.best), 2)
+        outcome = "never fits" if ratio is None else "is as fast" if ratio == 1 else f"takes {ratio:.2f} times as long"
         return Table(["", *shown], rows, (), 0, _OPTIONAL), f"The baseline ({rule}) {outcome}."
 
     def _capacities(self) -> dict[str, int]:
@@ -343,7 +356,7 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
                     Note(f"This simulation takes {format_duration(step.step_s)}, which is not the plan's time.")
                 )
         return [
-            section("The best layout", best._layout_explained()),
+            section("The best layout", best._layout_explained(), layers_table(best.layout)),
             best._memory("Memory of each stage", self._capacities(), detail=True),
             best._time_chart(),
             section("The pipeline during one step", *pipeline),
@@ -370,26 +383,24 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
             return None
         layout, saved = wished.layout, 1 - time_ratio(wished, self.best)
         line = f"A recompute count for each virtual stage, which {self.framework} cannot state, would save {saved:.1%}"
-        counts = [("Layers", matrix_text(layout.layer_counts)), ("Recomputed", matrix_text(layout.recompute_counts))]
-        return section(line, str(layout), Terms(counts))
+        return section(line, str(layout), layers_table(layout))
 
-    def _search(self) -> Section:
+    def _search(self) -> list[Section]:
         """What became of the legal layouts, and what kept others from being legal."""
         pins = ", ".join(
             f"{name}={' or '.join(map(format_bytes if name == 'headroom' else str, values))}"
             for name, values in self.pins
         )
-        legal, illegal = list[list[str]](), list[list[str]]()
-        for one in self.rejected:
-            (legal if one.rule in ("memory", "slower") else illegal).append([f"{one.count:,}", one.reason])
-        blocks: list[Table | str] = [
-            f"Searched {counted(self.legal_layouts, 'legal layout')}{f' with {pins}' if pins else ''}. "
-            + "Each that is not ranked:" * bool(legal),
-            Table((), legal, left=[1]),
+        legal = [[f"{one.count:,}", one.reason] for one in self.rejected if one.rule in _OF_LEGAL_LAYOUTS]
+        illegal = [one.reason for one in self.rejected if one.rule not in _OF_LEGAL_LAYOUTS]
+        searched = f"Searched {counted(self.legal_layouts, 'legal layout')}{f' with {pins}' if pins else ''}. "
+        searched += "Each that is not ranked:" * bool(legal)
+        return [
+            section("Why other layouts were rejected", searched, Table((), legal, left=[1])),
+            section(
+                "Why other combinations are not legal", Bullets(illegal) if illegal and self.cluster.gpus > 1 else None
+            ),
         ]
-        if illegal and self.cluster.gpus > 1:
-            blocks += ["Other combinations are not legal, and were not searched:", Table((), illegal, left=[1])]
-        return section("Why other layouts were rejected", *blocks)
 
 
 def _recomputed(layout: Layout) -> str | None:

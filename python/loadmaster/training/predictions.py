@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar
 from loadmaster.errors import InputError
 from loadmaster.options import Option, checked
 from loadmaster.record import Record
-from loadmaster.results.document import Document, Point, Scatter, Table, left_out, section, spaced
+from loadmaster.results.document import Document, NextStep, Point, Scatter, Table, left_out, section, spaced
 from loadmaster.results.result import SavedResult
 from loadmaster.results.wording import counted
 from loadmaster.training.calibration import CalibrationLike, load_calibration
@@ -116,9 +116,7 @@ class Predictions(SavedResult, frozen=True, kw_only=True):
                 section("Median errors, by source", by_source) if self.errors else None,
             ],
             assumptions=assumptions,
-            next_step=("`loadmaster calibrate` fits these runs", "calibrate() fits these runs")
-            if medians
-            else ("", ""),
+            next_step=NextStep("a fit to these runs", (), "calibrate(runs)") if medians else None,
         )
 
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loadmaster import _core
-from loadmaster.errors import InfeasibleError, LoadmasterError, as_given
+from loadmaster.errors import COMMAND, InfeasibleError, LoadmasterError, as_given
 from loadmaster.training.estimate import SAFE_MARGIN
 from loadmaster.training.frameworks import TUNERS, load_framework
 from loadmaster.training.job import Task
@@ -107,7 +107,7 @@ def _that_fit(task: Task, options: Mapping[str, Any]) -> Iterator[str]:
             found.append(f"{length} ({need})")
             break
         if not found and is_one_node and (together := _fitting(short, options, changes)):
-            found += [f"{length} and {each}" for each in together]
+            found += [f"{length}{_joint()}{each}" for each in together]
             break
     if found:
         yield f"It fits here with {'; or with '.join(found)}"
@@ -126,9 +126,13 @@ def _fitting(task: Task, options: Mapping[str, Any], changes: tuple[dict[str, An
         if not change or any(change.items() >= lesser.items() for lesser in found.values()):
             continue
         if need := _need(task, {**options, **change}):
-            settings = " and ".join(as_given(name, value) for name, value in change.items())
-            found[f"{settings} ({need})"] = change
+            found[f"{_joint().join(as_given(name, value) for name, value in change.items())} ({need})"] = change
     return list(found)
+
+
+def _joint() -> str:
+    """Between settings. Flags are left ready to paste."""
+    return " " if COMMAND.get() else " and "
 
 
 def _need(task: Task, options: Mapping[str, Any]) -> str | None:

@@ -95,6 +95,7 @@ def _at_end(name: str, end: int) -> Callable[[_Point], float | None]:
     return get
 
 
+_HOW = "Run loadmaster train --export with the point's arguments, and these flags in place of its batch and any pins."
 _DAYS = Measure(("days",), "time to train", days_text, unit="days")
 _SPEED = Measure(("tokens_per_s",), "speed", lambda speed: f"{format_count(speed)} tokens/s", -1, "tokens a second")
 
@@ -119,6 +120,7 @@ SWEEP = SweepPlanner(
         Figure("best.energy_j"),
         Figure("baseline_step_s", get=lambda point: point.baseline and point.baseline.step_s),
         Figure("layout", str, lambda point: str(point.best.layout)),
+        Figure("flags", str, lambda point: f"--global-batch {point.batch} {point.best.layout._flags()}", launches=_HOW),
     ),
     trades=[
         (_DAYS, Measure(("cost",), "cost", money_text)),

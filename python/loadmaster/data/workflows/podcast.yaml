@@ -31,40 +31,46 @@ gpus:
 
 # weight_s and naive are stated so that work and GPUs are shared out as StreamWise shares them.
 stages:
-  - name: gemma  # The script. Measured for one scene, from 20,480 tokens of input.
+  - name: gemma  # Measured for one scene, from 20,480 tokens of input.
+    about: writes the script
     units: scenes
     split: false
     unit_s: latency_s * (input_tokens / 20480)
     weight_s: first_s
     naive: {weight: 8, grow: devices, one_server: 1, replica_cap: scenes}
 
-  - name: flux  # The image. Measured for one step.
+  - name: flux  # Measured for one step.
+    about: draws the image
     units: 1
     unit_s: latency_s * flux_steps
     weight_s: latency_s
     naive: {weight: 16, grow: devices, one_server: 1, replica_cap: scenes}
 
-  - name: hf  # The video. Measured for one step on 324 frames. It hands on its first 36 frames early.
+  - name: hf  # Measured for one step on 324 frames. It hands on its first 36 frames early.
+    about: makes the video
     units: subscenes
     unit_s: latency_s * hf_steps * hf_subscene_frames / 324
     first_s: unit_s * min(1, 36 / hf_subscene_frames)
     weight_s: latency_s + fused_latency_s / hf_steps
     naive: {weight: 40, grow: replicas, one_server: 1, replica_cap: scenes}
 
-  - name: hf_vae  # Its decoder. Measured on 324 frames.
+  - name: hf_vae  # Measured on 324 frames.
+    about: decodes the video
     units: hf_frames
     unit_s: latency_s / 324
     first_s: unit_s * hf_subscene_frames
     weight_s: latency_s
     naive: {weight: 1, grow: replicas, one_server: 1, replica_cap: null}
 
-  - name: ft  # Lip sync. Measured for one step on 77 frames.
+  - name: ft  # Measured for one step on 77 frames.
+    about: syncs the lips
     units: subscenes
     unit_s: latency_s * ft_steps * ft_subscene_frames / 77
     weight_s: latency_s + fused_latency_s / ft_steps
     naive: {weight: 40, grow: replicas, start: 4, replica_cap: subscenes}
 
-  - name: ft_vae  # Its decoder. Measured on 77 frames.
+  - name: ft_vae  # Measured on 77 frames.
+    about: decodes the synced video
     units: ft_frames
     unit_s: latency_s / 77
     first_s: unit_s * ft_subscene_frames
@@ -72,12 +78,14 @@ stages:
     naive: {weight: 1, grow: replicas, one_server: 1, replica_cap: null}
 
   - name: upscaler  # Measured for one frame.
+    about: upscales the frames
     units: ft_frames
     first_s: unit_s * ft_subscene_frames
     weight_s: latency_s
     naive: {weight: 0, grow: replicas, one_server: 1, replica_cap: null}
 
-  - name: others  # Speech and detection. Measured for one scene.
+  - name: others  # Measured for one scene.
+    about: does speech and detection
     units: 1
     unit_s: latency_s * scenes
     first_s: latency_s

@@ -18,6 +18,9 @@ from loadmaster.serving.workflow.stages import (
     parse_time,
 )
 
+ESTIMATED = "estimated"
+"""The note on a row that no one measured, of a stage that names a model."""
+
 
 class _Timing(NamedTuple):
     """A row under its stage's formulas."""
@@ -117,7 +120,7 @@ def _estimated_rows(stage: str, llm: Llm | None, gpus: Mapping[str, Mapping[str,
     if not llm or not (known := [name for name in gpus if catalogued(name)]):
         raise InputError("it names a model, so gpus must list a GPU of the catalogue, such as H100")
     rows = [
-        Measurement(stage=stage, gpu=name, devices=devices, latency_s=all_s, first_latency_s=first_s, note="estimated")
+        Measurement(stage=stage, gpu=name, devices=devices, latency_s=all_s, first_latency_s=first_s, note=ESTIMATED)
         for name in known
         for devices, all_s, first_s in lone_requests(llm, rented_gpu(name, gpus[name]["server_size"]))
     ]

@@ -134,9 +134,12 @@ class Measurement(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Step(Record, frozen=True, kw_only=True, omit_defaults=True):
-    """A stage. One with a `time_s` uses no GPU, and has no other keys than `first_s` and `price`."""
+    """A stage. One with a `time_s` uses no GPU, and has no other keys than `about`, `first_s` and `price`."""
 
     name: stages.StageName
+    about: Annotated[
+        str | None, Option("what it does, in a few words that plans repeat", "TEXT", stages.parse_note)
+    ] = None
     units: Annotated[Formula | None, _formula("pieces of work in a request, which replicas share; by default 1")] = None
     split: Annotated[bool | None, stages.SPLIT] = None
     max_replicas: Annotated[Formula | None, _formula("the most on any one row; by default, units")] = None
@@ -162,7 +165,7 @@ class Step(Record, frozen=True, kw_only=True, omit_defaults=True):
             raise InputError("unit_s would not reach the estimates of its model: change its tokens or units instead")
         if self.uses_gpus and self.price is not None:
             raise InputError("price is for a stage that uses no GPU: give it a time_s, or price its GPUs under gpus")
-        given = (key for key, value in asdict(self).items() if value not in (None, {}))
+        given = (key for key, value in asdict(self).items() if value not in (None, {}) and key != "about")
         if not self.uses_gpus and (others := [key for key in given if key not in stages.FixedStage.__struct_fields__]):
             raise InputError(f"with a time_s it uses no GPU, so it cannot have {' or '.join(others)}")
 

@@ -164,10 +164,10 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
         best, goal, plan, planned = self.best, self.goal, self.plan, self.plan._view(detail)
         sought, superlative, _ = _OBJECTIVES[goal.objective]
         tokens, sizes = format_count(plan.tokens or 0), [each.size for each in self.types if each.size]
-        missed = f"At the slow end of its likely range {best} misses the goal: `{named('cautious')}` allows for that."
+        missed = f"At the slow end of its likely range {best} misses the goal: {named('cautious')} allows for that."
         table = self._table(sizes, "layout", [str(size.layout) for size in sizes])
         unable = " or ".join(each.gpu for each in self.types if not each.size)
-        first, *others = (f"{each.gpu}: {self._verdict(each, detail)}." for each in self.types)
+        first, *others = (f"{each.gpu}: {self._verdict(each)}." for each in self.types)
         return replace(
             planned,
             kind="Cluster sizing",
@@ -195,17 +195,17 @@ class ClusterSizing(SavedResult, frozen=True, kw_only=True):
             assumptions=[f"{planned.title}, {planned.subtitle}", *plan.assumptions],
         )
 
-    def _verdict(self, sizing: GpuSizing, detail: bool) -> str:
+    def _verdict(self, sizing: GpuSizing) -> str:
         if sizing.size is None:
             return sizing.reason or "nothing was found"
         better = _OBJECTIVES[self.goal.objective][2]
-        within = "" if self.goal.objective == "fewest" and not detail else f" up to {sizing.most_gpus:,}"
+        within = "" if self.goal.objective == "fewest" else f" up to {sizing.most_gpus:,}"
         if sizing.optimal:
             return f"no {better} count{within} would do"
         untried = f"{sizing.untried_counts:,} other counts{within} were not tried"
         if sizing.promising_counts:
             better = f"{sizing.promising_counts:,} may be a little better"
-            return f"{untried}, of which {better}: raise `{named('max_searches')}`"
+            return f"{untried}, of which {better}: raise {named('max_searches')}"
         return f"no {better} count is likely to do, but {untried}"
 
     def _table(self, sizes: Sequence[ClusterSize], last: str, last_cells: Sequence[str]) -> Table:

@@ -1,7 +1,7 @@
 #!/bin/sh
 # llama-3.1-8b on 16 x H100-SXM with megatron@0.21, planned by loadmaster.
-# dp=2 tp=2 pp=4 vpp=2 micro_batch=1 zero=1 sequence_parallel=True recompute=some; 128 sequences of 1024 tokens
-# a step.
+# dp=2 tp=2 pp=4 vpp=2 micro_batch=1 zero=1 sequence_parallel=True recompute=12-layers; 128 sequences of 1024
+# tokens a step.
 # Run it on every node, in the folder of Megatron-LM, with Transformer Engine installed. Its arguments go on to
 # Megatron: give the data (--data-path), the tokenizer (--tokenizer-type) and the learning rate (--lr).
 set -eu

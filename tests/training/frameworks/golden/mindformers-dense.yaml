@@ -1,6 +1,6 @@
 # llama-3.1-70b on 64 x H200 with mindformers@2026.7, planned by loadmaster.
-# dp=2 tp=8 pp=4 vpp=2 micro_batch=1 zero=1 sequence_parallel=True recompute=some; 128 sequences of 4096 tokens
-# a step.
+# dp=2 tp=8 pp=4 vpp=2 micro_batch=1 zero=1 sequence_parallel=True recompute=10-layers; 128 sequences of 4096
+# tokens a step.
 # Replace each FILL_IN, and start `run_mindformer.py --config FILE` on 64 devices with msrun.
 # The optimizer's settings, auxiliary losses and checkpoints keep MindFormers' defaults.
 run_mode: train
