@@ -13,7 +13,7 @@ from loadmaster.models.sources import builtin_config
 ARCHITECTURES = {
     "llama-3.1-70b": "LlamaForCausalLM",
     "qwen3-30b-a3b": "Qwen3MoeForCausalLM",
-    "gemma-3-4b": "Gemma3ForConditionalGeneration",
+    "gemma-3-4b": "Gemma3ForCausalLM",
 }
 CASES = [
     ("llama-3.1-70b", {"tp": 4}, {"weights": "fp8", "kv_dtype": "fp8", "cached_share": 0.5}),
@@ -31,7 +31,8 @@ CASES = [
 def folders(tmp_path_factory):
     made = {name: tmp_path_factory.mktemp(name) for name in ARCHITECTURES}
     for name, folder in made.items():
-        (folder / "config.json").write_text(json.dumps(builtin_config(name) | {"architectures": [ARCHITECTURES[name]]}))
+        config = builtin_config(name).get("text_config") or builtin_config(name)  # A tower would need torchvision.
+        (folder / "config.json").write_text(json.dumps(config | {"architectures": [ARCHITECTURES[name]]}))
     return made
 
 
