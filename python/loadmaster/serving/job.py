@@ -286,9 +286,10 @@ class ServingResult(SavedResult, frozen=True, kw_only=True):
         return about
 
     def _stages(self) -> Section:
-        rows = [[name, about] for name, about in self._about().items() if about]
-        units = "A request passes through the stages in order. A stage's work is in units, such as clips or frames, "
-        return section("The stages", f"{units}which its replicas share.", Table((), rows, left=(0, 1)))
+        about = self._about()
+        order = f"A request passes through {', then '.join(about)}."
+        units = "A stage's work is in units, such as clips or frames, which its replicas share."
+        return section("The stages", f"{order} {units}", Table((), [*filter(all, about.items())], left=(0, 1)))
 
     def _evidence(self) -> str:
         """Where the times are from."""

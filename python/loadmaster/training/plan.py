@@ -54,7 +54,6 @@ _OPTIONAL = ("seq. parallel", "waiting", "fill", "tokens/s", "stages", "MFU", "c
 
 # A column with a plain value is left out when every row has it.
 _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
-    "stages": (lambda e: _stages(e.layout.stage_gpus or ()), ""),
     "dp": (lambda e: e.layout.dp, None),
     "tp": (lambda e: e.layout.tp, None),
     "pp": (lambda e: e.layout.pp, None),
@@ -76,6 +75,7 @@ _COLUMNS: dict[str, tuple[Callable[[TrainingEstimate], object], object]] = {
     "GiB": (lambda e: f"{e.peak_bytes / GIB:.1f}", None),
     "days": (lambda e: "" if e.days is None else f"{e.days:,.{1 if e.days >= 1 else 3}f}", ""),
     "cost": (lambda e: "" if e.cost is None else f"{e.cost:,.0f}", ""),
+    "stages": (lambda e: _stages(e.layout.stage_gpus or ()), ""),
 }
 
 
@@ -331,7 +331,8 @@ class TrainingPlan(SavedResult, frozen=True, kw_only=True):
         rule += "; it ignores your pins" if self.pins else ""
         ratio = self.baseline and round(time_ratio(self.baseline, self.best), 2)
         outcome = "never fits" if ratio is None else "is as fast" if ratio == 1 else f"takes {ratio:.2f} times as long"
-        return Table(["", *shown], rows, (), 0, _OPTIONAL), f"The baseline ({rule}) {outcome}."
+        texts = [at for at, name in enumerate(shown, start=1) if name == "stages"]
+        return Table(["", *shown], rows, texts, 0, _OPTIONAL), f"The baseline ({rule}) {outcome}."
 
     def _capacities(self) -> dict[str, int]:
         return {name: group.gpu.memory_bytes for name, group in groups_by_name(self.cluster).items()}
