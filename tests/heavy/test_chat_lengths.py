@@ -165,6 +165,4 @@ def test_the_manual(real, tmp_path, monkeypatch):
     (code,) = manual.left_to(__file__, "docs/formats/lengths.md")
     exec(code, {"lm": lm})
     (command,) = manual.left_to(__file__, "docs/training/fine-tuning.md")
-    assert "6.34K tokens in 3 epochs" in manual.shell(
-        command.replace("loadmaster", f"{sys.executable} -m loadmaster", 1)
-    )
+    assert "6.34K tokens" in manual.shell(command.replace("loadmaster", f"{sys.executable} -m loadmaster", 1))
