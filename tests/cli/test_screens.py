@@ -155,3 +155,12 @@ def test_a_page_repeats_no_value_that_may_be_a_token_and_keeps_the_command_as_te
     assert "hush" not in page
     assert "<b>" not in page
     assert "by report() in Python" in lm.report(lm.pack([1], 1))
+
+
+def test_on_a_terminal_nothing_fits_is_wrapped_and_its_remedy_can_be_pasted(run, capsys, monkeypatch):
+    line = "train llama-3.1-405b --cluster 8xH100 --seq-len 8192 --global-batch 128"
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert main(line.split()) == 1
+    lines = capsys.readouterr().err.splitlines()
+    assert max(map(len, lines)) <= 80
+    assert "The fastest layout" in run(f"{line} {re.search(r'fits here with (--.*?) [(]', ' '.join(lines))[1]}")
