@@ -65,11 +65,11 @@ impl Group {
         if local >= size {
             return near;
         }
-        let nic_bytes_per_s =
-            near.nic_bytes_per_s / (1.0 + congestion * libm::log2(size / local / UNCONGESTED_NODES).max(0.0));
-        let rings = libm::pow(local, fabric.nic_exponent.min(1.0));
+        let doublings = libm::log2((size / local / UNCONGESTED_NODES).max(1.0));
+        let nic_bytes_per_s = near.nic_bytes_per_s / (1.0 + congestion * doublings);
+        let rings = || libm::pow(local, fabric.nic_exponent.min(1.0));
         let ring_bytes_per_s =
-            if local > 1.0 { scale_up_bytes_per_s.min(rings * nic_bytes_per_s) } else { nic_bytes_per_s };
+            if local > 1.0 { scale_up_bytes_per_s.min(rings() * nic_bytes_per_s) } else { nic_bytes_per_s };
         Self { nic_bytes_per_s, ring_bytes_per_s, pair_bytes_per_s: near.nic_bytes_per_s, ..near }
     }
 

@@ -23,7 +23,7 @@ const PLAIN_LOSS_TRAFFIC: FwdBwd = FwdBwd::new(9.0, 11.0);
 const FUSED_LOSS_TRAFFIC: FwdBwd = FwdBwd::new(3.0, 2.0);
 
 /// The cost of a part on one GPU. Parts add up, except for what only one of them needs at a time.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct BlockCost {
     pub time: TimeBreakdown,
     /// Layers and ends: the units in which weights are gathered and gradients reduced.

@@ -51,7 +51,7 @@ const ROUTER_LAUNCHES: f64 = 20.0;
 const DISPATCH_LAUNCHES: f64 = 20.0;
 
 /// Seconds for one micro-batch, forward and backward together. Traffic counts only where it is exposed.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TimeBreakdown {
     /// The part of the total that is the forward pass.
     pub forward_s: f64,

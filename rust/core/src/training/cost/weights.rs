@@ -16,7 +16,7 @@ const NF4_BYTES: f64 = 0.5 + NF4_SCALE_BYTES;
 pub const NF4_SCALE_SHARE: f64 = NF4_SCALE_BYTES / NF4_BYTES;
 
 /// Before any sharding by ZeRO.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Weights {
     /// Trained parameters that data and context parallelism replicate.
     pub dense: f64,

@@ -83,7 +83,7 @@ impl<'a> StageHardware<'a> {
     }
 
     pub fn timing<'s>(&self, stages: &'s Stages<'s>) -> Timing<'s> {
-        stages.timing_by(|index, stage| self.of(index).replicas.synchronization(stage))
+        stages.timing_by(|index| &self.of(index).replicas)
     }
 
     /// A stage's memory, as if its GPU were the largest and had the difference taken up.

@@ -141,6 +141,7 @@ impl LayerSplit {
         for share in by_virtual_stage.iter_mut().filter(|share| share.place >= stages) {
             share.place = stages + last - share.place;
         }
+        by_virtual_stage.sort_by_key(|share| share.place);
         counts[stages..].reverse();
         Self::with_shares(stages, counts.clone(), counts, by_virtual_stage)
     }
@@ -190,13 +191,16 @@ impl LayerSplit {
         by_virtual_stage: Vec<Share>,
     ) -> Self {
         let mut by_stage = Vec::with_capacity(2 * stages);
-        let mut in_order: Vec<Share> =
-            by_virtual_stage.iter().map(|share| Share { place: share.place % stages, ..*share }).collect();
-        in_order.sort_by_key(|share| share.place);
-        for stage in in_order.chunk_by(|a, b| a.place == b.place) {
+        // Where each virtual stage's shares start, and then their end.
+        let mut starts = vec![0; counts.len() + 1];
+        by_virtual_stage.iter().for_each(|share| starts[share.place + 1] += 1);
+        (1..starts.len()).for_each(|place| starts[place] += starts[place - 1]);
+        for stage in 0..stages {
             let own = by_stage.len();
-            for &share in stage {
-                tally(&mut by_stage, own, share);
+            for place in (stage..counts.len()).step_by(stages) {
+                for &share in &by_virtual_stage[starts[place]..starts[place + 1]] {
+                    tally(&mut by_stage, own, Share { place: stage, ..share });
+                }
             }
         }
         Self { stages, counts, recomputable, by_virtual_stage, by_stage }

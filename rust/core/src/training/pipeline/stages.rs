@@ -304,13 +304,20 @@ impl<'a> Stages<'a> {
     }
 
     pub fn timing(&'a self, replicas: &Replicas) -> Timing<'a> {
-        self.timing_by(|_, stage| replicas.synchronization(stage))
+        self.timing_by(|_| replicas)
     }
 
-    /// The same, given what data parallelism costs each stage.
-    pub fn timing_by(&'a self, cost: impl Fn(usize, &BlockCost) -> Synchronization) -> Timing<'a> {
-        let synchronization: Vec<_> =
-            self.stages.iter().enumerate().map(|(index, stage)| cost(index, stage)).collect();
+    /// The same, given the replicas of each stage.
+    pub fn timing_by<'r>(&'a self, replicas: impl Fn(usize) -> &'r Replicas<'r>) -> Timing<'a> {
+        let mut synchronization: Vec<Synchronization> = Vec::with_capacity(self.stages.len());
+        for (index, stage) in self.stages.iter().enumerate() {
+            // Most stages are like the one before.
+            let is_alike = |_: &&_| {
+                std::ptr::eq(replicas(index - 1), replicas(index)) && self.stages[index - 1] == *stage
+            };
+            let alike = synchronization.last().filter(is_alike).copied();
+            synchronization.push(alike.unwrap_or_else(|| replicas(index).synchronization(stage)));
+        }
         let virtual_stages = self.passes.iter().zip(synchronization.iter().cycle());
         let closing_s = |stage: &Synchronization| stage.traffic_s + stage.optimizer_s;
         let slowest = synchronization.iter().max_by(|a, b| closing_s(a).total_cmp(&closing_s(b)));

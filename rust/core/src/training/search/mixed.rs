@@ -26,6 +26,7 @@ use crate::training::pipeline::layer_split::LayerSplit;
 use crate::training::spec::devices::StageDevices;
 use crate::training::spec::job::Job;
 use crate::training::spec::layout::{Degrees, Recompute, Schedule};
+use crate::training::violation::Violation;
 
 /// With less work than this for each legal layout, a proof is not begun.
 const LEAST_PROOF_WORK: u64 = 1000;
@@ -73,6 +74,8 @@ pub struct Mixed<'a> {
     /// The rates of the whole batch as one micro-batch, by `tp`, `cp`, `ep`, `expert_tp` and sequence parallelism.
     in_one_piece: BTreeMap<[u64; 5], ModelRates>,
     layer_splits: BTreeMap<(u64, u64), Rc<LayerSplit>>,
+    /// Those of the size of stage in hand, by `pp`. Many arrangements have as many stages.
+    meshes: BTreeMap<u64, Result<Rc<Mesh>, Violation>>,
     pass: Pass,
     proof: SearchBudget<'a>,
     /// What the size of stage in hand may still spend on forecasts.
@@ -107,6 +110,7 @@ impl<'a> Mixed<'a> {
             bounds: BTreeMap::new(),
             in_one_piece: BTreeMap::new(),
             layer_splits: BTreeMap::new(),
+            meshes: BTreeMap::new(),
             pass: Pass::Fullest,
             proof: SearchBudget::new(choices.effort.proof_work(), cancel),
             stage_work: 0,
@@ -161,9 +165,10 @@ impl<'a> Mixed<'a> {
         Ok(())
     }
 
-    fn mesh(&mut self, degrees: Degrees, choices: &Choices) -> Option<Mesh> {
+    fn mesh(&mut self, degrees: Degrees, choices: &Choices) -> Option<Rc<Mesh>> {
         self.sized.gpus = degrees.stage_gpus() * degrees.pp;
-        let mesh = Space::new(&self.sized, choices).mesh(degrees);
+        let lay_out = || Space::new(&self.sized, choices).mesh(degrees).map(Rc::new);
+        let mesh = self.meshes.entry(degrees.pp).or_insert_with(lay_out).clone();
         if self.pass == Pass::All && degrees.pp > 1 {
             match &mesh {
                 Ok(mesh) => self.census.add(mesh),
@@ -209,6 +214,7 @@ impl<'a> Mixed<'a> {
     fn with_stage(&mut self, stage: Degrees) -> Result<(), Cancelled> {
         let most: Vec<u64> =
             self.job.types.iter().map(|own| (own.gpus / stage.stage_gpus()).min(MOST_STAGES)).collect();
+        self.meshes.clear();
         // One stage has every way to split its work that a pipeline has.
         let single = Choices { vpp: None, schedule: None, ..self.choices.clone() };
         let Some(mesh) = self.mesh(stage, &single) else { return Ok(()) };
@@ -400,8 +406,11 @@ impl<'a> Mixed<'a> {
             {
                 continue;
             }
+            let chunked = Degrees { vpp: 2, ..degrees };
+            let chunked_s = whole_s.and_then(|_| mean_fit_s(job, &chunked, mean_bytes, &spared, &recomputed));
             for &(vpp, schedule) in chunkings {
                 let degrees = Degrees { vpp, schedule, ..degrees };
+                let whole_s = if vpp > 1 { chunked_s } else { whole_s };
                 let has_hope = |whole_s| self.has_hope(&degrees, whole_s);
                 if (self.pass == Pass::Proof || whole_s.is_some_and(has_hope))
                     && least_s <= self.most_s(&degrees)

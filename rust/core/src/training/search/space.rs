@@ -55,7 +55,7 @@ fn chosen_or<T: Clone>(chosen: Option<&Vec<T>>, all: impl FnOnce() -> Vec<T>) ->
 }
 
 /// How many layouts each rule refused, and the first of them.
-type Refusals = BTreeMap<Violation, (u128, Degrees)>;
+type Refusals = Vec<(Violation, u128, Degrees)>;
 
 /// The values of one axis that pass its rules, and the count of those that do not.
 pub struct Axis<T> {
@@ -68,8 +68,12 @@ impl<T> Axis<T> {
         Self { legal: Vec::new(), refused: Refusals::new() }
     }
 
+    #[inline]
     fn refuse(&mut self, rule: Violation, layouts: usize, example: Degrees) {
-        self.refused.entry(rule).or_insert((0, example)).0 += layouts as u128;
+        match self.refused.iter_mut().find(|(own, ..)| *own == rule) {
+            Some((_, count, _)) => *count += layouts as u128,
+            None => self.refused.push((rule, layouts as u128, example)),
+        }
     }
 
     fn sift(values: impl IntoIterator<Item = T>, judge: impl Fn(&T) -> (Degrees, Verdict)) -> Self {
@@ -285,12 +289,12 @@ impl Census {
             (mesh.recompute.legal.len(), &mesh.recompute.refused),
         ];
         let size = |&(legal, refused): &(usize, &Refusals)| {
-            legal as u128 + refused.values().map(|(count, _)| count).sum::<u128>()
+            legal as u128 + refused.iter().map(|(_, count, _)| count).sum::<u128>()
         };
         let mut passed = 1;
         for (index, &(legal, refused)) in axes.iter().enumerate() {
             let later: u128 = axes[index + 1..].iter().map(size).product();
-            for (&rule, &(count, example)) in refused {
+            for &(rule, count, example) in refused {
                 *self.refusals.entry(rule).or_default() += passed * count * later;
                 if legal == 0 && passed > 0 {
                     self.stopped(index + 1, rule, example);

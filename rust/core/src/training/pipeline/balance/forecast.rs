@@ -62,8 +62,9 @@ pub fn mean_fit_s(
     recomputed: &BlockCost,
 ) -> Option<f64> {
     let (stages, held) = (degrees.pp as f64, Sharding::new(degrees).states(&job.runtime, spared, 0.0));
-    let in_flight =
-        f64::midpoint(stages, 1.0).min(degrees.micro_batches(job.global_batch) as f64 / 2.0).max(1.0);
+    // With chunks the mean stage holds about a micro-batch for each stage, and without them half as many.
+    let (most, share) = if degrees.vpp > 1 { (stages, 0.75) } else { (f64::midpoint(stages, 1.0), 0.5) };
+    let in_flight = most.min(share * degrees.micro_batches(job.global_batch) as f64).max(1.0);
     let bytes = held.weights + held.gradients + held.optimizer + in_flight * spared.kept_bytes;
     let over =
         bytes - stages * (most_bytes as f64 * HOPEFUL_MEMORY - Reserve::new(job, degrees).runtime_bytes);

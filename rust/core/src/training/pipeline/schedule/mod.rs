@@ -213,56 +213,81 @@ impl Pipeline {
     fn first_backward_tick(&self, stage: usize) -> usize {
         let last = self.stages as usize - 1;
         match self.schedule {
-            Schedule::Gpipe => last + (self.micro_batches * self.chunks) as usize - 1,
+            Schedule::Gpipe => 2 * last - stage + (self.micro_batches * self.chunks) as usize - 1,
             _ if self.chunks == 1 => last,
             _ => 2 * last - stage + ((self.chunks - 1) * self.round) as usize,
         }
     }
 
     /// Runs every operation. Ticks are not times: they are an order in which each operation comes after the
-    /// one that it waits for, when a tick runs one forward and one backward on each stage, last stage first.
+    /// one that it waits for, when a tick runs a forward on each stage, and then a backward on each.
     fn simulate(&self, virtual_stages: &[FwdBwd], delay_s: f64, mut watch: impl FnMut(Pass)) -> f64 {
         let (stages, round) = (self.stages as usize, self.round as usize);
-        let (all, last_row) = ((self.micro_batches * self.chunks) as usize, virtual_stages.len() - stages);
-        // The first virtual stage of the nth forward's chunk. Backwards take the chunks in reverse.
-        let rows = (0..virtual_stages.len()).step_by(stages).flat_map(|row| std::iter::repeat_n(row, round));
-        let rows: Vec<usize> = rows.cycle().take(all).collect();
-        let mut workers: Vec<_> =
-            (0..stages).map(|stage| Worker::new(self.first_backward_tick(stage))).collect();
+        let (all, last, count) =
+            ((self.micro_batches * self.chunks) as usize, stages - 1, virtual_stages.len());
+        let worker = |stage: usize| {
+            let (forward, backward) = (stage, count - stages + stage);
+            let duration_s = [virtual_stages[backward].backward, virtual_stages[forward].forward];
+            Worker { clock_s: 0.0, virtual_stage: [backward, forward], duration_s, ready_s: [0.0; 2] }
+        };
+        let mut workers: Vec<_> = (0..stages).map(worker).collect();
         // A message from one end of the pipeline to the next chunk at the other end waits for a round.
         let (mut forward_wraps_s, mut backward_wraps_s) = (vec![0.0; all + round], vec![0.0; all + round]);
+        // A stage's nth backward is a tick after the next stage's, except in 1F1B, where it is in the same tick.
+        let first_backward = self.first_backward_tick(last);
+        let is_staggered = self.first_backward_tick(0) > first_backward;
+        // How far from its end of the pipeline the stage is whose round has just ended, if there is one.
+        let (mut forward_turn, mut backward_turn) = (0, 0);
 
-        for tick in 0..workers[0].first_backward + all {
-            for stage in (0..stages).rev() {
-                let nth = tick.wrapping_sub(stage);
-                if let Some(&row) = rows.get(nth) {
-                    let ready_s = if stage > 0 {
-                        workers[stage - 1].forward_sent_s[nth % 2]
-                    } else {
-                        forward_wraps_s[nth]
-                    };
-                    let virtual_stage = row + stage;
-                    watch(workers[stage].pass(stage, virtual_stage, true, nth, ready_s));
-                    let sent_s = workers[stage].run(ready_s, virtual_stages[virtual_stage].forward) + delay_s;
-                    workers[stage].forward_sent_s[nth % 2] = sent_s;
-                    if stage + 1 == stages && row != last_row {
-                        forward_wraps_s[nth + round] = sent_s;
-                    }
+        for tick in 0..self.first_backward_tick(0) + all {
+            let (first, end) = ((tick + 1).saturating_sub(all), stages.min(tick + 1));
+            if first < end {
+                if first == 0 {
+                    workers[0].ready_s[1] = forward_wraps_s[tick];
                 }
-                let nth = tick.wrapping_sub(workers[stage].first_backward);
-                if let Some(&row) = rows.get(nth) {
-                    let ready_s = workers
-                        .get(stage + 1)
-                        .map_or(backward_wraps_s[nth], |next| next.backward_sent_s[nth % 2]);
-                    let virtual_stage = last_row - row + stage;
-                    watch(workers[stage].pass(stage, virtual_stage, false, nth, ready_s));
-                    let sent_s =
-                        workers[stage].run(ready_s, virtual_stages[virtual_stage].backward) + delay_s;
-                    workers[stage].backward_sent_s[nth % 2] = sent_s;
-                    if stage == 0 && row != last_row {
-                        backward_wraps_s[nth + round] = sent_s;
-                    }
+                if forward_turn < stages && tick >= round {
+                    workers[forward_turn].turn(true, stages, virtual_stages);
                 }
+                forward_turn = if forward_turn + 1 < round { forward_turn + 1 } else { 0 };
+                let mut sent_s = workers[first].ready_s[1];
+                for (worker, stage) in workers[first..end].iter_mut().zip(first..) {
+                    let ready_s = std::mem::replace(&mut worker.ready_s[1], sent_s);
+                    sent_s = worker.run(stage, true, tick - stage, ready_s, &mut watch) + delay_s;
+                }
+                if end < stages {
+                    workers[end].ready_s[1] = sent_s;
+                } else if workers[last].virtual_stage[1] + 1 < count {
+                    forward_wraps_s[tick - last + round] = sent_s;
+                }
+            }
+
+            let Some(tick) = tick.checked_sub(first_backward) else { continue };
+            // As above, but counted from the last stage.
+            let (first, end) = if is_staggered {
+                ((tick + 1).saturating_sub(all), stages.min(tick + 1))
+            } else {
+                (0, stages)
+            };
+            if first == 0 {
+                workers[last].ready_s[0] = backward_wraps_s[tick];
+            }
+            if backward_turn < stages && tick >= round {
+                workers[last - backward_turn].turn(false, stages, virtual_stages);
+            }
+            backward_turn = if backward_turn + 1 < round { backward_turn + 1 } else { 0 };
+            let mut sent_s = workers[last - first].ready_s[0];
+            for (worker, back) in workers[stages - end..stages - first].iter_mut().rev().zip(first..) {
+                let (ready_s, nth) = if is_staggered {
+                    (std::mem::replace(&mut worker.ready_s[0], sent_s), tick - back)
+                } else {
+                    (sent_s, tick)
+                };
+                sent_s = worker.run(last - back, false, nth, ready_s, &mut watch) + delay_s;
+            }
+            if end < stages {
+                workers[last - end].ready_s[0] = sent_s;
+            } else if workers[0].virtual_stage[0] > 0 {
+                backward_wraps_s[tick - last + round] = sent_s;
             }
         }
         workers[0].clock_s
@@ -282,34 +307,39 @@ struct Pass {
     waited: bool,
 }
 
-/// One stage in a simulation.
+/// One stage in a simulation. Each pair is for its next backward, and then its next forward.
 struct Worker {
-    first_backward: usize,
     clock_s: f64,
-    /// When its last two results arrive, by the parity of their number. Its neighbours are never further behind.
-    forward_sent_s: [f64; 2],
-    backward_sent_s: [f64; 2],
+    virtual_stage: [usize; 2],
+    duration_s: [f64; 2],
+    /// When the input arrives.
+    ready_s: [f64; 2],
 }
 
 impl Worker {
-    fn new(first_backward: usize) -> Self {
-        Self { first_backward, clock_s: 0.0, forward_sent_s: [0.0; 2], backward_sent_s: [0.0; 2] }
+    /// Forwards go on to the next chunk, and backwards to the one before.
+    fn turn(&mut self, forward: bool, stages: usize, virtual_stages: &[FwdBwd]) {
+        let (way, count) = (usize::from(forward), virtual_stages.len());
+        let next = self.virtual_stage[way] + if forward { stages } else { count - stages };
+        self.virtual_stage[way] = if next < count { next } else { next - count };
+        let passes = virtual_stages[self.virtual_stage[way]];
+        self.duration_s[way] = if forward { passes.forward } else { passes.backward };
     }
 
-    fn pass(&self, stage: usize, virtual_stage: usize, forward: bool, nth: usize, ready_s: f64) -> Pass {
-        Pass {
-            stage,
-            virtual_stage,
-            forward,
-            nth,
-            start_s: ready_s.max(self.clock_s),
-            waited: ready_s > self.clock_s,
-        }
-    }
-
-    fn run(&mut self, ready_s: f64, duration_s: f64) -> f64 {
+    /// Returns when the pass ends.
+    fn run(
+        &mut self,
+        stage: usize,
+        forward: bool,
+        nth: usize,
+        ready_s: f64,
+        watch: &mut impl FnMut(Pass),
+    ) -> f64 {
+        let (way, waited) = (usize::from(forward), ready_s > self.clock_s);
         // Not `max`, which is slower for its care of NaN.
-        self.clock_s = duration_s + if ready_s > self.clock_s { ready_s } else { self.clock_s };
+        let start_s = if waited { ready_s } else { self.clock_s };
+        watch(Pass { stage, virtual_stage: self.virtual_stage[way], forward, nth, start_s, waited });
+        self.clock_s = self.duration_s[way] + start_s;
         self.clock_s
     }
 }

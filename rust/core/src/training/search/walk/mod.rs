@@ -66,7 +66,7 @@ pub struct Walk<'a, G> {
     step_rows: f64,
     layer_splits: BTreeMap<(u64, u64, Schedule), Rc<LayerSplit>>,
     /// What [`Self::least_in_one_piece_s`] has given, which a second walk asks for again.
-    in_one_piece_s: BTreeMap<[u64; 6], f64>,
+    in_one_piece_s: BTreeMap<[u64; 7], f64>,
     /// Layouts that fit and await their schedule: the newest, the others, and those that have had it run.
     shortlist: Vec<Listed>,
     waiting: BinaryHeap<Reverse<Listed>>,
@@ -82,8 +82,26 @@ pub struct Walk<'a, G> {
     pub work: u64,
 }
 
+/// One way to split a column's work, whose micro-batches are tried from the smallest up.
+struct Variant {
+    degrees: Degrees,
+    /// What [`Walk::least_in_one_piece_s`] gives: with every speedup, and with those that full recomputation leaves.
+    least_s: f64,
+    least_recomputing_s: Option<f64>,
+    /// For each mesh and kind of recomputation, whether a smaller micro-batch was too large already.
+    outgrown: Vec<[bool; 3]>,
+}
+
+impl Variant {
+    fn spread(&self) -> (u64, u64) {
+        (self.degrees.ep, self.degrees.expert_tp)
+    }
+}
+
 /// The layouts of one mesh that share their parts.
 struct Branch<'a> {
+    /// The mesh's place in its column.
+    at: usize,
     mesh: &'a Mesh,
     shardings: &'a [(u64, u64)],
     chunkings: &'a [(u64, Schedule)],
@@ -166,33 +184,34 @@ impl<'a, G: Goal> Walk<'a, G> {
             if in_one_piece(self.job, &dense).is_none_or(|whole| self.experts_may_pay(&whole)) {
                 for &(ep, expert_tp) in &spreads {
                     let degrees = Degrees { ep, expert_tp, ..dense };
-                    variants.push((degrees, self.least_in_one_piece_s(&degrees)));
+                    let (least_s, outgrown) =
+                        (self.least_in_one_piece_s(&degrees), vec![[false; 3]; meshes.len()]);
+                    variants.push(Variant { degrees, least_s, least_recomputing_s: None, outgrown });
                 }
             }
         }
-        variants.sort_by_key(|(degrees, _)| (degrees.ep, degrees.expert_tp));
+        variants.sort_by_key(Variant::spread);
         let mut branches = Vec::new();
         for &micro_batch in &sizes {
-            variants.retain(|&(_, least_s)| least_s <= self.goal.most_s());
-            let may_pay = [false, true].map(|sequence_parallel| {
-                variants.iter().any(|(degrees, _)| degrees.sequence_parallel == sequence_parallel)
-                    && self.experts_may_pay(&Degrees { micro_batch, sequence_parallel, ..first.degrees })
-            });
-            for alike in variants.chunk_by(|a, b| (a.0.ep, a.0.expert_tp) == (b.0.ep, b.0.expert_tp)) {
-                let Degrees { ep, expert_tp, .. } = alike[0].0;
+            variants.retain(|variant| variant.least_s <= self.goal.most_s());
+            let may_pay = [OnceCell::new(), OnceCell::new()];
+            for alike in variants.chunk_by_mut(|a, b| a.spread() == b.spread()) {
                 self.cancel.check()?;
                 branches.clear();
-                branches.extend(meshes.iter().filter_map(|mesh| {
-                    let shardings = under(&mesh.experts.legal, (ep, expert_tp))?;
-                    Some(Branch { mesh, shardings, chunkings: under(&mesh.batches.legal, micro_batch)? })
+                branches.extend(meshes.iter().enumerate().filter_map(|(at, mesh)| {
+                    let shardings = under(&mesh.experts.legal, alike[0].spread())?;
+                    Some(Branch { at, mesh, shardings, chunkings: under(&mesh.batches.legal, micro_batch)? })
                 }));
-                for &(degrees, _) in alike.iter().filter(|_| !branches.is_empty()) {
-                    if may_pay[usize::from(degrees.sequence_parallel)] {
-                        self.with_parts(
-                            &Degrees { micro_batch, ..degrees },
-                            &first.recompute.legal,
-                            &branches,
-                        );
+                for variant in alike {
+                    variant.degrees.micro_batch = micro_batch;
+                    let (kinds, sequence_parallel) =
+                        (&first.recompute.legal, variant.degrees.sequence_parallel);
+                    let dense = Degrees { micro_batch, sequence_parallel, ..first.degrees };
+                    if self.is_open(variant, kinds, &branches)
+                        && *may_pay[usize::from(sequence_parallel)]
+                            .get_or_init(|| self.experts_may_pay(&dense))
+                    {
+                        self.with_parts(variant, kinds, &branches);
                     }
                 }
                 if self.shortlist.len().max(self.balancing.newest()) >= SHORTLIST {
@@ -213,15 +232,38 @@ impl<'a, G: Goal> Walk<'a, G> {
         self.step_rows / degrees.micro_batch as f64 / replicas_and_stages * micro_batch_s * ROUNDING
     }
 
+    /// False if what is known of other micro-batches rules this one out, which spares estimating its parts.
+    fn is_open(&mut self, variant: &mut Variant, kinds: &[Recompute], branches: &[Branch]) -> bool {
+        let (degrees, mut too_large) = (variant.degrees, 0);
+        for &recompute in kinds {
+            for branch in branches {
+                let Degrees { pp, dp, .. } = branch.mesh.degrees;
+                // A step of one pass may need less memory than one of smaller micro-batches.
+                let is_one_pass = pp == 1 && self.job.mean_micro_batches(&Degrees { dp, ..degrees }) <= 1.0;
+                if variant.outgrown[branch.at][recompute as usize] && !is_one_pass {
+                    too_large += branch.shardings.len() * branch.chunkings.len();
+                } else if recompute != Recompute::Full || {
+                    let least_s = || self.least_in_one_piece_s(&Degrees { recompute, ..degrees });
+                    *variant.least_recomputing_s.get_or_insert_with(least_s) <= self.goal.most_s()
+                } {
+                    return true;
+                }
+            }
+        }
+        self.too_large += too_large as u128;
+        false
+    }
+
     /// A time that no micro-batch of these parts beats.
     fn least_in_one_piece_s(&mut self, degrees: &Degrees) -> f64 {
         let Some(whole) = in_one_piece(self.job, degrees).filter(|_| G::TIMED) else { return 0.0 };
-        let Degrees { tp, cp, pp, ep, expert_tp, sequence_parallel, .. } = whole;
-        let key = [tp, cp, pp, ep, expert_tp, sequence_parallel.into()];
+        let Degrees { tp, cp, pp, ep, expert_tp, sequence_parallel, recompute, .. } = whole;
+        let key = [tp, cp, pp, ep, expert_tp, sequence_parallel.into(), recompute as u64];
         if let Some(&known_s) = self.in_one_piece_s.get(&key) {
             return known_s;
         }
-        let time = self.whole_model(&BlockCosts::at_best(self.job, &whole), Recompute::None).time;
+        let parts = if recompute == Recompute::Full { BlockCosts::new } else { BlockCosts::at_best };
+        let time = self.whole_model(&parts(self.job, &whole), Recompute::None).time;
         let least_s = self.spread_evenly_s(&whole, time.total_s());
         self.in_one_piece_s.insert(key, least_s);
         least_s
@@ -238,7 +280,8 @@ impl<'a, G: Goal> Walk<'a, G> {
         self.spread_evenly_s(degrees, dense.total_s() - dense.launch_s + experts_s) <= self.goal.most_s()
     }
 
-    fn with_parts(&mut self, degrees: &Degrees, kinds: &[Recompute], branches: &[Branch]) {
+    fn with_parts(&mut self, variant: &mut Variant, kinds: &[Recompute], branches: &[Branch]) {
+        let degrees = &variant.degrees;
         let parts = Parts::new(self.job, degrees);
         self.work += 1;
         let spared = self.whole_model(&parts.best[0], Recompute::None);
@@ -249,10 +292,16 @@ impl<'a, G: Goal> Walk<'a, G> {
             let recomputed = self.whole_model(&parts.best[0], recompute);
             let in_vain = recompute == Recompute::Selective && !recomputed.keeps_less_than(&spared);
             if G::TIMED && in_vain && kinds.contains(&Recompute::None) {
+                variant
+                    .outgrown
+                    .iter_mut()
+                    .for_each(|own| own[recompute as usize] = own[Recompute::None as usize]);
                 continue; // It saves nothing, so the same layout without it fits as well, and is no slower.
             }
             let mut wholes = self.wholes(recompute, &spared, &recomputed);
-            if self.spread_evenly_s(degrees, wholes.least.time.total_s()) > self.goal.most_s() {
+            let least_s = self.spread_evenly_s(degrees, wholes.least.time.total_s());
+            let known_s = variant.least_recomputing_s.filter(|_| recompute == Recompute::Full);
+            if least_s.max(known_s.unwrap_or(0.0)) > self.goal.most_s() {
                 continue;
             }
             if G::TIMED && recompute == Recompute::Full {
@@ -267,7 +316,10 @@ impl<'a, G: Goal> Walk<'a, G> {
                 let Degrees { pp, dp, .. } = branch.mesh.degrees;
                 let degrees = Degrees { pp, dp, recompute, ..*degrees };
                 if least_s <= self.goal.most_s() && least_s <= self.goal.most_s_for(&degrees) {
-                    self.with_mesh(&degrees, &parts, &wholes, branch);
+                    let may_fit = self.with_mesh(&degrees, &parts, &wholes, branch);
+                    // A trainer's own loader may pad a larger micro-batch less.
+                    variant.outgrown[branch.at][recompute as usize] =
+                        !may_fit && self.job.runtime.packing.is_none();
                 }
             }
         }
@@ -295,7 +347,8 @@ impl<'a, G: Goal> Walk<'a, G> {
         whole
     }
 
-    fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, wholes: &Wholes, branch: &Branch) {
+    /// Returns false if none of these layouts can fit.
+    fn with_mesh(&mut self, degrees: &Degrees, parts: &Parts, wholes: &Wholes, branch: &Branch) -> bool {
         let (job, most_s) = (self.job, self.goal.most_s_for(degrees));
         self.work += branch.shardings.len() as u64 / SHARDINGS_IN_A_STEP;
         let sharded = branch.shardings.iter().map(|&(zero, dp_shard)| Degrees { zero, dp_shard, ..*degrees });
@@ -305,25 +358,33 @@ impl<'a, G: Goal> Walk<'a, G> {
         };
         let sharded: Vec<_> = sharded
             .filter(may_fit)
-            .map(|degrees| (degrees, self.mean_fit_s(&degrees, wholes, branch), OnceCell::new()))
+            .map(|degrees| {
+                (
+                    degrees,
+                    [1, 2].map(|vpp| self.mean_fit_s(&Degrees { vpp, ..degrees }, wholes, branch)),
+                    OnceCell::new(),
+                )
+            })
             .collect();
         self.too_large += ((branch.shardings.len() - sharded.len()) * branch.chunkings.len()) as u128;
-        let may_rank = !sharded.is_empty() && self.spread_evenly_s(degrees, wholes.default_s) <= most_s;
-        let least_mean_fit_s = sharded.iter().filter_map(|sharded| sharded.1).reduce(f64::min);
-        if !may_rank && least_mean_fit_s.is_none() {
-            return;
+        if sharded.is_empty() {
+            return false;
         }
+        let default_s = self.spread_evenly_s(degrees, wholes.default_s);
+        // Without chunks and with them.
+        let may_rank = [default_s * least_bubble_factor(job, degrees) <= most_s, default_s <= most_s];
+        let least_mean_fit_s = [0, 1].map(|at| sharded.iter().filter_map(|own| own.1[at]).reduce(f64::min));
         let hoped_most_s = self.hoped_most_s(degrees);
         for &(vpp, schedule) in branch.chunkings {
-            let degrees = Degrees { vpp, schedule, ..*degrees };
+            let (degrees, chunked) = (Degrees { vpp, schedule, ..*degrees }, usize::from(vpp > 1));
             let has_hope = |whole_s: Option<f64>| {
                 whole_s.is_some_and(|whole_s| balanced_step_s(job, &degrees, whole_s) <= hoped_most_s)
             };
             if self.cancel.check().is_err() {
-                return; // The caller reports it.
+                break; // The caller reports it.
             }
             let is_refused = schedule.is_v() && legality::recompute(job, &degrees).is_err();
-            if is_refused || !may_rank && !has_hope(least_mean_fit_s) {
+            if is_refused || !may_rank[chunked] && !has_hope(least_mean_fit_s[chunked]) {
                 continue;
             }
             if self.layer_splits.len() as u64 * job.layers() > MOST_PLACED_LAYERS {
@@ -335,10 +396,10 @@ impl<'a, G: Goal> Walk<'a, G> {
             let (unsharded, ungraphed) = (&parts.of(job, &degrees)[0], OnceCell::new());
             let stages = &Stages::new(job, unsharded, baseline, &degrees);
             self.work += 1;
-            let as_default = may_rank && stages.least_s() <= most_s;
+            let as_default = may_rank[chunked] && stages.least_s() <= most_s;
             let sending_s = 2.0 * stages.send_s() * baseline.virtual_stages() as f64;
             for (sharded, mean_fit_s, replicas) in &sharded {
-                let balanced = has_hope(mean_fit_s.map(|whole_s| whole_s + sending_s));
+                let balanced = has_hope(mean_fit_s[chunked].map(|whole_s| whole_s + sending_s));
                 if as_default || balanced {
                     let replicas = replicas.get_or_init(|| Replicas::new(job, sharded)).chunked(vpp);
                     let degrees = Degrees { vpp, schedule, ..*sharded };
@@ -356,6 +417,7 @@ impl<'a, G: Goal> Walk<'a, G> {
                 }
             }
         }
+        true
     }
 
     /// What a micro-batch might take through the whole model, if layouts like this are worth a forecast.
@@ -381,6 +443,13 @@ impl<'a, G: Goal> Walk<'a, G> {
             &wholes.recomputed,
         )
     }
+}
+
+/// How much longer than its work spread evenly a pipeline without chunks takes, wherever its layers are. Each stage
+/// waits for one micro-batch to pass those before it, which is least when their times fall geometrically.
+fn least_bubble_factor(job: &Job, degrees: &Degrees) -> f64 {
+    let (stages, micro_batches) = (degrees.pp as f64, job.mean_micro_batches(degrees).ceil());
+    ROUNDING * stages / micro_batches / (1.0 - libm::pow(1.0 - 1.0 / micro_batches, stages))
 }
 
 fn union<T: Ord>(values: impl Iterator<Item = T>) -> Vec<T> {
