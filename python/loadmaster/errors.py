@@ -54,13 +54,18 @@ class LoadmasterWarning(UserWarning):
     """An input was read with a guess that the user should know about."""
 
 
-@contextmanager
-def naming(where: str) -> Iterator[None]:
+class naming:  # A class, since tables enter it for every row, and a generator would be slow.
     """Puts `where`, such as a file's name, in front of any `InputError` raised inside."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(error.reason, (where, *error.places)) from None
+
+    def __init__(self, where: str) -> None:
+        self.where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, InputError):
+            raise InputError(error.reason, (self.where, *error.places)) from None
 
 
 def named(argument: str) -> str:

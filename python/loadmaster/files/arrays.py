@@ -44,11 +44,15 @@ def counts(values: object, what: str, *, least: int = 1, most: int = limits.SAMP
     return array
 
 
+_MOST_COST_BITS = np.float64(limits.COST).view(np.uint64)
+
+
 def amounts(values: object, what: str) -> Amounts:
     """Finite numbers that are not negative."""
     array = _numbers(values, what)
-    wide = np.require(array, np.float64, ("C", "A"))
-    if len(wide) and not 0 <= wide.min() <= wide.max() <= limits.COST:
+    wide = array.astype(np.float64, order="C", copy=not array.flags.aligned)
+    # As bits, NaN and negative numbers sort above all others, so one pass finds any that is wrong.
+    if len(wide) and np.maximum.reduce(wide.view(np.uint64)) > _MOST_COST_BITS:
         _refuse_any(array, ~((wide >= 0) & (wide <= limits.COST)), what, f"a number from 0 to {limits.COST:g}")
     return wide
 

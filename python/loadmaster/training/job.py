@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from itertools import groupby
 from os import PathLike
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
 from loadmaster import _core
 from loadmaster.errors import InputError, named, warn
@@ -17,6 +18,7 @@ from loadmaster.hardware.gpu import Gpu
 from loadmaster.models import Model, ModelLike
 from loadmaster.models.model import decoder
 from loadmaster.models.sources import find_tokenizer
+from loadmaster.options import is_list
 from loadmaster.record import Record
 from loadmaster.training.calibration import Calibration, load_calibration
 from loadmaster.training.constants import category, defaults
@@ -32,7 +34,7 @@ from loadmaster.training.frameworks.framework import (
 )
 from loadmaster.training.layout import Layout, rank_order
 from loadmaster.training.mixed import by_type, groups_by_name, resolve_stages, shared_constraints, shared_runtime
-from loadmaster.training.options import DEFAULT_GOODPUT, TuningOptions, Unnamed
+from loadmaster.training.options import DEFAULT_GOODPUT, SettingOptions, TuningOptions, Unnamed
 from loadmaster.training.runtime import RuntimeConfig, Tuning
 from loadmaster.training.samples import Samples, read_samples
 from loadmaster.training.settings import with_checked_settings, with_frozen_kinds
@@ -41,6 +43,7 @@ MARGINS = (0.08, SAFE_MARGIN, 0.02, 0.0)
 """The shares of a GPU's memory to keep free, of which a plan takes the first that any layout allows. The estimate of
 memory is typically about that far from the measured one."""
 _FINE_TUNERS = ("transformers", "deepspeed", "trl")
+_SETTINGS = {*SettingOptions.__annotations__, *RuntimeConfig.__struct_fields__}
 _MOST_LIKELY_STEP_TOKENS = 10**9
 _SINCE_SPLIT_OFF = {
     ("matmul_ampere", 0.922): "matmul_ada",
@@ -162,19 +165,14 @@ class Task(Record, frozen=True, kw_only=True):
 
     def on(self, names: Iterable[str], options: Mapping[str, Any]) -> "Job":
         """The job on the named types, with the settings among a user's `options`."""
-        wanted, runtimes = set(names), []
+        wanted, has_samples = set(names), self.samples is not None
         groups = {name: group for name, group in groups_by_name(self.cluster).items() if name in wanted}
-        has_samples = self.samples is not None
-        options = self.framework.with_defaults(
-            options, self.model, sum(each.count for each in groups.values()), has_samples=has_samples
-        )
-        for gpu in (group.gpu for group in groups.values()):
-            default = self.framework.runtime_for(gpu, self.model, packs_samples=options.get("packing", has_samples))
-            runtimes.append(with_checked_settings(default, gpu, self.model, options))
-        fields = {name: getattr(self, name) for name in Task.__struct_fields__}
-        fields["cluster"] = Cluster(tuple(groups.values())) if self.is_mixed else self.cluster
-        gpus = [group.gpu for group in groups.values()]
-        runtime = with_tuned_defaults(self.framework, gpus, self.model, shared_runtime(runtimes), options)
+        cluster = Cluster(tuple(groups.values())) if self.is_mixed else self.cluster
+        options = self.framework.with_defaults(options, self.model, cluster.gpus, has_samples=has_samples)
+        stated = ((name, options[name]) for name in options.keys() & _SETTINGS)
+        settings = frozenset((name, tuple(value) if is_list(value) else value) for name, value in stated)
+        runtime = _runtime(self.framework, cluster, self.model, settings, has_samples)
+        fields: dict[str, Any] = dict(zip(Task.__struct_fields__, astuple(self), strict=False), cluster=cluster)
         return Job(**fields, names=tuple(groups) if self.is_mixed else (), runtime=runtime)
 
     def types_of(self, layout: Layout) -> tuple[str, ...]:
@@ -207,27 +205,27 @@ class Job(Task, frozen=True, kw_only=True):
     def for_core(self) -> tuple[bytes, bytes]:
         """The core's `Job` with its types of GPU, and its `RunBudget`."""
         refuse_missing(self.framework, self.runtime)
-        groups, samples = self.cluster.groups, self.samples
+        groups, samples, gpu, is_mixed = self.cluster.groups, self.samples, self.gpu, self.is_mixed
         constraints = [
             self.framework.constraints_for(group.gpu, self.model, self.runtime, self.seq_len) for group in groups
         ]
         job = CoreJob(
             model=with_frozen_kinds(self.model, self.runtime),
-            gpu=self.gpu,
+            gpu=gpu,
             gpus=self.cluster.gpus,
             seq_len=self.seq_len,
             global_batch=self.global_batch,
             image_patches=self.image_patches,
             runtime=self.runtime,
-            constraints=shared_constraints(constraints) if self.is_mixed else constraints[0],
+            constraints=shared_constraints(constraints) if is_mixed else constraints[0],
             constants=constants_of(self.calibration),
             expert_groups=expert_groups(self.model),
             samples=samples and list(zip(samples.lengths, samples.counts, strict=True)),
             pair_tokens=samples and samples.pair_tokens,
-            card_bytes=self.gpu.memory_bytes,
+            card_bytes=gpu.memory_bytes,
         )
-        unfamiliar = self.is_mixed or bool(unmeasured(self.calibration, self.gpu, self.framework))
-        kind = category(self.model, self.gpu, self.seq_len, self.runtime)
+        unfamiliar = is_mixed or bool(unmeasured(self.calibration, gpu, self.framework))
+        kind = category(self.model, gpu, self.seq_len, self.runtime)
         budget = {
             "likely_range": likely_range(self.calibration, kind, experts=self.has_experts, unfamiliar=unfamiliar),
             "likely_peak_range": defaults().likely_ranges["memory"],
@@ -236,7 +234,7 @@ class Job(Task, frozen=True, kw_only=True):
             "goodput": self.goodput,
             "prices_per_gpu_hour": [group.price_per_gpu_hour for group in groups],
         }
-        types = [(group.gpu, group.count) for group in groups] if self.is_mixed else []
+        types = [(group.gpu, group.count) for group in groups] if is_mixed else []
         return msgspec.json.encode((job, types)), msgspec.json.encode(budget)
 
     def devices(self, stages: Iterable[str]) -> list[tuple[int, int]]:
@@ -249,11 +247,11 @@ class Job(Task, frozen=True, kw_only=True):
         stages = fields.pop("stage_gpus") or ()
         if stages and (fields["pp"] or len(stages)) != len(stages):
             raise InputError(f"stage_gpus names {len(stages)} stages, but pp is {layout.pp}")
-        stage_gpus = (layout.tp or 1) * (layout.cp or 1) * (layout.dp or 1)
-        for kind, count in self.devices(stages):
+        stage_gpus, devices = (layout.tp or 1) * (layout.cp or 1) * (layout.dp or 1), self.devices(stages)
+        for kind, count in devices:
             if count * stage_gpus > (group := self.cluster.groups[kind]).count:
                 raise InputError(f"{count} stages of {stage_gpus} GPUs need more than the cluster's {group}")
-        return msgspec.json.encode(fields | {"pp": len(stages) or layout.pp, "devices": self.devices(stages)})
+        return msgspec.json.encode(fields | {"pp": len(stages) or layout.pp, "devices": devices})
 
     def estimate(self, layout: Layout) -> TrainingEstimate:
         """The estimate of one layout."""
@@ -295,6 +293,17 @@ class Job(Task, frozen=True, kw_only=True):
         for name in own.keys() - TrainingEstimate.__struct_fields__:
             del own[name]
         return msgspec.convert(own, TrainingEstimate)
+
+
+@lru_cache(64)
+def _runtime(
+    framework: Framework, cluster: Cluster, model: Model, settings: frozenset[tuple[str, Any]], has_samples: bool
+) -> RuntimeConfig:
+    """It is kept, since a loop over layouts or lengths asks for the same again."""
+    gpus, options = [group.gpu for group in cluster.groups], dict(settings)
+    usual = (framework.runtime_for(gpu, model, packs_samples=options.get("packing", has_samples)) for gpu in gpus)
+    runtimes = [with_checked_settings(own, gpu, model, options) for own, gpu in zip(usual, gpus, strict=True)]
+    return with_tuned_defaults(framework, gpus, model, shared_runtime(runtimes), options)
 
 
 def _sources(model: object, samples: Samples | None) -> Sources:

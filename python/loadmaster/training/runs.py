@@ -5,7 +5,7 @@ import io
 import math
 import os
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache
 from itertools import islice
@@ -49,7 +49,7 @@ _DOCUMENT_TOKENS = 1024
 """The length of the sample that a token of a fine-tuning set is typically in."""
 _MESH = ("dp", "tp", "pp", "cp")
 _RUNS_AT_ONCE = 500
-"""Each run carries its whole model, runtime config and constraints to the core."""
+"""Each run may carry its whole model, runtime config and constraints to the core."""
 
 
 def _size(help: str) -> Option:
@@ -147,12 +147,16 @@ class LoggedRun(Record, frozen=True, kw_only=True):
         """Its settings, with what its framework and GPU imply where the log is silent."""
         return logged_runtime(self.framework, self.gpu, self.model, self.settings, flash=self.flash)
 
+    @property
+    def _as_run(self) -> Layout:
+        if self.framework.constraints.context_needs_zero and self.layout.zero == 0 and self.layout.cp != 1:
+            # It shards over the cp ranks whatever is asked, and only replicates over the others.
+            return replace(self.layout, zero=3, dp_shard=1)
+        return self.layout
+
     def for_core(self, constants: dict[str, float]) -> dict[str, Any]:
         """The core's `Run`."""
-        framework, layout, runtime = self.framework, self.layout, self.runtime
-        if framework.constraints.context_needs_zero and layout.zero == 0 and layout.cp != 1:
-            # It shards over the cp ranks whatever is asked, and only replicates over the others.
-            layout = replace(layout, zero=3, dp_shard=1)
+        framework, layout, runtime = self.framework, self._as_run, self.runtime
         job = CoreJob(
             model=with_frozen_kinds(self.model, runtime),
             gpu=self.gpu,
@@ -172,8 +176,17 @@ def estimated(runs: Sequence[LoggedRun], constants: dict[str, float]) -> list[di
     """The core's `Prediction` of each run."""
     predictions = []
     for first in range(0, len(runs), _RUNS_AT_ONCE):
-        encoded = msgspec.json.encode([run.for_core(constants) for run in runs[first : first + _RUNS_AT_ONCE]])
-        predictions += msgspec.json.decode(_core.predict_runs(encoded))
+        # Runs that differ only in their sizes and layouts share one description. Equal inputs are one object.
+        places, described, sized = dict[object, int](), list[object](), []
+        for run in runs[first : first + _RUNS_AT_ONCE]:
+            alike = id(run.framework), id(run.model), id(run.gpu), *run.settings.items()
+            at = places.setdefault(
+                (alike, run.flash, run.sample_tokens, run.peak_kind, run.recompute_layers), len(places)
+            )
+            if at == len(described):
+                described.append(run.for_core(constants))
+            sized.append((at, run.gpus, run.seq_len, run.global_batch, run._as_run))
+        predictions += msgspec.json.decode(_core.predict_runs(msgspec.json.encode((described, sized))))
     return predictions
 
 
@@ -194,12 +207,12 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
     if others := [f"{name!r} (did you mean {close[0]!r}?)" if close else repr(name) for name, close in hints]:
         warn(f"{label}: these columns are not read: {', '.join(others)}")
     runs, sources, guessed = [], dict[str, str](), dict[str, int]()
-    model_of, gpu_of, known = cache(_model), cache(_gpu), dict[tuple[str, str], object]()
-    present = [{name: field for name, field in arguments_of(group).items() if table.has(name)} for group in _GROUPS]
+    model_of, gpu_of, framework_of = cache(_model), cache(_gpu), cache(logged_framework)
     layout_of = cache(Layout)  # It checks its fields whenever it is made.
+    readers = [_reader(table, group) for group in _GROUPS]
     for row in table.rows:
         with naming(row.where):
-            shape, own, degrees, settings, tuning = (_cells(row, fields, known) for fields in present)
+            shape, own, degrees, settings, tuning = [read(row) for read in readers]
             missing = [name for name in _GUESSED if name not in own]
             guessed = dict.fromkeys(missing, row.line) | guessed
             if to_fit and (missing := missing + ([] if "gpus" in own or "dp" in degrees else ["gpus"])):
@@ -215,7 +228,7 @@ def read_runs(source: RunsLike, *, to_fit: bool = False) -> list[LoggedRun]:
             run = LoggedRun(
                 line=row.line,
                 source=cells.source and sources.setdefault(source_key(cells.source), cells.source),
-                framework=logged_framework(cells.framework, sharded=degrees.get("zero", 0) >= 2),
+                framework=framework_of(cells.framework, sharded=degrees.get("zero", 0) >= 2),
                 model=model,
                 gpu=gpu,
                 gpus=gpus,
@@ -248,7 +261,7 @@ def _table(source: object, required: Collection[str]) -> Table:
     if not rows or not all(isinstance(row, Mapping) for row in rows):
         raise InputError(f"runs must be the path of a CSV file, or a list of mappings, not {shown(source)}")
     text, names = io.StringIO(), list(dict.fromkeys(name for row in rows for name in row))
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[Iterable[object]] = [names, *(map(row.get, names) for row in rows)]
     csv.writer(text, lineterminator="\n").writerows(map(_as_cell, line) for line in lines)
     table = parse_table(text.getvalue(), "runs", columns=_COLUMNS, required=required, most_rows=limits.RUNS)
     for row in table.rows:
@@ -257,31 +270,35 @@ def _table(source: object, required: Collection[str]) -> Table:
 
 
 def _as_cell(value: object) -> object:
-    if isinstance(value, int) and value.bit_length() > 64:  # Python refuses to print one of thousands of digits.
-        return shown(value)
-    cell = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, int):
+        return shown(value) if value.bit_length() > 64 else value  # Python refuses to print thousands of digits.
+    cell = " ".join(map(str, value)) if isinstance(value, (list, tuple)) else value
     if isinstance(cell, str) and "\0" in cell:  # As in a file. Python 3.10 cannot write one to a table.
         raise InputError(f"runs has a NUL character in {shown(cell)}")
     return cell
 
 
-def _cells(row: Row, fields: Mapping[str, Argument], known: dict[tuple[str, str], object]) -> dict[str, Any]:
-    """Those of the fields that the row fills in. Most cells repeat, so `known` keeps what each has meant."""
-    values = {}
-    for name, field in fields.items():
-        if text := row.text(name):
-            if (name, text) not in known:
-                known[name, text] = _cell(row.without_place(), name, field, text)
-            if (value := known[name, text]) is not None:
-                values[name] = value
-    return values
+def _reader(table: Table, group: type) -> Callable[[Row], dict[str, Any]]:
+    """It gives those of a group's fields that a row fills in. Most cells repeat, so it keeps what each has meant."""
+    columns = [(name, field, dict[str, object]()) for name, field in arguments_of(group).items() if table.has(name)]
+
+    def read(row: Row) -> dict[str, Any]:
+        values = {}
+        for name, field, known in columns:
+            if text := row.text(name):
+                if text not in known:
+                    known[text] = _cell(row.without_place(), name, field, text)
+                if (value := known[text]) is not None:
+                    values[name] = value
+        return values
+
+    return read
 
 
 def _cell(row: Row, name: str, field: Argument, text: str) -> object:
     """People write 0 where a size does not apply or nothing was measured, and "none" for anything."""
     kinds = get_args(field.type)
-    is_answer = field.type == str | None or any("none" in get_args(kind) for kind in kinds)
-    if text.casefold() == "none" and not is_answer:
+    if text.casefold() == "none" and field.type != str | None and not any("none" in get_args(kind) for kind in kinds):
         return None
     if int in kinds:
         size = row.count(name, least=0)

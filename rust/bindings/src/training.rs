@@ -6,6 +6,7 @@ use loadmaster_core::training::calibration::{self, Measured};
 use loadmaster_core::training::estimate::{estimate, timeline};
 use loadmaster_core::training::fit::{Observation, fit};
 use loadmaster_core::training::pipeline::schedule::timeline::{Timed, Timeline};
+use loadmaster_core::training::request::Request;
 use loadmaster_core::training::runs::Run;
 use loadmaster_core::training::search::{self, search_each};
 use loadmaster_core::training::sizing;
@@ -91,13 +92,21 @@ pub fn simulate_training<'py>(py: Python<'py>, job: &[u8], layout: &[u8]) -> PyR
     Ok((passes(py, timeline), closing_s))
 }
 
-/// A prediction for each logged run.
+/// A run that is like the one at an index, but for its GPUs, `seq_len`, `global_batch` and layout.
+type Resized = (usize, u64, u64, u64, Request);
+
+/// A prediction for each of the resized runs.
 #[pyfunction]
 pub fn predict_runs(py: Python<'_>, runs: &[u8]) -> PyResult<Vec<u8>> {
     interruptible(py, |cancel| {
-        let runs: Vec<Run> = decode(runs)?;
-        let predictions: Result<Vec<_>, Cancelled> =
-            runs.iter().map(|run| cancel.check().map(|()| run.predict())).collect();
+        let (mut described, resized): (Vec<Run>, Vec<Resized>) = decode(runs)?;
+        let predict = |(at, gpus, seq_len, global_batch, layout): Resized| {
+            let run = &mut described[at];
+            (run.job.gpus, run.job.seq_len, run.job.global_batch) = (gpus, seq_len, global_batch);
+            run.layout = layout;
+            cancel.check().map(|()| run.predict())
+        };
+        let predictions: Result<Vec<_>, Cancelled> = resized.into_iter().map(predict).collect();
         encode(&predictions.map_err(input_error)?)
     })?
 }

@@ -193,7 +193,9 @@ impl LayerSplit {
         let mut by_stage = Vec::with_capacity(2 * stages);
         // Where each virtual stage's shares start, and then their end.
         let mut starts = vec![0; counts.len() + 1];
-        by_virtual_stage.iter().for_each(|share| starts[share.place + 1] += 1);
+        for share in &by_virtual_stage {
+            starts[share.place + 1] += 1;
+        }
         (1..starts.len()).for_each(|place| starts[place] += starts[place - 1]);
         for stage in 0..stages {
             let own = by_stage.len();
