@@ -93,7 +93,8 @@ impl Latency {
     /// With no other prompt before it, and `company` tokens of others in its last step, as far as there is room.
     fn unqueued(scheduler: &Scheduler, flow: &Flow, token_s: f64, company: f64) -> Self {
         let (traffic, budget) = (&scheduler.layout.job.traffic, flow.budget);
-        let elsewhere = (flow.chunks - flow.own_chunks) / (1.0 - flow.own_chunks.min(NEARLY_ONE));
+        let elsewhere = (flow.chunks - flow.own_chunks).max(0.0) / (1.0 - flow.own_chunks.min(NEARLY_ONE));
+        let stages = scheduler.replica.pp as f64;
         let prompt = |(bin, &attention_s): (&Bin, &f64)| {
             if scheduler.prompt == 0.0 {
                 return Prompt { share: bin.share, own_s: 0.0, work_s: 0.0 };
@@ -103,8 +104,11 @@ impl Latency {
             let last = fresh - whole + soft_min(budget - (fresh - whole), company);
             let last_s = scheduler.chunk_s(flow, last, attention_s);
             let each_s = token_s + attention_s - scheduler.attention_s;
-            let own_s = whole * each_s + last_s + elsewhere * (flow.chunk_s - last_s).max(0.0);
-            Prompt { share: bin.share, own_s, work_s: fresh * each_s }
+            let slowest_s = (whole.min(budget) * each_s).max(last_s);
+            // Its chunks follow each other through a pipeline, whose micro-batches all take from one queue.
+            let own_s = (whole * each_s + last_s + (stages - 1.0) * slowest_s) / stages
+                + elsewhere * (flow.chunk_s - last_s).max(0.0);
+            Prompt { share: bin.share, own_s, work_s: fresh * each_s / stages }
         };
         Self {
             front_s: scheduler.front_s,
@@ -123,7 +127,9 @@ impl Latency {
     pub fn open(scheduler: &Scheduler, flow: &Flow, full: &Flow) -> Self {
         let (rate, full_s) = (flow.rate(), scheduler.chunk_s(flow, flow.budget, scheduler.attention_s));
         let (token_s, tokens_per_s) = (full_s / flow.budget, rate * scheduler.prompt);
-        let load = (tokens_per_s * token_s).min(NEARLY_ONE);
+        let stages = scheduler.replica.pp as f64;
+        let load = (tokens_per_s * token_s * scheduler.lanes / (scheduler.replica.dp as f64 * stages))
+            .min(NEARLY_ONE);
         // A request more likely arrives in a long step, and shares its own with the others that arrived then.
         let gathered = tokens_per_s * flow.chunk_s.max(flow.tpot_s) / (1.0 - load * load);
         let met = (scheduler.first_chunk(flow) + gathered).min(flow.budget);
@@ -136,7 +142,7 @@ impl Latency {
             step_s: met_s,
             ..Self::unqueued(scheduler, flow, token_s, tokens_per_s * running_s)
         };
-        let backlog_s = (own.poisson_wait_s() - load * met * token_s / 2.0).max(0.0);
+        let backlog_s = (own.poisson_wait_s() - load * met * token_s / stages / 2.0).max(0.0);
         own.queue_s = (running_s / 2.0 - own.residual_s).max(0.0) + backlog_s;
 
         // Those who arrived while it waited are prefilled during its first tokens, with all who arrive meanwhile.
@@ -167,7 +173,8 @@ impl Latency {
             if scheduler.mixes { company / flow.budget } else { flow.admitted / (1.0 + flow.admitted) };
         own.load = own.load.min(NEARLY_ONE);
         let spilled = (company - soft_min(flow.budget, company)) / 2.0;
-        let carried_s = own.poisson_wait_s() - own.load * scheduler.first_chunk(flow) * token_s / 2.0;
+        let first_s = scheduler.first_chunk(flow) * token_s / scheduler.replica.pp as f64;
+        let carried_s = own.poisson_wait_s() - own.load * first_s / 2.0;
         own.queue_s = scheduler.busy_share(flow) * (flow.tpot_s - flow.plain.total_s()) / 2.0
             + if scheduler.mixes { carried_s.max(0.0) } else { spilled * token_s };
         own

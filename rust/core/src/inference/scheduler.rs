@@ -47,8 +47,17 @@ pub struct Scheduler<'a> {
     /// The time before a request reaches the scheduler.
     pub front_s: f64,
     pub mixes: bool,
-    /// Whether requests start and end in waves, whose prompts fill every chunk on every lane.
-    pub is_in_waves: bool,
+    pub arrivals: Arrivals,
+}
+
+/// When requests come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrivals {
+    Random,
+    /// Each as another ends, so that it takes that one's place in its micro-batch.
+    Replacing,
+    /// All at once, so that their prompts fill every chunk on every lane.
+    Waves,
 }
 
 /// A steady state.
@@ -132,7 +141,7 @@ impl<'a> Scheduler<'a> {
                 job.constants.front_end_s + TOKENIZING_S * traffic.mean(|bin| bin.input_tokens)
             },
             mixes: job.engine.mixes_steps || answer < 1.0,
-            is_in_waves: false,
+            arrivals: Arrivals::Random,
         }
     }
 
@@ -142,6 +151,10 @@ impl<'a> Scheduler<'a> {
         // The request that looks on is on one rank only.
         let all_tokens = decodes + (dp - 1.0) * (decodes - 1.0).max(0.0) + all_chunks;
         self.layout.costs().step(Batch { decodes, chunk, attention_s, all_tokens })
+    }
+
+    pub fn is_in_waves(&self) -> bool {
+        self.arrivals == Arrivals::Waves
     }
 
     /// The steps for which a request holds its slot.
@@ -184,23 +197,57 @@ impl<'a> Scheduler<'a> {
         }
         // A prompt's last chunk leaves room, which is used if another is waiting by then.
         let (traffic, filled) = (&self.layout.job.traffic, tokens / budget);
-        let spare = traffic.mean(|bin| (traffic.fresh_tokens(bin) / budget).ceil()) - self.prompt / budget;
+        let pieces = traffic.mean(|bin| (traffic.fresh_tokens(bin) / budget).ceil());
+        let spare = pieces - self.prompt / budget;
         let wave = (self.slots * self.prompt / budget).ceil() / (self.slots * self.prompt / budget) - 1.0;
-        let begun = if self.is_in_waves { filled * wave } else { -libm::expm1(-admitted * spare) };
+        let begun = if self.is_in_waves() { filled * wave } else { -libm::expm1(-admitted * spare) };
         let own_chunks = filled + begun * if self.mixes { (1.0 - filled).max(0.0) } else { 1.0 };
-        let apart = if self.is_in_waves { 1.0 } else { self.lanes };
-        let chunks = own_chunks.max(1.0 - libm::pow((1.0 - own_chunks).max(0.0), apart));
+        let chunks = self.slowed_steps(own_chunks, pieces.max(1.0));
         let mut flow = Flow { chunk: tokens / own_chunks, own_chunks, chunks, ..idle };
         flow.chunk_s = self.chunk_s(&flow, flow.chunk, self.attention_s);
         flow.tpot_s =
             chunks * flow.chunk_s + plain_s * if self.mixes { (1.0 - chunks).max(0.0) } else { 1.0 };
+        let clumped_s = self.clumped_step_s(&flow);
+        if clumped_s > flow.tpot_s {
+            (flow.tpot_s, flow.chunk_s) = (clumped_s, clumped_s.max(flow.chunk_s));
+        }
         flow
+    }
+
+    /// Requests that arrive in a pipeline's bubble join the largest micro-batch, which widens the bubble. That ends
+    /// where it has all the work that the others' reading of the weights does not hide, or its limit of tokens.
+    fn clumped_step_s(&self, flow: &Flow) -> f64 {
+        if self.replica.pp == 1 || self.arrivals != Arrivals::Random {
+            return 0.0;
+        }
+        let (plain_s, least_s) = (flow.plain.total_s(), self.step(1.0, 0.0, 0.0, 0.0).total_s());
+        let work_s =
+            plain_s - least_s + flow.own_chunks * (flow.chunk_s - if self.mixes { plain_s } else { least_s });
+        let room = self.replica.max_batch_tokens as f64 / (flow.decodes + flow.admitted * self.prompt);
+        (work_s * self.lanes / self.replica.dp as f64).min(least_s + work_s * room)
+    }
+
+    /// The passes through all the stages that so many chunks take, when each follows the last a stage behind.
+    pub fn passes(&self, chunks: f64) -> f64 {
+        1.0 + (chunks - 1.0) / self.replica.pp as f64
+    }
+
+    /// The steps that wait for a chunk on any lane. A prompt's `pieces` take one micro-batch after another, so only
+    /// its first makes the other stages wait.
+    fn slowed_steps(&self, own_chunks: f64, pieces: f64) -> f64 {
+        let (dp, free) = (self.replica.dp as f64, (1.0 - own_chunks).max(0.0));
+        let micro_batches = self.lanes / dp;
+        let stays_free = free / (free + own_chunks / pieces);
+        let all_free = libm::pow(free * libm::pow(stays_free, micro_batches - 1.0), dp);
+        let slowed = if self.is_in_waves() { own_chunks } else { own_chunks.max(1.0 - all_free) };
+        // Chunks also fill the stages for which there are too few requests.
+        slowed * self.passes(pieces) / (1.0 + (pieces - 1.0) / micro_batches)
     }
 
     /// A step in which one lane prefills `chunk`, and the others what they usually do.
     pub fn chunk_s(&self, flow: &Flow, chunk: f64, attention_s: f64) -> f64 {
         let elsewhere = (self.replica.dp - 1) as f64
-            * if self.is_in_waves { 1.0 } else { flow.own_chunks.min(1.0) }
+            * if self.is_in_waves() { 1.0 } else { flow.own_chunks.min(1.0) }
             * flow.chunk;
         self.step(if self.mixes { flow.decodes } else { 0.0 }, chunk, chunk + elsewhere, attention_s)
             .total_s()

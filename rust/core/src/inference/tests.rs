@@ -25,6 +25,8 @@ struct Sequence {
     output: u32,
     computed: u32,
     written: u32,
+    /// The micro-batch that had its latest tokens, and in which it decodes.
+    lane: usize,
 }
 
 #[derive(Clone, Default)]
@@ -73,7 +75,7 @@ impl Sequence {
 
 impl Rank {
     /// Preempts the newest while the cache overflows, and admits in order. Gives each running sequence's tokens.
-    fn schedule(&mut self, replica: &Replica, kv_tokens: u32, mixes: bool) -> Vec<u32> {
+    fn schedule(&mut self, replica: &Replica, kv_tokens: u32, mixes: bool, lane: usize) -> Vec<u32> {
         let mut held: u32 = self.running.iter().map(|one| one.input + one.written).sum();
         while held > kv_tokens {
             let newest = self.running.pop().unwrap();
@@ -94,7 +96,8 @@ impl Rank {
                 }
             }
             let next = self.running[tokens.len()];
-            tokens.push(if mixes || !next.is_decoding() { next.left().min(budget) } else { 0 });
+            let is_due = !next.is_decoding() || (mixes && next.lane == lane);
+            tokens.push(if is_due && next.written < next.output { next.left().min(budget) } else { 0 });
             budget -= tokens[tokens.len() - 1];
         }
         tokens
@@ -170,6 +173,9 @@ impl Case {
         let mut rank = Rank { waiting: unsent.by_ref().take(clients).collect(), running: Vec::new() };
         let (mut now_s, mut next_s, mut ttfts, mut decoding_s) = (0.0, 0.0, Vec::new(), 0.0);
         let mut sent = VecDeque::<Sequence>::new();
+        // As in vLLM and SGLang, `pp` micro-batches take turns, and a prompt's next chunk goes in the next of them.
+        let stages = replica.pp as usize;
+        let (mut free_s, mut back_s, mut lane) = (vec![0.0; stages], vec![0.0; stages], 0);
         while ttfts.len() < self.lengths.len() {
             while let Some(rate) = rate
                 && (next_s <= now_s || rank.running.len() + rank.waiting.len() == 0)
@@ -185,9 +191,9 @@ impl Case {
                 now_s = f64::max(now_s, next.arrived_s);
                 rank.waiting.extend(sent.pop_front());
             }
-            let mut tokens = rank.schedule(&replica, kv_tokens as u32, job.engine.mixes_steps);
+            let mut tokens = rank.schedule(&replica, kv_tokens as u32, job.engine.mixes_steps, lane);
             if tokens.iter().all(|&count| count == 0) {
-                tokens.fill(1);
+                tokens = rank.running.iter().map(|one| u32::from(one.lane == lane)).collect();
             }
             let (mut decodes, mut chunk, mut read, mut pairs) = (0.0, 0.0, 0.0, 0.0);
             for (one, &count) in rank.running.iter().zip(&tokens).filter(|pair| *pair.1 > 0) {
@@ -202,16 +208,23 @@ impl Case {
                 pairs * FLOPS_A_PAIR / (794e12 * constants.attention_efficiency) / f64::max(chunk, 1.0);
             let step = costs.step(Batch { decodes, chunk, attention_s, all_tokens: decodes + chunk });
             let read_s = read * KV_BYTES_A_TOKEN / (gpu.memory_bytes_per_s * constants.cache_efficiency);
-            now_s += step.total_s() - step.attention_s + read_s + chunk * attention_s;
+            let stage_s = (step.total_s() - step.attention_s + read_s + chunk * attention_s) / stages as f64;
+            back_s[lane] = now_s;
+            for stage in free_s.iter_mut().filter(|_| decodes + chunk > 0.0) {
+                *stage = back_s[lane].max(*stage) + stage_s;
+                back_s[lane] = *stage;
+            }
 
-            for (one, count) in rank.running.iter_mut().zip(tokens) {
-                one.computed += count;
+            for (one, count) in rank.running.iter_mut().zip(tokens).filter(|pair| pair.1 > 0) {
+                (one.computed, one.lane) = (one.computed + count, lane);
                 if one.left() == 0 {
                     one.written += 1;
-                    one.first_s = one.first_s.or(Some(now_s));
+                    one.first_s = one.first_s.or(Some(back_s[lane]));
                 }
             }
-            for done in rank.running.extract_if(.., |one| one.written == one.output) {
+            lane = (lane + 1) % stages;
+            now_s = f64::max(now_s, back_s[lane]);
+            for done in rank.running.extract_if(.., |one| one.written == one.output && one.lane == lane) {
                 let first_s = done.first_s.unwrap();
                 ttfts.push(first_s - done.arrived_s + constants.front_end_s + 1e-6 * f64::from(done.input));
                 decoding_s += now_s - first_s;
@@ -265,6 +278,25 @@ fn random_arrivals_agree_with_the_simulation() {
     });
     for (median, within) in summary(&ratios.collect::<Vec<_>>()) {
         assert!(median < 0.08 && within >= 0.85);
+    }
+}
+
+#[test]
+fn pipelines_agree_with_the_simulation() {
+    let (mut open, mut closed) = (Vec::new(), Vec::new());
+    for seed in 1000..1060 {
+        let clients = [1, 8, 32, 128, 500][seed as usize % 5];
+        let [long, short] = [4000, 10 * clients.max(10)].map(|requests| {
+            let mut case = Case::random(seed, [0.2, 0.4, 0.9][seed as usize % 3], requests);
+            case.request["replica"]["pp"] = json!([2, 4, 8][seed as usize / 3 % 3]);
+            case
+        });
+        let most = long.estimate(&json!({"request_rate": 1})).max_request_rate;
+        open.push(long.ratios(&json!({"request_rate": most * [0.15, 0.4, 0.65, 0.8][seed as usize % 4]})));
+        closed.push(short.ratios(&json!({"concurrency": clients, "requests": short.lengths.len()})));
+    }
+    for [ttft, _, tpot, throughput] in [summary(&open), summary(&closed)] {
+        assert!(ttft.0 < 0.1 && tpot.0 < 0.15 && throughput.1 > 0.8);
     }
 }
 
