@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::cost::Step;
 use super::memory::Memory;
 use super::queue::Latency;
-use super::scheduler::{Arrivals, Flow, Layout, Scheduler};
+use super::scheduler::{Flow, Layout, Scheduler};
 use super::spec::{Illegal, Job, Replica};
 use crate::hardware::Gpu;
 
@@ -80,13 +80,10 @@ impl Request {
         let mut scheduler = Scheduler::new(&layout, self.replica);
         Ok(match self.load {
             Load::Rate { request_rate } => scheduler.at_rate(request_rate),
-            Load::Clients { concurrency, requests } => {
-                let at_once = requests.is_some_and(|all| all <= concurrency) && self.job.traffic.is_uniform();
-                scheduler.arrivals = if at_once { Arrivals::Waves } else { Arrivals::Replacing };
-                match requests {
-                    Some(all) => scheduler.benchmark(concurrency.min(all) as f64, all as f64),
-                    None => scheduler.with_clients(concurrency as f64),
-                }
+            Load::Clients { concurrency, requests: None } => scheduler.with_clients(concurrency as f64),
+            Load::Clients { concurrency, requests: Some(requests) } => {
+                scheduler.is_in_waves = requests <= concurrency && self.job.traffic.is_uniform();
+                scheduler.benchmark(concurrency.min(requests) as f64, requests as f64)
             }
         })
     }
@@ -166,7 +163,7 @@ impl Scheduler<'_> {
         let stalled_s = ramp_step_s * (steps - own_steps) / 2.0 / self.answer.max(1.0);
         let last_tpot_s =
             (1.0 - overlap) * drain_step_s + if self.mixes { overlap * ramp_step_s } else { stalled_s };
-        let undisturbed = if self.is_in_waves() && !self.mixes { 1.0 } else { wave / requests };
+        let undisturbed = if self.is_in_waves && !self.mixes { 1.0 } else { wave / requests };
         estimate.tpot_s += self.answer.min(1.0) * undisturbed * (last_tpot_s - estimate.tpot_s);
 
         // Clients beyond the first wave start as it ends, which is all at once if its answers are equally long.

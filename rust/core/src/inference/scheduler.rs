@@ -47,17 +47,8 @@ pub struct Scheduler<'a> {
     /// The time before a request reaches the scheduler.
     pub front_s: f64,
     pub mixes: bool,
-    pub arrivals: Arrivals,
-}
-
-/// When requests come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Arrivals {
-    Random,
-    /// Each as another ends, so that it takes that one's place in its micro-batch.
-    Replacing,
-    /// All at once, so that their prompts fill every chunk on every lane.
-    Waves,
+    /// Whether requests start and end in waves, whose prompts fill every chunk on every lane.
+    pub is_in_waves: bool,
 }
 
 /// A steady state.
@@ -141,7 +132,7 @@ impl<'a> Scheduler<'a> {
                 job.constants.front_end_s + TOKENIZING_S * traffic.mean(|bin| bin.input_tokens)
             },
             mixes: job.engine.mixes_steps || answer < 1.0,
-            arrivals: Arrivals::Random,
+            is_in_waves: false,
         }
     }
 
@@ -151,10 +142,6 @@ impl<'a> Scheduler<'a> {
         // The request that looks on is on one rank only.
         let all_tokens = decodes + (dp - 1.0) * (decodes - 1.0).max(0.0) + all_chunks;
         self.layout.costs().step(Batch { decodes, chunk, attention_s, all_tokens })
-    }
-
-    pub fn is_in_waves(&self) -> bool {
-        self.arrivals == Arrivals::Waves
     }
 
     /// The steps for which a request holds its slot.
@@ -200,7 +187,7 @@ impl<'a> Scheduler<'a> {
         let pieces = traffic.mean(|bin| (traffic.fresh_tokens(bin) / budget).ceil());
         let spare = pieces - self.prompt / budget;
         let wave = (self.slots * self.prompt / budget).ceil() / (self.slots * self.prompt / budget) - 1.0;
-        let begun = if self.is_in_waves() { filled * wave } else { -libm::expm1(-admitted * spare) };
+        let begun = if self.is_in_waves { filled * wave } else { -libm::expm1(-admitted * spare) };
         let own_chunks = filled + begun * if self.mixes { (1.0 - filled).max(0.0) } else { 1.0 };
         let chunks = self.slowed_steps(own_chunks, pieces.max(1.0));
         let mut flow = Flow { chunk: tokens / own_chunks, own_chunks, chunks, ..idle };
@@ -217,7 +204,7 @@ impl<'a> Scheduler<'a> {
     /// Requests that arrive in a pipeline's bubble join the largest micro-batch, which widens the bubble. That ends
     /// where it has all the work that the others' reading of the weights does not hide, or its limit of tokens.
     fn clumped_step_s(&self, flow: &Flow) -> f64 {
-        if self.replica.pp == 1 || self.arrivals != Arrivals::Random {
+        if self.replica.pp == 1 {
             return 0.0;
         }
         let (plain_s, least_s) = (flow.plain.total_s(), self.step(1.0, 0.0, 0.0, 0.0).total_s());
@@ -239,7 +226,7 @@ impl<'a> Scheduler<'a> {
         let micro_batches = self.lanes / dp;
         let stays_free = free / (free + own_chunks / pieces);
         let all_free = libm::pow(free * libm::pow(stays_free, micro_batches - 1.0), dp);
-        let slowed = if self.is_in_waves() { own_chunks } else { own_chunks.max(1.0 - all_free) };
+        let slowed = if self.is_in_waves { own_chunks } else { own_chunks.max(1.0 - all_free) };
         // Chunks also fill the stages for which there are too few requests.
         slowed * self.passes(pieces) / (1.0 + (pieces - 1.0) / micro_batches)
     }
@@ -247,7 +234,7 @@ impl<'a> Scheduler<'a> {
     /// A step in which one lane prefills `chunk`, and the others what they usually do.
     pub fn chunk_s(&self, flow: &Flow, chunk: f64, attention_s: f64) -> f64 {
         let elsewhere = (self.replica.dp - 1) as f64
-            * if self.is_in_waves() { 1.0 } else { flow.own_chunks.min(1.0) }
+            * if self.is_in_waves { 1.0 } else { flow.own_chunks.min(1.0) }
             * flow.chunk;
         self.step(if self.mixes { flow.decodes } else { 0.0 }, chunk, chunk + elsewhere, attention_s)
             .total_s()

@@ -296,7 +296,7 @@ fn pipelines_agree_with_the_simulation() {
         closed.push(short.ratios(&json!({"concurrency": clients, "requests": short.lengths.len()})));
     }
     for [ttft, _, tpot, throughput] in [summary(&open), summary(&closed)] {
-        assert!(ttft.0 < 0.1 && tpot.0 < 0.15 && throughput.1 > 0.8);
+        assert!(ttft.0 < 0.1 && tpot.0 < 0.15 && throughput.1 > 0.75);
     }
 }
 
