@@ -277,6 +277,13 @@ def test_a_stage_that_names_a_model_is_scaled_as_it_is_planned_alone():
     assert scaled.cost_per_hour == 2.5 * 8 * -(-alone.gpus // 8)
 
 
+def test_a_stage_that_names_a_model_runs_on_a_gpu_that_only_the_fleet_names():
+    listed = workflow() | {"gpus": {"H200": {}}}
+    served, expected = (lm.plan_serving(one, "8xH200", objective="time") for one in (workflow(), listed))
+    assert served.metrics.time_s == expected.metrics.time_s
+    assert lm.load_plan(served.to_dict()).scale(600).stages == expected.scale(600).stages
+
+
 def test_a_mix_of_lengths_is_scaled_as_a_trace():
     choices = {"short": {"set": {"prompt": 1000}}, "long": {"set": {"prompt": 9000}}}
     described = workflow(input_tokens="prompt") | {

@@ -49,8 +49,8 @@ class Job:
         if fleet is None:
             return cls(loaded, rules)
         with naming("the fleet"):
-            counts, offers = _load_fleet(fleet, loaded)
-        return cls(replace(loaded, gpus=offers), rules, counts)
+            loaded, counts = _load_fleet(fleet, loaded)
+        return cls(loaded, rules, counts)
 
     def varied(self, settings: Mapping[str, object]) -> "Job":
         """With other settings, and on the same terms of rent."""
@@ -196,11 +196,13 @@ def _fixed(stage: FixedStage) -> StageMetrics:
     )
 
 
-def _load_fleet(source: object, workflow: Workflow) -> tuple[dict[str, int], tuple[GpuOffer, ...]]:
-    """How many GPUs there are of each type, in the order given, and the terms on which every type is rented."""
+def _load_fleet(source: object, workflow: Workflow) -> tuple[Workflow, dict[str, int]]:
+    """The workflow on the fleet's terms of rent, and how many GPUs there are of each type, in the order given."""
+    entries = _entries(source, [offer.name for offer in workflow.gpus])
+    workflow = workflow._with_gpus(written for written, _, _ in entries)
     offers = {offer.name: offer for offer in workflow.gpus}
     counts: dict[str, int] = {}
-    for written, count, group in _entries(source, offers):
+    for written, count, group in entries:
         name = gpu_name(written, offers)
         offer = _as_rented(offers[name], group) if group else offers[name]
         if name in counts and offer != offers[name]:
@@ -209,7 +211,7 @@ def _load_fleet(source: object, workflow: Workflow) -> tuple[dict[str, int], tup
         counts[name] = counts.get(name, 0) + parse_count(count, f"the number of {name}", least=0, most=MAX_GPUS)
     if not 0 < sum(counts.values()) <= MAX_GPUS:
         raise InputError(f"it must have from 1 to {MAX_GPUS:,} GPUs, not {sum(counts.values()):,}")
-    return {name: count for name, count in counts.items() if count}, tuple(offers.values())
+    return replace(workflow, gpus=tuple(offers.values())), {name: count for name, count in counts.items() if count}
 
 
 def gpu_name(written: object, names: Collection[str]) -> str:

@@ -6,7 +6,7 @@ resolved form. That is read, like a saved one, into a `Workflow` and its parts (
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeAlias
 
@@ -24,7 +24,7 @@ from loadmaster.serving.workflow import parse
 from loadmaster.serving.workflow import stages as parts
 from loadmaster.serving.workflow.formulas import plain
 from loadmaster.serving.workflow.resolve import resolve
-from loadmaster.serving.workflow.spec import Description, Overlap, WorkflowName
+from loadmaster.serving.workflow.spec import Description, Overlap, WorkflowName, parse_gpus
 from loadmaster.serving.workflow.stages import MAX_UNITS, FixedStage, GpuOffer, Stage, amount, parse_time
 from loadmaster.units import format_duration, shown
 
@@ -111,6 +111,17 @@ class Workflow(Stored, Printable, frozen=True, kw_only=True):
             if self._description is None:
                 raise InputError(f"it is in the resolved form, so it has no setting {shown(next(iter(settings)))}")
             return _from_description(self._description.changed(settings))
+
+    def _with_gpus(self, written: Iterable[object]) -> "Workflow":
+        """With further GPUs of the catalogue, if a stage is estimated from its model and so can run on any."""
+        if (own := self._description) is None:
+            return self
+        profiled = {row.stage for row in own.profiles}
+        if not any(step.model and step.name not in profiled for step in own.stages):
+            return self
+        unlisted = (str(name) for name in written if not parts.same_gpus(str(name), own.gpus))
+        added = parse_gpus(dict.fromkeys(filter(None, map(parts.catalogued, unlisted))), "gpus")
+        return _from_description(replace(own, gpus=own.gpus | added)) if added else self
 
     def to_dict(self) -> dict[str, Any]:
         """The resolved form, with all that `changed` needs, so that it depends on no other file."""

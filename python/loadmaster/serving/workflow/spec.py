@@ -85,7 +85,7 @@ def _parse_naive(value: object, what: str) -> dict[str, Any]:
         return others | {key: parse_formula(one, key) for key, one in counts.items()}
 
 
-def _parse_gpus(value: object, what: str) -> dict[str, dict[str, Any]]:
+def parse_gpus(value: object, what: str) -> dict[str, dict[str, Any]]:
     """Every figure filled in, so that a saved workflow means the same whatever becomes of the catalogue."""
     gpus: dict[str, dict[str, Any]] = {}
     for name, terms in mapping_of(stages.gpu_terms, "GPU", most=stages.MAX_GPU_TYPES)(value, what).items():
@@ -229,7 +229,7 @@ PROFILES = Option(
 )
 _STAGES = Option("in order", "LIST", list_of(record_of(Step), "stage", most=MAX_STAGES))
 _VARIANTS = Option("by name", "MAPPING", mapping_of(record_of(Variant), "variant", most=MAX_VARIANTS))
-_GPUS = Option("the terms of each, whose price_per_hour may map price lists to prices", "MAPPING", _parse_gpus)
+_GPUS = Option("the terms of each, whose price_per_hour may map price lists to prices", "MAPPING", parse_gpus)
 
 
 class Description(Record, frozen=True, kw_only=True):
@@ -330,7 +330,7 @@ def linked(description: Description, base_rows: Sequence[Measurement] = ()) -> D
     profiles, lists = _linked_rows(description, base_rows), _price_lists(description.gpus)
     unlisted = {row.gpu: None for row in profiles if row.gpu not in description.gpus}
     pricing = pick(description.pricing, PRICING, lists) if description.pricing else next(iter(lists), None)
-    gpus, variants = description.gpus | _parse_gpus(unlisted, "gpus"), _linked_variants(description)
+    gpus, variants = description.gpus | parse_gpus(unlisted, "gpus"), _linked_variants(description)
     for name, formula in description.parameters.items():
         check_names(formula, f"parameter {name}", description.parameters)
     for what, formula, row_names in description.formulas():
