@@ -163,6 +163,11 @@ def test_searching_variants_equals_planning_each(film, searched, names):
     assert (plan.workflow.settings, plan.metrics, plan.optimal) == (each[0].workflow.settings, each[0].metrics, True)
 
 
+def test_the_best_variant_of_a_large_fleet_gets_the_whole_search():
+    plan = lm.plan_serving("podcast", "64xA100+32xH100", search_variants=["upscaler"])
+    assert plan.metrics == lm.plan_serving(plan.workflow, "64xA100+32xH100").metrics
+
+
 def test_a_variant_with_fewer_stages_can_be_the_only_one_that_fits(film):
     plan = lm.plan_serving(film, "2xA100", search_variants=True)
     assert [(one.choices, one.value) for one in plan.variants] == [

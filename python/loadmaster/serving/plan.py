@@ -55,7 +55,7 @@ _UNITS = {"_s": ", in seconds", "_j": ", in joules"}
 
 
 class VariantValue(Record, frozen=True, kw_only=True):
-    """The best that was found with one combination of choices."""
+    """The best that was found with one combination of choices, by a shorter search if its bound showed it to lose."""
 
     choices: Choices
     value: float | None

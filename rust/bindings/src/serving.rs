@@ -46,12 +46,9 @@ pub fn evaluate_serving_many<'py>(
 #[pyfunction]
 pub fn plan_serving(py: Python<'_>, variants: Vec<[PyBackedBytes; 2]>) -> PyResult<Vec<Vec<u8>>> {
     interruptible(py, |cancel| {
-        cancel.expect(variants.len());
-        parallel::try_map(&variants, |[workflow, request]| {
-            let found = search(&decode(workflow)?, &decode(request)?, cancel).map_err(input_error)?;
-            cancel.advance(1);
-            encode(&found)
-        })
+        let decoded = variants.iter().map(|[workflow, request]| Ok((decode(workflow)?, decode(request)?)));
+        let found = search(&decoded.collect::<PyResult<Vec<_>>>()?, cancel).map_err(input_error)?;
+        found.iter().map(encode).collect()
     })?
 }
 

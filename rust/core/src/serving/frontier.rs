@@ -12,7 +12,7 @@ use super::metrics::Metric;
 use super::plan::Found;
 use super::problem::Problem;
 use super::smallest::{NoRoom, smallest};
-use super::solve::{Solved, solve, solve_quickly};
+use super::solve::{Effort, Solved, solve};
 use super::workflow::Workflow;
 use crate::cancel::{Cancel, Cancelled};
 use crate::parallel;
@@ -68,7 +68,8 @@ pub fn frontier(
         Err(no_room) => return Ok(Err(no_room)),
     };
     cancel.expect(request.points + 1);
-    let Solved { best: leftmost, lower_bound } = solve(&first, &start, request.effort, cancel)?;
+    let full = Effort::Full(request.effort);
+    let Solved { best: leftmost, lower_bound } = solve(&first, &start, full, cancel)?;
     cancel.advance(1);
     if !leftmost.score.is_feasible() {
         let bounds = lower_bound.is_finite().then_some((None, 0.0)).into_iter().collect();
@@ -83,11 +84,8 @@ pub fn frontier(
             let known = known.and_then(|plan| problem.found(&plan.allocation));
             let start = known.as_ref().unwrap_or(&start);
             // The two ends are what people read off a frontier, so they get all of the work.
-            let solved = if request.effort > 1 || bounds.is_empty() {
-                solve(&problem, start, request.effort, cancel)
-            } else {
-                solve_quickly(&problem, start, cancel)
-            };
+            let effort = if request.effort > 1 || bounds.is_empty() { full } else { Effort::Quick };
+            let solved = solve(&problem, start, effort, cancel);
             cancel.advance(1);
             solved
         })?;

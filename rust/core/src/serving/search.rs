@@ -6,11 +6,13 @@ use super::evaluate::Evaluation;
 use super::goal::Goal;
 use super::greedy::greedy;
 use super::naive::naive;
+use super::plan::Found;
 use super::problem::Problem;
 use super::smallest::{NoRoom, smallest};
-use super::solve::{Solved, bounded, economize, solve};
+use super::solve::{Effort, Solved, begin, bounded, economize, finish};
 use super::workflow::Workflow;
 use crate::cancel::{Cancel, Cancelled};
+use crate::parallel;
 
 /// How a plan is found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -52,33 +54,73 @@ pub struct Answer {
     pub naive: Evaluation,
 }
 
-/// Plans a workflow on a fleet.
+/// Plans each variant of a workflow on its fleet. One whose bound shows that it cannot be the best gets a quick search.
 ///
 /// # Errors
 /// If it is cancelled.
 pub fn search(
-    workflow: &Workflow,
-    request: &Request,
+    variants: &[(Workflow, Request)],
     cancel: &Cancel,
-) -> Result<Result<Answer, NoRoom>, Cancelled> {
-    let problem = Problem::new(workflow, &request.fleet, request.goal.clone());
-    let start = match smallest(&problem) {
-        Ok(start) => start,
-        Err(no_room) => return Ok(Err(no_room)),
-    };
-    let baseline = naive(&problem, &request.order, &start);
-    let Solved { best, lower_bound } = match request.solver {
-        Solver::Auto => {
-            let Solved { best, lower_bound } = solve(&problem, &start, request.effort, cancel)?;
-            Solved::new(economize(&problem, best, cancel)?, lower_bound)
+) -> Result<Vec<Result<Answer, NoRoom>>, Cancelled> {
+    cancel.expect(variants.len());
+    let begun = parallel::try_map(variants, |(workflow, request)| Search::begin(workflow, request, cancel))?;
+    let scores = begun.iter().flatten().map(|search| search.solved.best.score);
+    let ceiling =
+        scores.filter(|score| score.is_feasible()).map(|score| score.value).fold(f64::INFINITY, f64::min);
+    parallel::try_map(begun, |search| {
+        let answer = match search {
+            Ok(search) => Ok(search.finish(ceiling, cancel)?),
+            Err(no_room) => Err(no_room),
+        };
+        cancel.advance(1);
+        Ok(answer)
+    })
+}
+
+struct Search<'a> {
+    request: &'a Request,
+    problem: Problem<'a>,
+    start: Found,
+    baseline: Found,
+    solved: Solved,
+}
+
+impl<'a> Search<'a> {
+    fn begin(
+        workflow: &'a Workflow,
+        request: &'a Request,
+        cancel: &Cancel,
+    ) -> Result<Result<Self, NoRoom>, Cancelled> {
+        let problem = Problem::new(workflow, &request.fleet, request.goal.clone());
+        let start = match smallest(&problem) {
+            Ok(start) => start,
+            Err(no_room) => return Ok(Err(no_room)),
+        };
+        let baseline = naive(&problem, &request.order, &start);
+        let solved = match request.solver {
+            Solver::Auto => begin(&problem, &start, cancel)?,
+            Solver::Greedy => bounded(&problem, greedy(&problem, &start, cancel)?, request.effort, cancel)?,
+            Solver::Naive => bounded(&problem, baseline.clone(), request.effort, cancel)?,
+        };
+        Ok(Ok(Self { request, problem, start, baseline, solved }))
+    }
+
+    /// `ceiling` is the value of the best plan so far, of any variant.
+    fn finish(self, ceiling: f64, cancel: &Cancel) -> Result<Answer, Cancelled> {
+        let Self { request, problem, start, baseline, mut solved } = self;
+        if request.solver == Solver::Auto {
+            if solved.lower_bound > ceiling {
+                solved = finish(&problem, &start, solved, Effort::Quick, cancel)?;
+            } else {
+                let found = finish(&problem, &start, solved, Effort::Full(request.effort), cancel)?;
+                solved = Solved::new(economize(&problem, found.best, cancel)?, found.lower_bound);
+            }
         }
-        Solver::Greedy => bounded(&problem, greedy(&problem, &start, cancel)?, request.effort, cancel)?,
-        Solver::Naive => bounded(&problem, baseline.clone(), request.effort, cancel)?,
-    };
-    Ok(Ok(Answer {
-        plan: workflow.evaluate(&best.allocation),
-        value: best.score.value,
-        lower_bound: Some(lower_bound).filter(|bound| bound.is_finite()),
-        naive: workflow.evaluate(&baseline.allocation),
-    }))
+        Ok(Answer {
+            plan: problem.workflow.evaluate(&solved.best.allocation),
+            value: solved.best.score.value,
+            lower_bound: Some(solved.lower_bound).filter(|bound| bound.is_finite()),
+            naive: problem.workflow.evaluate(&baseline.allocation),
+        })
+    }
 }

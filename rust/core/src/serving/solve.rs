@@ -23,7 +23,7 @@ const POLISH: (f64, f64) = (0.002, 0.000_02);
 const BLENDS: usize = 4;
 /// A plan that is this near to its bound is not worth branching for.
 const NEAR: f64 = 0.01;
-/// A frontier's point that is further than this from its bound gets the long search after all.
+/// A quick search's plan that is further than this from its bound gets the long search after all.
 const WIDE: f64 = 0.08;
 
 /// The work of one search and one attempt at a proof.
@@ -99,27 +99,44 @@ pub fn bounded(problem: &Problem, best: Found, effort: u64, cancel: &Cancel) -> 
     Ok(Solved::new(best, Bound::new(problem, work)?.value))
 }
 
-/// The best plan found from `start`, in at most `effort` times the default work.
-pub fn solve(problem: &Problem, start: &Found, effort: u64, cancel: &Cancel) -> Result<Solved, Cancelled> {
-    let from_start = Solved::new(start.clone(), 0.0);
-    let first = run(problem, start, from_start, Round::SHORT, cancel)?;
-    if first.is_within(0.0) {
-        return Ok(first);
-    }
-    let round = Round::long(problem, first.best.metrics.gpus, effort);
-    run(problem, start, first, round, cancel)
+/// A short search from `start`, which solves most small fleets, and from which the others go on.
+pub fn begin(problem: &Problem, start: &Found, cancel: &Cancel) -> Result<Solved, Cancelled> {
+    run(problem, start, Solved::new(start.clone(), 0.0), Round::SHORT, cancel)
 }
 
-/// [`solve`] for one of a frontier's many points, which gets the long search only if a quick one leaves a wide gap.
-pub fn solve_quickly(problem: &Problem, start: &Found, cancel: &Cancel) -> Result<Solved, Cancelled> {
-    let mut solved = run(problem, start, Solved::new(start.clone(), 0.0), Round::SHORT, cancel)?;
+/// How much more work a search gets.
+#[derive(Clone, Copy)]
+pub enum Effort {
+    /// For one plan among many, which gets the long search only if a quick one leaves a wide gap.
+    Quick,
+    /// So many times the default.
+    Full(u64),
+}
+
+/// The best plan found from `start`, and from what [`begin`] found.
+pub fn finish(
+    problem: &Problem,
+    start: &Found,
+    mut solved: Solved,
+    effort: Effort,
+    cancel: &Cancel,
+) -> Result<Solved, Cancelled> {
     let gpus = solved.best.metrics.gpus;
-    for (round, gap) in [(Round::quick(problem, gpus), 0.0), (Round::long(problem, gpus, 1), WIDE)] {
+    let rounds = match effort {
+        Effort::Quick => vec![(Round::quick(problem, gpus), 0.0), (Round::long(problem, gpus, 1), WIDE)],
+        Effort::Full(times) => vec![(Round::long(problem, gpus, times), 0.0)],
+    };
+    for (round, gap) in rounds {
         if !solved.is_within(gap) {
             solved = run(problem, start, solved, round, cancel)?;
         }
     }
     Ok(solved)
+}
+
+/// [`begin`], then [`finish`].
+pub fn solve(problem: &Problem, start: &Found, effort: Effort, cancel: &Cancel) -> Result<Solved, Cancelled> {
+    finish(problem, start, begin(problem, start, cancel)?, effort, cancel)
 }
 
 /// Of the plans that are as fast as `best`, a cheap one. Where the time rests on only some of the GPUs, as the

@@ -9,7 +9,7 @@ use super::metrics::{Metric, Metrics};
 use super::naive::naive;
 use super::problem::Problem;
 use super::smallest::smallest;
-use super::solve::{Solved, prove, solve};
+use super::solve::{Effort, Solved, prove, solve};
 use super::workflow::{Allocation, Config, FixedStage, Gpu, Group, Grow, NaiveShare, Rules, Stage, Workflow};
 use crate::cancel::Cancel;
 use crate::random::Random;
@@ -195,7 +195,7 @@ fn check(seed: u64) {
     // From the worst of starts, so that local search hides no fault in the exact one.
     let from_start = Solved { best: start.clone(), lower_bound: 0.0 };
     let exact = prove(&problem, &bound, from_start, &mut SearchBudget::new(1 << 32, cancel)).unwrap();
-    for Solved { best, lower_bound } in [exact, solve(&problem, &start, 1, cancel).unwrap()] {
+    for Solved { best, lower_bound } in [exact, solve(&problem, &start, Effort::Full(1), cancel).unwrap()] {
         assert!(is_least(lower_bound), "{lower_bound} is above {least}");
         assert_eq!(best.metrics, workflow.evaluate(&best.allocation).metrics);
         if is_provable {
