@@ -208,10 +208,10 @@ impl Case {
                 pairs * FLOPS_A_PAIR / (794e12 * constants.attention_efficiency) / f64::max(chunk, 1.0);
             let step = costs.step(Batch { decodes, chunk, attention_s, all_tokens: decodes + chunk });
             let read_s = read * KV_BYTES_A_TOKEN / (gpu.memory_bytes_per_s * constants.cache_efficiency);
-            let stage_s = (step.total_s() - step.attention_s + read_s + chunk * attention_s) / stages as f64;
+            let pass_s = (step.total_s() - step.attention_s + read_s + chunk * attention_s) / stages as f64;
             back_s[lane] = now_s;
             for stage in free_s.iter_mut().filter(|_| decodes + chunk > 0.0) {
-                *stage = back_s[lane].max(*stage) + stage_s;
+                *stage = back_s[lane].max(*stage) + pass_s;
                 back_s[lane] = *stage;
             }
 
