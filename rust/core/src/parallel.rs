@@ -3,14 +3,19 @@
 //! Threads are scoped, so none outlives a call and the process may fork afterwards. Results come back in the order of
 //! the items, so a plan is the same on any number of threads as long as no item looks at how far another has got.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::iter::Enumerate;
 use std::num::NonZeroUsize;
 use std::panic::resume_unwind;
-use std::sync::Mutex;
-use std::thread;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, Scope};
+use std::vec::IntoIter;
 
 thread_local! {
     static LIMIT: Cell<Option<NonZeroUsize>> = const { Cell::new(None) };
+    static CREW: RefCell<Option<Arc<Crew>>> = const { RefCell::new(None) };
 }
 
 /// The most threads for work that this thread starts, if that has been limited.
@@ -30,39 +35,73 @@ pub fn threads() -> usize {
         let wanted = std::env::var("LOADMASTER_THREADS").ok().and_then(|text| text.trim().parse().ok());
         wanted.unwrap_or(cores).min(cores)
     };
-    limit().unwrap_or_else(allowed).get()
+    CREW.with_borrow(|crew| Some(crew.as_ref()?.threads))
+        .unwrap_or_else(|| limit().unwrap_or_else(allowed).get())
 }
 
 /// `work` of each item, in their order. Starting a thread takes about 50 µs, so an item should take far longer.
 ///
-/// Items are begun in order: put the longest first. Maps within `work` share the threads that this one leaves over.
+/// Items are begun in order: put the longest first. Maps within `work` take the threads that this one leaves idle.
 pub fn map<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
     let items: Vec<T> = items.into_iter().collect();
     let threads = if items.len() > 1 { threads() } else { 1 };
-    let workers = threads.min(items.len());
-    if workers <= 1 {
+    if threads == 1 {
         return items.into_iter().map(work).collect();
     }
-    let queue = Mutex::new(items.into_iter().enumerate());
-    let drain = || {
-        let outer = LIMIT.replace(NonZeroUsize::new(threads / workers));
-        let next = || queue.lock().ok()?.next();
-        let done: Vec<(usize, R)> = std::iter::from_fn(next).map(|(at, item)| (at, work(item))).collect();
-        LIMIT.set(outer);
-        done
-    };
-    let mut done = thread::scope(|scope| {
-        // Where the system refuses a thread, the others do its share.
-        let helpers: Vec<_> =
-            (1..workers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, drain).ok()).collect();
-        let mut done = drain();
+    let outer = CREW.take();
+    let crew = outer.clone().unwrap_or_else(|| Arc::new(Crew { threads, busy: 1.into() }));
+    let map = Map { crew, queue: Mutex::new(items.into_iter().enumerate()), workers: 1.into(), work };
+    let mut done = thread::scope(|scope| map.drain(scope));
+    CREW.set(outer);
+    done.sort_unstable_by_key(|&(at, _)| at);
+    done.into_iter().map(|(_, result)| result).collect()
+}
+
+/// The threads of a map and of all the maps within it.
+struct Crew {
+    threads: usize,
+    busy: AtomicUsize,
+}
+
+struct Map<T, W> {
+    crew: Arc<Crew>,
+    queue: Mutex<Enumerate<IntoIter<T>>>,
+    workers: AtomicUsize,
+    work: W,
+}
+
+impl<T: Send, R: Send, W: Fn(T) -> R + Sync> Map<T, W> {
+    /// Works until no item is left, and starts a helper whenever items wait and the crew has room for one.
+    fn drain<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) -> Vec<(usize, R)>
+    where
+        R: 'scope,
+    {
+        let (Crew { threads, busy }, mut done, mut helpers) = (&*self.crew, Vec::new(), Vec::new());
+        CREW.set(Some(Arc::clone(&self.crew)));
+        let next = || self.queue.lock().ok().and_then(|mut queue| Some((queue.next()?, queue.len())));
+        while let Some(((at, item), waiting)) = next() {
+            let one_more = |busy| (waiting > 0 && busy < *threads).then_some(busy + 1);
+            if busy.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+                self.workers.fetch_add(1, Relaxed);
+                // Where the system refuses a thread, the others do its share.
+                let helper = thread::Builder::new().spawn_scoped(scope, || self.drain(scope));
+                helpers.extend(helper.inspect_err(|_| self.leave()));
+            }
+            done.push((at, (self.work)(item)));
+        }
+        self.leave();
         for helper in helpers {
             done.extend(helper.join().unwrap_or_else(|panic| resume_unwind(panic)));
         }
         done
-    });
-    done.sort_unstable_by_key(|&(at, _)| at);
-    done.into_iter().map(|(_, result)| result).collect()
+    }
+
+    /// The last worker to leave keeps its place in the crew, for the caller to go on in.
+    fn leave(&self) {
+        if self.workers.fetch_sub(1, Relaxed) > 1 {
+            self.crew.busy.fetch_sub(1, Relaxed);
+        }
+    }
 }
 
 /// [`map`] for work that can fail.
@@ -93,13 +132,24 @@ mod tests {
     }
 
     #[test]
-    fn items_run_at_once_and_share_the_threads() {
-        set_limit(NonZeroUsize::new(7));
-        let all_running = Barrier::new(3);
-        let shares = map(0..3, |_| {
-            all_running.wait();
-            threads()
-        });
-        assert_eq!(shares, [2, 2, 2]);
+    fn inner_maps_take_the_idle_threads() {
+        set_limit(NonZeroUsize::new(6));
+        let all_running = Barrier::new(6);
+        let leaders = map([5, 1], |items| map(0..items, |_| all_running.wait().is_leader()));
+        assert_eq!(leaders.concat().into_iter().filter(|&is_leader| is_leader).count(), 1);
+    }
+
+    #[test]
+    fn maps_within_maps_keep_to_the_limit() {
+        set_limit(NonZeroUsize::new(3));
+        let running = AtomicUsize::new(0);
+        let count_running = |_| {
+            let count = running.fetch_add(1, Relaxed) + 1;
+            thread::yield_now();
+            running.fetch_sub(1, Relaxed);
+            count
+        };
+        let counts = map(0..200, |outer| map(0..outer % 9, count_running)).concat();
+        assert!(counts.iter().all(|&count| count <= 3));
     }
 }
