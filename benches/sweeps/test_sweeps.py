@@ -141,7 +141,7 @@ def test_memory(benchmark, case, note, tmp_path):
         )
         command = [sys.executable, "-c", PEAK, "s.json", "-o", "t.csv"]
         printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-        assert f"{count:,} ok" in printed
+        assert f"{count:,} can be planned" in printed
         return int(printed.split()[-1])
 
     case("1,000,000 points of two samples each to CSV")

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import threading
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,21 @@ def test_a_sweep_loads_only_its_own_planner():
 lm.sweep({"planner": "serving", "fixed": {"workflow": "chat", "solver": "naive"}, "grid": {"fleet": ["8xA100"]}})
 print({"loadmaster.training", "loadmaster.batches", "loadmaster.placement", "tqdm"} & set(sys.modules))"""
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+def test_printing_a_long_table_finds_its_best_row_and_keeps_none():
+    def table_of(count):
+        return lm.sweep(
+            {"planner": "batches", "fixed": {"lengths": [count - 900, 50]}, "grid": {"capacity": range(1, count)}},
+            workers=1,
+        )
+
+    def peak_bytes(table):
+        tracemalloc.start()
+        try:
+            assert re.search(rf"Highest fill of the rows +100.00% +capacity {len(table) - 849:,}", str(table))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(table_of(30_000)) < 1.2 * peak_bytes(table_of(10_000))

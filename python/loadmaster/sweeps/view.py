@@ -39,6 +39,9 @@ _MOST_ON_A_FRONTIER, _MOST_IN_THE_CLOUD = 20, 3000
 _MOST_HEAT_ROWS, _MOST_HEAT_COLUMNS = 16, 8
 _MOST_MESSAGES, _MOST_KINDS, _BLOCK_ROWS = 8, 1000, 4096
 
+_Arrays = Mapping[str, NDArray[np.float64]]
+_Scores = Mapping[Measure, NDArray[np.float64]]
+
 
 def _first_rows(shape: Shape, rows: Rows, traded: Sequence[str]) -> Table:
     """With their main figures, and the last row after them."""
@@ -128,56 +131,95 @@ class _Messages:
         return [(self._first[kind], count) for kind, count in self._counts.most_common(_MOST_MESSAGES)]
 
 
+def _scores(figures: _Arrays, measure: Measure) -> NDArray[np.float64]:
+    """Each row's, of which lower is better."""
+    total: NDArray[np.float64] = np.sum([figures[name] for name in measure.columns], axis=0)
+    return measure.sign * total
+
+
 class _Data:
-    """What a page needs of a table, from one pass over its rows, since there may be millions."""
+    """What is said of a table, from one pass over its rows. There may be millions, so only a page keeps any of them."""
 
     def __init__(self, shape: Shape, rows: Rows) -> None:
-        self.sweep, self.rows = shape.sweep, rows
+        self.shape, self.sweep, self.rows = shape, shape.sweep, rows
         self.statuses, self.reasons, self.warnings = Counter[str](), _Messages(), _Messages()
         self.fixed: dict[str | None, None] = {}
-        traded = (name for pair in self.sweep.trades for measure in pair for name in measure.columns)
-        wanted = shape.figures.keys() & {"gap", *(self.sweep.likely or ()), *traded}
-        self.figures = {name: np.empty(len(rows)) for name in wanted}  # NaN where a row has none.
-        codes = {name: np.empty(len(rows), np.int32) for name in shape.grid}
-        seen: dict[str, dict[Any, int]] = {name: {} for name in shape.grid}
-        for number, cells in enumerate(in_blocks(rows._cells(), _BLOCK_ROWS)):
-            block = dict(zip(shape.kinds, zip(*cells, strict=True), strict=True))
-            part = slice(number * _BLOCK_ROWS, (number + 1) * _BLOCK_ROWS)
-            for name, array in self.figures.items():
-                array[part] = np.array(block[name], np.float64)
-            for name, known in seen.items():
-                codes[name][part] = [known.setdefault(value, len(known)) for value in block[name]]
+        self.ratios: list[float] = []
+        """The widest ends of the likely ranges in each block, over their predictions."""
+        self.gaps, self.optimal, self.largest_gap = 0, 0, 0.0
+        self._leaders: dict[tuple[Measure, Measure], list[tuple[float, float, int]]] = {}
+        seen: dict[str, set[Any]] = {name: set() for name in shape.grid}
+        for number, (block, figures) in enumerate(self._blocks()):
             self.statuses.update(block["status"])
             self.reasons.add(block["reason"])
             self.warnings.add(block["warnings"])
             if len(self.fixed) < _MOST_KINDS:
                 self.fixed |= dict.fromkeys(block["fixed"])
-        self.keys = [_Key.of(name, [*known], codes[name]) for name, known in seen.items() if len(known) > 1]
-        possible = ((x, y) for x, y in self.sweep.trades if np.isfinite(self.scores(x) + self.scores(y)).any())
-        self.trade: Sequence[Measure] = next(possible, ())
+            for name, values in seen.items():
+                values.update(block[name] if len(values) < 2 else ())
+            self._add_figures(figures, number * _BLOCK_ROWS)
+        self.varied = [name for name, values in seen.items() if len(values) > 1]
+        self.trade: Sequence[Measure] = next(((x, y) for x, y in self.sweep.trades if (x, y) in self._leaders), ())
 
-    def scores(self, measure: Measure) -> NDArray[np.float64]:
-        """Each row's, of which lower is better."""
-        return measure.sign * sum((self.figures[name] for name in measure.columns), np.zeros(len(self.rows)))
+    def _blocks(self) -> Iterator[tuple[dict[str, tuple[Any, ...]], _Arrays]]:
+        """Each block by column, and its figures as arrays, with NaN where a row has none."""
+        traded = (name for pair in self.sweep.trades for measure in pair for name in measure.columns)
+        wanted = self.shape.figures.keys() & {"gap", *(self.sweep.likely or ()), *traded}
+        for cells in in_blocks(self.rows._cells(), _BLOCK_ROWS):
+            block = dict(zip(self.shape.kinds, zip(*cells, strict=True), strict=True))
+            yield block, {name: np.array(block[name], np.float64) for name in wanted}
+
+    def _add_figures(self, figures: _Arrays, first_row: int) -> None:
+        for x, y in (pair for trade in self.sweep.trades for pair in itertools.permutations(trade)):
+            own, other = _scores(figures, x), _scores(figures, y)
+            if len(known := np.flatnonzero(np.isfinite(own + other))):
+                best = int(known[np.lexsort((other[known], own[known]))[0]])
+                self._leaders.setdefault((x, y), []).append((own[best], other[best], first_row + best))
+        if self.sweep.likely:
+            middle, low, high = (figures[name] for name in self.sweep.likely[1:])
+            if (ranged := (middle > 0) & np.isfinite(low + high)).any():
+                self.ratios += (low[ranged] / middle[ranged]).min(), (high[ranged] / middle[ranged]).max()
+        if self.sweep.gap_of:
+            gaps = figures["gap"][np.isfinite(figures["gap"])]
+            self.gaps, self.optimal = self.gaps + len(gaps), self.optimal + int(np.count_nonzero(gaps <= 0))
+            self.largest_gap = gaps.max(initial=self.largest_gap)
+
+    def best(self, measure: Measure, other: Measure) -> int:
+        """The first row that is best in one measure, and among those in the other."""
+        return min(self._leaders[measure, other])[2]
 
     def words(self, measure: Measure, row: int) -> str:
-        value = sum(self.figures[name][row] for name in measure.columns)
+        cells = self.rows[row]
+        value = np.array([cells[name] for name in measure.columns], np.float64).sum()
         return measure.words(value) if np.isfinite(value) else ""
 
     def point(self, row: int) -> str:
-        return ", ".join(f"{key.name} {_label(key.values[key.codes[row]])}" for key in self.keys)
+        cells = self.rows[row]
+        return ", ".join(f"{name} {_label(cells[name])}" for name in self.varied)
+
+    def whole(self) -> tuple[list[_Key], _Scores]:
+        """Every row's place in each column that varies, and its scores in the trade."""
+        scores = {measure: np.empty(len(self.rows)) for measure in self.trade}
+        codes = {name: np.empty(len(self.rows), np.int32) for name in self.varied}
+        seen: dict[str, dict[Any, int]] = {name: {} for name in self.varied}
+        for number, (block, figures) in enumerate(self._blocks()):
+            part = slice(number * _BLOCK_ROWS, (number + 1) * _BLOCK_ROWS)
+            for measure, array in scores.items():
+                array[part] = _scores(figures, measure)
+            for name, known in seen.items():
+                codes[name][part] = [known.setdefault(value, len(known)) for value in block[name]]
+        return [_Key.of(name, [*known], codes[name]) for name, known in seen.items()], scores
 
 
 def view_of(shape: Shape, rows: Rows, detail: bool) -> Document:
     """The best points, and how the figures move over the grid."""
     data = _Data(shape, rows)
-    planned, failed, varied = data.statuses["ok"], data.statuses["error"], [key.name for key in data.keys]
+    planned, failed, varied = data.statuses["ok"], data.statuses["error"], data.varied
     figures: Figures = {"Points with a plan": (f"{planned:,}", f"of {len(rows):,}") if detail else None}
     answer = f"Of {counted(len(rows), 'point')}, {planned:,} can be planned."
     bests = []
     for measure, other in zip(data.trade, reversed(data.trade), strict=True):
-        best = int(np.lexsort((data.scores(other), data.scores(measure)))[0])
-        bests.append(best)
+        bests.append(best := data.best(measure, other))
         figure, most = data.words(measure, best), "lowest" if measure.sign > 0 else "highest"
         figures[f"{most.capitalize()} {measure.name}"] = figure, data.point(best)
         if detail:
@@ -185,7 +227,8 @@ def view_of(shape: Shape, rows: Rows, detail: bool) -> Document:
     first = _first_rows(shape, rows, [name for measure in data.trade for name in measure.columns])
     sections = [section("", first)]
     if detail:
-        sections = [_frontier(data, *data.trade), *_heat_maps(data)] if data.trade else []
+        keys, scores = data.whole()
+        sections = [_frontier(data, keys, scores), *_heat_maps(data, keys, scores)] if data.trade else []
     if planned < len(rows):
         common = data.reasons.commonest()
         table = Table(["Points", "Reason, for the first of them"], [[f"{n:,}", text] for text, n in common], left=[1])
@@ -238,18 +281,15 @@ def _launch(data: _Data, rows: Sequence[int]) -> Section:
 
 
 def _certainty(data: _Data) -> Iterator[str]:
-    if data.sweep.likely:
-        what, (middle, low, high) = data.sweep.likely[0], (data.figures[name] for name in data.sweep.likely[1:])
-        if (known := (middle > 0) & np.isfinite(low + high)).any():
-            least, most = (low[known] / middle[known]).min(), (high[known] / middle[known]).max()
-            yield (
-                f"Each {what} is a prediction, whose likely range is within {least:.2f} to {most:.2f} times it. "
-                "Points that are closer than that may really be in either order."
-            )
-    if data.sweep.gap_of and len(gaps := data.figures["gap"][np.isfinite(data.figures["gap"])]):
+    if data.sweep.likely and data.ratios:
         yield (
-            f"Of the plans, {np.count_nonzero(gaps <= 0):,} of {len(gaps):,} are proved optimal {data.sweep.gap_of}. "
-            f"The largest gap to a lower bound is {gaps.max():.2%}."
+            f"Each {data.sweep.likely[0]} is a prediction, whose likely range is within {min(data.ratios):.2f} to "
+            f"{max(data.ratios):.2f} times it. Points that are closer than that may really be in either order."
+        )
+    if data.gaps:
+        yield (
+            f"Of the plans, {data.optimal:,} of {data.gaps:,} are proved optimal {data.sweep.gap_of}. "
+            f"The largest gap to a lower bound is {data.largest_gap:.2%}."
         )
 
 
@@ -267,10 +307,10 @@ def _frontiers(scores: NDArray[np.float64], subject: _Key | None) -> dict[str, l
     return found
 
 
-def _frontier(data: _Data, x: Measure, y: Measure) -> Section:
-    scores = np.column_stack([data.scores(x), data.scores(y)])
+def _frontier(data: _Data, keys: Sequence[_Key], traded: _Scores) -> Section:
+    (x, y), scores = traded, np.column_stack([*traded.values()])
     places = scores * [x.sign / x.scale, y.sign / y.scale]
-    subjects = [key for key in data.keys if key.name in data.sweep.subjects]
+    subjects = [key for key in keys if key.name in data.sweep.subjects]
     subject = subjects[0] if len(subjects) == 1 and len(subjects[0].values) <= MOST_SERIES else None
     whole = _frontiers(scores, subject)
     kept = {name: spaced(rows, _MOST_ON_A_FRONTIER // len(whole)) for name, rows in whole.items()}
@@ -299,10 +339,7 @@ def _frontier(data: _Data, x: Measure, y: Measure) -> Section:
 
 def _listed(data: _Data, names: Mapping[int, str], heading: str) -> Table:
     """A line for each of these rows, with its name, and last the figures that are text."""
-    keys, texts = (
-        [key.name for key in data.keys],
-        [one.name for one in data.sweep.figures if one.kind is str and not one.launches],
-    )
+    keys, texts = data.varied, [one.name for one in data.sweep.figures if one.kind is str and not one.launches]
     header = [heading, *keys, *(capital(each.name) for each in data.trade), *map(capital, texts)]
     lines = []
     for at, name in names.items():
@@ -329,18 +366,18 @@ def _sides(keys: Sequence[_Key], subjects: Sequence[str]) -> Sequence[_Key]:
     return max(itertools.combinations(sorted(keys, key=lambda key: -len(key.values)), 2), key=merit, default=keys)
 
 
-def _heat_maps(data: _Data) -> Iterator[Section]:
-    if not data.keys:
+def _heat_maps(data: _Data, keys: Sequence[_Key], traded: _Scores) -> Iterator[Section]:
+    if not keys:
         return
-    down, *across = _sides(data.keys, data.sweep.subjects)
-    others = [key for key in data.keys if all(key is not side for side in (down, *across))]
+    down, *across = _sides(keys, data.sweep.subjects)
+    others = [key for key in keys if all(key is not side for side in (down, *across))]
     rows, row_of = down.binned(_MOST_HEAT_ROWS, others)
     columns, column_of = across[0].binned(_MOST_HEAT_COLUMNS, others) if across else (Side("", [""]), 0 * row_of)
     is_shared = np.bincount(row_of * len(columns.labels) + column_of).max() > 1
     key = "Each cell is the best of its points. " if is_shared else ""
     key += "A stronger shade is better, the best has a frame, and a dash has no plan."
-    for measure in data.trade:
+    for measure, scores in traded.items():
         best = np.full((len(rows.labels), len(columns.labels)), np.nan)
-        np.fmin.at(best, (row_of, column_of), data.scores(measure))
+        np.fmin.at(best, (row_of, column_of), scores)
         drawn = HeatMap(rows, columns, measure.sign * best, measure.words, measure.sign)
         yield section(f"{capital(measure.name)} over the grid", drawn, Note(key))
