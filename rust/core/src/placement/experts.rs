@@ -46,8 +46,13 @@ pub struct Expert {
 pub fn queue(request: &Request) -> Vec<Expert> {
     let of_layer =
         |(index, layer)| experts_of(index, layer, request.usage.as_ref().map(|usage| &usage[index][..]));
-    let mut queue: Vec<Expert> = request.model.layers.iter().enumerate().flat_map(of_layer).collect();
-    queue.sort_by(|a, b| b.priority.total_cmp(&a.priority));
+    let mut layers: Vec<_> = request.model.layers.iter().enumerate().map(of_layer).collect();
+    let mut queue = Vec::new();
+    // One from each layer in turn, which with no profile leaves the sort little to do.
+    while !layers.is_empty() {
+        layers.retain_mut(|experts| experts.next().map(|expert| queue.push(expert)).is_some());
+    }
+    queue.sort_by(|a, b| b.priority.total_cmp(&a.priority).then(a.layer.cmp(&b.layer)));
     queue
 }
 
