@@ -53,7 +53,7 @@ bench-growth: $(VENV)/built
 bench-placement: $(CACHE)/llama.ready
 $(BENCHES): bench-%: $(VENV)/built $(CACHE)/%-peers/ready
 	$(FROM_CHECKOUT) $(CACHE)/$*-peers/bin/python -m pytest -q benches/$* -W default --benchmark-quiet --benchmark-json=$(CACHE)/$*.json
-	$(BIN)/python tools/bench_tables.py $(CACHE)/$*.json --page docs/$(if $(filter batches,$*),performance/batches.md,performance.md)
+	$(BIN)/python tools/bench_tables.py $(CACHE)/$*.json --page docs/$(if $(filter batches sweeps,$*),performance/$*.md,performance.md)
 
 # Its peers are validators, laid over an environment with torch. They probe outside addresses, so there is no network.
 bench-experts: $(VENV)/built $(CACHE)/batches-peers/ready $(VALIDATORS)

@@ -25,6 +25,7 @@ def test_it_rewrites_one_part_with_ratios_to_ours(tmp_path):
 
 
 def test_the_page_has_a_table_for_every_part():
-    pages = "".join((ROOT / page).read_text("utf-8") for page in ("docs/performance.md", "docs/performance/batches.md"))
+    paths = (ROOT / "docs/performance.md", *ROOT.glob("docs/performance/*.md"))
+    pages = "".join(path.read_text("utf-8") for path in paths)
     marked = re.findall(r"<!-- (\w+): written by make bench -->\n\| Case", pages)
     assert sorted(marked) == sorted({file.parent.name for file in ROOT.glob("benches/*/test_*.py")})

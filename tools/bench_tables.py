@@ -1,4 +1,4 @@
-"""Turns the results of pytest-benchmark into the tables of `docs/performance.md`, and prints them.
+"""Turns the results of pytest-benchmark into the manual's tables of performance, and prints them.
 
 Each file is named for its part, and replaces what stands between that part's two marks on the page.
 """

@@ -105,7 +105,7 @@ def test_overhead(benchmark, case, note, planner, tmp_path, monkeypatch):
 def test_two_cores(benchmark, case, note, planner, tmp_path):
     case(f"{points(planner):,} {planner} points to CSV, two cores")
     table, ratio = against(benchmark, lambda: swept(planner, tmp_path, 2), lambda: swept(planner, tmp_path, 1))
-    note(f"{1 / ratio:.2f} times one")
+    note(f"{1 / ratio:.2f} times as fast")
     assert table == swept(planner, tmp_path, 1)
     assert 1 / ratio >= LEAST_GAIN
 
@@ -128,7 +128,7 @@ def test_one_call_on_two_cores(benchmark, case, note, name, monkeypatch):
 
     case(f"{name}, two cores")
     plan, ratio = against(benchmark, lambda: on(2), lambda: on(1), rounds=2)
-    note(f"{1 / ratio:.2f} times one")
+    note(f"{1 / ratio:.2f} times as fast")
     assert plan == on(1)
 
 

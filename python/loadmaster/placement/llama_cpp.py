@@ -192,7 +192,7 @@ def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
     counts[max(counts)] += job.checkpoint.unused_layer_count
     which = "every layer" if offloaded > layers else f"the last {offloaded - 1} of {layers} layers"
     yield Setting("-ngl", str(sum(counts.values())), f"{which} and the head" if offloaded > 1 else "the head alone")
-    on_host = [layer for layer, (_, *others) in enumerate(placed.layer_experts) if any(others)]
+    on_host = [layer for layer, (_, ram, disk) in enumerate(placed.layer_experts) if ram or disk]
     if on_host:
         yield Setting("-ncmoe", str(on_host[-1] + 1), "the experts of this many layers stay on the host")
     if len(counts) == 1:
@@ -208,7 +208,8 @@ def _offload(job: Job, placed: Placement) -> Iterator[Setting]:
 def _context_checkpoint_bytes(job: Job) -> int:
     """One copy of the windows and states, which the server saves since they cannot be rolled back."""
     caches = [layer.cache for layer in job.checkpoint.layers]
-    elements = sum(min(one.window or 0, job.context) * (one.key_elements + one.value_elements) for one in caches)
+    windows = ((one.window, one.key_elements + one.value_elements) for one in caches if one.window)
+    elements = sum(min(window, job.context) * each for window, each in windows)
     return elements * LlamaCpp.kv_block_bytes[job.kv_type] // _QUANTIZED_BLOCK + sum(one.state_bytes for one in caches)
 
 

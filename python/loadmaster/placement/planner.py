@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Number
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict, get_args
 
 import msgspec
@@ -275,7 +276,7 @@ def solve(job: Job, constants: Mapping[str, float] | None = None) -> Placement |
     )
 
     def tier(index: int, available_bytes: int | None, **held: Any) -> Tier:
-        experts, weights = sum(counts[index] for counts in layer_experts), held["dense_bytes"] + held["expert_bytes"]
+        experts, weights = sum(map(itemgetter(index), layer_experts)), held["dense_bytes"] + held["expert_bytes"]
         return Tier(**held, available_bytes=available_bytes, weight_bytes=weights, expert_count=experts, reason="")
 
     on_gpus = {name: sum(getattr(device, name) for device in devices) for name in frame["host"]}
@@ -301,8 +302,13 @@ def _request(job: Job, constants: Mapping[str, float]) -> dict[str, Any]:
     engine, machine, checkpoint = job.engine, job.machine, job.engine.as_loaded(job.checkpoint)
     layers = [
         {
-            **_picked(layer, "dense_bytes", "expert_bytes", "typical_expert_bytes"),
-            **_picked(layer.cache, "window", "extra_elements", "stride", "state_bytes"),
+            "dense_bytes": layer.dense_bytes,
+            "expert_bytes": layer.expert_bytes,
+            "typical_expert_bytes": layer.typical_expert_bytes,
+            "window": layer.cache.window,
+            "extra_elements": layer.cache.extra_elements,
+            "stride": layer.cache.stride,
+            "state_bytes": layer.cache.state_bytes,
             "experts": layer.expert_count,
             "cache_elements": layer.cache.key_elements + layer.cache.value_elements,
         }

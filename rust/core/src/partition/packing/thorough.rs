@@ -10,7 +10,7 @@ use super::pattern_lp::Relaxation;
 use crate::cancel::{Cancel, Cancelled};
 use crate::search_budget::SearchBudget;
 
-// The work that each stage may take. `docs/performance.md` has what they reach together.
+// The work that each stage may take. `docs/performance/batches.md` has what they reach together.
 const BRIEF_SEARCH: u64 = 1_000_000;
 const SHORT_SEARCH: u64 = 20_000_000;
 const PROGRAMME: u64 = 3_000_000_000;
