@@ -14,8 +14,6 @@ use crate::model::{Attention, Block, Op, Pointwise, Route, Tensor, keys_seen};
 
 /// The share of the datasheet's rate that the best matmul reaches, where none has been published.
 const USUAL_MATMUL: f64 = 0.75;
-/// Ampere's graphics chips are slower than this, and A30 and A100 faster.
-const MOST_GA102_FLOPS: f64 = 160e12;
 /// Links that are slower than this are PCIe, where a message goes through the host.
 const MOST_PCIE_BYTES_PER_S: f64 = 100e9;
 /// How much longer a message takes there, or over the network.
@@ -131,22 +129,12 @@ impl Rates<'_> {
         }
     }
 
-    /// Weights are widened on the vector units. The tensor cores of A100 and H100 are some 16 times as fast as those,
-    /// and those of a graphics chip at most 4 times, so there it adds less to a product.
-    fn widening_share(&self) -> f64 {
-        match self.gpu.architecture {
-            Architecture::Ada => 0.25,
-            Architecture::Ampere if self.gpu.peak_flops < MOST_GA102_FLOPS => 0.25,
-            _ => 1.0,
-        }
-    }
-
     fn matmuls(&self, weights: f64, format: Weights) -> Matmuls {
         let constants = &self.job.constants;
         let halvings = self.halvings(format);
         let is_widened = format != Weights::Bf16 && halvings == 0;
         let gain = if is_widened {
-            1.0 / (1.0 + self.widening_share() * (1.0 / constants.weight_only_efficiency - 1.0))
+            constants.weight_only_efficiency
         } else {
             libm::pow(constants.narrow_gain, halvings.into())
         };
