@@ -225,10 +225,10 @@ def view_of(shape: Shape, rows: Rows, detail: bool) -> Document:
         if detail:
             answer += f" The {most} {measure.name} is {figure}" + (f", at {data.point(best)}." if varied else ".")
     first = _first_rows(shape, rows, [name for measure in data.trade for name in measure.columns])
-    sections = [section("", first)]
-    if detail:
+    sections = [] if detail else [section("", first)]
+    if detail and data.trade:
         keys, scores = data.whole()
-        sections = [_frontier(data, keys, scores), *_heat_maps(data, keys, scores)] if data.trade else []
+        sections = [_frontier(data, keys, scores), *_heat_maps(data, keys, scores)]
     if planned < len(rows):
         common = data.reasons.commonest()
         table = Table(["Points", "Reason, for the first of them"], [[f"{n:,}", text] for text, n in common], left=[1])
