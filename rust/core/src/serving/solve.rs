@@ -59,7 +59,7 @@ impl Round {
         }
     }
 
-    /// A fifth of the work of [`Self::long`]. Over the built-in workflows, a frontier is then up to 0.7% higher.
+    /// A fifth of the work of [`Self::long`]. A point of the podcast's frontier then costs up to 4% more.
     fn quick(problem: &Problem, gpus: f64) -> Self {
         let long = Self::long(problem, gpus, 1);
         Self {
